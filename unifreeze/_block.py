@@ -1,0 +1,159 @@
+"""`Block`: a live view of a model, or of a part of one."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from unifreeze import _applying
+from unifreeze._checkpoint._saving import save_block
+from unifreeze._commit import commit
+from unifreeze._engines import runner_of
+from unifreeze._errors import SelectionError
+from unifreeze._matching import find, match, require_order
+from unifreeze._parameter import Parameter
+from unifreeze._place import Place
+from unifreeze._policy import Policy, Rule
+from unifreeze._replacing import replace_layer
+from unifreeze._selectors import select
+from unifreeze._tree import Node, join
+from unifreeze.backend import Batch
+
+if TYPE_CHECKING:
+    from unifreeze._summary import Summary
+
+
+class Block:
+    """A live view of an engine's own model, never a copy. Get one from `wrap`, `build` or `load`.
+
+    Sub-blocks share state with the whole, and take paths relative to themselves.
+    """
+
+    __iter__ = None  # or Python would iterate by calling __getitem__ until it fails
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that holds the model."""
+        return self._place.backend.name
+
+    @property
+    def native(self) -> Any:
+        """The engine's own model."""
+        return self._place.runnable().native
+
+    @property
+    def path(self) -> str:
+        """The dotted path from the root of the model; empty for the root."""
+        return self._place.path
+
+    @property
+    def was_loaded(self) -> bool:
+        """Whether all values came from a load, and no layer was added or replaced since."""
+        return self._place.scope().was_loaded
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        """A sub-block or `Parameter` by path, a child by position, or a run of children."""
+        place = self._place
+        if isinstance(key, str):
+            scope = place.scope()
+            part = find(key, scope)
+            if isinstance(part, Node):
+                return Block(place.at(part.path, part.layer))
+            return Parameter(place, part)
+        layer, children = place.layer(), place.children()
+        require_order(layer.ordered, layer.type_name)
+        try:
+            picked = list(children)[key if isinstance(key, slice) else operator.index(key)]
+        except TypeError:
+            raise SelectionError(
+                f"A block takes a path, a position or a slice of positions, not {key!r}. "
+                "For other selectors, call block.parameters(...)."
+            ) from None
+        except IndexError:
+            picked = []
+        if isinstance(picked, str):
+            return Block(place.at(join(place.path, picked), children[picked]))
+        if not picked:
+            raise SelectionError(
+                f"{key} picks none of the {len(children)} children of {layer.type_name}. "
+                "See them with block.children()."
+            )
+        return Block(replace(place, names=tuple(picked)))
+
+    def children(self) -> dict[str, Block]:
+        """The sub-blocks directly inside, by name."""
+        place = self._place
+        return {
+            name: Block(place.at(join(place.path, name), layer))
+            for name, layer in place.children().items()
+        }
+
+    def parameters(self, *selectors: Any) -> list[Parameter]:
+        """The selected values, or all, with statistics and buffers. Tied ones are listed once."""
+        scope = self._place.scope()
+        picked = match(select(*selectors) if selectors else None, self._place, scope)
+        return [Parameter(self._place, picked[entry]) for entry in scope.entries if entry in picked]
+
+    def freeze(self, *selectors: Any, rows: Any = None) -> Block:
+        """Fix the selected values, or all, in the native model at once. Returns the block."""
+        return self._apply((Rule.of(False, selectors, rows),))
+
+    def unfreeze(self, *selectors: Any, rows: Any = None) -> Block:
+        """Release the selected values, or all, in the native model at once. Returns the block."""
+        return self._apply((Rule.of(True, selectors, rows),))
+
+    def apply_policy(self, policy: Policy) -> Block:
+        """Apply a policy's rules in order. Returns the block."""
+        return self._apply(_applying.rules_of(policy), "a policy")
+
+    def temporarily(self, policy: Policy) -> AbstractContextManager[None]:
+        """Apply a policy inside a `with`, keeping pending gradients and optimizer state."""
+        return _applying.temporarily(policy, self._place)
+
+    def get_trainable(self) -> dict[str, bool | list[int]]:
+        """For each learnable value, whether it trains, or the list of its rows that do."""
+        return _applying.get_flags(self._place.scope())
+
+    def set_trainable(self, flags: Mapping[str, Any]) -> Block:
+        """Set what `get_trainable` gives. The flags must name exactly the same paths."""
+        _applying.set_flags(flags, self._place.scope())
+        return self
+
+    def replace(self, path: str, spec_or_native: Any) -> Block:
+        """Swap a layer for a spec, a Block or a native layer. Returns the block."""
+        replace_layer(self._place, path, spec_or_native)
+        return self
+
+    def predict(self, *inputs: Any, **named: Any) -> Any:
+        """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure."""
+        place = self._place
+        return runner_of(place.backend).predict(place.runnable(), Batch(inputs, named))
+
+    def set_native(self, tree: Any) -> Block:
+        """Take the new tree of an immutable JAX model, after a step of your own loop."""
+        self._place.layer().set_native(tree)
+        return self
+
+    def summary(self, depth: int | None = None) -> Summary:
+        """What trains and what is frozen, for terminals, notebooks, logs and programs."""
+        from unifreeze._summary import summarise  # rich is slow to import
+
+        return summarise(self._place, depth)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the values, their state and the model's spec to one safetensors file."""
+        save_block(self._place, path)
+
+    def __repr__(self) -> str:
+        return f"<Block {self._place.scope().title} on {self.engine}>"
+
+    def _apply(self, rules: tuple[Rule, ...], origin: str = "") -> Block:
+        commit(_applying.changes_for(rules, self._place, self._place.scope(), origin))
+        return self

@@ -1,0 +1,33 @@
+"""The `unifreeze` command. Each subcommand is the `command` of the module that has its name."""
+
+import importlib
+from typing import Any
+
+import click
+
+from unifreeze._errors import UnifreezeError
+
+_COMMANDS = ("finetune", "predict", "show", "diff", "bench", "engines")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return importlib.import_module(f"{__name__}._{cmd_name}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UnifreezeError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="unifreeze")
+def main() -> None:
+    """Say what trains and what stays fixed, on PyTorch, JAX and MXNet."""

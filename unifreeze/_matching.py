@@ -1,0 +1,144 @@
+"""From a selector to the values that it picks."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from unifreeze._errors import SelectionError, nearest
+from unifreeze._parameter import Parameter
+from unifreeze._place import Place
+from unifreeze._scope import Scope
+from unifreeze._selectors import Selector
+from unifreeze._tree import Entry, Node, Use
+
+# Each picked value, with the use through which it was picked.
+Selection = dict[Entry, Use]
+
+_NUMBER_RANGE = re.compile(r"\[(\d+)-(\d\d+)\]")
+_SEE_PATHS = "\nSee every path with block.summary()."
+
+
+def match(selector: Selector | None, place: Place, scope: Scope) -> Selection:
+    """The values that a selector picks, or all of them for None. Every part must match."""
+    return dict(scope.entries) if selector is None else _Matcher(place, scope).values(selector)
+
+
+def find(path: str, scope: Scope) -> Node | Use:
+    """The block or value at exactly this path."""
+    if path not in scope.paths:
+        raise _no_match(f'"{path}"', scope, nearest(path, scope.paths))
+    return scope.paths[path]
+
+
+def require_order(ordered: bool, title: str) -> None:
+    if not ordered:
+        raise SelectionError(
+            f"The definition order in {title} is unknown, because the keys of a pytree are "
+            "sorted. Select by path instead of by position."
+        )
+
+
+class _Matcher:
+    def __init__(self, place: Place, scope: Scope) -> None:
+        self.place = place
+        self.scope = scope
+
+    def values(self, selector: Selector) -> Selection:
+        picked: Selection = {}
+        for use in self.uses(selector):
+            picked.setdefault(use.entry, use)
+        if not picked:
+            raise _no_match(repr(selector), self.scope)
+        return picked
+
+    def uses(self, selector: Selector) -> Iterable[Use]:
+        scope, parts = self.scope, selector._parts
+        match selector._form:
+            case "path":
+                if uses := _below(self.by_path(parts[0])):
+                    return uses
+                raise SelectionError(f"{selector!r} holds no values in {scope.title}.{_SEE_PATHS}")
+            case "regex":
+                return (use for use in scope.uses if parts[0].search(scope.relative(use.path)))
+            case "role":
+                return (use for use in scope.uses if use.role in parts)
+            case "kind":
+                inside = _below(node for node in scope.nodes if node.kind in parts)
+                return inside + [use for use in scope.uses if use.kind in parts]
+            case "through":
+                return self.through(parts[0])
+            case "object":
+                return self.by_object(parts[0])
+            case "any":
+                return [use for part in parts for use in self.values(part).values()]
+            case "all":
+                left, right = (self.values(part) for part in parts)
+                return (use for entry, use in left.items() if entry in right)
+            case "not":
+                excluded = self.values(parts[0])
+                return (use for use in scope.uses if use.entry not in excluded)
+
+    def by_path(self, pattern: str) -> list[Node | Use]:
+        if pattern in self.scope.paths or not any(mark in pattern for mark in "*?["):
+            return [find(pattern, self.scope)]
+        if found := _NUMBER_RANGE.search(pattern):
+            parent = pattern[: found.start()].rstrip(".")
+            raise SelectionError(
+                f'In "{pattern}", {found[0]} is a set of single characters, not a range of '
+                f'numbers. Use a slice: block["{parent}"][{found[1]}:{int(found[2]) + 1}].'
+            )
+        matches = re.compile(fnmatch.translate(pattern)).match
+        if parts := [part for path, part in self.scope.paths.items() if matches(path)]:
+            return parts
+        raise _no_match(f'"{pattern}"', self.scope, nearest(pattern, self.scope.paths))
+
+    def by_object(self, target: Any) -> Iterable[Use]:
+        scope = self.scope
+        if isinstance(target, Parameter):
+            identity = target._live().value.identity
+            return (use for use in scope.uses if use.value.identity == identity)
+        if isinstance(place := getattr(target, "_place", None), Place):
+            layers = [place.layer()] if place.names is None else place.children().values()
+            identities = {layer.identity for layer in layers}
+            return _below(node for node in scope.nodes if node.layer.identity in identities)
+        if isinstance(target, type):
+            inside = _below(n for n in scope.nodes if issubclass(n.layer.layer_class, target))
+            return inside + [use for use in scope.uses if isinstance(use.value.native, target)]
+        # A native layer is callable too, but it is not a function of a Parameter.
+        if (layer := self.place.backend.view(target)) is not None:
+            return _below(node for node in scope.nodes if node.layer.identity == layer.identity)
+        return (use for use in scope.uses if target(Parameter(self.place, use)))
+
+    def through(self, inner: Selector) -> Iterable[Use]:
+        scope = self.scope
+        require_order(all(node.layer.ordered for node in scope.nodes), scope.title)
+        order: list[Node | Use] = []
+        for node in scope.nodes:
+            order += [node, *node.uses]
+        ends: set[Node | Use] = set()
+        # A path may name a layer without values, such as a pooling layer, and still end the run.
+        is_path = inner._form == "path"
+        for part in self.by_path(inner._parts[0]) if is_path else self.values(inner).values():
+            ends.update([*part.walk(), *part.all_uses()] if isinstance(part, Node) else [part])
+        last = max(index for index, part in enumerate(order) if part in ends)
+        return (part for part in order[: last + 1] if isinstance(part, Use))
+
+
+def _below(parts: Iterable[Node | Use]) -> list[Use]:
+    """The uses in these blocks and values. Blocks come parents first, and each is walked once."""
+    uses: list[Use] = []
+    walked: set[Node] = set()
+    for part in parts:
+        if isinstance(part, Use):
+            uses.append(part)
+        elif part not in walked:
+            walked.update(part.walk())
+            uses += part.all_uses()
+    return uses
+
+
+def _no_match(text: str, scope: Scope, hint: str = "") -> SelectionError:
+    return SelectionError(f"{text} matches nothing in {scope.title}.{hint}{_SEE_PATHS}")

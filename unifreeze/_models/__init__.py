@@ -1,0 +1,1 @@
+"""The architectures that `load` knows, written once as specs."""

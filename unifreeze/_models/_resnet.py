@@ -1,0 +1,149 @@
+"""ResNets of any depth, in timm's naming and in transformers'."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unifreeze import nn
+from unifreeze._errors import CheckpointError
+from unifreeze.backend import Children, Ops, Wiring
+from unifreeze.nn._containers import Chain, Container
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# timm's other families (resnet50d, resnetblur50, ...) differ in layers that hold no weights.
+_PLAIN_TIMM = re.compile(r"(tv_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
+_SEEN_IN_WEIGHTS = {"layers", "channels", "num_classes", "in_chans", "base_width", "cardinality"}
+_ACTIVATIONS = {"relu": nn.ReLU(), "gelu": nn.GELU(), "tanh": nn.Tanh()}
+
+
+@dataclass(frozen=True)
+class ResNet(Chain):
+    label = "ResNet"
+
+
+@dataclass(frozen=True)
+class Shortcut(Wiring):
+    """`last(main(x) + skip(x))`, where the main path is every other child, in order."""
+
+    skip: str | None
+    last: str
+    label = "ResNetBlock"
+
+    def forward(self, ops: Ops, children: Children, /, input: Any) -> Any:
+        x = input
+        for name in children.names():
+            if name not in (self.skip, self.last):
+                x = children.call(name, x)
+        skipped = children.call(self.skip, input) if self.skip else input
+        return children.call(self.last, ops.add(x, skipped))
+
+
+def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
+    """The depth and widths come from the weights, since timm's config gives only a name."""
+    plain = (
+        "model_type" not in config
+        and _PLAIN_TIMM.fullmatch(str(config.get("architecture", "resnet0")))
+        and set(config.get("model_args", ())) <= _SEEN_IN_WEIGHTS
+        and config.get("global_pool", "avg") == "avg"
+    )
+    if not plain or "conv1.weight" not in shapes or "layer1.0.conv1.weight" not in shapes:
+        return None
+    width, channels = shapes["conv1.weight"][:2]
+    parts: dict[str, nn.Spec] = {
+        "conv1": _conv(channels, width, 7, 2),
+        "bn1": nn.BatchNorm2d(width),
+        "act1": nn.ReLU(),
+        "maxpool": nn.MaxPool2d(3, 2, 1),
+    }
+    for stage in range(1, 5):
+        blocks: list[nn.Spec] = []
+        while f"{(prefix := f'layer{stage}.{len(blocks)}')}.conv1.weight" in shapes:
+            block, width = _timm_block(shapes, prefix, width, 2 if stage > 1 and not blocks else 1)
+            blocks.append(block)
+        parts[f"layer{stage}"] = nn.Sequential(*blocks)
+    parts["global_pool"] = nn.Sequential(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+    parts["fc"] = (
+        nn.Linear(width, shapes["fc.weight"][0]) if "fc.weight" in shapes else nn.Identity()
+    )
+    return Container(ResNet(), parts)
+
+
+def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[nn.Spec, int]:
+    count = 3 if f"{prefix}.conv3.weight" in shapes else 2
+    parts: dict[str, nn.Spec] = {}
+    channels = width
+    for i in range(1, count + 1):
+        out, per_group, kernel, _ = shapes[f"{prefix}.conv{i}.weight"]
+        step = stride if i == count - 1 else 1  # the first 3 x 3 convolution strides
+        parts[f"conv{i}"] = _conv(channels, out, kernel, step, channels // per_group)
+        parts[f"bn{i}"] = nn.BatchNorm2d(out)
+        parts[f"act{i}"] = nn.ReLU()
+        channels = out
+    skip = "downsample" if f"{prefix}.downsample.0.weight" in shapes else None
+    if skip:
+        parts[skip] = nn.Sequential(_conv(width, channels, 1, stride), nn.BatchNorm2d(channels))
+    return Container(Shortcut(skip, f"act{count}"), parts), channels
+
+
+def transformers_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
+    """A classifier gives logits; a bare `ResNetModel` gives its pooled features."""
+    if config.get("model_type") != "resnet":
+        return None
+    activation = config.get("hidden_act", "relu")
+    if activation not in _ACTIVATIONS:
+        raise CheckpointError(
+            f'This ResNet uses the activation "{activation}", which uf.load cannot build. '
+            "Load it with transformers and call uf.wrap(model, was_loaded=True)."
+        )
+    act, width = _ACTIVATIONS[activation], config.get("embedding_size", 64)
+    stem = _conv_layer(config.get("num_channels", 3), width, 7, 2, act)
+    embedder = nn.Sequential(embedder=stem, pooler=nn.MaxPool2d(3, 2, 1))
+    stages: list[nn.Spec] = []
+    for depth, out in zip(config["depths"], config["hidden_sizes"], strict=True):
+        stride = 2 if stages or config.get("downsample_in_first_stage") else 1
+        blocks = [_transformers_block(config, width, out, stride, act)]
+        blocks += [_transformers_block(config, out, out, 1, act) for _ in range(depth - 1)]
+        stages.append(nn.Sequential(layers=nn.Sequential(*blocks)))
+        width = out
+    body: dict[str, nn.Spec] = {
+        "embedder": embedder,
+        "encoder": nn.Sequential(stages=nn.Sequential(*stages)),
+        "pooler": nn.AdaptiveAvgPool2d(1),
+    }
+    if not any(path.startswith("resnet.") for path in shapes):
+        return Container(ResNet(), body)
+    head = shapes.get("classifier.1.weight")
+    classifier = nn.Sequential(nn.Flatten(), nn.Linear(width, head[0]) if head else nn.Identity())
+    return Container(ResNet(), {"resnet": nn.Sequential(**body), "classifier": classifier})
+
+
+def _transformers_block(
+    config: Mapping[str, Any], width: int, out: int, stride: int, act: nn.Spec
+) -> nn.Spec:
+    parts: dict[str, nn.Spec] = {}
+    if width != out or stride != 1:
+        parts["shortcut"] = _conv_layer(width, out, 1, stride)
+    if config.get("layer_type", "bottleneck") == "basic":
+        layers = [_conv_layer(width, out, 3, stride, act), _conv_layer(out, out, 3, 1)]
+    else:
+        strides = (stride, 1) if config.get("downsample_in_bottleneck") else (1, stride)
+        layers = [
+            _conv_layer(width, out // 4, 1, strides[0], act),
+            _conv_layer(out // 4, out // 4, 3, strides[1], act),
+            _conv_layer(out // 4, out, 1, 1),
+        ]
+    wiring = Shortcut("shortcut" if parts else None, "activation")
+    return Container(wiring, parts | {"layer": nn.Sequential(*layers), "activation": act})
+
+
+def _conv_layer(
+    width: int, out: int, kernel: int, stride: int, act: nn.Spec | None = None
+) -> nn.Spec:
+    parts = {"convolution": _conv(width, out, kernel, stride), "normalization": nn.BatchNorm2d(out)}
+    return nn.Sequential(**parts, **({"activation": act} if act else {}))
+
+
+def _conv(width: int, out: int, kernel: int, stride: int, groups: int = 1) -> nn.Spec:
+    return nn.Conv2d(width, out, kernel, stride, kernel // 2, groups=groups, bias=False)

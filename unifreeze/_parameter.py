@@ -1,0 +1,189 @@
+"""`Parameter`: a live view of one value."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._commit import Changes, commit
+from unifreeze._decide import decide
+from unifreeze._errors import DataError, SelectionError
+from unifreeze._place import Place
+from unifreeze._policy import Rule
+from unifreeze._state import choose, explain
+from unifreeze._tree import Use
+
+
+class Parameter:
+    """One value of a model: a weight, a statistic or a buffer. Get it from a `Block`."""
+
+    def __init__(self, place: Place, use: Use) -> None:
+        self._place = place.at(use.node.path, use.node.layer)
+        self._use = use
+
+    @property
+    def path(self) -> str:
+        """The dotted path from the root of the model."""
+        return self._use.path
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """The other paths of a tied value."""
+        return tuple(use.path for use in self._ties() if use.path != self.path)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The shape of `numpy()`, or None while a lazy layer has none."""
+        return self._live().value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type."""
+        return np.dtype(self._live().value.dtype)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, or 0 while a lazy layer has none."""
+        shape = self.shape
+        return 0 if shape is None else math.prod(shape)
+
+    @property
+    def role(self) -> str:
+        """weight, bias, norm_weight, norm_bias, embedding, statistic, buffer or other."""
+        return self._live().role
+
+    @property
+    def was_loaded(self) -> bool:
+        """Whether it came from a load. Training does not clear this."""
+        return self._live().entry.record.loaded
+
+    @property
+    def trainable(self) -> bool:
+        """Whether some of it gets gradients. Never true of statistics and buffers."""
+        entry = self._live().entry
+        return entry.learnable and entry.state.free
+
+    @property
+    def frozen(self) -> bool:
+        """Whether none of it may change."""
+        return not self._live().entry.state.free
+
+    @property
+    def trainable_rows(self) -> list[int] | None:
+        """The rows that train, or None unless rows differ."""
+        rows = self._live().entry.state.rows
+        return None if rows is None else list(rows)
+
+    @property
+    def reason(self) -> str:
+        """One sentence on which default, call or rule put it in its state."""
+        entry = self._live().entry
+        return explain(entry.record, entry.state, entry.learnable)
+
+    @property
+    def native(self) -> Any:
+        """The engine's own object."""
+        return self._live().value.native
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the value."""
+        self._known_shape()
+        return self._use.value.read()
+
+    def assign(self, array: Any) -> None:
+        """Overwrite the value, frozen or not, with a NumPy or native array of its shape."""
+        shape = self._known_shape()
+        array = self._place.backend.to_numpy(array)
+        if array.shape != shape or array.dtype.kind in "OSU":
+            raise DataError(
+                f'"{self.path}" takes numbers of shape {shape}, '
+                f"not {array.dtype} of shape {array.shape}."
+            )
+        self._use.value.write(array.astype(self.dtype, copy=False))
+        commit({})  # a running fit must not go on with what it computed from the old value
+
+    def grow(self, n: int) -> Parameter:
+        """Append `n` trainable rows, each the mean of the old ones. Ties are kept."""
+        shape = self._known_shape()
+        if not shape or not self._use.entry.learnable:
+            raise DataError(f'"{self.path}" cannot grow: only learnable values with rows can.')
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise DataError(f"grow takes the number of new rows, 1 or more, not {n!r}.")
+        uses = self._ties()
+        entry, old = uses[0].entry, self.numpy()
+        record = entry.record
+        # The mean keeps the new tokens' logits among the old ones, so outputs barely move.
+        mean = old.mean(axis=0, keepdims=True, dtype=np.float64).astype(old.dtype)
+        grown = np.concatenate([old, mean.repeat(n, axis=0)])
+        for use in uses:
+            use.value.resize(grown)
+        rows = frozenset(range(len(old), len(grown)))
+        commit({entry: choose(record, True, f'grow({n}) on "{self.path}"', rows)})
+        return self
+
+    def freeze(self, *, rows: Any = None) -> Parameter:
+        """Freeze the value, or some of its rows."""
+        return self._apply(Rule.of(False, (), rows))
+
+    def unfreeze(self, *, rows: Any = None) -> Parameter:
+        """Release the value, or some of its rows."""
+        return self._apply(Rule.of(True, (), rows))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parameter) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        state = "trainable" if self.trainable else "frozen" if self.frozen else "free"
+        return f"<Parameter {self.path} {self.shape} {self.dtype} {self.role}, {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._place, self._use.name)
+
+    @property
+    def _key(self) -> Any:
+        return self._use.value.identity
+
+    def _live(self) -> Use:
+        self._place.layer()
+        use = self._use
+        if any(other.value.identity != use.value.identity for other in use.entry.uses):
+            self._ties()  # other code has untied it
+        return self._use
+
+    def _ties(self) -> list[Use]:
+        """Its uses in the model as it is now, which takes a new scan."""
+        self._use = _find(self._place, self._use.name)
+        return self._use.entry.uses
+
+    def _known_shape(self) -> tuple[int, ...]:
+        shape = self.shape
+        if shape is None:
+            raise DataError(f'"{self.path}" has no data until its layer has run. Call the model.')
+        return shape
+
+    def _apply(self, rule: Rule) -> Parameter:
+        use = self._live()
+        changes: Changes = {}
+        decide(rule, {use.entry: use}, f'{rule} on "{self.path}"', changes)
+        commit(changes)
+        return self
+
+
+def _find(place: Place, name: str) -> Use:
+    for use in place.scope().node.uses:
+        if use.name == name:
+            return use
+    raise SelectionError(
+        f'The value "{name}" has left "{place.path}". Take it from the model again.'
+    )
+
+
+def _reopen(place: Place, name: str) -> Parameter:
+    return Parameter(place, _find(place, name))

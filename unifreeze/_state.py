@@ -1,0 +1,114 @@
+"""The state of a value as plain data, and the pure functions that decide on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unifreeze.nn._spec import Spec
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What a backend must put into effect for one value.
+
+    `free` is true when some of the value may change: a learnable value gets gradients, a
+    statistic adapts. `rows` lists the free rows in order, and is None unless rows differ.
+    `later_rows` then says whether rows that other code appends are free.
+    """
+
+    free: bool
+    rows: tuple[int, ...] | None = None
+    later_rows: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that is known about one value."""
+
+    initial: bool  # the engine's flag when the value was first seen
+    loaded: bool = False
+    lifted: str = ""  # what lifted the default for loaded values, if anything did
+    choice: bool | None = None  # the last explicit choice that covered every row
+    rows_on: frozenset[int] = frozenset()  # exceptions chosen since
+    rows_off: frozenset[int] = frozenset()
+    cause: str = ""  # the call or rule behind the last choice
+    trained: bool = False  # a Trainer has stepped while it was free
+    paused: bool = False  # frozen by `temporarily`, so optimizers keep its state
+
+    @property
+    def base(self) -> bool:
+        """Whether the rows that are no exception are free."""
+        if self.choice is not None:
+            return self.choice
+        return self.initial and (not self.loaded or bool(self.lifted))
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What the core keeps on a layer. Immutable, hashable and picklable; opaque to backends."""
+
+    records: Mapping[str, Record] = field(default_factory=dict, hash=False)
+    loaded: bool = False  # the layer came from a load, and no child was replaced since
+    kind: str | None = None  # a kind that the user taught
+    spec: Spec | None = field(default=None, hash=False)  # what built it, without its children
+
+
+_FREE, _FIXED = Resolved(True), Resolved(False)
+
+
+def resolve(record: Record, shape: tuple[int, ...] | None) -> Resolved:
+    """The state that a record asks for, on a value of this shape."""
+    base = record.base
+    exceptions = record.rows_off if base else record.rows_on
+    if not exceptions or not shape:
+        return _FREE if base else _FIXED
+    if base:
+        rows = tuple(row for row in range(shape[0]) if row not in exceptions)
+    else:
+        rows = tuple(sorted(row for row in exceptions if row < shape[0]))
+    if len(rows) in (0, shape[0]):
+        return Resolved(bool(rows))
+    return Resolved(True, rows, base)
+
+
+def choose(record: Record, free: bool, cause: str, rows: frozenset[int] | None = None) -> Record:
+    """The record after an explicit choice for the whole value, or for some of its rows."""
+    if rows is None:
+        none: frozenset[int] = frozenset()
+        return replace(record, choice=free, rows_on=none, rows_off=none, cause=cause)
+    if free:
+        on, off = record.rows_on | rows, record.rows_off - rows
+    else:
+        on, off = record.rows_on - rows, record.rows_off | rows
+    return replace(record, rows_on=on, rows_off=off, cause=cause)
+
+
+def lift(record: Record, cause: str) -> Record:
+    """The record without the default that loaded values are frozen."""
+    return replace(record, lifted=record.lifted or cause) if record.loaded else record
+
+
+def mark_loaded(record: Record, lifted: str = "") -> Record:
+    """The record of a value that now counts as pretrained. One in training goes on training."""
+    if record.trained and not lifted:
+        lifted = record.lifted if record.loaded else "a Trainer that had already trained it"
+    return replace(record, loaded=True, lifted=lifted)
+
+
+def explain(record: Record, state: Resolved, learnable: bool) -> str:
+    """One sentence on why a value is in its state."""
+    if state.rows is not None:
+        return f"Trainable in {len(state.rows)} of its rows after {record.cause}."
+    word = "Frozen" if not state.free else "Trainable" if learnable else "Free to change"
+    if record.cause:
+        return f"{word} by {record.cause}."
+    if not record.initial:
+        return f"{word} because the model had frozen it before it was wrapped."
+    if not record.loaded:
+        return f"{word} by default because it is new, not loaded."
+    if record.lifted:
+        return f"{word} because the default for loaded values was lifted by {record.lifted}."
+    return f"{word} by default because it was loaded."

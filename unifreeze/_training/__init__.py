@@ -1,0 +1,1 @@
+"""The Trainer: data, the epoch loop, and following a policy from step to step."""

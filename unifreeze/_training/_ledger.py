@@ -1,0 +1,144 @@
+"""Which optimizer state lives on, starts fresh or is given up when the policy changes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._scope import Scope
+from unifreeze._tree import Entry, Use
+from unifreeze.backend import Item, Layer, Options, Stepper, Unit, Work
+
+State = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A value, or rows of one, that began to train together and so share a step count."""
+
+    key: str
+    rows: tuple[int, ...] | None
+    active: bool = True
+
+
+@dataclass(frozen=True)
+class _Account:
+    use: Use  # also keeps the layer alive, so that no other takes its identity
+    path: str
+    shape: tuple[int, ...] | None
+    cohorts: list[Cohort]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One cohort's optimizer state, by the path of its value. The path "" holds shared state."""
+
+    path: str
+    rows: tuple[int, ...] | None
+    state: State
+
+
+class Ledger:
+    """The cohorts of one trainer."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._accounts: dict[Hashable, _Account] = {}
+        self._keys = map(str, itertools.count())
+        self._pending: dict[str, State] = {}  # states to hand over once the stepper has the units
+
+    def follow(self, layer: Layer, scope: Scope, options: Mapping[Entry, Options]) -> Work:
+        """Configure the stepper for the present policy."""
+        items = scope.items()
+        groups: dict[Options, int] = {}
+        accounts: dict[Hashable, _Account] = {}
+        units: list[Unit] = []
+        for (entry, use), item in zip(scope.entries.items(), items, strict=True):
+            if not entry.learnable or not (item.trainable or item.paused):
+                continue
+            cohorts = self._regroup(self._accounts.get(_owner(use)), item)
+            accounts[_owner(use)] = _Account(use, item.path, item.value.shape, cohorts)
+            for cohort in cohorts:
+                if cohort.active:
+                    group = groups.setdefault(options[entry], len(groups)) if options else 0
+                    units.append(Unit(cohort.key, item, cohort.rows, group))
+        paused = (c.key for account in accounts.values() for c in account.cohorts if not c.active)
+        work = Work(layer, items, units, list(groups), frozenset(paused))
+        self._stepper.configure(work)
+        self._accounts = accounts
+        for key in ["", *work.paused, *(unit.key for unit in units)]:
+            if state := self._pending.get(key):
+                self._stepper.write_state(key, state)
+        self._pending = {}
+        return work
+
+    def export(self) -> list[Saved]:
+        """All optimizer state, for a checkpoint."""
+        held = [(a.path, cohort) for a in self._accounts.values() for cohort in a.cohorts]
+        held.append(("", Cohort("", None)))
+        saved = (Saved(path, cohort.rows, self._read(cohort.key)) for path, cohort in held)
+        return [entry for entry in saved if entry.state or entry.path]
+
+    def adopt(self, saved: Sequence[Saved], scope: Scope) -> None:
+        """Take what `export` gave in place of all present state. It reaches the next step."""
+        uses = {scope.relative(use.path): use for use in scope.uses}
+        self._accounts, self._pending = {}, {}
+        for entry in saved:
+            key = next(self._keys) if entry.path else ""
+            self._pending[key] = entry.state
+            if entry.path:
+                use = uses[entry.path]
+                fresh = _Account(use, entry.path, use.value.shape, [])
+                self._accounts.setdefault(_owner(use), fresh).cohorts.append(
+                    Cohort(key, entry.rows)
+                )
+
+    def _read(self, key: str) -> State:
+        return self._pending[key] if key in self._pending else self._stepper.read_state(key)
+
+    def _regroup(self, account: _Account | None, item: Item) -> list[Cohort]:
+        shape, rows = item.value.shape, item.state.rows
+        old_shape = account and account.shape
+        if account is None or not account.cohorts or (old_shape or ())[1:] != (shape or ())[1:]:
+            if account is None or old_shape is not None or not account.cohorts:
+                return [Cohort(next(self._keys), rows)] if item.trainable else []
+            old_shape = shape  # a lazy layer took its shape in its first step
+        first = account.cohorts[0]
+        if rows is None and first.rows is None and old_shape in (shape, None):
+            return [Cohort(first.key, None, item.trainable)]
+        assert shape is not None
+        wanted = set(rows or range(shape[0])) if item.trainable else set()
+        cohorts = []
+        for cohort in account.cohorts:
+            held = cohort.rows or tuple(range((old_shape or shape)[0]))
+            staying = tuple(row for row in held if row in wanted)
+            resting = tuple(r for r in held if item.paused and r not in wanted and r < shape[0])
+            for part, active in ((staying, True), (resting, False)):
+                if part:
+                    key = cohort.key if part == held else self._split(cohort.key, held, part)
+                    cohorts.append(Cohort(key, None if len(part) == shape[0] else part, active))
+            wanted.difference_update(held)
+        if wanted:
+            fresh = None if len(wanted) == shape[0] else tuple(sorted(wanted))
+            cohorts.append(Cohort(next(self._keys), fresh))
+        return cohorts
+
+    def _split(self, key: str, held: tuple[int, ...], part: tuple[int, ...]) -> str:
+        """A new key that takes over the state of some of a cohort's rows."""
+        positions = np.searchsorted(held, part)
+        new_key = next(self._keys)
+        self._pending[new_key] = {
+            name: array[positions] if array.shape[:1] == (len(held),) else array
+            for name, array in self._read(key).items()
+        }
+        return new_key
+
+
+def _owner(use: Use) -> Hashable:
+    # Not the value's own identity, which load_state_dict(assign=True) and the like replace.
+    return use.node.layer.identity, use.name

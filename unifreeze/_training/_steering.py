@@ -1,0 +1,121 @@
+"""Keeping a stepper in line with the model's policy, the schedule and the carve-out."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import SupportsFloat
+
+from unifreeze._applying import changes_for
+from unifreeze._commit import commit, watch
+from unifreeze._place import Place
+from unifreeze._schedule import Schedule
+from unifreeze._training._carve_out import carve_out
+from unifreeze._training._ledger import Ledger
+from unifreeze.backend import Batch, Stepper, Work
+from unifreeze.optim._optimizers import Optimizer
+
+
+@dataclass
+class Position:
+    """How far a trainer has come. It runs on across `fit` calls."""
+
+    step: int = 0
+    epoch: int = 0  # finished epochs
+    batch: int = 0  # batches done in an epoch that was interrupted
+    staged: int = -1  # the schedule's stages up to here have applied
+
+
+class Steering:
+    def __init__(
+        self,
+        place: Place,
+        stepper: Stepper,
+        optimizer: Optimizer | None,
+        schedule: Schedule | None,
+        seed: int,
+    ) -> None:
+        self.place = place
+        self.stepper = stepper
+        self.optimizer = optimizer
+        self.schedule = schedule
+        self.seed = seed
+        self.position = Position()
+        self.ledger = Ledger(stepper)
+        self.work: Work | None = None
+        self._unchanged: Callable[[], bool] = lambda: False
+        self._unmarked = False
+        # A mistyped selector fails now, not hours into the run.
+        scope = place.scope()
+        if optimizer is not None:
+            optimizer._assign(place, scope)
+        if schedule is not None:
+            changes_for(schedule._between(-1, math.inf)._rules, place, scope)
+
+    def prepare(self) -> Work:
+        """The work of the next step. It is a new object exactly when something has changed."""
+        if self.schedule is not None:
+            self._apply_due_stages(self.schedule)
+        if self.work is None or not self._unchanged():
+            self.work = None
+            self.work = self._configure()
+        return self.work
+
+    def step(self, batch: Batch) -> SupportsFloat:
+        if self.position.step:
+            return self._step(batch)
+        with self._undone_on_error():
+            return self._step(batch)
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """Bad data shows on the first step, and must leave no carve-out or moved statistic."""
+        entries, staged = self.place.scope().entries, self.position.staged
+        records = {entry: entry.record for entry in entries}
+        values = [entry.value for entry in entries if entry.value.nature == "statistic"]
+        statistics = [(value, value.read()) for value in values if value.shape is not None]
+        try:
+            yield
+        except Exception:
+            commit(records)
+            for value, array in statistics:
+                value.write(array)
+            self.position.staged, self.work = staged, None
+            raise
+
+    def _step(self, batch: Batch) -> SupportsFloat:
+        work, step = self.prepare(), self.position.step
+        rates = [float(group.rate(step)) for group in work.groups]
+        seed = zlib.crc32(b"%d %d" % (self.seed, step)) >> 1
+        loss = self.stepper.step(batch, rates, seed)
+        self.position.step += 1
+        if self._unmarked:
+            self._mark_trained()
+        return loss
+
+    def _apply_due_stages(self, schedule: Schedule) -> None:
+        position = self.position
+        now = position.epoch if schedule._unit == "epoch" else position.step
+        if now > position.staged:
+            if rules := schedule._between(position.staged, now)._rules:
+                commit(changes_for(rules, self.place, self.place.scope()))
+            position.staged = now
+
+    def _configure(self) -> Work:
+        place, scope = self.place, self.place.scope()
+        if not self.position.step and (lifted := carve_out(scope)):
+            commit(lifted)
+        scope.require_trainable()
+        options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
+        work = self.ledger.follow(place.runnable(), scope, options)
+        self._unmarked = any(e.state.free and not e.record.trained for e in scope.entries)
+        self._unchanged = watch(place.root)
+        return work
+
+    def _mark_trained(self) -> None:
+        """Notes what has trained, so that reloading the best weights does not freeze it."""
+        entries = self.place.scope().entries
+        commit({e: replace(e.record, trained=True) for e in entries if e.state.free})
+        self._unmarked = False
+        self._unchanged = watch(self.place.root)

@@ -1,0 +1,162 @@
+"""`Trainer`: the same training on every engine."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from numbers import Real
+from typing import Any, SupportsFloat
+
+import numpy as np
+
+from unifreeze._block import Block
+from unifreeze._engines import builder_of, runner_of
+from unifreeze._errors import PolicyError, UnifreezeError, require_whole
+from unifreeze._schedule import Schedule
+from unifreeze._training._data import make_batch, read_data
+from unifreeze._training._epochs import evaluate, train_epoch
+from unifreeze._training._losses import check_loss, check_target
+from unifreeze._training._norms import check_norm_type, named_norms
+from unifreeze._training._progress import Progress
+from unifreeze._training._steering import Steering
+from unifreeze.backend import Setup
+from unifreeze.optim import AdamW
+from unifreeze.optim._optimizers import Optimizer
+
+Metrics = dict[str, float]
+
+
+class Trainer:
+    """Trains what is trainable in a block, and follows changes of policy between steps.
+
+    If the whole block was loaded and nothing would train, the first step lifts the default that
+    loaded values are frozen. Explicit choices stand.
+
+    Args:
+        block: The model.
+        loss: "cross_entropy", "binary_cross_entropy", "mse", "model" for the output's own
+            `.loss`, or a function `(outputs, y)` in the engine's operations.
+        optimizer: One of `uf.optim` (by default `AdamW()`), an Optax transformation, or a
+            function from parameters to a torch optimizer or a Gluon trainer.
+        schedule: Policies to apply at set epochs or steps.
+        clip_norm: The largest total norm of the gradients.
+        seed: With the step, decides the order of the data and dropout.
+        device: Where to move the model first. By default the trainer runs where the model is.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        *,
+        loss: str | Callable[[Any, Any], Any] = "cross_entropy",
+        optimizer: Any = None,
+        schedule: Schedule | None = None,
+        clip_norm: float | None = None,
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        if not isinstance(block, Block):
+            raise UnifreezeError(
+                f"Trainer takes a Block, not a {type(block).__name__}. "
+                "Call uf.wrap on a model, or uf.build on a spec."
+            )
+        check_loss(loss)
+        require_whole("seed", seed, 0)
+        if not isinstance(schedule, Schedule | None):
+            raise PolicyError("schedule takes a uf.Schedule, as in uf.Schedule({0: policy}).")
+        if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
+            raise UnifreezeError(f"clip_norm must be above 0, or None, not {clip_norm!r}.")
+        if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
+            raise UnifreezeError(f"Call the optimizer: uf.optim.{optimizer.__name__}(lr=1e-3).")
+        optimizer = AdamW() if optimizer is None else optimizer
+        ours = optimizer if isinstance(optimizer, Optimizer) else None
+        place = block._place
+        setup = Setup(loss, partial(check_target, loss), None if ours else optimizer, clip_norm)
+        self._loss = loss
+        self._steering = Steering(
+            place, runner_of(place.backend).stepper(setup), ours, schedule, seed
+        )
+        if device is not None:
+            builder_of(place.backend).place(place.layer(), str(device))
+
+    def step(self, x: Any, y: Any = None) -> SupportsFloat:
+        """Train on one batch, and give its loss without waiting for the device.
+
+        `x` is an array, a tuple of them, or a dict of named inputs.
+        """
+        return self._steering.step(make_batch(x, y, self._loss))
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        validation: Any = None,
+        progress: bool | None = None,
+        callbacks: Iterable[Callable[[Metrics], Any]] = (),
+    ) -> list[Metrics]:
+        """Train for some more epochs, and give one dict of metrics for each.
+
+        Args:
+            data: An `(x, y)` pair of arrays, or any iterable of batches.
+            epochs: How many passes to make over it.
+            batch_size: For arrays; an iterable makes its own batches.
+            shuffle: For arrays: whether each epoch takes them in a new order.
+            validation: More such data, which adds "val_loss" and "val_accuracy" to "epoch"
+                (counted from 1, across calls) and "loss".
+            progress: Whether to show progress. By default, only on a terminal.
+            callbacks: Functions that get each epoch's metrics. They may change the policy.
+        """
+        require_whole("epochs", epochs, 0)
+        require_whole("batch_size", batch_size, 1)
+        callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+        if not all(map(callable, callbacks)):
+            raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
+        training = read_data(data, self._loss, batch_size, epochs)
+        held_out = None
+        if validation is not None:
+            held_out = read_data(validation, self._loss, batch_size, epochs)
+        steering = self._steering
+        shown = Progress(progress, steering.position.epoch + epochs)
+        history = []
+        for _ in range(epochs):
+            epoch = steering.position.epoch + 1
+            order = np.random.default_rng([steering.seed, epoch]) if shuffle else None
+            batches = shown.track(training.batches(order), epoch, training.count())
+            metrics = {"epoch": epoch, "loss": train_epoch(steering, batches)}
+            if held_out is not None:
+                scores = evaluate(steering, self._loss, held_out.batches(None))
+                metrics |= {f"val_{name}": value for name, value in scores.items()}
+            shown.report(metrics)
+            history.append(metrics)
+            for callback in callbacks:
+                callback(metrics)
+        return history
+
+    def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
+        """The "loss" at inference, and the "accuracy" where targets are classes."""
+        require_whole("batch_size", batch_size, 1)
+        batches = read_data(data, self._loss, batch_size).batches(None)
+        return evaluate(self._steering, self._loss, batches)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write all that `restore` needs to go on as if the run had never stopped."""
+        from unifreeze._training._resume import save_trainer
+
+        save_trainer(self._steering, folder)
+
+    def restore(self, folder: str | os.PathLike[str]) -> None:
+        """Take the values, policy, optimizer state and position that `save` wrote."""
+        from unifreeze._training._resume import restore_trainer
+
+        restore_trainer(self._steering, folder)
+
+    def grad_norms(self, *, prefix: str = "grad", norm_type: float = 2) -> Metrics:
+        """The last step's gradient norms before clipping, by path and in total."""
+        order, work = check_norm_type(norm_type), self._steering.work
+        if work is None:
+            raise UnifreezeError("There are no gradients yet. Call step or fit first.")
+        norms = self._steering.stepper.grad_norms(order)
+        paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
+        return named_norms(paths, prefix, order)

@@ -1,0 +1,48 @@
+"""The protocol between the core and an engine. The core decides; a backend carries out.
+
+It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and step (`Runner`).
+"""
+
+from unifreeze._state import Notes, Resolved
+from unifreeze.backend._access import snapshot
+from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
+from unifreeze.backend._build import Builder, Children, Ops, Wiring
+from unifreeze.backend._cut import Cut, Purpose, Split, downstream, find_cut
+from unifreeze.backend._step import Batch, Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
+from unifreeze.backend._structure import input_names, logits_of, map_leaves, own_loss, scored_logits
+from unifreeze.backend._view import Layer, Nature, Operation, Value
+
+__all__ = [
+    "PROTOCOL_VERSION",
+    "Backend",
+    "Batch",
+    "Builder",
+    "Children",
+    "Cut",
+    "Feed",
+    "Item",
+    "Layer",
+    "Nature",
+    "Notes",
+    "Operation",
+    "Ops",
+    "Options",
+    "Purpose",
+    "Resolved",
+    "Runner",
+    "Setup",
+    "Split",
+    "Stepper",
+    "Unit",
+    "Value",
+    "Wiring",
+    "Work",
+    "downstream",
+    "find_cut",
+    "input_names",
+    "logits_of",
+    "map_leaves",
+    "own_loss",
+    "scored_logits",
+    "snapshot",
+]

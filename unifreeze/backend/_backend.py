@@ -1,0 +1,31 @@
+"""The object that an entry point in `unifreeze.backends` names."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze.backend._build import Builder
+from unifreeze.backend._step import Runner
+from unifreeze.backend._view import Layer
+
+PROTOCOL_VERSION = 1
+
+
+class Backend(ABC):
+    """One engine. A view alone is a usable backend; `builder` and `runner` are optional."""
+
+    name: str
+    protocol: int  # the PROTOCOL_VERSION that it was written against
+    version = ""  # the engine's own version
+    builder: Builder | None = None
+    runner: Runner | None = None
+
+    @abstractmethod
+    def view(self, native: Any, forward: Any = None) -> Layer | None:
+        """A handle on a model, or None if it is not this engine's."""
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """One of the engine's arrays, or anything that NumPy takes, as a NumPy array."""
+        return np.asarray(array)

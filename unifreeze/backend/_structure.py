@@ -1,0 +1,72 @@
+"""Walking the inputs and outputs of models, which nest arrays in many containers."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import lru_cache
+from typing import Any
+
+from unifreeze._errors import DataError
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` in its own containers, with `function` applied to everything else."""
+    if isinstance(tree, MutableMapping):
+        mapped = copy.copy(tree)
+        for key, value in tree.items():
+            mapped[key] = map_leaves(function, value)
+        return mapped
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        parts = [map_leaves(function, part) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(record, field.name, map_leaves(function, getattr(tree, field.name)))
+        return record
+    return function(tree)
+
+
+def output_field(output: Any, name: str) -> Any:
+    """An output's attribute or key of this name, or None."""
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def scored_logits(output: Any) -> Any:
+    """An output's `.logits` where it has them, else the output if it is one array, else None."""
+    logits = output_field(output, "logits")
+    found = output if logits is None else logits
+    several = isinstance(found, Mapping | tuple | list) or dataclasses.is_dataclass(found)
+    return None if several else found
+
+
+def logits_of(output: Any) -> Any:
+    """What the named losses read."""
+    found = scored_logits(output)
+    if found is None:
+        raise DataError(
+            f"The model returns a {type(output).__name__} without logits, so a named loss cannot "
+            "read it. Pass a function: loss=lambda outputs, y: ..."
+        )
+    return found
+
+
+def own_loss(output: Any) -> Any:
+    """What `loss="model"` reads."""
+    loss = output_field(output, "loss")
+    if loss is None:
+        raise DataError(
+            'loss="model" needs an output with a .loss, and this one has none. '
+            'Put the targets in the batch (often as "labels"), or name another loss.'
+        )
+    return loss
+
+
+@lru_cache(maxsize=1024)
+def input_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of an unbound method's arguments, without `self`, `*args` and `**kwargs`."""
+    arguments = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD))

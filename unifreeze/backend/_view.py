@@ -1,0 +1,148 @@
+"""The view: list, read and write a model's values, and apply a resolved state."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from unifreeze._errors import EngineError
+from unifreeze._state import Notes, Resolved
+
+Nature = Literal["learnable", "statistic", "buffer"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Where a value belongs when its model is a flat graph with no layer for each operator."""
+
+    name: str
+    kind: str | None
+    slot: str  # such as "weight" or "bias"
+
+
+class Value(ABC):
+    """A live handle on one array of a layer. It reads the model on every access."""
+
+    nature: Nature = "learnable"
+    operation: Operation | None = None
+
+    @property
+    @abstractmethod
+    def native(self) -> Any:
+        """The engine's own object."""
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied values, and for no others."""
+        return id(self.native)
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...] | None:
+        """The shape of `read()`, or None while a lazy layer has none."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> str:
+        """The name of the element type, such as "float32"."""
+
+    @property
+    def flag(self) -> bool | None:
+        """Whether the engine lets the value change, or None if it keeps no such flag."""
+        return None
+
+    @abstractmethod
+    def read(self) -> NDArray[Any]:
+        """A copy of the value."""
+
+    @abstractmethod
+    def write(self, array: NDArray[Any]) -> None:
+        """Copy in an array of the value's shape and dtype, keeping ties."""
+
+    @abstractmethod
+    def apply(self, state: Resolved) -> None:
+        """Put a state into effect. Called for each use of a tied value."""
+
+    def resize(self, array: NDArray[Any]) -> None:
+        """Like `write`, for an array with more rows. Called for each use of a tied value."""
+        raise EngineError("This engine cannot add rows to a value. Replace the layer instead.")
+
+    def stash(self) -> Callable[[], None]:
+        """Remember a pending gradient. The result puts it back after a temporary freeze."""
+        return lambda: None
+
+
+class Layer(ABC):
+    """A live handle on one node of a model's tree."""
+
+    ordered = True  # children and values come in definition order
+    sequential = False  # calling the layer calls its children one after another
+
+    @property
+    @abstractmethod
+    def native(self) -> Any:
+        """The engine's own object, as the user gave it."""
+
+    @property
+    def inner(self) -> Any:
+        """`native` without the wrappers that paths leave out."""
+        return self.native
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for handles on the same layer, and for no others."""
+        return id(self.inner)
+
+    @property
+    def layer_class(self) -> type:
+        """What a selector that is a class is compared with."""
+        return type(self.inner)
+
+    @property
+    def type_name(self) -> str:
+        """What summaries and errors call the layer."""
+        return self.layer_class.__name__
+
+    @property
+    def kind(self) -> str | None:
+        """One of "linear", "conv", "norm", "embedding" and "attention", or None."""
+        return None
+
+    @property
+    @abstractmethod
+    def notes(self) -> Notes:
+        """What `keep` last stored, else `Notes()`."""
+
+    @abstractmethod
+    def keep(self, notes: Notes) -> None:
+        """Store notes on the layer, so that copying or pickling the model takes them along."""
+
+    @abstractmethod
+    def children(self) -> Mapping[str, Layer]:
+        """The layers directly inside, by names that hold no dot."""
+
+    def child(self, name: str) -> Layer | None:
+        """One child. Override it where that is cheaper than listing them all."""
+        return self.children().get(name)
+
+    @abstractmethod
+    def values(self) -> Mapping[str, Value]:
+        """The layer's own values, by names that hold no dot."""
+
+    def replace(self, name: str, layer: Layer) -> None:
+        """Swap a child for another layer, which takes this one's mode and device."""
+        raise EngineError(f"{self.type_name} cannot take new layers. Change the model itself.")
+
+    def set_native(self, native: Any) -> None:
+        """Take a new version of an immutable model."""
+        raise EngineError(
+            f"{self.type_name} changes in place, so it needs no set_native(). Leave the call out."
+        )
+
+    def watch(self) -> Callable[[], bool]:
+        """A quick test, run before each step, that other code has changed no flag or layer."""
+        return lambda: False

@@ -1,0 +1,36 @@
+"""Engine-free layer specs, with PyTorch's names and arguments. `uf.build` makes them real."""
+
+from unifreeze.nn._containers import Pool, Residual, Sequential
+from unifreeze.nn._plain import (
+    GELU,
+    AdaptiveAvgPool2d,
+    Dropout,
+    Flatten,
+    Identity,
+    MaxPool2d,
+    ReLU,
+    Tanh,
+)
+from unifreeze.nn._spec import Spec
+from unifreeze.nn._weighted import BatchNorm1d, BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear
+
+__all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "LayerNorm",
+    "Linear",
+    "MaxPool2d",
+    "Pool",
+    "ReLU",
+    "Residual",
+    "Sequential",
+    "Spec",
+    "Tanh",
+]

@@ -1,0 +1,151 @@
+"""Specs that connect other layers, with the wirings that say how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unifreeze._errors import DataError, UnifreezeError, nearest
+from unifreeze.backend import Children, Ops, Wiring
+from unifreeze.backend._structure import output_field
+from unifreeze.nn._spec import Spec, arguments_of
+
+
+class Container(Spec):
+    """Named parts and their wiring. A part is a spec, a Block or a native layer."""
+
+    def __init__(self, wiring: Wiring, parts: Mapping[str, Any]) -> None:
+        for name in parts:
+            if not name or "." in name or name.startswith("_"):
+                raise UnifreezeError(
+                    f'A layer cannot be named "{name}". Use no dot and no leading underscore.'
+                )
+        self._wiring = wiring
+        self._parts = dict(parts)
+
+    def to_dict(self) -> dict[str, Any]:
+        for name, part in self._parts.items():
+            if not isinstance(part, Spec):
+                raise UnifreezeError(
+                    f'"{name}" is a live {type(part).__name__}, which JSON cannot hold. '
+                    "Build the model and call block.save(path)."
+                )
+        # A list, because JSON tools may reorder the keys of an object.
+        layers = [[name, part.to_dict()] for name, part in self._parts.items()]
+        return {"type": self._wiring.label, **arguments_of(self._wiring), "layers": layers}
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Container)
+            and self._wiring == other._wiring
+            and list(self._parts.items()) == list(other._parts.items())
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._wiring, *self._parts))
+
+    def __repr__(self) -> str:
+        fields = {**arguments_of(self._wiring), **self._parts}
+        return f"{self._wiring.label}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
+
+
+class Sequential(Container):
+    """Layers run one after another, named by position or by keyword.
+
+    A layer may be an existing Block, which is shared, not copied. Named inputs such as
+    `attention_mask` go to every child that declares them.
+    """
+
+    def __init__(self, /, *layers: Any, **named: Any) -> None:
+        if layers and named:
+            raise UnifreezeError("Sequential takes its layers all by position or all by name.")
+        super().__init__(Chain(), named or {str(i): layer for i, layer in enumerate(layers)})
+
+
+class Residual(Container):
+    """`x + layer(x)`."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(Skip(), {"layer": layer})
+
+
+class Pool(Container):
+    """One vector for each sequence: its "first" token, or the "mean" under `attention_mask`."""
+
+    def __init__(self, mode: str = "mean") -> None:
+        super().__init__(Pooling(mode), {})
+
+
+@dataclass(frozen=True)
+class Chain(Wiring):
+    label = "Sequential"
+    sequential = True
+
+    def inputs(self, children: Children) -> tuple[str, ...]:
+        names = children.names()
+        declared = [n for i, name in enumerate(names) for n in children.inputs(name)[bool(i) :]]
+        return tuple(dict.fromkeys(declared)) or ("input",)
+
+    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+        if named:
+            inputs = self._check(children, inputs, named)
+        for index, name in enumerate(children.names()):
+            if index:
+                inputs = (_main_output(inputs[0]),)
+            wanted = children.inputs(name)[len(inputs) :] if named else ()
+            inputs = (children.call(name, *inputs, **{n: named[n] for n in wanted if n in named}),)
+        return inputs[0]
+
+    def _check(
+        self, children: Children, inputs: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        declared = self.inputs(children)
+        unknown = [name for name in named if name not in declared]
+        # Engines name a plain layer's one input differently, so any one name serves for it.
+        if not inputs and unknown and not named.keys() & declared[:1]:
+            inputs = (named.pop(unknown.pop(0)),)
+        if unknown:
+            raise DataError(
+                f'No layer takes an input named "{unknown[0]}".{nearest(unknown[0], declared)} '
+                "Rename it or leave it out."
+            )
+        return inputs
+
+
+@dataclass(frozen=True)
+class Skip(Wiring):
+    label = "Residual"
+
+    def inputs(self, children: Children) -> tuple[str, ...]:
+        return ("input", *children.inputs("layer")[1:])
+
+    def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
+        return ops.add(input, _main_output(children.call("layer", input, **named)))
+
+
+@dataclass(frozen=True)
+class Pooling(Wiring):
+    mode: str
+    label = "Pool"
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("mean", "first"):
+            raise UnifreezeError(f'Pool takes "mean" or "first", not {self.mode!r}.')
+
+    def inputs(self, children: Children) -> tuple[str, ...]:
+        return ("input", "attention_mask")
+
+    def forward(
+        self, ops: Ops, children: Children, /, input: Any, attention_mask: Any = None
+    ) -> Any:
+        if self.mode == "first":
+            return ops.first_token(input)
+        return ops.mean_token(input, attention_mask)
+
+
+def _main_output(output: Any) -> Any:
+    """The array that the next layer wants from a model that returns a record of several."""
+    if isinstance(output, Mapping):
+        for name in ("logits", "last_hidden_state"):
+            if (field := output_field(output, name)) is not None:
+                return field
+    return output

@@ -1,0 +1,107 @@
+"""What all specs have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._errors import UnifreezeError
+
+
+class Spec:
+    """An engine-free description of a layer. `uf.build` makes the real one."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The spec as JSON data. It holds no values, not even pretrained ones."""
+        raise NotImplementedError
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> Spec:
+        """The spec that `to_dict` described."""
+        from unifreeze.nn._reading import read_spec  # it imports every kind of spec
+
+        return read_spec(data)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One value of a leaf: its shape, and how PyTorch would initialise it."""
+
+    shape: tuple[int, ...]
+    start: Literal["uniform", "normal", "constant"] = "constant"
+    scale: float = 0.0
+    dtype: str = "float32"
+    zero_row: int | None = None
+
+    def draw(self, rng: np.random.Generator) -> NDArray[Any]:
+        if self.start == "constant":
+            return np.full(self.shape, self.scale, self.dtype)
+        if self.start == "uniform":
+            return rng.uniform(-self.scale, self.scale, self.shape).astype(self.dtype)
+        array = rng.standard_normal(self.shape, dtype=np.float32)
+        if self.zero_row is not None:
+            array[self.zero_row] = 0
+        return array
+
+
+@dataclass(frozen=True)
+class Leaf(Spec):
+    """A spec without children."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, **arguments_of(self)}
+
+    def _slots(self) -> dict[str, Slot]:
+        """Its values, in PyTorch's order."""
+        return {}
+
+    def _pretrained(self) -> dict[str, NDArray[Any]]:
+        return {}
+
+    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
+        """The spec for values that may have grown rows."""
+        return self
+
+    def _require(self, holds: bool, name: str, wanted: str) -> None:
+        if not holds:
+            value = getattr(self, name)
+            raise UnifreezeError(f"{type(self).__name__}: {name} must be {wanted}, not {value!r}.")
+
+    def _whole(self, *names: str, least: int = 1) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._require(_is_whole(value, least), name, f"a whole number, {least} or more")
+            object.__setattr__(self, name, int(value))
+
+    def _sizes(self, name: str, count: int | None = 2, least: int = 1) -> None:
+        """Spell a number, or several, as a tuple."""
+        value = getattr(self, name)
+        sizes = tuple(value) if isinstance(value, tuple | list) else (value,) * (count or 1)
+        fits = len(sizes) == (count or max(len(sizes), 1))
+        wanted = f"a whole number, {least} or more, or {'a pair' if count else 'a tuple'} of them"
+        self._require(fits and all(_is_whole(size, least) for size in sizes), name, wanted)
+        object.__setattr__(self, name, tuple(int(size) for size in sizes))
+
+    def _fraction(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            number = isinstance(value, int | float | np.floating)
+            self._require(number and 0 <= value <= 1, name, "a number from 0 to 1")
+            object.__setattr__(self, name, float(value))
+
+
+def arguments_of(instance: Any) -> dict[str, Any]:
+    """A dataclass's arguments as JSON data."""
+    given = {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance) if f.init}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in given.items()}
+
+
+def _is_whole(value: Any, least: int) -> bool:
+    return (
+        isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= least
+    )

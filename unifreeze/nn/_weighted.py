@@ -1,0 +1,163 @@
+"""Specs of the layers that hold values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._errors import DataError
+from unifreeze.nn._spec import Leaf, Slot
+
+
+def _weight_and_bias(shape: tuple[int, ...], bias: bool) -> dict[str, Slot]:
+    bound = math.prod(shape[1:]) ** -0.5
+    slots = {"weight": Slot(shape, "uniform", bound)}
+    return slots | {"bias": Slot(shape[:1], "uniform", bound)} if bias else slots
+
+
+@dataclass(frozen=True)
+class Linear(Leaf):
+    """An affine map over the last axis."""
+
+    in_features: int
+    out_features: int
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        self._whole("in_features", "out_features")
+
+    def _slots(self) -> dict[str, Slot]:
+        return _weight_and_bias((self.out_features, self.in_features), self.bias)
+
+    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
+        return replace(self, out_features=shapes["weight"][0])
+
+
+@dataclass(frozen=True)
+class Conv2d(Leaf):
+    """A convolution over NCHW images. Sizes are numbers or pairs; `padding` may be "same"."""
+
+    in_channels: int
+    out_channels: int
+    kernel_size: Any
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        self._whole("in_channels", "out_channels", "groups")
+        for name in ("kernel_size", "stride", "dilation"):
+            self._sizes(name)
+        if self.padding == "same":
+            reach = [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
+            even = self.stride == (1, 1) and not any(r % 2 for r in reach)
+            self._require(even, "padding", "given in numbers for a stride or an even kernel")
+            object.__setattr__(self, "padding", [r // 2 for r in reach])
+        elif self.padding == "valid":
+            object.__setattr__(self, "padding", 0)
+        self._sizes("padding", least=0)
+        divides = not (self.in_channels % self.groups or self.out_channels % self.groups)
+        self._require(divides, "groups", "a divisor of both channel counts")
+
+    def _slots(self) -> dict[str, Slot]:
+        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
+        return _weight_and_bias(shape, self.bias)
+
+    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
+        return replace(self, out_channels=shapes["weight"][0])
+
+
+@dataclass(frozen=True)
+class _BatchNorm(Leaf):
+    num_features: int
+    eps: float = 1e-5
+    momentum: float = 0.1
+    affine: bool = True
+
+    def __post_init__(self) -> None:
+        self._whole("num_features")
+        self._fraction("eps", "momentum")
+
+    def _slots(self) -> dict[str, Slot]:
+        ones, zeros = Slot((self.num_features,), scale=1), Slot((self.num_features,))
+        learnable = {"weight": ones, "bias": zeros} if self.affine else {}
+        counter = Slot((), dtype="int64")
+        return learnable | {
+            "running_mean": zeros,
+            "running_var": ones,
+            "num_batches_tracked": counter,
+        }
+
+
+@dataclass(frozen=True)
+class BatchNorm1d(_BatchNorm):
+    """Batch normalisation over axis 1 of (batch, features) or (batch, features, length)."""
+
+
+@dataclass(frozen=True)
+class BatchNorm2d(_BatchNorm):
+    """Batch normalisation over the channels of NCHW images."""
+
+
+@dataclass(frozen=True)
+class LayerNorm(Leaf):
+    """Normalisation over the last axes."""
+
+    normalized_shape: Any
+    eps: float = 1e-5
+    elementwise_affine: bool = True
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        self._sizes("normalized_shape", count=None)
+        self._fraction("eps")
+
+    def _slots(self) -> dict[str, Slot]:
+        if not self.elementwise_affine:
+            return {}
+        slots = {"weight": Slot(self.normalized_shape, scale=1)}
+        return slots | {"bias": Slot(self.normalized_shape)} if self.bias else slots
+
+
+@dataclass(frozen=True)
+class Embedding(Leaf):
+    """A table of vectors, looked up by index. The row `padding_idx` gets no gradient."""
+
+    num_embeddings: int
+    embedding_dim: int
+    padding_idx: int | None = None
+    _table: NDArray[Any] | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self._whole("num_embeddings", "embedding_dim")
+        if self.padding_idx is not None:
+            self._whole("padding_idx", least=-self.num_embeddings)
+            self._require(self.padding_idx < self.num_embeddings, "padding_idx", "a row")
+            object.__setattr__(self, "padding_idx", self.padding_idx % self.num_embeddings)
+
+    @classmethod
+    def from_pretrained(cls, array: Any, *, padding_idx: int | None = None) -> Embedding:
+        """A table with these values. It counts as loaded, so it starts frozen."""
+        table = np.asarray(array).astype(np.float32)
+        if table.ndim != 2:
+            raise DataError(f"An embedding takes a (rows, width) array, not shape {table.shape}.")
+        spec = cls(table.shape[0], table.shape[1], padding_idx)
+        object.__setattr__(spec, "_table", table)
+        return spec
+
+    def _slots(self) -> dict[str, Slot]:
+        shape = (self.num_embeddings, self.embedding_dim)
+        return {"weight": Slot(shape, "normal", zero_row=self.padding_idx)}
+
+    def _pretrained(self) -> dict[str, NDArray[Any]]:
+        return {} if self._table is None else {"weight": self._table}
+
+    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
+        return replace(self, num_embeddings=shapes["weight"][0])
