@@ -1,0 +1,66 @@
+"""A module that runs one of the core's wirings over its children."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from unifreeze import EngineError
+from unifreeze.backend import Children, Ops, Wiring, input_names
+from unifreeze_torch._view import unwrap
+
+
+class Group(nn.Module):
+    def __init__(self, wiring: Wiring, children: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._wiring = wiring
+        for name, child in children.items():
+            if hasattr(self, name):
+                raise EngineError(f'A torch module has its own "{name}". Rename that layer.')
+            self.add_module(name, child)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._modules.values())
+
+    def _get_name(self) -> str:
+        return self._wiring.label
+
+
+class _Members(Children):
+    def __init__(self, group: Group) -> None:
+        self._modules = group._modules
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._modules)
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        child = unwrap(self._modules[name])
+        if isinstance(child, Group):
+            return child._wiring.inputs(_Members(child))
+        return input_names(type(child).forward)
+
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        return self._modules[name](*inputs, **named)
+
+
+class _TorchOps(Ops):
+    def add(self, a: Any, b: Any, scale: float = 1.0) -> Any:
+        return a + b if scale == 1 else a.add(b, alpha=scale)
+
+    def first_token(self, x: Any) -> Any:
+        return x[:, 0]
+
+    def mean_token(self, x: Any, mask: Any | None) -> Any:
+        if mask is None:
+            return x.mean(1)
+        weights = mask.unsqueeze(-1).type_as(x)
+        return (x * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+
+_OPS = _TorchOps()

@@ -1,0 +1,31 @@
+"""The kind of each of torch's layers, and of those in stock `transformers` models."""
+
+import re
+from functools import cache
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+_BY_CLASS = {
+    "linear": (nn.Linear, nn.Bilinear),
+    "conv": (_ConvNd,),
+    "norm": (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+    "attention": (nn.MultiheadAttention,),
+}
+# transformers derives these from plain Module, once for each model, so only names unite them.
+_BY_NAME = {
+    "linear": re.compile(r"^Conv1D$"),
+    "norm": re.compile(r"(RMS|Layer|Batch|Group)Norm(\dd|Gated)?$"),
+    "attention": re.compile(r"Attention$"),
+}
+
+
+@cache
+def kind_of(cls: type) -> str | None:
+    for kind, classes in _BY_CLASS.items():
+        if issubclass(cls, classes):
+            return kind
+    stock = [c.__name__ for c in cls.__mro__ if c.__module__.startswith("transformers")]
+    return next((k for k, pattern in _BY_NAME.items() if any(map(pattern.search, stock))), None)

@@ -1,0 +1,168 @@
+"""Modules and their tensors as layers and values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from unifreeze.backend import Layer, Nature, Notes, Resolved, Value
+from unifreeze_torch import _guards, _pins
+from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._kinds import kind_of
+
+# On the module, since attributes on a Parameter vanish in deepcopy and in
+# load_state_dict(assign=True).
+_NOTES = "_unifreeze"
+_NO_NOTES = Notes()
+_SIZES = ("num_embeddings", "out_features", "out_channels")
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DDP, torch.compile and activation checkpoint wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return unwrap(module._modules[name])
+    return module
+
+
+class TorchValue(Value):
+    def __init__(self, module: nn.Module, name: str, nature: Nature) -> None:
+        self.module = module
+        self.name = name
+        self.nature = nature
+
+    @property
+    def native(self) -> Any:
+        parameters = self.module._parameters
+        return (parameters if self.name in parameters else self.module._buffers)[self.name]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return None if nn.parameter.is_lazy(self.native) else tuple(self.native.shape)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.native.dtype).removeprefix("torch.")
+
+    @property
+    def flag(self) -> bool | None:
+        return self.native.requires_grad if self.nature == "learnable" else None
+
+    def read(self) -> NDArray[Any]:
+        return to_numpy(self.native).copy()
+
+    def write(self, array: NDArray[Any]) -> None:
+        with torch.no_grad():
+            self.native.copy_(to_tensor(array))
+
+    def resize(self, array: NDArray[Any]) -> None:
+        tensor = self.native
+        if tensor.shape != array.shape:
+            # A live graph holds the old shape, and only set_ makes autograd forget it.
+            with torch.no_grad():
+                tensor.set_(to_tensor(array).to(tensor.device, copy=True))
+            tensor.grad = None
+        for size in _SIZES:
+            if self.name == "weight" and size in vars(self.module):
+                setattr(self.module, size, len(array))
+
+    def apply(self, state: Resolved) -> None:
+        if self.nature == "statistic":
+            _pins.pin(self.module, not state.free)
+        elif self.nature == "learnable":
+            self.native.requires_grad = state.free
+            if not state.free:
+                self.native.grad = None  # optimizers go on moving a value with a stale gradient
+            _guards.guard(self.module, self.name, state)
+
+    def stash(self) -> Callable[[], None]:
+        tensor = self.native
+        grad = tensor.grad
+
+        def restore() -> None:
+            if grad is not None and tensor.requires_grad and tensor.grad is None:
+                tensor.grad = grad
+
+        return restore
+
+
+class TorchLayer(Layer):
+    def __init__(self, module: nn.Module) -> None:
+        self._outer = module
+        self._module = unwrap(module)
+        wiring = vars(self._module).get("_wiring")
+        self._label = wiring and wiring.label
+        chained = type(self._module).forward is nn.Sequential.forward
+        self.sequential = wiring.sequential if wiring else chained
+
+    @property
+    def native(self) -> Any:
+        return self._outer
+
+    @property
+    def inner(self) -> Any:
+        return self._module
+
+    @property
+    def type_name(self) -> str:
+        return self._label or type(self._module).__name__
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.layer_class)
+
+    @property
+    def notes(self) -> Notes:
+        return vars(self._module).get(_NOTES, _NO_NOTES)
+
+    def keep(self, notes: Notes) -> None:
+        vars(self._module)[_NOTES] = notes
+
+    def children(self) -> Mapping[str, Layer]:
+        return {n: TorchLayer(m) for n, m in self._module._modules.items() if m is not None}
+
+    def child(self, name: str) -> Layer | None:
+        modules = self._module._modules
+        return TorchLayer(modules[name]) if name in modules and modules[name] is not None else None
+
+    def values(self) -> Mapping[str, Value]:
+        module, values = self._module, {}
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                learnable = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+                values[name] = TorchValue(module, name, "learnable" if learnable else "buffer")
+        for name, tensor in module._buffers.items():
+            if tensor is not None:
+                moves = (self.notes.kind or self.kind) == "norm" or _pins.is_spectral(module, name)
+                values[name] = TorchValue(module, name, "statistic" if moves else "buffer")
+        return values
+
+    def replace(self, name: str, layer: Layer) -> None:
+        old, new = self._module._modules[name], layer.native
+        tensors = chain(old.parameters(), self._module.parameters())
+        if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
+            new.to(like.device, like.dtype)
+        self._module._modules[name] = new.train(self._module.training)
+
+    def watch(self) -> Callable[[], bool]:
+        modules = list(self._outer.modules())
+        tables = [table for m in modules for table in (m._modules, m._parameters)]
+        tensors, flag = list(self._outer.parameters()), attrgetter("requires_grad")
+
+        def look() -> Any:
+            members = list(map(id, chain.from_iterable(table.values() for table in tables)))
+            return members, list(map(flag, tensors)), [(t.device, t.dtype) for t in tensors[:1]]
+
+        seen = look()
+        # Other code may resize a table in place, which only its shape shows.
+        tables_of_rows = [m.weight for m in modules if isinstance(m, nn.Embedding)]
+        shapes = [table.shape for table in tables_of_rows]
+        return lambda: look() == seen and [table.shape for table in tables_of_rows] == shapes
