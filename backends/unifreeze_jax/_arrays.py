@@ -1,0 +1,75 @@
+"""Arrays on their way into and out of compiled functions."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from unifreeze.backend import Batch, map_leaves
+
+# The public accessors dispatch an operation, or map over a tree, for every value of every step.
+_SLOT = "_raw_value" if hasattr(nnx.Variable, "get_raw_value") else "raw_value"
+get_raw = attrgetter(_SLOT)
+
+
+def set_raw(variable: Any, array: Any) -> None:
+    object.__setattr__(variable, _SLOT, array)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and not _is_key(leaf)
+
+
+def is_inexact(array: Any) -> bool:
+    return bool(jax.numpy.issubdtype(array.dtype, jax.numpy.inexact))
+
+
+def host_view(target: Any) -> Any:
+    """A target as NumPy, unless reading it would stall a device."""
+    if isinstance(target, jax.Array) and any(d.platform != "cpu" for d in target.devices()):
+        return target
+    return np.asarray(target)
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """A batch as a pytree, in which whatever is not an array is a constant of the trace."""
+
+    def __init__(self, arrays: list[Any], layout: Any) -> None:
+        self.arrays = arrays
+        self.layout = layout
+
+    @staticmethod
+    def of(batch: Batch) -> Packed:
+        parts = map_leaves(_convert, (batch.inputs, dict(batch.named), batch.target))
+        leaves, treedef = jax.tree.flatten(parts)
+        constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)
+        return Packed([leaf for leaf in leaves if hasattr(leaf, "shape")], (treedef, constants))
+
+    def unpack(self) -> Batch:
+        treedef, constants = self.layout
+        arrays = iter(self.arrays)
+        return Batch(*treedef.unflatten([next(arrays) if c is None else c for c in constants]))
+
+    def sizes(self) -> Any:
+        return self.layout, *(array.shape for array in self.arrays)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self.arrays, self.layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, arrays: Any) -> Packed:
+        return cls(list(arrays), layout)
+
+
+def _convert(leaf: Any) -> Any:
+    foreign = hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | jax.Array)
+    return np.asarray(leaf) if foreign else leaf
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))

@@ -1,0 +1,206 @@
+"""An NNX module for each leaf spec, with PyTorch's value names and arithmetic."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from numpy.typing import NDArray
+
+from unifreeze import nn
+from unifreeze_jax._arrays import get_raw, set_raw
+from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
+
+_dropout_seeds = itertools.count()
+
+
+def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    return _CLASSES[type(spec)](spec, arrays)
+
+
+class _Leaf(Built):
+    stored_axes: ClassVar[dict[str, tuple[int, ...]]] = {}
+
+    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.spec = spec
+        for name, array in arrays.items():
+            if name in self.stored_axes:
+                array = array.transpose(np.argsort(self.stored_axes[name]))
+            variable = nnx.Param if name in ("weight", "bias") else nnx.BatchStat
+            setattr(self, name, variable(jax.device_put(np.asarray(array, order="C"))))
+
+    def _array(self, name: str) -> Any:
+        return get_raw(vars(self)[name])
+
+    def _shifted(self, x: Any) -> Any:
+        return x + self._array("bias") if "bias" in vars(self) else x
+
+
+class Linear(_Leaf):
+    def flow(self, x: Any) -> Any:
+        weight = self._array("weight")
+        x = plain(x).astype(weight.dtype)
+        return self._shifted(lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ()))))
+
+
+class Conv(_Leaf):
+    stored_axes: ClassVar = {"weight": (3, 2, 0, 1)}
+
+    def flow(self, x: Any) -> Any:
+        spec, weight = self.spec, self._array("weight")
+        y = lax.conv_general_dilated(
+            channels_last(x).astype(weight.dtype),
+            weight,
+            window_strides=spec.stride,
+            padding=[(side, side) for side in spec.padding],
+            rhs_dilation=spec.dilation,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=spec.groups,
+        )
+        return ChannelsLast(self._shifted(y))
+
+
+class BatchNorm(_Leaf):
+    reported_dtypes: ClassVar = {"num_batches_tracked": "int64"}  # JAX counts in 32 bits
+
+    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+        super().__init__(spec, arrays)
+        self.use_running_average = False
+
+    def flow(self, x: Any) -> Any:
+        if isinstance(self.spec, nn.BatchNorm2d):
+            return ChannelsLast(self._normalised(channels_last(x)))
+        return jnp.moveaxis(self._normalised(jnp.moveaxis(plain(x), 1, -1)), -1, 1)
+
+    def _normalised(self, x: Any) -> Any:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if self.use_running_average:
+            mean, var = self._array("running_mean"), self._array("running_var")
+        else:
+            axes = tuple(range(x.ndim - 1))
+            mean = wide.mean(axes)
+            var = jnp.square(wide - mean).mean(axes)
+            self._track(mean, var, math.prod(x.shape[:-1]))
+        scale = lax.rsqrt(var + self.spec.eps)
+        if self.spec.affine:
+            scale = scale * self._array("weight")
+        return self._shifted((wide - mean) * scale).astype(x.dtype)
+
+    def _track(self, mean: Any, var: Any, count: int) -> None:
+        momentum, unbiased = self.spec.momentum, var * (count / max(count - 1, 1))
+        for name, seen in (("running_mean", mean), ("running_var", unbiased)):
+            moved = (1 - momentum) * self._array(name) + momentum * lax.stop_gradient(seen)
+            vars(self)[name][...] = moved
+        set_raw(self.num_batches_tracked, self._array("num_batches_tracked") + 1)
+
+
+class LayerNorm(_Leaf):
+    def flow(self, x: Any) -> Any:
+        x = plain(x)
+        axes = tuple(range(-len(self.spec.normalized_shape), 0))
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        centred = wide - wide.mean(axes, keepdims=True)
+        y = centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + self.spec.eps)
+        if self.spec.elementwise_affine:
+            y = y * self._array("weight")
+        return self._shifted(y).astype(x.dtype)
+
+
+class Embedding(_Leaf):
+    def flow(self, x: Any) -> Any:
+        vectors = self.look_up(x)
+        if self.spec.padding_idx is None:
+            return vectors
+        padding = (x == self.spec.padding_idx)[..., None]
+        return jnp.where(padding, lax.stop_gradient(vectors), vectors)
+
+    def look_up(self, ids: Any) -> Any:
+        return jnp.take(self._array("weight"), ids, axis=0)
+
+
+class _Elementwise(_Leaf):
+    def flow(self, x: Any) -> Any:
+        return ChannelsLast(self._each(x.array)) if isinstance(x, ChannelsLast) else self._each(x)
+
+    def _each(self, x: Any) -> Any:
+        return x
+
+
+class Identity(_Elementwise):
+    pass
+
+
+class ReLU(_Elementwise):
+    def _each(self, x: Any) -> Any:
+        return jax.nn.relu(x)
+
+
+class Tanh(_Elementwise):
+    def _each(self, x: Any) -> Any:
+        return jnp.tanh(x)
+
+
+class GELU(_Elementwise):
+    def _each(self, x: Any) -> Any:
+        return jax.nn.gelu(x, approximate=self.spec.approximate == "tanh")
+
+
+class Dropout(_Elementwise):
+    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+        super().__init__(spec, arrays)
+        self.deterministic = False
+        self.rngs = nnx.Rngs(next(_dropout_seeds))
+
+    def _each(self, x: Any) -> Any:
+        if self.deterministic or not self.spec.p:
+            return x
+        kept = jax.random.bernoulli(self.rngs(), 1 - self.spec.p, x.shape)
+        return jnp.where(kept, x / (1 - self.spec.p), 0)
+
+
+class Flatten(_Leaf):
+    def flow(self, x: Any) -> Any:
+        x = plain(x)
+        return lax.collapse(x, self.spec.start_dim, self.spec.end_dim % x.ndim + 1)
+
+
+class MaxPool2d(_Leaf):
+    def flow(self, x: Any) -> Any:
+        spec = self.spec
+        padding = [(side, side) for side in spec.padding]
+        return ChannelsLast(nnx.max_pool(channels_last(x), spec.kernel_size, spec.stride, padding))
+
+
+class AdaptiveAvgPool2d(_Leaf):
+    def flow(self, x: Any) -> Any:
+        x = channels_last(x)
+        if self.spec.output_size == (1, 1):
+            return ChannelsLast(x.mean((1, 2), keepdims=True))
+        for axis, size in enumerate(self.spec.output_size, 1):
+            length = x.shape[axis]
+            bounds = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
+            x = jnp.stack([lax.slice_in_dim(x, *b, axis=axis).mean(axis) for b in bounds], axis)
+        return ChannelsLast(x)
+
+
+_CLASSES: dict[type, Any] = {
+    nn.Linear: Linear,
+    nn.Conv2d: Conv,
+    nn.BatchNorm1d: BatchNorm,
+    nn.BatchNorm2d: BatchNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.Embedding: Embedding,
+    nn.Identity: Identity,
+    nn.ReLU: ReLU,
+    nn.Tanh: Tanh,
+    nn.GELU: GELU,
+    nn.Dropout: Dropout,
+    nn.Flatten: Flatten,
+    nn.MaxPool2d: MaxPool2d,
+    nn.AdaptiveAvgPool2d: AdaptiveAvgPool2d,
+}

@@ -1,0 +1,92 @@
+"""Pinned statistics on NNX and Linen."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+from flax import linen, nnx
+
+from unifreeze.backend import input_names
+from unifreeze_jax._arrays import get_raw, set_raw
+
+_FLAG = "use_running_average"
+
+
+def pin(module: Any, pinned: bool) -> None:
+    """`model.train()` overrides the flag, so a pinned module gets a subclass that ignores it."""
+    base = unpinned_class(module)
+    object.__setattr__(module, "__class__", _pinned_class(base) if pinned else base)
+
+
+def unpinned_class(module: Any) -> Any:
+    return vars(type(module)).get("_unpinned", type(module))
+
+
+def subclass(base: Any, **members: Any) -> Any:
+    """A subclass that passes for its base in names and in pytrees."""
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base)(base.__name__, (base,), members, pytree=base._pytree__is_pytree)
+
+
+@cache
+def _pinned_class(base: Any) -> Any:
+    declared = input_names(base.__call__) if callable(vars_of(base).get("__call__")) else ()
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _FLAG in declared:
+            args, kwargs = _forced(declared, _FLAG, args, kwargs)
+        # A norm of the user's own may know no flag, so its statistics are put back too.
+        held = [(v, get_raw(v)) for v in vars(self).values() if isinstance(v, nnx.BatchStat)]
+        output = base.__call__(self, *args, **kwargs)
+        for variable, array in held:
+            set_raw(variable, array)
+        return output
+
+    def remember(self: Any, value: Any) -> None:
+        vars(self)[_FLAG] = value
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _revive, (base,), self.__getstate__()
+
+    flag = {_FLAG: property(lambda self: True, remember)}
+    return subclass(base, _unpinned=base, __call__=call, __reduce_ex__=reduce, **flag)
+
+
+def vars_of(cls: type) -> dict[str, Any]:
+    """What a class and its bases define, without what its metaclass does."""
+    return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+
+
+def _revive(base: Any) -> Any:
+    return object.__new__(_pinned_class(base))
+
+
+def pinning(
+    paths: Collection[tuple[str, ...]], inference: bool = False
+) -> AbstractContextManager[Any]:
+    """While active, the Linen norms at these paths use their running statistics."""
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if context.method_name != "__call__" or module.scope is None:
+            return call(*args, **kwargs)
+        flags = [_FLAG] if inference or tuple(module.path) in paths else []
+        flags += ["deterministic"] if inference else []
+        declared = input_names(type(module).__call__)
+        for flag in flags:
+            # Linen takes each flag from the field or from the call, and refuses both.
+            if getattr(module, flag, None) is not None:
+                object.__setattr__(module, flag, True)
+            elif flag in declared:
+                args, kwargs = _forced(declared, flag, args, kwargs)
+        return call(*args, **kwargs)
+
+    return linen.intercept_methods(intercept)
+
+
+def _forced(declared: tuple[str, ...], flag: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    index = declared.index(flag)
+    if index < len(args):
+        return (*args[:index], True, *args[index + 1 :]), kwargs
+    return args, {**kwargs, flag: True}

@@ -1,0 +1,186 @@
+"""One training step as a pure function, for one model under one policy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifreeze import NothingToTrainError
+from unifreeze.backend import Batch, Setup, Work, logits_of, own_loss
+from unifreeze_jax._arrays import Packed, is_inexact
+from unifreeze_jax._losses import named_loss
+from unifreeze_jax._rows import put_rows, shorten_lookups, take_rows
+from unifreeze_jax._update import Apply
+
+# (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
+Forward = Callable[[list[Any], Batch, Any, Any], tuple[Any, list[Any]]]
+Check = Callable[[tuple[int, ...]], None]
+
+# Gradients up to this size leave the step in one buffer, because each output costs a dispatch.
+_SMALL = 1 << 16
+
+
+class Layout:
+    """Where each array of a step sits. It holds numbers only, so traces keep no model alive."""
+
+    def __init__(self, work: Work) -> None:
+        places = {item: index for index, item in enumerate(work.items)}
+        self.count = len(places)
+        self.trainable = [places[item] for item in work.items if item.trainable]
+        self.moving = [
+            places[item] for item in work.items if item.state.free and not item.trainable
+        ]
+        self.frozen = [places[item] for item in work.items if not item.state.free]
+        among = {place: index for index, place in enumerate(self.trainable)}
+        self.units = [
+            (among[places[unit.item]], unit.rows, getattr(unit.item.value, "row_axis", 0))
+            for unit in work.units
+        ]
+
+    def signature(self) -> Any:
+        return tuple(self.trainable), tuple(self.moving), tuple(self.units)
+
+    def tensors(self, trainable: Sequence[Any]) -> list[Any]:
+        """What the optimizer updates: whole arrays, and side tables of rows."""
+        return [
+            take_rows(trainable[i], r, axis) if r else trainable[i] for i, r, axis in self.units
+        ]
+
+    def joined(self, trainable: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        arrays = list(trainable)
+        for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
+            arrays[i] = put_rows(arrays[i], rows, axis, tensor) if rows else tensor
+        return arrays
+
+    def side_tables(self, tensors: Sequence[Any]) -> dict[int, tuple[list[int], list[Any]]]:
+        """For each value that trains by rows, those rows and the tables that hold them."""
+        tables: dict[int, tuple[list[int], list[Any]]] = {}
+        for (i, rows, _), tensor in zip(self.units, tensors, strict=True):
+            if rows:
+                tables.setdefault(i, ([], []))[0].extend(rows)
+                tables[i][1].append(tensor)
+        return tables
+
+    def merged(self, *parts: Sequence[Any]) -> list[Any]:
+        """The trainable, moving and frozen arrays in the model's order."""
+        arrays: list[Any] = [None] * self.count
+        for places, part in zip((self.trainable, self.moving, self.frozen), parts, strict=True):
+            for place, array in zip(places, part, strict=True):
+                arrays[place] = array
+        return arrays
+
+
+def loss_of(setup: Setup, output: Any, target: Any, check: Check) -> Any:
+    if setup.named:
+        check(logits_of(output).shape)
+        return named_loss(setup.named, logits_of(output), target)
+    return jnp.mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
+
+
+def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, check: Check) -> Any:
+    """Differentiates by the trainable arrays alone. Frozen ones go in, and never come out."""
+
+    def step(
+        trainable: Any,
+        state: Any,
+        moving: Any,
+        frozen: Any,
+        numbers: Any,
+        seed: Any,
+        packed: Packed,
+    ) -> Any:
+        batch = packed.unpack()
+        used: list[bool] = []
+
+        def objective(tensors: list[Any]) -> Any:
+            tensors = _noting_use(used)(tensors)
+            arrays = layout.merged(layout.joined(trainable, tensors), moving, frozen)
+            if setup.precision == "bfloat16":
+                arrays = _halved(arrays, layout.moving)
+
+            def adapt(model: Any) -> None:
+                for i, (rows, sides) in layout.side_tables(tensors).items():
+                    shorten_lookups(model, arrays[layout.trainable[i]], trainable[i], rows, sides)
+
+            output, after = forward(arrays, batch, seed, adapt)
+            moved = [
+                after[p].astype(old.dtype) for p, old in zip(layout.moving, moving, strict=True)
+            ]
+            return loss_of(setup, output, batch.target, check), moved
+
+        tensors = layout.tensors(trainable)
+        (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(tensors)
+        if not any(used):
+            raise NothingToTrainError(
+                "The loss depends on no trainable value. Unfreeze a layer that it uses."
+            )
+        grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
+        tensors, state = apply(tensors, _clipped(grads, setup.clip_norm), state, numbers)
+        return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads)
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+@jax.tree_util.register_pytree_node_class
+class Gradients:
+    """A step's gradients, kept for `grad_norms`."""
+
+    def __init__(self, sizes: tuple[int | None, ...], buffers: Sequence[Any]) -> None:
+        self._sizes, self._buffers = sizes, buffers
+
+    @classmethod
+    def of(cls, grads: list[Any]) -> "Gradients":
+        present = [grad for grad in grads if grad is not None]
+        small = [grad.ravel() for grad in present if grad.size <= _SMALL]
+        buffers = [jnp.concatenate(small) if small else jnp.zeros(0)]
+        buffers += [grad for grad in present if grad.size > _SMALL]
+        return cls(tuple(None if grad is None else grad.size for grad in grads), buffers)
+
+    def each(self) -> list[Any]:
+        small, large, at = np.asarray(self._buffers[0]), iter(self._buffers[1:]), 0
+        grads = []
+        for size in self._sizes:
+            if size is None or size > _SMALL:
+                grads.append(None if size is None else next(large))
+            else:
+                grads.append(small[at : (at := at + size)])
+        return grads
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self._buffers, self._sizes
+
+    @classmethod
+    def tree_unflatten(cls, sizes: Any, buffers: Any) -> "Gradients":
+        return cls(sizes, buffers)
+
+
+def _noting_use(used: list[bool]) -> Any:
+    """An identity that notes which arrays the loss uses. Like torch, we do not decay the others."""
+
+    @jax.custom_vjp
+    def identity(tensors: Any) -> Any:
+        return tensors
+
+    def backward(_: Any, grads: Any) -> Any:
+        used[:] = [not isinstance(grad, jax.custom_derivatives.SymbolicZero) for grad in grads]
+        return ([grad if is_used else None for grad, is_used in zip(grads, used, strict=True)],)
+
+    identity.defvjp(lambda ts: ([t.value for t in ts], None), backward, symbolic_zeros=True)
+    return identity
+
+
+def _clipped(grads: list[Any], limit: float | None) -> list[Any]:
+    if limit is None:
+        return grads
+    squares = (jnp.square(jnp.abs(g).astype(jnp.float32)).sum() for g in grads if g is not None)
+    scale = jnp.minimum(limit / (jnp.sqrt(sum(squares)) + 1e-6), 1.0)
+    return [None if grad is None else (grad * scale).astype(grad.dtype) for grad in grads]
+
+
+def _halved(arrays: list[Any], kept: list[int]) -> list[Any]:
+    return [
+        array.astype(jnp.bfloat16) if is_inexact(array) and place not in kept else array
+        for place, array in enumerate(arrays)
+    ]

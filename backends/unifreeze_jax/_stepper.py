@@ -1,0 +1,150 @@
+"""A trainer's steps."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import is_
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze.backend import Batch, Layer, Setup, Stepper, Work, scored_logits
+from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
+from unifreeze_jax._program import Forward, Layout, loss_of, make_step
+from unifreeze_jax._tracing import run, structure, values_in
+from unifreeze_jax._update import NativeUpdate, Update
+
+
+class Checked:
+    """A compiled function that learns its output's shape while it is traced, and checks targets."""
+
+    def __init__(self, setup: Setup, make: Any) -> None:
+        self._setup = setup
+        self._shapes: dict[Any, tuple[int, ...]] = {}
+        self._function = make(self._learn)
+
+    def __call__(self, batch: Batch, *args: Any) -> Any:
+        packed = Packed.of(batch)
+        self._call = sizes, target = packed.sizes(), batch.target
+        if sizes in self._shapes:
+            self._setup.check(self._shapes[sizes], host_view(target))
+        return self._function(*args, packed)
+
+    def _learn(self, shape: tuple[int, ...]) -> None:
+        sizes, target = self._call
+        self._setup.check(shape, host_view(target))
+        self._shapes[sizes] = shape
+
+
+class JaxStepper(Stepper):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        native = setup.native_optimizer
+        self._update = Update() if native is None else NativeUpdate(native)
+        self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
+        self._grads: Any = None
+
+    def configure(self, work: Work) -> None:
+        self._layer, self._keys = work.layer, [unit.key for unit in work.units]
+        self.layout = layout = Layout(work)
+        values: list[Any] = [item.value for item in work.items]
+        self._variables = [values[place].variable for place in layout.trainable]
+        self._moving = [values[place] for place in layout.moving]
+        self._frozen = [values[place].get for place in layout.frozen]
+        self._made: list[Any] = [None] * len(self._variables)
+        self._grads = None
+        self._update.configure(work, layout.tensors(list(map(get_raw, self._variables))))
+        signature = (structure(work.layer), layout.signature(), self._update.signature())
+        if signature not in self._programs:
+            self._programs[signature] = self.program(lambda *args: run(self._layer, *args))
+        self._program = self._programs[signature]
+
+    def program(self, forward: Forward) -> Checked:
+        """The compiled step of any function that computes the model's output."""
+        make = partial(make_step, self._setup, self.layout, forward, self._update.function())
+        return Checked(self._setup, make)
+
+    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+        return self.train(self._program, batch, rates, seed)
+
+    def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+        moving, frozen = [v.get() for v in self._moving], [get() for get in self._frozen]
+        arguments = (
+            self._update.state,
+            moving,
+            frozen,
+            self._update.numbers(rates),
+            np.uint32(seed),
+        )
+        self._made, state, moving, loss, self._grads = program(batch, self._donatable(), *arguments)
+        self._update.advance(state)
+        for variable, array in zip(self._variables, self._made, strict=True):
+            set_raw(variable, array)
+        for value, array in zip(self._moving, moving, strict=True):
+            value.set(array)
+        return loss
+
+    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+        self._evaluated = layer
+        if (signature := structure(layer)) not in self._programs:
+            self._programs[signature] = self.scorer(lambda *args: run(self._evaluated, *args))
+        return self.score(self._programs[signature], batch, list(values_in(layer).values()))
+
+    def scorer(self, forward: Forward) -> Checked:
+        def score(check: Any, arrays: Any, packed: Packed) -> Any:
+            batch = packed.unpack()
+            output = forward(arrays, batch, None, None)[0]
+            return loss_of(self._setup, output, batch.target, check), scored_logits(output)
+
+        return Checked(self._setup, lambda check: jax.jit(partial(score, check)))
+
+    def score(self, scorer: Checked, batch: Batch, values: Sequence[Any]) -> tuple[float, Any]:
+        loss, logits = scorer(batch, [value.get() for value in values])
+        return float(loss), None if logits is None else np.asarray(logits, np.float32)
+
+    def grad_norms(self, norm_type: float) -> dict[str, float]:
+        pairs = zip(self._keys, self._grads.each(), strict=True) if self._grads else ()
+        return {key: norm(grad, norm_type) for key, grad in pairs if grad is not None}
+
+    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
+        return self._update.read(key)
+
+    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+        self._update.write(key, state)
+
+    def _donatable(self) -> list[Any]:
+        """The trainable arrays, with copies of any that the last step did not make or others hold.
+
+        Donation deletes an array, and a user may have kept one, say as the best weights so far.
+        """
+        arrays = list(map(get_raw, self._variables))
+        counts = list(map(sys.getrefcount, arrays))
+        if max(counts) <= _UNSHARED and all(map(is_, arrays, self._made)):
+            return arrays
+        return [
+            array if array is made and count <= _UNSHARED else _copy(array)
+            for array, made, count in zip(arrays, self._made, counts, strict=True)
+        ]
+
+
+def _copy(array: Any) -> Any:
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, may_alias=False)
+    return jnp.array(array)
+
+
+def _count_unshared() -> int:
+    """The reference count of an array that only its variable and the stepper hold."""
+    arrays = [object()]
+    holders = [arrays[0], arrays[0]]
+    return max(map(sys.getrefcount, arrays), default=len(holders))
+
+
+_UNSHARED = _count_unshared()
+
+
+def norm(grad: Any, order: float) -> float:
+    return float(np.linalg.norm(np.abs(np.asarray(grad)).astype(np.float64).ravel(), order))
