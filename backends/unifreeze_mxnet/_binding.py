@@ -1,0 +1,85 @@
+"""A model's arrays under one policy, as a trainer's graphs read them."""
+
+from collections.abc import Collection
+from typing import Any
+
+from mxnet import autograd
+
+from unifreeze.backend import Work
+from unifreeze_mxnet._biases import mend_graph
+from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._graph import nodes_of
+from unifreeze_mxnet._rows import SideTable, lookups_of, shorten_lookups
+from unifreeze_mxnet._tracing import Trace
+from unifreeze_mxnet._update import Pairs
+from unifreeze_mxnet._values import set_trainable
+
+
+def arrays_of(block: Any) -> dict[str, Any]:
+    """Second handles on a model's arrays, which autograd does not know."""
+    return {p.name: p.list_data()[0].detach() for p in parameters_in(block) if p._data is not None}
+
+
+class Binding:
+    """Gradients go to the parameters' own buffers, and those of rows to side tables."""
+
+    def __init__(self, work: Work) -> None:
+        self.arrays = arrays_of(work.layer.native)
+        self._parameters = {unit.key: unit.item.value.native for unit in work.units}
+        self._ready = {key: p for key, p in self._parameters.items() if p._data is not None}
+        self._sides = {
+            unit.key: SideTable(self.arrays[self._ready[unit.key].name], unit.rows)
+            for unit in work.units
+            if unit.rows
+        }
+        self._short: set[str] = set()  # units whose gradient arrives in their side table
+        self.mended = 0
+        for parameter in self._ready.values():
+            set_trainable(parameter, True)
+
+    def bind(self, trace: Trace) -> tuple[dict[str, Any], set[str]]:
+        """Fits a graph to the policy. Gives its arrays, and the names of the trainable ones."""
+        nodes, bound = nodes_of(trace.outputs), dict(self.arrays)
+        lookups = {key: lookups_of(nodes, self._ready[key].name) for key in self._sides}
+        self._short = {key for key, found in lookups.items() if found}
+        trainable = set()
+        for key, parameter in self._ready.items():
+            if key in self._short:
+                name, side = f"unifreeze_rows{key}", self._sides[key]
+                bound |= shorten_lookups(lookups[key], side, name)
+                array, grad = side.table, side.grad
+            else:
+                name, array, grad = parameter.name, bound[parameter.name], parameter.list_grad()[0]
+            bound[name] = array.detach()
+            autograd.mark_variables(bound[name], grad, "write")
+            trainable.add(name)
+        self.mended = mend_graph(nodes, trainable)
+        return bound, trainable
+
+    def pull(self) -> None:
+        for side in self._sides.values():
+            side.pull()
+
+    def push(self) -> None:
+        for side in self._sides.values():
+            side.push()
+
+    def clear(self) -> None:
+        """Before a step on the block itself, which writes gradients as its own flags say."""
+        self._short = set()
+        for parameter in self._ready.values():
+            parameter.list_data()[0]._fresh_grad = False
+            if parameter.grad_req == "add":
+                parameter.zero_grad()
+
+    def pairs(self, used: Collection[str] | None) -> Pairs:
+        """Each array to update and its gradient. `used` is None after an eager step."""
+        pairs = {}
+        for key, parameter in self._ready.items():
+            if parameter._data[0]._fresh_grad if used is None else parameter.name in used:
+                side, grad = self._sides.get(key), parameter._grad[0]
+                if side is None:
+                    pairs[key] = self.arrays[parameter.name], grad
+                else:
+                    pairs[key] = side.table, side.grad if key in self._short else side.rows_of(grad)
+        return pairs

@@ -1,0 +1,107 @@
+"""A symbol as nodes that can be read, changed and turned back into a symbol."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mxnet as mx
+
+_IMPURE = ("_random", "_sample", "_shuffle", "_npi_", "Custom", "_foreach", "_while_loop", "_cond")
+
+
+class Wire(NamedTuple):
+    node: Node
+    output: int = 0
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Node:
+    op: str  # "null" for a variable
+    name: str
+    inputs: list[Wire] = field(default_factory=list)
+    attrs: dict[str, str] = field(default_factory=dict)
+    subgraphs: Any = None
+
+    def flag(self, name: str) -> bool:
+        return self.attrs.get(name) in ("True", "true", "1")
+
+    @property
+    def drops(self) -> bool:
+        """Whether it applies dropout in training."""
+        default = {"Dropout": "0.5", "RNN": "0"}.get(self.op)
+        return default is not None and float(self.attrs.get("p", default)) > 0
+
+    @property
+    def impure(self) -> bool:
+        """Whether it may give another result for the same inputs, in any mode."""
+        always = self.attrs.get("mode") == "always" or self.attrs.get("act_type") == "rrelu"
+        return always or self.op.startswith(_IMPURE)
+
+
+def operator(op: str, name: str, *inputs: Wire, **attrs: Any) -> Wire:
+    return Wire(Node(op, name, list(inputs), {key: str(value) for key, value in attrs.items()}))
+
+
+def read_symbol(symbol: Any) -> list[Wire]:
+    """The outputs of a copy of the symbol's graph."""
+    data, nodes = json.loads(symbol.tojson(remove_amp_cast=False)), list[Node]()
+    for entry in data["nodes"]:
+        inputs = [Wire(nodes[index], *rest) for index, *rest in entry["inputs"]]
+        attrs = entry.get("attrs", {})
+        nodes.append(Node(entry["op"], entry["name"], inputs, attrs, entry.get("subgraphs")))
+    return [Wire(nodes[index], *rest) for index, *rest in data["heads"]]
+
+
+def nodes_of(outputs: Iterable[Wire], stops: Collection[tuple[Node, int]] = ()) -> list[Node]:
+    """The nodes behind some outputs, inputs first, without going past the stops."""
+    done: dict[Node, None] = {}
+    stack = [(wire.node, False) for wire in reversed(list(outputs)) if wire[:2] not in stops]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            stack.append((node, True))
+            stack.extend((w.node, False) for w in reversed(node.inputs) if w[:2] not in stops)
+    return list(done)
+
+
+def write_symbol(
+    outputs: Sequence[Wire], stops: Mapping[tuple[Node, int], str] | None = None
+) -> Any:
+    """A symbol for these outputs, in which each stop is a variable of the given name."""
+    stops = stops or {}
+    variables = {stop: Node("null", name) for stop, name in stops.items()}
+    nodes = [*variables.values(), *nodes_of(outputs, stops)]
+    numbers = {node: number for number, node in enumerate(nodes)}
+
+    def written(wire: Wire) -> list[int]:
+        if wire[:2] in variables:
+            return [numbers[variables[wire[:2]]], 0, 0]
+        return [numbers[wire.node], wire.output, wire.version]
+
+    entries = [
+        {"op": n.op, "name": n.name, "attrs": n.attrs, "inputs": list(map(written, n.inputs))}
+        | ({"subgraphs": n.subgraphs} if n.subgraphs else {})
+        for n in nodes
+    ]
+    data = {
+        "nodes": entries,
+        "arg_nodes": [numbers[node] for node in nodes if node.op == "null"],
+        "heads": list(map(written, outputs)),
+        "attrs": {"mxnet_version": ["int", 10901]},
+    }
+    return mx.sym.load_json(json.dumps(data))
+
+
+def shapes_of(wires: Sequence[Wire], known: Mapping[str, tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The shape on each wire, given those of the variables; () where it cannot be told."""
+    if not wires:
+        return []
+    symbol = write_symbol(wires)
+    given = {name: known[name] for name in symbol.list_arguments() if name in known}
+    return [shape or () for shape in symbol.infer_shape_partial(**given)[1] or [()] * len(wires)]

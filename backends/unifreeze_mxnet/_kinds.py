@@ -1,0 +1,31 @@
+"""The kind of each Gluon layer, and of each operator in a symbol."""
+
+from functools import cache
+
+from mxnet.gluon import nn
+from mxnet.gluon.nn.basic_layers import _BatchNorm
+from mxnet.gluon.nn.conv_layers import _Conv
+
+_BY_CLASS = {
+    "linear": (nn.Dense,),
+    "conv": (_Conv,),
+    "norm": (_BatchNorm, nn.LayerNorm, nn.InstanceNorm, nn.GroupNorm),
+    "embedding": (nn.Embedding,),
+}
+BATCH_NORMS = ("BatchNorm", "_contrib_BatchNormWithReLU", "_contrib_SyncBatchNorm")
+_NORM_SLOTS = ("gamma", "beta", "running_mean", "running_var")
+# Each operator's kind, and the names of its inputs after the data.
+OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "FullyConnected": ("linear", ("weight", "bias")),
+    "Convolution": ("conv", ("weight", "bias")),
+    "Deconvolution": ("conv", ("weight", "bias")),
+    "Embedding": ("embedding", ("weight",)),
+    **dict.fromkeys(
+        (*BATCH_NORMS, "LayerNorm", "InstanceNorm", "GroupNorm"), ("norm", _NORM_SLOTS)
+    ),
+}
+
+
+@cache
+def kind_of(cls: type) -> str | None:
+    return next((kind for kind, classes in _BY_CLASS.items() if issubclass(cls, classes)), None)

@@ -1,0 +1,136 @@
+"""A Gluon layer for each leaf spec."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mxnet as mx
+from mxnet import gluon
+from numpy.typing import NDArray
+
+from unifreeze import nn
+
+_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+
+
+def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    layer = _MAKERS[type(spec)](spec)
+    renamed = _NORM_NAMES if isinstance(layer, BatchNorm | LayerNorm) else {}
+    shown = {name: renamed.get(name, name) for name in arrays if name != "num_batches_tracked"}
+    given = {attribute: arrays[name] for name, attribute in shown.items()}
+    for attribute, parameter in layer._reg_params.items():
+        if attribute in given:
+            parameter._shape = given[attribute].shape
+            parameter._init_impl(mx.nd.array(given[attribute]), [mx.cpu()])
+        else:  # Gluon's norms hold a scale and a shift even where they learn none
+            parameter.initialize(ctx=mx.cpu())
+    if "num_batches_tracked" in arrays:
+        layer.num_batches_tracked = int(arrays["num_batches_tracked"])
+    layer._shown = shown
+    return layer
+
+
+class BatchNorm(gluon.nn.BatchNorm):
+    """A `Trainer` gives it PyTorch's unbiased running variance, and counts its batches."""
+
+    num_batches_tracked = 0
+
+
+class LayerNorm(gluon.nn.LayerNorm):
+    def __init__(self, spec: Any) -> None:
+        learns, self._sizes = spec.elementwise_affine, spec.normalized_shape
+        super().__init__(epsilon=spec.eps, scale=learns, center=learns and spec.bias)
+        for parameter in (self.gamma, self.beta):
+            parameter._shape = self._sizes
+
+    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+        if len(self._sizes) == 1:
+            return super().hybrid_forward(F, x, gamma, beta)
+        # The operator takes one axis, so the last few are merged.
+        rows = F.reshape(x, (-1, self.gamma.data().size))
+        flat = super().hybrid_forward(F, rows, F.reshape(gamma, -1), F.reshape(beta, -1))
+        return F.reshape_like(flat, x)
+
+
+class Embedding(gluon.nn.Embedding):
+    def __init__(self, spec: Any) -> None:
+        super().__init__(spec.num_embeddings, spec.embedding_dim)
+        self._padding = spec.padding_idx
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+        vectors = super().hybrid_forward(F, x, weight)
+        if self._padding is None:
+            return vectors
+        padding = F.broadcast_like(F.expand_dims(x == self._padding, -1), vectors)
+        return F.where(padding, F.stop_gradient(vectors), vectors)
+
+
+class _Plain(gluon.HybridBlock):
+    def __init__(self, spec: Any) -> None:
+        super().__init__()
+        self._spec = spec
+
+
+class Identity(_Plain):
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        return F.identity(x)
+
+
+class GELU(_Plain):
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        if self._spec.approximate == "tanh":
+            return 0.5 * x * (1 + F.tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+        return F.LeakyReLU(x, act_type="gelu")
+
+
+class Flatten(_Plain):
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        # In a target shape, 0 keeps an axis, -1 takes what is left, -2 keeps the remaining axes
+        # and -3 merges two.
+        kept, end = (0,) * self._spec.start_dim, self._spec.end_dim
+        if end == -1:
+            return F.reshape(x, (*kept, -1))
+        for _ in range(end - len(kept)):
+            x = F.reshape(x, (*kept, -3, -2))
+        return x
+
+
+class AdaptiveAvgPool2d(_Plain):
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        if self._spec.output_size == (1, 1):
+            return F.Pooling(x, kernel=(1, 1), pool_type="avg", global_pool=True)
+        return F.contrib.AdaptiveAvgPooling2D(x, output_size=self._spec.output_size)
+
+
+def _linear(spec: Any) -> Any:
+    return gluon.nn.Dense(spec.out_features, use_bias=spec.bias, flatten=False)
+
+
+def _conv(spec: Any) -> Any:
+    sizes = (spec.kernel_size, spec.stride, spec.padding, spec.dilation, spec.groups)
+    return gluon.nn.Conv2D(
+        spec.out_channels, *sizes, use_bias=spec.bias, in_channels=spec.in_channels
+    )
+
+
+def _batch_norm(spec: Any) -> Any:
+    # MXNet's momentum weighs the old statistics, and PyTorch's the new.
+    options = {"momentum": 1 - spec.momentum, "epsilon": spec.eps, "in_channels": spec.num_features}
+    return BatchNorm(scale=spec.affine, center=spec.affine, **options)
+
+
+_MAKERS: dict[type, Any] = {
+    nn.Linear: _linear,
+    nn.Conv2d: _conv,
+    nn.BatchNorm1d: _batch_norm,
+    nn.BatchNorm2d: _batch_norm,
+    nn.LayerNorm: LayerNorm,
+    nn.Embedding: Embedding,
+    nn.Identity: Identity,
+    nn.ReLU: lambda spec: gluon.nn.Activation("relu"),
+    nn.Tanh: lambda spec: gluon.nn.Activation("tanh"),
+    nn.GELU: GELU,
+    nn.Dropout: lambda spec: gluon.nn.Dropout(spec.p),
+    nn.Flatten: Flatten,
+    nn.MaxPool2d: lambda spec: gluon.nn.MaxPool2D(spec.kernel_size, spec.stride, spec.padding),
+    nn.AdaptiveAvgPool2d: AdaptiveAvgPool2d,
+}

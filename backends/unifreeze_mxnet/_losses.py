@@ -1,0 +1,16 @@
+"""The named losses, on arrays or on symbols."""
+
+from typing import Any
+
+
+def named_loss(F: Any, name: str, logits: Any, target: Any) -> Any:
+    logits, target = F.cast(logits, "float32"), F.stop_gradient(F.cast(target, "float32"))
+    if name == "cross_entropy":
+        counted = target != -100
+        picked = F.pick(F.log_softmax(logits), target * counted)
+        total = F.sum(F.where(counted, picked, F.zeros_like(picked)))
+        return -total / F.maximum(F.sum(counted), 1)
+    target = F.reshape_like(target, logits)
+    if name == "mse":
+        return F.mean(F.square(logits - target))
+    return F.mean(F.Activation(logits, "softrelu") - logits * target)

@@ -1,0 +1,98 @@
+"""A traced model, compiled for one policy and one shape of batch."""
+
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd
+
+from unifreeze.backend import Purpose, downstream, find_cut
+from unifreeze_mxnet._graph import Node, Wire, nodes_of, shapes_of, write_symbol
+from unifreeze_mxnet._kinds import BATCH_NORMS
+from unifreeze_mxnet._tracing import Compiled, Trace
+
+
+class Program:
+    """The frozen prefix, which runs outside autograd, and the rest.
+
+    Args:
+        trace: The model's graph.
+        bound: The arrays of its variables, other than the batch.
+        trainable: The names of those that get gradients.
+        shapes: The shapes of the batch.
+        purpose: What it is for.
+        reusable: Whether the edge must have a row for each example, and the prefix may fold
+            frozen values into copies.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        bound: Mapping[str, Any],
+        trainable: Collection[str],
+        shapes: Mapping[str, tuple[int, ...]],
+        purpose: Purpose,
+        reusable: bool = False,
+    ) -> None:
+        self.structure = trace.structure
+        known = {name: array.shape for name, array in bound.items()} | dict(shapes)
+        nodes = nodes_of(trace.outputs)
+        self.used = {node.name for node in nodes if node.op == "null"}
+        graph = {node: [wire.node for wire in node.inputs] for node in nodes}
+        norms = [n for n in nodes if n.op in BATCH_NORMS and not n.flag("use_global_stats")]
+        changing = [
+            n for n in nodes if n.impure or (n.op == "null" and n.name in trainable)
+        ] + norms
+        if purpose == "inference":
+            reached = downstream(graph, changing)
+            for node in nodes:
+                if node.drops and node not in reached:
+                    node.attrs["p"] = "0"
+        self.random = any(node.impure or node.drops for node in nodes)
+        if purpose != "evaluate":
+            changing += [node for node in nodes if node.drops]
+        read = [*trace.outputs, *(wire for node in nodes for wire in node.inputs)]
+        wires = list(dict.fromkeys(Wire(*wire[:2]) for wire in read))
+        shape_of = dict(zip(wires, shapes_of(wires, known), strict=True))
+        self.output_shape = shape_of[Wire(*trace.outputs[-1][:2])]
+        # How many numbers each moving norm averages, by the name of its variance.
+        self.counts = {
+            n.inputs[4].node.name: prod(shape_of[Wire(*n.inputs[0][:2])])
+            // known[n.inputs[4].node.name][0]
+            for n in norms
+        }
+        size = next(iter(shapes.values()))[:1]
+        mixed = {wire.node for wire in wires if reusable and shape_of[wire][:1] != size}
+        data = [node for node in nodes if node.op == "null" and node.name in trace.inputs]
+        heads = [wire.node for wire in trace.outputs]
+        cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
+        crossing = [*trace.outputs, *(wire for node in cut.rest for wire in node.inputs)]
+        self._edge = list(dict.fromkeys(Wire(*w[:2]) for w in crossing if w.node in cut.edge))
+        self.edge_shapes = [shape_of[wire][1:] for wire in self._edge]
+        self.prefix_size = sum(node.op != "null" for node in cut.prefix)
+        self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
+        stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
+        self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
+        self._computed = [wire for wire in self._edge if wire.node.op != "null"]
+        self.fused = False
+        if self._computed:
+            symbol = write_symbol(self._computed)
+            if reusable:
+                symbol = self._fuse(symbol, cut.prefix, bound)
+            self._prefix = Compiled(symbol, bound)
+
+    def features(self, inputs: Mapping[str, Any]) -> list[Any]:
+        with autograd.pause():
+            computed = iter(self._prefix(inputs) if self._computed else ())
+        return [inputs[w.node.name] if w.node.op == "null" else next(computed) for w in self._edge]
+
+    def rest(self, features: Sequence[Any], others: Mapping[str, Any]) -> Sequence[Any]:
+        return self._rest(dict(zip(self._names, features, strict=True)) | dict(others))
+
+    def _fuse(self, symbol: Any, prefix: Sequence[Node], bound: Mapping[str, Any]) -> Any:
+        """Folds norms, sums and activations into convolutions, which keep their own weights."""
+        on_cpu = all(array.context.device_type == "cpu" for array in bound.values())
+        convolves = any(node.op == "Convolution" for node in prefix)
+        self.fused = convolves and on_cpu and mx.runtime.Features().is_enabled("MKLDNN")
+        return symbol.get_backend_symbol("MKLDNN") if self.fused else symbol

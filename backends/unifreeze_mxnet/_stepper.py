@@ -1,0 +1,171 @@
+"""A trainer's steps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, nd
+from numpy.typing import NDArray
+
+from unifreeze import NothingToTrainError
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    Purpose,
+    Setup,
+    Stepper,
+    Work,
+    logits_of,
+    map_leaves,
+    own_loss,
+    scored_logits,
+)
+from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
+from unifreeze_mxnet._binding import Binding
+from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._group import call
+from unifreeze_mxnet._losses import named_loss
+from unifreeze_mxnet._program import Program
+from unifreeze_mxnet._tracing import TARGET, input_arrays, layout_of, trace
+from unifreeze_mxnet._update import NativeUpdate, Pairs, Update
+from unifreeze_mxnet._variances import Variances
+
+_REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
+
+
+class MxnetStepper(Stepper):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        native = setup.native_optimizer
+        self._update = Update() if native is None else NativeUpdate(native)
+        self._pairs: Pairs = {}
+        self._clipped_by: Any = None
+
+    def configure(self, work: Work) -> None:
+        self._work, self._block = work, work.layer.native
+        self.feeder, self._variances = Feeder(self._block), Variances(self._block)
+        self._binding: Binding | None = None
+        self._programs: dict[Any, Program | str] = {}
+        self._pairs = {}
+        self._update.configure(work)
+
+    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+        fed = self.feeder(batch)
+        if (layout := layout_of(fed)) not in self._programs:
+            if len(self._programs) >= _REMEMBERED:
+                del self._programs[next(iter(self._programs))]
+            self._programs[layout] = self.compile(fed, "train")
+        program = self._programs[layout]
+        if isinstance(program, str):
+            return self._step_eagerly(fed, batch.target, rates, seed)
+        features = program.features(input_arrays(fed))
+        return self.train(program, features, fed.target, batch.target, rates, seed)
+
+    def compile(self, fed: Batch, purpose: Purpose, reusable: bool = False) -> Program | str:
+        """The model as a hybridized graph, or in words why it must run eagerly."""
+        if self._binding is None:
+            if any(parameter._deferred_init for parameter in parameters_in(self._block)):
+                with autograd.pause():  # gives deferred layers their shapes
+                    call(self._block, fed.inputs, fed.named)
+            self._binding = Binding(self._work)
+        traced = trace(self._block, fed, self._setup, purpose != "evaluate")
+        if isinstance(traced, str):
+            return traced
+        shapes = {name: array.shape for name, array in input_arrays(fed).items()}
+        return Program(traced, *self._binding.bind(traced), shapes, purpose, reusable)
+
+    def train(
+        self,
+        program: Program,
+        features: Sequence[Any],
+        target: Any,
+        given: Any,
+        rates: Sequence[float],
+        seed: int,
+    ) -> Any:
+        """One step from the edge of a program. `given` is the target as the user passed it."""
+        assert self._binding is not None
+        if program.random:
+            mx.random.seed(seed)  # takes milliseconds, so it is spared where nothing is random
+        self._binding.pull()
+        with autograd.record():
+            loss = self._program_loss(program, features, target, given)[0]
+        return self._descend(loss, program.counts, program.used, rates)
+
+    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+        fed = Feeder(layer.native)(batch)
+        with autograd.pause():
+            output = call(layer.native, fed.inputs, fed.named)
+            return _scored(self._loss(output, fed.target, batch.target), output)
+
+    def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
+        assert self._binding is not None
+        self._binding.pull()
+        with autograd.pause():
+            return _scored(*self._program_loss(program, features, target, given))
+
+    def grad_norms(self, norm_type: float) -> dict[str, float]:
+        scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())
+        return {key: norm(grad, norm_type) / scale for key, (_, grad) in self._pairs.items()}
+
+    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
+        return self._update.read(key)
+
+    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+        self._update.write(key, state)
+
+    def _step_eagerly(self, fed: Batch, given: Any, rates: Sequence[float], seed: int) -> Any:
+        assert self._binding is not None
+        mx.random.seed(seed)
+        self._binding.pull()
+        self._binding.clear()
+        with self._variances.counting() as counts, autograd.record():
+            loss = self._loss(call(self._block, fed.inputs, fed.named), fed.target, given)
+        return self._descend(loss, counts, None, rates)
+
+    def _program_loss(self, program: Program, features: Any, target: Any, given: Any) -> Any:
+        if self._setup.named:
+            if program.output_shape:
+                self._setup.check(program.output_shape, host_view(given))
+            return program.rest(features, {TARGET: target})
+        outputs = program.rest(features, {})
+        output = map_leaves(outputs.__getitem__, program.structure)
+        return self._loss(output, target, given), output
+
+    def _loss(self, output: Any, target: Any, given: Any) -> Any:
+        if name := self._setup.named:
+            self._setup.check(logits_of(output).shape, host_view(given))
+            return named_loss(nd, name, logits_of(output), target)
+        loss = self._setup.loss
+        return (loss(output, target) if callable(loss) else own_loss(output)).mean()
+
+    def _descend(
+        self, loss: Any, counts: Mapping[str, int], used: Any, rates: Sequence[float]
+    ) -> Any:
+        assert self._binding is not None
+        if used is not None and not self._binding.pairs(used):
+            raise NothingToTrainError(
+                "The loss depends on no trainable value. Unfreeze a layer that it uses."
+            )
+        with self._variances.unbiased(counts):
+            loss.backward()
+        self._pairs = self._binding.pairs(used)
+        if self._setup.clip_norm is not None:
+            grads = [grad for _, grad in self._pairs.values()]
+            total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
+            self._clipped_by = nd.minimum(self._setup.clip_norm / (total + 1e-6), 1)
+            for grad in grads:
+                grad *= self._clipped_by.astype(grad.dtype, copy=False)
+        self._update.apply(self._pairs, rates)
+        self._binding.push()
+        return Scalar(loss.detach())
+
+
+def _scored(loss: Any, output: Any) -> tuple[float, NDArray[Any] | None]:
+    logits = scored_logits(output)
+    return float(loss.asscalar()), None if logits is None else logits.asnumpy()
+
+
+def norm(grad: Any, order: float) -> float:
+    return float(np.linalg.norm(grad.asnumpy().astype(np.float64).ravel(), order))

@@ -1,0 +1,105 @@
+"""How a trainer's gradients become new values: MXNet's kernels, or the user's Gluon trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxnet import gluon, nd
+from numpy.typing import NDArray
+
+from unifreeze import EngineError
+from unifreeze.backend import Work, map_leaves
+from unifreeze_mxnet._rules import State, to_device, to_host, update
+
+# For each unit's key, the array to update and its gradient.
+Pairs = Mapping[str, tuple[Any, Any]]
+
+
+class Update:
+    """`uf.optim`."""
+
+    def __init__(self) -> None:
+        self.states: dict[str, State] = {}
+        self._settled: set[str] = set()
+
+    def configure(self, work: Work) -> None:
+        self._work = work
+        kept = {unit.key for unit in work.units} | work.paused
+        self.states = {key: state for key, state in self.states.items() if key in kept}
+        self._settled = set()
+
+    def apply(self, pairs: Pairs, rates: Sequence[float]) -> None:
+        for unit in self._work.units:
+            if unit.key in pairs:
+                value, grad = pairs[unit.key]
+                state = self._state(unit.key, value)
+                update(self._work.groups[unit.group], rates[unit.group], value, grad, state)
+
+    def read(self, key: str) -> dict[str, NDArray[Any]]:
+        return to_host(self.states.get(key, {}))
+
+    def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+        self.states[key] = dict(state)
+        self._settled.discard(key)
+
+    def _state(self, key: str, value: Any) -> State:
+        if key not in self._settled:
+            self.states[key] = to_device(self.states.get(key, {}), value.context)
+            self._settled.add(key)
+        return self.states[key]
+
+
+class NativeUpdate(Update):
+    """The user's function from parameters to a Gluon trainer, whose optimizer does the updates."""
+
+    def __init__(self, make: Any) -> None:
+        if not callable(make):
+            raise EngineError(
+                f"A {type(make).__name__} cannot follow a change of policy. Pass one of uf.optim, "
+                'or a function such as lambda params: gluon.Trainer(params, "rmsprop").'
+            )
+        super().__init__()
+        self._make = make
+
+    def configure(self, work: Work) -> None:
+        super().configure(work)
+        parameters = gluon.ParameterDict()
+        parameters.update(
+            {unit.item.value.native.name: unit.item.value.native for unit in work.units}
+        )
+        trainer = self._make(parameters)
+        if not isinstance(trainer, gluon.Trainer):
+            raise EngineError(
+                f"The optimizer function gave a {type(trainer).__name__}. "
+                "On MXNet it must give a gluon.Trainer."
+            )
+        self._optimizer = trainer.optimizer
+        self._indices = {
+            u.key: trainer._param2idx.get(u.item.value.native.name) for u in work.units
+        }
+        self._nests: dict[str, Any] = {}
+
+    def apply(self, pairs: Pairs, rates: Sequence[float]) -> None:
+        optimizer = self._optimizer
+        for key, (value, grad) in pairs.items():
+            if (index := self._indices[key]) is None:
+                continue
+            if key not in self._settled:
+                self._nests[key] = self._nest(key, index, value)
+            state = self.states[key]
+            optimizer._index_update_count[index] = state["step"]
+            optimizer.update_multi_precision(index, value, grad, self._nests[key])
+            state["step"] += 1
+
+    def _nest(self, key: str, index: int, value: Any) -> Any:
+        """The optimizer's own nest of arrays, filled with whatever this unit held before."""
+        held, arrays = self._state(key, value), list[Any]()
+        nest = self._optimizer.create_state_multi_precision(index, value)
+        map_leaves(lambda part: arrays.append(part) if isinstance(part, nd.NDArray) else None, nest)
+        for number, array in enumerate(arrays):
+            if str(number) in held:
+                held[str(number)].copyto(array)
+        self.states[key] = {
+            "step": held.get("step", 0),
+            **{str(n): a for n, a in enumerate(arrays)},
+        }
+        return nest
