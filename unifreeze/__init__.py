@@ -1,6 +1,7 @@
 """One way to say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
 
 from unifreeze import nn, optim
+from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._build import build
 from unifreeze._engines import engines
@@ -37,6 +38,7 @@ __all__ = [
     "SelectionError",
     "Trainer",
     "UnifreezeError",
+    "audit",
     "build",
     "engines",
     "grad_norms",
