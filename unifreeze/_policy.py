@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 from unifreeze._rows import Rows, parse_rows
@@ -16,7 +17,7 @@ class Rule:
     free: bool
     selector: Selector | None  # None covers the whole block
     rows: Rows | None = None
-    origin: str = ""  # where the rule came from, such as a schedule stage
+    origin: str = field(default="", compare=False)  # where it came from, such as a schedule stage
 
     @staticmethod
     def of(free: bool, selectors: tuple[Any, ...], rows: Any) -> Rule:
@@ -46,6 +47,19 @@ class Policy:
     def unfreeze(self, *selectors: Any, rows: Any = None) -> Policy:
         """This policy and then a rule that releases the selected values, or all of them."""
         return policy_of(*self._rules, Rule.of(True, selectors, rows))
+
+    @staticmethod
+    def load(file: str | os.PathLike[str]) -> Policy:
+        """The policy in a TOML or JSON file."""
+        from unifreeze._policy_file import load_rules  # it imports this module
+
+        return policy_of(*load_rules(file))
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write a .toml or .json file. It cannot hold classes, functions or Blocks."""
+        from unifreeze._policy_file import save_rules
+
+        save_rules(self._rules, file)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Policy) and self._rules == other._rules

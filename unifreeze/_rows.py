@@ -1,5 +1,6 @@
 """The `rows=` argument: indices, a range, a slice or a boolean mask over the first axis."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ Rows = slice | tuple[int, ...] | tuple[bool, ...]
 def parse_rows(rows: Any) -> Rows:
     """An immutable copy of what the user gave, before any value is known."""
     if isinstance(rows, slice):
-        return rows
+        return _plain_slice(rows)
     if isinstance(rows, set | frozenset):
         rows = sorted(rows)
     elif hasattr(rows, "tolist"):  # also reads arrays that live on an accelerator
         rows = rows.tolist()
+    if isinstance(rows, list | tuple) and len({isinstance(r, bool | np.bool_) for r in rows}) > 1:
+        raise SelectionError("rows mixes numbers and booleans. Give either indices or a mask.")
     try:
         array = np.atleast_1d(np.asarray(rows))
     except ValueError:
@@ -57,3 +60,15 @@ def pick_rows(rows: Rows, path: str, shape: tuple[int, ...] | None) -> frozenset
     if not picked:
         raise SelectionError(f'rows picks none of the {count} rows of "{path}". Pick at least one.')
     return picked
+
+
+def _plain_slice(rows: slice) -> slice:
+    bounds = (rows.start, rows.stop, rows.step)
+    try:
+        plain = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        plain.indices(0)
+    except (TypeError, ValueError):
+        raise SelectionError(
+            f"A slice of rows takes whole numbers and a step other than 0, not {rows}."
+        ) from None
+    return plain
