@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import SupportsFloat
@@ -12,9 +12,13 @@ from unifreeze._commit import commit, watch
 from unifreeze._place import Place
 from unifreeze._schedule import Schedule
 from unifreeze._training._carve_out import carve_out
+from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._ledger import Ledger
-from unifreeze.backend import Batch, Stepper, Work
+from unifreeze.backend import Stepper, Work
 from unifreeze.optim._optimizers import Optimizer
+
+# (a learning rate for each group, a seed) -> the loss
+Step = Callable[[Sequence[float], int], SupportsFloat]
 
 
 @dataclass
@@ -62,11 +66,13 @@ class Steering:
             self.work = self._configure()
         return self.work
 
-    def step(self, batch: Batch) -> SupportsFloat:
-        if self.position.step:
-            return self._step(batch)
-        with self._undone_on_error():
-            return self._step(batch)
+    def step(self, run: Step) -> SupportsFloat:
+        """Takes one step, which `run` computes once the policy is settled."""
+        with uninterrupted():
+            if self.position.step:
+                return self._step(run)
+            with self._undone_on_error():
+                return self._step(run)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -78,17 +84,17 @@ class Steering:
         try:
             yield
         except Exception:
-            commit(records)
-            for value, array in statistics:
+            for value, array in statistics:  # while they are free, or an audit calls it a move
                 value.write(array)
+            commit(records)
             self.position.staged, self.work = staged, None
             raise
 
-    def _step(self, batch: Batch) -> SupportsFloat:
+    def _step(self, run: Step) -> SupportsFloat:
         work, step = self.prepare(), self.position.step
         rates = [float(group.rate(step)) for group in work.groups]
         seed = zlib.crc32(b"%d %d" % (self.seed, step)) >> 1
-        loss = self.stepper.step(batch, rates, seed)
+        loss = run(rates, seed)
         self.position.step += 1
         if self._unmarked:
             self._mark_trained()
