@@ -1,6 +1,6 @@
 """One way to say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
 
-from unifreeze import nn, optim
+from unifreeze import nn, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._build import build
@@ -46,6 +46,7 @@ __all__ = [
     "load",
     "nn",
     "optim",
+    "recipes",
     "role",
     "select",
     "through",

@@ -7,9 +7,10 @@ import jax
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Builder, Layer, Wiring
+from unifreeze.backend import Builder, Layer, LinearForm, Wiring
 from unifreeze_jax._group import Group
 from unifreeze_jax._layers import make_layer
+from unifreeze_jax._linears import linear_form
 from unifreeze_jax._tracing import values_in
 from unifreeze_jax._view import module_of
 
@@ -33,3 +34,6 @@ class JaxBuilder(Builder):
             raise EngineError(f'JAX has no device "{device}" here. Choose from: {found}.') from None
         for value in values_in(layer).values():
             value.set(jax.device_put(value.get(), target))
+
+    def linear(self, layer: Layer) -> LinearForm | None:
+        return linear_form(layer)

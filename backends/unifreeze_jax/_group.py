@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze.backend import Children, Ops, Wiring, input_names
-from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
+from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_jax._layout import Built, plain
+from unifreeze_jax._ops import JaxOps
 from unifreeze_jax._pins import unpinned_class
 from unifreeze_jax._tree_calls import declared_inputs
 from unifreeze_jax._tree_model import TreeModel
@@ -45,6 +45,9 @@ class _Members(Children):
             return declared_inputs(child)
         return input_names(unpinned_class(child).__call__)
 
+    def native(self, name: str) -> Any:
+        return getattr(self._group, name)
+
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = getattr(self._group, name)
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
@@ -52,21 +55,4 @@ class _Members(Children):
         return child(*map(plain, inputs), **named)
 
 
-class _JaxOps(Ops):
-    def add(self, a: Any, b: Any, scale: float = 1.0) -> Any:
-        if isinstance(a, ChannelsLast) or isinstance(b, ChannelsLast):
-            return ChannelsLast(self.add(channels_last(a), channels_last(b), scale))
-        return a + b if scale == 1 else a + scale * b
-
-    def first_token(self, x: Any) -> Any:
-        return plain(x)[:, 0]
-
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        x = plain(x)
-        if mask is None:
-            return x.mean(1)
-        weights = mask[..., None].astype(x.dtype)
-        return (x * weights).sum(1) / jnp.maximum(weights.sum(1), 1)
-
-
-_OPS = _JaxOps()
+_OPS = JaxOps()

@@ -7,10 +7,11 @@ import mxnet as mx
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Builder, Layer, Wiring
+from unifreeze.backend import Builder, Layer, LinearForm, Wiring
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._group import Group
 from unifreeze_mxnet._layers import make_layer
+from unifreeze_mxnet._linears import linear_form
 
 
 class MxnetBuilder(Builder):
@@ -36,3 +37,6 @@ class MxnetBuilder(Builder):
             raise EngineError(f'MXNet has no device "{device}" here. Use "cpu".')
         for parameter in parameters_in(layer.native):
             parameter.reset_ctx(mx.Context(kind, int(number or 0)))
+
+    def linear(self, layer: Layer) -> LinearForm | None:
+        return linear_form(layer)

@@ -7,8 +7,9 @@ import mxnet as mx
 from mxnet import gluon
 
 from unifreeze import DataError, EngineError
-from unifreeze.backend import Children, Ops, Wiring, input_names
+from unifreeze.backend import Children, Wiring, input_names
 from unifreeze_mxnet._family import blocks_in, note_parent
+from unifreeze_mxnet._ops import MxnetOps
 
 
 class Group(gluon.HybridBlock):
@@ -41,7 +42,7 @@ class Group(gluon.HybridBlock):
     def hybrid_forward(self, F: Any, *arrays: Any) -> Any:
         count = len(arrays) - len(self._named)
         named = dict(zip(self._named, arrays[count:], strict=True))
-        return self._wiring.forward(_MxnetOps(F), _Members(self), *arrays[:count], **named)
+        return self._wiring.forward(MxnetOps(F), _Members(self), *arrays[:count], **named)
 
     def __getitem__(self, index: int) -> Any:
         return list(self._children.values())[index]
@@ -92,24 +93,8 @@ class _Members(Children):
     def inputs(self, name: str) -> tuple[str, ...]:
         return declared_inputs(self._blocks[name])
 
+    def native(self, name: str) -> Any:
+        return self._blocks[name]
+
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         return call(self._blocks[name], inputs, named)
-
-
-class _MxnetOps(Ops):
-    def __init__(self, operators: Any) -> None:
-        self._F = operators
-
-    def add(self, a: Any, b: Any, scale: float = 1.0) -> Any:
-        return a + b if scale == 1 else a + scale * b
-
-    def first_token(self, x: Any) -> Any:
-        return self._F.squeeze(self._F.slice_axis(x, axis=1, begin=0, end=1), axis=1)
-
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        F = self._F
-        if mask is None:
-            return F.mean(x, axis=1)
-        weights = F.expand_dims(F.cast(mask, "float32"), -1)
-        total = F.sum(F.broadcast_mul(x, weights), axis=1)
-        return F.broadcast_div(total, F.maximum(F.sum(weights, axis=1), 1))

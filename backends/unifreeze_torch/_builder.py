@@ -7,9 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Builder, Layer, Wiring
+from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze_torch._group import Group
 from unifreeze_torch._layers import make_layer
+from unifreeze_torch._linears import LowRankGroup, linear_form
 
 
 class TorchBuilder(Builder):
@@ -17,7 +18,8 @@ class TorchBuilder(Builder):
         return make_layer(spec, arrays)
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
-        return Group(wiring, {name: child.native for name, child in children.items()})
+        cls = LowRankGroup if isinstance(wiring, LowRank) else Group
+        return cls(wiring, {name: child.native for name, child in children.items()})
 
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
         setattr(layer.inner, name, getattr(source.inner, source_name))
@@ -30,3 +32,6 @@ class TorchBuilder(Builder):
                 f'torch has no device "{device}" here ({str(error).splitlines()[0]}). Use "cpu".'
             ) from None
         layer.native.to(target)
+
+    def linear(self, layer: Layer) -> LinearForm | None:
+        return linear_form(layer)

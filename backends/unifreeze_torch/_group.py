@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from unifreeze import EngineError
-from unifreeze.backend import Children, Ops, Wiring, input_names
+from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_torch._ops import TorchOps
 from unifreeze_torch._view import unwrap
 
 
@@ -45,22 +46,11 @@ class _Members(Children):
             return child._wiring.inputs(_Members(child))
         return input_names(type(child).forward)
 
+    def native(self, name: str) -> Any:
+        return self._modules[name]
+
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         return self._modules[name](*inputs, **named)
 
 
-class _TorchOps(Ops):
-    def add(self, a: Any, b: Any, scale: float = 1.0) -> Any:
-        return a + b if scale == 1 else a.add(b, alpha=scale)
-
-    def first_token(self, x: Any) -> Any:
-        return x[:, 0]
-
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        if mask is None:
-            return x.mean(1)
-        weights = mask.unsqueeze(-1).type_as(x)
-        return (x * weights).sum(1) / weights.sum(1).clamp(min=1)
-
-
-_OPS = _TorchOps()
+_OPS = TorchOps()

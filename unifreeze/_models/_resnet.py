@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifreeze import nn
-from unifreeze._errors import CheckpointError
+from unifreeze._models._architecture import Shapes, activation
 from unifreeze.backend import Children, Ops, Wiring
 from unifreeze.nn._containers import Chain, Container
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 # timm's other families (resnet50d, resnetblur50, ...) differ in layers that hold no weights.
 _PLAIN_TIMM = re.compile(r"(tv_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
 _SEEN_IN_WEIGHTS = {"layers", "channels", "num_classes", "in_chans", "base_width", "cardinality"}
-_ACTIVATIONS = {"relu": nn.ReLU(), "gelu": nn.GELU(), "tanh": nn.Tanh()}
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,7 @@ def transformers_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | 
     """A classifier gives logits; a bare `ResNetModel` gives its pooled features."""
     if config.get("model_type") != "resnet":
         return None
-    activation = config.get("hidden_act", "relu")
-    if activation not in _ACTIVATIONS:
-        raise CheckpointError(
-            f'This ResNet uses the activation "{activation}", which uf.load cannot build. '
-            "Load it with transformers and call uf.wrap(model, was_loaded=True)."
-        )
-    act, width = _ACTIVATIONS[activation], config.get("embedding_size", 64)
+    act, width = activation(config.get("hidden_act", "relu")), config.get("embedding_size", 64)
     stem = _conv_layer(config.get("num_channels", 3), width, 7, 2, act)
     embedder = nn.Sequential(embedder=stem, pooler=nn.MaxPool2d(3, 2, 1))
     stages: list[nn.Spec] = []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from unifreeze._errors import EngineError
 from unifreeze.backend._view import Layer
 
 if TYPE_CHECKING:
@@ -17,9 +19,24 @@ if TYPE_CHECKING:
 class Ops(ABC):
     """What a `Wiring` may do with an engine's arrays. Sequences are (batch, tokens, width)."""
 
+    # Added to the attention scores of padding. It fits 16-bit floats, and its exponential is 0.
+    MASKED = -1e4
+
     @abstractmethod
-    def add(self, a: Any, b: Any, scale: float = 1.0) -> Any:
-        """`a + scale * b`."""
+    def add(self, a: Any, b: Any) -> Any:
+        """`a + b`."""
+
+    def add_update(self, x: Any, update: Any) -> Any:
+        """`x + update`. Override it where a linear layer may give another shape or type."""
+        return self.add(x, update)
+
+    def scale(self, x: Any, factor: float) -> Any:
+        """`x * factor`."""
+        raise _unsupported("LoRA or BERT")
+
+    def flatten(self, x: Any, start: int) -> Any:
+        """`x` with its axes from `start` on merged into one. `start` may count from the end."""
+        raise _unsupported("LoRA")
 
     @abstractmethod
     def first_token(self, x: Any) -> Any:
@@ -28,6 +45,16 @@ class Ops(ABC):
     @abstractmethod
     def mean_token(self, x: Any, mask: Any | None) -> Any:
         """The mean over the tokens whose mask is 1."""
+
+    def positions(self, ids: Any) -> Any:
+        """0, 1, 2, ... along each sequence of `ids`, in their shape."""
+        raise _unsupported("BERT")
+
+    def attend(
+        self, query: Any, key: Any, value: Any, mask: Any | None, heads: int, dropout: Any
+    ) -> Any:
+        """Multi-head attention to the tokens whose mask is 1. `dropout` is a native layer."""
+        raise _unsupported("BERT")
 
 
 class Children(ABC):
@@ -40,6 +67,10 @@ class Children(ABC):
     @abstractmethod
     def inputs(self, name: str) -> tuple[str, ...]:
         """The names of the inputs that a child declares, its main input first."""
+
+    def native(self, name: str) -> Any:
+        """A child itself, for an operation that fuses it."""
+        raise _unsupported("BERT")
 
     @abstractmethod
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
@@ -62,6 +93,18 @@ class Wiring(ABC):
         """The group's output for its inputs."""
 
 
+@dataclass(frozen=True)
+class LinearForm:
+    """How a native layer multiplies by a matrix."""
+
+    weight: str  # the name of the value that holds it
+    inputs: int
+    outputs: int
+    transposed: bool = False  # it is stored as (inputs, outputs)
+    flatten_from: int = -1  # the axes of the input from this one on count as one
+    activation: str | None = None  # the child that the layer applies to the result
+
+
 class Builder(ABC):
     """Makes native layers. Their views have PyTorch's value names and layouts."""
 
@@ -80,3 +123,11 @@ class Builder(ABC):
     @abstractmethod
     def place(self, layer: Layer, device: str) -> None:
         """Move a model to a device, such as "cpu" or "cuda:0"."""
+
+    def linear(self, layer: Layer) -> LinearForm | None:
+        """The form of a built or wrapped linear layer, or None if LoRA cannot adapt it."""
+        return None
+
+
+def _unsupported(what: str) -> EngineError:
+    return EngineError(f"This engine or kind of model cannot run {what}. Use another engine.")

@@ -88,6 +88,8 @@ class Chain(Wiring):
     def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
         if named:
             inputs = self._check(children, inputs, named)
+        if len(inputs) > 1:  # later children want a mask that came by position, too
+            named |= dict(zip(children.inputs(children.names()[0])[1:], inputs[1:], strict=False))
         for index, name in enumerate(children.names()):
             if index:
                 inputs = (_main_output(inputs[0]),)

@@ -5,14 +5,17 @@ from typing import Any
 
 from unifreeze import nn
 from unifreeze._errors import CheckpointError, UnifreezeError, nearest
+from unifreeze._models import _bert
 from unifreeze._models._resnet import ResNet, Shortcut
-from unifreeze.backend import Wiring
+from unifreeze.backend import LowRank, Wiring
 from unifreeze.nn._containers import Chain, Container, Pooling, Skip
 from unifreeze.nn._spec import Leaf, Spec
 
 _MAX_DEPTH = 64
 _LEAVES = {name: cls for name in nn.__all__ if issubclass(cls := getattr(nn, name), Leaf)}
-_WIRINGS: dict[str, type[Wiring]] = {w.label: w for w in (Chain, Skip, Pooling, ResNet, Shortcut)}
+_WIRINGS: dict[str, type[Wiring]] = {
+    w.label: w for w in (Chain, Skip, Pooling, LowRank, ResNet, Shortcut, *_bert.WIRINGS)
+}
 
 
 def read_spec(data: Any, depth: int = 0) -> Spec:

@@ -1,0 +1,64 @@
+"""The base of a model: the part that a recipe holds fixed."""
+
+from dataclasses import replace
+from typing import Any
+
+from unifreeze._block import Block
+from unifreeze._commit import Changes
+from unifreeze._errors import UnifreezeError
+from unifreeze._scope import Scope
+from unifreeze._state import Record
+from unifreeze._tree import Entry, Node
+from unifreeze.backend import LowRank
+from unifreeze.nn._containers import Container
+
+_CAUSE = "uf.recipes."
+
+
+def scope_of(block: Any) -> Scope:
+    if not isinstance(block, Block):
+        raise UnifreezeError(
+            f"A recipe takes a Block, not a {type(block).__name__}. "
+            "Call uf.wrap(model, was_loaded=True) first."
+        )
+    return block._place.scope()
+
+
+def cause_of(recipe: str) -> str:
+    return f"{_CAUSE}{recipe}()"
+
+
+def low_rank_of(node: Node) -> LowRank | None:
+    spec = node.layer.notes.spec
+    wiring = spec._wiring if isinstance(spec, Container) else None
+    return wiring if isinstance(wiring, LowRank) else None
+
+
+def base_of(scope: Scope) -> Changes:
+    """The loaded values with their records. Where none was loaded, all values but LoRA's."""
+    records = {entry: entry.record for entry in scope.entries}
+    if loaded := {entry: record for entry, record in records.items() if record.loaded}:
+        return loaded
+    adapters = {
+        use.entry
+        for node in filter(low_rank_of, scope.nodes)
+        for name in ("lora_A", "lora_B")
+        for use in node.children[name].all_uses()
+    }
+    return {entry: record for entry, record in records.items() if entry not in adapters}
+
+
+def fixed(base: Changes, recipe: str) -> dict[Entry, Record]:
+    """The changes that freeze a base. Rows that were chosen to train, as for new tokens, go on."""
+    return {
+        entry: replace(record, choice=False, cause=cause_of(recipe))
+        for entry, record in base.items()
+        if not is_held(record)
+    }
+
+
+def is_held(record: Record) -> bool:
+    """Whether the user or the model froze a value, rather than a default or another recipe."""
+    if record.choice is None:
+        return not record.initial
+    return not record.choice and not record.cause.startswith(_CAUSE)

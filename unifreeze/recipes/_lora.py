@@ -1,0 +1,147 @@
+"""Putting low-rank adapters on linear layers, and folding them in again."""
+
+import math
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze import nn
+from unifreeze._assembling import assemble, seeded
+from unifreeze._block import Block
+from unifreeze._commit import annotate, commit
+from unifreeze._engines import builder_of
+from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
+from unifreeze._state import Record, choose
+from unifreeze._tree import Node, Use, join, scan
+from unifreeze.backend import Backend, Layer, LinearForm, LowRank
+from unifreeze.nn._containers import Container
+from unifreeze.nn._spec import Slot
+from unifreeze.recipes._base import base_of, cause_of, fixed, low_rank_of, scope_of
+from unifreeze.recipes._targets import linear_layers
+
+
+def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Block:
+    """Add a trainable update of low rank to some linear layers. Returns the block.
+
+    Each target becomes `base_layer(x) + alpha / rank * lora_B(lora_A(x))`. `lora_B` starts at
+    zero, so outputs stay as they were. What was loaded is frozen, and a new head goes on training.
+
+    Args:
+        block: The model.
+        targets: Selectors, such as `["*.query", "*.value"]`. Every linear layer in them is adapted.
+        rank: The width between `lora_A` and `lora_B`.
+        alpha: Scales the update by `alpha / rank`.
+    """
+    require_whole("rank", rank, 1, PolicyError)
+    if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
+        raise PolicyError(f"alpha must be a number above 0, such as 2 * rank, not {alpha!r}.")
+    scope, backend = scope_of(block), block._place.backend
+    changes = fixed(base_of(scope), "lora")
+    groups: dict[Hashable, Layer] = {}
+    with ExitStack() as undo:
+        for node, form in linear_layers(targets, block._place, scope):
+            groups[node.layer.identity] = _adapted(node, form, backend, rank, float(alpha))
+            if form.activation:
+                blank = assemble(nn.Identity(), backend, _start)
+                node.layer.replace(form.activation, blank)
+                undo.callback(node.layer.replace, form.activation, _child(node, form.activation))
+        _swap(scope.root, groups, undo)
+        undo.pop_all()
+    for group in groups.values():
+        parts = scan(group).children
+        for use in parts["lora_A"].uses + parts["lora_B"].uses:
+            changes[use.entry] = choose(Record(True), True, cause_of("lora"))
+    commit(changes)
+    return block
+
+
+def merge(block: Block) -> Block:
+    """Fold every LoRA update into its weight, and put the plain layers back. Returns the block."""
+    scope, backend = scope_of(block), block._place.backend
+    nodes = {node.layer.identity: node for node in scope.nodes if low_rank_of(node)}
+    if not nodes:
+        raise SelectionError(f"{scope.title} holds no LoRA layer. Add some with uf.recipes.lora.")
+    if scope.root.layer.identity in nodes:
+        raise SelectionError("This model is one LoRA layer. Put it in a uf.nn.Sequential first.")
+    forms = {key: _mergeable(node, backend) for key, node in nodes.items()}
+    with ExitStack() as undo:
+        _swap(scope.root, {key: _child(node, "base_layer") for key, node in nodes.items()}, undo)
+        undo.pop_all()
+    changes = {}
+    for key, node in nodes.items():
+        base, form = node.children["base_layer"], forms[key]
+        weight = _use(base, form.weight)
+        weight.value.write(_merged(node, form, weight.value.read()))
+        # It no longer is what was loaded, so a delta checkpoint must hold it.
+        changes[weight.entry] = replace(weight.entry.record, trained=True)
+        if form.activation:
+            base.layer.replace(form.activation, _child(node, "activation"))
+    commit(changes)
+    return block
+
+
+def _start(path: str, slot: Slot) -> NDArray[Any]:
+    zero = path.endswith("lora_B.weight")
+    return np.zeros(slot.shape, slot.dtype) if zero else seeded(0)(path, slot)
+
+
+def _adapted(node: Node, form: LinearForm, backend: Backend, rank: int, alpha: float) -> Layer:
+    parts = {
+        "base_layer": node.layer.native,
+        "lora_A": nn.Linear(form.inputs, rank, bias=False),
+        "lora_B": nn.Linear(rank, form.outputs, bias=False),
+    }
+    if form.activation:  # the update belongs before it
+        parts["activation"] = _child(node, form.activation).native
+    wiring = LowRank(float(alpha / rank), form.flatten_from)
+    return assemble(Container(wiring, parts), backend, _start, node.path)
+
+
+def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None:
+    """Replaces layers wherever the model holds them, since one may sit at several paths."""
+    for parent in root.walk():
+        for name, child in parent.children.items():
+            if (new := layers.get(child.layer.identity)) is not None:
+                parent.layer.replace(name, new)
+                undo.callback(parent.layer.replace, name, child.layer)
+                undo.callback(parent.layer.keep, parent.layer.notes)
+                annotate(parent.layer, loaded=False)
+
+
+def _mergeable(node: Node, backend: Backend) -> LinearForm:
+    parts = [node.children[name] for name in ("base_layer", "lora_A", "lora_B")]
+    forms = [builder_of(backend).linear(part.layer) for part in parts]
+    if forms[0] is None or None in forms or any(len(part.uses) > 1 for part in parts[1:]):
+        raise PolicyError(
+            f'A part of "{node.path}" was replaced, so its update is no longer a matrix that can '
+            "be merged. Keep the model as it is."
+        )
+    weight = _use(parts[0], forms[0].weight)
+    own = weight.node.layer.identity
+    if others := [use.path for use in weight.entry.uses if use.node.layer.identity != own]:
+        raise PolicyError(
+            f'"{join(node.path, weight.name)}" is tied to {listing(others)}, which a merge would '
+            "change too. Keep this adapter, and call merge on the sub-blocks that hold the others."
+        )
+    return forms[0]
+
+
+def _merged(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
+    wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
+    assert wiring is not None
+    a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
+    update = wiring.scale * (a.T @ b.T if form.transposed else b @ a)
+    return (weight.astype(wide) + update.reshape(weight.shape)).astype(weight.dtype)
+
+
+def _child(node: Node, name: str) -> Layer:
+    return node.children[name].layer
+
+
+def _use(node: Node, name: str) -> Use:
+    return next(use for use in node.uses if use.name == name)
