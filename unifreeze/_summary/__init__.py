@@ -1,0 +1,98 @@
+"""`Block.summary`: one object for terminals, notebooks, logs and programs."""
+
+import sys
+from typing import Any
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from unifreeze._errors import require_whole
+from unifreeze._place import Place
+from unifreeze._summary import _html
+from unifreeze._summary._folding import fold
+from unifreeze._summary._parts import Part, snapshot
+from unifreeze._summary._terminal import layout
+from unifreeze._summary._wording import ADAM_MOMENTS, Page
+
+_VERSION = 1  # of what `to_dict` gives
+_WIDTH = 80
+
+
+class Summary:
+    """What trained and what was frozen when it was made, and why.
+
+    Print it, give it to `rich` for colours, end a notebook cell with it, or call `to_dict()`.
+    """
+
+    def __init__(self, title: str, engine: str, root: Part, depth: int | None) -> None:
+        self._engine = engine
+        self._depth = depth
+        self._page = Page(title, fold(root, depth))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The totals, the tree of blocks and a list of all values, unfolded and ready for JSON."""
+        page, root = self._page, self._page.tree.sample
+        return {
+            "version": _VERSION,
+            "engine": self._engine,
+            **_block(root, self._depth),
+            "gradient_bytes": root.tally.trainable_bytes,
+            "optimizer_bytes": ADAM_MOMENTS * root.tally.trainable_bytes,
+            "values": [_value(p) for p in page.values if p.facts and not p.facts.tied_to],
+            "moving_statistics": list(page.drifting),
+            "notes": list(page.notes),
+        }
+
+    def __repr__(self) -> str:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        rows = layout(self._page, _WIDTH, not encoding.lower().startswith("utf"))
+        return "\n".join("".join(text for text, _ in row) for row in rows)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = layout(self._page, options.max_width, options.ascii_only)
+        yield Text("\n").join(Text.assemble(*row) for row in rows)
+
+    def _repr_html_(self) -> str:
+        return _html.fragment(self._page)
+
+    def _document(self) -> str:
+        return _html.document(self._page)
+
+
+def summarise(place: Place, depth: int | None, title: str | None = None) -> Summary:
+    if depth is not None:
+        require_whole("depth", depth, 0)
+    scope, engine = place.scope(), place.backend.name
+    return Summary(title or f"{scope.title} on {engine}", engine, snapshot(scope), depth)
+
+
+def _counts(part: Part) -> dict[str, Any]:
+    tally = part.tally
+    return {
+        "path": part.path,
+        "state": part.state,
+        "trainable": tally.trainable,
+        "frozen": tally.total - tally.trainable,
+        "total": tally.total,
+        "share": tally.share,
+    }
+
+
+def _block(part: Part, depth: int | None) -> dict[str, Any]:
+    inner = [] if depth == 0 else [child for child in part.children if child.facts is None]
+    children = [_block(child, depth and depth - 1) for child in inner]
+    return {**_counts(part), "type": part.type_name, "children": children}
+
+
+def _value(part: Part) -> dict[str, Any]:
+    facts = part.facts
+    assert facts is not None
+    return {
+        **_counts(part),
+        "shape": None if facts.shape is None else list(facts.shape),
+        "dtype": facts.dtype,
+        "role": facts.role,
+        "aliases": list(facts.aliases),
+        "trainable_rows": None if facts.rows is None else list(facts.rows),
+        "reason": facts.reason,
+    }
