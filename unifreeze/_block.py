@@ -7,9 +7,11 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from unifreeze import _applying
+from unifreeze._checkpoint._fitting import LoadReport
+from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
 from unifreeze._commit import commit
 from unifreeze._engines import runner_of
@@ -147,9 +149,38 @@ class Block:
 
         return summarise(self._place, depth)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the values, their state and the model's spec to one safetensors file."""
-        save_block(self._place, path)
+    def load_weights(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        strict: bool = True,
+        rename: Mapping[str, str] | None = None,
+        trainable: bool | Literal["saved"] = False,
+    ) -> LoadReport:
+        """Load values, which then count as pretrained. A load that fails changes nothing.
+
+        Explicit choices, and values that a `Trainer` has already trained, keep their state.
+
+        Args:
+            source: A safetensors, PyTorch, `.npz` or `.params` file, a folder, or a Hugging
+                Face id. No file can run code.
+            strict: Whether the file and the block must match. If not, what fits is loaded.
+            rename: The block's prefix for each of the file's, as in `{"backbone": "encoder"}`.
+            trainable: True lifts the default that loaded values are frozen, and "saved"
+                restores the state that the file recorded.
+
+        Returns:
+            The paths that were `loaded`, `missing`, `unexpected` and `mismatched`.
+        """
+        return load_weights(self._place.scope(), source, strict, rename, trainable)
+
+    def save(self, path: str | os.PathLike[str], *, delta: bool = False) -> None:
+        """Write the values, their state and the model's spec to one safetensors file.
+
+        A delta holds only the values and rows that are new, trainable or changed since the load,
+        and opens only over the same base.
+        """
+        save_block(self._place, path, delta=delta)
 
     def __repr__(self) -> str:
         return f"<Block {self._place.scope().title} on {self.engine}>"

@@ -1,5 +1,6 @@
 """`load`: a Block over a pretrained model."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,17 +10,22 @@ from numpy.typing import NDArray
 
 from unifreeze._assembling import assemble, leaves
 from unifreeze._block import Block
-from unifreeze._checkpoint._format import Manifest
+from unifreeze._checkpoint._deltas import baseline_from, complete
+from unifreeze._checkpoint._digests import with_baseline
+from unifreeze._checkpoint._fitting import COUNTER
+from unifreeze._checkpoint._loading import Arrival, check_trainable, restore_state
 from unifreeze._checkpoint._reading import Weights
-from unifreeze._checkpoint._sources import locate
-from unifreeze._commit import annotate, commit
+from unifreeze._checkpoint._sources import Files, locate
+from unifreeze._commit import commit
 from unifreeze._engines import backend_named, builder_of
-from unifreeze._errors import CheckpointError, PolicyError, listing
+from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._recognising import Architecture, recognise
 from unifreeze._place import Place
-from unifreeze._state import lift
+from unifreeze._state import Baseline, lift
 from unifreeze._tree import join
 from unifreeze.nn._spec import Slot
+
+_MAX_SHARING = 100  # how many times its file's size a model may be, through ties
 
 
 def load(
@@ -32,34 +38,25 @@ def load(
     """A pretrained model from a Hugging Face id, a local folder or a file that `save` wrote.
 
     It starts frozen. `trainable=True` lifts that default, and `trainable="saved"` restores the
-    state that the file recorded.
+    state that the file recorded. A delta is opened over the base that it names.
     """
-    if trainable not in (True, False, "saved"):
-        raise PolicyError(f'trainable takes True, False or "saved", not {trainable!r}.')
     backend = backend_named(engine)
     files = locate(source)
     weights = Weights(files.weights)
-    manifest = weights.manifest
-    if manifest is None:
-        if trainable == "saved":
-            raise CheckpointError(
-                f'"{source}" records no state: only block.save writes one. Leave trainable= out.'
-            )
-        model = recognise(str(source), files.config(), weights.shapes)
-    elif manifest.spec is None:
-        raise CheckpointError(
-            f'"{source}" holds a wrapped model, whose layers only its own code can make. '
-            "Make that model, then call uf.wrap(model).load_weights(path)."
-        )
-    else:
-        model = Architecture(manifest.spec, manifest.ties)
+    check_trainable(trainable, weights)
+    model = _architecture(str(source), files, weights)
+    weights, manifest = complete(weights), weights.manifest
     _check_fit(str(source), model, weights.shapes)
+    arrivals: dict[str, Arrival] = {}
 
     def read(path: str, slot: Slot) -> NDArray[Any]:
         name = model.stored_as.get(path, path)
-        if name not in weights.shapes:
+        if name not in weights.arrays:
+            arrivals[path] = Arrival(name, Baseline())
             return np.zeros(slot.shape, slot.dtype)
-        return weights.read(name).astype(slot.dtype, copy=False)
+        array = weights.read(name).astype(slot.dtype, copy=False)
+        arrivals[path] = Arrival(name, baseline_from(weights, files.source, name, array))
+        return array
 
     layer = assemble(model.spec, backend, read, loaded=True)
     place = Place(backend, layer, "", layer)
@@ -67,30 +64,56 @@ def load(
         _tie(place, manifest.ties)
     if device is not None:
         builder_of(backend).place(layer, str(device))
+    scope = place.scope()
+    arrived = {entry: arrivals[use.path] for entry, use in scope.entries.items()}
     if manifest is not None and trainable == "saved":
-        _restore(place, manifest)
-    elif trainable:
-        commit({e: lift(e.record, "load(trainable=True)") for e in place.scope().entries})
+        restore_state(scope, manifest, arrived)
+    else:
+        cause = "load(trainable=True)" if trainable else ""
+        commit({e: with_baseline(lift(e.record, cause), a.baseline) for e, a in arrived.items()})
     return Block(place)
 
 
+def _architecture(source: str, files: Files, weights: Weights) -> Architecture:
+    manifest = weights.manifest
+    if manifest is None:
+        return recognise(source, files.config(), weights.shapes)
+    if manifest.spec is None:
+        raise CheckpointError(
+            f'"{source}" holds a wrapped model, whose layers only its own code can make. '
+            "Make that model, then call uf.wrap(model).load_weights(path)."
+        )
+    paths = {join(path, name) for path, leaf in leaves(manifest.spec) for name in leaf._slots()}
+    if odd := sorted(paths ^ {*manifest.records, *manifest.ties}):
+        raise CheckpointError(
+            f'The spec and the values of "{source}" disagree on {listing(odd)}. Save it again.'
+        )
+    return Architecture(manifest.spec, manifest.ties)
+
+
 def _check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    wanted = {
-        model.stored_as.get(join(path, name), join(path, name)): slot.shape
+    """Compares the spec's sizes with the file's, before any memory is taken."""
+    wanted = [
+        (model.stored_as.get(join(path, name), join(path, name)), slot.shape)
         for path, leaf in leaves(model.spec)
         for name, slot in leaf._slots().items()
-    }
+    ]
     faults = {
-        # Files from before PyTorch counted batches lack the counters.
-        "Missing": [p for p in wanted if p not in shapes and not p.endswith("num_batches_tracked")],
-        "Unexpected": [p for p in shapes if p not in wanted and p not in model.unused],
-        "Wrong shape": [p for p in wanted if shapes.get(p, wanted[p]) != wanted[p]],
+        "Missing": [p for p, _ in wanted if p not in shapes and not p.endswith(COUNTER)],
+        "Unexpected": sorted(shapes.keys() - dict(wanted).keys() - model.unused),
+        "Wrong shape": [p for p, shape in wanted if shapes.get(p, shape) != shape],
     }
     if any(faults.values()):
         found = " ".join(f"{name}: {listing(paths)}." for name, paths in faults.items() if paths)
         raise CheckpointError(
             f'The weights in "{source}" do not fit its architecture. {found} If it is a variant, '
             "make the model with its own library and call uf.wrap(model, was_loaded=True)."
+        )
+    stored, built = sum(map(math.prod, shapes.values())), sum(math.prod(s) for _, s in wanted)
+    if built > max(_MAX_SHARING * stored, 2**24):
+        raise CheckpointError(
+            f'"{source}" ties its values into a model over {_MAX_SHARING} times its own size, '
+            "which is the limit. Build the model yourself and call load_weights."
         )
 
 
@@ -99,10 +122,3 @@ def _tie(place: Place, ties: Mapping[str, str]) -> None:
     for alias, path in ties.items():
         use, source = uses[alias], uses[path]
         builder_of(place.backend).tie(use.node.layer, use.name, source.node.layer, source.name)
-
-
-def _restore(place: Place, manifest: Manifest) -> None:
-    scope = place.scope()
-    for node in scope.nodes:
-        annotate(node.layer, loaded=node.path not in manifest.new_layers)
-    commit({entry: manifest.records[use.path] for entry, use in scope.entries.items()})

@@ -25,6 +25,15 @@ class Resolved:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """What a value held when it was loaded. One without digests matches nothing."""
+
+    digests: bytes = field(default=b"", repr=False)  # one for each row, or one in all
+    source: str = ""  # the file or id that held it, and its name there
+    name: str = ""
+
+
+@dataclass(frozen=True)
 class Record:
     """All that is known about one value."""
 
@@ -37,6 +46,10 @@ class Record:
     cause: str = ""  # the call or rule behind the last choice
     trained: bool = False  # a Trainer has stepped while it was free
     paused: bool = False  # frozen by `temporarily`, so optimizers keep its state
+    # `wrap` reads no weights and so takes no baseline. A delta then leaves out only what has
+    # been frozen all along: a release notes its rows here, or sets a baseline that matches nothing.
+    baseline: Baseline | None = None
+    exposed_rows: frozenset[int] = frozenset()
 
     @property
     def base(self) -> bool:
@@ -76,6 +89,7 @@ def resolve(record: Record, shape: tuple[int, ...] | None) -> Resolved:
 
 def choose(record: Record, free: bool, cause: str, rows: frozenset[int] | None = None) -> Record:
     """The record after an explicit choice for the whole value, or for some of its rows."""
+    record = _note_exposure(record)
     if rows is None:
         none: frozenset[int] = frozenset()
         return replace(record, choice=free, rows_on=none, rows_off=none, cause=cause)
@@ -96,6 +110,28 @@ def mark_loaded(record: Record, lifted: str = "") -> Record:
     if record.trained and not lifted:
         lifted = record.lifted if record.loaded else "a Trainer that had already trained it"
     return replace(record, loaded=True, lifted=lifted)
+
+
+def expose(record: Record) -> Record:
+    """The record of a value that was overwritten, frozen or not."""
+    return replace(record, baseline=Baseline()) if record.loaded and not record.baseline else record
+
+
+def rewind(earlier: Record, now: Record) -> Record:
+    """An earlier state, with all that has happened to the value since."""
+    now = _note_exposure(now)
+    return replace(
+        earlier, trained=now.trained, baseline=now.baseline, exposed_rows=now.exposed_rows
+    )
+
+
+def _note_exposure(record: Record) -> Record:
+    """Notes what could change under a state that is about to end."""
+    if record.baseline or not record.loaded:
+        return record
+    if record.base:
+        return expose(record)
+    return replace(record, exposed_rows=record.exposed_rows | record.rows_on)
 
 
 def explain(record: Record, state: Resolved, learnable: bool) -> str:

@@ -1,36 +1,110 @@
-"""`Block.save`."""
+"""`Block.save`: reading all of a model, then writing it."""
 
+import logging
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import save_file
+from numpy.typing import NDArray
 
 from unifreeze._assembling import spec_of
 from unifreeze._checkpoint._atomic import replacing
-from unifreeze._checkpoint._format import Manifest, write_manifest
+from unifreeze._checkpoint._deltas import keep
+from unifreeze._checkpoint._digests import baseline_of
+from unifreeze._checkpoint._format import Kept, Manifest, write_manifest
+from unifreeze._checkpoint._safetensors import DTYPES, write_safetensors
+from unifreeze._checkpoint._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._errors import CheckpointError
 from unifreeze._place import Place
+from unifreeze._scope import Scope
+
+logger = logging.getLogger("unifreeze")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint in memory."""
+
+    arrays: dict[str, NDArray[Any]]
+    manifest: Manifest
 
 
 def save_block(
-    place: Place, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None
+    place: Place,
+    path: str | os.PathLike[str],
+    extra: Mapping[str, Any] | None = None,
+    delta: bool = False,
 ) -> None:
-    if place.names is not None and place.layer().sequential:
+    write_snapshot(take_snapshot(place, extra, delta), path)
+
+
+def stored_scope(place: Place) -> Scope:
+    """What a file of this block covers. A slice that can run is a model of its own."""
+    if place.names is not None and place.layer().sequential and place.backend.builder:
         chain = place.runnable()
         place = Place(place.backend, chain, "", chain)
-    scope = place.scope()
+    return place.scope()
+
+
+def take_snapshot(
+    place: Place, extra: Mapping[str, Any] | None = None, delta: bool = False
+) -> Snapshot:
+    scope = stored_scope(place)
     items = scope.items()
-    if lazy := [item.path for item in items if item.value.shape is None]:
-        raise CheckpointError(f'"{lazy[0]}" has no data yet. Run the model once, then save it.')
+    for item in items:
+        if item.value.shape is None:
+            raise CheckpointError(f'"{item.path}" has no data yet. Run the model, then save it.')
+        if item.value.dtype not in DTYPES.values():
+            raise CheckpointError(
+                f'"{item.path}" is {item.value.dtype}, which safetensors cannot hold. Convert it.'
+            )
+    records = {item.path: entry.record for item, entry in zip(items, scope.entries, strict=True)}
+    if delta and not any(record.loaded for record in records.values()):
+        raise CheckpointError(
+            f"Nothing in {scope.title} was loaded, so a delta has no base. Leave delta=True out."
+        )
+    arrays: dict[str, NDArray[Any]] = {}
+    kept: dict[str, Kept] = {}
+    for item in items:
+        array, record = item.value.read(), records[item.path]
+        part = delta and keep(array, baseline_of(record, array, item.value.nature), item.state)
+        if part:
+            kept[item.path] = part
+        if not part or part.rows:
+            arrays[item.path] = array[list(part.rows)] if part else array
+    if unchecked := [path for path in kept if records[path].baseline is None]:
+        logger.warning(
+            "The delta leaves out %d values because they have been frozen since uf.wrap. If other "
+            "code changed one, the delta will not load. To have that checked when saving, load "
+            "the base with block.load_weights.",
+            len(unchecked),
+        )
     manifest = Manifest(
         spec=spec_of(scope.node) if scope.whole else None,
-        records={i.path: entry.record for i, entry in zip(items, scope.entries, strict=True)},
+        records=records,
         ties={alias: item.path for item in items for alias in item.aliases},
         new_layers=tuple(scope.relative(n.path) for n in scope.nodes if not n.layer.notes.loaded),
         extra=extra or {},
+        kept=kept,
     )
-    arrays = {item.path: np.asarray(item.value.read(), order="C") for item in items}
-    with replacing(path) as draft:
-        save_file(arrays, str(draft), metadata=write_manifest(manifest))
+    return Snapshot(arrays, manifest)
+
+
+def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
+    target = Path(path).expanduser()
+    if target.is_dir():
+        example = target / "model.safetensors"
+        raise CheckpointError(f'"{target}" is a folder. Name a file, such as "{example}".')
+    if str(target.resolve()) in {kept.source for kept in snapshot.manifest.kept.values()}:
+        raise CheckpointError(f'"{target}" is the base of this delta. Save it under another name.')
+    with replacing(target) as draft:
+        write_safetensors(draft, snapshot.arrays, write_manifest(snapshot.manifest))
+        with draft.open("rb") as file:
+            header = int.from_bytes(file.read(8), "little")
+        if header > MAX_HEADER or len(snapshot.arrays) > MAX_ARRAYS:
+            raise CheckpointError(
+                f'"{target}" would list too many arrays or rows to be opened again. '
+                "Save the model's children one by one."
+            )

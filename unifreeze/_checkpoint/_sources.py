@@ -2,12 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unifreeze._errors import CheckpointError
+from unifreeze._checkpoint._stored import MAX_HEADER
+from unifreeze._errors import CheckpointError, listing, nearest
+
+# What a folder or a repository calls its weights, the most wanted first.
+WEIGHT_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".params")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -15,36 +25,62 @@ class Files:
     """A model's weights on this disk, and the JSON files beside them."""
 
     weights: Path
+    hub_id: str = ""
+
+    @property
+    def source(self) -> str:
+        """What finds these files again, from any working directory."""
+        return self.hub_id or str(self.weights.resolve())
 
     def config(self, name: str = "config.json") -> Mapping[str, Any]:
         path = self.weights.parent / name
+        if self.hub_id and not path.is_file():
+            from unifreeze._checkpoint._hub import fetch_beside  # slow to import
+
+            path = fetch_beside(self.hub_id, name) or path
         if not path.is_file():
             return {}
         try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
+            with path.open("rb") as file:
+                return dict(json.loads(file.read(MAX_HEADER)))
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             raise CheckpointError(f'Cannot read "{path}" as JSON: {error}. Fix the file.') from None
 
 
 def locate(source: str | os.PathLike[str]) -> Files:
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise CheckpointError(f"Name a file, a folder or a Hugging Face id, not {source!r:.60}.")
     path = Path(source).expanduser()
-    if not path.exists():
-        if not isinstance(source, str) or source.count("/") > 1 or path.suffix == ".safetensors":
-            raise CheckpointError(f'There is no file or folder "{source}". Check the path.')
-        path = _download(source)
-    weights = path / "model.safetensors" if path.is_dir() else path
-    if not weights.is_file():
-        raise CheckpointError(f'"{source}" holds no model.safetensors. Name the file of weights.')
-    return Files(weights)
-
-
-def _download(repo: str) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import
-
-    names = ["config.json", "preprocessor_config.json", "model.safetensors"]
     try:
-        return Path(snapshot_download(repo, allow_patterns=names))
+        if path.is_dir():
+            return Files(_weights_in(path))
+        if path.is_file():
+            return Files(path)
+        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f'"{repo}" is no local path, and Hugging Face did not give it: {error}'
-        ) from None
+        raise CheckpointError(f'Cannot read "{source}": {error}. Check the path.') from None
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix not in _SUFFIXES:
+        from unifreeze._checkpoint._hub import fetch_weights  # slow to import
+
+        return Files(fetch_weights(source, WEIGHT_NAMES), source)
+    raise CheckpointError(
+        f'There is no file or folder "{source}".{nearest(path.name, siblings)} Check the path.'
+    )
+
+
+def _weights_in(folder: Path) -> Path:
+    for name in WEIGHT_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    found = [name for name in names if name.endswith(".index.json")]
+    found = found or [name for name in names if name.lower().endswith(_SUFFIXES)]
+    if len(found) == 1:
+        return folder / found[0]
+    below = [f"{name}/{WEIGHT_NAMES[0]}" for name in names]
+    found = found or [name for name in below if (folder / name).is_file()]
+    if found:
+        raise CheckpointError(f'"{folder}" holds {listing(found)}. Name the file that you mean.')
+    raise CheckpointError(
+        f'"{folder}" holds no file of weights ({", ".join(_SUFFIXES)}). Check the path.'
+    )

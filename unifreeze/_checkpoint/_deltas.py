@@ -1,0 +1,102 @@
+"""Deltas: taking out of a value what its base holds, and putting that back."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._checkpoint._digests import differing, digests_of, joint_digest, row_count, without
+from unifreeze._checkpoint._format import Kept
+from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._stored import Stored
+from unifreeze._errors import CheckpointError
+from unifreeze._state import Baseline, Resolved
+
+_BY_HAND = "Make the base model, then call block.load_weights(path) on it."
+
+
+def keep(array: NDArray[Any], baseline: Baseline, state: Resolved) -> Kept | None:
+    """What a delta may leave out of a value: the rows that are frozen and are as loaded."""
+    if not baseline.digests or (state.free and (state.rows is None or array.ndim < 2)):
+        return None
+    digests = digests_of(array)
+    # Free rows go in even if they are unchanged, so that the file still fits later in the run.
+    rows = differing(digests, baseline.digests).union(state.rows or ())
+    if len(rows) == row_count(digests):
+        return None
+    digest, listed = joint_digest(digests, rows), tuple(sorted(rows))
+    return Kept(array.shape, array.dtype.name, listed, digest, baseline.source, baseline.name)
+
+
+def fill_in(delta: Weights, path: str, kept: Kept, base: NDArray[Any]) -> NDArray[Any]:
+    """The whole value, from the base's and the delta's rows. It may reuse `base`."""
+    array = base.astype(kept.dtype, copy=False)
+    if array.shape != kept.shape:  # rows were added
+        array = np.resize(array, kept.shape)
+    if joint_digest(digests_of(array), kept.rows) != kept.digest:
+        made = f' It was made over "{kept.source}".' if kept.source else ""
+        raise CheckpointError(
+            f'"{delta.path}" is a delta over another base: "{path}" is not what it was when the '
+            f"delta was saved.{made} Load that base first, unchanged and in the same type."
+        )
+    if kept.rows:
+        array[list(kept.rows)] = delta.read(path)
+    return array
+
+
+def complete(delta: Weights) -> Weights:
+    """Adds to a delta what it left out, from the base that it names. Other files stay as is."""
+    kept = delta.manifest.kept if delta.manifest else {}
+    if not kept:
+        return delta
+    whole = Weights(delta.path)
+    open_base = cache(partial(_open_base, delta.path))
+    for path, part in kept.items():
+        base = open_base(part.source)
+        found = base.arrays.get(part.name)
+        if found is None or not _grows_into(found.shape, part):
+            raise CheckpointError(
+                f'"{delta.path}" is a delta over another base: "{part.source}" no longer holds '
+                f'its "{part.name}". {_BY_HAND}'
+            )
+        whole.arrays[path] = Stored(part.shape, np.dtype(part.dtype), _filler(delta, path, base))
+    return whole
+
+
+def baseline_from(weights: Weights, source: str, name: str, array: NDArray[Any]) -> Baseline:
+    """The baseline of an array just read. After a delta it is still the delta's own base."""
+    if not (weights.manifest and weights.manifest.kept):
+        return Baseline(digests_of(array), source, name)
+    if (kept := weights.manifest.kept.get(name)) is None:
+        return Baseline()
+    return Baseline(without(digests_of(array), kept.rows), kept.source, kept.name)
+
+
+def _filler(delta: Weights, path: str, base: Weights) -> Callable[[], NDArray[Any]]:
+    assert delta.manifest is not None
+    kept = delta.manifest.kept[path]
+    return lambda: fill_in(delta, path, kept, base.read(kept.name))
+
+
+def _grows_into(shape: tuple[int, ...], kept: Kept) -> bool:
+    if len(shape) < 2 or len(kept.shape) < 2:
+        return shape == kept.shape
+    return shape[1:] == kept.shape[1:] and kept.shape[0] <= shape[0] + len(kept.rows)
+
+
+def _open_base(delta: Path, source: str) -> Weights:
+    if not source:
+        raise CheckpointError(f'"{delta}" is a delta that does not name its base. {_BY_HAND}')
+    path = Path(source)
+    if path.is_absolute() and not path.exists() and (delta.parent / path.name).exists():
+        source = str(delta.parent / path.name)  # the two were moved together
+    try:
+        return Weights(locate(source).weights)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f'"{delta}" is a delta, and its base cannot be opened. {error} Or: {_BY_HAND}'
+        ) from None

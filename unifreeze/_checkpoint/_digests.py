@@ -1,0 +1,65 @@
+"""Telling which rows of a value still hold what was loaded."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._state import Baseline, Record
+
+_SIZE = 8
+_WORD = np.dtype("<u8")
+
+
+def digests_of(array: NDArray[Any]) -> bytes:
+    """A digest for each row. A vector or a scalar counts as one row."""
+    rows = array if array.ndim > 1 else array[None]
+    start = hashlib.sha256(f"{array.dtype.name} {list(rows.shape[1:])}".encode())
+    digests = bytearray()
+    data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
+    width = len(data) // max(len(rows), 1)
+    for at in range(0, len(data), max(width, 1)):
+        digest = start.copy()
+        digest.update(data[at : at + width])
+        digests += digest.digest()[:_SIZE]
+    return bytes(digests)
+
+
+def without(digests: bytes, rows: Collection[int]) -> bytes:
+    """The digests with zeros, which match nothing, for these rows."""
+    words = np.frombuffer(digests, _WORD).copy()
+    words[[row for row in rows if row < len(words)]] = 0
+    return words.tobytes()
+
+
+def joint_digest(digests: bytes, rows: Collection[int]) -> str:
+    """One digest of all but these rows."""
+    return hashlib.sha256(without(digests, rows)).hexdigest()
+
+
+def differing(now: bytes, then: bytes) -> set[int]:
+    """The rows of `now` that have changed or been added since `then`."""
+    new, old = np.frombuffer(now, _WORD), np.frombuffer(then, _WORD)[: len(now) // _SIZE]
+    return {*np.flatnonzero(new[: len(old)] != old).tolist(), *range(len(old), len(new))}
+
+
+def row_count(digests: bytes) -> int:
+    return len(digests) // _SIZE
+
+
+def baseline_of(record: Record, array: NDArray[Any], nature: str) -> Baseline:
+    """The baseline from the load, or else the part of `array` that has been frozen ever since."""
+    if record.baseline is not None:
+        return record.baseline
+    rows = record.exposed_rows | record.rows_on
+    # No policy holds a buffer still.
+    if not record.loaded or record.base or nature == "buffer" or (rows and array.ndim < 2):
+        return Baseline()
+    return Baseline(without(digests_of(array), rows))
+
+
+def with_baseline(record: Record, baseline: Baseline) -> Record:
+    return replace(record, baseline=baseline, exposed_rows=frozenset())

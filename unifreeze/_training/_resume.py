@@ -1,0 +1,109 @@
+"""`Trainer.save` and `restore`: one checkpoint that also holds the optimizer and the position."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unifreeze._checkpoint._digests import baseline_of
+from unifreeze._checkpoint._fitting import fit_weights
+from unifreeze._checkpoint._format import TRAINING_PREFIX, read_rows, require_version, typed
+from unifreeze._checkpoint._loading import restore_state, write_values
+from unifreeze._checkpoint._reading import Weights, faults_of
+from unifreeze._checkpoint._saving import Snapshot, take_snapshot, write_snapshot
+from unifreeze._checkpoint._stored import Damage, Refusal
+from unifreeze._errors import CheckpointError
+from unifreeze._state import Baseline
+from unifreeze._training._ledger import Saved
+from unifreeze._tree import Entry
+
+if TYPE_CHECKING:
+    from unifreeze._training._steering import Steering
+
+FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
+_VERSION = 1
+_POSITION = ("step", "epoch", "batch", "staged")
+
+
+def save_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
+    write_snapshot(snapshot_trainer(steering), Path(folder) / FILE)
+
+
+def snapshot_trainer(steering: Steering, extra: Mapping[str, Any] | None = None) -> Snapshot:
+    """Reads all that a checkpoint of the run holds, and writes nothing."""
+    snapshot = take_snapshot(steering.place)
+    cohorts, arrays = [], snapshot.arrays
+    for saved in steering.ledger.export():
+        # A layer that was replaced since the last step has left its state behind.
+        if not saved.path or saved.path in snapshot.manifest.records:
+            arrays |= {_key(len(cohorts), name): array for name, array in saved.state.items()}
+            cohorts.append({"path": saved.path, "rows": saved.rows, "state": list(saved.state)})
+    section = {
+        "version": _VERSION,
+        "optimizer": _optimizer_name(steering),
+        "seed": int(steering.seed),
+        **{name: getattr(steering.position, name) for name in _POSITION},
+        "cohorts": cohorts,
+    }
+    manifest = replace(snapshot.manifest, extra={**(extra or {}), "trainer": section})
+    return Snapshot(arrays, manifest)
+
+
+def restore_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
+    path = Path(folder).expanduser()
+    path = path if path.is_file() else path / FILE
+    if not path.is_file():
+        raise CheckpointError(f'"{folder}" holds no {FILE}. Name a folder that Trainer.save wrote.')
+    weights, scope = Weights(path), steering.place.scope()
+    manifest = weights.manifest
+    with faults_of(path):
+        if manifest is None or "trainer" not in manifest.extra:
+            raise Refusal("holds weights but no run", "Open it with block.load_weights.")
+        section = manifest.extra["trainer"]
+        require_version(section, _VERSION, "trainer")
+        if section["optimizer"] != (ours := _optimizer_name(steering)):
+            raise Refusal(
+                f"holds the state of {section['optimizer']!s:.40}, and this trainer has {ours}",
+                "Make the trainer with that optimizer, or take only the values: load_weights.",
+            )
+        seed = typed(section["seed"], int)
+        position = {name: typed(section[name], int) for name in _POSITION}
+        if min(seed, *(count + (name == "staged") for name, count in position.items())) < 0:
+            raise Damage("has metadata with a negative position")
+        cohorts = [_read_cohort(weights, *each) for each in enumerate(section["cohorts"])]
+    fit = fit_weights(scope, weights)
+    fit.require_whole(weights, scope)
+    paths = {name: scope.relative(scope.entries[entry].path) for entry, name in fit.names.items()}
+    cohorts = [replace(saved, path=saved.path and paths[saved.path]) for saved in cohorts]
+    restore_state(scope, manifest, write_values(weights, fit, _same_base), fit.renamed)
+    steering.ledger.adopt(cohorts, steering.place.scope())
+    steering.seed, steering.work = seed, None
+    for name, count in position.items():
+        setattr(steering.position, name, count)
+
+
+def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
+    """Resuming is no load: a later delta is still over what the model was made from."""
+    return Baseline() if old is None else baseline_of(entry.record, old, entry.value.nature)
+
+
+def _read_cohort(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved:
+    path = typed(fields["path"], str)
+    rows = None if fields["rows"] is None else read_rows(fields["rows"])
+    if path and path not in weights.arrays:
+        raise Damage(f'holds optimizer state for "{path}", but not that value')
+    state = {name: weights.read(_key(index, name)) for name in fields["state"]}
+    return Saved(path, rows, state)
+
+
+def _key(index: int, name: str) -> str:
+    return f"{TRAINING_PREFIX}{index}/{name}"
+
+
+def _optimizer_name(steering: Steering) -> str:
+    if steering.optimizer is None:
+        return f"a native {steering.place.backend.name} optimizer"
+    return steering.optimizer._default.algorithm
