@@ -33,6 +33,7 @@ class Layout:
             places[item] for item in work.items if item.state.free and not item.trainable
         ]
         self.frozen = [places[item] for item in work.items if not item.state.free]
+        self._statistics = {places[item] for item in work.items if item.role == "statistic"}
         among = {place: index for index, place in enumerate(self.trainable)}
         self.units = [
             (among[places[unit.item]], unit.rows, getattr(unit.item.value, "row_axis", 0))
@@ -62,6 +63,15 @@ class Layout:
                 tables.setdefault(i, ([], []))[0].extend(rows)
                 tables[i][1].append(tensor)
         return tables
+
+    def cast(self, arrays: list[Any], precision: str) -> list[Any]:
+        """The arrays as a step computes with them. Statistics keep their precision."""
+        if precision == "float32":
+            return arrays
+        return [
+            array if place in self._statistics or not is_inexact(array) else array.astype(precision)
+            for place, array in enumerate(arrays)
+        ]
 
     def merged(self, *parts: Sequence[Any]) -> list[Any]:
         """The trainable, moving and frozen arrays in the model's order."""
@@ -97,8 +107,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
         def objective(tensors: list[Any]) -> Any:
             tensors = _noting_use(used)(tensors)
             arrays = layout.merged(layout.joined(trainable, tensors), moving, frozen)
-            if setup.precision == "bfloat16":
-                arrays = _halved(arrays, layout.moving)
+            arrays = layout.cast(arrays, setup.precision)
 
             def adapt(model: Any) -> None:
                 for i, (rows, sides) in layout.side_tables(tensors).items():
@@ -177,10 +186,3 @@ def _clipped(grads: list[Any], limit: float | None) -> list[Any]:
     squares = (jnp.square(jnp.abs(g).astype(jnp.float32)).sum() for g in grads if g is not None)
     scale = jnp.minimum(limit / (jnp.sqrt(sum(squares)) + 1e-6), 1.0)
     return [None if grad is None else (grad * scale).astype(grad.dtype) for grad in grads]
-
-
-def _halved(arrays: list[Any], kept: list[int]) -> list[Any]:
-    return [
-        array.astype(jnp.bfloat16) if is_inexact(array) and place not in kept else array
-        for place, array in enumerate(arrays)
-    ]

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Setup, Stepper, Work, scored_logits
+from unifreeze.backend import Batch, Layer, Request, Setup, Split, Stepper, Work, scored_logits
 from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
 from unifreeze_jax._program import Forward, Layout, loss_of, make_step
+from unifreeze_jax._split import split_model
 from unifreeze_jax._tracing import run, structure, values_in
 from unifreeze_jax._update import NativeUpdate, Update
 
@@ -48,6 +49,7 @@ class JaxStepper(Stepper):
         self._grads: Any = None
 
     def configure(self, work: Work) -> None:
+        self._work = work
         self._layer, self._keys = work.layer, [unit.key for unit in work.units]
         self.layout = layout = Layout(work)
         values: list[Any] = [item.value for item in work.items]
@@ -104,6 +106,20 @@ class JaxStepper(Stepper):
     def score(self, scorer: Checked, batch: Batch, values: Sequence[Any]) -> tuple[float, Any]:
         loss, logits = scorer(batch, [value.get() for value in values])
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
+
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return split_model(self, self._work, batch, request)
+
+    def cast(self, arrays: list[Any]) -> list[Any]:
+        return self.layout.cast(arrays, self._setup.precision)
+
+    def notes(self) -> list[str]:
+        notes = [
+            "The step is jitted, differentiates the trainable values only, and reuses buffers."
+        ]
+        if any(unit.rows for unit in self._work.units):
+            notes.append("Trainable rows are updated in side tables.")
+        return notes + ["Steps compute in bfloat16."] * (self._setup.precision == "bfloat16")
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         pairs = zip(self._keys, self._grads.each(), strict=True) if self._grads else ()

@@ -42,7 +42,8 @@ def run(
     A seed means training, and None inference. `adapt` may change the copy before it runs.
     """
     model = nnx.clone(module_of(layer))
-    values = list(values_in(view_module(model)).values())
+    copied = dict(_walk(view_module(model), "", frozenset()))  # a copy's dicts are sorted
+    values = [copied[path] for path in values_in(layer)]
     for value, array in zip(values, arrays, strict=True):
         value.set(array)
     if seed is None:
@@ -56,10 +57,15 @@ def run(
     return output, [value.get() for value in values]
 
 
+def streams_in(model: Any) -> list[Any]:
+    return [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
+
+
 def _reseed(model: Any, seed: Any) -> None:
-    streams = [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
-    for number, stream in enumerate(streams):
-        key, shape = jax.random.fold_in(jax.random.key(seed), number), stream.key[...].shape
+    """`seed` is one for all random streams, or a list with one for each."""
+    for number, stream in enumerate(streams_in(model)):
+        root = jax.random.key(seed[number] if isinstance(seed, list) else seed)
+        key, shape = jax.random.fold_in(root, number), stream.key[...].shape
         set_raw(stream.key, jax.random.split(key, shape) if shape else key)
         set_raw(stream.count, jax.numpy.zeros(shape, "uint32"))
 
@@ -80,7 +86,8 @@ def structure(layer: Layer) -> Any:
         if isinstance(module, TreeModel):
             store = module.store
             constants = (c for c in store.constants if isinstance(c, bool | int | float | str))
-            parts.append((store, module.at, *constants, *(n.pinned for _, n in store.nodes())))
+            pins = (node.pinned for _, node in store.nodes())
+            parts.append((store, store.treedef, module.at, *constants, *pins))
     return tuple(parts), tuple(path for path, _ in _walk(layer, "", frozenset())), *values_in(layer)
 
 

@@ -1,16 +1,18 @@
 """A traced model, compiled for one policy and one shape of batch."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import mxnet as mx
 from mxnet import autograd
 
-from unifreeze.backend import Purpose, downstream, find_cut
+from unifreeze.backend import Batch, Purpose, downstream, find_cut
 from unifreeze_mxnet._graph import Node, Wire, nodes_of, shapes_of, write_symbol
 from unifreeze_mxnet._kinds import BATCH_NORMS
-from unifreeze_mxnet._tracing import Compiled, Trace
+from unifreeze_mxnet._tracing import Compiled, Trace, layout_of
+
+_REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
 
 
 class Program:
@@ -69,8 +71,9 @@ class Program:
         cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
         crossing = [*trace.outputs, *(wire for node in cut.rest for wire in node.inputs)]
         self._edge = list(dict.fromkeys(Wire(*w[:2]) for w in crossing if w.node in cut.edge))
-        self.edge_shapes = [shape_of[wire][1:] for wire in self._edge]
-        self.prefix_size = sum(node.op != "null" for node in cut.prefix)
+        self.edge = [shape_of[wire][1:] for wire in self._edge]
+        self.size = size[0]
+        self.prefix_size = sum(node.op == "null" and node not in data for node in cut.prefix)
         self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
         stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
         self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
@@ -96,3 +99,18 @@ class Program:
         convolves = any(node.op == "Convolution" for node in prefix)
         self.fused = convolves and on_cpu and mx.runtime.Features().is_enabled("MKLDNN")
         return symbol.get_backend_symbol("MKLDNN") if self.fused else symbol
+
+
+class Programs:
+    """The program for each shape of batch that was seen lately, or why there is none."""
+
+    def __init__(self, make: Callable[[Batch], Program | str]) -> None:
+        self._make = make
+        self.known: dict[Any, Program | str] = {}
+
+    def get(self, fed: Batch) -> Program | str:
+        if (layout := layout_of(fed)) not in self.known:
+            if len(self.known) >= _REMEMBERED:
+                del self.known[next(iter(self.known))]
+            self.known[layout] = self._make(fed)
+        return self.known[layout]

@@ -13,7 +13,9 @@ from unifreeze.backend import (
     Batch,
     Layer,
     Purpose,
+    Request,
     Setup,
+    Split,
     Stepper,
     Work,
     logits_of,
@@ -26,12 +28,11 @@ from unifreeze_mxnet._binding import Binding
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._group import call
 from unifreeze_mxnet._losses import named_loss
-from unifreeze_mxnet._program import Program
-from unifreeze_mxnet._tracing import TARGET, input_arrays, layout_of, trace
+from unifreeze_mxnet._program import Program, Programs
+from unifreeze_mxnet._split import split_model
+from unifreeze_mxnet._tracing import TARGET, input_arrays, trace
 from unifreeze_mxnet._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._variances import Variances
-
-_REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
 
 
 class MxnetStepper(Stepper):
@@ -46,17 +47,13 @@ class MxnetStepper(Stepper):
         self._work, self._block = work, work.layer.native
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
-        self._programs: dict[Any, Program | str] = {}
+        self._programs = Programs(lambda fed: self.compile(fed, "train"))
         self._pairs = {}
         self._update.configure(work)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         fed = self.feeder(batch)
-        if (layout := layout_of(fed)) not in self._programs:
-            if len(self._programs) >= _REMEMBERED:
-                del self._programs[next(iter(self._programs))]
-            self._programs[layout] = self.compile(fed, "train")
-        program = self._programs[layout]
+        program = self._programs.get(fed)
         if isinstance(program, str):
             return self._step_eagerly(fed, batch.target, rates, seed)
         features = program.features(input_arrays(fed))
@@ -104,6 +101,28 @@ class MxnetStepper(Stepper):
         self._binding.pull()
         with autograd.pause():
             return _scored(*self._program_loss(program, features, target, given))
+
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return split_model(self, batch, request)
+
+    def notes(self) -> list[str]:
+        eager = next((p for p in self._programs.known.values() if isinstance(p, str)), None)
+        notes = ["The step is hybridized, and its frozen prefix runs outside autograd."]
+        if eager:
+            notes = [f"The step runs eagerly, because {eager}."]
+        if self._binding is not None and self._binding.mended:
+            notes.append(
+                f"{self._binding.mended} biases are added apart from their frozen weights, since "
+                "MXNet would give them no gradient. That costs no gradient for the weights."
+            )
+        if any(unit.rows for unit in self._work.units):
+            notes.append(
+                "Trainable rows are updated in side tables. Gluon still holds a gradient buffer "
+                "for the whole of each table."
+            )
+        if self._setup.precision == "bfloat16":
+            notes.append("Steps compute in float32, because MXNet cannot train in bfloat16.")
+        return notes
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())

@@ -8,7 +8,7 @@ import mxnet as mx
 from mxnet import autograd, gluon
 
 from unifreeze import UnifreezeError
-from unifreeze.backend import Batch, Setup, logits_of, map_leaves
+from unifreeze.backend import Batch, Setup, leaves_in, logits_of, map_leaves
 from unifreeze_mxnet._family import blocks_in, parameters_in
 from unifreeze_mxnet._graph import Wire, read_symbol
 from unifreeze_mxnet._group import call
@@ -28,21 +28,16 @@ class Trace:
 
 def input_arrays(batch: Batch) -> dict[str, Any]:
     """A batch's inputs by their names in a trace."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, (batch.inputs, dict(batch.named)))
+    leaves = leaves_in((batch.inputs, batch.named))
     arrays = (leaf for leaf in leaves if isinstance(leaf, mx.nd.NDArray))
     return {f"unifreeze_input{number}": array for number, array in enumerate(arrays)}
 
 
 def layout_of(batch: Batch) -> Any:
     """Equal for batches that one compiled graph serves."""
-    described: list[Any] = [*batch.named]
-
-    def describe(leaf: Any) -> None:
-        described.append((leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf)
-
-    map_leaves(describe, (batch.inputs, dict(batch.named), batch.target))
-    return tuple(described)
+    return *batch.named, *(
+        (x.shape, x.dtype) if hasattr(x, "shape") else x for x in leaves_in(batch)
+    )
 
 
 def trace(block: Any, batch: Batch, setup: Setup, training: bool) -> Trace | str:

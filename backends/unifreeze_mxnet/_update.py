@@ -7,7 +7,7 @@ from mxnet import gluon, nd
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Work, map_leaves
+from unifreeze.backend import Work, leaves_in
 from unifreeze_mxnet._rules import State, to_device, to_host, update
 
 # For each unit's key, the array to update and its gradient.
@@ -92,9 +92,9 @@ class NativeUpdate(Update):
 
     def _nest(self, key: str, index: int, value: Any) -> Any:
         """The optimizer's own nest of arrays, filled with whatever this unit held before."""
-        held, arrays = self._state(key, value), list[Any]()
+        held = self._state(key, value)
         nest = self._optimizer.create_state_multi_precision(index, value)
-        map_leaves(lambda part: arrays.append(part) if isinstance(part, nd.NDArray) else None, nest)
+        arrays = [part for part in leaves_in(nest) if isinstance(part, nd.NDArray)]
         for number, array in enumerate(arrays):
             if str(number) in held:
                 held[str(number)].copyto(array)

@@ -1,7 +1,7 @@
 """A trainer's steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,12 +9,24 @@ from numpy.typing import NDArray
 from torch import nn
 
 from unifreeze import NothingToTrainError
-from unifreeze.backend import Batch, Layer, Setup, Stepper, Work, logits_of, own_loss, scored_logits
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    Request,
+    Setup,
+    Split,
+    Stepper,
+    Work,
+    logits_of,
+    own_loss,
+    scored_logits,
+)
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
 from unifreeze_torch._rows import SideTable
-from unifreeze_torch._update import NativeUpdate, Update
+from unifreeze_torch._split import split_model
+from unifreeze_torch._update import NativeUpdate, Update, can_fuse
 
 Forward = Callable[..., Any]
 
@@ -26,10 +38,11 @@ class TorchStepper(Stepper):
         self._update = Update() if native is None else NativeUpdate(native)
         self._grads: dict[str, Any] = {}
         self._clipped_by: Any = 1.0
+        self.half = torch.bfloat16 if setup.precision == "bfloat16" else None
 
     def configure(self, work: Work) -> None:
-        self._model = work.layer.native
-        self._feeder, self._modes = Feeder(self._model), Modes(self._model)
+        self._work, self.model = work, work.layer.native
+        self.feeder, self._modes = Feeder(self.model), Modes(self.model)
         self._sources = {unit.key: unit.item.value.native for unit in work.units}
         self._sides = {u.key: SideTable(self._sources[u.key], u.rows) for u in work.units if u.rows}
         self._tensors = self._sources | {key: side.table for key, side in self._sides.items()}
@@ -43,7 +56,7 @@ class TorchStepper(Stepper):
         self._update.configure(work, self._tensors)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
-        return self.train(self._model, self._feeder(batch), batch.target, rates, seed)
+        return self.train(self.model, self.feeder(batch), batch.target, rates, seed)
 
     def train(
         self, forward: Forward, batch: Batch, target: Any, rates: Sequence[float], seed: int
@@ -53,7 +66,8 @@ class TorchStepper(Stepper):
         def backward() -> Any:
             self._grads = {}
             with self._training(seed), torch.enable_grad():
-                loss = self._checked_loss(forward, batch, target)
+                with self._autocast():
+                    loss = self._checked_loss(forward, batch, target)
                 if not loss.requires_grad:
                     raise NothingToTrainError(
                         "The loss depends on no trainable value. Unfreeze a layer that it uses."
@@ -83,6 +97,42 @@ class TorchStepper(Stepper):
             loss, logits = self._loss(output, batch, target), scored_logits(output)
         return float(loss), None if logits is None else to_numpy(logits.float())
 
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return split_model(self, self._work, batch, request)
+
+    def notes(self) -> list[str]:
+        notes = ["Autograd keeps no graph for the frozen prefix."]
+        if self._setup.native_optimizer is None and can_fuse(list(self._tensors.values())):
+            notes.append("Updates run on torch's fused kernels.")
+        if self._sides:
+            notes.append("Trainable rows are updated in side tables.")
+        return notes + ["Steps compute in bfloat16 under autocast."] * bool(self.half)
+
+    def wanted(self, output: Any) -> Any:
+        """The parts of an output that a traced graph must give. Others may not be tensors."""
+        if callable(self._setup.loss):
+            return output
+        if self._setup.named:
+            return logits_of(output)
+        return {"loss": own_loss(output), "logits": scored_logits(output)}
+
+    def computing(self, training: bool) -> ExitStack:
+        """The mode and precision in which half of a cut model runs."""
+        stack = ExitStack()
+        if not training:
+            stack.enter_context(in_mode(self.model, False))
+            return stack
+        stack.enter_context(self._modes)
+        stack.enter_context(self._autocast())
+        return stack
+
+    def rehearse(self, forward: Forward, batch: Batch) -> list[Any]:
+        """A loss and its gradients in the model's present mode, with no update."""
+        with seeded(self.feeder.device, 0), torch.enable_grad():
+            loss = self._loss(forward(*batch.inputs, **batch.named), batch, batch.target)
+            grads = self._raw_gradients(loss) if loss.requires_grad else {}
+        return [loss.detach(), *(grad.to_dense() for grad in grads.values())]
+
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         return {
             key: norm(grad, norm_type) / float(self._clipped_by)
@@ -97,24 +147,18 @@ class TorchStepper(Stepper):
 
     @contextmanager
     def _training(self, seed: int) -> Iterator[None]:
-        device = self._feeder.device
-        generators = [torch.default_generator]
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index])
-        before = [generator.get_state() for generator in generators]
-        for generator in generators:
-            generator.manual_seed(seed)
         # A sparse gradient costs only the rows that were looked up. A tied use makes it dense.
         for layer in self._lookups:
             layer.sparse = True
         try:
-            with self._modes:
+            with self._modes, seeded(self.feeder.device, seed):
                 yield
         finally:
             for layer in self._lookups:
                 layer.sparse = False
-            for generator, state in zip(generators, before, strict=True):
-                generator.set_state(state)
+
+    def _autocast(self) -> Any:
+        return torch.autocast(self.feeder.device.type, self.half) if self.half else nullcontext()
 
     def _checked_loss(self, forward: Forward, batch: Batch, target: Any) -> Any:
         """Checks the targets before the forward pass, which moves statistics, where it can."""
@@ -136,7 +180,7 @@ class TorchStepper(Stepper):
         loss = self._setup.loss
         return (loss(output, batch.target) if callable(loss) else own_loss(output)).mean()
 
-    def _gradients(self, loss: Any) -> dict[str, Any]:
+    def _raw_gradients(self, loss: Any) -> dict[str, Any]:
         """Takes the gradients off the model, so that none leaks into or out of another loop."""
         sources = self._sources
         pending = [(tensor, tensor.grad) for tensor in sources.values()]
@@ -145,10 +189,13 @@ class TorchStepper(Stepper):
                 tensor.grad = None
         try:
             loss.backward()
-            grads = {key: grad for key, t in sources.items() if (grad := t.grad) is not None}
+            return {key: grad for key, t in sources.items() if (grad := t.grad) is not None}
         finally:
             for tensor, grad in pending:
                 tensor.grad = grad
+
+    def _gradients(self, loss: Any) -> dict[str, Any]:
+        grads = self._raw_gradients(loss)
         for key, grad in grads.items():
             if key in self._sides:
                 grads[key] = self._sides[key].gradient(grad)
@@ -175,6 +222,22 @@ class TorchStepper(Stepper):
         loss = optimizer.step(closure)
         optimizer.zero_grad()
         return loss
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Gives the body its own random numbers, and leaves the user's where they were."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    before = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)
 
 
 def norm(grad: Any, order: float) -> float:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import DataError
-from unifreeze.backend import Batch, map_leaves
+from unifreeze.backend import Batch, leaves_in, map_leaves
 
 
 def make_batch(x: Any, y: Any, loss: Any) -> Batch:
@@ -27,9 +28,7 @@ def make_batch(x: Any, y: Any, loss: Any) -> Batch:
 
 def arrays_in(batch: Batch) -> list[Any]:
     """The arrays that have one row for each example."""
-    found: list[Any] = []
-    map_leaves(found.append, (batch.inputs, dict(batch.named), batch.target))
-    return [leaf for leaf in found if getattr(leaf, "shape", ())]
+    return [leaf for leaf in leaves_in(batch) if getattr(leaf, "shape", ())]
 
 
 def size_of(batch: Batch) -> int:
@@ -39,8 +38,33 @@ def size_of(batch: Batch) -> int:
     return next((int(array.shape[0]) for array in arrays_in(batch)), 1)
 
 
-def take(batch: Batch, rows: NDArray[Any]) -> Batch:
-    return map_leaves(lambda leaf: leaf[rows] if getattr(leaf, "shape", ()) else leaf, batch)
+def take(tree: Any, rows: NDArray[Any]) -> Any:
+    return map_leaves(lambda leaf: leaf[rows] if getattr(leaf, "shape", ()) else leaf, tree)
+
+
+@dataclass(frozen=True)
+class Portion:
+    """One batch: given whole, or as rows of a data set that are read only if they are needed."""
+
+    source: Batch
+    rows: NDArray[Any] | None = None
+
+    @property
+    def size(self) -> int:
+        return size_of(self.source) if self.rows is None else len(self.rows)
+
+    @cached_property
+    def batch(self) -> Batch:
+        if self.rows is None:
+            return self.source
+        return Batch(*take((self.source.inputs, self.source.named), self.rows), self.target)
+
+    @cached_property
+    def target(self) -> Any:
+        return self.pick(self.source.target)
+
+    def pick(self, part: Any) -> Any:
+        return part if self.rows is None else take(part, self.rows)
 
 
 @dataclass(frozen=True)
@@ -54,12 +78,10 @@ class Arrays:
     def count(self) -> int | None:
         return -(-self.size // self.batch_size)
 
-    def indices(self, order: np.random.Generator | None) -> list[NDArray[Any]]:
+    def portions(self, order: np.random.Generator | None) -> Iterator[Portion]:
         rows = np.arange(self.size) if order is None else order.permutation(self.size)
-        return [rows[at : at + self.batch_size] for at in range(0, self.size, self.batch_size)]
-
-    def batches(self, order: np.random.Generator | None) -> Iterator[Batch]:
-        return (take(self.whole, rows) for rows in self.indices(order))
+        for at in range(0, self.size, self.batch_size):
+            yield Portion(self.whole, rows[at : at + self.batch_size])
 
 
 @dataclass(frozen=True)
@@ -75,11 +97,11 @@ class Stream:
         except TypeError:  # a DataLoader over a data set without a length
             return None
 
-    def batches(self, order: np.random.Generator | None) -> Iterator[Batch]:
+    def portions(self, order: np.random.Generator | None) -> Iterator[Portion]:
         empty = True
         for batch in self.source:
             empty = False
-            yield make_batch(*_split(batch, self.loss), self.loss)
+            yield Portion(make_batch(*_split(batch, self.loss), self.loss))
         if empty:
             raise DataError("The data gave no batch. Pass at least one.")
 

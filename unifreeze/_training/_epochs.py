@@ -3,24 +3,25 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, SupportsFloat
 
-from unifreeze._training._data import size_of
+from unifreeze._training._data import Portion
+from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._losses import score
-from unifreeze._training._steering import Steering
-from unifreeze.backend import Batch
+from unifreeze._training._routes import Direct
 
 
-def train_epoch(steering: Steering, batches: Iterable[Batch]) -> float:
+def train_epoch(route: Direct, portions: Iterable[Portion]) -> float:
     """Trains on what is left of the present epoch, and gives the mean loss of its examples."""
-    position = steering.position
+    position = route.steering.position
     total, examples = 0.0, 0
     waiting: deque[tuple[SupportsFloat, int]] = deque()
-    for batch in itertools.islice(batches, position.batch, None):
-        size = size_of(batch)
-        waiting.append((steering.step(batch), size))
-        position.batch += 1
-        examples += size
+    for portion in itertools.islice(portions, position.batch, None):
+        with uninterrupted():
+            waiting.append((route.steering.step(partial(route.step, portion)), portion.size))
+            position.batch += 1
+        examples += portion.size
         # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
         if len(waiting) > 2:
             loss, size = waiting.popleft()
@@ -31,15 +32,16 @@ def train_epoch(steering: Steering, batches: Iterable[Batch]) -> float:
     return total / examples if examples else float("nan")
 
 
-def evaluate(steering: Steering, loss: Any, batches: Iterable[Batch]) -> dict[str, float]:
-    layer, backend = steering.place.runnable(), steering.place.backend
+def evaluate(route: Direct, loss: Any) -> dict[str, float]:
+    backend = route.steering.place.backend
     total, weights, hits, counted = 0.0, 0, 0, 0
-    for batch in batches:
-        mean, logits = steering.stepper.evaluate(layer, batch)
-        target = batch.named.get("labels") if loss == "model" else batch.target
+    for portion in route.data.portions(None):
+        mean, logits = route.evaluate(portion)
+        labels = portion.source.named.get("labels")
+        target = portion.pick(labels) if loss == "model" else portion.target
         scored = score(loss, logits, backend.to_numpy(target) if hasattr(target, "shape") else None)
         # Weighting by the targets that count makes the result independent of the batch size.
-        weight = scored[1] if scored else size_of(batch)
+        weight = scored[1] if scored else portion.size
         total, weights = total + mean * weight, weights + weight
         if scored:
             hits, counted = hits + scored[0], counted + scored[1]

@@ -17,6 +17,7 @@ from unifreeze._training._epochs import evaluate, train_epoch
 from unifreeze._training._losses import check_loss, check_target
 from unifreeze._training._norms import check_norm_type, named_norms
 from unifreeze._training._progress import Progress
+from unifreeze._training._routes import Direct, Route
 from unifreeze._training._steering import Steering
 from unifreeze.backend import Setup
 from unifreeze.optim import AdamW
@@ -39,6 +40,10 @@ class Trainer:
             function from parameters to a torch optimizer or a Gluon trainer.
         schedule: Policies to apply at set epochs or steps.
         clip_norm: The largest total norm of the gradients.
+        precision: "bfloat16" computes in that type where the engine has it. Stored values keep
+            theirs.
+        cache: Within a `fit` over arrays, "auto" computes the frozen prefix once where results
+            stay the same, "inference" also switches dropout off in it, and "off" caches nothing.
         seed: With the step, decides the order of the data and dropout.
         device: Where to move the model first. By default the trainer runs where the model is.
     """
@@ -51,6 +56,8 @@ class Trainer:
         optimizer: Any = None,
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
+        precision: str = "float32",
+        cache: str = "auto",
         seed: int = 0,
         device: str | None = None,
     ) -> None:
@@ -60,6 +67,8 @@ class Trainer:
                 "Call uf.wrap on a model, or uf.build on a spec."
             )
         check_loss(loss)
+        _require_one_of("precision", precision, ("float32", "bfloat16"))
+        _require_one_of("cache", cache, ("auto", "inference", "off"))
         require_whole("seed", seed, 0)
         if not isinstance(schedule, Schedule | None):
             raise PolicyError("schedule takes a uf.Schedule, as in uf.Schedule({0: policy}).")
@@ -70,20 +79,36 @@ class Trainer:
         optimizer = AdamW() if optimizer is None else optimizer
         ours = optimizer if isinstance(optimizer, Optimizer) else None
         place = block._place
-        setup = Setup(loss, partial(check_target, loss), None if ours else optimizer, clip_norm)
-        self._loss = loss
+        native = None if ours else optimizer
+        setup = Setup(loss, partial(check_target, loss), native, clip_norm, precision)
+        self._loss, self._cache = loss, cache
+        self._fit_notes = [
+            "The frozen prefix is cached and folded only within fit, which has not run."
+        ]
         self._steering = Steering(
             place, runner_of(place.backend).stepper(setup), ours, schedule, seed
         )
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
 
+    @property
+    def plan(self) -> str:
+        """Which fast paths the last step and the last `fit` took, and why any was off."""
+        work = self._steering.work
+        if work is None:
+            return "No step has run yet. Fast paths are chosen from the policy and the first batch."
+        trainable = sum(item.trainable for item in work.items)
+        frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
+        counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
+        return "\n".join([counts, *self._steering.stepper.notes(), *self._fit_notes])
+
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
         """Train on one batch, and give its loss without waiting for the device.
 
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
-        return self._steering.step(make_batch(x, y, self._loss))
+        steering = self._steering
+        return steering.step(partial(steering.stepper.step, make_batch(x, y, self._loss)))
 
     def fit(
         self,
@@ -114,31 +139,36 @@ class Trainer:
         if not all(map(callable, callbacks)):
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
         training = read_data(data, self._loss, batch_size, epochs)
-        held_out = None
-        if validation is not None:
-            held_out = read_data(validation, self._loss, batch_size, epochs)
         steering = self._steering
+        route = partial(Route, steering, cache=self._cache, epochs=epochs, watched=bool(callbacks))
+        routes = [route(training, training=True)]
+        if validation is not None:
+            routes.append(
+                route(read_data(validation, self._loss, batch_size, epochs), training=False)
+            )
+        self._fit_notes = routes[0].notes
         shown = Progress(progress, steering.position.epoch + epochs)
         history = []
-        for _ in range(epochs):
+        for remaining in reversed(range(epochs)):
             epoch = steering.position.epoch + 1
             order = np.random.default_rng([steering.seed, epoch]) if shuffle else None
-            batches = shown.track(training.batches(order), epoch, training.count())
-            metrics = {"epoch": epoch, "loss": train_epoch(steering, batches)}
-            if held_out is not None:
-                scores = evaluate(steering, self._loss, held_out.batches(None))
-                metrics |= {f"val_{name}": value for name, value in scores.items()}
+            portions = shown.track(training.portions(order), epoch, training.count())
+            metrics = {"epoch": epoch, "loss": train_epoch(routes[0], portions)}
+            for held_out in routes[1:]:
+                metrics |= {f"val_{k}": v for k, v in evaluate(held_out, self._loss).items()}
             shown.report(metrics)
             history.append(metrics)
             for callback in callbacks:
                 callback(metrics)
+            if callbacks and remaining:
+                for each in routes:
+                    each.recheck()
         return history
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
         """The "loss" at inference, and the "accuracy" where targets are classes."""
         require_whole("batch_size", batch_size, 1)
-        batches = read_data(data, self._loss, batch_size).batches(None)
-        return evaluate(self._steering, self._loss, batches)
+        return evaluate(Direct(self._steering, read_data(data, self._loss, batch_size)), self._loss)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped."""
@@ -160,3 +190,9 @@ class Trainer:
         norms = self._steering.stepper.grad_norms(order)
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
+
+
+def _require_one_of(name: str, given: Any, known: tuple[str, ...]) -> None:
+    if not isinstance(given, str) or given not in known:
+        choices = ", ".join(f'"{choice}"' for choice in known)
+        raise UnifreezeError(f"{name} takes one of {choices}, not {given!r}.")

@@ -6,10 +6,18 @@ It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and ste
 from unifreeze._state import Notes, Resolved
 from unifreeze.backend._access import snapshot
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
-from unifreeze.backend._build import Builder, Children, Ops, Wiring
-from unifreeze.backend._cut import Cut, Purpose, Split, downstream, find_cut
+from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
+from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
+from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._step import Batch, Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
-from unifreeze.backend._structure import input_names, logits_of, map_leaves, own_loss, scored_logits
+from unifreeze.backend._structure import (
+    input_names,
+    leaves_in,
+    logits_of,
+    map_leaves,
+    own_loss,
+    scored_logits,
+)
 from unifreeze.backend._view import Layer, Nature, Operation, Value
 
 __all__ = [
@@ -22,12 +30,15 @@ __all__ = [
     "Feed",
     "Item",
     "Layer",
+    "LinearForm",
+    "LowRank",
     "Nature",
     "Notes",
     "Operation",
     "Ops",
     "Options",
     "Purpose",
+    "Request",
     "Resolved",
     "Runner",
     "Setup",
@@ -40,6 +51,7 @@ __all__ = [
     "downstream",
     "find_cut",
     "input_names",
+    "leaves_in",
     "logits_of",
     "map_leaves",
     "own_loss",

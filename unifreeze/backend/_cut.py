@@ -5,9 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsFloat, TypeVar
 
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from unifreeze.backend._step import Batch
 
 N = TypeVar("N", bound=Hashable)
 
@@ -66,14 +69,30 @@ def find_cut(
     return Cut([node for node in graph if node in wanted], edge[::-1], rest[::-1])
 
 
-class Split(ABC):
-    """A model cut after its frozen prefix. It may hold copies of frozen values."""
+@dataclass(frozen=True)
+class Request:
+    """What a cut is wanted for, so that a backend can decline one that would not pay."""
 
-    notes: Sequence[str] = ()  # the fast paths in the prefix, in words
-    faster = False  # whether running both halves beats the stepper's own step, even with no cache
+    purpose: Purpose
+    epochs: int
+    needed: bool  # its features will be cached, or it changes dropout; else only speed counts
+
+
+class Split(ABC):
+    """A model cut after its frozen prefix, for one `fit`. It may hold copies of frozen values."""
+
+    notes: Sequence[str] = ()  # the fast paths in the prefix, a sentence each
 
     @abstractmethod
-    def features(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> list[Any]:
+    def serves(self, batch: Batch) -> bool:
+        """Gets ready for batches shaped like this one. False if they have another edge."""
+
+    def current(self) -> bool:
+        """False if a callback has changed a setting of the model that the cut relies on."""
+        return True
+
+    @abstractmethod
+    def features(self, batch: Batch) -> list[Any]:
         """The arrays at the edge, each with one row for each example."""
 
     @abstractmethod

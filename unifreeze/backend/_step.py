@@ -10,7 +10,7 @@ from typing import Any, Literal, SupportsFloat
 from numpy.typing import NDArray
 
 from unifreeze._state import Resolved
-from unifreeze.backend._cut import Purpose, Split
+from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._view import Layer, Value
 
 Algorithm = Literal["sgd", "adam", "adamw"]
@@ -131,7 +131,7 @@ class Stepper(ABC):
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         """Put back what `read_state` gave."""
 
-    def split(self, batch: Batch, purpose: Purpose) -> Split | str:
+    def split(self, batch: Batch, request: Request) -> Split | str:
         """The configured model, cut for batches like this one; or in words why it cannot be."""
         return "this engine cannot cut a model"
 

@@ -30,6 +30,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def leaves_in(tree: Any) -> list[Any]:
+    """All that `map_leaves` would visit, in its order."""
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+    elif not isinstance(tree, tuple | list):
+        return [tree]
+    return [leaf for part in tree for leaf in leaves_in(part)]
+
+
 def output_field(output: Any, name: str) -> Any:
     """An output's attribute or key of this name, or None."""
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)

@@ -1,0 +1,62 @@
+"""Faster convolutions in a frozen prefix, on copies of their weights."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from unifreeze_torch._tracing import Trace, aten
+
+_SUMS = (operator.add, aten.add.Tensor)
+
+
+def fold(traced: Trace, nodes: Collection[fx.Node], dtype: torch.dtype | None) -> int:
+    """Folds norms into the convolutions among `nodes` and lays them out channels-last.
+
+    Each node keeps its meaning, or is left without users. Gives the number of convolutions.
+    """
+    fresh: set[fx.Node] = set()  # results that nothing else shares memory with
+    count = 0
+    for node in nodes:
+        if node.target is aten.conv2d.default and _only_constants(traced, node):
+            fresh.add(_fold_one(traced, node, nodes, dtype))
+            count += 1
+        elif count and node.target is aten.view.default:
+            node.target = aten.reshape.default  # a view would fail on the new layout
+        elif node.args and isinstance(first := node.args[0], fx.Node) and first in fresh:
+            if len(first.users) == 1 and node.target is aten.relu.default:
+                node.target = aten.relu_.default
+                fresh.add(node)
+            elif len(first.users) == 1 and node.target in _SUMS and not node.kwargs:
+                node.target = _add_into
+                fresh.add(node)
+    return count
+
+
+def _only_constants(traced: Trace, node: fx.Node) -> bool:
+    return all(arg in traced.constants for arg in node.args[1:] if isinstance(arg, fx.Node))
+
+
+def _fold_one(traced: Trace, conv: fx.Node, nodes: Collection[fx.Node], dtype: Any) -> fx.Node:
+    weight, bias = (traced.constants.get(arg) for arg in (*conv.args, None)[1:3])
+    norm = next(iter(conv.users))
+    normed = len(conv.users) == 1 and norm in nodes and norm.target is aten.batch_norm.default
+    last = norm if normed and _only_constants(traced, norm) else conv
+    if last is norm:
+        scale, shift, mean, variance = map(traced.constants.get, norm.args[1:5])
+        weight, bias = fuse_conv_bn_weights(
+            weight, bias, mean, variance, norm.args[7], scale, shift
+        )
+    weight = weight.detach().to(dtype=dtype, memory_format=torch.channels_last)
+    bias = None if bias is None else bias.detach().to(dtype=dtype)
+    last.target = aten.conv2d.default
+    last.args = (conv.args[0], traced.hold(weight, last), traced.hold(bias, last), *conv.args[3:])
+    return last
+
+
+def _add_into(total: Any, other: Any) -> Any:
+    same = torch.is_tensor(other) and (total.shape, total.dtype) == (other.shape, other.dtype)
+    return total.add_(other) if same else total + other

@@ -1,0 +1,185 @@
+"""How batches reach the stepper: directly, or through a frozen prefix that is folded or cached."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, SupportsFloat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._training._data import Arrays, Portion, Stream, arrays_in
+from unifreeze._training._features import (
+    LIMIT_VARIABLE,
+    Store,
+    agree,
+    bytes_for,
+    checksum,
+    memory_limit,
+)
+from unifreeze._training._steering import Steering
+from unifreeze.backend import Purpose, Request, Split, Work
+
+logger = logging.getLogger("unifreeze")
+
+
+class Direct:
+    """Every batch runs through the whole model, from its present values."""
+
+    def __init__(self, steering: Steering, data: Arrays | Stream) -> None:
+        self.steering = steering
+        self.data = data
+
+    def step(self, portion: Portion, rates: Sequence[float], seed: int) -> SupportsFloat:
+        return self.steering.stepper.step(portion.batch, rates, seed)
+
+    def evaluate(self, portion: Portion) -> tuple[float, NDArray[Any] | None]:
+        return self.steering.stepper.evaluate(self.steering.place.runnable(), portion.batch)
+
+
+class Route(Direct):
+    """One data set within one `fit`. `watched` says that callbacks may write between epochs."""
+
+    def __init__(
+        self,
+        steering: Steering,
+        data: Arrays | Stream,
+        *,
+        training: bool,
+        cache: str,
+        epochs: int,
+        watched: bool,
+    ) -> None:
+        super().__init__(steering, data)
+        self.notes: list[str] = []
+        self._watched = watched
+        self._refusal = ""
+        if cache == "off":
+            self._refusal = 'cache="off"'
+        elif not isinstance(data, Arrays):
+            self._refusal = "the data is an iterable, whose batches may differ from epoch to epoch"
+        elif epochs < 2:
+            self._refusal = "one epoch reads each example once"
+        purpose: Purpose = "inference" if cache == "inference" else "train"
+        needed = not self._refusal or (training and cache == "inference")
+        self._request = Request(purpose if training else "evaluate", epochs, needed)
+        self._work: Work | None = None
+        self._split: Split | None = None
+        self._store: Store | None = None
+        self._served: dict[int, bool] = {}
+        self._seen: Any = None
+
+    def step(self, portion: Portion, rates: Sequence[float], seed: int) -> SupportsFloat:
+        features = self._features(portion)
+        if features is None or self._split is None:
+            return super().step(portion, rates, seed)
+        return self._split.step(features, portion.target, rates, seed)
+
+    def evaluate(self, portion: Portion) -> tuple[float, NDArray[Any] | None]:
+        features = self._features(portion) if self._request.needed else None
+        if features is None or self._split is None:
+            return super().evaluate(portion)
+        return self._split.evaluate(features, portion.target)
+
+    def recheck(self) -> None:
+        """Drops what was computed from a value, setting or example that has changed since."""
+        split = self._split
+        if split is not None and not (split.current() and self._seen == self._fingerprint()):
+            self._work = self._split = self._store = None
+
+    def _features(self, portion: Portion) -> Sequence[Any] | None:
+        if self._work is not self.steering.work:
+            return self._begin(portion)
+        split, store, rows = self._split, self._store, portion.rows
+        if split is None or not self._serves(split, portion):
+            return None
+        if store is None or rows is None:
+            return split.features(portion.batch)
+        if store.holds(rows):
+            return store.get(rows)
+        features = split.features(portion.batch)
+        store.put(rows, self._on_host(features))
+        return features
+
+    def _serves(self, split: Split, portion: Portion) -> bool:
+        if portion.rows is None or portion.size not in self._served:
+            with _timed():
+                self._served[portion.size] = split.serves(portion.batch)
+        return self._served[portion.size]
+
+    def _begin(self, portion: Portion) -> Sequence[Any] | None:
+        """Cuts the model for the present policy, and gives the first batch's features."""
+        work = self._work = self.steering.work
+        assert work is not None
+        earlier, self._split, self._store, self._served = self._store, None, None, {}
+        split: Split | str = "every value trains"
+        if not all(item.state.free for item in work.items):
+            with _timed():
+                split = self.steering.stepper.split(portion.batch, self._request)
+        if isinstance(split, str):
+            self.notes[:] = [f"The whole model runs at every step: {split}."]
+            self.notes += [f"The cache is off: {self._refusal}."] if self._refusal else []
+            return None
+        self._split, self._served = split, {portion.size: True}
+        seen, self._seen = self._seen, self._fingerprint() if self._watched else None
+        features = split.features(portion.batch)
+        self.notes[:] = split.notes
+        if self._request.purpose == "inference":
+            self.notes.append("The frozen prefix runs as at inference, without dropout.")
+        if refusal := self._refusal or self._open(split, portion, self._on_host(features)):
+            self.notes.append(f"The cache is off: {refusal}.")
+        elif earlier and seen and seen == self._seen and self._continues(earlier, portion):
+            self._store = earlier
+        return features
+
+    def _open(self, split: Split, portion: Portion, features: list[NDArray[Any]]) -> str:
+        """Starts a cache with the first batch, or says why there can be none."""
+        rows = portion.rows
+        assert rows is not None and isinstance(self.data, Arrays)
+        size, limit = bytes_for(self.data.size, features), memory_limit()
+        if size > limit:
+            return (
+                f"it would take {size / 1e6:,.1f} MB, and the limit is {limit / 1e6:,.1f} MB "
+                f"(set {LIMIT_VARIABLE} to change it)"
+            )
+        # Reversed, and with one example in another's place, which changes any batch statistic.
+        order = np.arange(len(rows))[::-1].copy()
+        order[-1] = order[0]
+        again = split.features(Portion(portion.source, rows[order]).batch)
+        if not agree([array[order] for array in features], self._on_host(again)):
+            return "the frozen prefix gives an example another output in another batch"
+        self._store = Store(self.data.size, features)
+        self._store.put(rows, features)
+        self.notes.append(
+            f"The frozen prefix is computed once for each example and cached ({size / 1e6:,.1f} MB)."
+        )
+        return ""
+
+    def _continues(self, earlier: Store, portion: Portion) -> bool:
+        """Whether a cache from before a change of policy holds what the new prefix gives."""
+        rows = portion.rows
+        assert rows is not None and self._store is not None
+        return earlier.holds(rows) and agree(earlier.get(rows), self._store.get(rows))
+
+    def _fingerprint(self) -> Any:
+        """Of the frozen values, and of the inputs that are held in memory."""
+        assert self._work is not None
+        frozen = [i for i in self._work.items if not i.state.free and i.value.shape is not None]
+        held = []
+        if isinstance(self.data, Arrays) and not self._refusal:
+            held = [a for a in arrays_in(replace(self.data.whole, target=None)) if hasattr(a, "T")]
+        values = checksum(item.value.read() for item in frozen)
+        return [item.path for item in frozen], values, checksum(self._on_host(held))
+
+    def _on_host(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
+        return [self.steering.place.backend.to_numpy(array) for array in arrays]
+
+
+@contextmanager
+def _timed() -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    logger.debug("Cutting the model took %.2f s.", seconds, extra={"compile_seconds": seconds})
