@@ -39,4 +39,6 @@ def replace_layer(place: Place, path: str, new: Any) -> None:
         )
     parent.layer.replace(old.name, layer)
     annotate(parent.layer, loaded=False)
-    commit({use.entry: use.entry.record for use in incoming})
+    # Read back from the model, since an immutable one takes a copy of the layer.
+    placed = scan(parent.layer.children()[old.name]).all_uses()
+    commit({use.entry: use.entry.record for use in placed})

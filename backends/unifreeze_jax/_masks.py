@@ -113,7 +113,10 @@ class Finder:
     """The item behind a leaf of the model's tree, of its NNX state, or of their gradients."""
 
     def __init__(self, layer: Layer, items: Sequence[Item]) -> None:
-        self._collections = layer.model.store.collections if isinstance(layer, TreeLayer) else ()
+        self._collections: tuple[str, ...] = ()  # the first keys that paths leave out
+        if isinstance(layer, TreeLayer):
+            store = layer.model.store
+            self._collections = ("0",) if store.paired and not layer.path else store.collections
         self._matches = {
             path: Match(item, getattr(item.value, "row_axis", 0))
             for item in items

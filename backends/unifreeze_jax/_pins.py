@@ -1,16 +1,18 @@
 """Pinned statistics on NNX and Linen."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
+import jax
 from flax import linen, nnx
 
 from unifreeze.backend import input_names
 from unifreeze_jax._arrays import get_raw, set_raw
 
 _FLAG = "use_running_average"
+_STATISTICS = "batch_stats"
 
 
 def pin(module: Any, pinned: bool) -> None:
@@ -37,7 +39,8 @@ def _pinned_class(base: Any) -> Any:
         if _FLAG in declared:
             args, kwargs = _forced(declared, _FLAG, args, kwargs)
         # A norm of the user's own may know no flag, so its statistics are put back too.
-        held = [(v, get_raw(v)) for v in vars(self).values() if isinstance(v, nnx.BatchStat)]
+        own = jax.tree.leaves(list(vars(self).values()), _is_part)
+        held = [(v, get_raw(v)) for v in own if isinstance(v, nnx.BatchStat)]
         output = base.__call__(self, *args, **kwargs)
         for variable, array in held:
             set_raw(variable, array)
@@ -51,6 +54,10 @@ def _pinned_class(base: Any) -> Any:
 
     flag = {_FLAG: property(lambda self: True, remember)}
     return subclass(base, _unpinned=base, __call__=call, __reduce_ex__=reduce, **flag)
+
+
+def _is_part(member: Any) -> bool:
+    return isinstance(member, nnx.Variable | nnx.Module)
 
 
 def vars_of(cls: type) -> dict[str, Any]:
@@ -71,7 +78,8 @@ def pinning(
         module = context.module
         if context.method_name != "__call__" or module.scope is None:
             return call(*args, **kwargs)
-        flags = [_FLAG] if inference or tuple(module.path) in paths else []
+        is_pinned = tuple(module.path) in paths
+        flags = [_FLAG] if inference or is_pinned else []
         flags += ["deterministic"] if inference else []
         declared = input_names(type(module).__call__)
         for flag in flags:
@@ -80,7 +88,14 @@ def pinning(
                 object.__setattr__(module, flag, True)
             elif flag in declared:
                 args, kwargs = _forced(declared, flag, args, kwargs)
-        return call(*args, **kwargs)
+        # A norm of the user's own may know no flag, so its statistics are put back too.
+        moves = is_pinned and module.is_mutable_collection(_STATISTICS)
+        held = dict(module.variables.get(_STATISTICS, {})) if moves else {}
+        output = call(*args, **kwargs)
+        for name, array in held.items():
+            if not isinstance(array, Mapping):  # those are a child's
+                module.put_variable(_STATISTICS, name, array)
+        return output
 
     return linen.intercept_methods(intercept)
 

@@ -12,7 +12,8 @@ from unifreeze import EngineError
 from unifreeze.backend import input_names
 from unifreeze_jax._arrays import set_raw
 from unifreeze_jax._pins import pinning
-from unifreeze_jax._tree_index import is_equinox
+from unifreeze_jax._tree_index import is_equinox, is_state_index
+from unifreeze_jax._tree_pairs import parted, state_indices
 
 if TYPE_CHECKING:
     from unifreeze_jax._tree_model import TreeModel
@@ -49,6 +50,7 @@ def call(model: TreeModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> An
             "uf.wrap(tree, forward=...) with a Linen module or a function (tree, *inputs)."
         )
     keys = {"key": model.rngs()} if "key" in open_names else {}
+    tree = parted(tree) if model.store.paired else tree
     with pinning(_pinned_paths(model), model.deterministic):
         return forward(tree, *inputs, **modes | keys | named)
 
@@ -90,10 +92,7 @@ def _call_equinox(model: TreeModel, tree: Any, inputs: Any, named: Any, open_nam
     """An Equinox module takes one example, so it is mapped over the batch."""
     import equinox
 
-    def is_index(part: Any) -> bool:
-        return isinstance(part, equinox.nn.StateIndex)
-
-    stateful = "state" in open_names and any(map(is_index, jax.tree.leaves(tree, is_index)))
+    stateful = "state" in open_names and bool(state_indices(tree))
     state = {"state": equinox.nn.State(tree)} if stateful else {}
     size = len(jax.tree.leaves((inputs, named))[0])
     keys = {"key": jax.random.split(model.rngs(), size)} if "key" in open_names else {}
@@ -109,10 +108,13 @@ def _call_equinox(model: TreeModel, tree: Any, inputs: Any, named: Any, open_nam
     if not stateful:
         return output
     output, moved = output
-    if not model.at:
-        # The statistics live where Equinox keeps their initial values.
-        parts = jax.tree.leaves(tree, is_index)
-        _keep_moved(model, jax.tree.leaves([moved.get(p) if is_index(p) else p for p in parts]))
+    # The statistics live where Equinox keeps their initial values.
+    inside = {index.marker for index in state_indices(tree)}
+    parts = [
+        moved.get(part) if is_state_index(part) and part.marker in inside else part
+        for part in jax.tree.leaves(model.tree(), is_state_index)
+    ]
+    _keep_moved(model, jax.tree.leaves(parts))
     return output
 
 

@@ -12,6 +12,7 @@ import jax
 from unifreeze.backend import Nature, Notes
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._kinds import guess_kind, kind_of
+from unifreeze_jax._tree_guests import Guest
 
 _COLLECTIONS = {"params", "batch_stats", "cache", "constants", "buffers", "intermediates"}
 _STATISTICS = {"running_mean", "running_var", "moving_mean", "moving_var", "num_batches_tracked"}
@@ -24,6 +25,7 @@ class TreeNode:
     cls: type = dict
     ordered: bool = False
     kind: str | None = None
+    label: str = ""  # the name of a layer that was built from a spec
     children: dict[str, TreeNode] = field(default_factory=dict)
     values: dict[str, int] = field(default_factory=dict)  # positions among the tree's leaves
     routes: list[tuple[int, ...]] = field(default_factory=list)  # one way here for each collection
@@ -33,7 +35,11 @@ class TreeNode:
 
 
 def is_equinox(cls: type) -> bool:
-    return any(base.__module__.startswith("equinox.") for base in cls.__mro__)
+    return cls is Guest or any(base.__module__.startswith("equinox.") for base in cls.__mro__)
+
+
+def is_state_index(part: Any) -> bool:
+    return type(part).__name__ == "StateIndex" and is_equinox(type(part))
 
 
 def collections_of(tree: Any, linen: bool) -> tuple[str, ...]:
@@ -55,6 +61,13 @@ def one_level(node: Any) -> list[tuple[str, Any]] | None:
     return [(key_name(keys[0]), member) for keys, member in pairs]
 
 
+def with_member(node: Any, position: int, member: Any) -> Any:
+    """A node with another member at one of the positions that `one_level` lists."""
+    members, treedef = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
+    members[position] = member
+    return treedef.unflatten(members)
+
+
 def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[int, Nature]]:
     """The tree's layers, and the nature of the array at each position."""
     root, natures = TreeNode(), {}
@@ -69,7 +82,7 @@ def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[
             elif isinstance(part, bool) and names[-1:] == ("inference",):
                 node_at(names[:-1]).inference = len(leaves) - 1
             return
-        if type(part).__name__ == "StateIndex" and is_equinox(type(part)):
+        if is_state_index(part):
             for number, leaf in enumerate(jax.tree.leaves(part)):
                 visit(leaf, (*names[:-1], f"{names[-1]}_{number}"), route, "statistic")
             return
@@ -81,6 +94,8 @@ def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[
             node.cls = type(part)
             node.ordered = isinstance(part, OrderedDict) or not isinstance(part, Mapping)
             node.routes.append(route)
+            if isinstance(part, Guest):
+                node.kind, node.label = part.plan.kind, part.plan.label
         for position, (name, member) in enumerate(members):
             if collections and not route:
                 kept: Nature = "statistic" if name == "batch_stats" else "buffer"
@@ -104,7 +119,10 @@ def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[
     def classify(node: TreeNode, name: str) -> None:
         arrays = {key: leaves[position] for key, position in node.values.items()}
         own_class = is_equinox(node.cls)
-        node.kind = kind_of(node.cls) if own_class else guess_kind(name, arrays, set(node.children))
+        if own_class:
+            node.kind = node.kind or kind_of(node.cls)
+        else:
+            node.kind = guess_kind(name, arrays, set(node.children))
         for key, position in node.values.items():
             moving = key in _STATISTICS or (node.kind == "norm" and key in ("mean", "var"))
             if moving and not own_class:

@@ -13,6 +13,7 @@ from unifreeze import EngineError
 from unifreeze_jax import _tree_calls
 from unifreeze_jax._arrays import get_raw, is_array, set_raw
 from unifreeze_jax._tree_index import TreeNode, collections_of, index_tree, is_equinox, one_level
+from unifreeze_jax._tree_pairs import is_pair, joined, parted
 
 _VARIABLES = {"learnable": nnx.Param, "statistic": nnx.BatchStat, "buffer": nnx.Variable}
 
@@ -27,6 +28,14 @@ class Store:
     root: TreeNode
     collections: tuple[str, ...]
     forward: Any
+    paired: bool  # the user holds it as an Equinox model and its State
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Equinox's tree definitions hold sentinels that a copy would break; its modules do not.
+        return vars(self) | {"treedef": self.treedef.unflatten([0] * len(self.constants))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, treedef=jax.tree.structure(state["treedef"]))
 
     def node(self, path: tuple[str, ...]) -> TreeNode:
         node = self.root
@@ -67,6 +76,7 @@ class TreeModel(nnx.Module):
     def holding(cls, tree: Any, forward: Any) -> TreeModel:
         if forward is not None and not (callable(forward) or isinstance(forward, linen.Module)):
             raise EngineError("forward= takes a Linen module, or a function (tree, *inputs).")
+        paired, tree = is_pair(tree), joined(tree)
         collections = collections_of(tree, isinstance(forward, linen.Module))
         root, natures = index_tree(tree, collections)
         leaves, treedef = jax.tree.flatten(tree)
@@ -79,7 +89,11 @@ class TreeModel(nnx.Module):
             if homes[position] == len(variables):
                 variables.append(_VARIABLES[nature](leaves[position]))
         constants = [None if at in homes else leaf for at, leaf in enumerate(leaves)]
-        return cls(Store(treedef, constants, homes, root, collections, forward), variables)
+        return cls(Store(treedef, constants, homes, root, collections, forward, paired), variables)
+
+    def native(self, path: tuple[str, ...] = ()) -> Any:
+        tree = self.tree(path)
+        return parted(tree) if self.store.paired and not path else tree
 
     def tree(self, path: tuple[str, ...] = ()) -> Any:
         """The user's own structure, with the present arrays."""
@@ -105,7 +119,7 @@ class TreeModel(nnx.Module):
     def take(self, tree: Any) -> None:
         """Adopt the arrays of a new version of the tree."""
         store = self.store
-        leaves, treedef = jax.tree.flatten(tree)
+        leaves, treedef = jax.tree.flatten(joined(tree))
         if treedef != store.treedef:
             raise EngineError(
                 "set_native takes a tree with the structure of block.native, and this one has "

@@ -8,6 +8,7 @@ from typing import Any
 
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Notes, Value
+from unifreeze_jax._tree_grafting import graft
 from unifreeze_jax._tree_index import is_equinox
 from unifreeze_jax._tree_model import TreeModel
 from unifreeze_jax._values import JaxValue
@@ -34,7 +35,7 @@ class TreeLayer(Layer):
 
     @property
     def native(self) -> Any:
-        return self.model.tree(self.path)
+        return self.model.native(self.path)
 
     @property
     def identity(self) -> Hashable:
@@ -48,7 +49,7 @@ class TreeLayer(Layer):
     def type_name(self) -> str:
         forward = self.model.store.forward
         linen_root = not self.path and hasattr(forward, "apply")
-        return (type(forward) if linen_root else self._node.cls).__name__
+        return self._node.label or (type(forward) if linen_root else self._node.cls).__name__
 
     @property
     def kind(self) -> str | None:
@@ -75,11 +76,13 @@ class TreeLayer(Layer):
         }
 
     def replace(self, name: str, layer: Layer) -> None:
-        sort = "An Equinox module" if is_equinox(self.model.store.root.cls) else "A bare pytree"
-        raise EngineError(
-            f"{sort} is immutable, so it cannot take new layers. Change the model itself and wrap "
-            "it again, or put a head after it with uf.nn.Sequential(base=block, head=...)."
-        )
+        if not is_equinox(self.model.store.root.cls):
+            raise EngineError(
+                "Linen variables and bare pytrees hold arrays, not layers, so none can be "
+                "replaced. Change the model's code and wrap it again, or put a head after it "
+                "with uf.nn.Sequential(base=block, head=...)."
+            )
+        graft(self.model, (*self.path, name), layer)
 
     def set_native(self, native: Any) -> None:
         if self.path:
@@ -90,3 +93,7 @@ class TreeLayer(Layer):
 
     def watch(self) -> Callable[[], bool]:
         return lambda: True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # NNX ignores deepcopy's memo, and would part this node from the copy of its store.
+        return TreeLayer, (self.model, self.path)

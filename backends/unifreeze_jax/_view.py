@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,6 @@ class _Kept:
     and writes them back from its caches. Variable metadata would break optimizer states instead.
     """
 
-    order: tuple[Any, ...] = field(compare=False)  # copying a module sorts its attributes
     notes: Mapping[tuple[Any, ...], Notes] = field(hash=False)
 
 
@@ -94,8 +93,8 @@ class NnxLayer(Layer):
 
     def keep(self, notes: Notes) -> None:
         attributes = vars(self._owner)
-        kept = attributes.get(KEPT) or _Kept(tuple(attributes), {})
-        attributes[KEPT] = replace(kept, notes={**kept.notes, self._keys: notes})
+        kept = attributes[KEPT].notes if KEPT in attributes else {}
+        attributes[KEPT] = _Kept({**kept, self._keys: notes})
 
     def children(self) -> Mapping[str, Layer]:
         found = ((key, self._layer(key, member)) for key, member in _members(self.native))
@@ -169,8 +168,8 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from sorted(numbered, key=lambda pair: int(pair[0]))
     elif isinstance(node, nnx.Pytree):
         attributes = vars(node)
-        order = attributes[KEPT].order if KEPT in attributes else ()
-        for key in dict.fromkeys([*order, *attributes]):
+        # Copying a module sorts its attributes, but not NNX's own list of them.
+        for key in dict.fromkeys([*attributes.get("_pytree__nodes", ()), *attributes]):
             if key in attributes and not str(key).startswith("_pytree__"):
                 yield key, attributes[key]
 

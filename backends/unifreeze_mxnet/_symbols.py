@@ -20,6 +20,7 @@ class SymbolState:
         self.statistics = set(symbol.list_auxiliary_states())
         self.operations: dict[str, Operation] = {}
         self.pinned: dict[str, bool] = {}
+        self.shifts: dict[str, str] = {}
         self._dense: list[tuple[str, str]] = []
         self._mended: list[tuple[str, str]] = []
         for node in nodes_of(read_symbol(symbol)):
@@ -30,6 +31,7 @@ class SymbolState:
                 self.operations.setdefault(name, Operation(names[-1], kind, slot))
             if node.op in BATCH_NORMS:
                 self.pinned[names[-1]] = node.flag("use_global_stats")
+                self.shifts[names[-1]] = names[1]
             elif node.op == "FullyConnected" and len(names) == 2:
                 self._dense.append((names[0], names[1]))
 

@@ -11,9 +11,9 @@ from unifreeze.backend import Nature, Resolved, Value
 from unifreeze_mxnet import _pins
 from unifreeze_mxnet._biases import mend_layer
 from unifreeze_mxnet._family import retrace
+from unifreeze_mxnet._gradients import set_reached, set_trainable
 from unifreeze_mxnet._symbols import SymbolState
 
-_REQUEST = "_unifreeze_grad_req"
 _SIZES = {"_units": None, "_input_dim": "input_dim", "_channels": "num_filter"}
 
 
@@ -61,12 +61,15 @@ class GluonValue(Value):
         retrace(block)
 
     def apply(self, state: Resolved) -> None:
+        changes = self.flag not in (None, state.free)
         if self.nature == "statistic":
             self._parameter.grad_req = "null"
             self._pin(not state.free)
         elif self.nature == "learnable":
             set_trainable(self._parameter, state.free)
             self._mend()
+        if changes and (pinned := self._is_pinned()) is not None:
+            set_reached(self._shift(), not pinned)
 
     def stash(self) -> Callable[[], None]:
         parameter = self._parameter
@@ -75,7 +78,7 @@ class GluonValue(Value):
 
         def restore() -> None:
             # The old arrays come back too, because a recorded graph may still point at them.
-            if grads is not None and parameter._grad not in (None, grads):
+            if grads is not None and parameter._grad is not None:
                 parameter._data, parameter._grad = arrays, grads
                 for array, was_fresh in zip(arrays, fresh, strict=True):
                     array._fresh_grad = was_fresh
@@ -87,6 +90,9 @@ class GluonValue(Value):
 
     def _pin(self, pinned: bool) -> None:
         _pins.pin(self.block, pinned)
+
+    def _shift(self) -> Any:
+        return self.block.beta
 
     def _mend(self) -> None:
         mend_layer(self.block)
@@ -109,6 +115,9 @@ class SymbolValue(GluonValue):
     def _pin(self, pinned: bool) -> None:
         if self.operation:
             self._graph.pin(self.block, self.operation.name, pinned)
+
+    def _shift(self) -> Any:
+        return self.operation and self.block.params[self._graph.shifts[self.operation.name]]
 
     def _mend(self) -> None:
         if self.operation and self.operation.kind == "linear":
@@ -151,11 +160,3 @@ class Counter(Value):
 
     def apply(self, state: Resolved) -> None:
         _pins.pin(self._block, not state.free)
-
-
-def set_trainable(parameter: Any, trainable: bool) -> None:
-    if parameter.grad_req != "null":
-        vars(parameter)[_REQUEST] = parameter.grad_req  # Gluon forgets "add" across "null"
-    parameter.grad_req = vars(parameter).get(_REQUEST, "write") if trainable else "null"
-    if trainable and parameter._data is not None and parameter._data[0].grad is None:
-        parameter._init_grad()  # a deep copy has gradient arrays that autograd does not know

@@ -13,6 +13,7 @@ from mxnet import gluon
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Nature, Notes, Value
 from unifreeze_mxnet._family import blocks_in, note_parent, own_parameters, parameters_in, retrace
+from unifreeze_mxnet._gradients import attach
 from unifreeze_mxnet._kinds import kind_of
 from unifreeze_mxnet._values import Counter, GluonValue, SymbolValue
 
@@ -111,6 +112,11 @@ class GluonLayer(Layer):
             return now[1] == flags and list(map(id, now[0])) == list(map(id, held))
 
         return unchanged
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for parameter in parameters_in(self._block):
+            attach(parameter)
 
     def _nature(self, name: str, parameter: Any) -> Nature:
         if name.startswith(("running_", "moving_")) and (self.notes.kind or self.kind) == "norm":
