@@ -48,20 +48,20 @@ def fill_in(delta: Weights, path: str, kept: Kept, base: NDArray[Any]) -> NDArra
     return array
 
 
-def complete(delta: Weights) -> Weights:
-    """Adds to a delta what it left out, from the base that it names. Other files stay as is."""
+def complete(delta: Weights, unnamed: Weights | None = None) -> Weights:
+    """A delta with all that it left out, from the base that it names or else from `unnamed`."""
     kept = delta.manifest.kept if delta.manifest else {}
     if not kept:
         return delta
     whole = Weights(delta.path)
     open_base = cache(partial(_open_base, delta.path))
     for path, part in kept.items():
-        base = open_base(part.source)
-        found = base.arrays.get(part.name)
+        base = unnamed if unnamed and not part.source else open_base(part.source)
+        found = base.arrays.get(part.name or path)
         if found is None or not _grows_into(found.shape, part):
             raise CheckpointError(
-                f'"{delta.path}" is a delta over another base: "{part.source}" no longer holds '
-                f'its "{part.name}". {_BY_HAND}'
+                f'"{delta.path}" is a delta over another base: "{base.path}" does not hold '
+                f'its "{part.name or path}". {_BY_HAND}'
             )
         whole.arrays[path] = Stored(part.shape, np.dtype(part.dtype), _filler(delta, path, base))
     return whole
@@ -79,7 +79,7 @@ def baseline_from(weights: Weights, source: str, name: str, array: NDArray[Any])
 def _filler(delta: Weights, path: str, base: Weights) -> Callable[[], NDArray[Any]]:
     assert delta.manifest is not None
     kept = delta.manifest.kept[path]
-    return lambda: fill_in(delta, path, kept, base.read(kept.name))
+    return lambda: fill_in(delta, path, kept, base.read(kept.name or path))
 
 
 def _grows_into(shape: tuple[int, ...], kept: Kept) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from unifreeze._errors import CheckpointError, nearest
@@ -34,6 +33,12 @@ def match_names(
             both = " and ".join([f'"{name}"' for name in names if meant[name] == path][:2])
             raise CheckpointError(f'{both} would both load into "{path}". Rename one of them.')
     return meant
+
+
+def plain_names(names: Collection[str]) -> dict[str, str]:
+    """Each name by its spelling without what wrappers add, unless two would then be the same."""
+    plain = {_spellings(name)[-1]: name for name in names}
+    return plain if len(plain) == len(names) else {name: name for name in names}
 
 
 def suggest_rename(missing: Sequence[str], unexpected: Sequence[str]) -> str:
@@ -110,6 +115,11 @@ def _by_engine_name(names: Collection[str], natives: Mapping[str, Any]) -> dict[
     if not exported or not named or natives.keys() & exported:
         return {}
     if not named.keys() & exported:
-        ours, theirs = (commonprefix(list(side)).rpartition("_")[0] for side in (named, exported))
+        ours, theirs = _shared_prefix(named), _shared_prefix(exported)
         named = {theirs + name.removeprefix(ours): path for name, path in named.items()}
     return named
+
+
+def _shared_prefix(names: Collection[str]) -> str:
+    first = next(iter(names)).partition("_")[0] + "_"
+    return first if all(name.startswith(first) for name in names) else ""

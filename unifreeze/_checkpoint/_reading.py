@@ -18,7 +18,7 @@ from unifreeze._checkpoint._npz import read_npz
 from unifreeze._checkpoint._safetensors import read_safetensors
 from unifreeze._checkpoint._stored import Archive, Damage, Disk, Refusal, Stored, require_header
 from unifreeze._checkpoint._torch import read_torch_archive, read_torch_legacy
-from unifreeze._errors import CheckpointError
+from unifreeze._errors import CheckpointError, UnifreezeError
 
 # How parsers fail on bytes that are not what the format says.
 _MALFORMED = (
@@ -51,20 +51,20 @@ class Weights:
 
 
 @contextmanager
-def faults_of(path: Path) -> Iterator[None]:
+def faults_of(path: Path, fault: type[UnifreezeError] = CheckpointError) -> Iterator[None]:
     """Turns whatever is wrong with a file into an error that names it."""
     try:
         yield
     except Damage as error:
-        raise CheckpointError(f'"{path}" {error}. {error.fix}') from None
+        raise fault(f'"{path}" {error}. {error.fix}') from None
     except OSError as error:
         cause = error.strerror or error
-        raise CheckpointError(f'Cannot read "{path}": {cause}. Check the file.') from None
+        raise fault(f'Cannot read "{path}": {cause}. Check the file.') from None
     except RecursionError:
-        raise CheckpointError(f'"{path}" nests too deeply. {Damage.fix}') from None
+        raise fault(f'"{path}" nests too deeply. {Damage.fix}') from None
     except _MALFORMED as error:
         cause = f"{type(error).__name__}: {error!s:.120}"
-        raise CheckpointError(f'"{path}" is damaged ({cause}). {Damage.fix}') from None
+        raise fault(f'"{path}" is damaged ({cause}). {Damage.fix}') from None
 
 
 def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -78,7 +78,10 @@ def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str,
         archive = Archive(disk)
         pickles = (name for name in archive.sizes if name.split("/")[1:] == ["data.pkl"])
         name = next(pickles, None)
-        return read_torch_archive(archive, name) if name else read_npz(archive), {}
+        if name is not None:
+            return read_torch_archive(archive, name), {}
+        arrays = read_npz(archive, archive.sizes)
+        return {n: array for n, array in arrays.items() if array.dtype.kind not in "SUMm"}, {}
     is_pickle = head[0] == 0x80 and head[1:2] in b"\x02\x03\x04\x05"
     # A safetensors file starts with a length, which may look like the start of any other format.
     if head[8:9] == b"{" and not (is_pickle and any(head[4:8])):

@@ -75,10 +75,10 @@ def _weights_in(folder: Path) -> Path:
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     found = [name for name in names if name.endswith(".index.json")]
     found = found or [name for name in names if name.lower().endswith(_SUFFIXES)]
+    below = [f"{name}/{WEIGHT_NAMES[0]}" for name in names]  # as `finetune --out` saves them
+    found = found or [name for name in below if (folder / name).is_file()]
     if len(found) == 1:
         return folder / found[0]
-    below = [f"{name}/{WEIGHT_NAMES[0]}" for name in names]
-    found = found or [name for name in below if (folder / name).is_file()]
     if found:
         raise CheckpointError(f'"{folder}" holds {listing(found)}. Name the file that you mean.')
     raise CheckpointError(
