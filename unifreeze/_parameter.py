@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from unifreeze._commit import Changes, commit
 from unifreeze._decide import decide
-from unifreeze._errors import DataError, SelectionError
+from unifreeze._errors import DataError, SelectionError, require_whole
 from unifreeze._place import Place
 from unifreeze._policy import Rule
-from unifreeze._state import choose, explain
+from unifreeze._state import choose, explain, expose
 from unifreeze._tree import Use
 
 
@@ -104,15 +104,15 @@ class Parameter:
                 f"not {array.dtype} of shape {array.shape}."
             )
         self._use.value.write(array.astype(self.dtype, copy=False))
-        commit({})  # a running fit must not go on with what it computed from the old value
+        # The commit also stops a running fit from using what it computed from the old value.
+        commit({self._use.entry: expose(self._use.entry.record)})
 
     def grow(self, n: int) -> Parameter:
         """Append `n` trainable rows, each the mean of the old ones. Ties are kept."""
         shape = self._known_shape()
         if not shape or not self._use.entry.learnable:
             raise DataError(f'"{self.path}" cannot grow: only learnable values with rows can.')
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise DataError(f"grow takes the number of new rows, 1 or more, not {n!r}.")
+        require_whole("The number of new rows", n, 1, DataError)
         uses = self._ties()
         entry, old = uses[0].entry, self.numpy()
         record = entry.record

@@ -24,8 +24,9 @@ def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
     # No TOML file starts with a brace, so the content decides, whatever the file is called.
     is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     try:
-        data = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
-        return read_rules(data)
+        if is_json:
+            return read_rules(json.loads(text, object_pairs_hook=_unique, parse_float=_number))
+        return read_rules(tomllib.loads(text, parse_float=_number))
     except (ValueError, RecursionError) as error:
         raise PolicyError(
             f'The policy "{path}" is not valid {"JSON" if is_json else "TOML"}: {error}. '
@@ -42,7 +43,7 @@ def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
     data = write_rules(rules)
     text = json.dumps(data, indent=2, ensure_ascii=False) if suffix == ".json" else _toml(data)
     with replacing(file, PolicyError) as draft:
-        draft.write_bytes(f"{text}\n".encode())
+        draft.write_bytes(f"{text}\n".replace("\u00a0", "\\u00a0").encode())
 
 
 def _decoded(raw: bytes) -> str:
@@ -50,7 +51,14 @@ def _decoded(raw: bytes) -> str:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:  # what older Windows editors write
         text = raw.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\u00a0", " ")  # no-break spaces come with pasted text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _number(text: str) -> float:
+    """Some tools write 3 as 3.0, and a policy holds only whole numbers."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

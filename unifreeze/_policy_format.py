@@ -26,6 +26,7 @@ def read_rules(data: Any) -> list[Rule]:
         raise PolicyError('A policy is a table, as in {"rule": [{"freeze": "*"}]}.')
     # Before the keys, because a newer format may have new ones.
     version = next((value for key, value in data.items() if key.lower() == "version"), VERSION)
+    version = int(version) if isinstance(version, str) and version.isdecimal() else version
     require_whole("version", version, 1, PolicyError)
     if version > VERSION:
         raise PolicyError(
@@ -108,7 +109,7 @@ def _read(data: Any) -> Selector:
     [(form, value)] = table.items()
     several = value if isinstance(value, list) else [value]
     if form in ("role", "kind"):
-        return (role if form == "role" else kind)(*(str(name).lower() for name in several))
+        return (role if form == "role" else kind)(*(str(name).strip().lower() for name in several))
     if form == "regex":
         return select(_compiled(value, flags))
     if form == "all":

@@ -1,4 +1,4 @@
-"""NNX's linear layers, as LoRA needs them."""
+"""The linear layers of NNX and Equinox, as LoRA needs them."""
 
 import math
 
@@ -8,15 +8,13 @@ from unifreeze import EngineError
 from unifreeze.backend import Layer, LinearForm
 from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._layers import Linear
+from unifreeze_jax._tree_index import is_equinox
 from unifreeze_jax._tree_view import TreeLayer
 
 
 def linear_form(layer: Layer) -> LinearForm | None:
     if isinstance(layer, TreeLayer):
-        raise EngineError(
-            "A bare pytree or an Equinox module is immutable, so it cannot take new layers such "
-            "as LoRA's. Use an NNX module, or a recipe that adds none: bitfit or norm_tuning."
-        )
+        return _equinox_form(layer)
     module = layer.native
     if isinstance(module, Linear):
         return LinearForm("weight", *reversed(get_raw(module.weight).shape))
@@ -31,3 +29,16 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return None
     sizes = math.prod(shape[:count]), math.prod(shape[count:])
     return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count)
+
+
+def _equinox_form(layer: TreeLayer) -> LinearForm | None:
+    if not is_equinox(layer.model.store.root.cls):
+        raise EngineError(
+            "Linen variables and bare pytrees hold arrays, not layers, so they cannot take new "
+            "layers such as LoRA's. Use a recipe that adds none: bitfit or norm_tuning."
+        )
+    weight = layer.values().get("weight")
+    shape = weight and weight.shape
+    if layer.kind != "linear" or not shape or len(shape) != 2:
+        return None
+    return LinearForm("weight", shape[1], shape[0])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -16,7 +15,8 @@ from unifreeze._block import Block
 from unifreeze._commit import annotate, commit
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
-from unifreeze._state import Record, choose
+from unifreeze._place import Place
+from unifreeze._state import choose, expose
 from unifreeze._tree import Node, Use, join, scan
 from unifreeze.backend import Backend, Layer, LinearForm, LowRank
 from unifreeze.nn._containers import Container
@@ -40,22 +40,23 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
     require_whole("rank", rank, 1, PolicyError)
     if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
         raise PolicyError(f"alpha must be a number above 0, such as 2 * rank, not {alpha!r}.")
-    scope, backend = scope_of(block), block._place.backend
+    scope, place = scope_of(block), block._place
     changes = fixed(base_of(scope), "lora")
     groups: dict[Hashable, Layer] = {}
     with ExitStack() as undo:
-        for node, form in linear_layers(targets, block._place, scope):
-            groups[node.layer.identity] = _adapted(node, form, backend, rank, float(alpha))
+        for node, form in linear_layers(targets, place, scope):
+            groups[node.layer.identity] = _adapted(node, form, place, rank, float(alpha))
             if form.activation:
-                blank = assemble(nn.Identity(), backend, _start)
+                blank = assemble(nn.Identity(), place.backend, _start)
                 node.layer.replace(form.activation, blank)
                 undo.callback(node.layer.replace, form.activation, _child(node, form.activation))
         _swap(scope.root, groups, undo)
         undo.pop_all()
-    for group in groups.values():
-        parts = scan(group).children
-        for use in parts["lora_A"].uses + parts["lora_B"].uses:
-            changes[use.entry] = choose(Record(True), True, cause_of("lora"))
+    # Read back from the model, since an immutable one takes a copy of each new layer.
+    for node in filter(low_rank_of, scan(place.root).walk()):
+        if _child(node, "base_layer").identity in groups:
+            for use in node.children["lora_A"].uses + node.children["lora_B"].uses:
+                changes[use.entry] = choose(use.entry.record, True, cause_of("lora"))
     commit(changes)
     return block
 
@@ -78,7 +79,7 @@ def merge(block: Block) -> Block:
         weight = _use(base, form.weight)
         weight.value.write(_merged(node, form, weight.value.read()))
         # It no longer is what was loaded, so a delta checkpoint must hold it.
-        changes[weight.entry] = replace(weight.entry.record, trained=True)
+        changes[weight.entry] = expose(weight.entry.record)
         if form.activation:
             base.layer.replace(form.activation, _child(node, "activation"))
     commit(changes)
@@ -90,16 +91,16 @@ def _start(path: str, slot: Slot) -> NDArray[Any]:
     return np.zeros(slot.shape, slot.dtype) if zero else seeded(0)(path, slot)
 
 
-def _adapted(node: Node, form: LinearForm, backend: Backend, rank: int, alpha: float) -> Layer:
+def _adapted(node: Node, form: LinearForm, place: Place, rank: int, alpha: float) -> Layer:
     parts = {
-        "base_layer": node.layer.native,
+        "base_layer": Block(place.at(node.path, node.layer)),
         "lora_A": nn.Linear(form.inputs, rank, bias=False),
         "lora_B": nn.Linear(rank, form.outputs, bias=False),
     }
     if form.activation:  # the update belongs before it
         parts["activation"] = _child(node, form.activation).native
     wiring = LowRank(float(alpha / rank), form.flatten_from)
-    return assemble(Container(wiring, parts), backend, _start, node.path)
+    return assemble(Container(wiring, parts), place.backend, _start, node.path)
 
 
 def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None:
