@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, SupportsFloat
 
+from unifreeze._dry_run import fitting
 from unifreeze._training._data import Portion
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._losses import score
@@ -18,7 +19,9 @@ def train_epoch(route: Direct, portions: Iterable[Portion]) -> float:
     total, examples = 0.0, 0
     waiting: deque[tuple[SupportsFloat, int]] = deque()
     for portion in itertools.islice(portions, position.batch, None):
-        with uninterrupted():
+        # Arrays are checked whole, with their first batch.
+        checked = bool(examples) and portion.rows is not None
+        with uninterrupted(), fitting(route.steering.place, portion.source, checked=checked):
             waiting.append((route.steering.step(partial(route.step, portion)), portion.size))
             position.batch += 1
         examples += portion.size
@@ -35,8 +38,10 @@ def train_epoch(route: Direct, portions: Iterable[Portion]) -> float:
 def evaluate(route: Direct, loss: Any) -> dict[str, float]:
     backend = route.steering.place.backend
     total, weights, hits, counted = 0.0, 0, 0, 0
-    for portion in route.data.portions(None):
-        mean, logits = route.evaluate(portion)
+    for index, portion in enumerate(route.data.portions(None)):
+        checked = bool(index) and portion.rows is not None
+        with fitting(route.steering.place, portion.source, checked=checked):
+            mean, logits = route.evaluate(portion)
         labels = portion.source.named.get("labels")
         target = portion.pick(labels) if loss == "model" else portion.target
         scored = score(loss, logits, backend.to_numpy(target) if hasattr(target, "shape") else None)

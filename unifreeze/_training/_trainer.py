@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
+from unifreeze._dry_run import fitting
 from unifreeze._engines import builder_of, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._schedule import Schedule
@@ -107,8 +108,9 @@ class Trainer:
 
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
-        steering = self._steering
-        return steering.step(partial(steering.stepper.step, make_batch(x, y, self._loss)))
+        steering, batch = self._steering, make_batch(x, y, self._loss)
+        with fitting(steering.place, batch):
+            return steering.step(partial(steering.stepper.step, batch))
 
     def fit(
         self,
