@@ -10,7 +10,8 @@ def named_loss(F: Any, name: str, logits: Any, target: Any) -> Any:
         picked = F.pick(F.log_softmax(logits), target * counted)
         total = F.sum(F.where(counted, picked, F.zeros_like(picked)))
         return -total / F.maximum(F.sum(counted), 1)
-    target = F.reshape_like(target, logits)
+    # Not reshape_like, whose shape inference fails while the target's shape is unknown.
+    logits, target = F.reshape(logits, -1), F.reshape(target, -1)
     if name == "mse":
         return F.mean(F.square(logits - target))
     return F.mean(F.Activation(logits, "softrelu") - logits * target)

@@ -35,7 +35,7 @@ def update(
     if options.algorithm == "adam":
         nd.adam_update(*arrays, wd=options.weight_decay, rescale_grad=scale, **shared)
     else:
-        factor = _constant(scale, value.context, value.dtype)
+        factor = _constant(scale, value.context, "float32")  # whatever the value's type
         nd.contrib.adamw_update(*arrays, factor, eta=1.0, wd=lr * options.weight_decay, **shared)
 
 
@@ -52,6 +52,9 @@ def _sgd(options: Options, lr: float, value: Any, grad: Any, state: State, scale
     if rate != state["rate"]:
         state["velocity"] *= rate / state["rate"]
         state["rate"] = rate
+    if options.nesterov and options.weight_decay:
+        # In place, that kernel decays the velocity by the value that it has just updated.
+        grad, shared = scale * grad + options.weight_decay * value, {}
     kernel = nd.nag_mom_update if options.nesterov else nd.sgd_mom_update
     kernel(value, grad, state["velocity"], lr=rate, momentum=options.momentum, out=value, **shared)
 
