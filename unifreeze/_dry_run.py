@@ -27,9 +27,10 @@ def fitting(place: Place, batch: Batch, *, checked: bool = False) -> Iterator[No
         _run(place, batch, whole=False)
     try:
         yield
-    except UnifreezeError:
-        raise
     except Exception as error:
+        # Targets that do not fit the output may be only a sign of a layer that does not fit.
+        if isinstance(error, UnifreezeError) and not isinstance(error, DataError):
+            raise
         try:
             _run(place, batch, whole=True)
         except DataError as explained:

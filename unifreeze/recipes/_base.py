@@ -7,7 +7,7 @@ from unifreeze._block import Block
 from unifreeze._commit import Changes
 from unifreeze._errors import UnifreezeError
 from unifreeze._scope import Scope
-from unifreeze._state import Record
+from unifreeze._state import Record, choose
 from unifreeze._tree import Entry, Node
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
@@ -51,7 +51,7 @@ def base_of(scope: Scope) -> Changes:
 def fixed(base: Changes, recipe: str) -> dict[Entry, Record]:
     """The changes that freeze a base. Rows that were chosen to train, as for new tokens, go on."""
     return {
-        entry: replace(record, choice=False, cause=cause_of(recipe))
+        entry: replace(choose(record, False, cause_of(recipe)), rows_on=record.rows_on)
         for entry, record in base.items()
         if not is_held(record)
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from unifreeze._block import Block
 from unifreeze._commit import commit
 from unifreeze._errors import SelectionError
+from unifreeze._state import choose
 from unifreeze.recipes._base import base_of, cause_of, fixed, is_held, scope_of
 
 
@@ -36,6 +37,7 @@ def _train_only(block: Block, recipe: str, roles: tuple[str, ...]) -> Block:
         )
     changes = fixed(base, recipe)
     for entry in [entry for entry in own if not is_held(base[entry])] or own:
-        changes[entry] = replace(base[entry], choice=True, cause=cause_of(recipe))
+        released = choose(base[entry], True, cause_of(recipe))
+        changes[entry] = replace(released, rows_off=base[entry].rows_off)
     commit(changes)
     return block

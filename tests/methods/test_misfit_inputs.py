@@ -1,0 +1,68 @@
+"""Inputs that do not fit a built model give an error that names the layer and the fix."""
+
+import pytest
+
+import unifreeze as uf
+from support import changed, conv_spec, images, values
+from support.methods import classifier, tiny_bert, tokens
+from unifreeze import nn
+
+WAYS = {
+    "predict": lambda block, x, y: block.predict(**x) if isinstance(x, dict) else block.predict(x),
+    "step": lambda block, x, y: uf.Trainer(block).step(x, y),
+    "fit": lambda block, x, y: uf.Trainer(block).fit((x, y), epochs=2, batch_size=2, shuffle=False),
+    "evaluate": lambda block, x, y: uf.Trainer(block).evaluate((x, y), batch_size=2),
+}
+each_way = pytest.mark.parametrize("way", WAYS)
+
+
+def assert_refused(way, block, data, message):
+    before = values(block)
+    with pytest.raises(uf.DataError, match=message):
+        WAYS[way](block, *data)
+    assert not changed(block, before)
+
+
+@each_way
+def test_channels_last_images_are_named(uf_engine, way):
+    x, y = images()
+    block, data = uf.build(conv_spec(), engine=uf_engine), (x.transpose(0, 2, 3, 1), y)
+    assert_refused(way, block, data, r'"stem.conv" \(Conv2d\).*transpose\(0, 3, 1, 2\)')
+
+
+@each_way
+def test_a_head_of_the_wrong_width_is_named_with_the_right_one(uf_engine, way):
+    block = uf.build(conv_spec(), engine=uf_engine).freeze().replace("fc", nn.Linear(5, 3))
+    assert_refused(way, block, images(), r'"fc" \(Linear\) takes 5 .*uf.nn.Linear\(8, 3\)')
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (nn.BatchNorm2d(4), r'"1" \(BatchNorm2d\).*Give it 4 channels'),
+        (nn.Conv2d(2, 2, 5), "smaller than its window"),
+        (nn.Residual(nn.Conv2d(2, 3, 1)), '"1" cannot add'),
+    ],
+)
+def test_a_layer_that_does_not_fit_the_one_before_is_named(uf_engine, layer, message):
+    block = uf.build(nn.Sequential(nn.Conv2d(3, 2, 3, stride=2), layer), engine=uf_engine)
+    assert_refused("step", block, images(), message)
+
+
+@each_way
+@pytest.mark.parametrize("index", [20, -1])
+def test_a_token_out_of_range_is_refused_before_any_step(uf_engine, way, index, tmp_path):
+    block = classifier(uf.load(tiny_bert(tmp_path), engine=uf_engine), 8)
+    x, y = tokens()
+    x["input_ids"][-1, 0] = index
+    assert_refused(way, block, (x, y), f"word_embeddings.*20 rows, so the index {index} is out")
+
+
+def test_sequences_that_are_too_long_or_wrongly_masked_are_refused(uf_engine, tmp_path):
+    block = classifier(uf.load(tiny_bert(tmp_path), engine=uf_engine), 8)
+    assert_refused("step", block, tokens(length=11), "10 positions.*11 tokens.*max_length=10")
+    x, y = tokens()
+    short = x | {"attention_mask": x["attention_mask"][:, :3]}
+    assert_refused("step", block, (short, y), r"attention_mask of shape \(4, 7\)")
+    assert_refused("step", block, (x["input_ids"][0], y), r"shape \(batch, tokens\)")
+    assert_refused("step", block, (x | {"mask": y}, y), "Nearest: attention_mask")
