@@ -73,3 +73,19 @@ def test_a_recipe_has_its_peers_count_and_falling_losses_under_a_clean_audit(
     if name == "lora":
         tuned = block.predict(**X)
         np.testing.assert_allclose(recipes.merge(block).predict(**X), tuned, atol=1e-5)
+
+
+def test_a_lora_step_multiplies_no_more_than_pefts(folder):
+    torch, transformers, peft = need_torch(), *map(pytest.importorskip, ("transformers", "peft"))
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def flops(run):
+        with FlopCounterMode(display=False) as counter:
+            run(**{name: torch.tensor(array) for name, array in X.items()}).sum().backward()
+        return counter.get_total_flops()
+
+    ours = RECIPES["lora"](uf.load(folder, engine="torch")).native
+    model = transformers.BertModel.from_pretrained(folder, add_pooling_layer=False)
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["query", "value"])
+    theirs = peft.inject_adapter_in_model(config, model)
+    assert 0 < flops(ours) <= flops(lambda **x: theirs(**x).last_hidden_state)
