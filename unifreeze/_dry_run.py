@@ -59,7 +59,7 @@ def _run(place: Place, batch: Batch, whole: bool) -> None:
 
     named = {name: seen(x) for name, x in batch.named.items()}
     # Inputs that a wiring does not take fail in the real run too, which says more about them.
-    with suppress(_Unknown, TypeError):
+    with suppress(_Unknown, TypeError, AttributeError):
         _call(place.runnable(), place.path, whole, tuple(map(seen, batch.inputs)), named)
 
 

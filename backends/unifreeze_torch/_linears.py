@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from unifreeze.backend import Layer, LinearForm
+from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze_torch._group import Group
 
 
@@ -13,13 +13,16 @@ def linear_form(layer: Layer) -> LinearForm | None:
     weight = module._parameters.get("weight")
     if weight is None or weight.ndim != 2 or not weight.is_floating_point():
         return None
+    rows, columns = weight.shape
     if _is_conv1d(module):
-        return LinearForm("weight", *weight.shape, transposed=True)
-    return LinearForm("weight", *reversed(weight.shape)) if isinstance(module, nn.Linear) else None
+        return LinearForm("weight", rows, columns, transposed=True)
+    return LinearForm("weight", columns, rows) if isinstance(module, nn.Linear) else None
 
 
 class LowRankGroup(Group):
     """Stands in for its base layer, since stock models read the attributes of their layers."""
+
+    _wiring: LowRank
 
     def __getattr__(self, name: str) -> Any:
         modules = vars(self).get("_modules", {})
