@@ -1,6 +1,6 @@
 """One way to say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
 
-from unifreeze import nn, optim, recipes
+from unifreeze import bench, nn, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._build import build
@@ -39,6 +39,7 @@ __all__ = [
     "Trainer",
     "UnifreezeError",
     "audit",
+    "bench",
     "build",
     "engines",
     "grad_norms",

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Feed, Item, Layer, Runner, Setup, Stepper
+from unifreeze.backend import Batch, Feed, Item, Layer, Meter, Peers, Runner, Setup, Stepper
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._masks import Finder, split
 from unifreeze_jax._own_loop import build_optimizer
+from unifreeze_jax._parallel import alone
+from unifreeze_jax._peers import find_peers
 from unifreeze_jax._stepper import JaxStepper, norm
 from unifreeze_jax._tracing import run, structure, values_in
 from unifreeze_jax._view import module_of, view_module
@@ -24,7 +26,7 @@ class JaxRunner(Runner):
         self._predictors: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
-        arrays, packed = [value.get() for value in values_in(layer).values()], Packed.of(batch)
+        arrays, packed = alone(list(values_in(layer).values())), Packed.of(batch)
         module, signature = module_of(layer), structure(layer)
         if module not in self._predictors or self._predictors[module][0] != signature:
             self._predictors[module] = signature, jax.jit(partial(_predict, ref(module)))
@@ -36,6 +38,14 @@ class JaxRunner(Runner):
 
     def stepper(self, setup: Setup) -> Stepper:
         return JaxStepper(setup)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_jax._counts import JaxMeter  # only benchmarks pay for its imports
+
+        return JaxMeter()
 
     def optimizer(self, feed: Feed) -> Any:
         return build_optimizer(feed)

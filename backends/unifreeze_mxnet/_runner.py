@@ -6,10 +6,22 @@ from typing import Any
 from mxnet import autograd, nd
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Feed, Item, Layer, Runner, Setup, Stepper, map_leaves
+from unifreeze.backend import (
+    Batch,
+    Feed,
+    Item,
+    Layer,
+    Meter,
+    Peers,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
 from unifreeze_mxnet._arrays import Feeder
 from unifreeze_mxnet._group import call
 from unifreeze_mxnet._own_loop import FollowingTrainer
+from unifreeze_mxnet._peers import find_peers
 from unifreeze_mxnet._stepper import MxnetStepper, norm
 
 
@@ -22,6 +34,14 @@ class MxnetRunner(Runner):
 
     def stepper(self, setup: Setup) -> Stepper:
         return MxnetStepper(setup)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_mxnet._counts import MxnetMeter  # only benchmarks pay for its imports
+
+        return MxnetMeter()
 
     def optimizer(self, feed: Feed) -> Any:
         return FollowingTrainer(feed)

@@ -6,16 +6,29 @@ from typing import Any
 import torch
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Feed, Item, Layer, Runner, Setup, Stepper, map_leaves
+from unifreeze.backend import (
+    Batch,
+    Feed,
+    Item,
+    Layer,
+    Meter,
+    Peers,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
 from unifreeze_torch._arrays import Feeder, to_numpy
+from unifreeze_torch._gradients import norm
 from unifreeze_torch._own_loop import build_optimizer
+from unifreeze_torch._peers import find_peers
 from unifreeze_torch._pins import in_mode
-from unifreeze_torch._stepper import TorchStepper, norm
+from unifreeze_torch._stepper import TorchStepper, runnable
 
 
 class TorchRunner(Runner):
     def predict(self, layer: Layer, batch: Batch) -> Any:
-        model = layer.native
+        model = runnable(layer)
         batch = Feeder(model)(batch)
         with in_mode(model, False), torch.no_grad():
             output = model(*batch.inputs, **batch.named)
@@ -24,6 +37,14 @@ class TorchRunner(Runner):
 
     def stepper(self, setup: Setup) -> Stepper:
         return TorchStepper(setup)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_torch._counts import TorchMeter  # only benchmarks pay for its imports
+
+        return TorchMeter()
 
     def optimizer(self, feed: Feed) -> Any:
         return build_optimizer(feed)

@@ -9,6 +9,8 @@ from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
 from unifreeze.backend._low_rank import LowRank
+from unifreeze.backend._meter import Cost, Meter
+from unifreeze.backend._peers import Peers, Share
 from unifreeze.backend._step import Batch, Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
 from unifreeze.backend._structure import (
     input_names,
@@ -26,18 +28,22 @@ __all__ = [
     "Batch",
     "Builder",
     "Children",
+    "Cost",
     "Cut",
     "Feed",
     "Item",
     "Layer",
     "LinearForm",
     "LowRank",
+    "Meter",
     "Nature",
     "Notes",
     "Operation",
     "Ops",
     "Options",
+    "Peers",
     "Purpose",
+    "Share",
     "Request",
     "Resolved",
     "Runner",

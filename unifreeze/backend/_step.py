@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from unifreeze._state import Resolved
 from unifreeze.backend._cut import Request, Split
+from unifreeze.backend._meter import Meter
+from unifreeze.backend._peers import Peers, Share
 from unifreeze.backend._view import Layer, Value
 
 Algorithm = Literal["sgd", "adam", "adamw"]
@@ -94,6 +96,7 @@ class Setup:
     native_optimizer: Any = None
     clip_norm: float | None = None
     precision: str = "float32"
+    peers: Peers | None = None
 
     @property
     def named(self) -> str:
@@ -130,6 +133,10 @@ class Stepper(ABC):
     @abstractmethod
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         """Put back what `read_state` gave."""
+
+    def share(self, share: Share) -> None:
+        """Comes before each step of a run with peers. The step then joins gradients and losses."""
+        raise NotImplementedError
 
     def split(self, batch: Batch, request: Request) -> Split | str:
         """The configured model, cut for batches like this one; or in words why it cannot be."""
@@ -177,3 +184,11 @@ class Runner(ABC):
         self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
     ) -> dict[str, float]:
         """The gradient norm of each item that has a gradient, by path."""
+
+    def peers(self, start: bool) -> Peers | None:
+        """The other processes of this run, if any. Only with `start` may it connect to them."""
+        return None
+
+    def meter(self) -> Meter | None:
+        """What `unifreeze.bench` watches steps with, where the backend has one."""
+        return None

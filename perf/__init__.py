@@ -1,0 +1,1 @@
+"""The performance suite: unifreeze against plain engine code. See docs/benchmarking.md."""

@@ -1,0 +1,175 @@
+"""`python -m perf`: run the suite or its quick gate, and report on saved runs."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from perf import cases
+from perf.faults import FAULTS
+from perf.processes import Order, run_apart
+from unifreeze import UnifreezeError
+from unifreeze._errors import nearest
+from unifreeze.bench._ratios import EXIT_CODES
+from unifreeze.bench._reading import read_result
+from unifreeze.bench._result import Result, held_to
+
+_GATE = ("*/mlp/prefix",)
+_GATE_SECONDS = 3.0
+
+
+def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options of every command that gives a verdict."""
+    options = (
+        click.option("--out", type=Path, help="Write this .json, and a .md and a .png beside it."),
+        click.option("--baseline", type=Path, help="A saved result to compare with."),
+        click.option(
+            "--tolerance",
+            type=click.FloatRange(min=0),
+            default=0.07,
+            show_default=True,
+            help="By what share a ratio may exceed the baseline's.",
+        ),
+    )
+    return reduce(lambda inner, option: option(inner), options, command)
+
+
+def _measuring(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = (
+        click.argument("patterns", nargs=-1),
+        click.option("--engine", "engines", multiple=True, type=click.Choice(cases.ENGINES)),
+        click.option("--seconds", type=click.FloatRange(min=0), help="Sampling for each process."),
+        click.option("--threads", type=click.IntRange(min=1), help="By default, one a core."),
+        click.option("--timing/--no-timing", default=True, help="Without timing, only count."),
+        click.option("--plant", type=click.Choice(FAULTS), help="A fault for unifreeze's steps."),
+    )
+    return reduce(lambda inner, option: option(inner), options, _reporting(command))
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def main(context: click.Context) -> None:
+    """unifreeze against plain engine code. With no command, it runs the whole suite.
+
+    Exits with 0 for a pass, 3 for a regression, 4 if inconclusive and 1 if a case crashed.
+    """
+    if context.invoked_subcommand is None:
+        run.main([], standalone_mode=False)
+
+
+@main.command("list")
+@click.argument("patterns", nargs=-1)
+def list_cases(patterns: Sequence[str]) -> None:
+    """Show the cases and their bars."""
+    for case in _chosen(patterns or ["*"], ()):
+        bar = "no bar" if case.limit is None else f"at most {case.limit:.3g}"
+        click.echo(f"{case.name:34} {case.subject} over {case.reference}: {bar}")
+
+
+@main.command()
+@_measuring
+def run(patterns: Sequence[str], out: Path | None, **options: Any) -> None:
+    """Measure the cases that match any of the globs, or all."""
+    _measure(patterns or ["*"], out=out or Path("runs/perf.json"), **options)
+
+
+@main.command()
+@_measuring
+def gate(patterns: Sequence[str], seconds: float | None, **options: Any) -> None:
+    """A quick check on the small MLP, where overhead shows."""
+    _measure(patterns or _GATE, seconds=_GATE_SECONDS if seconds is None else seconds, **options)
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=Path)
+@_reporting
+def report(
+    files: Sequence[Path], out: Path | None, baseline: Path | None, tolerance: float
+) -> None:
+    """Merge saved runs. Where two hold a case, the later file wins."""
+    result = merged([read_result(file) for file in files])
+    _conclude(held_to(result, read_result(baseline), tolerance) if baseline else result, out)
+
+
+def merged(results: Sequence[Result]) -> Result:
+    """The rows in the suite's order. Where the runs' machines differ, all are named."""
+    order = {case.name: place for place, case in enumerate(cases.select(["*"]))}
+    rows = {row.name: row for result in results for row in result.rows}
+    facts: dict[str, dict[str, None]] = {}
+    for result in results:
+        for key, value in result.machine.items():
+            facts.setdefault(key, {})[value] = None
+    ordered = sorted(rows.values(), key=lambda row: order.get(row.name, len(order)))
+    return Result(tuple(ordered), {key: " or ".join(values) for key, values in facts.items()})
+
+
+def _chosen(patterns: Sequence[str], engines: Sequence[str]) -> list[cases.Case]:
+    def matches(patterns: Sequence[str]) -> list[cases.Case]:
+        return [case for case in cases.select(patterns) if not engines or case.engine in engines]
+
+    for pattern in patterns:
+        if not matches([pattern]):
+            close = nearest(pattern, (case.name for case in matches(["*"])))
+            raise click.UsageError(f'"{pattern}" matches no case.{close} See: python -m perf list')
+    return matches(patterns)
+
+
+def _measure(
+    patterns: Sequence[str],
+    engines: Sequence[str],
+    seconds: float | None,
+    threads: int | None,
+    timing: bool,
+    plant: str | None,
+    out: Path | None,
+    baseline: Path | None,
+    tolerance: float,
+) -> NoReturn:
+    saved = read_result(baseline) if baseline else None
+    groups: dict[str, list[str]] = {}
+    for case in _chosen(patterns, engines):
+        groups.setdefault(f"{case.engine}/{case.group}", []).append(case.name)
+    results, crashed = [], []
+    for title, names in groups.items():
+        start = time.perf_counter()
+        result = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
+        if result is None:
+            crashed.append(title)
+        else:
+            results.append(result)
+            if out is not None:  # so that an interrupted run keeps what it has
+                merged(results).save(out)
+        outcome = "crashed" if result is None else result.verdict
+        click.echo(f"{title}: {outcome} after {time.perf_counter() - start:.0f} s", err=True)
+    result = merged(results)
+    if crashed:
+        click.echo(str(result).rpartition("Verdict")[0] + f"Crashed: {', '.join(crashed)}")
+        sys.exit(1)
+    if plant:
+        result = replace(result, machine=result.machine | {"planted fault": plant})
+    _conclude(held_to(result, saved, tolerance) if saved else result, out)
+
+
+def _conclude(result: Result, out: Path | None) -> NoReturn:
+    click.echo(str(result))
+    if out is not None:
+        from perf.plot import save_plot  # matplotlib is slow to import
+
+        result.save(out)
+        out.with_suffix(".md").write_text(f"{result}\n", encoding="utf-8")
+        save_plot(result, out.with_suffix(".png"))
+    sys.exit(EXIT_CODES[result.verdict])
+
+
+if __name__ == "__main__":
+    try:
+        main(prog_name="python -m perf")
+    except UnifreezeError as error:
+        click.echo(f"{type(error).__name__}: {error}", err=True)
+        sys.exit(2)

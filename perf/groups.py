@@ -1,0 +1,177 @@
+"""How the sides of each group of cases are made."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import unifreeze as uf
+from perf import workloads
+from perf.baselines import Job, Loop, numbered
+from perf.contenders import Batches, Contender, Epochs, ExpertSteps, Fits, Steps
+from perf.faults import steps_with
+from perf.workloads import Workload
+
+EPOCHS = 10
+FIT_LR = 1e-3
+# The size of a batch, the batches in an epoch, and those in one sample of the baseline.
+FIT_SIZES = {"fit": (16, 20, 10), "vit": (2, 10, 2), "bert": (4, 12, 3)}
+TABLE, TRAINABLE_ROWS = (30522, 768), 64
+
+
+@dataclass(frozen=True)
+class Group:
+    setting: str
+    make: Callable[[str, str], Contender]  # from the "who" and the "what" of a side's name
+    seconds: float  # of sampling, at most; but every side gets six samples
+    warm_runs: int = 3
+    detour: bool = False  # whether to count compilations for a change of policy too
+
+
+def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Group:
+    """`folder` is for files that last as long as the group."""
+    if name in workloads.WORKLOADS:
+        return steps(workloads.WORKLOADS[name](folder), engine, fault)
+    if name == "rows":
+        return rows(engine, fault)
+    if name == "lora":
+        return lora(folder, fault)
+    return resnet_fits(engine, folder) if name == "fit" else stock_fits(name)
+
+
+def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
+    batches = _batches(workload)
+
+    def make(who: str, policy: str) -> Contender:
+        def make_block() -> uf.Block:
+            return workload.build(engine).apply_policy(workload.policy(policy))
+
+        job = workload.job(policy)
+        if who == "expert":
+            return ExpertSteps(_loop(engine, job), batches, engine)
+        if who == "keras":
+            return Steps(_loop("keras", job), batches)
+        return steps_with(fault, make_block, job, batches)
+
+    small = workload.name == "mlp"
+    return Group(_setting(*batches[0]), make, 6 if small else 18, detour=small)
+
+
+def rows(engine: str, fault: str | None = None, shape: tuple[int, int] = TABLE) -> Group:
+    chosen = sorted(np.random.default_rng(0).choice(shape[0], TRAINABLE_ROWS, False).tolist())
+    workload = workloads.table(chosen, shape)
+    batches = _batches(workload)
+    # Under a gradient mask weight decay would move the frozen rows, so neither side has any.
+    job = Job("table", workload.weights, "embed.weight".__eq__, workload.lr, 0.0, chosen)
+
+    def make_block() -> uf.Block:
+        return workload.build(engine).freeze().unfreeze("embed", rows=chosen)
+
+    def make(who: str, what: str) -> Contender:
+        if who == "mask":
+            return Steps(_loop(engine, job), batches)
+        if who == "peft":
+            return Steps(_baseline("peft").trainable_tokens(job), batches)
+        return steps_with(fault, make_block, job, batches)
+
+    return Group(f"{len(chosen)} rows of {shape}, {_setting(*batches[0])}", make, 3)
+
+
+def lora(folder: Path, fault: str | None = None) -> Group:
+    workload, rng = workloads.transformer(folder), np.random.default_rng(0)
+    batches, job = _batches(workload), replace(workload.job("head"), lr=1e-3)
+    start = {
+        f"{layer}.attention.self.{target}.lora_A.weight": rng.normal(0, 0.05, (8, 384)).astype("f")
+        for layer in numbered(workload.weights, "base.encoder.layer")
+        for target in ("query", "value")
+    }
+
+    def make_block() -> uf.Block:
+        block = uf.recipes.lora(workload.build("torch"), ["*.query", "*.value"], rank=8, alpha=16)
+        return workloads.assigned(block, start)
+
+    def make(who: str, what: str) -> Contender:
+        if who == "peft":
+            return Steps(_baseline("peft").lora(job, folder, start), batches)
+        return steps_with(fault, make_block, job, batches)
+
+    return Group(f"rank 8, {_setting(*batches[0])}", make, 6)
+
+
+def resnet_fits(engine: str, folder: Path) -> Group:
+    workload, (size, count, sampled) = workloads.resnet(folder), FIT_SIZES["fit"]
+    data = workload.data(size * count)
+    options: dict[str, Any] = {
+        "uncached": {"cache": "off"},
+        "bfloat16": {"cache": "off", "precision": "bfloat16"},
+        "cached": {},
+    }
+
+    def make(who: str, policy: str) -> Contender:
+        if who == "expert":
+            job = replace(workload.job(policy), lr=FIT_LR)
+            return Epochs(_loop(engine, job), data, size, sampled)
+        block = workload.build(engine).apply_policy(workload.policy(policy))
+        trainer = uf.Trainer(block, optimizer=uf.optim.AdamW(FIT_LR), **options[who])
+        return Fits(trainer, data, size, EPOCHS if who == "cached" else 1)
+
+    return Group(f"{_setting(*data)} in batches of {size}", make, 0, warm_runs=1)
+
+
+def stock_fits(name: str) -> Group:
+    """A `transformers` classifier as it comes, with a new head."""
+    import torch
+    import transformers
+
+    source, auto, inputs, cache = {
+        "vit": (
+            "google/vit-base-patch16-224",
+            transformers.AutoModelForImageClassification,
+            partial(workloads.images, pixels=224),
+            "auto",
+        ),
+        "bert": (
+            "google-bert/bert-base-uncased",
+            transformers.AutoModelForSequenceClassification,
+            workloads.texts,
+            "inference",
+        ),
+    }[name]
+    (size, count, sampled), rng = FIT_SIZES[name], np.random.default_rng(0)
+    data = inputs(rng, size * count), rng.integers(0, workloads.CLASSES, size * count)
+
+    def make(who: str, policy: str) -> Contender:
+        torch.manual_seed(0)  # for the new head
+        model = auto.from_pretrained(
+            source, num_labels=workloads.CLASSES, ignore_mismatched_sizes=True
+        )
+        if who == "expert":
+            # Inference mode gives the losses of cache="inference", and spares it the dropout.
+            model.eval().base_model.requires_grad_(False)
+            loop = _baseline("torch").Loop(Job(name, {}, bool, FIT_LR), model)
+            return Epochs(loop, data, size, sampled)
+        block = uf.wrap(model, was_loaded=True, new="classifier")
+        options: dict[str, Any] = {"optimizer": uf.optim.AdamW(FIT_LR), "cache": cache}
+        return Fits(uf.Trainer(block, **options), data, size, EPOCHS)
+
+    return Group(f"{_setting(*data)} in batches of {size}", make, 0, warm_runs=1)
+
+
+def _batches(workload: Workload) -> Batches:
+    return [workload.data(workload.batch_size, seed) for seed in range(8)]
+
+
+def _setting(x: Any, y: Any) -> str:
+    return f"inputs of {(x['input_ids'] if isinstance(x, dict) else x).shape}"
+
+
+def _baseline(name: str) -> Any:
+    return importlib.import_module(f"perf.baselines.on_{name}")
+
+
+def _loop(name: str, job: Job) -> Loop:
+    return _baseline(name).Loop(job)

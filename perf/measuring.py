@@ -1,0 +1,99 @@
+"""One group's cases, measured in this process: losses, then counts, then time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from perf.cases import Case
+from perf.contenders import Contender
+from perf.groups import Group
+from unifreeze.bench._counts import Counts
+from unifreeze.bench._entrant import Entrant, enter
+from unifreeze.bench._race import Question, Times, race
+from unifreeze.bench._result import Row, Side
+
+Entrants = Mapping[str, Entrant[Contender]]
+
+_TWIN = "control"
+_PRECISION = 0.015  # so that this run can be the baseline of a later one
+# Two programs spell a loss differently, which is worth a few operators and a few FLOPs.
+_SPARE_SHARE, _SPARE_OPERATORS = 0.02, 8
+
+
+def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[Row]:
+    """With `seconds` of None it only counts. So it does where a count shows a fault."""
+    # The control is a second copy of a reference: the cheapest, on which noise shows most.
+    copied = min((case.reference for case in cases), key=lambda name: "expert/head" not in name)
+    # It goes first, so that no row is charged with the memory of the engine's own start.
+    sides = {} if seconds is None else {_TWIN: copied}
+    sides |= {name: name for case in cases for name in (case.reference, case.subject)}
+    entrants = {
+        name: enter(name, partial(group.make, *side.split("/")), group.warm_runs)
+        for name, side in sides.items()
+    }
+    # A subject is counted once, in the row that holds it to a baseline's losses and a bar.
+    counted = {case.subject: case for case in reversed(cases) if case.losses and case.limit}
+    counts = {case: entrants[name].runs.counts(group.detour) for name, case in counted.items()}
+    rows = [_counted_row(case, group, entrants, counts.get(case)) for case in cases]
+    if seconds is not None and not any(row.faults for row in rows):
+        lanes = {name: entrants[name].lane(side.split("/")[1]) for name, side in sides.items()}
+        times = race(lanes, list(map(_question, cases)), (_TWIN, copied), seconds)
+        timed = partial(_timed_side, entrants, times, copied)
+        rows = [
+            replace(
+                row,
+                subject=timed(row.subject),
+                reference=timed(row.reference),
+                ratio=times.ratio(case.subject, case.reference),
+                control=times.ratio(_TWIN, copied),
+            )
+            for case, row in zip(cases, rows, strict=True)
+        ]
+    return [_with_losses(row, case, entrants) for case, row in zip(cases, rows, strict=True)]
+
+
+def _counted_row(case: Case, group: Group, entrants: Entrants, counts: Counts | None) -> Row:
+    faults, theirs = [], None
+    if counts is not None:
+        faults, theirs = counts.faults(), entrants[case.reference].runs.work()
+        if theirs is not None and counts.work > theirs * (1 + _SPARE_SHARE) + _SPARE_OPERATORS:
+            faults.append(f"{counts.work:,} {counts.unit}, where the baseline needs {theirs:,}")
+    subject = Side(case.subject, work=None if counts is None else counts.work)
+    reference = Side(case.reference, work=theirs)
+    row = Row(case.name, group.setting, subject, reference, case.limit, counts=counts)
+    return replace(row, faults=tuple(faults))
+
+
+def _question(case: Case) -> Question:
+    close = case.losses and case.limit is not None and case.limit >= 1
+    return Question(case.subject, case.reference, case.limit, _PRECISION if close else math.inf)
+
+
+def _timed_side(entrants: Entrants, times: Times, copied: str, side: Side) -> Side:
+    entrant = entrants[side.label]
+    timed = entrant.side(side.label, times, side.work)
+    if side.label == copied:  # the control went first, and the two may share what it compiled
+        entrant = entrants[_TWIN]
+    compiled = entrant.runs.compile_seconds
+    if compiled is None:
+        compiled = entrant.side(side.label, times).compile_seconds
+    return replace(timed, compile_seconds=compiled)
+
+
+def _with_losses(row: Row, case: Case, entrants: Entrants) -> Row:
+    """Two sides that compute different losses do different work, so their times say nothing."""
+    if not case.losses:
+        return row
+    both = entrants[case.subject].runs, entrants[case.reference].runs
+    for contender in both:
+        while len(contender.losses) < case.losses:
+            contender.sample(1)
+    ours, theirs = (np.array(contender.losses[: case.losses]) for contender in both)
+    gap = float(np.abs(ours - theirs).max())
+    if gap <= case.loss_gap:
+        return replace(row, loss_gap=gap)
+    fault = f"losses of {ours.round(5).tolist()}, where the baseline has {theirs.round(5).tolist()}"
+    return replace(row, loss_gap=gap if math.isfinite(gap) else None, faults=(*row.faults, fault))

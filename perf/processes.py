@@ -1,0 +1,59 @@
+"""Each engine and group runs in a fresh process of its own, one after another."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from perf import cases
+from perf.groups import group_named
+from perf.measuring import measure
+from unifreeze._engines import backend_named
+from unifreeze.bench._reading import read_result
+from unifreeze.bench._result import Result, describe_machine
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one process is to measure."""
+
+    names: Sequence[str]
+    timing: bool = True
+    seconds: float | None = None  # of sampling; by default, the group's own
+    fault: str | None = None
+
+
+def run_apart(order: Order, threads: int) -> Result | None:
+    """None if the process failed, whose traceback is then on standard error."""
+    settings = {
+        "OMP_NUM_THREADS": str(threads),
+        "KERAS_BACKEND": cases.select(order.names)[0].engine,
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TRANSFORMERS_VERBOSITY": "error",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", __name__, json.dumps(asdict(order)), folder]
+        root, environment = Path(__file__).parents[1], os.environ | settings
+        done = subprocess.run(command, cwd=root, env=environment, stdout=sys.stderr, check=False)
+        return None if done.returncode else read_result(Path(folder, "result.json"))
+
+
+def _run_here(order: Order, folder: Path) -> None:
+    chosen = cases.select(order.names)
+    engine = chosen[0].engine
+    versions = {engine: backend_named(engine).version}
+    for peer in {case.reference.partition("/")[0] for case in chosen} & {"keras", "peft"}:
+        versions[peer] = importlib.import_module(peer).__version__
+    group = group_named(chosen[0].group, engine, folder, order.fault)
+    seconds = group.seconds if order.seconds is None else order.seconds
+    rows = measure(chosen, group, seconds if order.timing else None)
+    Result(tuple(rows), describe_machine(versions)).save(folder / "result.json")
+
+
+if __name__ == "__main__":
+    _run_here(Order(**json.loads(sys.argv[1])), Path(sys.argv[2]))

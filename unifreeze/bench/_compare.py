@@ -1,0 +1,159 @@
+"""`compare`: each of a user's policies against training everything."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from unifreeze._block import Block
+from unifreeze._errors import DataError, PolicyError, UnifreezeError
+from unifreeze._policy import Policy
+from unifreeze._training._data import arrays_in, make_batch
+from unifreeze._training._trainer import Trainer
+from unifreeze.bench._counts import Counts, count, waiter
+from unifreeze.bench._entrant import enter
+from unifreeze.bench._race import Question, race, sampler
+from unifreeze.bench._reading import read_result
+from unifreeze.bench._result import Result, Row, counterparts, describe_machine, held_to
+
+_SECONDS_PER_POLICY = 10.0
+# Lanes need names that no policy can have.
+_REFERENCE, _TWIN = "", " "
+
+
+def compare(
+    make_block: Callable[[], Block],
+    batch: Any,
+    policies: Mapping[str, Policy],
+    *,
+    loss: str | Callable[[Any, Any], Any] = "cross_entropy",
+    optimizer: Any = None,
+    baseline: str | os.PathLike[str] | None = None,
+    tolerance: float = 0.05,
+    timing: bool = True,
+) -> Result:
+    """Measure what each policy does to the time and memory of a training step.
+
+    The result has `verdict` ("pass", "regression" or "inconclusive"), `to_dict()` and
+    `save(path)`, and prints as tables. A policy is a regression if its frozen values cost
+    gradients or optimizer state, if its steps keep compiling, if it is slower than training
+    everything, or if it does worse than in the baseline.
+
+    Args:
+        make_block: Gives a new model on each call. These models are trained.
+        batch: An `(x, y)` pair as `Trainer.step` takes it, or a dict that holds the targets too.
+        policies: The policies by name. Each applies to a model as `make_block` gives it.
+        loss: As for `Trainer`.
+        optimizer: As for `Trainer`.
+        baseline: A file that an earlier result saved. Its ratios and counts are compared.
+        tolerance: By what share a time ratio may exceed 1, or the baseline's.
+        timing: With False, only count. Counts have no noise, so they suit CI.
+    """
+    _check(make_block, policies, tolerance)
+    x, y = _split(batch)
+    saved = None if baseline is None else read_result(baseline)
+    model = _fresh(make_block, [])
+    for policy in policies.values():  # a mistyped selector fails before anything is measured
+        with model.temporarily(policy):
+            pass
+    shapes = ", ".join(str(tuple(array.shape)) for array in arrays_in(make_batch(x, y, loss)))
+    setting = f"{model.engine} on arrays of {shapes}"
+    before = {} if saved is None else counterparts(saved, dict.fromkeys(policies, setting))
+    machine = describe_machine({model.engine: model._place.backend.version})
+    made = [model]
+
+    def make(policy: Policy) -> _Training:
+        block = _fresh(make_block, made).apply_policy(policy)
+        return _Training(block, Trainer(block, loss=loss, optimizer=optimizer), x, y)
+
+    # The twin goes first, so that no row is charged with the memory of the engine's start.
+    everything = dict.fromkeys([_TWIN] * bool(timing) + [_REFERENCE], Policy().unfreeze())
+    entrants = {n: enter(n, partial(make, p)) for n, p in (everything | dict(policies)).items()}
+    counts = {name: entrants[name].runs.count(detour=True) for name in policies}
+    full = entrants[_REFERENCE].runs.count(detour=False)
+    times = None
+    if timing:
+        questions = [_question(name, before.get(name), tolerance) for name in policies]
+        lanes = {name: entrant.lane() for name, entrant in entrants.items()}
+        times = race(lanes, questions, (_TWIN, _REFERENCE), _SECONDS_PER_POLICY * len(policies))
+    rows = tuple(
+        Row(
+            name,
+            setting,
+            entrants[name].side(name, times, counts[name].work),
+            entrants[_REFERENCE].side("training everything", times, full.work),
+            limit=1 + tolerance,
+            ratio=times.ratio(name, _REFERENCE) if times else None,
+            control=times.ratio(_TWIN, _REFERENCE) if times else None,
+            counts=counts[name],
+            faults=tuple(counts[name].faults()),
+        )
+        for name in policies
+    )
+    result = Result(rows, machine)
+    return result if saved is None else held_to(result, saved, tolerance)
+
+
+class _Training:
+    def __init__(self, block: Block, trainer: Trainer, x: Any, y: Any) -> None:
+        self._block, self._trainer = block, trainer
+        self._step = partial(trainer.step, x, y)
+        self._sample = sampler(self._step, waiter(trainer))
+
+    def sample(self, repeats: int) -> float:
+        return self._sample(repeats)
+
+    def count(self, *, detour: bool) -> Counts:
+        return count(self._block, self._trainer, self._step, detour=detour)
+
+
+def _question(name: str, before: Row | None, tolerance: float) -> Question:
+    # Any result may serve as a baseline later, so its bounds must be tighter than the tolerance.
+    expected = min(before.ratio.median, 1) if before and before.ratio else 1
+    return Question(name, _REFERENCE, expected * (1 + tolerance), precision=tolerance / 3)
+
+
+def _fresh(make_block: Callable[[], Block], made: list[Block]) -> Block:
+    block = make_block()
+    if not isinstance(block, Block):
+        raise UnifreezeError(
+            f"make_block gave a {type(block).__name__}, not a Block. "
+            "Call uf.wrap on a model, or uf.build on a spec."
+        )
+    if any(block._place.root.identity == other._place.root.identity for other in made):
+        raise UnifreezeError(
+            "make_block gave the same model twice, but each policy trains its own. "
+            "Build or load the model inside the function."
+        )
+    made.append(block)
+    return block
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        return batch, None
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise DataError("batch must be an (x, y) pair, or a dict that holds the targets too.")
+    return batch[0], batch[1]
+
+
+def _check(make_block: Any, policies: Any, tolerance: Any) -> None:
+    if not callable(make_block):
+        raise UnifreezeError(
+            f"make_block must be a function, not a {type(make_block).__name__}, "
+            'as in lambda: uf.load(source, engine="torch").'
+        )
+    if not (
+        isinstance(policies, Mapping)
+        and policies
+        and all(isinstance(name, str) and name.strip() for name in policies)
+        and all(isinstance(policy, Policy) for policy in policies.values())
+    ):
+        raise PolicyError(
+            "policies must name at least one uf.Policy, "
+            'as in {"head": uf.Policy().freeze().unfreeze("fc")}.'
+        )
+    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+        raise UnifreezeError(f"tolerance is a share, such as 0.05 for 5%, not {tolerance!r}.")
