@@ -11,6 +11,7 @@ from functools import cache
 from unifreeze._scope import Scope
 from unifreeze._state import explain
 from unifreeze._tree import Node, Use
+from unifreeze.nn._spec import Leaf
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def snapshot(scope: Scope) -> Part:
         children = values + [part for part in blocks if part.children]
         if not node.layer.ordered:  # JAX sorts layer10 before layer2
             children.sort(key=lambda part: (part.facts is None, _natural(part.name)))
-        kind = node.layer.type_name
+        spec = node.layer.notes.spec  # names a built layer alike on every engine
+        kind = type(spec).__name__ if isinstance(spec, Leaf) else node.layer.type_name
         form = number(kind, *((child.name, child.form) for child in children))
         return Part(
             node.name, node.path, kind, _joint(children), Tally.of(children), form, None, children
