@@ -11,6 +11,7 @@ from unifreeze import NothingToTrainError
 from unifreeze.backend import Batch, Setup, Work, logits_of, own_loss
 from unifreeze_jax._arrays import Packed, is_inexact
 from unifreeze_jax._losses import named_loss
+from unifreeze_jax._peers import local
 from unifreeze_jax._rows import put_rows, shorten_lookups, take_rows
 from unifreeze_jax._update import Apply
 
@@ -148,7 +149,7 @@ class Gradients:
         return cls(tuple(None if grad is None else grad.size for grad in grads), buffers)
 
     def each(self) -> list[Any]:
-        small, large, at = np.asarray(self._buffers[0]), iter(self._buffers[1:]), 0
+        small, large, at = np.asarray(local(self._buffers[0])), iter(self._buffers[1:]), 0
         grads = []
         for size in self._sizes:
             if size is None or size > _SMALL:

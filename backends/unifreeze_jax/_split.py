@@ -13,6 +13,8 @@ from flax import nnx
 from unifreeze.backend import Batch, Request, Split, Work
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._cutting import Graph
+from unifreeze_jax._parallel import alone
+from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._tracing import run, streams_in
 from unifreeze_jax._view import module_of, modules_in
 
@@ -25,6 +27,10 @@ def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request)
         return "XLA already fuses the frozen prefix and keeps no graph for it"
     if any(unit.rows for unit in work.units):
         return "a cut would lose the faster lookup of trainable rows"
+    values: list[Any] = [item.value for item in work.items]
+    apart = any(spans_processes(a := v.get()) and not a.is_fully_replicated for v in values)
+    if apart and request.purpose == "evaluate":
+        return "its values are sharded across processes"
     split = JaxSplit(stepper, work, batch, request)
     if not split.serves(batch):
         return "its first operation already trains or is random, so there is no frozen prefix"
@@ -64,8 +70,9 @@ class JaxSplit(Split):
         return True
 
     def features(self, batch: Batch) -> list[Any]:
-        packed = _inputs(batch)
-        return self._by_size[len(packed.arrays[0])].prefix(self._arrays(), packed.arrays)
+        packed = self._spread(_inputs(batch))
+        features = self._by_size[len(packed.arrays[0])].prefix(self._arrays(), packed.arrays)
+        return list(map(local, features))
 
     def step(self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int) -> Any:
         rest = self._by_size[len(features[0])].rest
@@ -76,7 +83,13 @@ class JaxSplit(Split):
         return self._stepper.score(rest, Batch(tuple(features), {}, target), self._values)
 
     def _arrays(self) -> list[Any]:
-        return [value.get() for value in self._values]
+        if not self._training:
+            return alone(self._values)
+        return self._stepper.inward([value.get() for value in self._values])
+
+    def _spread(self, packed: Packed) -> Packed:
+        parallel = self._stepper.parallel
+        return parallel.batch(packed, None) if parallel and self._training else packed
 
     def _cast(self, arrays: list[Any]) -> list[Any]:
         return self._stepper.cast(arrays) if self._training else arrays
@@ -109,7 +122,7 @@ class JaxSplit(Split):
 
         prefix = jax.jit(lambda arrays, inputs: first(*self._cast(arrays), *inputs))
         return _Halves(
-            prefix.lower(self._arrays(), packed.arrays).compile(),
+            prefix.lower(self._arrays(), self._spread(packed).arrays).compile(),
             self._stepper.program(rest) if self._training else self._stepper.scorer(rest),
             [(var.aval.shape[1:], var.aval.dtype) for var in cut.edge],
         )

@@ -11,8 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Request, Setup, Split, Stepper, Work, scored_logits
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    Request,
+    Setup,
+    Share,
+    Split,
+    Stepper,
+    Work,
+    scored_logits,
+)
 from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
+from unifreeze_jax._parallel import Parallel, alone
+from unifreeze_jax._peers import local
 from unifreeze_jax._program import Forward, Layout, loss_of, make_step
 from unifreeze_jax._split import split_model
 from unifreeze_jax._tracing import run, structure, values_in
@@ -27,16 +39,20 @@ class Checked:
         self._shapes: dict[Any, tuple[int, ...]] = {}
         self._function = make(self._learn)
 
-    def __call__(self, batch: Batch, *args: Any) -> Any:
-        packed = Packed.of(batch)
-        self._call = sizes, target = packed.sizes(), batch.target
+    def __call__(self, packed: Packed, target: Any, *args: Any) -> Any:
+        """`target` is this process's own, while `packed` may be the joined batch of all."""
+        self._call = sizes, target = packed.sizes(), target
         if sizes in self._shapes:
-            self._setup.check(self._shapes[sizes], host_view(target))
+            self._check(self._shapes[sizes], target)
         return self._function(*args, packed)
+
+    def _check(self, shape: tuple[int, ...], target: Any) -> None:
+        target = host_view(target)
+        self._setup.check((*target.shape[:1], *shape[1:]) if self._setup.peers else shape, target)
 
     def _learn(self, shape: tuple[int, ...]) -> None:
         sizes, target = self._call
-        self._setup.check(shape, host_view(target))
+        self._check(shape, target)
         self._shapes[sizes] = shape
 
 
@@ -47,18 +63,22 @@ class JaxStepper(Stepper):
         self._update = Update() if native is None else NativeUpdate(native)
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         self._grads: Any = None
+        self._share: Share | None = None
 
     def configure(self, work: Work) -> None:
         self._work = work
         self._layer, self._keys = work.layer, [unit.key for unit in work.units]
         self.layout = layout = Layout(work)
         values: list[Any] = [item.value for item in work.items]
+        self.parallel = Parallel.of(values)
         self._variables = [values[place].variable for place in layout.trainable]
         self._moving = [values[place] for place in layout.moving]
         self._frozen = [values[place].get for place in layout.frozen]
         self._made: list[Any] = [None] * len(self._variables)
         self._grads = None
-        self._update.configure(work, layout.tensors(list(map(get_raw, self._variables))))
+        self._update.configure(
+            work, layout.tensors(self.inward(list(map(get_raw, self._variables))))
+        )
         signature = (structure(work.layer), layout.signature(), self._update.signature())
         if signature not in self._programs:
             self._programs[signature] = self.program(lambda *args: run(self._layer, *args))
@@ -69,19 +89,28 @@ class JaxStepper(Stepper):
         make = partial(make_step, self._setup, self.layout, forward, self._update.function())
         return Checked(self._setup, make)
 
+    def share(self, share: Share) -> None:
+        self._share = share
+
+    def inward(self, arrays: list[Any]) -> list[Any]:
+        return self.parallel.inward(arrays) if self.parallel else arrays
+
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         return self.train(self._program, batch, rates, seed)
 
     def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         moving, frozen = [v.get() for v in self._moving], [get() for get in self._frozen]
-        arguments = (
-            self._update.state,
-            moving,
-            frozen,
-            self._update.numbers(rates),
-            np.uint32(seed),
+        trainable, packed, parallel = self._donatable(), Packed.of(batch), self.parallel
+        if parallel:
+            homes = [[array.sharding for array in part] for part in (trainable, moving)]
+            trainable, moving, frozen = map(parallel.inward, (trainable, moving, frozen))
+            packed = parallel.batch(packed, self._share)
+        state, numbers = self._update.state, self._update.numbers(rates)
+        self._made, state, moving, loss, self._grads = program(
+            packed, batch.target, trainable, state, moving, frozen, numbers, np.uint32(seed)
         )
-        self._made, state, moving, loss, self._grads = program(batch, self._donatable(), *arguments)
+        if parallel:
+            self._made, moving = map(parallel.outward, (self._made, moving), homes)
         self._update.advance(state)
         for variable, array in zip(self._variables, self._made, strict=True):
             set_raw(variable, array)
@@ -104,7 +133,7 @@ class JaxStepper(Stepper):
         return Checked(self._setup, lambda check: jax.jit(partial(score, check)))
 
     def score(self, scorer: Checked, batch: Batch, values: Sequence[Any]) -> tuple[float, Any]:
-        loss, logits = scorer(batch, [value.get() for value in values])
+        loss, logits = scorer(Packed.of(batch), batch.target, alone(values))
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
 
     def split(self, batch: Batch, request: Request) -> Split | str:
@@ -117,6 +146,8 @@ class JaxStepper(Stepper):
         notes = [
             "The step is jitted, differentiates the trainable values only, and reuses buffers."
         ]
+        if self.parallel:
+            notes.append(f"Each batch that divides evenly is sharded {self.parallel.ways} ways.")
         if any(unit.rows for unit in self._work.units):
             notes.append("Trainable rows are updated in side tables.")
         return notes + ["Steps compute in bfloat16."] * (self._setup.precision == "bfloat16")
@@ -147,8 +178,8 @@ class JaxStepper(Stepper):
 
 
 def _copy(array: Any) -> Any:
-    if isinstance(array, jax.Array):
-        return jax.device_put(array, may_alias=False)
+    if isinstance(array, jax.Array) and array.is_fully_addressable:
+        return jax.device_put(array, may_alias=False)  # jnp.array compiles for every shape
     return jnp.array(array)
 
 
@@ -163,4 +194,4 @@ _UNSHARED = _count_unshared()
 
 
 def norm(grad: Any, order: float) -> float:
-    return float(np.linalg.norm(np.abs(np.asarray(grad)).astype(np.float64).ravel(), order))
+    return float(np.linalg.norm(np.abs(np.asarray(local(grad))).astype(np.float64).ravel(), order))

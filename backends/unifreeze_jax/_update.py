@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Unit, Work
+from unifreeze_jax._peers import local
 from unifreeze_jax._rules import change, moment_names
 
 # (values, gradients with None for the unused, state, numbers of this step) -> (values, state)
@@ -169,7 +170,7 @@ class NativeUpdate(Update):
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         leaves = [] if key else jax.tree_util.tree_leaves_with_path(self.state)
-        return {jax.tree_util.keystr(path): np.array(leaf) for path, leaf in leaves}
+        return {jax.tree_util.keystr(path): np.array(local(leaf)) for path, leaf in leaves}
 
     def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         if not key:

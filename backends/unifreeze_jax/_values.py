@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from unifreeze.backend import Nature, Resolved, Value
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
+from unifreeze_jax._peers import local
 
 
 class JaxValue(Value):
@@ -52,7 +53,7 @@ class JaxValue(Value):
 
     def outward(self, stored: Any) -> NDArray[Any]:
         """A NumPy copy, in the layout of `read`, of anything laid out like the stored array."""
-        array = np.asarray(stored)
+        array = np.asarray(local(stored))
         return np.array(array.transpose(self.axes) if self.axes else array, order="C")
 
     def inward(self, array: NDArray[Any]) -> NDArray[Any]:

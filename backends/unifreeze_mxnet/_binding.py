@@ -5,14 +5,16 @@ from typing import Any
 
 from mxnet import autograd
 
+from unifreeze import EngineError
 from unifreeze.backend import Work
 from unifreeze_mxnet._biases import mend_graph
 from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._gradients import set_trainable
 from unifreeze_mxnet._graph import nodes_of
+from unifreeze_mxnet._kinds import BATCH_NORMS
 from unifreeze_mxnet._rows import SideTable, lookups_of, shorten_lookups
 from unifreeze_mxnet._tracing import Trace
 from unifreeze_mxnet._update import Pairs
-from unifreeze_mxnet._values import set_trainable
 
 
 def arrays_of(block: Any) -> dict[str, Any]:
@@ -34,6 +36,15 @@ class Binding:
         }
         self._short: set[str] = set()  # units whose gradient arrives in their side table
         self.mended = 0
+        moving = (i.value.native for i in work.items if i.state.free and i.role == "statistic")
+        self.statistics = [
+            self.arrays[p.name] for p in moving if getattr(p, "name", "") in self.arrays
+        ]
+        if any(len(parameter._data) > 1 for parameter in self._ready.values()):
+            raise EngineError(
+                "This model's parameters live on several devices, and a Trainer uses one. "
+                "Start one worker for each device, with a dist_sync kvstore."
+            )
         for parameter in self._ready.values():
             set_trainable(parameter, True)
 
@@ -53,6 +64,11 @@ class Binding:
             bound[name] = array.detach()
             autograd.mark_variables(bound[name], grad, "write")
             trainable.add(name)
+        for node in nodes:  # a norm moves its statistics only if the backward pass reaches it
+            moves = node.op in BATCH_NORMS and not node.flag("use_global_stats")
+            if moves and (shift := node.inputs[2].node.name) in bound.keys() - trainable:
+                bound[shift] = bound[shift].detach()
+                bound[shift].attach_grad()
         self.mended = mend_graph(nodes, trainable)
         return bound, trainable
 
@@ -72,14 +88,19 @@ class Binding:
             if parameter.grad_req == "add":
                 parameter.zero_grad()
 
-    def pairs(self, used: Collection[str] | None) -> Pairs:
-        """Each array to update and its gradient. `used` is None after an eager step."""
+    def pairs(self) -> Pairs:
+        """Each array to update and its gradient."""
         pairs = {}
         for key, parameter in self._ready.items():
-            if parameter._data[0]._fresh_grad if used is None else parameter.name in used:
-                side, grad = self._sides.get(key), parameter._grad[0]
-                if side is None:
-                    pairs[key] = self.arrays[parameter.name], grad
-                else:
-                    pairs[key] = side.table, side.grad if key in self._short else side.rows_of(grad)
+            side, grad = self._sides.get(key), parameter._grad[0]
+            if side is None:
+                pairs[key] = self.arrays[parameter.name], grad
+            else:
+                pairs[key] = side.table, side.grad if key in self._short else side.rows_of(grad)
         return pairs
+
+    def used(self, names: Collection[str] | None) -> list[bool]:
+        """Which of the pairs a graph with these variables uses; for None, the last eager step."""
+        if names is None:
+            return [bool(parameter._data[0]._fresh_grad) for parameter in self._ready.values()]
+        return [parameter.name in names for parameter in self._ready.values()]

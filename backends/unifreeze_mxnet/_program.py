@@ -8,7 +8,7 @@ import mxnet as mx
 from mxnet import autograd
 
 from unifreeze.backend import Batch, Purpose, downstream, find_cut
-from unifreeze_mxnet._graph import Node, Wire, nodes_of, shapes_of, write_symbol
+from unifreeze_mxnet._graph import Node, Wire, nodes_of, operator, shapes_of, write_symbol
 from unifreeze_mxnet._kinds import BATCH_NORMS
 from unifreeze_mxnet._tracing import Compiled, Trace, layout_of
 
@@ -76,6 +76,7 @@ class Program:
         self.prefix_size = sum(node.op == "null" and node not in data for node in cut.prefix)
         self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
         stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
+        _shield_sums(cut.rest, stops, trainable)
         self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
         self._computed = [wire for wire in self._edge if wire.node.op != "null"]
         self.fused = False
@@ -99,6 +100,15 @@ class Program:
         convolves = any(node.op == "Convolution" for node in prefix)
         self.fused = convolves and on_cpu and mx.runtime.Features().is_enabled("MKLDNN")
         return symbol.get_backend_symbol("MKLDNN") if self.fused else symbol
+
+
+def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Collection[str]) -> None:
+    """A sum hands one gradient array to all its terms. If one of them is an input that wants no
+    gradient, a static graph leaves that array unwritten, and the others get stale memory."""
+    for node in nodes:
+        for place, wire in enumerate(node.inputs if node.op in ("elemwise_add", "add_n") else ()):
+            if wire[:2] in stops or (wire.node.op == "null" and wire.node.name not in trainable):
+                node.inputs[place] = operator("BlockGrad", f"{node.name}_term{place}", wire)
 
 
 class Programs:

@@ -1,6 +1,7 @@
 """A trainer's steps."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import mxnet as mx
@@ -15,6 +16,7 @@ from unifreeze.backend import (
     Purpose,
     Request,
     Setup,
+    Share,
     Split,
     Stepper,
     Work,
@@ -28,6 +30,8 @@ from unifreeze_mxnet._binding import Binding
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._group import call
 from unifreeze_mxnet._losses import named_loss
+from unifreeze_mxnet._parallel import join
+from unifreeze_mxnet._peers import MxnetPeers
 from unifreeze_mxnet._program import Program, Programs
 from unifreeze_mxnet._split import split_model
 from unifreeze_mxnet._tracing import TARGET, input_arrays, trace
@@ -50,6 +54,9 @@ class MxnetStepper(Stepper):
         self._programs = Programs(lambda fed: self.compile(fed, "train"))
         self._pairs = {}
         self._update.configure(work)
+
+    def share(self, share: Share) -> None:
+        self._share = share
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         fed = self.feeder(batch)
@@ -84,7 +91,7 @@ class MxnetStepper(Stepper):
         """One step from the edge of a program. `given` is the target as the user passed it."""
         assert self._binding is not None
         if program.random:
-            mx.random.seed(seed)  # takes milliseconds, so it is spared where nothing is random
+            self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
         with autograd.record():
             loss = self._program_loss(program, features, target, given)[0]
@@ -120,6 +127,8 @@ class MxnetStepper(Stepper):
                 "Trainable rows are updated in side tables. Gluon still holds a gradient buffer "
                 "for the whole of each table."
             )
+        if peers := self._setup.peers:
+            notes.append(f"{peers.size} workers exchange the trainable gradients only.")
         if self._setup.precision == "bfloat16":
             notes.append("Steps compute in float32, because MXNet cannot train in bfloat16.")
         return notes
@@ -134,9 +143,12 @@ class MxnetStepper(Stepper):
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         self._update.write(key, state)
 
+    def _reseed(self, seed: int) -> None:
+        mx.random.seed(seed ^ (self._setup.peers.rank if self._setup.peers else 0))
+
     def _step_eagerly(self, fed: Batch, given: Any, rates: Sequence[float], seed: int) -> Any:
         assert self._binding is not None
-        mx.random.seed(seed)
+        self._reseed(seed)
         self._binding.pull()
         self._binding.clear()
         with self._variances.counting() as counts, autograd.record():
@@ -163,13 +175,19 @@ class MxnetStepper(Stepper):
         self, loss: Any, counts: Mapping[str, int], used: Any, rates: Sequence[float]
     ) -> Any:
         assert self._binding is not None
-        if used is not None and not self._binding.pairs(used):
+        if used is not None and not any(self._binding.used(used)):
             raise NothingToTrainError(
                 "The loss depends on no trainable value. Unfreeze a layer that it uses."
             )
         with self._variances.unbiased(counts):
             loss.backward()
-        self._pairs = self._binding.pairs(used)
+        loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
+        if isinstance(peers := self._setup.peers, MxnetPeers):
+            loss, self._pairs = join(
+                peers, self._share, loss, pairs, flags, self._binding.statistics
+            )
+        else:
+            self._pairs = dict(compress(pairs.items(), flags))
         if self._setup.clip_norm is not None:
             grads = [grad for _, grad in self._pairs.values()]
             total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
@@ -178,7 +196,7 @@ class MxnetStepper(Stepper):
                 grad *= self._clipped_by.astype(grad.dtype, copy=False)
         self._update.apply(self._pairs, rates)
         self._binding.push()
-        return Scalar(loss.detach())
+        return Scalar(loss)
 
 
 def _scored(loss: Any, output: Any) -> tuple[float, NDArray[Any] | None]:

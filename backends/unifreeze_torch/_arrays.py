@@ -9,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from unifreeze.backend import Batch, map_leaves
+from unifreeze_torch._shards import whole
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """The tensor's data, shared where it is on the CPU."""
-    tensor = tensor.detach().cpu()
+    tensor = whole(tensor.detach()).cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own

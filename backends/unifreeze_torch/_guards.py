@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 
 from unifreeze.backend import Resolved
 from unifreeze_torch._checkpointing import keep_gradients_under_checkpointing
+from unifreeze_torch._shards import local_rows
 
 _ROWS = "_unifreeze_rows"
 _RENORMED = "_unifreeze_renormed"
@@ -33,7 +34,7 @@ def guard(module: nn.Module, name: str, state: Resolved) -> None:
         _install()
         hooked = _save_renormed in module._forward_pre_hooks.values()
         if getattr(module, "max_norm", None) is not None and name == "weight" and not hooked:
-            module.register_forward_pre_hook(_save_renormed, with_kwargs=True)
+            module.register_forward_pre_hook(_save_renormed)
             module.register_forward_hook(_restore_renormed)
 
 
@@ -89,7 +90,8 @@ def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
     if tensor.grad.is_sparse:
         tensor.grad._values()[rows.frozen()[tensor.grad._indices()[0]]] = 0
     else:
-        tensor.grad[rows.frozen()] = 0
+        grad, frozen = local_rows(tensor.grad, rows.frozen())
+        grad[frozen] = 0
 
 
 @cache
@@ -105,7 +107,11 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not whole and not _live_guards:
         return
     tensors = {id(t): t for group in optimizer.param_groups for t in group["params"]}
-    fixed = [(rows.tensor, rows.frozen()) for rows in _live_guards if id(rows.tensor) in tensors]
+    fixed = [
+        local_rows(rows.tensor, rows.frozen())
+        for rows in _live_guards
+        if id(rows.tensor) in tensors
+    ]
     if whole:
         fixed += [(t, ...) for t in tensors.values() if not t.requires_grad and t.grad is None]
     _held[optimizer] = [(tensor, index, tensor.data[index].clone()) for tensor, index in fixed]
@@ -116,15 +122,23 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         tensor.data[index] = saved
 
 
-def _save_renormed(module: Any, args: Any, kwargs: Any) -> None:
-    # An Embedding with max_norm rewrites the rows that it looks up.
-    rows = (args[0] if args else kwargs["input"]).unique()
+# An Embedding with max_norm rewrites the rows that it looks up. TorchScript compiles these two
+# hooks only with these signatures.
+def _save_renormed(module, inputs: tuple[torch.Tensor]) -> None:  # type: ignore[no-untyped-def]
+    if not torch.jit.is_scripting():
+        _save_rows(module, inputs)
+
+
+def _restore_renormed(module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:  # type: ignore[no-untyped-def]
+    if not torch.jit.is_scripting():
+        rows, saved = vars(module).pop(_RENORMED)
+        module.weight.data[rows] = saved
+
+
+def _save_rows(module: Any, inputs: Any) -> None:
+    table = module.weight
+    rows = inputs[0].unique() if inputs else torch.arange(len(table), device=table.device)
     if module.weight.requires_grad:
         rows_guard = vars(module).get(_ROWS, {}).get("weight")
         rows = rows[rows_guard.frozen()[rows]] if rows_guard else rows[:0]
     vars(module)[_RENORMED] = rows, module.weight.data[rows]
-
-
-def _restore_renormed(module: Any, args: Any, output: Any) -> None:
-    rows, saved = vars(module).pop(_RENORMED)
-    module.weight.data[rows] = saved

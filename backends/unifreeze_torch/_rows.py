@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from unifreeze_torch._shards import shaped_like, whole
+
 
 class SideTable:
     """A copy of a unit's rows, so that optimizer state and time follow their number."""
@@ -12,16 +14,19 @@ class SideTable:
     def __init__(self, tensor: Any, rows: Sequence[int]) -> None:
         self.tensor = tensor
         self._rows = torch.tensor(rows, device=tensor.device)
-        self.table = torch.nn.Parameter(tensor.detach()[self._rows])
+        self.table = torch.nn.Parameter(whole(tensor.detach())[self._rows])
         # Each row's place in the side table; frozen rows go to a spare last one.
         self._places = torch.full((len(tensor),), len(rows), device=tensor.device)
         self._places[self._rows] = torch.arange(len(rows), device=tensor.device)
 
     def pull(self) -> None:
-        self.table.copy_(self.tensor[self._rows])
+        self.table.copy_(whole(self.tensor)[self._rows])
 
     def push(self) -> None:
-        self.tensor[self._rows] = self.table
+        full = whole(self.tensor)
+        full[self._rows] = self.table
+        if full is not self.tensor:
+            self.tensor.copy_(shaped_like(self.tensor, full))
 
     def gradient(self, grad: Any) -> Any:
         if not grad.is_sparse:

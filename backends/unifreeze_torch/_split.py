@@ -15,6 +15,7 @@ from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._cutting import cut_trace
 from unifreeze_torch._folding import fold
 from unifreeze_torch._pins import in_mode
+from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._tracing import Trace, is_stock, tensors_in, trace
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ class TorchSplit(Split):
 
 def _refusal(model: nn.Module, request: Request) -> str:
     for module in model.modules():
+        if is_fsdp(module):
+            return "FSDP2 gathers each layer's values only while it runs"
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         foreign = (h for h in hooks if not getattr(h, "__module__", "").startswith("unifreeze"))
         if module._backward_hooks or next(foreign, None) is not None:

@@ -14,6 +14,7 @@ from unifreeze.backend import (
     Layer,
     Request,
     Setup,
+    Share,
     Split,
     Stepper,
     Work,
@@ -22,9 +23,10 @@ from unifreeze.backend import (
     scored_logits,
 )
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
+from unifreeze_torch._gradients import Gradients
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
-from unifreeze_torch._rows import SideTable
+from unifreeze_torch._shards import settle
 from unifreeze_torch._split import split_model
 from unifreeze_torch._update import NativeUpdate, Update, can_fuse
 
@@ -36,24 +38,18 @@ class TorchStepper(Stepper):
         self._setup = setup
         native = setup.native_optimizer
         self._update = Update() if native is None else NativeUpdate(native)
-        self._grads: dict[str, Any] = {}
-        self._clipped_by: Any = 1.0
+        self._share: Share | None = None
         self.half = torch.bfloat16 if setup.precision == "bfloat16" else None
 
     def configure(self, work: Work) -> None:
-        self._work, self.model = work, work.layer.native
+        self._work, self.model = work, runnable(work.layer)
         self.feeder, self._modes = Feeder(self.model), Modes(self.model)
-        self._sources = {unit.key: unit.item.value.native for unit in work.units}
-        self._sides = {u.key: SideTable(self._sources[u.key], u.rows) for u in work.units if u.rows}
-        self._tensors = self._sources | {key: side.table for key, side in self._sides.items()}
-        self._lookups = [
-            layer
-            for unit in work.units
-            if unit.rows and isinstance(layer := unit.item.layer.inner, nn.Embedding)
-            if not (layer.sparse or layer.scale_grad_by_freq)
-        ]
+        self._gradients = Gradients(self._setup, work)
         self._output_shapes: dict[Any, tuple[int, ...]] = {}
-        self._update.configure(work, self._tensors)
+        self._update.configure(work, self._gradients.tensors)
+
+    def share(self, share: Share) -> None:
+        self._share = share
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         return self.train(self.model, self.feeder(batch), batch.target, rates, seed)
@@ -62,34 +58,40 @@ class TorchStepper(Stepper):
         self, forward: Forward, batch: Batch, target: Any, rates: Sequence[float], seed: int
     ) -> Any:
         """One step of any function that computes the model's output from tensors."""
+        gradients, share = self._gradients, self._share
+        seed += self._setup.peers.rank if self._setup.peers else 0
 
         def backward() -> Any:
-            self._grads = {}
-            with self._training(seed), torch.enable_grad():
+            with self._modes, seeded(self.feeder.device, seed), gradients.recording():
                 with self._autocast():
                     loss = self._checked_loss(forward, batch, target)
                 if not loss.requires_grad:
                     raise NothingToTrainError(
                         "The loss depends on no trainable value. Unfreeze a layer that it uses."
                     )
-                self._grads = self._gradients(loss)
-            return loss.detach()
+                gradients.compute(loss, share)
+            parallel = gradients.parallel
+            return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
 
         with torch.no_grad():
-            for side in self._sides.values():
+            for side in gradients.sides.values():
                 side.pull()
             if isinstance(self._update, NativeUpdate) and self._update.needs_closure:
                 loss = self._search(self._update.optimizer, backward)
             else:
                 loss = backward()
-                self._update.apply(self._tensors, self._grads, rates)
-            for side in self._sides.values():
+                self._update.apply(gradients.tensors, gradients.last, rates)
+            for side in gradients.sides.values():
                 side.push()
         return loss
 
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
-        with in_mode(layer.native, False):
-            return self.score(layer.native, Feeder(layer.native)(batch), batch.target)
+        model = runnable(layer)
+        with in_mode(model, False):
+            scored = self.score(model, Feeder(model)(batch), batch.target)
+        for module in model.modules():
+            settle(module)
+        return scored
 
     def score(self, forward: Forward, batch: Batch, target: Any) -> tuple[float, Any]:
         with torch.no_grad():
@@ -102,9 +104,13 @@ class TorchStepper(Stepper):
 
     def notes(self) -> list[str]:
         notes = ["Autograd keeps no graph for the frozen prefix."]
-        if self._setup.native_optimizer is None and can_fuse(list(self._tensors.values())):
+        if self._setup.native_optimizer is None and can_fuse(
+            list(self._gradients.tensors.values())
+        ):
             notes.append("Updates run on torch's fused kernels.")
-        if self._sides:
+        if peers := self._setup.peers:
+            notes.append(f"{peers.size} processes exchange the trainable gradients only.")
+        if self._gradients.sides:
             notes.append("Trainable rows are updated in side tables.")
         return notes + ["Steps compute in bfloat16 under autocast."] * bool(self.half)
 
@@ -130,32 +136,17 @@ class TorchStepper(Stepper):
         """A loss and its gradients in the model's present mode, with no update."""
         with seeded(self.feeder.device, 0), torch.enable_grad():
             loss = self._loss(forward(*batch.inputs, **batch.named), batch, batch.target)
-            grads = self._raw_gradients(loss) if loss.requires_grad else {}
+            grads = self._gradients.of(loss) if loss.requires_grad else {}
         return [loss.detach(), *(grad.to_dense() for grad in grads.values())]
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
-        return {
-            key: norm(grad, norm_type) / float(self._clipped_by)
-            for key, grad in self._grads.items()
-        }
+        return self._gradients.norms(norm_type)
 
     def read_state(self, key: str) -> dict[str, NDArray[Any]]:
         return self._update.read(key)
 
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         self._update.write(key, state)
-
-    @contextmanager
-    def _training(self, seed: int) -> Iterator[None]:
-        # A sparse gradient costs only the rows that were looked up. A tied use makes it dense.
-        for layer in self._lookups:
-            layer.sparse = True
-        try:
-            with self._modes, seeded(self.feeder.device, seed):
-                yield
-        finally:
-            for layer in self._lookups:
-                layer.sparse = False
 
     def _autocast(self) -> Any:
         return torch.autocast(self.feeder.device.type, self.half) if self.half else nullcontext()
@@ -180,43 +171,16 @@ class TorchStepper(Stepper):
         loss = self._setup.loss
         return (loss(output, batch.target) if callable(loss) else own_loss(output)).mean()
 
-    def _raw_gradients(self, loss: Any) -> dict[str, Any]:
-        """Takes the gradients off the model, so that none leaks into or out of another loop."""
-        sources = self._sources
-        pending = [(tensor, tensor.grad) for tensor in sources.values()]
-        for tensor, grad in pending:
-            if grad is not None:
-                tensor.grad = None
-        try:
-            loss.backward()
-            return {key: grad for key, t in sources.items() if (grad := t.grad) is not None}
-        finally:
-            for tensor, grad in pending:
-                tensor.grad = grad
-
-    def _gradients(self, loss: Any) -> dict[str, Any]:
-        grads = self._raw_gradients(loss)
-        for key, grad in grads.items():
-            if key in self._sides:
-                grads[key] = self._sides[key].gradient(grad)
-            elif grad.is_sparse and self._setup.native_optimizer is None:
-                grads[key] = grad.to_dense()
-        if self._setup.clip_norm is not None and grads:
-            total = torch.nn.utils.get_total_norm(list(grads.values()))
-            self._clipped_by = (self._setup.clip_norm / (total + 1e-6)).clamp(max=1.0)
-            torch._foreach_mul_(list(grads.values()), self._clipped_by)
-        return grads
-
     def _search(self, optimizer: Any, backward: Callable[[], Any]) -> Any:
         """A step of an optimizer that evaluates the loss several times."""
 
         def closure() -> Any:
             with torch.no_grad():
-                for side in self._sides.values():
+                for side in self._gradients.sides.values():
                     side.push()
                 loss = backward()
-            for key, tensor in self._tensors.items():
-                tensor.grad = self._grads.get(key)
+            for key, tensor in self._gradients.tensors.items():
+                tensor.grad = self._gradients.last.get(key)
             return loss
 
         loss = optimizer.step(closure)
@@ -240,6 +204,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
             generator.set_state(state)
 
 
-def norm(grad: Any, order: float) -> float:
-    dense = grad.coalesce().values() if grad.is_sparse else grad
-    return float(torch.linalg.vector_norm(dense.abs().float(), order))
+def runnable(layer: Layer) -> Any:
+    """The model without the user's DDP, which would keep to its first policy and wait for peers."""
+    wrapped = (isinstance(m, nn.parallel.DistributedDataParallel) for m in layer.native.modules())
+    return layer.inner if layer.native is not layer.inner and any(wrapped) else layer.native

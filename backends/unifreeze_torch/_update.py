@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 from unifreeze import EngineError
 from unifreeze.backend import Options, Work
 from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._shards import is_sharded, shaped_like
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -21,25 +22,26 @@ class Update:
 
     def __init__(self) -> None:
         self.states: dict[str, dict[str, Any]] = {}
-        self._groups: list[tuple[Options, list[str]]] = []
+        self._groups: list[tuple[int, Options, list[str]]] = []
         self._settled = False
 
     def configure(self, work: Work, tensors: Tensors) -> None:
         kept = tensors.keys() | work.paused
         self.states = {key: state for key, state in self.states.items() if key in kept}
-        self._groups = [
-            (options, [unit.key for unit in work.units if unit.group == index])
-            for index, options in enumerate(work.groups)
-        ]
+        # No kernel takes sharded and whole tensors together.
+        batches: dict[tuple[int, bool], list[str]] = {}
+        for unit in work.units if work.groups else ():
+            batches.setdefault((unit.group, is_sharded(tensors[unit.key])), []).append(unit.key)
+        self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
         self._settled = False
 
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
         self._settle(tensors)
-        for (options, members), lr in zip(self._groups, rates, strict=True):
+        for group, options, members in self._groups:
             if keys := [key for key in members if key in grads]:
                 values = [tensors[key] for key in keys]
                 states = [self.states.get(k) or self._start(k, tensors[k], options) for k in keys]
-                _kernel(options, lr, values, [grads[key] for key in keys], states)
+                _kernel(options, rates[group], values, [grads[key] for key in keys], states)
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         state = self.states.get(key, {})
@@ -62,8 +64,8 @@ class Update:
                     state[name] = torch.as_tensor(value).to(like.device)
                 elif isinstance(value, torch.Tensor) and value.shape == like.shape:
                     same = (value.dtype, value.device) == (like.dtype, like.device)
-                    if not same or value.stride() != like.stride():
-                        state[name] = torch.empty_like(like).copy_(value)
+                    if not same or value.stride() != like.stride() or is_sharded(like):
+                        state[name] = torch.empty_like(like).copy_(shaped_like(like, value))
 
     def _start(self, key: str, tensor: torch.Tensor, options: Options) -> dict[str, Any]:
         if options.algorithm == "sgd":

@@ -14,7 +14,9 @@ from torch import nn
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value
 from unifreeze_torch import _guards, _pins
 from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._ddp_check import check_under_ddp
 from unifreeze_torch._kinds import kind_of
+from unifreeze_torch._shards import settle, shaped_like
 
 # On the module, since attributes on a Parameter vanish in deepcopy and in
 # load_state_dict(assign=True).
@@ -56,12 +58,18 @@ class TorchValue(Value):
     def flag(self) -> bool | None:
         return self.native.requires_grad if self.nature == "learnable" else None
 
+    @property
+    def persistent(self) -> bool:
+        return self.name not in self.module._non_persistent_buffers_set
+
     def read(self) -> NDArray[Any]:
         return to_numpy(self.native).copy()
 
     def write(self, array: NDArray[Any]) -> None:
+        if self.shape is None:
+            self.native.materialize(array.shape)
         with torch.no_grad():
-            self.native.copy_(to_tensor(array))
+            self.native.copy_(shaped_like(self.native, to_tensor(array)))
 
     def resize(self, array: NDArray[Any]) -> None:
         tensor = self.native
@@ -78,6 +86,8 @@ class TorchValue(Value):
         if self.nature == "statistic":
             _pins.pin(self.module, not state.free)
         elif self.nature == "learnable":
+            if self.native.requires_grad != state.free:
+                check_under_ddp(self.module)
             self.native.requires_grad = state.free
             if not state.free:
                 self.native.grad = None  # optimizers go on moving a value with a stale gradient
@@ -100,7 +110,8 @@ class TorchLayer(Layer):
         self._module = unwrap(module)
         wiring = vars(self._module).get("_wiring")
         self._label = wiring and wiring.label
-        chained = type(self._module).forward is nn.Sequential.forward
+        cls = type(self._module)
+        chained = issubclass(cls, nn.Sequential) and cls.forward is nn.Sequential.forward
         self.sequential = wiring.sequential if wiring else chained
 
     @property
@@ -110,6 +121,13 @@ class TorchLayer(Layer):
     @property
     def inner(self) -> Any:
         return self._module
+
+    @property
+    def layer_class(self) -> type:
+        module = self._module
+        if isinstance(module, torch.jit.ScriptModule):  # only the name of its class is left
+            return getattr(nn, module.original_name, type(module))
+        return type(module)
 
     @property
     def type_name(self) -> str:
@@ -130,11 +148,13 @@ class TorchLayer(Layer):
         return {n: TorchLayer(m) for n, m in self._module._modules.items() if m is not None}
 
     def child(self, name: str) -> Layer | None:
+        settle(self._module)
         modules = self._module._modules
         return TorchLayer(modules[name]) if name in modules and modules[name] is not None else None
 
     def values(self) -> Mapping[str, Value]:
         module, values = self._module, {}
+        settle(module)
         for name, tensor in module._parameters.items():
             if tensor is not None:
                 learnable = tensor.dtype.is_floating_point or tensor.dtype.is_complex
@@ -151,6 +171,7 @@ class TorchLayer(Layer):
         if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
             new.to(like.device, like.dtype)
         self._module._modules[name] = new.train(self._module.training)
+        check_under_ddp(new)
 
     def watch(self) -> Callable[[], bool]:
         modules = list(self._outer.modules())

@@ -205,3 +205,11 @@ def test_ctrl_c_waits_for_the_step_and_fit_goes_on_where_it_stopped(net):
 def test_mxnet_is_imported_without_lasting_changes_to_numpy():
     pytest.importorskip("unifreeze_mxnet", exc_type=ImportError)
     assert "bool" not in vars(np)
+
+
+def test_a_frozen_term_of_a_sum_does_not_spoil_the_gradient_of_the_other(uf_engine):
+    net = uf.build(nn.Sequential(nn.Residual(nn.Linear(3, 3)), nn.Pool("mean")), engine=uf_engine)
+    x, y = np.random.default_rng(0).normal(size=(2, 4, 3)), np.ones((2, 3))
+    slope, before = 2 * (net.predict(x) - y) / y.size, net["0.layer.bias"].numpy()
+    uf.Trainer(net, loss="mse", optimizer=uf.optim.SGD(1.0)).step(x, y)
+    assert net["0.layer.bias"].numpy() == pytest.approx(before - slope.sum(0), abs=1e-5)

@@ -29,6 +29,7 @@ class Snapshot:
 
     arrays: dict[str, NDArray[Any]]
     manifest: Manifest
+    writes: bool = True  # of several processes, all read the model and the first writes it
 
 
 def save_block(
@@ -89,7 +90,8 @@ def take_snapshot(
         extra=extra or {},
         kept=kept,
     )
-    return Snapshot(arrays, manifest)
+    peers = place.backend.runner and place.backend.runner.peers(start=False)
+    return Snapshot(arrays, manifest, writes=not peers or peers.rank == 0)
 
 
 def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
@@ -99,6 +101,8 @@ def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
         raise CheckpointError(f'"{target}" is a folder. Name a file, such as "{example}".')
     if str(target.resolve()) in {kept.source for kept in snapshot.manifest.kept.values()}:
         raise CheckpointError(f'"{target}" is the base of this delta. Save it under another name.')
+    if not snapshot.writes:
+        return
     with replacing(target) as draft:
         write_safetensors(draft, snapshot.arrays, write_manifest(snapshot.manifest))
         with draft.open("rb") as file:

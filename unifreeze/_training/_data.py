@@ -48,6 +48,7 @@ class Portion:
 
     source: Batch
     rows: NDArray[Any] | None = None
+    stand_in: bool = False  # it only keeps a process busy, and counts for nothing
 
     @property
     def size(self) -> int:
@@ -62,6 +63,10 @@ class Portion:
     @cached_property
     def target(self) -> Any:
         return self.pick(self.source.target)
+
+    def labels(self, loss: Any) -> Any:
+        """The targets, also where the model takes them as an input."""
+        return self.pick(self.source.named.get("labels")) if loss == "model" else self.target
 
     def pick(self, part: Any) -> Any:
         return part if self.rows is None else take(part, self.rows)

@@ -24,6 +24,14 @@ class Store:
     def holds(self, rows: NDArray[Any]) -> bool:
         return bool(self._filled[rows].all())
 
+    def wanted(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """As many rows to compute: those of these that are missing, then any other missing ones."""
+        missing = rows[~self._filled[rows]]
+        if len(missing) == len(rows):
+            return rows
+        others = np.setdiff1d(np.flatnonzero(~self._filled), missing, assume_unique=True)
+        return np.concatenate([missing, others, rows])[: len(rows)]
+
     def get(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         return [array[rows] for array in self._arrays]
 

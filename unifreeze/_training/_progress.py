@@ -13,7 +13,7 @@ class Progress:
         self._last_epoch = last_epoch
 
     def track(self, batches: Iterable[T], epoch: int, count: int | None) -> Iterator[T]:
-        if not self._shown:
+        if not (self._shown and sys.stderr.isatty()):
             yield from batches
             return
         from rich.console import Console  # slow to import

@@ -49,7 +49,7 @@ def snapshot_trainer(steering: Steering, extra: Mapping[str, Any] | None = None)
         "cohorts": cohorts,
     }
     manifest = replace(snapshot.manifest, extra={**(extra or {}), "trainer": section})
-    return Snapshot(arrays, manifest)
+    return replace(snapshot, manifest=manifest)
 
 
 def restore_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:

@@ -97,11 +97,10 @@ class Route(Direct):
             return None
         if store is None or rows is None:
             return split.features(portion.batch)
-        if store.holds(rows):
-            return store.get(rows)
-        features = split.features(portion.batch)
-        store.put(rows, self._on_host(features))
-        return features
+        if not store.holds(rows):
+            wanted = store.wanted(rows)
+            store.put(wanted, self._on_host(split.features(Portion(portion.source, wanted).batch)))
+        return store.get(rows)
 
     def _serves(self, split: Split, portion: Portion) -> bool:
         if portion.rows is None or portion.size not in self._served:
@@ -115,7 +114,10 @@ class Route(Direct):
         assert work is not None
         earlier, self._split, self._store, self._served = self._store, None, None, {}
         split: Split | str = "every value trains"
-        if not all(item.state.free for item in work.items):
+        peers = self.steering.crowd.peers
+        if isinstance(self.data, Stream) and peers and peers.shards_batches:
+            split = "each process has batches of its own, which the engine must join"
+        elif not all(item.state.free for item in work.items):
             with _timed():
                 split = self.steering.stepper.split(portion.batch, self._request)
         if isinstance(split, str):
@@ -153,7 +155,7 @@ class Route(Direct):
         self._store = Store(self.data.size, features)
         self._store.put(rows, features)
         self.notes.append(
-            f"The frozen prefix is computed once for each example and cached ({size / 1e6:,.1f} MB)."
+            f"The frozen prefix is computed once an example, and cached ({size / 1e6:,.1f} MB)."
         )
         return ""
 

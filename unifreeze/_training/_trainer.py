@@ -13,7 +13,8 @@ from unifreeze._dry_run import fitting
 from unifreeze._engines import builder_of, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._schedule import Schedule
-from unifreeze._training._data import make_batch, read_data
+from unifreeze._training._crowd import SAVE
+from unifreeze._training._data import Portion, make_batch, read_data
 from unifreeze._training._epochs import evaluate, train_epoch
 from unifreeze._training._losses import check_loss, check_target
 from unifreeze._training._norms import check_norm_type, named_norms
@@ -81,14 +82,13 @@ class Trainer:
         ours = optimizer if isinstance(optimizer, Optimizer) else None
         place = block._place
         native = None if ours else optimizer
-        setup = Setup(loss, partial(check_target, loss), native, clip_norm, precision)
+        peers = runner_of(place.backend).peers(start=True)
+        setup = Setup(loss, partial(check_target, loss), native, clip_norm, precision, peers)
         self._loss, self._cache = loss, cache
         self._fit_notes = [
             "The frozen prefix is cached and folded only within fit, which has not run."
         ]
-        self._steering = Steering(
-            place, runner_of(place.backend).stepper(setup), ours, schedule, seed
-        )
+        self._steering = Steering(place, setup, ours, schedule, seed)
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
 
@@ -110,7 +110,9 @@ class Trainer:
         """
         steering, batch = self._steering, make_batch(x, y, self._loss)
         with fitting(steering.place, batch):
-            return steering.step(partial(steering.stepper.step, batch))
+            return steering.step(
+                Portion(batch), lambda _, *rest: steering.stepper.step(batch, *rest)
+            )
 
     def fit(
         self,
@@ -149,7 +151,9 @@ class Trainer:
                 route(read_data(validation, self._loss, batch_size, epochs), training=False)
             )
         self._fit_notes = routes[0].notes
-        shown = Progress(progress, steering.position.epoch + epochs)
+        shown = Progress(
+            progress if steering.crowd.leads else False, steering.position.epoch + epochs
+        )
         history = []
         for remaining in reversed(range(epochs)):
             epoch = steering.position.epoch + 1
@@ -157,7 +161,7 @@ class Trainer:
             portions = shown.track(training.portions(order), epoch, training.count())
             metrics = {"epoch": epoch, "loss": train_epoch(routes[0], portions)}
             for held_out in routes[1:]:
-                metrics |= {f"val_{k}": v for k, v in evaluate(held_out, self._loss).items()}
+                metrics |= {f"val_{k}": v for k, v in evaluate(held_out).items()}
             shown.report(metrics)
             history.append(metrics)
             for callback in callbacks:
@@ -170,13 +174,14 @@ class Trainer:
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
         """The "loss" at inference, and the "accuracy" where targets are classes."""
         require_whole("batch_size", batch_size, 1)
-        return evaluate(Direct(self._steering, read_data(data, self._loss, batch_size)), self._loss)
+        return evaluate(Direct(self._steering, read_data(data, self._loss, batch_size)))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped."""
         from unifreeze._training._resume import save_trainer
 
         save_trainer(self._steering, folder)
+        self._steering.crowd.meet(SAVE)  # no process reads the folder before it is written
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
         """Take the values, policy, optimizer state and position that `save` wrote."""

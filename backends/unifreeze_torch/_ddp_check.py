@@ -1,0 +1,43 @@
+"""In the user's own loop, DDP keeps to the flags that it found. This reports a later change.
+
+Unreported, an unfreeze lets the processes drift apart in silence.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from unifreeze import PolicyError
+
+_reduced: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+
+
+def check_under_ddp(module: nn.Module) -> None:
+    """Call this when a module's flags change, or it is new. It finds the DDP when that runs it."""
+    running = distributed.is_available() and distributed.is_initialized()
+    if running and _check not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_check)
+
+
+def _check(module: Any, inputs: Any) -> None:
+    ddp = DistributedDataParallel._active_ddp_module
+    if ddp is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
+        return
+    if ddp not in _reduced:
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        _reduced[ddp] = {id(tensor) for bucket in buckets for tensor in bucket.parameters()}
+    for tensor in module.parameters():
+        held = id(tensor) in _reduced[ddp]
+        if tensor.requires_grad == held or (held and ddp.find_unused_parameters):
+            continue
+        path = next(name for name, other in ddp.module.named_parameters() if other is tensor)
+        if path not in ddp.parameters_to_ignore:
+            change = "was frozen" if held else "became trainable"
+            raise PolicyError(
+                f'"{path}" {change} after the model went into DistributedDataParallel, which '
+                "cannot follow that. In every process, wrap it again:\n"
+                "    model = DistributedDataParallel(model.module)"
+            )

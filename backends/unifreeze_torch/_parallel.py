@@ -1,0 +1,76 @@
+"""Data-parallel steps: DDP over the trainable values alone, or the user's FSDP2."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from unifreeze.backend import Peers, Share, Work
+from unifreeze_torch._shards import is_sharded
+
+
+class Parallel:
+    """Made anew for each policy, because DDP cannot follow a change of `requires_grad`."""
+
+    def __init__(self, peers: Peers, work: Work) -> None:
+        self._size = peers.size
+        whole = (unit.item.value.native for unit in work.units if not unit.rows)
+        self._tensors = [tensor for tensor in whole if not is_sharded(tensor)]
+        statistics = (i for i in work.items if i.state.free and i.value.nature == "statistic")
+        self._statistics = [t for i in statistics if (t := i.value.native).is_floating_point()]
+        self._tolerant = bool(getattr(work.layer.native, "find_unused_parameters", False))
+        self._ddp: Any = None
+
+    def weighted(self, loss: Any, share: Share) -> Any:
+        """The loss whose backward pass gives every process the gradient of the joined batch."""
+        if self._tensors and self._ddp is None:
+            unused = torch.tensor([float(not _reaches(loss, self._tensors))], device=loss.device)
+            distributed.all_reduce(unused)
+            self._ddp = DistributedDataParallel(
+                _Holder(self._tensors),
+                init_sync=False,
+                find_unused_parameters=self._tolerant or bool(unused),
+            )
+        scaled = loss * (share.weight * self._size)  # DDP and FSDP2 divide by the size
+        return self._ddp(scaled) if self._ddp else scaled
+
+    def average(self, grads: Iterable[Any]) -> None:
+        """For side tables, so that the gradients of frozen rows are not sent."""
+        for grad in grads:
+            distributed.all_reduce(grad.div_(self._size))
+
+    def joined_loss(self, loss: Any, share: Share) -> Any:
+        """The loss of the joined batch. Moving statistics are averaged in the same message."""
+        part = share.sizes[distributed.get_rank()] / sum(share.sizes)
+        parts = [loss.reshape(1) * share.weight, *(t.flatten() * part for t in self._statistics)]
+        flat = torch.cat([each.float() for each in parts])
+        distributed.all_reduce(flat)
+        total, *means = flat.split([len(each) for each in parts])
+        for tensor, mean in zip(self._statistics, means, strict=True):
+            tensor.copy_(mean.view_as(tensor))
+        return total[0]
+
+
+class _Holder(nn.Module):
+    """Shows DDP the values to keep equal, whichever function computed the loss from them."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        super().__init__()
+        self.tensors = nn.ParameterList(tensors)
+
+    def forward(self, loss: Any) -> Any:
+        return loss
+
+
+def _reaches(loss: Any, tensors: Sequence[Any]) -> bool:
+    """Whether the backward pass will reach all of these tensors."""
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack.extend(following for following, _ in node.next_functions)
+    if any(node.name() == "CheckpointFunctionBackward" for node in seen):
+        return True  # it hides its segment, and DDP's search for unused values would fail on it
+    return {id(t) for t in tensors} <= {id(getattr(node, "variable", None)) for node in seen}

@@ -1,0 +1,46 @@
+"""Tensors that FSDP2 has sharded, handled like whole ones."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def is_sharded(tensor: Any) -> bool:
+    # No tensor is a DTensor until something has imported their module, which takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Any) -> Any:
+    """All of a tensor. For a sharded one, every process must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shaped_like(like: Any, full: Any) -> Any:
+    """A whole tensor that every process holds, sharded as `like` is. Nothing is sent."""
+    if not is_sharded(like) or is_sharded(full):
+        return full
+    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+    return distribute(full.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+
+def local_rows(tensor: Any, mask: torch.Tensor) -> tuple[Any, torch.Tensor]:
+    """This process's part of a tensor, and the same part of a mask over its rows."""
+    if not is_sharded(tensor):
+        return tensor.data, mask
+    spread = mask.reshape(-1, *[1] * (tensor.ndim - 1)).expand(tensor.shape).contiguous()
+    return tensor.detach().to_local(), shaped_like(tensor, spread).to_local()
+
+
+def is_fsdp(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def settle(module: Any) -> None:
+    """After a forward pass with no backward pass, FSDP2 leaves temporary tensors in a module.
+
+    A flag set on those would be lost.
+    """
+    if is_fsdp(module) and module._get_fsdp_state()._training_state.name == "IDLE":
+        module.reshard()

@@ -1,0 +1,129 @@
+"""Two real processes on loopback train like one process on the joined batch."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import unifreeze as uf
+from support import assert_close, scenarios
+
+TIME_OUT = 240
+LAUNCHES = ["torch", "torch-ddp", "torch-fsdp", "jax", "mxnet"]
+
+
+def environments(engine):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    if engine == "torch":  # as torchrun sets them
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+        shared["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        return [shared | {"RANK": str(rank)} for rank in range(2)]
+    if engine == "jax":
+        return [{"COORDINATOR": f"127.0.0.1:{port}", "RANK": str(rank)} for rank in range(2)]
+    shared = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_NODE_HOST": "127.0.0.1"}
+    shared |= {"DMLC_PS_ROOT_PORT": port, "DMLC_NUM_SERVER": "1", "DMLC_NUM_WORKER": "2"}
+    return [shared | {"DMLC_ROLE": role} for role in ("worker", "worker", "server", "scheduler")]
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    runs = {}
+
+    def launch(name):
+        engine, _, wrapper = name.partition("-")
+        if engine not in uf.engines():
+            pytest.skip(f"{engine} does not work here")
+        if name in runs:
+            return runs[name] or pytest.fail("the launch failed in an earlier test")
+        runs[name], folder = None, tmp_path_factory.mktemp(name)
+        command = [
+            sys.executable,
+            scenarios.__file__,
+            engine,
+            str(folder),
+            *filter(None, [wrapper]),
+        ]
+        with ExitStack() as stack:
+            processes, logs = [], []
+            for number, extra in enumerate(environments(engine)):
+                logs.append(folder / f"{number}.log")
+                log = stack.enter_context(logs[-1].open("w"))
+                process = subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log)
+                stack.callback(process.wait)
+                stack.callback(process.kill)
+                processes.append(process)
+            try:
+                failed = any(process.wait(TIME_OUT) for process in processes[:2])
+            except subprocess.TimeoutExpired:
+                failed = True
+        printed = [log.read_text() for log in logs]
+        assert not failed, "\n".join(text[-3000:] for text in printed)
+        ranks = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
+        runs[name] = SimpleNamespace(engine=engine, folder=folder, ranks=ranks, printed=printed)
+        return runs[name]
+
+    return launch
+
+
+@pytest.mark.parametrize("scenario", ["unfreezing", "fitting"])
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_the_ranks_stay_equal_and_equal_to_one_process(launched, name, scenario, tmp_path):
+    run = launched(name)
+    first, second = (dict(rank[scenario]) for rank in run.ranks)
+    make = lambda: uf.build(scenarios.SPEC, engine=run.engine)  # noqa: E731
+    alone = getattr(scenarios, scenario)(make, 0, 1, tmp_path)
+    for results in (first, second, alone):
+        cached, _ = results.pop("cached", None), results.pop("summary", None)
+        assert cached in (None, name != "torch-fsdp" or results is alone)
+    assert_close(second, first, 0)
+    assert_close(first, alone, 1e-5)
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_one_process_prints_and_its_checkpoint_resumes_on_one(launched, name):
+    run = launched(name)
+    assert sorted(text.count("epoch 5/5  loss") for text in run.printed[:2]) == [0, 1]
+    resumed = scenarios.resume(run.engine, run.folder)
+    assert_close(resumed, {path: run.ranks[0]["fitting"][path] for path in resumed}, 1e-5)
+
+
+def test_the_first_ranks_values_win_and_statistics_stay_equal(launched, uf_engine):
+    first, second = (rank["statistics"] for rank in launched(uf_engine).ranks)
+    assert_close(second, first, 0)
+    assert first["1.running_mean"].any()
+
+
+def test_ranks_that_disagree_all_get_an_error(launched, uf_engine):
+    for rank in launched(uf_engine).ranks:
+        other_policy, nothing_to_train, more_batches = rank["faults"]
+        assert other_policy.startswith("PolicyError: Process 1 has another policy")
+        assert nothing_to_train == other_policy
+        assert "same number of batches" in more_batches
+
+
+def test_bytes_sent_follow_the_trainable_size(launched):
+    everything = 9 * 6 + 7 * 8 + 9 * 8 + 9 * 3
+    sizes = {"all": everything, "head": 9 * 3, "rows": 2 * 6}
+    assert launched("torch").ranks[0]["bytes"] == {
+        k: 4 * (n + 1) for k, n in sizes.items()
+    }  # + loss
+
+
+def test_an_unfreeze_that_the_users_ddp_cannot_follow_is_reported(launched):
+    for rank in launched("torch-ddp").ranks:
+        assert '"a.weight" became trainable after' in rank["own loop"]["error"]
+
+
+def test_the_users_fsdp_loop_follows_an_unfreeze_and_keeps_frozen_rows(launched):
+    moved = launched("torch-fsdp").ranks[0]["own loop"]
+    assert np.flatnonzero(moved["embed.weight"]).tolist() == [1, 7]
+    assert moved["a.weight"].all()
+    assert not moved["a.bias"].any()

@@ -1,0 +1,195 @@
+"""Training scripts that must give the same results in one process and in several.
+
+Run as a program, it is one of the processes: scenarios.py ENGINE FOLDER [torch wrapper]
+"""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import unifreeze as uf
+from unifreeze import nn
+
+RNG = np.random.default_rng(0)
+# 13 examples in batches of 6 leave a last batch of one, and so a process without any.
+IDS, LABELS = RNG.integers(0, 9, (13, 4)), RNG.integers(0, 3, 13)
+LABELS[2] = -100
+SPEC = nn.Sequential(
+    embed=nn.Embedding(9, 6),
+    pool=nn.Pool("mean"),
+    a=nn.Linear(6, 8),
+    act=nn.Tanh(),
+    b=nn.Linear(8, 8),
+    fc=nn.Linear(8, 3),
+)
+
+
+def values(net):
+    return {p.path: p.numpy() for p in net.parameters()}
+
+
+def trainer_for(net, **options):
+    return uf.Trainer(net, optimizer=uf.optim.AdamW(0.02, weight_decay=0.1, eps=1e-4), **options)
+
+
+def unfreezing(make, rank, size, folder):
+    """A layer is unfrozen in mid-run, with each process bringing its own, unequal, batches."""
+    net = make().freeze("embed", "a")
+    trainer, losses = trainer_for(net, clip_norm=0.2), []
+    with uf.audit(net, fail_on=("moved",)):
+        for step in range(6):
+            if step == 3:
+                net.unfreeze("a").freeze("b")
+            count = 6 + step % 2
+            losses.append(float(trainer.step(IDS[:count][rank::size], LABELS[:count][rank::size])))
+    return values(net) | trainer.grad_norms() | {"losses": losses, "out": net.predict(IDS)}
+
+
+def fitting(make, rank, size, folder):
+    """A schedule, rows, the cache, validation and a checkpoint."""
+    net = make()
+    stages = {0: uf.Policy().freeze("embed", "a"), 3: uf.Policy().unfreeze("embed", rows=[1, 7])}
+    trainer = trainer_for(net, schedule=uf.Schedule(stages))
+    options = {"batch_size": 6, "validation": (IDS[:7], LABELS[:7]), "progress": True}
+    history = trainer.fit((IDS, LABELS), epochs=3, **options)
+    cached = "cached" in trainer.plan
+    history += trainer.fit((IDS, LABELS), **options)
+    trainer.save(folder / "run")
+    trainer.restore(folder / "run")
+    history += trainer.fit((IDS, LABELS), **options)
+    metrics = [list(epoch.values()) for epoch in history]
+    return values(net) | {"metrics": metrics, "cached": cached, "summary": len(str(net.summary()))}
+
+
+def resume(engine, folder):
+    """The last epoch of `fitting` again, from its checkpoint."""
+    net = uf.build(SPEC, engine=engine, seed=5)
+    trainer = trainer_for(net)
+    trainer.restore(folder / "run")
+    trainer.fit((IDS, LABELS), batch_size=6)
+    return values(net)
+
+
+def moving_statistics(engine, rank, size):
+    spec = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 3))
+    net = uf.build(spec, engine=engine, seed=rank)  # the first process's values must win
+    trainer_for(net.freeze("0")).fit((IDS[:12] / 9, LABELS[:12]), batch_size=6)
+    return values(net)
+
+
+def faults(make, rank, size):
+    messages = []
+    batches = [(IDS[:2], LABELS[:2])]
+    for prepare, data in (
+        (lambda net: net.freeze("a"), batches),
+        (uf.Block.freeze, batches),
+        (None, batches * (1 + rank)),
+    ):
+        net = make()
+        trainer = trainer_for(net)
+        trainer.fit(batches)
+        if prepare and rank:
+            prepare(net)
+        try:
+            trainer.fit(data)
+        except uf.UnifreezeError as error:
+            messages.append(f"{type(error).__name__}: {error}")
+    return messages
+
+
+def torch_extras(make, wrapper, rank):
+    """In the user's own loop: DDP reports what it cannot follow, and FSDP2 follows."""
+    import torch
+
+    net = make("a")
+    model, results = net.native, {}
+    if wrapper == "fsdp":
+        net.freeze("embed").unfreeze("embed", rows=[1, 7])
+    optimizer = uf.optim.AdamW(0.02, weight_decay=0.1).build(net)
+    before = values(net)
+    for step in range(2):
+        if step:
+            with torch.no_grad():
+                model(torch.tensor(IDS))  # leaves FSDP2 unsharded
+            net["a.weight"].unfreeze()
+        try:
+            model(torch.tensor(IDS[rank::2])).square().mean().backward()
+        except uf.PolicyError as error:
+            return {"error": str(error)}
+        optimizer.step()
+    for path in ("embed.weight", "a.weight", "a.bias"):
+        results[path] = (net[path].numpy() != before[path]).reshape(len(before[path]), -1).any(1)
+    return results
+
+
+def bytes_sent(make):
+    """What torch hands to its collectives in one step, by policy."""
+    import torch
+
+    sent = {}
+    policies = {"all": uf.Policy(), "head": uf.Policy().freeze().unfreeze("fc")}
+    policies["rows"] = uf.Policy().freeze().unfreeze("embed", rows=[1, 7])
+    for name, policy in policies.items():
+        trainer = trainer_for(make().apply_policy(policy))
+        for _ in range(2):  # DDP settles its buckets in its first steps
+            trainer.step(IDS, LABELS)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            trainer.step(IDS, LABELS)
+        events = [event for event in profile.events() if event.name == "gloo:all_reduce"]
+        sent[name] = sum(4 * int(np.prod(event.input_shapes[0])) for event in events)
+    return sent
+
+
+def join(engine):
+    """What a user's script does first. Gives this process's rank and their number."""
+    if engine == "jax":
+        import jax
+
+        address, rank = os.environ["COORDINATOR"], int(os.environ["RANK"])
+        jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+    if engine == "mxnet":  # the scheduler numbers the workers; a server ends in the import
+        from unifreeze_mxnet import backend
+
+        return backend.runner.peers(start=True).rank, 2
+    return int(os.environ["RANK"]), 2
+
+
+def main(engine, folder, wrapper=None):
+    folder, (rank, size) = Path(folder), join(engine)
+
+    def make(*frozen):
+        net = uf.build(SPEC, engine=engine)
+        if frozen:
+            net.freeze(*frozen)
+        if wrapper is None:
+            return net
+        import torch
+        from torch.distributed.fsdp import fully_shard
+
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo")
+        if wrapper == "ddp":
+            return uf.wrap(torch.nn.parallel.DistributedDataParallel(net.native))
+        fully_shard(net.native.a)
+        return uf.wrap(fully_shard(net.native))
+
+    results = {f.__name__: f(make, rank, size, folder) for f in (unfreezing, fitting)}
+    if wrapper:
+        results["own loop"] = torch_extras(make, wrapper, rank)
+    else:
+        results["statistics"] = moving_statistics(engine, rank, size)
+        results["faults"] = faults(make, rank, size)
+    if engine == "torch" and not wrapper:
+        results["bytes"] = bytes_sent(make)
+    (folder / f"rank{rank}.pickle").write_bytes(pickle.dumps(results))
+    if engine == "torch":
+        import torch
+
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
