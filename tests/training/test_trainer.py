@@ -207,9 +207,19 @@ def test_mxnet_is_imported_without_lasting_changes_to_numpy():
     assert "bool" not in vars(np)
 
 
-def test_a_frozen_term_of_a_sum_does_not_spoil_the_gradient_of_the_other(uf_engine):
-    net = uf.build(nn.Sequential(nn.Residual(nn.Linear(3, 3)), nn.Pool("mean")), engine=uf_engine)
+def test_on_mxnet_a_frozen_term_of_a_sum_does_not_spoil_the_gradient_of_the_other():
+    pytest.importorskip("unifreeze_mxnet", exc_type=ImportError)
+    from mxnet import gluon
+
+    class Sum(gluon.HybridBlock):
+        def hybrid_forward(self, F, x):
+            return F.mean(self.fixed(x) + self.trained(x), axis=1)
+
+    model = Sum()
+    model.fixed, model.trained = (gluon.nn.Dense(3, flatten=False, in_units=3) for _ in range(2))
+    model.initialize()
+    net = uf.wrap(model).freeze("fixed")
     x, y = np.random.default_rng(0).normal(size=(2, 4, 3)), np.ones((2, 3))
-    slope, before = 2 * (net.predict(x) - y) / y.size, net["0.layer.bias"].numpy()
+    slope = 2 * (net.predict(x) - y) / y.size
     uf.Trainer(net, loss="mse", optimizer=uf.optim.SGD(1.0)).step(x, y)
-    assert net["0.layer.bias"].numpy() == pytest.approx(before - slope.sum(0), abs=1e-5)
+    assert net["trained.bias"].numpy() == pytest.approx(-slope.sum(0), abs=1e-5)

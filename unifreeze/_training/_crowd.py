@@ -58,8 +58,9 @@ class Crowd:
         for rank, (other, other_policy, *_) in enumerate(heard):
             if other != heard[0][0]:
                 raise DataError(
-                    f"Process 0 is {_DOINGS[heard[0][0]]} while process {rank} is {_DOINGS[other]}. "
-                    "Make the same calls in every process, with the same number of batches."
+                    f"Process 0 is {_DOINGS[heard[0][0]]} while process {rank} is "
+                    f"{_DOINGS[other]}. Make the same calls in every process, with the same "
+                    "number of batches."
                 )
             if other_policy != heard[0][1]:
                 raise PolicyError(
