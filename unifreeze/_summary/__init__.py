@@ -1,6 +1,7 @@
 """`Block.summary`: one object for terminals, notebooks, logs and programs."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -24,10 +25,10 @@ class Summary:
     Print it, give it to `rich` for colours, end a notebook cell with it, or call `to_dict()`.
     """
 
-    def __init__(self, title: str, engine: str, root: Part, depth: int | None) -> None:
+    def __init__(self, page: Page, engine: str, depth: int | None) -> None:
         self._engine = engine
         self._depth = depth
-        self._page = Page(title, fold(root, depth))
+        self._page = page
 
     def to_dict(self) -> dict[str, Any]:
         """The totals, the tree of blocks and a list of all values, unfolded and ready for JSON."""
@@ -59,11 +60,14 @@ class Summary:
         return _html.document(self._page)
 
 
-def summarise(place: Place, depth: int | None, title: str | None = None) -> Summary:
+def summarise(
+    place: Place, depth: int | None, title: str = "", remarks: Sequence[str] = ()
+) -> Summary:
     if depth is not None:
         require_whole("depth", depth, 0)
     scope, engine = place.scope(), place.backend.name
-    return Summary(title or f"{scope.title} on {engine}", engine, snapshot(scope), depth)
+    tree = fold(snapshot(scope), depth)
+    return Summary(Page(title or f"{scope.title} on {engine}", tree, remarks), engine, depth)
 
 
 def _counts(part: Part) -> dict[str, Any]:

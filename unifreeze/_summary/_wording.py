@@ -21,6 +21,7 @@ class Page:
 
     title: str
     tree: Line
+    remarks: Sequence[str] = ()
 
     @cached_property
     def values(self) -> list[Part]:
@@ -72,7 +73,8 @@ class Page:
                 path for path, facts in named if facts.shape is None
             ],
         }
-        return [text.format(listing(items, 3)) for text, items in found.items() if items]
+        notes = [text.format(listing(items, 3)) for text, items in found.items() if items]
+        return [*notes, *self.remarks]
 
     @cached_property
     def drifting(self) -> list[str]:

@@ -1,0 +1,165 @@
+"""A file of weights as layers and values. Only its header is read, and no engine is needed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._sources import Files
+from unifreeze._errors import CheckpointError, EngineError
+from unifreeze._load import _architecture, _check_fit
+from unifreeze._place import Place
+from unifreeze._state import Record
+from unifreeze._tree import join
+from unifreeze.backend import PROTOCOL_VERSION, Backend, Layer, Nature, Notes, Resolved, Value
+from unifreeze.nn._containers import Container
+from unifreeze.nn._spec import Leaf
+
+_DEEPEST = 100
+_KINDS = {"Linear": "linear", "Conv": "conv", "Norm": "norm", "Embedding": "embedding"}
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var", "num_batches_tracked")
+_TABLE = re.compile(r"emb|\bw[tp]e\b", re.IGNORECASE)
+_PUBLISHED = Record(initial=True, loaded=True)
+_GUESSED = (
+    "This file does not describe its layers, so roles are guessed from names and shapes, and "
+    "floating-point buffers count as parameters. uf.wrap(model).summary() is exact."
+)
+
+
+class _NoEngine(Backend):
+    name = "no engine"
+    protocol = PROTOCOL_VERSION
+
+    def view(self, native: Any, forward: Any = None) -> Layer | None:
+        return None
+
+
+class _Listed(Value):
+    def __init__(self, shape: tuple[int, ...], dtype: str, path: str) -> None:
+        self._shape, self._dtype, self.path = shape, dtype, path
+        nature: Nature = "learnable" if "float" in dtype or "complex" in dtype else "buffer"
+        self.nature = "statistic" if path.endswith(_STATISTICS) else nature
+
+    @property
+    def native(self) -> Any:
+        return self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype
+
+    def read(self) -> NDArray[Any]:
+        raise EngineError("This view of a file has no data. Open the file with uf.load.")
+
+    def write(self, array: NDArray[Any]) -> None:
+        self.read()
+
+    def apply(self, state: Resolved) -> None:
+        """The record on the layer is all the state there is."""
+
+
+class _Level(Layer):
+    def __init__(self, ordered: bool = True) -> None:
+        self.ordered = ordered
+        self.label = ""
+        self.below: dict[str, _Level] = {}
+        self.listed: dict[str, _Listed] = {}
+        self._notes = Notes()
+
+    @property
+    def native(self) -> Any:
+        return self
+
+    @property
+    def type_name(self) -> str:
+        return self.label
+
+    @property
+    def notes(self) -> Notes:
+        return self._notes
+
+    def keep(self, notes: Notes) -> None:
+        self._notes = notes
+
+    def children(self) -> Mapping[str, Layer]:
+        return self.below
+
+    def values(self) -> Mapping[str, Value]:
+        return self.listed
+
+    def at(self, names: list[str]) -> _Level:
+        level = self
+        for name in names:
+            level = level.below.setdefault(name, _Level(self.ordered))
+        return level
+
+
+def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
+    """The file's model in the state that it records, or as loaded, and what to say about it."""
+    weights = Weights(files.weights)
+    manifest, spec = weights.manifest, None
+    described = {name: (stored.shape, stored.dtype.name) for name, stored in weights.arrays.items()}
+    if manifest is not None:
+        described |= {path: (kept.shape, kept.dtype) for path, kept in manifest.kept.items()}
+    try:
+        model = _architecture(source, files, weights)
+        _check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
+        spec = model.spec
+    except CheckpointError:
+        if manifest is not None and manifest.spec is not None:
+            raise
+
+    root = _Level(ordered=manifest is not None or spec is not None)
+    records, ties = (manifest.records, manifest.ties) if manifest else ({}, {})
+    if spec is not None:
+        described = _lay_out(root, spec, "")
+    values = {path: _Listed(*described[path], path) for path in described if path not in ties}
+    kept: dict[_Level, dict[str, Record]] = {}
+    for path in described if spec else [*(records or described), *ties]:
+        *names, name = path.split(".")
+        if len(names) > _DEEPEST:
+            raise CheckpointError(f'"{source}" nests over {_DEEPEST} levels deep. Check the file.')
+        level, home = root.at(names), ties.get(path, path)
+        level.listed[name] = values[home]
+        kept.setdefault(level, {})[name] = records.get(home, _PUBLISHED)
+    for level, own in kept.items():
+        level.keep(Notes(own, kind=level.notes.kind if spec else _guess(level)))
+    root.label = root.label or "model"
+    return Place(_NoEngine(), root, "", root), [] if spec else [_GUESSED]
+
+
+def _lay_out(level: _Level, spec: Any, path: str) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Makes the levels of a spec, and gives the shape and type of each of its values."""
+    if isinstance(spec, Leaf):
+        level.label = type(spec).__name__
+        level.keep(Notes(kind=next((k for n, k in _KINDS.items() if n in level.label), None)))
+        return {join(path, name): (slot.shape, slot.dtype) for name, slot in spec._slots().items()}
+    assert isinstance(spec, Container)
+    level.label = spec._wiring.label
+    level.keep(Notes(kind=spec._wiring.kind))
+    described = {}
+    for name, part in spec._parts.items():
+        described |= _lay_out(level.at([name]), part, join(path, name))
+    return described
+
+
+def _guess(level: _Level) -> str | None:
+    values = level.listed
+    weight = next((values[name] for name in ("weight", "kernel") if name in values), None)
+    if values.keys() & {"scale", "gamma"} or (weight and len(weight.shape) == 1):
+        for name in values.keys() & {"mean", "var"}:
+            values[name].nature = "statistic"
+        return "norm"
+    if weight is None:
+        return "embedding" if "embedding" in values else None
+    if len(weight.shape) > 2:
+        return "conv"
+    return "embedding" if len(values) == 1 and _TABLE.search(weight.path) else "linear"
