@@ -145,7 +145,7 @@ def _lay_out(level: _Level, spec: Any, path: str) -> dict[str, tuple[tuple[int, 
     assert isinstance(spec, Container)
     level.label = spec._wiring.label
     level.keep(Notes(kind=spec._wiring.kind))
-    described = {}
+    described: dict[str, tuple[tuple[int, ...], str]] = {}
     for name, part in spec._parts.items():
         described |= _lay_out(level.at([name]), part, join(path, name))
     return described

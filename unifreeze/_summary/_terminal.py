@@ -38,9 +38,9 @@ def _rows(page: Page, width: int) -> Iterator[Row]:
 def _table(page: Page, width: int) -> Iterator[Row]:
     entries = []
     for guide, line in _guided(page.tree, "", ""):
-        *cells, why = map(printable, page.cells(line))
+        *figures, why = map(printable, page.cells(line))
         # An open block's reasons stand beside its children.
-        entries.append((guide, line, (*cells, "" if line.open and line.children else why)))
+        entries.append((guide, line, (*figures, "" if line.open and line.children else why)))
     columns = zip(HEADS, *(cells for _, _, cells in entries), strict=True)
     widths = [max(map(cell_len, column)) for column in columns]
     longest = max(_length(_name(guide, line, None)) for guide, line, _ in entries)
