@@ -14,6 +14,7 @@ from unifreeze._checkpoint._fitting import LoadReport
 from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
 from unifreeze._commit import commit
+from unifreeze._dry_run import fitting
 from unifreeze._engines import runner_of
 from unifreeze._errors import SelectionError
 from unifreeze._matching import find, match, require_order
@@ -135,8 +136,9 @@ class Block:
 
     def predict(self, *inputs: Any, **named: Any) -> Any:
         """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure."""
-        place = self._place
-        return runner_of(place.backend).predict(place.runnable(), Batch(inputs, named))
+        place, batch = self._place, Batch(inputs, named)
+        with fitting(place, batch):
+            return runner_of(place.backend).predict(place.runnable(), batch)
 
     def set_native(self, tree: Any) -> Block:
         """Take the new tree of an immutable JAX model, after a step of your own loop."""

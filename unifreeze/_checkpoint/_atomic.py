@@ -25,6 +25,8 @@ def replacing(
     target = Path(path).expanduser()
     prefix = f".{target.name[:40]}."
     try:
+        if target.exists() and not target.is_file():  # a rename would replace a device or a pipe
+            raise fault(f'"{target}" exists and is no regular file. Choose another path.')
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent, prefix)
         # A folder, because a writer may make temporary files of its own beside the draft.

@@ -97,7 +97,7 @@ def fit_weights(scope: Scope, weights: Weights, rename: Mapping[str, str] | None
             if entry not in fitting:
                 ours = "no data yet" if value.shape is None else f"{value.dtype} {value.shape}"
                 fit.clashes.append(f"{path} ({dtype} {shape} in the file, {ours} in the model)")
-        elif (use.name == COUNTER and partners) or not getattr(value, "persistent", True):
+        elif (use.name == COUNTER and partners) or not value.persistent:
             fit.implied.append(entry)
         else:
             fit.report.missing.append(path)
