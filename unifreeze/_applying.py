@@ -15,7 +15,7 @@ from unifreeze._place import Place
 from unifreeze._policy import Policy, Rule
 from unifreeze._rows import parse_rows, pick_rows
 from unifreeze._scope import Scope
-from unifreeze._state import choose
+from unifreeze._state import choose, rewind
 
 Flags = dict[str, bool | list[int]]
 
@@ -53,7 +53,7 @@ def temporarily(policy: Policy, place: Place) -> Iterator[None]:
     try:
         yield
     finally:
-        commit({e: replace(record, trained=e.record.trained) for e, record in before.items()})
+        commit({e: rewind(record, e.record) for e, record in before.items()})
         for restore in put_back:
             restore()
 

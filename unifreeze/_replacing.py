@@ -5,7 +5,7 @@ from typing import Any
 
 from unifreeze._assembling import assemble, seeded
 from unifreeze._commit import annotate, commit
-from unifreeze._errors import SelectionError, listing
+from unifreeze._errors import EngineError, SelectionError, listing
 from unifreeze._matching import find
 from unifreeze._place import Place
 from unifreeze._tree import Node, scan
@@ -13,6 +13,11 @@ from unifreeze._tree import Node, scan
 
 def replace_layer(place: Place, path: str, new: Any) -> None:
     scope = place.scope()
+    if not scope.node.children and any(use.value.operation for use in scope.uses):
+        raise EngineError(
+            f"{scope.title} is a fixed graph, so it has no layers to replace. Import it up to an "
+            "inner output, and put a head after it with uf.nn.Sequential(base=block, head=...)."
+        )
     old = find(path, scope) if isinstance(path, str) else None
     if not isinstance(old, Node):
         raise SelectionError(

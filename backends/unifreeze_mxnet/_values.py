@@ -29,7 +29,8 @@ class GluonValue(Value):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return None if self._parameter._data is None else tuple(self._parameter.shape)
+        arrays = self._parameter._data  # a parameter that a symbol loaded may know no shape itself
+        return None if arrays is None else tuple(arrays[0].shape)
 
     @property
     def dtype(self) -> str:
@@ -46,7 +47,13 @@ class GluonValue(Value):
         return self._parameter.list_data()[0].asnumpy()
 
     def write(self, array: NDArray[Any]) -> None:
-        self._parameter.set_data(mx.nd.array(array, dtype=array.dtype))
+        parameter, data = self._parameter, mx.nd.array(array, dtype=array.dtype)
+        if parameter._data is not None:
+            parameter.set_data(data)
+            return
+        contexts = parameter.list_ctx() if parameter._deferred_init else [mx.current_context()]
+        parameter._shape, parameter._deferred_init = array.shape, ()
+        parameter._init_impl(data, contexts)
 
     def resize(self, array: NDArray[Any]) -> None:
         parameter, block = self._parameter, self.block

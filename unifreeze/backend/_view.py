@@ -55,13 +55,21 @@ class Value(ABC):
         """Whether the engine lets the value change, or None if it keeps no such flag."""
         return None
 
+    @property
+    def persistent(self) -> bool:
+        """Whether the engine's own checkpoints hold it."""
+        return True
+
     @abstractmethod
     def read(self) -> NDArray[Any]:
         """A copy of the value."""
 
     @abstractmethod
     def write(self, array: NDArray[Any]) -> None:
-        """Copy in an array of the value's shape and dtype, keeping ties."""
+        """Copy in an array of the value's shape and dtype, keeping ties.
+
+        A lazy value takes the array's shape.
+        """
 
     @abstractmethod
     def apply(self, state: Resolved) -> None:

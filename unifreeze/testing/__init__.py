@@ -1,5 +1,19 @@
-"""A pytest plugin for testing code and policies on every engine."""
+"""A pytest plugin for testing code and policies on every engine, and a suite for backends."""
 
-from unifreeze.testing._fixtures import pytest_addoption, pytest_configure, uf_engine
+import pytest
 
-__all__ = ["pytest_addoption", "pytest_configure", "uf_engine"]
+pytest.register_assert_rewrite(*(f"{__name__}._{part}" for part in ("build", "step", "view")))
+
+from unifreeze.testing._build import BuildConformance  # noqa: E402
+from unifreeze.testing._fixtures import pytest_addoption, pytest_configure, uf_engine  # noqa: E402
+from unifreeze.testing._step import StepConformance  # noqa: E402
+from unifreeze.testing._view import ViewConformance  # noqa: E402
+
+__all__ = [
+    "BuildConformance",
+    "StepConformance",
+    "ViewConformance",
+    "pytest_addoption",
+    "pytest_configure",
+    "uf_engine",
+]

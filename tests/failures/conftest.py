@@ -1,0 +1,1 @@
+from support.natives import flavour  # noqa: F401
