@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from unifreeze._collector import collector_paused
 from unifreeze._state import Record
 from unifreeze._tree import Entry
 from unifreeze.backend import Layer
@@ -17,6 +18,7 @@ _revision = 0
 _observers: list[Observer] = []
 
 
+@collector_paused()
 def commit(changes: Mapping[Entry, Record]) -> None:
     """Store records on every layer that uses their values, and put them into effect."""
     global _revision

@@ -1,6 +1,7 @@
 """`wrap`, `freeze` and `summary` do work in proportion to the tensors, and touch no data."""
 
 import ctypes
+import gc
 import sys
 
 import pytest
@@ -85,3 +86,16 @@ def test_no_value_is_read_or_copied(make, monkeypatch):
     list(stages(model))
     assert addresses(uf.wrap(model).freeze().native) == before
     assert len(before) == 20
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(make, running):
+    model = make(4)
+    (gc.enable if running else gc.disable)()
+    try:
+        list(stages(model))
+        with pytest.raises(uf.UnifreezeError):
+            uf.wrap(model).summary(depth=-1)
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from unifreeze._collector import collector_paused
 from unifreeze._errors import require_whole
 from unifreeze._place import Place
 from unifreeze._summary import _html
@@ -60,6 +61,7 @@ class Summary:
         return _html.document(self._page)
 
 
+@collector_paused()
 def summarise(
     place: Place, depth: int | None, title: str = "", remarks: Sequence[str] = ()
 ) -> Summary:
