@@ -180,3 +180,22 @@ def test_a_built_trainer_follows_its_rate_and_a_new_layer():
     moved = before["head.weight"] - block["head.weight"].numpy()
     np.testing.assert_allclose(moved, 0.5 * gradient / 2, atol=1e-6)
     assert not any(path.startswith("layer1.") for path in changed(block, before))
+
+
+def test_a_trainer_mends_a_bias_that_a_helper_function_adds():
+    def dense(F, x, weight, bias):
+        return F.FullyConnected(x, weight, bias, num_hidden=3)
+
+    class Own(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.params.get("weight", shape=(3, 5), init="zeros")
+            self.bias = self.params.get("bias", shape=(3,), init="zeros")
+
+        def hybrid_forward(self, F, x, weight, bias):
+            return dense(F, x, weight, bias)
+
+    (model := Own()).initialize()
+    block = uf.wrap(model).freeze("weight")
+    uf.Trainer(block, loss="mse", optimizer=uf.optim.SGD(lr=1.0)).step(X, np.ones((8, 3)))
+    np.testing.assert_allclose(block["bias"].numpy(), 2 / 3, atol=1e-6)

@@ -13,7 +13,7 @@ class StepConformance(Suite):
     """Tests of a backend's runner. Derive a `Test...` class with `engine` and both factories."""
 
     def make_model(self) -> Any:
-        """A new native model, smooth and without dropout, in which every value affects the output."""
+        """A new native model, smooth and without dropout, whose output uses every value."""
         raise NotImplementedError("Define make_model(self), which returns a new native model.")
 
     def make_inputs(self) -> Any:

@@ -42,7 +42,7 @@ class Flavour:
         return {path for path in values(block) if path.startswith(heads)}
 
     def step(self, block, how, optimizer=None):
-        """A function of `(x, y)` that steps by a "trainer", a "built" optimizer or a "native" one."""
+        """A step on `(x, y)`: by a "trainer", a "built" optimizer or a "native" one."""
         optimizer = optimizer or uf.optim.AdamW(lr=0.05, weight_decay=0.1)
         if how == "trainer":
             return uf.Trainer(block, optimizer=optimizer).step

@@ -1,0 +1,87 @@
+"""Habits of the engines that built layers and the Trainer must work around."""
+
+import copy
+import sys
+
+import numpy as np
+
+import unifreeze as uf
+from support import changed, mlp_spec, values, vectors
+from support.natives import PLAIN, on
+from unifreeze import nn
+
+
+def test_a_built_model_that_has_run_can_be_copied(uf_engine):
+    block, x = uf.build(mlp_spec(), engine=uf_engine).freeze("a"), vectors()[0]
+    expected = block.predict(x)
+    twin = copy.deepcopy(block)
+    np.testing.assert_array_equal(twin.predict(x), expected)
+    assert twin["a.weight"].frozen
+
+
+@on(["torch-module"])
+def test_building_draws_none_of_torchs_random_numbers(flavour):
+    import torch
+
+    before = torch.get_rng_state()
+    uf.build(nn.Sequential(nn.Embedding(3, 5), mlp_spec()), engine="torch")
+    assert torch.get_rng_state().equal(before)
+
+
+@on(["torch-module"])
+def test_moments_follow_a_change_of_memory_layout(flavour):
+    import torch
+
+    def run(layout):
+        block = uf.build(nn.Conv2d(3, 4, 2), engine="torch")
+        trainer = uf.Trainer(block, loss=lambda output, y: output.square().mean())
+        x = np.random.default_rng(0).normal(size=(2, 3, 4, 4)).astype("float32")
+        trainer.step(x, x)
+        block.native.to(memory_format=layout)
+        block.freeze("bias")
+        trainer.step(x, x)
+        return block["weight"].numpy()
+
+    np.testing.assert_allclose(run(torch.channels_last), run(torch.contiguous_format), atol=1e-6)
+
+
+@on(["mxnet-block"])
+def test_a_half_precision_table_is_read_at_large_indices(flavour):
+    table = np.arange(2050)[:, None] % 2
+    block = uf.build(nn.Embedding.from_pretrained(table.astype("float32")), engine="mxnet")
+    block.native.cast("float16")
+    assert block.predict(np.array([2048, 2049])).tolist() == [[0], [1]]
+
+
+@on(["jax-pytree"])
+def test_an_optax_state_may_hold_the_values_themselves(flavour):
+    import optax
+
+    keeping = optax.GradientTransformation(lambda params: params, lambda g, state, _: (g, state))
+    block = flavour.wrap().freeze().unfreeze("head")
+    before, trainer = values(block), uf.Trainer(block, optimizer=keeping)
+    for _ in range(2):
+        trainer.step(*vectors())
+    assert changed(block, before) == flavour.paths(block, "head")
+
+
+@on([*PLAIN, "jax-pytree"])
+def test_wrapping_and_freezing_take_calls_in_proportion_and_copy_nothing(flavour):
+    def calls(count):
+        if flavour.sort == "pytree":
+            import jax
+
+            model = {str(i): {"w": jax.device_put(np.ones(1))} for i in range(count)}
+        else:
+            spec = nn.Sequential(*(nn.Linear(1, 1) for _ in range(count)))
+            model = uf.build(spec, engine=flavour.engine).native
+        held, seen, earlier = uf.wrap(model)["0"].parameters()[0].native, [], sys.getprofile()
+        sys.setprofile(lambda *event: seen.append(None))
+        try:
+            block = uf.wrap(model, was_loaded=True).unfreeze().freeze("*1")
+        finally:
+            sys.setprofile(earlier)
+        assert block["0"].parameters()[0].native is held
+        return len(seen)
+
+    assert calls(200) < 11 * calls(20)
