@@ -10,7 +10,6 @@ import click
 
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._results import Result, print_results
-from unifreeze._cli._tables import printable
 from unifreeze._engines import backend_named, probe, registered
 from unifreeze._errors import (
     CheckpointError,
@@ -164,4 +163,6 @@ def _check_out(folders: list[Path], files: tuple[str, ...], resume: bool) -> Non
 
 
 def _say(text: str) -> None:
+    from unifreeze._summary._wording import printable  # rich is slow to import
+
     click.echo(printable(text), err=True)

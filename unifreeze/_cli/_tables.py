@@ -10,6 +10,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
     from rich.table import Table
     from rich.text import Text
 
+    from unifreeze._summary._wording import printable
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
         table.add_column(title, justify="left" if index < names else "right", overflow="fold")
@@ -17,7 +19,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
         table.add_row(*(Text(printable(cell)) for cell in row))
     # A log or a pipe gets each row on one line.
     Console(width=None if Console().is_terminal else 10_000).print(table)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

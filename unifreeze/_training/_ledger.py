@@ -87,9 +87,12 @@ class Ledger:
     def adopt(self, saved: Sequence[Saved], scope: Scope) -> None:
         """Take what `export` gave in place of all present state. It reaches the next step."""
         uses = {scope.relative(use.path): use for use in scope.uses}
+        # Shared state covers every unit, and would seem to restart if their keys were new.
+        shared = self._accounts.values() if any(not entry.path for entry in saved) else ()
+        known = {(account.path, c.rows): c.key for account in shared for c in account.cohorts}
         self._accounts, self._pending = {}, {}
         for entry in saved:
-            key = next(self._keys) if entry.path else ""
+            key = entry.path and (known.get((entry.path, entry.rows)) or next(self._keys))
             self._pending[key] = entry.state
             if entry.path:
                 use = uses[entry.path]
