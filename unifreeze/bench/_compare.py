@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -122,13 +122,17 @@ def _fresh(make_block: Callable[[], Block], made: list[Block]) -> Block:
             f"make_block gave a {type(block).__name__}, not a Block. "
             "Call uf.wrap on a model, or uf.build on a spec."
         )
-    if any(block._place.root.identity == other._place.root.identity for other in made):
+    if made and _owners(block) & _owners(made[-1]):
         raise UnifreezeError(
-            "make_block gave the same model twice, but each policy trains its own. "
-            "Build or load the model inside the function."
+            "make_block gave the same model twice, whole or in part, but each policy trains its "
+            "own. Build or load all of the model inside the function."
         )
     made.append(block)
     return block
+
+
+def _owners(block: Block) -> set[Hashable]:
+    return {use.node.layer.identity for use in block._place.scope().uses}
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

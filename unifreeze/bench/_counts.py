@@ -81,7 +81,7 @@ def count(block: Block, trainer: Trainer, step: Callable[[], Any], *, detour: bo
         units += _units(trainer)
         trained.set_trainable(flags)
         on_return = meter.observe(trained.native, step).compilations
-        step()  # an engine may do extra work in the first run of what it has compiled
+    step()  # a change to any model's policy makes every trainer look at its own again
     cost = meter.observe(trained.native, step)
     trainable = {p.path: p for p in block.parameters() if p.trainable}
     allowed = sum(p.size * np.dtype(p.dtype).itemsize for p in trainable.values())
