@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from unifreeze._collector import collector_paused
 from unifreeze._roles import role_of
 from unifreeze._state import Record, Resolved, choose, resolve
 from unifreeze.backend import Layer, Value
@@ -94,6 +95,7 @@ class Entry:
         return resolve(record, self.value.shape if record.rows_on or record.rows_off else None)
 
 
+@collector_paused()
 def scan(root: Layer) -> Node:
     """The tree of a model as it is now."""
     entries: dict[Hashable, Entry] = {}

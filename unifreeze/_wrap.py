@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._collector import collector_paused
 from unifreeze._commit import annotate, commit
 from unifreeze._decide import sibling_statistics
 from unifreeze._engines import view_of
@@ -15,6 +16,7 @@ from unifreeze._state import mark_loaded
 from unifreeze._tree import Entry
 
 
+@collector_paused()
 def wrap(
     native: Any,
     *,
