@@ -59,6 +59,11 @@ def _sgd(options: Options, lr: float, value: Any, grad: Any, state: State, scale
     kernel(value, grad, state["velocity"], lr=rate, momentum=options.momentum, out=value, **shared)
 
 
+def momentum_buffer(state: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    """PyTorch's buffer for SGD's state on the host."""
+    return np.asarray(state["velocity"] / -float(state["rate"]))
+
+
 def to_host(state: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     return {n: v.asnumpy() if isinstance(v, nd.NDArray) else np.array(v) for n, v in state.items()}
 

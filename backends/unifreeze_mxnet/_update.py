@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from mxnet import gluon, nd
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Work, leaves_in
-from unifreeze_mxnet._rules import State, to_device, to_host, update
+from unifreeze_mxnet._rules import State, momentum_buffer, to_device, to_host, update
 
 # For each unit's key, the array to update and its gradient.
 Pairs = Mapping[str, tuple[Any, Any]]
@@ -35,10 +36,17 @@ class Update:
                 update(self._work.groups[unit.group], rates[unit.group], value, grad, state)
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
-        return to_host(self.states.get(key, {}))
+        state = to_host(self.states.get(key, {}))
+        if "velocity" in state:  # other engines know only PyTorch's form of it
+            state["momentum_buffer"] = momentum_buffer(state)
+        return state
 
     def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
-        self.states[key] = dict(state)
+        own = self.states[key] = dict(state)
+        if (buffer := own.pop("momentum_buffer", None)) is not None:
+            # The velocity is exact, unless another engine has moved the buffer since.
+            exact = "velocity" in own and np.array_equal(momentum_buffer(own), buffer)
+            own.update({} if exact else {"velocity": np.asarray(-buffer), "rate": np.array(1.0)})
         self._settled.discard(key)
 
     def _state(self, key: str, value: Any) -> State:

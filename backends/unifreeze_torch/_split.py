@@ -77,7 +77,9 @@ class TorchSplit(Split):
     def features(self, batch: Batch) -> list[Any]:
         tensors = tensors_in(self._stepper.feeder(replace(batch, target=None)))
         with torch.no_grad(), self._stepper.computing(self._training):
-            return [tensor.contiguous() for tensor in self._prefix(*tensors)]
+            # At 1 x 1, contiguous() keeps channels-last strides. The next kernel would then round
+            # otherwise than on the cache's copy, and a resumed run would not be the same.
+            return [t.contiguous().view(-1).view(t.shape) for t in self._prefix(*tensors)]
 
     def step(self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int) -> Any:
         return self._stepper.train(self._rest, self._batch(features, target), target, rates, seed)

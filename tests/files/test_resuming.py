@@ -87,14 +87,18 @@ def test_a_trainer_rolls_back_to_its_own_checkpoint(uf_engine, tmp_path, native)
     assert (losses(trainer, 1), bits(net)) == expected
 
 
-def test_a_run_moves_to_another_engine_with_its_moments(uf_engine, tmp_path):
+@pytest.mark.parametrize(
+    "optimizer", [uf.optim.Adam(0.02), uf.optim.SGD(0.1, momentum=0.9)], ids=repr
+)
+def test_a_run_moves_between_engines_with_its_moments(uf_engine, tmp_path, optimizer):
     source, net = mlp(some_engine()), mlp(uf_engine, seed=1)
-    first, second = (uf.Trainer(b, optimizer=uf.optim.Adam(lr=0.02)) for b in (source, net))
-    losses(first, 1)
-    first.save(tmp_path)
-    second.restore(tmp_path)
-    np.testing.assert_allclose(losses(second, 1), losses(first, 1), atol=1e-5)
-    assert_close(values(net), values(source), 1e-5)
+    first, second = (uf.Trainer(block, optimizer=optimizer) for block in (source, net))
+    for giver, taker in ((first, second), (second, first), (first, second)):
+        losses(giver, 1)
+        giver.save(tmp_path)
+        taker.restore(tmp_path)
+        np.testing.assert_allclose(losses(taker, 1), losses(giver, 1), atol=1e-5)
+        assert_close(values(net), values(source), 1e-5)
 
 
 def test_a_restore_that_does_not_fit_changes_nothing(tmp_path):
