@@ -127,7 +127,7 @@ def stock_fits(name: str) -> Group:
     import torch
     import transformers
 
-    source, auto, inputs, cache = {
+    stock: dict[str, tuple[str, Any, Any, str]] = {
         "vit": (
             "google/vit-base-patch16-224",
             transformers.AutoModelForImageClassification,
@@ -140,7 +140,8 @@ def stock_fits(name: str) -> Group:
             workloads.texts,
             "inference",
         ),
-    }[name]
+    }
+    source, auto, inputs, cache = stock[name]
     (size, count, sampled), rng = FIT_SIZES[name], np.random.default_rng(0)
     data = inputs(rng, size * count), rng.integers(0, workloads.CLASSES, size * count)
 

@@ -24,7 +24,7 @@ _SPARE_SHARE, _SPARE_OPERATORS = 0.02, 8
 
 
 def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[Row]:
-    """With `seconds` of None it only counts. So it does where a count shows a fault."""
+    """With `seconds` of None it only counts. So it does if steps waste bytes or recompile."""
     # The control is a second copy of a reference: the cheapest, on which noise shows most.
     copied = min((case.reference for case in cases), key=lambda name: "expert/head" not in name)
     # It goes first, so that no row is charged with the memory of the engine's own start.
@@ -38,7 +38,7 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
     counted = {case.subject: case for case in reversed(cases) if case.losses and case.limit}
     counts = {case: entrants[name].runs.counts(group.detour) for name, case in counted.items()}
     rows = [_counted_row(case, group, entrants, counts.get(case)) for case in cases]
-    if seconds is not None and not any(row.faults for row in rows):
+    if seconds is not None and not any(found and found.faults() for found in counts.values()):
         lanes = {name: entrants[name].lane(side.split("/")[1]) for name, side in sides.items()}
         times = race(lanes, list(map(_question, cases)), (_TWIN, copied), seconds)
         timed = partial(_timed_side, entrants, times, copied)

@@ -12,7 +12,8 @@ _COLOURS = {"pass": "#009e73", "inconclusive": "#e69f00", "regression": "#d55e00
 
 def save_plot(result: Result, path: Path) -> None:
     """One panel for each engine, since only ratios within an engine mean anything."""
-    timed = [(*row.name.split("/", 1), row, row.ratio) for row in result.rows if row.ratio]
+    named = ((row.name.partition("/"), row) for row in result.rows)
+    timed = [(engine, name, row, row.ratio) for (engine, _, name), row in named if row.ratio]
     if not timed:
         path.unlink(missing_ok=True)  # it would show an earlier run
         return

@@ -108,8 +108,8 @@ class EncoderLayer(nn.Module):
         self.second_norm = make.layer_norm(f"{name}.output.LayerNorm")
 
     def forward(self, x: Any, mask: Any) -> Any:
-        heads = (f(x).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for f in self.maps)
-        attended = F.scaled_dot_product_attention(*heads, attn_mask=mask)
+        q, k, v = (f(x).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for f in self.maps)
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
         x = self.first_norm(x + self.mix(attended.transpose(1, 2).flatten(2)))
         return self.second_norm(x + self.down(F.gelu(self.up(x))))
 

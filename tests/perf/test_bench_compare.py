@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import unifreeze as uf
-from support import conv_spec, mlp_spec, vectors
+from support import mlp_spec, vectors
 from unifreeze import nn
 from unifreeze._cli import main
 from unifreeze.bench import _compare
@@ -153,18 +153,18 @@ def test_a_name_stays_text_in_the_table():
 
 def test_the_command_measures_a_saved_model_and_exits_by_its_verdict(uf_engine, tmp_path):
     model, policy, out = (tmp_path / name for name in ("m.safetensors", "p.toml", "out.json"))
-    uf.build(conv_spec(), engine=uf_engine).save(model)
+    uf.build(mlp_spec(), engine=uf_engine).save(model)
 
     def bench(*more):
-        fixed = "bench", "--model", model, "--engine", uf_engine, "--image-size", 6, "--no-timing"
+        fixed = "bench", "--model", model, "--engine", uf_engine, "--no-timing"
         return CliRunner().invoke(main, list(map(str, (*fixed, *more))), catch_exceptions=False)
 
     HEAD.save(policy)
     done = bench("--policy", policy, "--out", out, "--json")
     assert done.exit_code == 0
     assert json.loads(done.stdout) == json.loads(out.read_text())
-    HEAD.unfreeze("hidden").save(policy)
+    HEAD.unfreeze("b").save(policy)
     assert bench("--policy", policy, "--baseline", out).exit_code == 3
-    done = bench("--unfreeze", "hiden")
+    done = bench("--unfreeze", "fcc")
     assert done.exit_code == 2
-    assert "Nearest: hidden" in done.stderr
+    assert "Nearest: fc" in done.stderr
