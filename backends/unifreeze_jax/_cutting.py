@@ -19,7 +19,7 @@ class Graph:
         self.arrays, self.seeds = jaxpr.invars[:count], jaxpr.invars[count : count + seeds]
         self.data, self.outputs = jaxpr.invars[count + seeds :], jaxpr.outvars
         self.inputs: dict[Any, list[Any]] = {var: [] for var in (*jaxpr.constvars, *jaxpr.invars)}
-        self._effects = []
+        self._effects: list[Any] = []
         for equation in jaxpr.eqns:
             sources = [var for var in equation.invars if not isinstance(var, Literal)]
             self.inputs |= dict.fromkeys(equation.outvars, sources)

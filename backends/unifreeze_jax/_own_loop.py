@@ -88,10 +88,8 @@ def build_optimizer(feed: Feed) -> Any:
         for (label, item, grad), value in zip(labelled(grads), values, strict=True):
             own, old, names = options[item], state["values"][label], moment_names(options[item])
             count = old["step"] + 1
-            # In single precision, 1 - beta ** count would lose most of its digits.
-            corrections = [-jnp.expm1(count * np.log(max(beta, 1e-30))) for beta in own.betas]
             moments = tuple(old[name] for name in names)
-            step, moments = change(own, value, grad, moments, own.rate(state["step"]), corrections)
+            step, moments = change(own, value, grad, moments, own.rate(state["step"]), count)
             steps.append(step.astype(grad.dtype))
             held[label] = dict(zip(names, moments, strict=True)) | {"step": count}
         return jax.tree.structure(grads).unflatten(steps), {

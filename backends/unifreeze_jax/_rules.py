@@ -1,9 +1,10 @@
 """PyTorch's optimizer arithmetic for one array.
 
 Optax keeps one step count for a whole tree, so a value unfrozen late would take steps several
-times too large. Here each array brings its own bias corrections.
+times too large. Here each array brings its own count.
 """
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,9 +19,9 @@ def moment_names(options: Options) -> tuple[str, ...]:
 
 
 def change(
-    options: Options, value: Any, grad: Any, moments: tuple[Any, ...], lr: Any, corrections: Any
+    options: Options, value: Any, grad: Any, moments: tuple[Any, ...], lr: Any, count: Any
 ) -> tuple[Any, tuple[Any, ...]]:
-    """What to add to the value, and its new moments. `corrections` are `1 - beta ** step`."""
+    """What to add to the value, and its new moments. `count` is this step's, from 1."""
     wide = jnp.promote_types(grad.dtype, jnp.float32)
     stored, grad, decay = grad.dtype, grad.astype(wide), options.weight_decay
     if decay and options.algorithm != "adamw":
@@ -34,6 +35,8 @@ def change(
     (beta1, beta2), (first, second) = options.betas, (m.astype(wide) for m in moments)
     first = beta1 * first + (1 - beta1) * grad
     second = beta2 * second + (1 - beta2) * grad * grad
+    # In single precision, 1 - beta ** count would lose most of its digits.
+    corrections = [-jnp.expm1(count * math.log(max(beta, 1e-30))) for beta in options.betas]
     spread = jnp.sqrt(second) / jnp.sqrt(corrections[1]) + options.eps
     step = -(lr / corrections[0]) * first / spread
     if decay and options.algorithm == "adamw":

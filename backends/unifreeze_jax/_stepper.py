@@ -1,7 +1,7 @@
 """A trainer's steps."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
 from typing import Any
@@ -73,7 +73,7 @@ class JaxStepper(Stepper):
         self.parallel = Parallel.of(values)
         self._variables = [values[place].variable for place in layout.trainable]
         self._moving = [values[place] for place in layout.moving]
-        self._frozen = [values[place].get for place in layout.frozen]
+        self._frozen = reader([values[place] for place in layout.frozen])
         self._made: list[Any] = [None] * len(self._variables)
         self._grads = None
         self._update.configure(
@@ -99,7 +99,7 @@ class JaxStepper(Stepper):
         return self.train(self._program, batch, rates, seed)
 
     def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
-        moving, frozen = [v.get() for v in self._moving], [get() for get in self._frozen]
+        moving, frozen = [v.get() for v in self._moving], self._frozen()
         trainable, packed, parallel = self._donatable(), Packed.of(batch), self.parallel
         if parallel:
             homes = [[array.sharding for array in part] for part in (trainable, moving)]
@@ -175,6 +175,14 @@ class JaxStepper(Stepper):
             array if array is made and count <= _UNSHARED else _copy(array)
             for array, made, count in zip(arrays, self._made, counts, strict=True)
         ]
+
+
+def reader(values: Sequence[Any]) -> Callable[[], list[Any]]:
+    """A quick way to the present arrays of some values."""
+    if all(hasattr(value, "variable") for value in values):
+        variables = [value.variable for value in values]
+        return lambda: list(map(get_raw, variables))
+    return lambda: [value.get() for value in values]
 
 
 def _copy(array: Any) -> Any:

@@ -26,7 +26,9 @@ class Update:
     def __init__(self) -> None:
         self.state: Any = []
         self._units: Sequence[Unit] = ()
-        self._counts = np.zeros(0)
+        self._counts = np.zeros(0)  # as they were `_steps` steps ago. The device has its own copy.
+        self._steps = 0
+        self._rates: tuple[Any, Any] = (None, None)
         self._resting: dict[str, dict[str, Any]] = {}
         self._names: list[tuple[str, ...]] = []
         self._values: dict[str, Any] = {}
@@ -39,43 +41,40 @@ class Update:
         self._units = work.units
         self._options = [work.groups[unit.group] for unit in work.units]
         self._names = [moment_names(options) for options in self._options]
-        self._groups = np.array([unit.group for unit in work.units])
-        self._betas = np.array([options.betas for options in self._options])
         olds = [held.get(unit.key, {}) for unit in work.units]
-        self._counts = np.array([old.get("step", 0) for old in olds], np.float64)
-        self.state = [
+        moments = [
             tuple(old[name] if name in old else _zeros_like(tensor) for name in names)
             for old, names, tensor in zip(olds, self._names, tensors, strict=True)
         ]
+        self._hold(moments, np.array([old.get("step", 0) for old in olds], np.int32))
 
     def signature(self) -> Any:
         """All that `function` depends on. Rates arrive as numbers, so they compile nothing."""
-        return tuple(replace(options, lr=0.0) for options in self._options)
+        pairs = zip(self._units, self._options, strict=True)
+        return tuple((unit.group, replace(options, lr=0.0)) for unit, options in pairs)
 
-    def numbers(self, rates: Sequence[float]) -> NDArray[Any]:
-        """Each unit's rate and bias corrections, made on the host in double precision."""
-        numbers = np.empty((len(self._counts), 3), np.float32)
-        numbers[:, 0] = np.asarray(rates)[self._groups]
-        numbers[:, 1:] = 1 - self._betas ** (self._counts[:, None] + 1)
-        return numbers
+    def numbers(self, rates: Sequence[float]) -> Any:
+        """The rates on the device. Sending them costs as much as a small step, so it is rare."""
+        if rates != self._rates[0]:
+            self._rates = rates, jax.device_put(np.array(rates, np.float32))
+        return self._rates[1]
 
     def advance(self, state: Any) -> None:
         self.state = state
-        self._counts += 1
+        self._steps += 1
 
     def function(self) -> Apply:
-        options = self._options
+        options, groups = self._options, [unit.group for unit in self._units]
 
-        def apply(values: list[Any], grads: list[Any], state: Any, numbers: Any) -> Any:
-            values, state = list(values), list(state)
+        def apply(values: list[Any], grads: list[Any], state: Any, rates: Any) -> Any:
+            values, moments, counts = list(values), list(state[0]), state[1] + 1
             for i, grad in enumerate(grads):
                 if grad is not None:
-                    corrections = numbers[i, 1], numbers[i, 2]
-                    step, state[i] = change(
-                        options[i], values[i], grad, state[i], numbers[i, 0], corrections
+                    step, moments[i] = change(
+                        options[i], values[i], grad, moments[i], rates[groups[i]], counts[i]
                     )
                     values[i] = (values[i] + step).astype(values[i].dtype)
-            return values, state
+            return values, (moments, counts)
 
         return apply
 
@@ -92,16 +91,22 @@ class Update:
         if index is None:
             self._resting[key] = held
             return
-        self._counts[index] = held.get("step", 0)
-        fresh = zip(self._names[index], self.state[index], strict=True)
-        self.state[index] = tuple(held.get(name, zeros) for name, zeros in fresh)
+        moments, counts = self.state[0], self._counts + self._steps
+        fresh = zip(self._names[index], moments[index], strict=True)
+        moments[index] = tuple(held.get(name, zeros) for name, zeros in fresh)
+        counts[index] = held.get("step", 0)
+        self._hold(moments, counts)
+
+    def _hold(self, moments: list[Any], counts: NDArray[Any]) -> None:
+        self._counts, self._steps = counts, 0
+        self.state = moments, jax.device_put(counts.copy())
 
     def _index(self, key: str) -> int | None:
         return next((i for i, unit in enumerate(self._units) if unit.key == key), None)
 
     def _held(self, index: int) -> dict[str, Any]:
-        held = dict(zip(self._names[index], self.state[index], strict=True))
-        return held | {"step": self._counts[index]} if "exp_avg" in held else held
+        held = dict(zip(self._names[index], self.state[0][index], strict=True))
+        return held | {"step": self._counts[index] + self._steps} if "exp_avg" in held else held
 
 
 def _zeros_like(tensor: Any) -> Any:

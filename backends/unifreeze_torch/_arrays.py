@@ -50,7 +50,8 @@ class Feeder:
         return leaf.to(self._like.device, self._like.dtype if leaf.is_floating_point() else None)
 
     def __call__(self, batch: Batch) -> Batch:
-        inputs, named = map_leaves(self.convert, (batch.inputs, batch.named))
+        named = map_leaves(self.convert, batch.named) if batch.named else {}
+        inputs = tuple([map_leaves(self.convert, part) for part in batch.inputs])
         return Batch(inputs, named, map_leaves(self.convert, batch.target))
 
 

@@ -41,6 +41,7 @@ def _only_constants(traced: Trace, node: fx.Node) -> bool:
 
 
 def _fold_one(traced: Trace, conv: fx.Node, nodes: Collection[fx.Node], dtype: Any) -> fx.Node:
+    weight: Any
     weight, bias = (traced.constants.get(arg) for arg in (*conv.args, None)[1:3])
     norm = next(iter(conv.users))
     normed = len(conv.users) == 1 and norm in nodes and norm.target is aten.batch_norm.default

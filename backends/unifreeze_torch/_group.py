@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze import EngineError
-from unifreeze.backend import Children, Wiring, input_names
+from unifreeze.backend import Children, Wiring, input_names, main_output
 from unifreeze_torch._ops import TorchOps
 from unifreeze_torch._view import unwrap
 
@@ -21,7 +21,13 @@ class Group(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        if named or len(inputs) != 1 or not self._wiring.sequential:
+            return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        # A wiring costs microseconds a layer, which shows in a deep model of small layers.
+        x = given = inputs[0]
+        for child in self._modules.values():
+            x = child(x if type(x) is Tensor or x is given else main_output(x))
+        return x
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import nn
 
+_training = attrgetter("training")
 _WANTED = "_unifreeze_mode"  # the mode to return to when the pin is taken out
 
 
@@ -75,9 +77,11 @@ class Modes:
         self._flipped: list[nn.Module] = []
 
     def __enter__(self) -> None:
-        pairs = zip(self._modules, self._wanted, strict=True)
-        self._flipped = [module for module, wanted in pairs if module.training != wanted]
-        self.__exit__()
+        self._flipped = []
+        if list(map(_training, self._modules)) != self._wanted:
+            pairs = zip(self._modules, self._wanted, strict=True)
+            self._flipped = [module for module, wanted in pairs if module.training != wanted]
+            self.__exit__()
 
     def __exit__(self, *error: object) -> None:
         for module in self._flipped:

@@ -175,15 +175,25 @@ class TorchLayer(Layer):
 
     def watch(self) -> Callable[[], bool]:
         modules = list(self._outer.modules())
-        tables = [table for m in modules for table in (m._modules, m._parameters)]
-        tensors, flag = list(self._outer.parameters()), attrgetter("requires_grad")
+        tables = [t for m in modules for t in (m._modules, m._parameters) if isinstance(t, dict)]
+        seen, tensors = [table.copy() for table in tables], list(self._outer.parameters())
+        # Dicts compare by identity first, and then by ==, which two equal scalars would pass.
+        scalars = [
+            (m._parameters, name, tensor)
+            for m in modules
+            for name, tensor in m._parameters.items()
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.numel() == 1
+        ]
+        # Other code may move the model, or resize a table, in place.
+        telling = tensors[:1] + [m.weight for m in modules if isinstance(m, nn.Embedding)]
+        flag, form = attrgetter("requires_grad"), attrgetter("device", "dtype", "data.shape")
+        flags, forms = list(map(flag, tensors)), list(map(form, telling))
 
-        def look() -> Any:
-            members = list(map(id, chain.from_iterable(table.values() for table in tables)))
-            return members, list(map(flag, tensors)), [(t.device, t.dtype) for t in tensors[:1]]
+        def unchanged() -> bool:
+            try:
+                same = tables == seen and all(t[name] is tensor for t, name, tensor in scalars)
+            except RuntimeError:  # a new tensor, which has no truth value
+                return False
+            return same and list(map(flag, tensors)) == flags and list(map(form, telling)) == forms
 
-        seen = look()
-        # Other code may resize a table in place, which only its shape shows.
-        tables_of_rows = [m.weight for m in modules if isinstance(m, nn.Embedding)]
-        shapes = [table.shape for table in tables_of_rows]
-        return lambda: look() == seen and [table.shape for table in tables_of_rows] == shapes
+        return unchanged

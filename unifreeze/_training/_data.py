@@ -14,6 +14,8 @@ from unifreeze.backend import Batch, leaves_in, map_leaves
 
 def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     """One batch from `x` (an array, a tuple or a dict of named inputs) and its targets."""
+    if type(x) is np.ndarray and type(y) is np.ndarray and loss != "model":
+        return Batch((x,), {}, y)
     if loss == "model" and y is not None:
         raise DataError('loss="model" takes no y. Put the targets in x, often as "labels".')
     if y is None and loss != "model" and isinstance(loss, str):
@@ -42,7 +44,7 @@ def take(tree: Any, rows: NDArray[Any]) -> Any:
     return map_leaves(lambda leaf: leaf[rows] if getattr(leaf, "shape", ()) else leaf, tree)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Portion:
     """One batch: given whole, or as rows of a data set that are read only if they are needed."""
 
@@ -58,7 +60,7 @@ class Portion:
     def batch(self) -> Batch:
         if self.rows is None:
             return self.source
-        return Batch(*take((self.source.inputs, self.source.named), self.rows), self.target)
+        return Batch(self.pick(self.source.inputs), self.pick(self.source.named), self.target)
 
     @cached_property
     def target(self) -> Any:

@@ -13,7 +13,7 @@ class uninterrupted:
         # A handler of the user's, or of an enclosing use, is left to do its job.
         self._holding = (
             _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
-            and threading.current_thread() is threading.main_thread()
+            and threading.get_ident() == threading.main_thread().ident
         )
         if self._holding:
             _signal.signal(_signal.SIGINT, self._catch)

@@ -12,6 +12,10 @@ from unifreeze._errors import DataError
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` in its own containers, with `function` applied to everything else."""
+    if hasattr(type(tree), "shape"):  # an array. The tests below are slow for a step's batch.
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, MutableMapping):
         mapped = copy.copy(tree)
         for key, value in tree.items():
@@ -46,8 +50,19 @@ def output_field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
+def main_output(output: Any) -> Any:
+    """The array that the next layer wants from a model that returns a record of several."""
+    if isinstance(output, Mapping):
+        for name in ("logits", "last_hidden_state"):
+            if (field := output.get(name)) is not None:
+                return field
+    return output
+
+
 def scored_logits(output: Any) -> Any:
     """An output's `.logits` where it has them, else the output if it is one array, else None."""
+    if hasattr(type(output), "shape"):
+        return output
     logits = output_field(output, "logits")
     found = output if logits is None else logits
     several = isinstance(found, Mapping | tuple | list) or dataclasses.is_dataclass(found)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifreeze._errors import DataError, UnifreezeError, nearest
-from unifreeze.backend import Children, Ops, Wiring
-from unifreeze.backend._structure import output_field
+from unifreeze.backend import Children, Ops, Wiring, main_output
 from unifreeze.nn._spec import Spec, arguments_of
 
 
@@ -92,7 +91,7 @@ class Chain(Wiring):
             named |= dict(zip(children.inputs(children.names()[0])[1:], inputs[1:], strict=False))
         for index, name in enumerate(children.names()):
             if index:
-                inputs = (_main_output(inputs[0]),)
+                inputs = (main_output(inputs[0]),)
             wanted = children.inputs(name)[len(inputs) :] if named else ()
             inputs = (children.call(name, *inputs, **{n: named[n] for n in wanted if n in named}),)
         return inputs[0]
@@ -121,7 +120,7 @@ class Skip(Wiring):
         return ("input", *children.inputs("layer")[1:])
 
     def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
-        return ops.add(input, _main_output(children.call("layer", input, **named)))
+        return ops.add(input, main_output(children.call("layer", input, **named)))
 
 
 @dataclass(frozen=True)
@@ -142,12 +141,3 @@ class Pooling(Wiring):
         if self.mode == "first":
             return ops.first_token(input)
         return ops.mean_token(input, attention_mask)
-
-
-def _main_output(output: Any) -> Any:
-    """The array that the next layer wants from a model that returns a record of several."""
-    if isinstance(output, Mapping):
-        for name in ("logits", "last_hidden_state"):
-            if (field := output_field(output, name)) is not None:
-                return field
-    return output
