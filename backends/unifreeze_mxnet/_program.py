@@ -57,6 +57,11 @@ class Program:
         read = [*trace.outputs, *(wire for node in nodes for wire in node.inputs)]
         wires = list(dict.fromkeys(Wire(*wire[:2]) for wire in read))
         shape_of = dict(zip(wires, shapes_of(wires, known), strict=True))
+        for node in nodes:
+            # A plain sum needs no backward operator, and can fuse into a convolution.
+            sizes = {shape_of[Wire(*wire[:2])] for wire in node.inputs}
+            if node.op == "broadcast_add" and len(sizes) == 1:
+                node.op = "elemwise_add"
         self.output_shape = shape_of[Wire(*trace.outputs[-1][:2])]
         # How many numbers each moving norm averages, by the name of its variance.
         self.counts = {
