@@ -49,7 +49,9 @@ def _forget_on_jax(block: uf.Block, trainer: uf.Trainer) -> None:
 
 
 def _forget_on_mxnet(block: uf.Block, trainer: uf.Trainer) -> None:
-    getattr(trainer._steering.stepper, "_programs", {}).clear()
+    stepper: Any = trainer._steering.stepper
+    if trainer._steering.work is not None:
+        stepper._programs.known.clear()
 
 
 _FORGETTING = {"torch": _forget_on_torch, "jax": _forget_on_jax, "mxnet": _forget_on_mxnet}

@@ -17,6 +17,8 @@ from unifreeze._engines import backend_named
 from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, describe_machine
 
+_STDERR = 2  # standard output is kept for the tables
+
 
 @dataclass(frozen=True)
 class Order:
@@ -39,7 +41,7 @@ def run_apart(order: Order, threads: int) -> Result | None:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", __name__, json.dumps(asdict(order)), folder]
         root, environment = Path(__file__).parents[1], os.environ | settings
-        done = subprocess.run(command, cwd=root, env=environment, stdout=sys.stderr, check=False)
+        done = subprocess.run(command, cwd=root, env=environment, stdout=_STDERR, check=False)
         return None if done.returncode else read_result(Path(folder, "result.json"))
 
 
