@@ -142,7 +142,8 @@ def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     word = f"u{min(a.itemsize, 8)}"
-    return np.array_equal(*(np.ascontiguousarray(x).reshape(-1).view(word) for x in (a, b)))
+    first, second = (np.ascontiguousarray(x).reshape(-1).view(word) for x in (a, b))
+    return np.array_equal(first, second)
 
 
 def _note_loaded_layers(scope: Scope) -> None:

@@ -74,7 +74,7 @@ class _Contents:
             "collections.defaultdict": lambda *_: {},
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": lambda *given: self._tensor(*given[:4]),
-            "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(*given[:4], given[6]),
+            "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(*given[:4], *given[6:7]),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
         }
@@ -102,7 +102,8 @@ class _Contents:
             if not count:
                 return np.empty(shape, dtype)
             flat = self._reader(storage.key, offset * dtype.itemsize, span, dtype)
-            view = np.ndarray(shape, dtype, flat.view(np.uint8), 0, _in_bytes(strides, dtype))
+            steps = [step * dtype.itemsize for step in strides]
+            view: NDArray[Any] = np.ndarray(shape, dtype, flat.view(np.uint8), 0, steps)
             return np.asarray(view, order="C")
 
         return Stored(shape, dtype, read)
@@ -179,7 +180,3 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
         raise Damage(f"nests deeper than the limit of {_MAX_NESTING} levels")
     require_count(len(found))
     return found
-
-
-def _in_bytes(strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    return tuple(step * dtype.itemsize for step in strides)

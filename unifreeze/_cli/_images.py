@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from unifreeze._cli._preprocessing import Preprocessing
 from unifreeze._errors import DataError
@@ -35,7 +35,7 @@ class Images:
         self._room = _MEMORY // (channels * size * size)
         self._squares: dict[int, NDArray[np.uint8]] = {}
 
-    def __getitem__(self, rows: NDArray[np.integer]) -> NDArray[np.float32]:
+    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
         with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # odd EXIF data does no harm here
             squares = list(pool.map(self._square, np.asarray(rows).tolist()))
@@ -94,6 +94,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except Exception as error:  # decoders fail in many ways
         cause = getattr(error, "strerror", None) or error
-        if isinstance(error, Image.UnidentifiedImageError):
+        if isinstance(error, UnidentifiedImageError):
             cause = "it is empty, damaged or in an unknown format"
         raise DataError(f'Cannot read the image "{path}": {cause}. Replace or remove it.') from None

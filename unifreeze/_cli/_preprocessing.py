@@ -48,7 +48,8 @@ class Preprocessing:
         right, bottom = (left + self.size) * x, (top + self.size) * y
         box = (left * x, top * y, min(right, image.width), min(bottom, image.height))
         kernel = Image.Resampling[self.interpolation.upper()]
-        return np.atleast_3d(image.resize((self.size, self.size), kernel, box)).transpose(2, 0, 1)
+        pixels = np.asarray(image.resize((self.size, self.size), kernel, box))
+        return np.atleast_3d(pixels).transpose(2, 0, 1)
 
     def normalise(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
         mean, std = (np.array(part, np.float32)[:, None, None] for part in (self.mean, self.std))

@@ -35,7 +35,8 @@ def save_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
 def snapshot_trainer(steering: Steering, extra: Mapping[str, Any] | None = None) -> Snapshot:
     """Reads all that a checkpoint of the run holds, and writes nothing."""
     snapshot = take_snapshot(steering.place)
-    cohorts, arrays = [], snapshot.arrays
+    arrays = snapshot.arrays
+    cohorts: list[dict[str, Any]] = []
     for saved in steering.ledger.export():
         # A layer that was replaced since the last step has left its state behind.
         if not saved.path or saved.path in snapshot.manifest.records:
