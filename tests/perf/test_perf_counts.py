@@ -56,7 +56,7 @@ def test_gradients_that_are_computed_and_thrown_away_are_flagged(uf_engine, smal
 
 
 def test_a_recompilation_in_every_step_is_flagged(uf_engine, tmp_path):
-    group = groups.steps(workloads.mlp(tmp_path, 1, 4), uf_engine, "recompile")
+    group = groups.steps(workloads.mlp(tmp_path, depth=1), uf_engine, "recompile")
     row = counted(f"{uf_engine}/mlp/all", replace(group, detour=False))["all"]
     assert row.verdict == "regression"
     assert [fault.split(" ", 1)[1] for fault in row.faults] == [
