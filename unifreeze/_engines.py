@@ -1,6 +1,7 @@
 """Finding backends through their entry points, importing each only when it is asked for."""
 
 import sys
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -31,6 +32,21 @@ def probe(name: str) -> Backend | str:
 def engines() -> list[str]:
     """The names of the engines that work here. Finding out imports them."""
     return [name for name in registered() if isinstance(probe(name), Backend)]
+
+
+def first_working(preferred: Collection[str] = ()) -> str:
+    """An engine that works here, found with as few imports as can be."""
+    for name in sorted(registered(), key=lambda name: name not in preferred):
+        if isinstance(probe(name), Backend):
+            return name
+    faults = "".join(f"\n  {name}: {probe(name)}" for name in registered())
+    raise EngineError(f"No engine works here. Get one of these:{faults}")
+
+
+def leads(backend: Backend) -> bool:
+    """Whether this is the one process of its run that prints and saves."""
+    peers = backend.runner and backend.runner.peers(start=False)
+    return not peers or peers.rank == 0
 
 
 def backend_named(name: str) -> Backend:

@@ -16,6 +16,7 @@ from unifreeze._checkpoint._digests import baseline_of
 from unifreeze._checkpoint._format import Kept, Manifest, write_manifest
 from unifreeze._checkpoint._safetensors import DTYPES, write_safetensors
 from unifreeze._checkpoint._stored import MAX_ARRAYS, MAX_HEADER
+from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
 from unifreeze._place import Place
 from unifreeze._scope import Scope
@@ -90,8 +91,7 @@ def take_snapshot(
         extra=extra or {},
         kept=kept,
     )
-    peers = place.backend.runner and place.backend.runner.peers(start=False)
-    return Snapshot(arrays, manifest, writes=not peers or peers.rank == 0)
+    return Snapshot(arrays, manifest, writes=leads(place.backend))
 
 
 def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:

@@ -8,6 +8,7 @@ import click
 import numpy as np
 
 import unifreeze as uf
+from unifreeze._engines import first_working
 from unifreeze._errors import DataError, PolicyError
 from unifreeze.bench._ratios import EXIT_CODES
 
@@ -53,7 +54,7 @@ def command(
         if Path(file).name in policies:
             raise PolicyError(f'Two policy files are named "{Path(file).name}". Rename one.')
         policies[Path(file).name] = uf.Policy.load(file)
-    name = engine or _first_engine()
+    name = engine or first_working()
     block = uf.load(model, engine=name)
     result = uf.bench.compare(
         lambda: uf.load(model, engine=name),
@@ -68,15 +69,6 @@ def command(
     if out is not None:
         result.save(out)
     click.get_current_context().exit(EXIT_CODES[result.verdict])
-
-
-def _first_engine() -> str:
-    from unifreeze._engines import probe, registered
-
-    for name in registered():
-        if not isinstance(probe(name), str):
-            return name
-    raise uf.EngineError("No engine works here. `unifreeze engines` shows how to get one.")
 
 
 def _usual_policies(block: uf.Block) -> dict[str, uf.Policy]:

@@ -10,11 +10,10 @@ import click
 
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._results import Result, print_results
-from unifreeze._engines import backend_named, probe, registered
+from unifreeze._engines import backend_named, engines, first_working, leads, probe, registered
 from unifreeze._errors import (
     CheckpointError,
     DataError,
-    EngineError,
     FreezeViolation,
     UnifreezeError,
     listing,
@@ -70,14 +69,14 @@ def command(engine: str | None, resume: bool, as_json: bool, **options: Any) -> 
     if resume and out is None:
         raise UnifreezeError("--resume needs the run's folder. Pass the same --out as before.")
     job = _make_job(**options)
-    engines = _choose_engines(engine, out if resume else None)
+    chosen = _choose_engines(engine, out if resume else None)
     if out is None:
         _say("Nothing is saved without --out DIR.")
     else:
-        _check_out([out / name for name in engines], (FILE, MODEL_FILE), resume)
+        _check_out([out / name for name in chosen], (FILE, MODEL_FILE), resume)
     results: list[Result] = []
     try:
-        for name in engines:
+        for name in chosen:
             _say(f"{name}: training for {job.epochs} epochs.")
             results.append(tune(job, name, _say))
             if out is not None:
@@ -87,7 +86,8 @@ def command(engine: str | None, resume: bool, as_json: bool, **options: Any) -> 
         raise SystemExit(130) from None
     finally:
         if results:
-            print_results(results, as_json)
+            if all(leads(backend_named(name)) for name in chosen):
+                print_results(results, as_json)
     if moved := [f"{path} on {result.engine}" for result in results for path in result.moved]:
         raise FreezeViolation(
             f"These frozen values differ from those of --model: {listing(moved)}. "
@@ -134,17 +134,13 @@ def _read_data(path: Path | None) -> DataSet:
 def _choose_engines(wanted: str | None, resumed: Path | None) -> list[str]:
     if wanted not in (None, "all"):
         return [backend_named(str(wanted)).name]
-    working = []
-    for name in sorted(registered(), key=lambda n: not (resumed and (resumed / n).is_dir())):
-        if not isinstance(fault := probe(name), str):
-            working.append(name)
-            if wanted is None:
-                break
-        elif wanted == "all":
+    first = first_working([n for n in registered() if resumed and (resumed / n).is_dir()])
+    if wanted is None:
+        return [first]
+    for name in registered():
+        if isinstance(fault := probe(name), str):
             _say(f"{name} is left out. {fault}")
-    if not working:
-        raise EngineError("No engine works here. `unifreeze engines` says how to get one.")
-    return working
+    return engines()
 
 
 def _check_out(folders: list[Path], files: tuple[str, ...], resume: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from unifreeze._checkpoint._reading import Weights
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._tables import print_table
-from unifreeze._engines import probe, registered
+from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError, DataError
 from unifreeze._load import load
 
@@ -39,7 +39,7 @@ def command(checkpoint: Path, images: tuple[Path, ...], engine: str | None, as_j
         if image.is_dir():
             raise DataError(f'"{image}" is a folder. Name the images, as in "{image}"/*.jpg.')
         check_image(image)
-    net = load(path, engine=engine or _working_engine(classifier.engine))
+    net = load(path, engine=engine or first_working([classifier.engine]))
     inputs = Images([partial(open_image, image) for image in images], classifier.preprocessing)
     batches = np.split(np.arange(len(images)), range(_BATCH_SIZE, len(images), _BATCH_SIZE))
     logits = np.concatenate([net.predict(inputs[rows]) for rows in batches]).astype(np.float64)
@@ -63,8 +63,3 @@ def _report(answers: list[tuple[str, list[tuple[str, float]]]], as_json: bool) -
         runners_up = ", ".join(f"{name} {p:.3f}" for name, p in others[: _SHOWN - 1])
         rows.append((image, best, f"{chance:.3f}", runners_up))
     print_table(("image", "class", "probability", "next"), rows, names=4)
-
-
-def _working_engine(preferred: str) -> str:
-    names = sorted(registered(), key=lambda name: name != preferred)
-    return next((name for name in names if not isinstance(probe(name), str)), preferred)

@@ -29,11 +29,6 @@ class Crowd:
         self._backend = backend
         self._equalised: dict[Hashable, Any] = {}
 
-    @property
-    def leads(self) -> bool:
-        """Whether this is the one process that prints."""
-        return self.peers is None or self.peers.rank == 0
-
     def part(self, portion: Portion, training: bool) -> Portion:
         """This process's rows of a batch that all of them hold."""
         peers = self.peers

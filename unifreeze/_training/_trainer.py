@@ -10,7 +10,7 @@ import numpy as np
 
 from unifreeze._block import Block
 from unifreeze._dry_run import fitting
-from unifreeze._engines import builder_of, runner_of
+from unifreeze._engines import builder_of, leads, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._schedule import Schedule
 from unifreeze._training._crowd import SAVE
@@ -152,7 +152,7 @@ class Trainer:
             )
         self._fit_notes = routes[0].notes
         shown = Progress(
-            progress if steering.crowd.leads else False, steering.position.epoch + epochs
+            progress if leads(steering.place.backend) else False, steering.position.epoch + epochs
         )
         history = []
         for remaining in reversed(range(epochs)):
