@@ -85,9 +85,8 @@ def command(engine: str | None, resume: bool, as_json: bool, **options: Any) -> 
         _say(f"Stopped, and saved to {folder}. Run the same command with --resume to go on.")
         raise SystemExit(130) from None
     finally:
-        if results:
-            if all(leads(backend_named(name)) for name in chosen):
-                print_results(results, as_json)
+        if results and all(leads(backend_named(name)) for name in chosen):
+            print_results(results, as_json)
     if moved := [f"{path} on {result.engine}" for result in results for path in result.moved]:
         raise FreezeViolation(
             f"These frozen values differ from those of --model: {listing(moved)}. "

@@ -1,0 +1,83 @@
+"""Writes api.md, the reference and the snapshot of the public surface, from the code."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PAGE = Path(__file__).with_name("api.md")
+MODULES = ["unifreeze", *(f"unifreeze.{n}" for n in ("nn", "optim", "recipes", "bench", "testing"))]
+MODULES += ["unifreeze_jax", "unifreeze.backend"]
+# Classes that users get back from calls, but never import or make.
+RESULTS = {
+    "block.summary()": "unifreeze._summary:Summary",
+    "uf.audit(...) as report": "unifreeze._audit:AuditReport",
+    "block.load_weights(...)": "unifreeze._checkpoint._fitting:LoadReport",
+    "uf.bench.compare(...)": "unifreeze.bench._result:Result",
+}
+INTERNAL = ("rows", "machine")  # of a benchmark's result; `to_dict` is their public form
+INTRO = """# API reference
+
+Every public name. All else is private and may change. `python docs/make_api.py` writes this page
+from the docstrings, which `help()` shows in full."""
+
+
+def signature(thing: Any) -> str:
+    if not callable(thing) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+        return ""
+    given = inspect.signature(thing).parameters.values()
+    kept = [p.replace(annotation=p.empty) for p in given if p.name not in ("self", "cls")]
+    opaque = any(p.name in ("place", "records") for p in kept)  # only the core makes these
+    return "" if opaque else str(inspect.Signature(kept))
+
+
+def row(name: str, thing: Any) -> str:
+    summary = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+    generated = summary.startswith(f"{getattr(thing, '__name__', None)}(")  # by dataclass
+    if not summary or generated:
+        raise ValueError(f"{name} has no docstring")
+    return f"| `{name}{signature(thing)}` | {summary.replace('|', '&#124;')} |"
+
+
+def members(label: str, cls: type) -> Iterator[str]:
+    own = [base for base in reversed(cls.__mro__) if base.__module__.startswith("unifreeze")]
+    for name, member in {n: m for base in own for n, m in vars(base).items()}.items():
+        described = inspect.isroutine(member) or isinstance(member, property)
+        # Every spec has the methods of Spec, and a conformance suite's tests are not its interface.
+        shared = label != "Spec" and name in ("to_dict", "from_dict") and hasattr(cls, "from_dict")
+        if described and not (name.startswith(("_", "test_")) or shared):
+            yield row(f"{label}.{name}", getattr(cls, name))
+
+
+def section(module: Any) -> Iterator[str]:
+    yield f"\n## {module.__name__}\n\n| Name | |\n|---|---|"
+    for name in module.__all__:
+        thing = getattr(module, name)
+        if inspect.isclass(thing) or inspect.isroutine(inspect.unwrap(thing)):
+            yield row(name, inspect.unwrap(thing))
+        elif not inspect.ismodule(thing):
+            shown = str(thing).removeprefix("typing.") if name != "backend" else "the entry point"
+            yield f"| `{name}` | {shown if name == 'backend' else f'`{shown}`'} |"
+        if inspect.isclass(thing):
+            yield from members(name, thing)
+
+
+def page() -> str:
+    lines = [INTRO]
+    for name in MODULES:
+        lines += section(importlib.import_module(name))
+    lines.append("\n## What calls return")
+    for call, home in RESULTS.items():
+        module, _, name = home.partition(":")
+        cls = getattr(importlib.import_module(module), name)
+        fields = [field for field in inspect.get_annotations(cls) if field not in INTERNAL]
+        lines.append(f"\n### `{call}`\n\n{inspect.getdoc(cls)}")
+        lines += [f"\nFields: {', '.join(f'`{field}`' for field in fields)}."] if fields else []
+        if rows := list(members("", cls)):
+            lines += ["\n| Name | |\n|---|---|", *rows]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

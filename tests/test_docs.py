@@ -1,0 +1,53 @@
+"""The README and the manual are true: their examples run, their links lead somewhere."""
+
+import doctest
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import unifreeze as uf
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": "example"}
+    for block in BLOCK.finditer(text):
+        if "mxnet" in block[1] and "mxnet" not in uf.engines() and "# or" not in block[1]:
+            pytest.skip("the rest of the page needs MXNet")
+        above = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the page's line
+        exec(compile(above + block[1], str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("module", ["unifreeze._policy", "unifreeze.optim._layer_decay"])
+def test_docstring_examples_run(module):
+    result = doctest.testmod(importlib.import_module(module))
+    assert result.attempted
+    assert not result.failed
+
+
+def test_the_public_surface_is_the_documented_one():
+    pytest.importorskip("unifreeze_jax", exc_type=ImportError)
+    maker = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert maker["page"]() == maker["PAGE"].read_text(encoding="utf-8")
