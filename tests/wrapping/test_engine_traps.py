@@ -60,9 +60,11 @@ def test_an_optax_state_may_hold_the_values_themselves(flavour):
     keeping = optax.GradientTransformation(lambda params: params, lambda g, state, _: (g, state))
     block = flavour.wrap().freeze().unfreeze("head")
     before, trainer = values(block), uf.Trainer(block, optimizer=keeping)
+    original = block["head.b"].native
     for _ in range(2):
         trainer.step(*vectors())
     assert changed(block, before) == flavour.paths(block, "head")
+    assert not original.is_deleted()
 
 
 @on([*PLAIN, "jax-pytree"])
@@ -85,3 +87,16 @@ def test_wrapping_and_freezing_take_calls_in_proportion_and_copy_nothing(flavour
         return len(seen)
 
     assert calls(200) < 11 * calls(20)
+
+
+def test_nesterov_decays_by_the_value_before_the_step(uf_engine):
+    block = uf.build(nn.Linear(1, 1, bias=False), engine=uf_engine)
+    block["weight"].assign(np.ones((1, 1)))
+    optimizer = uf.optim.SGD(lr=0.5, momentum=0.9, nesterov=True, weight_decay=0.5)
+    trainer, zeros = uf.Trainer(block, loss="mse", optimizer=optimizer), np.zeros((1, 1), "float32")
+    weight, buffer = 1.0, 0.0
+    for _ in range(3):
+        trainer.step(zeros, zeros)
+        buffer = 0.9 * buffer + 0.5 * weight
+        weight -= 0.5 * (0.5 * weight + 0.9 * buffer)
+    assert block["weight"].numpy().item() == pytest.approx(weight, abs=1e-6)

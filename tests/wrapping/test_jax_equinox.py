@@ -1,5 +1,7 @@
 """Equinox models: their state, and new layers in them."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,11 @@ def test_mask_and_masked_suit_equinoxs_own_filters():
 
     block.set_native(step(model, tx.init(model)))
     assert changed(block, before) == {"layers.1.weight", "layers.1.bias"}
+
+
+def test_a_freeze_at_the_root_of_a_copy_reaches_that_copy_alone():
+    block = uf.wrap(eqx.nn.BatchNorm(5, "batch", mode="batch"))
+    assert copy.deepcopy(block).freeze().native.inference and not block.native.inference
 
 
 def test_a_model_without_its_state_is_refused_with_the_fix():

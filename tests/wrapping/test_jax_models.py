@@ -157,6 +157,7 @@ def test_boxed_linen_values_are_found():
     init = linen.with_partitioning(linen.initializers.ones, (None, "model"))
     module = linen.Dense(3, kernel_init=init)
     block = uf.wrap(module.init(jax.random.key(0), X), forward=module).freeze("bias")
+    assert {p.path: p.role for p in block.parameters()} == {"bias": "bias", "kernel": "weight"}
     assert jax.tree.leaves(ufj.mask(block)) == [False, True]
 
 
