@@ -4,6 +4,7 @@ import copy
 import sys
 
 import numpy as np
+import pytest
 
 import unifreeze as uf
 from support import changed, mlp_spec, values, vectors
