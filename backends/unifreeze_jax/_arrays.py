@@ -51,7 +51,7 @@ class Packed:
     def of(batch: Batch) -> Packed:
         x, y = batch.inputs[0] if len(batch.inputs) == 1 else None, batch.target
         if type(x) is np.ndarray and type(y) is np.ndarray and not batch.named:
-            return Packed([x, y], _PAIR)
+            return Packed([x.copy(), y.copy()], _PAIR)
         parts = map_leaves(_convert, (batch.inputs, dict(batch.named), batch.target))
         leaves, treedef = jax.tree.flatten(parts)
         constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)
@@ -74,8 +74,9 @@ class Packed:
 
 
 def _convert(leaf: Any) -> Any:
-    foreign = hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | jax.Array)
-    return np.asarray(leaf) if foreign else leaf
+    # A copy: the step may run after its call has returned, and read the caller's memory then.
+    on_host = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
+    return np.asarray(leaf).copy() if on_host else leaf
 
 
 def _is_key(array: Any) -> bool:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import jax
 
 from unifreeze.backend import Cost, Meter, Value
-from unifreeze_jax._program import Gradients
+from unifreeze_jax._gradients import Gradients
 from unifreeze_jax._stepper import Checked
 
 

@@ -5,22 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from unifreeze import NothingToTrainError
 from unifreeze.backend import Batch, Setup, Work, logits_of, own_loss
 from unifreeze_jax._arrays import Packed, is_inexact
+from unifreeze_jax._gradients import Gradients
 from unifreeze_jax._losses import named_loss
-from unifreeze_jax._peers import local
 from unifreeze_jax._rows import put_rows, shorten_lookups, take_rows
 from unifreeze_jax._update import Apply
 
 # (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
 Forward = Callable[[list[Any], Batch, Any, Any], tuple[Any, list[Any]]]
 Check = Callable[[tuple[int, ...]], None]
-
-# Gradients up to this size leave the step in one buffer, because each output costs a dispatch.
-_SMALL = 1 << 16
 
 
 class Layout:
@@ -96,6 +92,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
     def step(
         trainable: Any,
         state: Any,
+        spare: Any,
         moving: Any,
         frozen: Any,
         numbers: Any,
@@ -128,42 +125,10 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
             )
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
         tensors, state = apply(tensors, _clipped(grads, setup.clip_norm), state, numbers)
-        return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads)
+        return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads, tensors)
 
-    return jax.jit(step, donate_argnums=(0, 1))
-
-
-@jax.tree_util.register_pytree_node_class
-class Gradients:
-    """A step's gradients, kept for `grad_norms`."""
-
-    def __init__(self, sizes: tuple[int | None, ...], buffers: Sequence[Any]) -> None:
-        self._sizes, self._buffers = sizes, buffers
-
-    @classmethod
-    def of(cls, grads: list[Any]) -> "Gradients":
-        present = [grad for grad in grads if grad is not None]
-        small = [grad.ravel() for grad in present if grad.size <= _SMALL]
-        buffers = [jnp.concatenate(small) if small else jnp.zeros(0)]
-        buffers += [grad for grad in present if grad.size > _SMALL]
-        return cls(tuple(None if grad is None else grad.size for grad in grads), buffers)
-
-    def each(self) -> list[Any]:
-        small, large, at = np.asarray(local(self._buffers[0])), iter(self._buffers[1:]), 0
-        grads = []
-        for size in self._sizes:
-            if size is None or size > _SMALL:
-                grads.append(None if size is None else next(large))
-            else:
-                grads.append(small[at : (at := at + size)])
-        return grads
-
-    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
-        return self._buffers, self._sizes
-
-    @classmethod
-    def tree_unflatten(cls, sizes: Any, buffers: Any) -> "Gradients":
-        return cls(sizes, buffers)
+    # `spare` is never read. It only gives the gradients their memory.
+    return jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)
 
 
 def _noting_use(used: list[bool]) -> Any:

@@ -1,6 +1,7 @@
 """A trainer's steps."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
@@ -23,12 +24,13 @@ from unifreeze.backend import (
     scored_logits,
 )
 from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
+from unifreeze_jax._gradients import is_large
 from unifreeze_jax._parallel import Parallel, alone
 from unifreeze_jax._peers import local
 from unifreeze_jax._program import Forward, Layout, loss_of, make_step
 from unifreeze_jax._split import split_model
 from unifreeze_jax._tracing import run, structure, values_in
-from unifreeze_jax._update import NativeUpdate, Update
+from unifreeze_jax._update import NativeUpdate, Update, zeros_like
 
 
 class Checked:
@@ -64,6 +66,8 @@ class JaxStepper(Stepper):
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         self._grads: Any = None
         self._share: Share | None = None
+        # Letting go of a donated array waits for the step that took it. These hold no memory.
+        self._spent: deque[Any] = deque(maxlen=4)
 
     def configure(self, work: Work) -> None:
         self._work = work
@@ -76,9 +80,10 @@ class JaxStepper(Stepper):
         self._frozen = reader([values[place] for place in layout.frozen])
         self._made: list[Any] = [None] * len(self._variables)
         self._grads = None
-        self._update.configure(
-            work, layout.tensors(self.inward(list(map(get_raw, self._variables))))
-        )
+        tensors = layout.tensors(self.inward(list(map(get_raw, self._variables))))
+        self._update.configure(work, tensors)
+        # On several devices the compiler chooses how gradients are sharded, so none is reused.
+        self._spare = [] if self.parallel else [zeros_like(t) for t in tensors if is_large(t)]
         signature = (structure(work.layer), layout.signature(), self._update.signature())
         if signature not in self._programs:
             self._programs[signature] = self.program(lambda *args: run(self._layer, *args))
@@ -107,10 +112,20 @@ class JaxStepper(Stepper):
             packed = parallel.batch(packed, self._share)
         state, numbers = self._update.state, self._update.numbers(rates)
         self._made, state, moving, loss, self._grads = program(
-            packed, batch.target, trainable, state, moving, frozen, numbers, np.uint32(seed)
+            packed,
+            batch.target,
+            trainable,
+            state,
+            self._spare,
+            moving,
+            frozen,
+            numbers,
+            np.uint32(seed),
         )
         if parallel:
             self._made, moving = map(parallel.outward, (self._made, moving), homes)
+        self._spent.append((trainable, self._update.state, self._spare, loss))
+        self._spare = self._spare and self._grads.large
         self._update.advance(state)
         for variable, array in zip(self._variables, self._made, strict=True):
             set_raw(variable, array)

@@ -43,7 +43,7 @@ class Update:
         self._names = [moment_names(options) for options in self._options]
         olds = [held.get(unit.key, {}) for unit in work.units]
         moments = [
-            tuple(old[name] if name in old else _zeros_like(tensor) for name in names)
+            tuple(old[name] if name in old else zeros_like(tensor) for name in names)
             for old, names, tensor in zip(olds, self._names, tensors, strict=True)
         ]
         self._hold(moments, np.array([old.get("step", 0) for old in olds], np.int32))
@@ -109,7 +109,7 @@ class Update:
         return held | {"step": self._counts[index] + self._steps} if "exp_avg" in held else held
 
 
-def _zeros_like(tensor: Any) -> Any:
+def zeros_like(tensor: Any) -> Any:
     # Made on the host, because jnp.zeros compiles a program for every shape.
     sharding = tensor.sharding if getattr(tensor, "committed", False) else None
     return jax.device_put(np.zeros(tensor.shape, tensor.dtype), sharding, may_alias=False)

@@ -1,6 +1,6 @@
 """PyTorch's optimizer arithmetic on MXNet's kernels, for one array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from unifreeze.backend import Options
 
 State = dict[str, Any]
+MOST_TOGETHER = 50  # the kernel's limit
 
 
 def update(
@@ -23,20 +24,42 @@ def update(
     if options.algorithm == "sgd":
         _sgd(options, lr, value, grad, state, scale)
         return
+    shared = _adam_step(options, lr, value, state)
+    arrays = value, grad, state["exp_avg"], state["exp_avg_sq"]
+    if options.algorithm == "adam":
+        nd.adam_update(*arrays, wd=options.weight_decay, rescale_grad=scale, out=value, **shared)
+    else:
+        factor, decay = _constant(scale, value.context), lr * options.weight_decay
+        nd.contrib.adamw_update(*arrays, factor, eta=1.0, wd=decay, out=value, **shared)
+
+
+def update_together(options: Options, lr: float, members: Sequence[tuple[Any, Any, State]]) -> None:
+    """AdamW on up to `MOST_TOGETHER` small float32 arrays with one step count, in one call."""
+    values, grads, states = map(list, zip(*members, strict=True))
+    shared = _adam_step(options, lr, values[0], states[0])
+    for value, state in zip(values[1:], states[1:], strict=True):
+        _count(value, state)
+    count, moments = len(values), ([s[name] for s in states] for name in ("exp_avg", "exp_avg_sq"))
+    rates = {"lrs": shared.pop("lr"), "wds": lr * options.weight_decay, "etas": 1.0}
+    shared |= {name: (rate,) * count for name, rate in rates.items()}
+    nd.contrib.multi_adamw_update(
+        values, grads, *moments, _constant(1, values[0].context), out=values, **shared
+    )
+
+
+def _count(value: Any, state: State) -> None:
     if not state:
         state.update(step=0, exp_avg=nd.zeros_like(value), exp_avg_sq=nd.zeros_like(value))
     state["step"] += 1
+
+
+def _adam_step(options: Options, lr: float, value: Any, state: State) -> dict[str, Any]:
+    """The kernels correct no bias and add epsilon to the raw root. Scaling both mends that."""
+    _count(value, state)
     beta1, beta2 = options.betas
-    # These kernels correct no bias and add epsilon to the raw root. Scaling both mends that.
     root = (1 - beta2 ** state["step"]) ** 0.5
-    shared = {"beta1": beta1, "beta2": beta2, "epsilon": options.eps * root, "out": value}
-    shared["lr"] = lr * root / (1 - beta1 ** state["step"])
-    arrays = value, grad, state["exp_avg"], state["exp_avg_sq"]
-    if options.algorithm == "adam":
-        nd.adam_update(*arrays, wd=options.weight_decay, rescale_grad=scale, **shared)
-    else:
-        factor = _constant(scale, value.context, "float32")  # whatever the value's type
-        nd.contrib.adamw_update(*arrays, factor, eta=1.0, wd=lr * options.weight_decay, **shared)
+    rate = lr * root / (1 - beta1 ** state["step"])
+    return {"beta1": beta1, "beta2": beta2, "epsilon": options.eps * root, "lr": rate}
 
 
 def _sgd(options: Options, lr: float, value: Any, grad: Any, state: State, scale: float) -> None:
@@ -80,5 +103,5 @@ def to_device(state: Mapping[str, Any], context: Any) -> State:
 
 
 @cache
-def _constant(number: float, context: mx.Context, dtype: Any) -> Any:
-    return nd.full((1,), number, context, dtype)
+def _constant(number: float, context: mx.Context) -> Any:
+    return nd.full((1,), number, context, "float32")  # whatever the value's type

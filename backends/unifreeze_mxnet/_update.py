@@ -9,10 +9,19 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Work, leaves_in
-from unifreeze_mxnet._rules import State, momentum_buffer, to_device, to_host, update
+from unifreeze_mxnet._rules import (
+    MOST_TOGETHER,
+    State,
+    momentum_buffer,
+    to_device,
+    to_host,
+    update,
+    update_together,
+)
 
 # For each unit's key, the array to update and its gradient.
 Pairs = Mapping[str, tuple[Any, Any]]
+_SMALL = 4096
 
 
 class Update:
@@ -24,16 +33,32 @@ class Update:
 
     def configure(self, work: Work) -> None:
         self._work = work
+        self._small: dict[str, bool] = {}
         kept = {unit.key for unit in work.units} | work.paused
         self.states = {key: state for key, state in self.states.items() if key in kept}
         self._settled = set()
 
     def apply(self, pairs: Pairs, rates: Sequence[float]) -> None:
+        # A call costs more than the arithmetic of a small array, so those share calls.
+        small: dict[tuple[int, int], list[Any]] = {}
         for unit in self._work.units:
             if unit.key in pairs:
                 value, grad = pairs[unit.key]
-                state = self._state(unit.key, value)
-                update(self._work.groups[unit.group], rates[unit.group], value, grad, state)
+                state, options = self._state(unit.key, value), self._work.groups[unit.group]
+                if unit.key not in self._small:
+                    plain = value.dtype == np.float32 and grad.stype == "default"
+                    self._small[unit.key] = plain and value.size <= _SMALL
+                if self._small[unit.key] and options.algorithm == "adamw":
+                    small.setdefault((unit.group, state.get("step", 0)), []).append(
+                        (value, grad, state)
+                    )
+                else:
+                    update(options, rates[unit.group], value, grad, state)
+        for (group, _), members in small.items():
+            for at in range(0, len(members), MOST_TOGETHER):
+                update_together(
+                    self._work.groups[group], rates[group], members[at : at + MOST_TOGETHER]
+                )
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         state = to_host(self.states.get(key, {}))

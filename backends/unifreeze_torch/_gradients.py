@@ -1,7 +1,5 @@
 """A trainer's gradients: taken off the model, narrowed to rows, joined and clipped."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,7 +25,7 @@ class Gradients:
         lookups = [(unit, unit.item.layer.inner) for unit in work.units]
         lookups = [(unit, layer) for unit, layer in lookups if isinstance(layer, nn.Embedding)]
         # A sparse gradient costs only the rows that were looked up, but DDP and FSDP2 take none.
-        self._flipped = [
+        self._flipped = {
             layer
             for unit, layer in lookups
             if (layer.sparse and self.parallel and not unit.rows)
@@ -35,21 +33,20 @@ class Gradients:
                 unit.rows
                 and not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
             )
-        ]
+        }
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Put this around the forward pass."""
+    def __enter__(self) -> None:
+        """Around the forward pass, which a trainer otherwise runs without gradients."""
         self.last = {}
-        wanted = [(layer, layer.sparse) for layer in self._flipped]
-        for layer, sparse in wanted:
-            layer.sparse = not sparse
-        try:
-            with torch.enable_grad():
-                yield
-        finally:
-            for layer, sparse in wanted:
-                layer.sparse = sparse
+        self._record(True)
+
+    def __exit__(self, *error: object) -> None:
+        self._record(False)
+
+    def _record(self, on: bool) -> None:
+        torch.set_grad_enabled(on)
+        for layer in self._flipped:
+            layer.sparse = not layer.sparse
 
     def of(self, loss: Any) -> dict[str, Any]:
         """The whole gradients. None is left on the model, where another loop would find it."""

@@ -26,7 +26,8 @@ class Group(nn.Module):
         # A wiring costs microseconds a layer, which shows in a deep model of small layers.
         x = given = inputs[0]
         for child in self._modules.values():
-            x = child(x if type(x) is Tensor or x is given else main_output(x))
+            x = x if type(x) is Tensor or x is given else main_output(x)
+            x = child.forward(x) if type(child) is Group and _is_bare(child) else child(x)
         return x
 
     def __getitem__(self, index: int) -> nn.Module:
@@ -37,6 +38,12 @@ class Group(nn.Module):
 
     def _get_name(self) -> str:
         return self._wiring.label
+
+
+def _is_bare(group: Group) -> bool:
+    """Whether calling a group would do nothing but run its `forward`."""
+    forward = group._forward_hooks or group._forward_pre_hooks or group._compiled_call_impl
+    return not (forward or group._backward_hooks or group._backward_pre_hooks)
 
 
 class _Members(Children):

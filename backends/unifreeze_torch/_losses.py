@@ -2,16 +2,18 @@
 
 from typing import Any
 
-import torch
 from torch.nn import functional
 
 
 def named_loss(name: str, logits: Any, target: Any) -> Any:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if logits.itemsize < 4:
+        logits = logits.float()
     if name == "cross_entropy":
-        classes = target.reshape(-1).long()
+        classes = (target if target.ndim == 1 else target.reshape(-1)).long()
         if logits.ndim != 2:
             logits = logits.reshape(-1, logits.shape[-1])
+        if classes.is_cpu and classes.numpy()[0] != -100:
+            return functional.cross_entropy(logits, classes)
         # torch's own mean is NaN when every target is ignored.
         total = functional.cross_entropy(logits, classes, reduction="sum")
         return total / (classes != -100).sum().clamp(min=1)

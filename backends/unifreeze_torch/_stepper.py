@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from unifreeze.backend import (
 )
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._gradients import Gradients
+from unifreeze_torch._group import Group
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
 from unifreeze_torch._shards import settle
@@ -31,6 +33,8 @@ from unifreeze_torch._split import split_model
 from unifreeze_torch._update import NativeUpdate, Update, can_fuse
 
 Forward = Callable[..., Any]
+_NOTHING = nullcontext()
+_CERTAIN = (Group, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU, nn.GELU, nn.Tanh, nn.Identity)
 
 
 class TorchStepper(Stepper):
@@ -45,6 +49,9 @@ class TorchStepper(Stepper):
         self._work, self.model = work, runnable(work.layer)
         self.feeder, self._modes = Feeder(self.model), Modes(self.model)
         self._gradients = Gradients(self._setup, work)
+        # Seeding shows in the steps of small models, so the plainest of them go without.
+        plain = (type(m) in _CERTAIN and not m._forward_hooks for m in self.model.modules())
+        self._random = callable(self._setup.loss) or not all(plain)
         self._output_shapes: dict[Any, tuple[int, ...]] = {}
         self._update.configure(work, self._gradients.tensors)
 
@@ -58,29 +65,16 @@ class TorchStepper(Stepper):
         self, forward: Forward, batch: Batch, target: Any, rates: Sequence[float], seed: int
     ) -> Any:
         """One step of any function that computes the model's output from tensors."""
-        gradients, share = self._gradients, self._share
-        seed += self._setup.peers.rank if self._setup.peers else 0
-
-        def backward() -> Any:
-            with self._modes, seeded(self.feeder.device, seed), gradients.recording():
-                with self._autocast():
-                    loss = self._checked_loss(forward, batch, target)
-                if not loss.requires_grad:
-                    raise NothingToTrainError(
-                        "The loss depends on no trainable value. Unfreeze a layer that it uses."
-                    )
-                gradients.compute(loss, share)
-            parallel = gradients.parallel
-            return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
-
+        gradients, update = self._gradients, self._update
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
-            if isinstance(self._update, NativeUpdate) and self._update.needs_closure:
-                loss = self._search(self._update.optimizer, backward)
+            if isinstance(update, NativeUpdate) and update.needs_closure:
+                backward = partial(self._backward, forward, batch, target, seed)
+                loss = self._search(update.optimizer, backward)
             else:
-                loss = backward()
-                self._update.apply(gradients.tensors, gradients.last, rates)
+                loss = self._backward(forward, batch, target, seed)
+                update.apply(gradients.tensors, gradients.last, rates)
             for side in gradients.sides.values():
                 side.push()
         return loss
@@ -148,8 +142,23 @@ class TorchStepper(Stepper):
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         self._update.write(key, state)
 
+    def _backward(self, forward: Forward, batch: Batch, target: Any, seed: int) -> Any:
+        gradients, share, peers = self._gradients, self._share, self._setup.peers
+        seed += peers.rank if peers else 0
+        seeding = seeded(self.feeder.device, seed) if self._random else _NOTHING
+        with self._modes, seeding, gradients:
+            with self._autocast():
+                loss = self._checked_loss(forward, batch, target)
+            if not loss.requires_grad:
+                raise NothingToTrainError(
+                    "The loss depends on no trainable value. Unfreeze a layer that it uses."
+                )
+            gradients.compute(loss, share)
+        parallel = gradients.parallel
+        return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
+
     def _autocast(self) -> Any:
-        return torch.autocast(self.feeder.device.type, self.half) if self.half else nullcontext()
+        return torch.autocast(self.feeder.device.type, self.half) if self.half else _NOTHING
 
     def _checked_loss(self, forward: Forward, batch: Batch, target: Any) -> Any:
         """Checks the targets before the forward pass, which moves statistics, where it can."""
