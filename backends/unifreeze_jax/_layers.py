@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from unifreeze import nn
 from unifreeze_jax._arrays import get_raw, set_raw
-from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
+from unifreeze_jax._layout import Built, ChannelsLast, Filters, Matrix, channels_last, plain
 
 _dropout_seeds = itertools.count()
 
@@ -24,14 +24,14 @@ def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
 
 
 class _Leaf(Built):
-    stored_axes: ClassVar[dict[str, tuple[int, ...]]] = {}
+    weight_type: ClassVar[Any] = nnx.Param
 
     def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.spec = spec
         for name, array in arrays.items():
-            if name in self.stored_axes:
-                array = array.transpose(np.argsort(self.stored_axes[name]))
-            variable = nnx.Param if name in ("weight", "bias") else nnx.BatchStat
+            variable = {"weight": self.weight_type, "bias": nnx.Param}.get(name, nnx.BatchStat)
+            if hasattr(variable, "stored_axes"):
+                array = array.transpose(np.argsort(variable.stored_axes))
             setattr(self, name, variable(jax.device_put(np.asarray(array, order="C"))))
 
     def _array(self, name: str) -> Any:
@@ -42,14 +42,16 @@ class _Leaf(Built):
 
 
 class Linear(_Leaf):
+    weight_type = Matrix
+
     def flow(self, x: Any) -> Any:
         weight = self._array("weight")
         x = plain(x).astype(weight.dtype)
-        return self._shifted(lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ()))))
+        return self._shifted(x @ (weight if isinstance(self.weight, Matrix) else weight.T))
 
 
 class Conv(_Leaf):
-    stored_axes: ClassVar = {"weight": (3, 2, 0, 1)}
+    weight_type = Filters
 
     def flow(self, x: Any) -> Any:
         spec, weight = self.spec, self._array("weight")
@@ -120,7 +122,8 @@ class Embedding(_Leaf):
         return jnp.where(padding, lax.stop_gradient(vectors), vectors)
 
     def look_up(self, ids: Any) -> Any:
-        return jnp.take(self._array("weight"), ids, axis=0)
+        table = self._array("weight")
+        return jnp.take(table.T if isinstance(self.weight, Matrix) else table, ids, axis=0)
 
 
 class _Elementwise(_Leaf):

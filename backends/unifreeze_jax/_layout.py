@@ -1,4 +1,4 @@
-"""Images pass between built layers as NHWC, in which XLA is faster, and leave them as NCHW."""
+"""The layouts in which XLA is faster. Built layers pass on NHWC, but take and give NCHW."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,3 +27,18 @@ class Built(nnx.Module):
 
     def flow(self, x: Any) -> Any:
         raise NotImplementedError
+
+
+class Matrix(nnx.Param):
+    """A linear layer's weight as (inputs, outputs). XLA would transpose PyTorch's at every call.
+
+    The layout belongs to the variable, so that an embedding and a linear layer can share one.
+    """
+
+    stored_axes = (1, 0)  # the stored array's axes, in PyTorch's order
+
+
+class Filters(nnx.Param):
+    """A convolution's weight as HWIO."""
+
+    stored_axes = (3, 2, 0, 1)

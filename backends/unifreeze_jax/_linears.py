@@ -17,7 +17,7 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return _equinox_form(layer)
     module = layer.native
     if isinstance(module, Linear):
-        return LinearForm("weight", *reversed(get_raw(module.weight).shape))
+        return LinearForm("weight", *reversed(layer.values()["weight"].shape or ()))
     if not isinstance(module, nnx.Linear | nnx.LinearGeneral):
         return None
     shape, axes = get_raw(module.kernel).shape, tuple(getattr(module, "axis", (-1,)))

@@ -10,6 +10,7 @@ from flax import nnx
 
 from unifreeze_jax._arrays import get_raw, set_raw
 from unifreeze_jax._layers import Embedding
+from unifreeze_jax._layout import Matrix
 from unifreeze_jax._pins import subclass
 from unifreeze_jax._view import modules_in
 
@@ -29,7 +30,8 @@ def shorten_lookups(model: Any, joined: Any, table: Any, rows: Sequence[int], si
     """
     for module in modules_in(model):
         name = {Embedding: "weight", nnx.Embed: "embedding"}.get(type(module))
-        if name and get_raw(vars(module)[name]) is joined:
+        variable = vars(module).get(name or "")
+        if name and get_raw(variable) is joined and not isinstance(variable, Matrix):
             places = np.full(len(table), -1, np.int32)
             places[np.asarray(rows)] = np.arange(len(rows))
             vars(module)["_side"] = lambda places=places: (table, places, jnp.concatenate(sides))

@@ -22,6 +22,7 @@ class JaxValue(Value):
     def __init__(self, variable: Any, pin: Callable[[bool], None] | None = None) -> None:
         self.variable = variable
         self.nature = _nature(variable)
+        self.axes = getattr(type(variable), "stored_axes", None)
         self._pin = pin
 
     def get(self) -> Any:

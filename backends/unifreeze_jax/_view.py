@@ -111,7 +111,6 @@ class NnxLayer(Layer):
         for key, member in _members(node):
             if _is_value(member):
                 value = values[_name(key)] = JaxValue(member, partial(_pins.pin, self._owner))
-                value.axes = getattr(type(node), "stored_axes", {}).get(key)
                 value.reported_dtype = getattr(type(node), "reported_dtypes", {}).get(key)
             elif is_array(member) and not isinstance(node, tuple):
                 values[_name(key)] = BareValue(_table(node), key)

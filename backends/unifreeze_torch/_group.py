@@ -25,9 +25,10 @@ class Group(nn.Module):
             return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
         # A wiring costs microseconds a layer, which shows in a deep model of small layers.
         x = given = inputs[0]
+        direct = not nn.modules.module._has_any_global_hook()
         for child in self._modules.values():
             x = x if type(x) is Tensor or x is given else main_output(x)
-            x = child.forward(x) if type(child) is Group and _is_bare(child) else child(x)
+            x = child.forward(x) if direct and type(x) is Tensor and _is_bare(child) else child(x)
         return x
 
     def __getitem__(self, index: int) -> nn.Module:
@@ -40,10 +41,15 @@ class Group(nn.Module):
         return self._wiring.label
 
 
-def _is_bare(group: Group) -> bool:
-    """Whether calling a group would do nothing but run its `forward`."""
-    forward = group._forward_hooks or group._forward_pre_hooks or group._compiled_call_impl
-    return not (forward or group._backward_hooks or group._backward_pre_hooks)
+def _is_bare(module: nn.Module) -> bool:
+    """Whether calling a module would do nothing but run its `forward`."""
+    return type(module) in _ORDINARY and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+    )
 
 
 class _Members(Children):
@@ -67,3 +73,4 @@ class _Members(Children):
 
 
 _OPS = TorchOps()
+_ORDINARY = {Group, nn.Linear, nn.LayerNorm, nn.ReLU, nn.GELU, nn.Tanh, nn.Dropout, nn.Identity}

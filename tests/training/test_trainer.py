@@ -223,3 +223,14 @@ def test_on_mxnet_a_frozen_term_of_a_sum_does_not_spoil_the_gradient_of_the_othe
     slope = 2 * (net.predict(x) - y) / y.size
     uf.Trainer(net, loss="mse", optimizer=uf.optim.SGD(1.0)).step(x, y)
     assert net["trained.bias"].numpy() == pytest.approx(-slope.sum(0), abs=1e-5)
+
+
+def test_hooks_on_built_torch_layers_see_every_call():
+    torch = pytest.importorskip("torch")
+    net, calls = uf.build(nn.Sequential(mlp_spec()), engine="torch"), []
+    net["0"].native.register_forward_pre_hook(lambda *args: calls.append("group"))
+    net["0.b"].native.register_forward_hook(lambda *args: calls.append("layer"))
+    net.predict(vectors()[0])
+    with torch.nn.modules.module.register_module_forward_hook(lambda *args: calls.append("any")):
+        net.predict(vectors()[0])
+    assert (calls.count("group"), calls.count("layer"), calls.count("any")) == (2, 2, 6)
