@@ -15,7 +15,7 @@ from unifreeze.backend import Feed, Item, Layer
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._masks import Finder, jax_snapshot, split
 from unifreeze_jax._pins import pinning
-from unifreeze_jax._rules import change, moment_names
+from unifreeze_jax._rules import change, corrections_at, moment_names
 
 
 def masked(tx: Any, block: Block) -> Any:
@@ -88,8 +88,9 @@ def build_optimizer(feed: Feed) -> Any:
         for (label, item, grad), value in zip(labelled(grads), values, strict=True):
             own, old, names = options[item], state["values"][label], moment_names(options[item])
             count = old["step"] + 1
+            corrections = corrections_at(own.betas, count)
             moments = tuple(old[name] for name in names)
-            step, moments = change(own, value, grad, moments, own.rate(state["step"]), count)
+            step, moments = change(own, value, grad, moments, own.rate(state["step"]), corrections)
             steps.append(step.astype(grad.dtype))
             held[label] = dict(zip(names, moments, strict=True)) | {"step": count}
         return jax.tree.structure(grads).unflatten(steps), {

@@ -4,10 +4,10 @@ Optax keeps one step count for a whole tree, so a value unfrozen late would take
 times too large. Here each array brings its own count.
 """
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from unifreeze.backend import Options
 
@@ -18,10 +18,21 @@ def moment_names(options: Options) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq")
 
 
+def corrections_at(betas: Any, count: Any) -> tuple[Any, Any]:
+    """The factors that unbias the first moment and the second's root; for one count or many.
+
+    As factors they fuse into each update, where a division would be a kernel of its own.
+    """
+    logs = np.log(np.maximum(betas, 1e-30)).astype(np.float32).T
+    # In single precision, 1 - beta ** count would lose most of its digits.
+    first, second = (-jnp.expm1(count * log) for log in logs)
+    return 1 / first, 1 / jnp.sqrt(second)
+
+
 def change(
-    options: Options, value: Any, grad: Any, moments: tuple[Any, ...], lr: Any, count: Any
+    options: Options, value: Any, grad: Any, moments: tuple[Any, ...], lr: Any, corrections: Any
 ) -> tuple[Any, tuple[Any, ...]]:
-    """What to add to the value, and its new moments. `count` is this step's, from 1."""
+    """What to add to the value, and its new moments."""
     wide = jnp.promote_types(grad.dtype, jnp.float32)
     stored, grad, decay = grad.dtype, grad.astype(wide), options.weight_decay
     if decay and options.algorithm != "adamw":
@@ -35,10 +46,8 @@ def change(
     (beta1, beta2), (first, second) = options.betas, (m.astype(wide) for m in moments)
     first = beta1 * first + (1 - beta1) * grad
     second = beta2 * second + (1 - beta2) * grad * grad
-    # In single precision, 1 - beta ** count would lose most of its digits.
-    corrections = [-jnp.expm1(count * math.log(max(beta, 1e-30))) for beta in options.betas]
-    spread = jnp.sqrt(second) / jnp.sqrt(corrections[1]) + options.eps
-    step = -(lr / corrections[0]) * first / spread
+    spread = jnp.sqrt(second) * corrections[1] + options.eps
+    step = -(lr * corrections[0]) * first / spread
     if decay and options.algorithm == "adamw":
         step = step - (lr * decay) * value
     return step, (first.astype(stored), second.astype(stored))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from unifreeze import EngineError
 from unifreeze.backend import Unit, Work
 from unifreeze_jax._peers import local
-from unifreeze_jax._rules import change, moment_names
+from unifreeze_jax._rules import change, corrections_at, moment_names
 
 # (values, gradients with None for the unused, state, numbers of this step) -> (values, state)
 Apply = Callable[[list[Any], list[Any], Any, Any], tuple[list[Any], Any]]
@@ -68,10 +68,16 @@ class Update:
 
         def apply(values: list[Any], grads: list[Any], state: Any, rates: Any) -> Any:
             values, moments, counts = list(values), list(state[0]), state[1] + 1
+            first, second = corrections_at([o.betas for o in options], counts)
             for i, grad in enumerate(grads):
                 if grad is not None:
                     step, moments[i] = change(
-                        options[i], values[i], grad, moments[i], rates[groups[i]], counts[i]
+                        options[i],
+                        values[i],
+                        grad,
+                        moments[i],
+                        rates[groups[i]],
+                        (first[i], second[i]),
                     )
                     values[i] = (values[i] + step).astype(values[i].dtype)
             return values, (moments, counts)

@@ -27,8 +27,10 @@ def fold(traced: Trace, nodes: Collection[fx.Node], dtype: torch.dtype | None) -
         elif count and node.target is aten.view.default:
             node.target = aten.reshape.default  # a view would fail on the new layout
         elif node.args and isinstance(first := node.args[0], fx.Node) and first in fresh:
-            if len(first.users) == 1 and node.target is aten.relu.default:
+            if len(first.users) == 1 and node.target in (aten.relu.default, aten.relu_.default):
                 node.target = aten.relu_.default
+                if first.target is _convolve and len(first.args) == 2:
+                    node.target, node.args = _convolve, (*first.args, "relu")
                 fresh.add(node)
             elif len(first.users) == 1 and node.target in _SUMS and not node.kwargs:
                 node.target = _add_into
@@ -53,9 +55,49 @@ def _fold_one(traced: Trace, conv: fx.Node, nodes: Collection[fx.Node], dtype: A
         )
     weight = weight.detach().to(dtype=dtype, memory_format=torch.channels_last)
     bias = None if bias is None else bias.detach().to(dtype=dtype)
-    last.target = aten.conv2d.default
-    last.args = (conv.args[0], traced.hold(weight, last), traced.hold(bias, last), *conv.args[3:])
+    if _Packed.serves(weight):
+        packed = traced.hold(_Packed(weight, bias, *conv.args[3:]), last)
+        last.target, last.args = _convolve, (conv.args[0], packed)
+    else:
+        last.target = aten.conv2d.default
+        held = traced.hold(weight, last), traced.hold(bias, last)
+        last.args = (conv.args[0], *held, *conv.args[3:])
     return last
+
+
+class _Packed:
+    """A convolution in oneDNN's own layout. Left to itself, it reorders its weight at every call."""
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> None:
+        pairs = (
+            [size] if isinstance(size, int) else list(size) for size in (padding, stride, dilation)
+        )
+        self.sizes = (*((pair * 2)[:2] for pair in pairs), groups)
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.sizes)
+        self.bias = bias
+
+    @staticmethod
+    def serves(weight: Any) -> bool:
+        mkldnn = torch.backends.mkldnn
+        if not (weight.is_cpu and mkldnn.is_available() and mkldnn.enabled):
+            return False
+        half = weight.dtype is torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return half or weight.dtype is torch.float32
+
+
+def _convolve(x: Any, packed: _Packed, activation: str = "none") -> Any:
+    x = x.to(packed.weight.dtype, memory_format=torch.channels_last)
+    return torch.ops.mkldnn._convolution_pointwise(
+        x, packed.weight, packed.bias, *packed.sizes, activation, [], ""
+    )
 
 
 def _add_into(total: Any, other: Any) -> Any:

@@ -45,7 +45,7 @@ class Trace:
         graph.output(fx.map_arg(list(outputs), copies.__getitem__))
         return fx.GraphModule(held, graph).forward
 
-    def hold(self, tensor: torch.Tensor | None, before: fx.Node) -> fx.Node | None:
+    def hold(self, tensor: Any, before: fx.Node) -> fx.Node | None:
         """A new constant."""
         if tensor is None:
             return None
