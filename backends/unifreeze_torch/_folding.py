@@ -66,7 +66,7 @@ def _fold_one(traced: Trace, conv: fx.Node, nodes: Collection[fx.Node], dtype: A
 
 
 class _Packed:
-    """A convolution in oneDNN's own layout. Left to itself, it reorders its weight at every call."""
+    """A convolution in oneDNN's own layout, into which torch would reorder it at every call."""
 
     def __init__(
         self,

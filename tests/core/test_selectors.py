@@ -39,7 +39,6 @@ def paths(block, *selectors):
         ("layer10" & uf.role("statistic"), LAYER10[3:]),
         (~uf.select("layer1*", "head"), [EMBED[1], *QUERY]),
     ],
-    ids=repr,
 )
 def test_a_selector_picks_its_values(block, selector, expected):
     assert paths(block, selector) == expected
@@ -79,7 +78,6 @@ def test_positions_follow_definition_order(block):
         (False, "unfreeze"),
         (3, r"block\[i\]"),
     ],
-    ids=repr,
 )
 def test_a_wrong_selector_is_an_error_and_changes_nothing(block, selector, message):
     with pytest.raises(uf.SelectionError, match=message):
