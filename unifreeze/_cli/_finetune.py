@@ -10,7 +10,7 @@ import click
 
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._results import Result, print_results
-from unifreeze._engines import backend_named, engines, first_working, leads, probe, registered
+from unifreeze._engines import backend_named, first_working, leads, probe, registered
 from unifreeze._errors import (
     CheckpointError,
     DataError,
@@ -139,7 +139,7 @@ def _choose_engines(wanted: str | None, resumed: Path | None) -> list[str]:
     for name in registered():
         if isinstance(fault := probe(name), str):
             _say(f"{name} is left out. {fault}")
-    return engines()
+    return [name for name in registered() if not isinstance(probe(name), str)]
 
 
 def _check_out(folders: list[Path], files: tuple[str, ...], resume: bool) -> None:
