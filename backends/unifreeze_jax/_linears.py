@@ -17,7 +17,8 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return _equinox_form(layer)
     module = layer.native
     if isinstance(module, Linear):
-        return LinearForm("weight", *reversed(layer.values()["weight"].shape or ()))
+        outputs, inputs = layer.values()["weight"].shape or (0, 0)
+        return LinearForm("weight", inputs, outputs)
     if not isinstance(module, nnx.Linear | nnx.LinearGeneral):
         return None
     shape, axes = get_raw(module.kernel).shape, tuple(getattr(module, "axis", (-1,)))

@@ -61,17 +61,15 @@ def trace(block: Any, batch: Batch, setup: Setup, training: bool) -> Trace | str
         raise
     except Exception as error:  # code that reads shapes or values fails in any way on symbols
         return f"it does not run on symbols ({type(error).__name__})"
-    # Each output gets an operator of its own: a static graph gives garbage gradients where an
-    # output is a sum that other operators read too.
     outputs: list[Any] = []
     if setup.named:
         logits = logits_of(output)
         outputs = [named_loss(mx.sym, setup.named, logits, mx.sym.var(TARGET))]
-        outputs.append(mx.sym.stop_gradient(logits))
+        outputs.append(mx.sym.stop_gradient(logits))  # they are only read
         return Trace(read_symbol(mx.sym.Group(outputs)), inputs, None)
 
     def number(symbol: Any) -> int:
-        outputs.append(mx.sym.identity(symbol))
+        outputs.append(symbol)
         return len(outputs) - 1
 
     structure = map_leaves(number, output)

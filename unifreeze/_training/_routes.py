@@ -155,7 +155,7 @@ class Route(Direct):
         self._store = Store(self.data.size, features)
         self._store.put(rows, features)
         self.notes.append(
-            f"The frozen prefix is computed once an example, and cached ({size / 1e6:,.1f} MB)."
+            f"The frozen prefix is computed once an example, and cached ({size / 1e3:,.0f} kB)."
         )
         return ""
 
