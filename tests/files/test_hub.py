@@ -16,6 +16,12 @@ MODELS = {
     "sharded": {"model.safetensors.index.json": INDEX, "part.safetensors": FULL},
     "pickled": {"pytorch_model.bin": (FIXTURES / "linear.pt").read_bytes()},
     "onnx": {"config.json": b"{}"},
+    "empty": {},
+}
+PATHS = {
+    "plain": ["a.bias", "a.weight", "up.weight"],
+    "sharded": ["a.bias"],
+    "pickled": ["bias", "weight"],
 }
 OPEN = """
 import contextlib, io, json, sys
@@ -42,6 +48,9 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         model, name = ["", "", *self.path.split("/")[2:3]][-1], self.path.rpartition("/")[2]
         body = MODELS.get(model, {}).get(name, b"")
+        if self.server.mirror and not body:
+            self.send_error(404)
+            return
         status, fault = (404, "EntryNotFound") if model in MODELS else (401, "RepoNotFound")
         self.send_response(200 if body else status)
         if not body:
@@ -62,13 +71,14 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = []
+        server.asked, server.mirror = [], False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
-def test_each_fault_has_its_message_and_downloads_then_need_no_network(server, tmp_path):
+@pytest.fixture
+def attempt(server, tmp_path):
     def attempt(*names, **more):
         environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -81,18 +91,26 @@ def test_each_fault_has_its_message_and_downloads_then_need_no_network(server, t
         }
         return json.loads(output_of(OPEN, *names, **environment | more))
 
-    expected = {
-        "plain": ["a.bias", "a.weight", "up.weight"],
-        "sharded": ["a.bias"],
-        "pickled": ["bias", "weight"],
-    }
+    return attempt
+
+
+def test_each_fault_has_its_message_and_downloads_then_need_no_network(server, attempt):
     answers = attempt(*MODELS, "gated", "typo")
-    assert {name: answers[name] for name in expected} == expected
+    assert {name: answers[name] for name in PATHS} == PATHS
     assert "no safetensors weights" in answers["onnx"]
+    assert "no safetensors weights" in answers["empty"]
     assert "is a gated model" in answers["gated"]
     assert "neither a local path nor a model" in answers["typo"]
     server.asked.clear()
-    assert attempt(*expected) == expected | {"noise": ""}
+    assert attempt(*PATHS) == PATHS | {"noise": ""}
     assert not server.asked
     offline = attempt("plain", "other", HF_HUB_OFFLINE="1")
-    assert offline["plain"] == expected["plain"] and "cannot be reached" in offline["other"]
+    assert offline["plain"] == PATHS["plain"] and "cannot be reached" in offline["other"]
+
+
+def test_a_mirror_that_answers_a_missing_file_with_a_bare_404_serves_too(server, attempt):
+    server.mirror = True
+    answers = attempt(*PATHS, "onnx", "typo")
+    assert {name: answers[name] for name in PATHS} == PATHS
+    assert "no safetensors weights" in answers["onnx"]
+    assert "neither a local path nor a model" in answers["typo"]
