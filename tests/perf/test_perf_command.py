@@ -116,7 +116,6 @@ def test_a_crash_is_no_verdict(monkeypatch):
 
 
 def test_partial_runs_merge_into_one_table_and_plot(tmp_path):
-    pytest.importorskip("matplotlib")
     result = read_result(FIXTURE)
 
     def save(file, *names, **changes):
