@@ -1,20 +1,19 @@
 """The plugin as a third party meets it: in a pytest run of their own."""
 
 import os
-import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-
-from support import numpy_backend
+import unifreeze_numpy
 
 THEIR_TESTS = """
 import sys
 import numpy as np
 import pytest
 import unifreeze as uf
-from plain import Model
+from plain import Module
 from unifreeze.testing import ViewConformance
 
 class TestPlain(ViewConformance):
@@ -22,11 +21,11 @@ class TestPlain(ViewConformance):
 
     def make_model(self):
         table = np.ones((3, 2))
-        return Model(embed=Model(w=table), out=Model(w=table, b=np.zeros(3)))
+        return Module(embed=Module(w=table), out=Module(w=table, b=np.zeros(3)))
 
 def test_plain_view_says_what_it_cannot_do_and_loads_no_engine():
     with pytest.raises(uf.EngineError, match="cannot run models"):
-        uf.Trainer(uf.wrap(Model(w=np.ones(2))))
+        uf.Trainer(uf.wrap(Module(w=np.ones(2))))
     assert not {"torch", "jax", "mxnet", "rich"} & sys.modules.keys()
 
 def test_each(uf_engine):
@@ -37,7 +36,8 @@ def test_each(uf_engine):
 @pytest.fixture
 def run(tmp_path):
     """Runs pytest where the backends "plain" and "absent" are installed."""
-    shutil.copy(numpy_backend.__file__, tmp_path / "plain.py")
+    source = Path(unifreeze_numpy.__file__).read_text()
+    (tmp_path / "plain.py").write_text(source.replace('name = "numpy"', 'name = "plain"'))
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
     (info := tmp_path / "plain-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plain\nVersion: 1\n")
@@ -70,9 +70,9 @@ def test_a_required_engine_fails_and_a_mistyped_one_stops_the_run(run):
 @pytest.mark.parametrize(
     ("right", "wrong", "test"),
     [
-        ("self._array.copy()", "self._array", "test_reading_gives_a_copy"),
-        ("self._array[...] = array", "self._array = array", "test_writing_copies_into"),
-        ("self._model.notes = notes", "pass", "test_a_freeze_reaches"),
+        ("self.native.copy()", "self.native", "test_reading_gives_a_copy"),
+        ("self.native[...] = array", "pass", "test_writing_copies_into"),
+        ("self._module.notes = notes", "pass", "test_loaded_values_start_frozen"),
     ],
 )
 def test_the_suite_catches_a_faulty_view(run, tmp_path, right, wrong, test):

@@ -8,10 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from unifreeze._checkpoint._architectures import architecture_of, check_fit
 from unifreeze._checkpoint._reading import Weights
 from unifreeze._checkpoint._sources import Files
 from unifreeze._errors import CheckpointError, EngineError
-from unifreeze._load import _architecture, _check_fit
 from unifreeze._place import Place
 from unifreeze._state import Record
 from unifreeze._tree import join
@@ -110,8 +110,8 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     if manifest is not None:
         described |= {path: (kept.shape, kept.dtype) for path, kept in manifest.kept.items()}
     try:
-        model = _architecture(source, files, weights)
-        _check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
+        model = architecture_of(source, files, weights)
+        check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
         spec = model.spec
     except CheckpointError:
         if manifest is not None and manifest.spec is not None:

@@ -1,0 +1,57 @@
+"""Which model a file of weights holds, and whether the weights fit it."""
+
+import math
+from collections.abc import Mapping
+
+from unifreeze._assembling import leaves
+from unifreeze._checkpoint._fitting import COUNTER
+from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._sources import Files
+from unifreeze._errors import CheckpointError, listing
+from unifreeze._models._recognising import Architecture, recognise
+from unifreeze._tree import join
+
+_MAX_SHARING = 100  # how many times its file's size a model may be, through ties
+
+
+def architecture_of(source: str, files: Files, weights: Weights) -> Architecture:
+    manifest = weights.manifest
+    if manifest is None:
+        return recognise(source, files.config(), weights.shapes)
+    if manifest.spec is None:
+        raise CheckpointError(
+            f'"{source}" holds a wrapped model, whose layers only its own code can make. '
+            "Make that model, then call uf.wrap(model).load_weights(path)."
+        )
+    paths = {join(path, name) for path, leaf in leaves(manifest.spec) for name in leaf._slots()}
+    if odd := sorted(paths ^ {*manifest.records, *manifest.ties}):
+        raise CheckpointError(
+            f'The spec and the values of "{source}" disagree on {listing(odd)}. Save it again.'
+        )
+    return Architecture(manifest.spec, manifest.ties)
+
+
+def check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Compares the spec's sizes with the file's, before any memory is taken."""
+    wanted = [
+        (model.stored_as.get(join(path, name), join(path, name)), slot.shape)
+        for path, leaf in leaves(model.spec)
+        for name, slot in leaf._slots().items()
+    ]
+    faults = {
+        "Missing": [p for p, _ in wanted if p not in shapes and not p.endswith(COUNTER)],
+        "Unexpected": sorted(shapes.keys() - dict(wanted).keys() - model.unused),
+        "Wrong shape": [p for p, shape in wanted if shapes.get(p, shape) != shape],
+    }
+    if any(faults.values()):
+        found = " ".join(f"{name}: {listing(paths)}." for name, paths in faults.items() if paths)
+        raise CheckpointError(
+            f'The weights in "{source}" do not fit its architecture. {found} If it is a variant, '
+            "make the model with its own library and call uf.wrap(model, was_loaded=True)."
+        )
+    stored, built = sum(map(math.prod, shapes.values())), sum(math.prod(s) for _, s in wanted)
+    if built > max(_MAX_SHARING * stored, 2**24):
+        raise CheckpointError(
+            f'"{source}" ties its values into a model over {_MAX_SHARING} times its own size, '
+            "which is the limit. Build the model yourself and call load_weights."
+        )
