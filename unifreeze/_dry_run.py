@@ -38,6 +38,29 @@ def fitting(place: Place, batch: Batch, *, checked: bool = False) -> Iterator[No
         raise
 
 
+class IndexCheck:
+    """The check of indices that `fitting` makes, spared for batches like earlier ones.
+
+    It holds for as long as the model keeps its layers and their sizes.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._passed: dict[Any, list[tuple[int, int]]] = {}  # ranges, by the shapes of a batch
+
+    def __call__(self, batch: Batch) -> None:
+        given = (*batch.inputs, *batch.named.values())
+        ranges = [(x.min(), x.max()) for x in given if _indices(x) is not None]
+        if not ranges:
+            return
+        layout = *batch.named, *((getattr(x, "shape", 0), _indices(x) is None) for x in given)
+        old = self._passed.get(layout, ranges)
+        wide = [(min(a, c), max(b, d)) for (a, b), (c, d) in zip(old, ranges, strict=True)]
+        if wide != self._passed.get(layout):
+            _run(self._place, batch, whole=False)
+            self._passed[layout] = wide
+
+
 class _Unknown(Exception):
     """The run has reached a layer that it cannot, or need not, see through."""
 

@@ -25,7 +25,7 @@ class Group(nn.Module):
             return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
         # A wiring costs microseconds a layer, which shows in a deep model of small layers.
         x = given = inputs[0]
-        direct = not nn.modules.module._has_any_global_hook()
+        direct = not _hooked()
         for child in self._modules.values():
             x = x if type(x) is Tensor or x is given else main_output(x)
             x = child.forward(x) if direct and type(x) is Tensor and _is_bare(child) else child(x)
@@ -60,7 +60,9 @@ class _Members(Children):
         return tuple(self._modules)
 
     def inputs(self, name: str) -> tuple[str, ...]:
-        child = unwrap(self._modules[name])
+        child = self._modules[name]
+        if type(child) not in _ORDINARY:
+            child = unwrap(child)
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
         return input_names(type(child).forward)
@@ -69,8 +71,14 @@ class _Members(Children):
         return self._modules[name]
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
-        return self._modules[name](*inputs, **named)
+        child = self._modules[name]
+        if not (inputs and type(inputs[0]) is Tensor and _is_bare(child)) or _hooked():
+            return child(*inputs, **named)
+        if type(child) is nn.Dropout and not (child.p and child.training):
+            return inputs[0]
+        return child.forward(*inputs, **named)
 
 
 _OPS = TorchOps()
+_hooked = nn.modules.module._has_any_global_hook
 _ORDINARY = {Group, nn.Linear, nn.LayerNorm, nn.ReLU, nn.GELU, nn.Tanh, nn.Dropout, nn.Identity}

@@ -36,8 +36,8 @@ class TorchOps(Ops):
     ) -> Any:
         if not isinstance(dropout, nn.Dropout | nn.Identity):
             raise EngineError("The dropout inside attention must be a Dropout or an Identity.")
-        split = [x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value)]
-        bias = None if mask is None else (1 - mask[:, None, None].type_as(query)) * self.MASKED
+        split = [torch.unflatten(x, -1, (heads, -1)).transpose(1, 2) for x in (query, key, value)]
+        bias = None if mask is None else (mask[:, None, None].type_as(query) - 1) * -self.MASKED
         rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
         mixed = nn.functional.scaled_dot_product_attention(*split, attn_mask=bias, dropout_p=rate)
         return mixed.transpose(1, 2).flatten(2)

@@ -1,5 +1,6 @@
 """Inputs that do not fit a built model give an error that names the layer and the fix."""
 
+import numpy as np
 import pytest
 
 import unifreeze as uf
@@ -56,6 +57,24 @@ def test_a_token_out_of_range_is_refused_before_any_step(uf_engine, way, index, 
     x, y = tokens()
     x["input_ids"][-1, 0] = index
     assert_refused(way, block, (x, y), f"word_embeddings.*20 rows, so the index {index} is out")
+
+
+@pytest.mark.parametrize("way", ["step", "iterable"])
+def test_later_batches_are_checked_too_and_against_the_present_table(uf_engine, way):
+    spec = nn.Sequential(embed=nn.Embedding(9, 4), pool=nn.Pool(), fc=nn.Linear(4, 2))
+    trainer = uf.Trainer(block := uf.build(spec, engine=uf_engine))
+
+    def train(*ids):
+        batch = np.array([ids]), np.array([0])
+        return trainer.step(*batch) if way == "step" else trainer.fit([batch])
+
+    train(1, 8)
+    for index in (9, -1, 9):
+        with pytest.raises(uf.DataError, match=f"the index {index} is out"):
+            train(1, index)
+    block.replace("embed", nn.Embedding(5, 4))
+    with pytest.raises(uf.DataError, match="the index 8 is out"):
+        train(1, 8)
 
 
 def test_sequences_that_are_too_long_or_wrongly_masked_are_refused(uf_engine, tmp_path):

@@ -20,7 +20,7 @@ def train_epoch(route: Direct, portions: Iterable[Portion]) -> float:
     total, examples = 0.0, 0
     waiting: deque[tuple[SupportsFloat, int]] = deque()
     for portion in itertools.islice(portions, position.batch, None):
-        checked = bool(examples) and portion.rows is not None  # arrays are checked whole, once
+        checked = bool(examples) or portion.rows is None  # a step checks a batch given whole
         with uninterrupted(), fitting(steering.place, portion.source, checked=checked):
             waiting.append((steering.step(crowd.part(portion, True), route.step), portion.size))
             position.batch += 1

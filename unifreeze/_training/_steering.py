@@ -9,6 +9,7 @@ from typing import SupportsFloat
 
 from unifreeze._applying import changes_for
 from unifreeze._commit import commit, watch
+from unifreeze._dry_run import IndexCheck
 from unifreeze._engines import runner_of
 from unifreeze._place import Place
 from unifreeze._schedule import Schedule
@@ -90,6 +91,8 @@ class Steering:
 
     def _step(self, portion: Portion, run: Step) -> SupportsFloat:
         work, step = self._prepare(portion), self.position.step
+        if portion.rows is None:  # arrays are checked whole, before their epoch
+            self._check_indices(portion.source)
         rates = [float(group.rate(step)) for group in work.groups]
         loss = run(portion, rates, zlib.crc32(b"%d %d" % (self.seed, step)) >> 1)
         self.position.step += 1
@@ -137,6 +140,7 @@ class Steering:
         scope.require_trainable()
         options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
         self.work = self.ledger.follow(place.runnable(), scope, options)
+        self._check_indices = IndexCheck(place)
         self._unmarked = any(e.state.free and not e.record.trained for e in scope.entries)
         self._unchanged = watch(place.root)
 

@@ -109,7 +109,7 @@ class Trainer:
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
         steering, batch = self._steering, make_batch(x, y, self._loss)
-        with fitting(steering.place, batch):
+        with fitting(steering.place, batch, checked=True):
             return steering.step(
                 Portion(batch), lambda _, *rest: steering.stepper.step(batch, *rest)
             )

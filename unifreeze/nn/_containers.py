@@ -1,6 +1,6 @@
 """Specs that connect other layers, with the wirings that say how."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,36 +80,42 @@ class Chain(Wiring):
     sequential = True
 
     def inputs(self, children: Children) -> tuple[str, ...]:
-        names = children.names()
-        declared = [n for i, name in enumerate(names) for n in children.inputs(name)[bool(i) :]]
-        return tuple(dict.fromkeys(declared)) or ("input",)
+        return _joined([children.inputs(name) for name in children.names()])
 
     def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+        names = children.names()
+        wanted = [children.inputs(name) if named or len(inputs) > 1 else () for name in names]
         if named:
-            inputs = self._check(children, inputs, named)
+            inputs = _checked(_joined(wanted), inputs, named)
         if len(inputs) > 1:  # later children want a mask that came by position, too
-            named |= dict(zip(children.inputs(children.names()[0])[1:], inputs[1:], strict=False))
-        for index, name in enumerate(children.names()):
+            named |= dict(zip(wanted[0][1:], inputs[1:], strict=False))
+        for index, name in enumerate(names):
             if index:
                 inputs = (main_output(inputs[0]),)
-            wanted = children.inputs(name)[len(inputs) :] if named else ()
-            inputs = (children.call(name, *inputs, **{n: named[n] for n in wanted if n in named}),)
+            given = {n: named[n] for n in wanted[index][len(inputs) :] if n in named}
+            inputs = (children.call(name, *inputs, **given),)
         return inputs[0]
 
-    def _check(
-        self, children: Children, inputs: tuple[Any, ...], named: dict[str, Any]
-    ) -> tuple[Any, ...]:
-        declared = self.inputs(children)
-        unknown = [name for name in named if name not in declared]
-        # Engines name a plain layer's one input differently, so any one name serves for it.
-        if not inputs and unknown and not named.keys() & declared[:1]:
-            inputs = (named.pop(unknown.pop(0)),)
-        if unknown:
-            raise DataError(
-                f'No layer takes an input named "{unknown[0]}".{nearest(unknown[0], declared)} '
-                "Rename it or leave it out."
-            )
-        return inputs
+
+def _joined(wanted: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """A chain's inputs: all of its first child's, and all but the main one of each other."""
+    declared = [name for index, names in enumerate(wanted) for name in names[bool(index) :]]
+    return tuple(dict.fromkeys(declared)) or ("input",)
+
+
+def _checked(
+    declared: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[Any, ...]:
+    unknown = [name for name in named if name not in declared]
+    # Engines name a plain layer's one input differently, so any one name serves for it.
+    if not inputs and unknown and not named.keys() & declared[:1]:
+        inputs = (named.pop(unknown.pop(0)),)
+    if unknown:
+        raise DataError(
+            f'No layer takes an input named "{unknown[0]}".{nearest(unknown[0], declared)} '
+            "Rename it or leave it out."
+        )
+    return inputs
 
 
 @dataclass(frozen=True)
