@@ -53,6 +53,7 @@ class TorchSplit(Split):
         # An exported graph holds every size but the batch's.
         self._any_shape, self._layout = is_stock(stepper.model), _layout(fed)
         self._arguments = _layout(fed, shapes=False)
+        stepper.products.rewrite(traced.graph)
         rest = traced.compile(cut.rest, cut.edge, traced.outputs)
         self._rest = lambda *features: traced.rebuild(rest(*features))
         known = set(traced.graph.nodes)
