@@ -8,8 +8,8 @@ from unittest.mock import patch
 import jax
 
 from unifreeze.backend import Cost, Meter, Value
+from unifreeze_jax._checked import Checked
 from unifreeze_jax._gradients import Gradients
-from unifreeze_jax._stepper import Checked
 
 
 class JaxMeter(Meter):

@@ -12,6 +12,7 @@ from flax import nnx
 
 from unifreeze.backend import Batch, Request, Split, Work
 from unifreeze_jax._arrays import Packed
+from unifreeze_jax._checked import Checked
 from unifreeze_jax._cutting import Graph
 from unifreeze_jax._parallel import alone
 from unifreeze_jax._peers import local, spans_processes
@@ -19,7 +20,7 @@ from unifreeze_jax._tracing import run, streams_in
 from unifreeze_jax._view import module_of, modules_in
 
 if TYPE_CHECKING:
-    from unifreeze_jax._stepper import Checked, JaxStepper
+    from unifreeze_jax._stepper import JaxStepper
 
 
 def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request) -> Split | str:
@@ -53,17 +54,23 @@ class JaxSplit(Split):
         self._training = request.purpose != "evaluate"
         self._free = stepper.layout.trainable + stepper.layout.moving
         self._quiet: list[bool] = []  # for each random stream, whether its dropout is off
-        self._halves: dict[Any, _Halves | None] = {}
         self._by_size: dict[int, _Halves] = {}
+        self._first: _Halves | None = None
+        # The halves take the values as arguments, so a later fit can use them again.
+        forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in self._arrays())
+        key = stepper.signature(), request.purpose, *forms
+        self._halves: dict[Any, _Halves | None] = stepper.cuts.setdefault(key, {})
         if request.purpose == "inference":
             seeds = [np.uint32(0)] * len(streams_in(module_of(work.layer)))
             self._quiet = self._trace(_inputs(batch), seeds).seeds_in_prefix(self._free)
 
     def serves(self, batch: Batch) -> bool:
         packed = _inputs(batch)
-        if packed.sizes() not in self._halves:
-            self._halves[packed.sizes()] = self._cut(packed)
-        halves, first = self._halves[packed.sizes()], next(iter(self._halves.values()))
+        form = packed.sizes(), *(array.dtype for array in packed.arrays)
+        if form not in self._halves:
+            self._halves[form] = self._cut(packed)
+        halves = self._halves[form]
+        first = self._first = self._first or halves
         if halves is None or first is None or halves.edge != first.edge:
             return False
         self._by_size[len(packed.arrays[0])] = halves

@@ -1,7 +1,6 @@
 """A trainer's steps."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
@@ -23,7 +22,8 @@ from unifreeze.backend import (
     Work,
     scored_logits,
 )
-from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
+from unifreeze_jax._arrays import Packed, get_raw, set_raw
+from unifreeze_jax._checked import Checked
 from unifreeze_jax._gradients import is_large
 from unifreeze_jax._parallel import Parallel, alone
 from unifreeze_jax._peers import local
@@ -33,41 +33,17 @@ from unifreeze_jax._tracing import run, structure, values_in
 from unifreeze_jax._update import NativeUpdate, Update, zeros_like
 
 
-class Checked:
-    """A compiled function that learns its output's shape while it is traced, and checks targets."""
-
-    def __init__(self, setup: Setup, make: Any) -> None:
-        self._setup = setup
-        self._shapes: dict[Any, tuple[int, ...]] = {}
-        self._function = make(self._learn)
-
-    def __call__(self, packed: Packed, target: Any, *args: Any) -> Any:
-        """`target` is this process's own, while `packed` may be the joined batch of all."""
-        self._call = sizes, target = packed.sizes(), target
-        if sizes in self._shapes:
-            self._check(self._shapes[sizes], target)
-        return self._function(*args, packed)
-
-    def _check(self, shape: tuple[int, ...], target: Any) -> None:
-        target = host_view(target)
-        self._setup.check((*target.shape[:1], *shape[1:]) if self._setup.peers else shape, target)
-
-    def _learn(self, shape: tuple[int, ...]) -> None:
-        sizes, target = self._call
-        self._check(shape, target)
-        self._shapes[sizes] = shape
-
-
 class JaxStepper(Stepper):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         native = setup.native_optimizer
         self._update = Update() if native is None else NativeUpdate(native)
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
+        self.cuts: dict[Any, Any] = {}  # the same for the models that fit has cut
         self._grads: Any = None
         self._share: Share | None = None
-        # Letting go of a donated array waits for the step that took it. These hold no memory.
-        self._spent: deque[Any] = deque(maxlen=4)
+        # Letting go of a donated array waits for the step that took it, so it is held one more.
+        self._spent: Any = None
 
     def configure(self, work: Work) -> None:
         self._work = work
@@ -84,10 +60,13 @@ class JaxStepper(Stepper):
         self._update.configure(work, tensors)
         # On several devices the compiler chooses how gradients are sharded, so none is reused.
         self._spare = [] if self.parallel else [zeros_like(t) for t in tensors if is_large(t)]
-        signature = (structure(work.layer), layout.signature(), self._update.signature())
-        if signature not in self._programs:
+        if (signature := self.signature()) not in self._programs:
             self._programs[signature] = self.program(lambda *args: run(self._layer, *args))
         self._program = self._programs[signature]
+
+    def signature(self) -> Any:
+        """All that a traced step depends on, but for the shapes of its arrays."""
+        return structure(self._layer), self.layout.signature(), self._update.signature()
 
     def program(self, forward: Forward) -> Checked:
         """The compiled step of any function that computes the model's output."""
@@ -124,7 +103,7 @@ class JaxStepper(Stepper):
         )
         if parallel:
             self._made, moving = map(parallel.outward, (self._made, moving), homes)
-        self._spent.append((trainable, self._update.state, self._spare, loss))
+        self._spent = trainable, self._update.state, self._spare, loss
         self._spare = self._spare and self._grads.large
         self._update.advance(state)
         for variable, array in zip(self._variables, self._made, strict=True):

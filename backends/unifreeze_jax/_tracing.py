@@ -75,10 +75,9 @@ def structure(layer: Layer) -> Any:
     parts: list[Any] = []
     for module in modules_in(module_of(layer)):
         settings = [
-            (name, setting)
+            (name, repr(setting) if isinstance(setting, list | tuple) else setting)
             for name, setting in vars(module).items()
-            if name not in _MODE_FLAGS
-            and (isinstance(setting, bool | int | float | str | None) or _is_function(setting))
+            if name not in _MODE_FLAGS and (_is_plain(setting) or _is_function(setting))
         ]
         parts.append(
             (type(module), vars(module).get("spec"), vars(module).get("_wiring"), *settings)
@@ -89,6 +88,12 @@ def structure(layer: Layer) -> Any:
             pins = (node.pinned for _, node in store.nodes())
             parts.append((store, store.treedef, module.at, *constants, *pins))
     return tuple(parts), tuple(path for path, _ in _walk(layer, "", frozenset())), *values_in(layer)
+
+
+def _is_plain(setting: Any) -> bool:
+    if isinstance(setting, list | tuple):
+        return all(map(_is_plain, setting))
+    return isinstance(setting, bool | int | float | str | None)
 
 
 def _is_function(setting: Any) -> bool:

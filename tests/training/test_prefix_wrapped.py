@@ -180,3 +180,33 @@ def test_gluon_models_are_cached_where_they_hybridize(base, words):
         return uf.wrap(net, was_loaded=True, new="fc")
 
     assert words in fit_both_ways(make, vectors(9))
+
+
+def test_a_later_jax_fit_traces_nothing_anew_unless_a_setting_has_changed():
+    nnx = pytest.importorskip("flax.nnx")
+    traces = []
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.a, self.fc = (nnx.Linear(5, n, rngs=nnx.Rngs(0)) for n in (5, 3))
+            self.bounds = (-1.0, 1.0)
+
+        def __call__(self, x):
+            traces.append(self.bounds)
+            return self.fc(self.a(x).clip(*self.bounds))
+
+    results = []
+    for cache in ("off", "auto"):
+        block = uf.wrap(Net()).freeze("a")
+        trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1), cache=cache)
+        trainer.fit(vectors(), epochs=2)
+        traces.clear()
+        block["a.kernel"].assign(block["a.kernel"].numpy() * 2)
+        trainer.fit(vectors(seed=1), epochs=2)
+        assert not traces
+        block.native.bounds = (0.0, 0.5)
+        trainer.fit(vectors(), epochs=2)
+        assert set(traces) == {(0.0, 0.5)}
+        results.append(values(block))
+    assert "cached" in trainer.plan
+    assert_close(*results, 1e-6)
