@@ -48,12 +48,13 @@ def shorten_lookups(lookups: Sequence[Node], side: SideTable, name: str) -> dict
 
     The side table holds the table's own rows, so adding it and taking it away changes no output.
     """
-    count, context = side.array.shape[0], side.array.context
-    places, hits = np.zeros(count, np.float32), np.zeros((count, 1), side.array.dtype)
-    places[list(side.rows)], hits[list(side.rows)] = np.arange(len(side.rows)), 1
-    table, place_of, hit_of = (
-        operator("null", f"{name}{part}") for part in ("", "_places", "_hits")
-    )
+    (count, width), context, dtype = side.array.shape, side.array.context, side.array.dtype
+    # Every other row's gradient goes to one spare row, which is far quicker than masking it.
+    places = np.full(count, len(side.rows), np.float32)
+    places[list(side.rows)] = np.arange(len(side.rows))
+    table, place_of, spare = (operator("null", name + part) for part in ("", "_places", "_spare"))
+    padded = operator("Concat", f"{name}_padded", table, spare, dim=0, num_args=2)
+    sizes = {"input_dim": len(side.rows) + 1, "output_dim": width}
     for number, node in enumerate(lookups):
         # A lookup that an earlier side table has taken is now a sum, and has kept its ids here.
         plain = node
@@ -61,18 +62,12 @@ def shorten_lookups(lookups: Sequence[Node], side: SideTable, name: str) -> dict
             plain = plain.inputs[0].node
         ids, tag = plain.inputs[0], f"{name}_{number}"
         at = operator("take", f"{tag}_at", place_of, ids)
-        sizes = {"input_dim": len(side.rows), "output_dim": side.array.shape[1]}
-        own = operator(
-            "Embedding", f"{tag}_own", at, table, dtype=np.dtype(side.array.dtype), **sizes
-        )
-        zero = operator(
-            "elemwise_sub", f"{tag}_zero", own, operator("BlockGrad", f"{tag}_held", own)
-        )
-        hit = operator("take", f"{tag}_hit", hit_of, ids)
+        own = operator("Embedding", f"{tag}_own", at, padded, dtype=np.dtype(dtype), **sizes)
+        held = operator("BlockGrad", f"{tag}_held", own)
         old = Wire(Node(node.op, f"{tag}_table", node.inputs, node.attrs))
         node.op, node.attrs = "elemwise_add", {}
-        node.inputs = [old, operator("broadcast_mul", f"{tag}_routed", zero, hit)]
+        node.inputs = [old, operator("elemwise_sub", f"{tag}_zero", own, held)]
     return {
         f"{name}_places": nd.array(places, context),
-        f"{name}_hits": nd.array(hits, context, hits.dtype),
+        f"{name}_spare": nd.zeros((1, width), context, dtype),
     }
