@@ -19,7 +19,7 @@ class Gradients:
         self._sources = {unit.key: unit.item.value.native for unit in work.units}
         self.sides = {u.key: SideTable(self._sources[u.key], u.rows) for u in work.units if u.rows}
         self.tensors = self._sources | {key: side.table for key, side in self.sides.items()}
-        self.parallel = setup.peers and Parallel(setup.peers, work)
+        self.parallel = Parallel(setup.peers, work) if setup.peers else None
         self.last: dict[str, Any] = {}
         self._clipped_by: Any = 1.0
         lookups = [(unit, unit.item.layer.inner) for unit in work.units]
