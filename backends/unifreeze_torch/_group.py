@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from unifreeze import EngineError
 from unifreeze.backend import Children, Wiring, input_names, main_output
 from unifreeze_torch._ops import TorchOps
+from unifreeze_torch._pins import only_held
 from unifreeze_torch._view import unwrap
 
 
@@ -28,7 +29,10 @@ class Group(nn.Module):
         direct = not _hooked()
         for child in self._modules.values():
             x = x if type(x) is Tensor or x is given else main_output(x)
-            x = child.forward(x) if direct and type(x) is Tensor and _is_bare(child) else child(x)
+            if not (direct and type(x) is Tensor and _is_bare(child)):
+                x = child(x)
+            else:
+                x = _pool(child, x) if type(child) is nn.MaxPool2d else child.forward(x)
         return x
 
     def __getitem__(self, index: int) -> nn.Module:
@@ -43,13 +47,22 @@ class Group(nn.Module):
 
 def _is_bare(module: nn.Module) -> bool:
     """Whether calling a module would do nothing but run its `forward`."""
-    return type(module) in _ORDINARY and not (
+    return type(module) in ORDINARY and not (
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (module._forward_pre_hooks and not only_held(module))
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl
     )
+
+
+def _pool(layer: nn.MaxPool2d, x: Tensor) -> Any:
+    """With no gradient, the CPU pools channels-last so much faster that two copies pay."""
+    wide = x.ndim == 4 and x.shape[1] >= 16 and x.is_cpu and x.is_contiguous()
+    if x.requires_grad or layer.return_indices or not wide:
+        return layer.forward(x)
+    # Spelled with permute, since vmap takes no memory format.
+    return layer.forward(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)).contiguous()
 
 
 class _Members(Children):
@@ -61,7 +74,7 @@ class _Members(Children):
 
     def inputs(self, name: str) -> tuple[str, ...]:
         child = self._modules[name]
-        if type(child) not in _ORDINARY:
+        if type(child) not in ORDINARY:
             child = unwrap(child)
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
@@ -81,4 +94,8 @@ class _Members(Children):
 
 _OPS = TorchOps()
 _hooked = nn.modules.module._has_any_global_hook
-_ORDINARY = {Group, nn.Linear, nn.LayerNorm, nn.ReLU, nn.GELU, nn.Tanh, nn.Dropout, nn.Identity}
+ORDINARY = {
+    *(Group, nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d),
+    *(nn.ReLU, nn.GELU, nn.Tanh, nn.Dropout, nn.Identity),
+    *(nn.Flatten, nn.MaxPool2d, nn.AdaptiveAvgPool2d),
+}  # the classes that specs are built from

@@ -25,7 +25,7 @@ from unifreeze.backend import (
 )
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._gradients import Gradients
-from unifreeze_torch._group import Group
+from unifreeze_torch._group import ORDINARY
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
 from unifreeze_torch._products import Products
@@ -35,7 +35,7 @@ from unifreeze_torch._update import NativeUpdate, Update, can_fuse
 
 Forward = Callable[..., Any]
 _NOTHING = nullcontext()
-_CERTAIN = (Group, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU, nn.GELU, nn.Tanh, nn.Identity)
+_CERTAIN = ORDINARY - {nn.Dropout}
 
 
 class TorchStepper(Stepper):

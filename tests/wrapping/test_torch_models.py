@@ -267,3 +267,18 @@ def test_kinds_teaches_a_norm_of_ones_own():
     assert [p.role for p in block.parameters()] == ["norm_weight", "statistic"]
     block.native.train()(X)
     assert not block["0.centre"].numpy().any()
+
+
+def test_a_built_model_runs_as_its_layers_do_and_calls_every_hook():
+    layers = uf.nn.Conv2d(3, 16, 1), uf.nn.BatchNorm2d(16), uf.nn.MaxPool2d(3, 2, 1)
+    spec = uf.nn.Sequential(*layers, uf.nn.Residual(uf.nn.Dropout(0.0)))
+    model, x = uf.build(spec, engine="torch").freeze().native, torch.randn(2, 3, 7, 7)
+    expected = 2 * model[2](model[1](model[0](x)))
+    model[1].training = True  # as Lightning does
+    assert torch.equal(model(x), expected) and model(x).is_contiguous()
+    torch.testing.assert_close(torch.vmap(model)(x[:, None])[:, 0], expected)
+    called, inner = [], list(model.modules())[1:]
+    for module in inner:
+        module.register_forward_pre_hook(lambda module, inputs: called.append(module))
+    model(x)
+    assert called == inner
