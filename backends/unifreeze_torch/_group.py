@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, Wiring, input_names, main_output
+from unifreeze_torch._calling import LEAVES, is_bare, may_skip_dispatch
 from unifreeze_torch._ops import TorchOps
-from unifreeze_torch._pins import only_held
 from unifreeze_torch._view import unwrap
 
 
@@ -22,18 +22,7 @@ class Group(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        if named or len(inputs) != 1 or not self._wiring.sequential:
-            return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
-        # A wiring costs microseconds a layer, which shows in a deep model of small layers.
-        x = given = inputs[0]
-        direct = not _hooked()
-        for child in self._modules.values():
-            x = x if type(x) is Tensor or x is given else main_output(x)
-            if not (direct and type(x) is Tensor and _is_bare(child)):
-                x = child(x)
-            else:
-                x = _pool(child, x) if type(child) is nn.MaxPool2d else child.forward(x)
-        return x
+        return _run(self, may_skip_dispatch(), inputs, named)
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]
@@ -45,36 +34,37 @@ class Group(nn.Module):
         return self._wiring.label
 
 
-def _is_bare(module: nn.Module) -> bool:
-    """Whether calling a module would do nothing but run its `forward`."""
-    return type(module) in ORDINARY and not (
-        module._forward_hooks
-        or (module._forward_pre_hooks and not only_held(module))
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-    )
+def _run(group: Group, direct: bool, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+    if direct and group._wiring.sequential and len(inputs) == 1 and not named:
+        return _chain(group, inputs[0])
+    return group._wiring.forward(_OPS, _Members(group, direct), *inputs, **named)
 
 
-def _pool(layer: nn.MaxPool2d, x: Tensor) -> Any:
-    """With no gradient, the CPU pools channels-last so much faster that two copies pay."""
-    wide = x.ndim == 4 and x.shape[1] >= 16 and x.is_cpu and x.is_contiguous()
-    if x.requires_grad or layer.return_indices or not wide:
-        return layer.forward(x)
-    # Spelled with permute, since vmap takes no memory format.
-    return layer.forward(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)).contiguous()
+def _chain(group: Group, given: Any) -> Any:
+    """A sequential wiring, without the microseconds a layer that show in a model of small ones."""
+    x = given
+    for child in group._modules.values():
+        if type(x) is not Tensor:
+            x = child(x if x is given else main_output(x))
+        elif (leaf := LEAVES.get(type(child))) and is_bare(child):
+            x = leaf(child, x)
+        elif type(child) is Group and child._wiring.sequential and is_bare(child):
+            x = _chain(child, x)
+        else:
+            x = child(x)
+    return x
 
 
 class _Members(Children):
-    def __init__(self, group: Group) -> None:
-        self._modules = group._modules
+    def __init__(self, group: Group, direct: bool = False) -> None:
+        self._modules, self._direct = group._modules, direct
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._modules)
 
     def inputs(self, name: str) -> tuple[str, ...]:
         child = self._modules[name]
-        if type(child) not in ORDINARY:
+        if type(child) is not Group and type(child) not in LEAVES:
             child = unwrap(child)
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
@@ -85,17 +75,12 @@ class _Members(Children):
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = self._modules[name]
-        if not (inputs and type(inputs[0]) is Tensor and _is_bare(child)) or _hooked():
-            return child(*inputs, **named)
-        if type(child) is nn.Dropout and not (child.p and child.training):
-            return inputs[0]
-        return child.forward(*inputs, **named)
+        if self._direct and inputs and type(inputs[0]) is Tensor and is_bare(child):
+            if type(child) is Group:
+                return _run(child, True, inputs, named)
+            if (leaf := LEAVES.get(type(child))) and len(inputs) == 1 and not named:
+                return leaf(child, inputs[0])
+        return child(*inputs, **named)
 
 
 _OPS = TorchOps()
-_hooked = nn.modules.module._has_any_global_hook
-ORDINARY = {
-    *(Group, nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d),
-    *(nn.ReLU, nn.GELU, nn.Tanh, nn.Dropout, nn.Identity),
-    *(nn.Flatten, nn.MaxPool2d, nn.AdaptiveAvgPool2d),
-}  # the classes that specs are built from

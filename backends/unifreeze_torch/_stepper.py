@@ -24,8 +24,9 @@ from unifreeze.backend import (
     scored_logits,
 )
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
+from unifreeze_torch._calling import LEAVES
 from unifreeze_torch._gradients import Gradients
-from unifreeze_torch._group import ORDINARY
+from unifreeze_torch._group import Group
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
 from unifreeze_torch._products import Products
@@ -35,7 +36,7 @@ from unifreeze_torch._update import NativeUpdate, Update, can_fuse
 
 Forward = Callable[..., Any]
 _NOTHING = nullcontext()
-_CERTAIN = ORDINARY - {nn.Dropout}
+_CERTAIN = {Group, *LEAVES} - {nn.Dropout}
 
 
 class TorchStepper(Stepper):

@@ -277,6 +277,7 @@ def test_a_built_model_runs_as_its_layers_do_and_calls_every_hook():
     model[1].training = True  # as Lightning does
     assert torch.equal(model(x), expected) and model(x).is_contiguous()
     torch.testing.assert_close(torch.vmap(model)(x[:, None])[:, 0], expected)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
     called, inner = [], list(model.modules())[1:]
     for module in inner:
         module.register_forward_pre_hook(lambda module, inputs: called.append(module))
