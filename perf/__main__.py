@@ -13,7 +13,7 @@ import click
 
 from perf import cases
 from perf.faults import FAULTS
-from perf.processes import Order, run_apart
+from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError
 from unifreeze._errors import nearest
 from unifreeze.bench._ratios import EXIT_CODES
@@ -21,7 +21,7 @@ from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, held_to
 
 _GATE = ("*/mlp/prefix",)
-_GATE_SECONDS = 3.0
+_GATE_SECONDS, _GATE_PROCESSES = 3.0, 3
 
 
 def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,6 +45,7 @@ def _measuring(command: Callable[..., Any]) -> Callable[..., Any]:
         click.argument("patterns", nargs=-1),
         click.option("--engine", "engines", multiple=True, type=click.Choice(cases.ENGINES)),
         click.option("--seconds", type=click.FloatRange(min=0), help="Sampling for each process."),
+        click.option("--processes", type=click.IntRange(min=1), help="Fresh ones for each group."),
         click.option("--threads", type=click.IntRange(min=1), help="By default, one a core."),
         click.option("--timing/--no-timing", default=True, help="Without timing, only count."),
         click.option("--plant", type=click.Choice(FAULTS), help="A fault for unifreeze's steps."),
@@ -81,9 +82,12 @@ def run(patterns: Sequence[str], out: Path | None, **options: Any) -> None:
 
 @main.command()
 @_measuring
-def gate(patterns: Sequence[str], seconds: float | None, **options: Any) -> None:
+def gate(
+    patterns: Sequence[str], seconds: float | None, processes: int | None, **options: Any
+) -> None:
     """A quick check on the small MLP, where overhead shows."""
-    _measure(patterns or _GATE, seconds=_GATE_SECONDS if seconds is None else seconds, **options)
+    seconds = _GATE_SECONDS if seconds is None else seconds
+    _measure(patterns or _GATE, seconds=seconds, processes=processes or _GATE_PROCESSES, **options)
 
 
 @main.command()
@@ -124,6 +128,7 @@ def _measure(
     patterns: Sequence[str],
     engines: Sequence[str],
     seconds: float | None,
+    processes: int | None,
     threads: int | None,
     timing: bool,
     plant: str | None,
@@ -135,19 +140,21 @@ def _measure(
     groups: dict[str, list[str]] = {}
     for case in _chosen(patterns, engines):
         groups.setdefault(f"{case.engine}/{case.group}", []).append(case.name)
-    results, crashed = [], []
-    for title, names in groups.items():
+    results: dict[str, list[Result]] = {}
+    crashed: dict[str, None] = {}
+    # Groups take turns, so that a busy spell of the machine hits few processes of each.
+    for title, names in list(groups.items()) * ((processes or 1) if timing else 1):
         start = time.perf_counter()
         result = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
         if result is None:
-            crashed.append(title)
+            crashed[title] = None
         else:
-            results.append(result)
+            results.setdefault(title, []).append(result)
             if out is not None:  # so that an interrupted run keeps what it has
-                merged(results).save(out)
+                merged(list(map(middle, results.values()))).save(out)
         outcome = "crashed" if result is None else result.verdict
         click.echo(f"{title}: {outcome} after {time.perf_counter() - start:.0f} s", err=True)
-    result = merged(results)
+    result = merged(list(map(middle, results.values())))
     if crashed:
         click.echo(str(result).rpartition("Verdict")[0] + f"Crashed: {', '.join(crashed)}")
         sys.exit(1)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from perf import cases
@@ -15,7 +15,7 @@ from perf.groups import group_named
 from perf.measuring import measure
 from unifreeze._engines import backend_named
 from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, describe_machine
+from unifreeze.bench._result import Result, Row, describe_machine
 
 _STDERR = 2  # standard output is kept for the tables
 
@@ -43,6 +43,20 @@ def run_apart(order: Order, threads: int) -> Result | None:
         root, environment = Path(__file__).parents[1], os.environ | settings
         done = subprocess.run(command, cwd=root, env=environment, stdout=_STDERR, check=False)
         return None if done.returncode else read_result(Path(folder, "result.json"))
+
+
+def middle(results: Sequence[Result]) -> Result:
+    """Of several processes' rows for each case, the one with the median ratio, or with a fault.
+
+    A process can be slow as a whole, by where its threads and arrays landed, and its own bounds
+    do not show that.
+    """
+
+    def pick(*rows: Row) -> Row:
+        ordered = sorted(rows, key=lambda row: row.ratio.median if row.ratio else 0)
+        return next((row for row in rows if row.faults), ordered[len(ordered) // 2])
+
+    return replace(results[0], rows=tuple(map(pick, *(result.rows for result in results))))
 
 
 def _run_here(order: Order, folder: Path) -> None:

@@ -16,6 +16,7 @@ from perf.contenders import Contender, Epochs, Fits, Slowed
 from perf.groups import Group
 from perf.measuring import measure
 from support import mlp_spec, vectors
+from unifreeze.bench._ratios import Ratio
 from unifreeze.bench._reading import read_result
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "bench-v1.json"
@@ -105,6 +106,20 @@ def test_the_gate_counts_in_a_fresh_process_and_exits_by_its_verdict():
     done = perf("gate", "--engine", "torch", "--no-timing", "--plant", "gradients", "--threads", 1)
     assert done.exit_code == 3
     assert "bytes of gradients for frozen values" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("medians", "faults", "code"),
+    [([1.4, 0.9, 1.0], (), 0), ([1.4, 0.9, 1.2], (), 3), ([0.8, 0.9, 1.0], ("wasted bytes",), 3)],
+)
+def test_the_gate_takes_the_middle_process_and_any_fault(monkeypatch, medians, faults, code):
+    result = read_result(FIXTURE)
+    plain = replace(result.rows[0], limit=1.1, control=None, drift=None, faults=())
+    rows = [replace(plain, ratio=Ratio(m, m - 0.01, m + 0.01, 9)) for m in medians]
+    rows[0] = replace(rows[0], faults=faults)
+    monkeypatch.setattr(command, "run_apart", lambda *_: replace(result, rows=(rows.pop(),)))
+    assert perf("gate", "--engine", "jax").exit_code == code
+    assert not rows
 
 
 def test_a_crash_is_no_verdict(monkeypatch):
