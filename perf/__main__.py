@@ -20,8 +20,8 @@ from unifreeze.bench._ratios import EXIT_CODES
 from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, held_to
 
-_GATE = ("*/mlp/prefix",)
-_GATE_SECONDS, _GATE_PROCESSES = 3.0, 3
+_GATE = ("*/mlp/biases",)
+_GATE_PROCESSES = 3
 
 
 def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,12 +82,9 @@ def run(patterns: Sequence[str], out: Path | None, **options: Any) -> None:
 
 @main.command()
 @_measuring
-def gate(
-    patterns: Sequence[str], seconds: float | None, processes: int | None, **options: Any
-) -> None:
+def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None:
     """A quick check on the small MLP, where overhead shows."""
-    seconds = _GATE_SECONDS if seconds is None else seconds
-    _measure(patterns or _GATE, seconds=seconds, processes=processes or _GATE_PROCESSES, **options)
+    _measure(patterns or _GATE, processes=processes or _GATE_PROCESSES, **options)
 
 
 @main.command()

@@ -30,6 +30,7 @@ class Group:
     seconds: float  # of sampling, at most; but every side gets six samples
     warm_runs: int = 3
     detour: bool = False  # whether to count compilations for a change of policy too
+    units: int | None = None  # steps in a sample, if not chosen by their time
 
 
 def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Group:
@@ -57,8 +58,11 @@ def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
             return Steps(_loop("keras", job), batches)
         return steps_with(fault, make_block, job, batches)
 
-    small = workload.name == "mlp"
-    return Group(_setting(*batches[0]), make, 6 if small else 18, detour=small)
+    if workload.name != "mlp":
+        return Group(_setting(*batches[0]), make, 18)
+    # JAX overlaps small steps. Their ratio is noisy, and depends on how many a sample has.
+    seconds, units = (9, 8) if engine == "jax" else (4, None)
+    return Group(_setting(*batches[0]), make, seconds, detour=True, units=units)
 
 
 def rows(engine: str, fault: str | None = None, shape: tuple[int, int] = TABLE) -> Group:

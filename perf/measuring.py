@@ -40,7 +40,9 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
     rows = [_counted_row(case, group, entrants, counts.get(case)) for case in cases]
     if seconds is not None and not any(found and found.faults() for found in counts.values()):
         lanes = {name: entrants[name].lane(side.split("/")[1]) for name, side in sides.items()}
-        times = race(lanes, list(map(_question, cases)), (_TWIN, copied), seconds)
+        times = race(
+            lanes, list(map(_question, cases)), (_TWIN, copied), seconds, units=group.units
+        )
         timed = partial(_timed_side, entrants, times, copied)
         rows = [
             replace(

@@ -70,13 +70,17 @@ def race(
     control: tuple[str, str],
     seconds: float,
     clock: Callable[[], float] = time.perf_counter,
+    units: int | None = None,
 ) -> Times:
-    """Sample until every question is settled or the time is up, but for six rounds at least."""
+    """Sample until every question is settled or the time is up, but for six rounds at least.
+
+    A sample is so many `units` of work, or by default as many as take a few milliseconds.
+    """
     heats: dict[str, list[str]] = {}
     for name, lane in lanes.items():
         heats.setdefault(lane.heat, []).append(name)
     repeats = {
-        heat: math.ceil(_SHORTEST_SAMPLE / max(lanes[name].seconds for name in names))
+        heat: units or math.ceil(_SHORTEST_SAMPLE / max(lanes[name].seconds for name in names))
         for heat, names in heats.items()
     }
     times, shuffler = Times(lanes), random.Random()
