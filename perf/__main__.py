@@ -20,7 +20,7 @@ from unifreeze.bench._ratios import EXIT_CODES
 from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, held_to
 
-_GATE = ("*/mlp/biases",)
+_GATE = ("torch/mlp/biases", "jax/wide/biases", "mxnet/mlp/biases")
 _GATE_PROCESSES = 3
 
 
@@ -83,8 +83,10 @@ def run(patterns: Sequence[str], out: Path | None, **options: Any) -> None:
 @main.command()
 @_measuring
 def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None:
-    """A quick check on the small MLP, where overhead shows."""
-    _measure(patterns or _GATE, processes=processes or _GATE_PROCESSES, **options)
+    """A quick check of one MLP's steps on each engine."""
+    engines = options["engines"] or cases.ENGINES
+    usual = [name for name in _GATE if name.startswith(engines)]
+    _measure(patterns or usual, processes=processes or _GATE_PROCESSES, **options)
 
 
 @main.command()

@@ -35,7 +35,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [
         case
         for engine in ENGINES
-        for case in (*_steps(engine), *_fits(engine), *_methods(engine))
+        for case in (*_steps(engine), *_wide(engine), *_fits(engine), *_methods(engine))
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
 
@@ -51,6 +51,12 @@ def _steps(engine: str) -> Iterator[Case]:
             if workload == "resnet" and engine != "mxnet" and policy in ("all", "head"):
                 # Keras adds Adam's epsilon before the bias correction, so its losses drift.
                 yield Case(f"{name}-vs-keras", ours, f"keras/{policy}", None, loss_gap=1e-2)
+
+
+def _wide(engine: str) -> Iterator[Case]:
+    """For the gate. The small MLP's ratio on JAX moves by a tenth with the load on the host."""
+    if engine == "jax":
+        yield Case("jax/wide/biases", "unifreeze/biases", "expert/biases", 1.10)
 
 
 def _fits(engine: str) -> Iterator[Case]:

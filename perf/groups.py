@@ -37,6 +37,9 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
     """`folder` is for files that last as long as the group."""
     if name in workloads.WORKLOADS:
         return steps(workloads.WORKLOADS[name](folder), engine, fault)
+    if name == "wide":
+        wide = steps(workloads.mlp(folder, depth=8, width=512), engine, fault)
+        return replace(wide, seconds=5, units=2)
     if name == "rows":
         return rows(engine, fault)
     if name == "lora":
