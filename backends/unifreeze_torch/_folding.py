@@ -66,7 +66,10 @@ def _fold_one(traced: Trace, conv: fx.Node, nodes: Collection[fx.Node], dtype: A
 
 
 class _Packed:
-    """A convolution in oneDNN's own layout, into which torch would reorder it at every call."""
+    """A convolution in oneDNN's own layout, into which torch would reorder it at every call.
+
+    That layout depends on the input's size. In any other, each call reorders the weight again.
+    """
 
     def __init__(
         self,
@@ -81,8 +84,15 @@ class _Packed:
             [size] if isinstance(size, int) else list(size) for size in (padding, stride, dilation)
         )
         self.sizes = (*((pair * 2)[:2] for pair in pairs), groups)
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.sizes)
-        self.bias = bias
+        self.weight, self.bias = weight, bias
+        self._packed: Any = None
+        self._shape = None
+
+    def weight_for(self, x: Any) -> Any:
+        if x.shape != self._shape:
+            reorder = torch.ops.mkldnn._reorder_convolution_weight
+            self._packed, self._shape = reorder(self.weight, *self.sizes, x.shape), x.shape
+        return self._packed
 
     @staticmethod
     def serves(weight: Any) -> bool:
@@ -96,7 +106,7 @@ class _Packed:
 def _convolve(x: Any, packed: _Packed, activation: str = "none") -> Any:
     x = x.to(packed.weight.dtype, memory_format=torch.channels_last)
     return torch.ops.mkldnn._convolution_pointwise(
-        x, packed.weight, packed.bias, *packed.sizes, activation, [], ""
+        x, packed.weight_for(x), packed.bias, *packed.sizes, activation, [], ""
     )
 
 
