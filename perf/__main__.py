@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -20,8 +20,8 @@ from unifreeze.bench._ratios import EXIT_CODES
 from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, held_to
 
-_GATE = ("torch/mlp/biases", "jax/wide/biases", "mxnet/mlp/biases")
-_GATE_PROCESSES = 3
+# The gate's cases, and in how many processes each is timed. Small steps vary most between them.
+_GATE = {"torch/mlp/biases": 3, "jax/wide/biases": 3, "mxnet/mlp/biases": 3, "*/gate*": 1}
 
 
 def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,18 +75,26 @@ def list_cases(patterns: Sequence[str]) -> None:
 
 @main.command()
 @_measuring
-def run(patterns: Sequence[str], out: Path | None, **options: Any) -> None:
+def run(patterns: Sequence[str], processes: int | None, out: Path | None, **options: Any) -> None:
     """Measure the cases that match any of the globs, or all."""
-    _measure(patterns or ["*"], out=out or Path("runs/perf.json"), **options)
+    chosen = _chosen(patterns or ["*"], options.pop("engines"))
+    _measure(dict.fromkeys(chosen, processes or 1), out=out or Path("runs/perf.json"), **options)
 
 
 @main.command()
 @_measuring
 def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None:
-    """A quick check of one MLP's steps on each engine."""
-    engines = options["engines"] or cases.ENGINES
-    usual = [name for name in _GATE if name.startswith(engines)]
-    _measure(patterns or usual, processes=processes or _GATE_PROCESSES, **options)
+    """A quick check on each engine: head-only fits of ResNet-18, and an MLP's steps."""
+    usual = {case: count for name, count in _GATE.items() for case in cases.select([name])}
+    engines, timing = options.pop("engines"), options["timing"]
+    chosen = (
+        _chosen(patterns, engines)
+        if patterns
+        else [c for c in _chosen(["*"], engines) if c in usual]
+    )
+    # Counts are the same on every instruction set.
+    chosen = [case for case in chosen if timing or patterns or cases.CAP not in case.group]
+    _measure({case: processes or usual.get(case, 3) for case in chosen}, **options)
 
 
 @main.command()
@@ -124,10 +132,8 @@ def _chosen(patterns: Sequence[str], engines: Sequence[str]) -> list[cases.Case]
 
 
 def _measure(
-    patterns: Sequence[str],
-    engines: Sequence[str],
+    processes: Mapping[cases.Case, int],
     seconds: float | None,
-    processes: int | None,
     threads: int | None,
     timing: bool,
     plant: str | None,
@@ -136,13 +142,14 @@ def _measure(
     tolerance: float,
 ) -> NoReturn:
     saved = read_result(baseline) if baseline else None
-    groups: dict[str, list[str]] = {}
-    for case in _chosen(patterns, engines):
-        groups.setdefault(f"{case.engine}/{case.group}", []).append(case.name)
+    # Groups take turns, so that a busy spell of the machine hits few processes of each.
+    turns: dict[tuple[int, str], list[str]] = {}
+    for turn in range(max(processes.values()) if timing else 1):
+        for case in (case for case, count in processes.items() if turn < count):
+            turns.setdefault((turn, f"{case.engine}/{case.group}"), []).append(case.name)
     results: dict[str, list[Result]] = {}
     crashed: dict[str, None] = {}
-    # Groups take turns, so that a busy spell of the machine hits few processes of each.
-    for title, names in list(groups.items()) * ((processes or 1) if timing else 1):
+    for (_, title), names in turns.items():
         start = time.perf_counter()
         result = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
         if result is None:

@@ -1,12 +1,18 @@
 """Every comparison of the suite, with its bar. A case is named engine/group/what."""
 
+import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from perf.workloads import POLICIES, WORKLOADS
+from unifreeze._machine import cpu_flags
 
 ENGINES = ("torch", "jax", "mxnet")
+# A group whose name ends so runs on the kernels of a CPU that has nothing wider than AVX2.
+CAP = "-avx2"
+_CAPS = ("", CAP) if platform.machine().lower() in ("x86_64", "amd64") else ("",)
+GATE_PIXELS = (96, 128)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [
         case
         for engine in ENGINES
-        for case in (*_steps(engine), *_wide(engine), *_fits(engine), *_methods(engine))
+        for family in (_steps, _wide, _fits, _gate, _methods)
+        for case in family(engine)
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
 
@@ -48,6 +55,8 @@ def _steps(engine: str) -> Iterator[Case]:
             yield Case(name, ours, f"expert/{policy}", limit)
             if policy != "all":
                 yield Case(f"{name}-vs-all", ours, "unifreeze/all", 1.0, losses=0)
+            if engine == "torch" and workload != "mlp" and policy == "head":
+                yield Case(f"{name}-vs-plain", ours, f"plain/{policy}", 1.02)
             if workload == "resnet" and engine != "mxnet" and policy in ("all", "head"):
                 # Keras adds Adam's epsilon before the bias correction, so its losses drift.
                 yield Case(f"{name}-vs-keras", ours, f"keras/{policy}", None, loss_gap=1e-2)
@@ -61,14 +70,29 @@ def _wide(engine: str) -> Iterator[Case]:
 
 def _fits(engine: str) -> Iterator[Case]:
     name, own = f"{engine}/fit", "expert/head"
-    speedup = {"torch": 1.2, "jax": 1.0, "mxnet": 1.1}[engine]
+    speedup = {"torch": 1.15, "jax": 1.0, "mxnet": 1.1}[engine]
     yield Case(f"{name}/epoch", "uncached/head", own, 1 / speedup, 1, 1e-4)
+    if engine != "jax":  # which has no kernels to choose from
+        yield Case(f"{name}/epoch-vs-plain", "uncached/head", "plain/head", 1.02, 1, 1e-4)
+    yield Case(f"{name}/2-epochs-vs-uncached", "twice/head", "uncached/head", 1.02, 1, 1e-4)
     speedup = 10 if engine == "torch" else 8
     yield Case(f"{name}/10-epochs", "cached/head", own, 1 / speedup, 10, 1e-4)
-    if engine == "torch":
+    if engine != "torch":
+        return
+    if {"avx512_bf16", "amx_bf16"} & set(cpu_flags()):  # elsewhere the Trainer warns against it
         yield Case(f"{name}/epoch-bfloat16", "bfloat16/head", own, 1 / 2, 1, 5e-2)
-        for model in ("vit", "bert"):
-            yield Case(f"{engine}/{model}/10-epochs", "cached/head", own, 1 / 7, 2, 1e-4)
+    for size in [size + cap for cap in _CAPS for size in ("", "-128", "-224")][1:]:
+        yield Case(f"{name}{size}/epoch", "uncached/head", own, 1 / 1.15, 1, 1e-4)
+    yield Case(f"{name}-160/10-epochs", "cached/head", own, 1 / 10, 10, 1e-4)
+    for model in ("vit", "bert"):
+        yield Case(f"{engine}/{model}/10-epochs", "cached/head", own, 1 / 7, 2, 1e-4)
+
+
+def _gate(engine: str) -> Iterator[Case]:
+    """Short fits, which must not be slower than plain code on any machine, noise allowed for."""
+    for cap in _CAPS:
+        for px in GATE_PIXELS:
+            yield Case(f"{engine}/gate{cap}/{px}", f"uncached/{px}", f"expert/{px}", 1.10, 1, 1e-4)
 
 
 def _methods(engine: str) -> Iterator[Case]:

@@ -6,13 +6,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import unifreeze as uf
 from perf.baselines import Loop
-from unifreeze.bench._counts import Counts, count, meter_for, waiter
+from unifreeze.backend import Cost, Profile
+from unifreeze.backend._kernels import plain_kernels
+from unifreeze.bench._counts import Counts, count, counting, meter_for, waiter
 from unifreeze.bench._race import sampler
 
 Batches = Sequence[tuple[Any, Any]]
@@ -25,6 +28,7 @@ class Contender(ABC):
 
     losses: list[float]
     compile_seconds: float | None = None  # where it is logged, rather than told from a first run
+    choice_seconds: float | None = None
 
     @abstractmethod
     def sample(self, repeats: int) -> float:
@@ -33,8 +37,8 @@ class Contender(ABC):
     def counts(self, detour: bool) -> Counts | None:
         return None
 
-    def work(self) -> int | None:
-        """What `Counts.work` is for unifreeze's side."""
+    def cost(self) -> tuple[Cost, Profile] | None:
+        """Of one step of a baseline, which unifreeze's counts are held to."""
         return None
 
 
@@ -62,11 +66,13 @@ class ExpertSteps(Steps):
         super().__init__(loop, batches)
         self._engine = engine
 
-    def work(self) -> int:
+    @counting()
+    def cost(self) -> tuple[Cost, Profile]:
         loop: Any = self._loop
-        if hasattr(loop, "flops"):
-            return loop.flops(*next(self._batches))
-        return meter_for(self._engine).observe(loop.native, self.step).work
+        meter, batch = meter_for(self._engine), next(self._batches)
+        step, args = loop.program(*batch) if hasattr(loop, "program") else (loop.step, batch)
+        meter.bind(step, args)()
+        return meter.observe_loop(getattr(loop, "native", None), step, args)
 
 
 @dataclass
@@ -88,33 +94,69 @@ class TrainerSteps(Steps):
         self._training = training
 
     def counts(self, detour: bool) -> Counts:
-        return count(self._training.block, self._training.trainer, self.step, detour=detour)
+        return count(
+            self._training.block, self._training.trainer._steering, self.step, detour=detour
+        )
 
 
 class Fits(Contender):
-    """Whole calls of `fit`, less the tracing and compiling that they log."""
+    """Calls of `fit`, less the tracing and compiling that they log."""
+
+    _with_tracing = False
 
     def __init__(self, trainer: uf.Trainer, data: Any, batch_size: int, epochs: int) -> None:
         self.losses, self._epochs = [], epochs
+        self._trainer, self._data, self._batch_size = trainer, data, batch_size
         self._sample = sampler(lambda: self._fit(trainer, data, batch_size), waiter(trainer))
 
     def sample(self, repeats: int) -> float:
-        with _Compilations() as compiled:
+        with _Logged() as logged:
             seconds = self._sample(repeats)
-        if self.compile_seconds is None:
-            self.compile_seconds = compiled.seconds
-        return (seconds - compiled.seconds / repeats) / self._epochs
+        if self.compile_seconds is None:  # kernels are timed while the model is cut
+            self.compile_seconds = max(logged.compiling - logged.choosing, 0)
+            self.choice_seconds = logged.choosing
+        return (seconds - (0 if self._with_tracing else logged.compiling) / repeats) / self._epochs
 
     def _fit(self, trainer: uf.Trainer, data: Any, batch_size: int) -> None:
         history = trainer.fit(data, epochs=self._epochs, batch_size=batch_size, progress=False)
         self.losses += [metrics["loss"] for metrics in history]
 
 
+class WholeFits(Fits):
+    """With all that a `fit` after the first does, its tracing too."""
+
+    _with_tracing = True
+
+    def counts(self, detour: bool) -> Counts:
+        steering, batch = self._trainer._steering, [a[: self._batch_size] for a in self._data]
+        fit = partial(self._trainer.fit, batch, batch_size=self._batch_size, progress=False)
+        return count(uf.Block(steering.place), steering, fit, detour=detour)
+
+
+class Plain(Contender):
+    """Another contender, on the engine's plain kernels."""
+
+    def __init__(self, inner: Contender) -> None:
+        self._inner, self.losses = inner, inner.losses
+
+    def sample(self, repeats: int) -> float:
+        with plain_kernels("this side is the reference"):
+            return self._inner.sample(repeats)
+
+
 class Epochs(Contender):
     """A baseline's epochs, in `fit`'s order. Its steps all cost the same, so a sample is a few."""
 
-    def __init__(self, loop: Loop, data: Any, batch_size: int, steps_per_sample: int) -> None:
-        self.losses, self._steps = [], steps_per_sample
+    def __init__(
+        self,
+        loop: Loop,
+        data: Any,
+        batch_size: int,
+        steps_per_sample: int,
+        counted: Callable[[], Contender] | None = None,
+    ) -> None:
+        """`counted` makes a copy to take counts from, which would else disturb the losses."""
+        self.losses, self._steps, self._counted = [], steps_per_sample, counted
         self._per_epoch = len(data[1]) // batch_size
         steps = self._run(loop, *data)
         self._sample = sampler(lambda: next(steps), loop.wait)
@@ -123,6 +165,9 @@ class Epochs(Contender):
         if self.compile_seconds is None:
             self.compile_seconds = max(self._sample(1) - self._sample(1), 0)
         return self._sample(repeats * self._steps) * self._per_epoch
+
+    def cost(self) -> tuple[Cost, Profile] | None:
+        return self._counted().cost() if self._counted else None
 
     def _run(self, loop: Loop, x: Any, y: Any) -> Iterator[None]:
         for epoch in itertools.count(1):
@@ -151,16 +196,17 @@ class Slowed(Contender):
         return self._inner.counts(detour)
 
 
-class _Compilations(logging.Handler):
-    """Adds up the `compile_seconds` that unifreeze logs inside a `with`."""
+class _Logged(logging.Handler):
+    """Adds up the seconds that unifreeze logs inside a `with`."""
 
-    seconds = 0.0
+    compiling = choosing = 0.0
     _logger = logging.getLogger("unifreeze")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.seconds += getattr(record, "compile_seconds", 0.0)
+        self.compiling += getattr(record, "compile_seconds", 0.0)
+        self.choosing += getattr(record, "choice_seconds", 0.0)
 
-    def __enter__(self) -> "_Compilations":
+    def __enter__(self) -> "_Logged":
         self._level = self._logger.level
         self._logger.setLevel(logging.DEBUG)
         self._logger.addHandler(self)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 import unifreeze as uf
 from perf.baselines import Job
 from perf.contenders import Batches, Contender, Slowed, TrainerSteps, Training
+from unifreeze.backend import Kernels, map_leaves
 
-FAULTS = ("gradients", "recompile", "slowdown")
+FAULTS = ("gradients", "recompile", "slowdown", "twice", "packing")
 
 
 def steps_with(
@@ -31,8 +35,19 @@ def steps_with(
             return step(x, y)
 
         training.step = recompiling
+    if fault == "twice":
+        batches = [map_leaves(lambda a: np.concatenate([a, a]), batch) for batch in batches]
     steps = TrainerSteps(training, batches)
     return Slowed(steps, 0.15) if fault == "slowdown" else steps
+
+
+def pack_without_size() -> None:
+    """Release 0.1's convolutions: always packed, and for no size of input."""
+    import torch
+
+    pack = torch.ops.mkldnn._reorder_convolution_weight
+    torch.ops.mkldnn._reorder_convolution_weight = lambda *arguments: pack(*arguments[:-1])
+    patch.object(Kernels, "choose", lambda _, task, size, trials, *rest: list(trials)[-1]).start()
 
 
 def _forget_on_torch(block: uf.Block, trainer: uf.Trainer) -> None:

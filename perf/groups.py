@@ -12,14 +12,16 @@ import numpy as np
 import unifreeze as uf
 from perf import workloads
 from perf.baselines import Job, Loop, numbered
-from perf.contenders import Batches, Contender, Epochs, ExpertSteps, Fits, Steps
-from perf.faults import steps_with
+from perf.cases import CAP
+from perf.contenders import Batches, Contender, Epochs, ExpertSteps, Fits, Plain, Steps, WholeFits
+from perf.faults import pack_without_size, steps_with
 from perf.workloads import Workload
 
 EPOCHS = 10
 FIT_LR = 1e-3
 # The size of a batch, the batches in an epoch, and those in one sample of the baseline.
-FIT_SIZES = {"fit": (16, 20, 10), "vit": (2, 10, 2), "bert": (4, 12, 3)}
+FIT_SIZES = dict.fromkeys(("fit", "fit-128", "fit-224"), (16, 20, 10))
+FIT_SIZES |= {"fit-160": (32, 20, 10), "gate": (8, 12, 4), "vit": (2, 10, 2), "bert": (4, 12, 3)}
 TABLE, TRAINABLE_ROWS = (30522, 768), 64
 
 
@@ -44,7 +46,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return rows(engine, fault)
     if name == "lora":
         return lora(folder, fault)
-    return resnet_fits(engine, folder) if name == "fit" else stock_fits(name)
+    name = name.removesuffix(CAP)
+    return stock_fits(name) if name in ("vit", "bert") else resnet_fits(name, engine, folder, fault)
 
 
 def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
@@ -57,6 +60,8 @@ def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
         job = workload.job(policy)
         if who == "expert":
             return ExpertSteps(_loop(engine, job), batches, engine)
+        if who == "plain":
+            return Plain(steps_with(None, make_block, job, batches))
         if who == "keras":
             return Steps(_loop("keras", job), batches)
         return steps_with(fault, make_block, job, batches)
@@ -109,24 +114,40 @@ def lora(folder: Path, fault: str | None = None) -> Group:
     return Group(f"rank 8, {_setting(*batches[0])}", make, 6)
 
 
-def resnet_fits(engine: str, folder: Path) -> Group:
-    workload, (size, count, sampled) = workloads.resnet(folder), FIT_SIZES["fit"]
-    data = workload.data(size * count)
+def resnet_fits(name: str, engine: str, folder: Path, fault: str | None = None) -> Group:
+    """Head-only fits. A side's "what" is "head", or in the gate the size of the images."""
+    workload, (size, count, sampled) = workloads.resnet(folder), FIT_SIZES[name]
+    usual = int(name.partition("-")[2] or workloads.PIXELS)
+    if name == "gate" and engine == "jax":  # its ratio is near 1, and so needs many short samples
+        count = sampled
+    if fault == "packing" and engine == "torch":
+        pack_without_size()
     options: dict[str, Any] = {
         "uncached": {"cache": "off"},
+        "plain": {"cache": "off"},
         "bfloat16": {"cache": "off", "precision": "bfloat16"},
-        "cached": {},
     }
 
-    def make(who: str, policy: str) -> Contender:
+    def make(who: str, what: str) -> Contender:
+        inputs = partial(workloads.images, pixels=usual if what == "head" else int(what))
+        data = replace(workload, inputs=inputs).data(size * count)
         if who == "expert":
-            job = replace(workload.job(policy), lr=FIT_LR)
-            return Epochs(_loop(engine, job), data, size, sampled)
-        block = workload.build(engine).apply_policy(workload.policy(policy))
-        trainer = uf.Trainer(block, optimizer=uf.optim.AdamW(FIT_LR), **options[who])
-        return Fits(trainer, data, size, EPOCHS if who == "cached" else 1)
+            job = replace(workload.job("head"), lr=FIT_LR)
+            batch = [(data[0][:size], data[1][:size])]
 
-    return Group(f"{_setting(*data)} in batches of {size}", make, 0, warm_runs=1)
+            def counted() -> Contender:
+                return ExpertSteps(_loop(engine, job), batch, engine)
+
+            return Epochs(_loop(engine, job), data, size, sampled, counted)
+        block = workload.build(engine).apply_policy(workload.policy("head"))
+        trainer = uf.Trainer(block, optimizer=uf.optim.AdamW(FIT_LR), **options.get(who, {}))
+        fits = WholeFits(trainer, data, size, {"cached": EPOCHS, "twice": 2}.get(who, 1))
+        return Plain(fits) if who == "plain" else fits
+
+    if name == "gate":
+        return Group(f"{count} batches of {size} images", make, 14, warm_runs=1)
+    setting = f"inputs of {(size * count, 3, usual, usual)} in batches of {size}"
+    return Group(setting, make, 0, warm_runs=1)
 
 
 def stock_fits(name: str) -> Group:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,8 @@ import numpy as np
 from perf.cases import Case
 from perf.contenders import Contender
 from perf.groups import Group
-from unifreeze.bench._counts import Counts
+from unifreeze.backend import Cost, Profile
+from unifreeze.bench._counts import Counts, counting
 from unifreeze.bench._entrant import Entrant, enter
 from unifreeze.bench._race import Question, Times, race
 from unifreeze.bench._result import Row, Side
@@ -19,21 +21,30 @@ Entrants = Mapping[str, Entrant[Contender]]
 
 _TWIN = "control"
 _PRECISION = 0.015  # so that this run can be the baseline of a later one
-# Two programs spell a loss differently, which is worth a few operators and a few FLOPs.
-_SPARE_SHARE, _SPARE_OPERATORS = 0.02, 8
+# Two programs spell a loss differently, which is worth a few operators, FLOPs and bytes.
+_SPARE_SHARE, _SPARE_OPERATORS, _SPARE_BYTES = 0.02, 8, 4096
 
 
 def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[Row]:
     """With `seconds` of None it only counts. So it does if steps waste bytes or recompile."""
     # The control is a second copy of a reference: the cheapest, on which noise shows most.
-    copied = min((case.reference for case in cases), key=lambda name: "expert/head" not in name)
+    copied = min(
+        (case.reference for case in cases),
+        key=lambda name: name not in ("expert/head", "expert/96"),
+    )
     # It goes first, so that no row is charged with the memory of the engine's own start.
     sides = {} if seconds is None else {_TWIN: copied}
     sides |= {name: name for case in cases for name in (case.reference, case.subject)}
-    entrants = {
-        name: enter(name, partial(group.make, *side.split("/")), group.warm_runs)
-        for name, side in sides.items()
-    }
+    with counting() if seconds is None else nullcontext():
+        entrants = {
+            name: enter(
+                name,
+                partial(group.make, *side.split("/")),
+                group.warm_runs,
+                memory=seconds is not None,
+            )
+            for name, side in sides.items()
+        }
     # A subject is counted once, in the row that holds it to a baseline's losses and a bar.
     counted = {case.subject: case for case in reversed(cases) if case.losses and case.limit}
     counts = {case: entrants[name].runs.counts(group.detour) for name, case in counted.items()}
@@ -60,13 +71,31 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
 def _counted_row(case: Case, group: Group, entrants: Entrants, counts: Counts | None) -> Row:
     faults, theirs = [], None
     if counts is not None:
-        faults, theirs = counts.faults(), entrants[case.reference].runs.work()
-        if theirs is not None and counts.work > theirs * (1 + _SPARE_SHARE) + _SPARE_OPERATORS:
-            faults.append(f"{counts.work:,} {counts.unit}, where the baseline needs {theirs:,}")
+        faults = counts.faults()
+        if baseline := entrants[case.reference].runs.cost():
+            theirs = baseline[0].work
+            faults += _beyond(counts, *baseline)
     subject = Side(case.subject, work=None if counts is None else counts.work)
     reference = Side(case.reference, work=theirs)
     row = Row(case.name, group.setting, subject, reference, case.limit, counts=counts)
     return replace(row, faults=tuple(faults))
+
+
+def _beyond(counts: Counts, cost: Cost, profile: Profile) -> list[str]:
+    """The counts in which unifreeze's step exceeds that of plain engine code."""
+    # On JAX a Trainer keeps the gradients for grad_norms, which plain code may write over.
+    spare_peak = _SPARE_BYTES + counts.gradient_bytes
+    bars = (
+        (counts.unit, counts.work, cost.work, _SPARE_OPERATORS),
+        ("forward FLOPs", counts.forward_work, profile.forward_work, 0),
+        ("activation bytes", counts.activation_bytes, profile.activation_bytes, _SPARE_BYTES),
+        ("peak tensor bytes", counts.peak_tensor_bytes, profile.peak_tensor_bytes, spare_peak),
+    )
+    return [
+        f"{ours:,} {unit}, where the baseline needs {theirs:,}"
+        for unit, ours, theirs, spare in bars
+        if ours is not None and theirs is not None and ours > theirs * (1 + _SPARE_SHARE) + spare
+    ]
 
 
 def _question(case: Case) -> Question:
@@ -82,7 +111,7 @@ def _timed_side(entrants: Entrants, times: Times, copied: str, side: Side) -> Si
     compiled = entrant.runs.compile_seconds
     if compiled is None:
         compiled = entrant.side(side.label, times).compile_seconds
-    return replace(timed, compile_seconds=compiled)
+    return replace(timed, compile_seconds=compiled, choice_seconds=entrant.runs.choice_seconds)
 
 
 def _with_losses(row: Row, case: Case, entrants: Entrants) -> Row:

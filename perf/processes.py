@@ -18,6 +18,8 @@ from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, Row, describe_machine
 
 _STDERR = 2  # standard output is kept for the tables
+_AVX2 = dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2")
+_AVX2 |= {"ATEN_CPU_CAPABILITY": "avx2"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,14 @@ def run_apart(order: Order, threads: int) -> Result | None:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TRANSFORMERS_VERBOSITY": "error",
     }
+    if cases.select(order.names)[0].group.endswith(cases.CAP):
+        settings |= _AVX2 | {
+            "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2"
+        }
     with tempfile.TemporaryDirectory() as folder:
+        settings["UNIFREEZE_HOME"] = (
+            folder  # so that every run times its kernels, and says how long
+        )
         command = [sys.executable, "-m", __name__, json.dumps(asdict(order)), folder]
         root, environment = Path(__file__).parents[1], os.environ | settings
         done = subprocess.run(command, cwd=root, env=environment, stdout=_STDERR, check=False)

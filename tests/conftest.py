@@ -1,5 +1,9 @@
+import itertools
 import os
 import signal
+from contextlib import suppress
+
+import pytest
 
 # Test processes run side by side, and engines that each take every core slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -8,3 +12,29 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_homes = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def fast_kernels(monkeypatch, tmp_path_factory, request):
+    """No test may depend on a timing. The last kernel that works wins, even in the shortest fit.
+
+    Tests marked `real_choice` keep the library's own rule, and bring a clock of their own.
+    """
+    from unifreeze.backend._kernels import Seconds
+
+    def untimed(trials):
+        timed = {}
+        for place, (name, prepare) in enumerate(trials.items()):
+            with suppress(Exception):
+                prepare()()
+                timed[name] = Seconds(run=0.5**place, setup=0)
+        return timed
+
+    home = tmp_path_factory.getbasetemp() / f"home-{next(_homes)}"
+    monkeypatch.setenv("UNIFREEZE_HOME", str(home))
+    monkeypatch.delenv("UNIFREEZE_KERNELS", raising=False)
+    if not request.node.get_closest_marker("real_choice"):
+        monkeypatch.setattr("unifreeze.backend._kernels._time", untimed)
+        monkeypatch.setattr("unifreeze._training._routes._FEWEST_BATCHES", 1)

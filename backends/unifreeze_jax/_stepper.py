@@ -25,6 +25,7 @@ from unifreeze.backend import (
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._checked import Checked
 from unifreeze_jax._gradients import is_large
+from unifreeze_jax._kernels import check_bfloat16
 from unifreeze_jax._parallel import Parallel, alone
 from unifreeze_jax._peers import local
 from unifreeze_jax._program import Forward, Layout, loss_of, make_step
@@ -41,6 +42,7 @@ class JaxStepper(Stepper):
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         self.cuts: dict[Any, Any] = {}  # the same for the models that fit has cut
         self._grads: Any = None
+        self._precision_unchecked = setup.precision == "bfloat16"
         self._share: Share | None = None
         # Letting go of a donated array waits for the step that took it, so it is held one more.
         self._spent: Any = None
@@ -80,6 +82,7 @@ class JaxStepper(Stepper):
         return self.parallel.inward(arrays) if self.parallel else arrays
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+        self._check_precision(batch)
         return self.train(self._program, batch, rates, seed)
 
     def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
@@ -131,6 +134,7 @@ class JaxStepper(Stepper):
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
 
     def split(self, batch: Batch, request: Request) -> Split | str:
+        self._check_precision(batch)
         return split_model(self, self._work, batch, request)
 
     def cast(self, arrays: list[Any]) -> list[Any]:
@@ -155,6 +159,11 @@ class JaxStepper(Stepper):
 
     def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         self._update.write(key, state)
+
+    def _check_precision(self, batch: Batch) -> None:
+        if self._precision_unchecked and not self._setup.kernels.off:
+            self._precision_unchecked = False
+            check_bfloat16(self._setup.kernels, self._work, batch)
 
     def _donatable(self) -> list[Any]:
         """The trainable arrays, with copies of any that the last step did not make or others hold.

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import Any
 
-import mxnet as mx
 from mxnet import autograd
 
-from unifreeze.backend import Batch, Purpose, downstream, find_cut
+from unifreeze.backend import Batch, Request, downstream, find_cut
+from unifreeze_mxnet._fusion import fused
 from unifreeze_mxnet._graph import Node, Wire, nodes_of, operator, shapes_of, write_symbol
 from unifreeze_mxnet._kinds import BATCH_NORMS
 from unifreeze_mxnet._tracing import Compiled, Trace, layout_of
@@ -22,10 +22,9 @@ class Program:
         trace: The model's graph.
         bound: The arrays of its variables, other than the batch.
         trainable: The names of those that get gradients.
-        shapes: The shapes of the batch.
-        purpose: What it is for.
-        reusable: Whether the edge must have a row for each example, and the prefix may fold
-            frozen values into copies.
+        inputs: A batch, by the names of its variables.
+        request: What a `fit` wants it for. The edge then has a row for each example, and the
+            prefix may hold copies of frozen values. Without one, it is for a single step.
     """
 
     def __init__(
@@ -33,12 +32,12 @@ class Program:
         trace: Trace,
         bound: Mapping[str, Any],
         trainable: Collection[str],
-        shapes: Mapping[str, tuple[int, ...]],
-        purpose: Purpose,
-        reusable: bool = False,
+        inputs: Mapping[str, Any],
+        request: Request | None,
     ) -> None:
+        purpose = request.purpose if request else "train"
         self.structure = trace.structure
-        known = {name: array.shape for name, array in bound.items()} | dict(shapes)
+        known = {name: array.shape for name, array in {**bound, **inputs}.items()}
         nodes = nodes_of(trace.outputs)
         self.used = {node.name for node in nodes if node.op == "null"}
         graph = {node: [wire.node for wire in node.inputs] for node in nodes}
@@ -69,8 +68,8 @@ class Program:
             // known[n.inputs[4].node.name][0]
             for n in norms
         }
-        size = next(iter(shapes.values()))[:1]
-        mixed = {wire.node for wire in wires if reusable and shape_of[wire][:1] != size}
+        size = next(iter(inputs.values())).shape[:1]
+        mixed = {wire.node for wire in wires if request and shape_of[wire][:1] != size}
         data = [node for node in nodes if node.op == "null" and node.name in trace.inputs]
         heads = [wire.node for wire in trace.outputs]
         cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
@@ -87,9 +86,9 @@ class Program:
         self.fused = False
         if self._computed:
             symbol = write_symbol(self._computed)
-            if reusable:
-                symbol = self._fuse(symbol, cut.prefix, bound)
-            self._prefix = Compiled(symbol, bound)
+            faster = fused(symbol, cut.prefix, bound, inputs, request) if request else None
+            self.fused = faster is not None
+            self._prefix = faster or Compiled(symbol, bound)
 
     def features(self, inputs: Mapping[str, Any]) -> list[Any]:
         with autograd.pause():
@@ -98,13 +97,6 @@ class Program:
 
     def rest(self, features: Sequence[Any], others: Mapping[str, Any]) -> Sequence[Any]:
         return self._rest(dict(zip(self._names, features, strict=True)) | dict(others))
-
-    def _fuse(self, symbol: Any, prefix: Sequence[Node], bound: Mapping[str, Any]) -> Any:
-        """Folds norms, sums and activations into convolutions, which keep their own weights."""
-        on_cpu = all(array.context.device_type == "cpu" for array in bound.values())
-        convolves = any(node.op == "Convolution" for node in prefix)
-        self.fused = convolves and on_cpu and mx.runtime.Features().is_enabled("MKLDNN")
-        return symbol.get_backend_symbol("MKLDNN") if self.fused else symbol
 
 
 def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Collection[str]) -> None:

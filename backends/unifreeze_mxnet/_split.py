@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 
 def split_model(stepper: MxnetStepper, batch: Batch, request: Request) -> Split | str:
-    programs = Programs(lambda fed: stepper.compile(fed, request.purpose, reusable=True))
+    programs = Programs(lambda fed: stepper.compile(fed, request))
     first = programs.get(stepper.feeder(batch))
     if isinstance(first, str):
         return first
     if not first.prefix_size:
         return "its first operation already trains or is random, so there is no frozen prefix"
     if not (request.needed or first.fused):
-        return "its frozen prefix has no convolution to fuse"
+        return "no other kernel for its frozen prefix was timed as faster here"
     return MxnetSplit(stepper, programs, first)
 
 
@@ -35,7 +35,10 @@ class MxnetSplit(Split):
         self._stepper, self._programs, self._first = stepper, programs, first
         self._by_size = {first.size: first}
         if first.fused:
-            self.notes = ["Frozen norms, sums and activations are fused into their convolutions."]
+            self.notes = [
+                "Frozen norms, sums and activations are fused into their convolutions. "
+                "That was timed as fastest here."
+            ]
 
     def serves(self, batch: Batch) -> bool:
         program = self._programs.get(self._stepper.feeder(batch))

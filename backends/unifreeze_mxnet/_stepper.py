@@ -13,7 +13,6 @@ from unifreeze import NothingToTrainError
 from unifreeze.backend import (
     Batch,
     Layer,
-    Purpose,
     Request,
     Setup,
     Share,
@@ -51,7 +50,7 @@ class MxnetStepper(Stepper):
         self._work, self._block = work, work.layer.native
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
-        self._programs = Programs(lambda fed: self.compile(fed, "train"))
+        self._programs = Programs(self.compile)
         self._pairs = {}
         self._update.configure(work)
 
@@ -66,18 +65,18 @@ class MxnetStepper(Stepper):
         features = program.features(input_arrays(fed))
         return self.train(program, features, fed.target, batch.target, rates, seed)
 
-    def compile(self, fed: Batch, purpose: Purpose, reusable: bool = False) -> Program | str:
+    def compile(self, fed: Batch, request: Request | None = None) -> Program | str:
         """The model as a hybridized graph, or in words why it must run eagerly."""
         if self._binding is None:
             if any(parameter._deferred_init for parameter in parameters_in(self._block)):
                 with autograd.pause():  # gives deferred layers their shapes
                     call(self._block, fed.inputs, fed.named)
             self._binding = Binding(self._work)
-        traced = trace(self._block, fed, self._setup, purpose != "evaluate")
+        traced = trace(self._block, fed, self._setup, not request or request.purpose != "evaluate")
         if isinstance(traced, str):
             return traced
-        shapes = {name: array.shape for name, array in input_arrays(fed).items()}
-        return Program(traced, *self._binding.bind(traced), shapes, purpose, reusable)
+        bound, trainable = self._binding.bind(traced)
+        return Program(traced, bound, trainable, input_arrays(fed), request)
 
     def train(
         self,

@@ -80,7 +80,7 @@ class Compiled:
     """A symbol, bound to the arrays that stay the same from call to call."""
 
     def __init__(self, symbol: Any, bound: Mapping[str, Any]) -> None:
-        self.names = symbol.list_inputs()
+        self.symbol, self.names = symbol, symbol.list_inputs()
         self._arrays = [bound.get(name) for name in self.names]
         self._open = [(at, name) for at, name in enumerate(self.names) if name not in bound]
         flags = [

@@ -38,22 +38,12 @@ def _dropout(layer: nn.Dropout, x: Tensor) -> Any:
     return layer.forward(x) if layer.p and layer.training else x
 
 
-def _pool(layer: nn.MaxPool2d, x: Tensor) -> Any:
-    """With no gradient, the CPU pools channels-last so much faster that two copies pay."""
-    wide = x.ndim == 4 and x.shape[1] >= 16 and x.is_cpu and x.is_contiguous()
-    if x.requires_grad or layer.return_indices or not wide:
-        return layer.forward(x)
-    # Spelled with permute, since vmap takes no memory format.
-    return layer.forward(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)).contiguous()
-
-
 _PLAIN = (
     *(nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d),
-    *(nn.ReLU, nn.GELU, nn.Tanh, nn.Identity, nn.Flatten, nn.AdaptiveAvgPool2d),
+    *(nn.ReLU, nn.GELU, nn.Tanh, nn.Identity, nn.Flatten, nn.AdaptiveAvgPool2d, nn.MaxPool2d),
 )
 # For each class that specs are built from, what a call of a bare one comes to.
 LEAVES: dict[type, Any] = {cls: cls.forward for cls in _PLAIN} | {
     nn.Linear: _linear,
     nn.Dropout: _dropout,
-    nn.MaxPool2d: _pool,
 }

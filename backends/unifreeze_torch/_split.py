@@ -13,7 +13,8 @@ from torch import nn
 from unifreeze.backend import Batch, Cut, Request, Split, Work, leaves_in, map_leaves
 from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._cutting import cut_trace
-from unifreeze_torch._folding import fold
+from unifreeze_torch._folding import Prefix
+from unifreeze_torch._kernels import PLAIN, why_plain
 from unifreeze_torch._pins import in_mode
 from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._tracing import Trace, is_stock, tensors_in, trace
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 def split_model(stepper: TorchStepper, work: Work, batch: Batch, request: Request) -> Split | str:
     model, training = stepper.model, request.purpose != "evaluate"
-    if refusal := _refusal(model, request):
+    plain = why_plain(request.kernels) if request.kernels else "other kernels would not pay"
+    if refusal := (not request.needed and plain) or _refusal(model, request):
         return refusal
     fed = stepper.feeder(batch)
     pair = map_leaves(lambda t: t[[0, -1]] if torch.is_tensor(t) and t.ndim else t, fed)
@@ -38,34 +40,41 @@ def split_model(stepper: TorchStepper, work: Work, batch: Batch, request: Reques
         cut = cut_trace(traced, free, tensors_in(pair), request.purpose == "inference")
     if not any(node in traced.constants or node.op == "call_module" for node in cut.prefix):
         return "its first operation already trains or is random, so there is no frozen prefix"
-    split = TorchSplit(stepper, traced, cut, fed, training)
-    return (
-        split if request.needed or split.notes else "its frozen prefix has no convolution to fold"
+    split = TorchSplit(
+        stepper, traced, cut, fed, replace(request, kernels=None) if plain else request
     )
+    if not request.needed and split.kernel_for(fed) == PLAIN:
+        return "no other kernel for its frozen prefix was timed as faster here"
+    return split
 
 
 class TorchSplit(Split):
     def __init__(
-        self, stepper: TorchStepper, traced: Trace, cut: Cut[Any], fed: Batch, training: bool
+        self,
+        stepper: TorchStepper,
+        traced: Trace,
+        cut: Cut[Any],
+        fed: Batch,
+        request: Request,
     ) -> None:
+        training = request.purpose != "evaluate"
         self._stepper, self._training = stepper, training
         self._settings = _settings(stepper.model)
         # An exported graph holds every size but the batch's.
         self._any_shape, self._layout = is_stock(stepper.model), _layout(fed)
         self._arguments = _layout(fed, shapes=False)
-        stepper.products.rewrite(traced.graph)
+        stepper.layer_kernels.rewrite(traced.graph)
         rest = traced.compile(cut.rest, cut.edge, traced.outputs)
         self._rest = lambda *features: traced.rebuild(rest(*features))
-        known = set(traced.graph.nodes)
-        if fold(traced, dict.fromkeys(cut.prefix), stepper.half if training else None):
-            self.notes = [
-                "Frozen norms are folded into their convolutions, which run channels-last."
-            ]
-        inside = set(cut.prefix)
-        nodes = [node for node in traced.graph.nodes if node in inside or node not in known]
-        # A convolution that was folded into its norm has no users left.
-        needed = [n for n in nodes if n.users or n in cut.edge or n.is_impure()]
-        self._prefix = traced.compile(needed, traced.data, cut.edge)
+        self._prefix = Prefix(traced, cut, stepper.half if training else None, request)
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        return self._prefix.notes()
+
+    def kernel_for(self, fed: Batch) -> str:
+        with torch.no_grad(), self._stepper.computing(self._training):
+            return self._prefix.kernel_for(tensors_in(fed))
 
     def serves(self, batch: Batch) -> bool:
         if self._any_shape:
@@ -80,7 +89,7 @@ class TorchSplit(Split):
         with torch.no_grad(), self._stepper.computing(self._training):
             # At 1 x 1, contiguous() keeps channels-last strides. The next kernel would then round
             # otherwise than on the cache's copy, and a resumed run would not be the same.
-            return [t.contiguous().view(-1).view(t.shape) for t in self._prefix(*tensors)]
+            return [t.contiguous().view(-1).view(t.shape) for t in self._prefix(tensors)]
 
     def step(self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int) -> Any:
         return self._stepper.train(self._rest, self._batch(features, target), target, rates, seed)

@@ -27,9 +27,9 @@ from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._calling import LEAVES
 from unifreeze_torch._gradients import Gradients
 from unifreeze_torch._group import Group
+from unifreeze_torch._kernels import LayerKernels, check_bfloat16
 from unifreeze_torch._losses import named_loss
 from unifreeze_torch._pins import Modes, in_mode
-from unifreeze_torch._products import Products
 from unifreeze_torch._shards import settle
 from unifreeze_torch._split import split_model
 from unifreeze_torch._update import NativeUpdate, Update, can_fuse
@@ -51,7 +51,9 @@ class TorchStepper(Stepper):
         self._work, self.model = work, runnable(work.layer)
         self.feeder, self._modes = Feeder(self.model), Modes(self.model)
         self._gradients = Gradients(self._setup, work)
-        self.products = Products(self.model)
+        self.layer_kernels = LayerKernels(self.model, self._setup.kernels)
+        if self.half:
+            check_bfloat16(self._setup.kernels, self.model, self.feeder.device)
         # Seeding shows in the steps of small models, so the plainest of them go without.
         plain = (type(m) in _CERTAIN and not m._forward_hooks for m in self.model.modules())
         self._random = callable(self._setup.loss) or not all(plain)
@@ -84,7 +86,7 @@ class TorchStepper(Stepper):
 
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
         model = runnable(layer)
-        with in_mode(model, False), Products(model):
+        with in_mode(model, False), LayerKernels(model, self._setup.kernels):
             scored = self.score(model, Feeder(model)(batch), batch.target)
         for module in model.modules():
             settle(module)
@@ -105,8 +107,7 @@ class TorchStepper(Stepper):
             list(self._gradients.tensors.values())
         ):
             notes.append("Updates run on torch's fused kernels.")
-        if self.products.layers and not self.half:
-            notes.append("Large frozen linear layers that pass no gradient on run on oneDNN.")
+        notes += self.layer_kernels.notes()
         if peers := self._setup.peers:
             notes.append(f"{peers.size} processes exchange the trainable gradients only.")
         if self._gradients.sides:
@@ -124,7 +125,7 @@ class TorchStepper(Stepper):
     def computing(self, training: bool) -> ExitStack:
         """The mode and precision in which half of a cut model runs."""
         stack = ExitStack()
-        stack.enter_context(self.products)
+        stack.enter_context(self.layer_kernels)
         if not training:
             stack.enter_context(in_mode(self.model, False))
             return stack
@@ -152,7 +153,7 @@ class TorchStepper(Stepper):
         gradients, share, peers = self._gradients, self._share, self._setup.peers
         seed += peers.rank if peers else 0
         seeding = seeded(self.feeder.device, seed) if self._random else _NOTHING
-        with self._modes, self.products, seeding, gradients:
+        with self._modes, self.layer_kernels, seeding, gradients:
             with self._autocast():
                 loss = self._checked_loss(forward, batch, target)
             if not loss.requires_grad:

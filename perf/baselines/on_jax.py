@@ -37,9 +37,9 @@ class Loop:
     def wait(self) -> None:
         jax.block_until_ready(self._trainable)
 
-    def flops(self, x: Any, y: Any) -> int:
-        lowered = self._step.lower(self._trainable, self._state, self._moving, self._frozen, x, y)
-        return int(lowered.cost_analysis()["flops"])
+    def program(self, x: Any, y: Any) -> tuple[Any, Any]:
+        """The step as a pure function, with its arguments."""
+        return self._step, (self._trainable, self._state, self._moving, self._frozen, x, y)
 
 
 def _laid_out(path: str, array: Any) -> Any:

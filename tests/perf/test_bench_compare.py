@@ -72,8 +72,13 @@ def test_a_policy_slower_than_training_everything_is_a_regression(uf_engine, mon
     assert (row.ratio.median, row.control.median, result.verdict) == (2, 1, "regression")
 
 
-def test_a_version_1_file_reads_and_writes_back_the_same():
-    assert read_result(FIXTURE).to_dict() == json.loads(FIXTURE.read_text())
+def test_a_version_1_file_opens_whole_and_lacks_only_the_later_counts():
+    expected = json.loads(FIXTURE.read_text()) | {"version": 2}
+    later = dict.fromkeys(("forward_work", "activation_bytes", "peak_tensor_bytes"))
+    expected["rows"][0]["counts"] |= later | {"notes": []}
+    for side in ("subject", "reference"):
+        expected["rows"][0][side]["choice_seconds"] = None
+    assert read_result(FIXTURE).to_dict() == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -96,7 +101,7 @@ def test_a_baseline_is_compared_by_ratio_and_never_by_seconds(median, verdict):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade unifreeze"),
+        ('"version": 1', '"version": 3', "Upgrade unifreeze"),
         ('"unifreeze-bench"', '"other"', "not a benchmark result"),
         ('"rows": [', '"rows": ', "is damaged"),
         ('"rows"', '"other"', r"result\.rows is missing"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def test_patterns_choose_cases_and_a_mistyped_one_is_an_error():
 
 def test_the_gate_counts_in_a_fresh_process_and_exits_by_its_verdict():
     pytest.importorskip("unifreeze_torch", exc_type=ImportError)
-    done = perf("gate", "--engine", "torch", "--no-timing", "--plant", "gradients", "--threads", 1)
+    done = perf("gate", "torch/mlp/biases", "--no-timing", "--plant", "gradients", "--threads", 1)
     assert done.exit_code == 3
     assert "bytes of gradients for frozen values" in done.stdout
 
@@ -118,8 +119,28 @@ def test_the_gate_takes_the_middle_process_and_any_fault(monkeypatch, medians, f
     rows = [replace(plain, ratio=Ratio(m, m - 0.01, m + 0.01, 9)) for m in medians]
     rows[0] = replace(rows[0], faults=faults)
     monkeypatch.setattr(command, "run_apart", lambda *_: replace(result, rows=(rows.pop(),)))
-    assert perf("gate", "--engine", "jax").exit_code == code
+    assert perf("gate", "jax/wide").exit_code == code
     assert not rows
+
+
+def test_the_gate_covers_two_sizes_on_each_engine_with_and_without_the_cap(monkeypatch):
+    ran = []
+
+    def run(command, env, **_):
+        capped = env.get("ONEDNN_MAX_CPU_ISA") == "AVX2" and "max_isa=AVX2" in env["XLA_FLAGS"]
+        ran.extend((name, capped) for name in json.loads(command[3])["names"] if "/gate" in name)
+        return subprocess.CompletedProcess(command, 1)
+
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
+    monkeypatch.setattr(cases, "_CAPS", ("", cases.CAP))
+    monkeypatch.setattr(subprocess, "run", run)
+    perf("gate")
+    assert sorted(ran) == sorted(
+        (f"{engine}/gate{cap}/{pixels}", bool(cap))
+        for engine in cases.ENGINES
+        for cap in ("", "-avx2")
+        for pixels in (96, 128)
+    )
 
 
 def test_a_crash_is_no_verdict(monkeypatch):

@@ -55,6 +55,14 @@ def test_gradients_that_are_computed_and_thrown_away_are_flagged(uf_engine, smal
     assert row.counts.frozen_optimizer_bytes >= 2 * row.counts.frozen_gradient_bytes
 
 
+def test_work_and_memory_beyond_the_baselines_are_flagged(uf_engine, tmp_path):
+    group = groups.steps(workloads.mlp(tmp_path, DEPTH, 64), uf_engine, "twice")
+    row = counted(f"{uf_engine}/mlp/biases", replace(group, detour=False))["biases"]
+    assert row.loss_gap < 1e-4
+    for count in ("forward FLOPs", "activation bytes", "peak tensor bytes"):
+        assert any(count in fault for fault in row.faults), count
+
+
 def test_a_recompilation_in_every_step_is_flagged(uf_engine, tmp_path):
     group = groups.steps(workloads.mlp(tmp_path, depth=1), uf_engine, "recompile")
     row = counted(f"{uf_engine}/mlp/all", replace(group, detour=False))["all"]

@@ -17,14 +17,13 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """Takes the path on any CPU, and notes the weight of each product that does."""
+    """The weight of each product that oneDNN computes."""
     kernel, weights = torch.ops.mkldnn._linear_pointwise, []
 
     def noting(x, weight, *rest):
         weights.append(weight)
         return kernel(x, weight, *rest)
 
-    monkeypatch.setattr("unifreeze_torch._products.onednn_is_faster", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", noting)
     return weights
 
@@ -96,7 +95,7 @@ def test_a_step_reads_the_present_weight_and_keeps_the_users_own_forward(calls):
         expected = by_hand(model, 1)
         trainer.step(*data())
         assert_close(values(block), expected, 1e-6)
-    assert len(calls) == 2 and model[0].forward is torch.sin
+    assert len(calls) == 1 + 2 and model[0].forward is torch.sin  # a trial, and two steps
 
 
 @pytest.mark.parametrize("way", ["jvp", "compiled", "compiled inside", "float64"])

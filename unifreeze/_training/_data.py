@@ -28,6 +28,15 @@ def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     return Batch(tuple(map(_array, x)) if _is_several(x) else (_array(x),), {}, target)
 
 
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """The `x` and `y` of one batch that was given as one argument."""
+    if isinstance(batch, Mapping):
+        return batch, None
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise DataError("batch must be an (x, y) pair, or a dict that holds the targets too.")
+    return batch[0], batch[1]
+
+
 def arrays_in(batch: Batch) -> list[Any]:
     """The arrays that have one row for each example."""
     return [leaf for leaf in leaves_in(batch) if getattr(leaf, "shape", ())]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from unifreeze._training._steering import Steering
 
 FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
-_VERSION = 1
+_VERSION = 2
 _POSITION = ("step", "epoch", "batch", "staged")
 
 
@@ -48,6 +48,7 @@ def snapshot_trainer(steering: Steering, extra: Mapping[str, Any] | None = None)
         "seed": int(steering.seed),
         **{name: getattr(steering.position, name) for name in _POSITION},
         "cohorts": cohorts,
+        "kernels": dict(steering.kernels._chosen),
     }
     manifest = replace(snapshot.manifest, extra={**(extra or {}), "trainer": section})
     return replace(snapshot, manifest=manifest)
@@ -75,13 +76,15 @@ def restore_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
         if min(seed, *(count + (name == "staged") for name, count in position.items())) < 0:
             raise Damage("has metadata with a negative position")
         cohorts = [_read_cohort(weights, *each) for each in enumerate(section["cohorts"])]
+        chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
+        kernels = {task: typed(name, str) for task, name in chosen.items()}
     fit = fit_weights(scope, weights)
     fit.require_whole(weights, scope)
     paths = {name: scope.relative(scope.entries[entry].path) for entry, name in fit.names.items()}
     cohorts = [replace(saved, path=saved.path and paths[saved.path]) for saved in cohorts]
     restore_state(scope, manifest, write_values(weights, fit, _same_base), fit.renamed)
     steering.ledger.adopt(cohorts, steering.place.scope())
-    steering.seed, steering.work = seed, None
+    steering.seed, steering.work, steering.kernels._chosen = seed, None, kernels
     for name, count in position.items():
         setattr(steering.position, name, count)
 

@@ -24,6 +24,10 @@ from unifreeze.backend import Purpose, Request, Split, Work
 
 logger = logging.getLogger("unifreeze")
 
+# Every fit cuts the model anew, which fewer steps on faster kernels cannot repay. It goes by the
+# length of an epoch, not of the fit, so that a resumed run takes the same kernels.
+_FEWEST_BATCHES = 8
+
 
 class Direct:
     """Every batch runs through the whole model, from its present values."""
@@ -64,7 +68,10 @@ class Route(Direct):
             self._refusal = "one epoch reads each example once"
         purpose: Purpose = "inference" if cache == "inference" else "train"
         needed = not self._refusal or (training and cache == "inference")
-        self._request = Request(purpose if training else "evaluate", epochs, needed)
+        short = (data.count() or _FEWEST_BATCHES) < _FEWEST_BATCHES
+        self._plain = steering.kernels.off or short * "so short an epoch would not repay a cut"
+        kernels = None if self._plain else steering.kernels
+        self._request = Request(purpose if training else "evaluate", epochs, needed, kernels)
         self._work: Work | None = None
         self._split: Split | None = None
         self._store: Store | None = None
@@ -118,8 +125,7 @@ class Route(Direct):
         if isinstance(self.data, Stream) and peers and peers.shards_batches:
             split = "each process has batches of its own, which the engine must join"
         elif not all(item.state.free for item in work.items):
-            with _timed():
-                split = self.steering.stepper.split(portion.batch, self._request)
+            split = self._cut(portion)
         if isinstance(split, str):
             self.notes[:] = [f"The whole model runs at every step: {split}."]
             self.notes += [f"The cache is off: {self._refusal}."] if self._refusal else []
@@ -135,6 +141,15 @@ class Route(Direct):
         elif earlier and seen and seen == self._seen and self._continues(earlier, portion):
             self._store = earlier
         return features
+
+    def _cut(self, portion: Portion) -> Split | str:
+        if self._plain and not self._request.needed:
+            return self._plain
+        data, batches = self.data, self.data.count()
+        examples = data.size if isinstance(data, Arrays) else batches and batches * portion.size
+        request = replace(self._request, examples=examples)
+        with _timed():
+            return self.steering.stepper.split(portion.batch, request)
 
     def _open(self, split: Split, portion: Portion, features: list[NDArray[Any]]) -> str:
         """Starts a cache with the first batch, or says why there can be none."""

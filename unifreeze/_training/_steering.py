@@ -46,7 +46,7 @@ class Steering:
         seed: int,
     ) -> None:
         self.place = place
-        self.loss = setup.loss
+        self.loss, self.kernels = setup.loss, setup.kernels
         self.stepper = runner_of(place.backend).stepper(setup)
         self.crowd = Crowd(place.backend, setup.peers)
         self.optimizer = optimizer

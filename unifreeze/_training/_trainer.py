@@ -101,7 +101,8 @@ class Trainer:
         trainable = sum(item.trainable for item in work.items)
         frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
         counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
-        return "\n".join([counts, *self._steering.stepper.notes(), *self._fit_notes])
+        steps = [*self._steering.stepper.notes(), *self._steering.kernels._notes]
+        return "\n".join([counts, *steps, *self._fit_notes])
 
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
         """Train on one batch, and give its loss without waiting for the device.

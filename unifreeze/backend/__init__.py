@@ -8,8 +8,9 @@ from unifreeze.backend._access import snapshot
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
+from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._low_rank import LowRank
-from unifreeze.backend._meter import Cost, Meter
+from unifreeze.backend._meter import Cost, Held, Meter, Profile
 from unifreeze.backend._peers import Peers, Share
 from unifreeze.backend._step import Batch, Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
 from unifreeze.backend._structure import (
@@ -32,7 +33,9 @@ __all__ = [
     "Cost",
     "Cut",
     "Feed",
+    "Held",
     "Item",
+    "Kernels",
     "Layer",
     "LinearForm",
     "LowRank",
@@ -43,6 +46,7 @@ __all__ = [
     "Ops",
     "Options",
     "Peers",
+    "Profile",
     "Purpose",
     "Request",
     "Resolved",

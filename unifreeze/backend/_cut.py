@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsFloat, TypeVar
 
 from numpy.typing import NDArray
 
+from unifreeze.backend._kernels import Kernels
+
 if TYPE_CHECKING:
     from unifreeze.backend._step import Batch
 
@@ -76,6 +78,8 @@ class Request:
     purpose: Purpose
     epochs: int
     needed: bool  # its features will be cached, or it changes dropout; else only speed counts
+    kernels: Kernels | None = None  # None where the prefix should keep the model's own kernels
+    examples: int | None = None  # in an epoch, where that is known
 
 
 class Split(ABC):

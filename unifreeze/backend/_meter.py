@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from unifreeze.backend._view import Value
+
+
+@dataclass(frozen=True)
+class Held:
+    """An array that a step holds for a value: its gradient, or some of its optimizer state."""
+
+    owner: Hashable | None  # the value's `identity`, where the engine tells it
+    shape: tuple[int, ...]
+    nbytes: int  # for a sparse gradient, those of the dense one
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,18 @@ class Cost:
     unit: str  # what `work` counts, such as "backward FLOPs"
     gradient_bytes: int
     compilations: int
+    gradients: Sequence[Held] | None = None  # one for each of the model's values that got any
+    optimizer_state: Sequence[Held] | None = None  # of the engine's own optimizers, if one ran
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The arithmetic and memory of one step. What the engine cannot tell is None."""
+
+    forward_work: int | None = None  # FLOPs of the products outside the backward pass
+    activation_bytes: int | None = None  # kept for the backward pass
+    peak_tensor_bytes: int | None = None  # the most at one time, beyond what was there before
+    notes: tuple[str, ...] = ()  # why a count is missing or partial, a sentence each
 
 
 class Meter(ABC):
@@ -30,3 +52,19 @@ class Meter(ABC):
     @abstractmethod
     def wait(self, values: Sequence[Value]) -> None:
         """Return once every update of these values that was asked for is done."""
+
+    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
+        """Like `observe`, for the counts that take a look at every operation."""
+        return Profile()
+
+    def observe_loop(
+        self, native: Any, step: Callable[..., Any], args: Sequence[Any]
+    ) -> tuple[Cost, Profile]:
+        """Both kinds of count for `step(*args)`, a step of the user's own that uses no Trainer."""
+        return self.observe(native, partial(step, *args)), self.profile(
+            native, partial(step, *args)
+        )
+
+    def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], Any]:
+        """One call of `step(*args)` that leaves `args` usable and waits for what it returns."""
+        return partial(step, *args)

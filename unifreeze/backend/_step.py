@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat
 
 from numpy.typing import NDArray
 
 from unifreeze._state import Resolved
 from unifreeze.backend._cut import Request, Split
+from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._meter import Meter
 from unifreeze.backend._peers import Peers, Share
 from unifreeze.backend._view import Layer, Value
@@ -97,6 +98,7 @@ class Setup:
     clip_norm: float | None = None
     precision: str = "float32"
     peers: Peers | None = None
+    kernels: Kernels = field(default_factory=Kernels)
 
     @property
     def named(self) -> str:

@@ -1,20 +1,20 @@
 """`compare`: each of a user's policies against training everything."""
 
-import math
 import os
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from functools import partial
-from numbers import Real
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._errors import DataError, PolicyError, UnifreezeError
+from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze._policy import Policy
-from unifreeze._training._data import arrays_in, make_batch
+from unifreeze._training._data import arrays_in, make_batch, split_batch
 from unifreeze._training._trainer import Trainer
-from unifreeze.bench._counts import Counts, count, waiter
+from unifreeze.bench._counts import Counts, count, counting, meter_for, waiter
 from unifreeze.bench._entrant import enter
 from unifreeze.bench._race import Question, race, sampler
+from unifreeze.bench._ratios import require_share
 from unifreeze.bench._reading import read_result
 from unifreeze.bench._result import Result, Row, counterparts, describe_machine, held_to
 
@@ -48,11 +48,13 @@ def compare(
         loss: As for `Trainer`.
         optimizer: As for `Trainer`.
         baseline: A file that an earlier result saved. Its ratios and counts are compared.
-        tolerance: By what share a time ratio may exceed 1, or the baseline's.
+        tolerance: By what share a time ratio may exceed 1 or the baseline's, and work and
+            memory the baseline's.
         timing: With False, only count. Counts have no noise, so they suit CI.
     """
-    _check(make_block, policies, tolerance)
-    x, y = _split(batch)
+    _check(make_block, policies)
+    require_share(tolerance)
+    x, y = split_batch(batch)
     saved = None if baseline is None else read_result(baseline)
     model = _fresh(make_block, [])
     for policy in policies.values():  # a mistyped selector fails before anything is measured
@@ -70,9 +72,13 @@ def compare(
 
     # The twin goes first, so that no row is charged with the memory of the engine's start.
     everything = dict.fromkeys([_TWIN] * bool(timing) + [_REFERENCE], Policy().unfreeze())
-    entrants = {n: enter(n, partial(make, p)) for n, p in (everything | dict(policies)).items()}
+    with nullcontext() if timing else counting():
+        entrants = {
+            n: enter(n, partial(make, p), memory=timing)
+            for n, p in (everything | dict(policies)).items()
+        }
     counts = {name: entrants[name].runs.count(detour=True) for name in policies}
-    full = entrants[_REFERENCE].runs.count(detour=False)
+    full = entrants[_REFERENCE].runs.work()
     times = None
     if timing:
         questions = [_question(name, before.get(name), tolerance) for name in policies]
@@ -83,7 +89,7 @@ def compare(
             name,
             setting,
             entrants[name].side(name, times, counts[name].work),
-            entrants[_REFERENCE].side("training everything", times, full.work),
+            entrants[_REFERENCE].side("training everything", times, full),
             limit=1 + tolerance,
             ratio=times.ratio(name, _REFERENCE) if times else None,
             control=times.ratio(_TWIN, _REFERENCE) if times else None,
@@ -106,7 +112,11 @@ class _Training:
         return self._sample(repeats)
 
     def count(self, *, detour: bool) -> Counts:
-        return count(self._block, self._trainer, self._step, detour=detour)
+        return count(self._block, self._trainer._steering, self._step, detour=detour)
+
+    @counting()
+    def work(self) -> int:
+        return meter_for(self._block.engine).observe(self._block.native, self._step).work
 
 
 def _question(name: str, before: Row | None, tolerance: float) -> Question:
@@ -135,15 +145,7 @@ def _owners(block: Block) -> set[Hashable]:
     return {use.node.layer.identity for use in block._place.scope().uses}
 
 
-def _split(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping):
-        return batch, None
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise DataError("batch must be an (x, y) pair, or a dict that holds the targets too.")
-    return batch[0], batch[1]
-
-
-def _check(make_block: Any, policies: Any, tolerance: Any) -> None:
+def _check(make_block: Any, policies: Any) -> None:
     if not callable(make_block):
         raise UnifreezeError(
             f"make_block must be a function, not a {type(make_block).__name__}, "
@@ -159,5 +161,3 @@ def _check(make_block: Any, policies: Any, tolerance: Any) -> None:
             "policies must name at least one uf.Policy, "
             'as in {"head": uf.Policy().freeze().unfreeze("fc")}.'
         )
-    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
-        raise UnifreezeError(f"tolerance is a share, such as 0.05 for 5%, not {tolerance!r}.")

@@ -1,29 +1,42 @@
-"""Counts of a trainer's steps. They have no noise, so they come before any timing."""
+"""Counts of training steps. They have no noise, so they come before any timing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from unifreeze._block import Block
+from unifreeze._collector import collector_paused
 from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import EngineError
+from unifreeze._training._steering import Steering
 from unifreeze._training._trainer import Trainer
-from unifreeze.backend import Meter, Unit
+from unifreeze.backend import Cost, Held, Meter, Profile, Unit, snapshot
+from unifreeze.backend._kernels import plain_kernels
+
+# Engines revise how they count work and lay out memory, so these counts have a tolerance.
+_INEXACT = ("work", "forward_work", "activation_bytes", "peak_tensor_bytes")
 
 
 @dataclass(frozen=True)
 class Counts:
+    """None stands for a count that was not taken."""
+
     work: int
     unit: str
     gradient_bytes: int
-    optimizer_bytes: int
-    frozen_gradient_bytes: int  # beyond one gradient for each trainable value
-    frozen_optimizer_bytes: int
+    optimizer_bytes: int | None
+    frozen_gradient_bytes: int | None
+    frozen_optimizer_bytes: int | None
     compilations_per_step: int
     compilations_per_change: int | None
     compilations_per_return: int | None  # on going back to an earlier policy
+    forward_work: int | None = None
+    activation_bytes: int | None = None
+    peak_tensor_bytes: int | None = None
+    notes: tuple[str, ...] = ()  # what is missing or partial, and why
 
     def faults(self) -> list[str]:
         """What no policy may cost."""
@@ -35,14 +48,20 @@ class Counts:
         return [f"{count:,} {what}" for what, count in found.items() if count]
 
     def rises(self, before: "Counts", tolerance: float) -> list[str]:
-        """The counts that grew. Only work has a tolerance: engines revise how they count it."""
+        """The counts that grew."""
         found = []
-        for name in (field.name for field in fields(self) if field.name != "unit"):
+        for name in (field.name for field in fields(self) if field.name not in ("unit", "notes")):
             now, then = getattr(self, name), getattr(before, name)
-            label, slack = (self.unit, tolerance) if name == "work" else (name.replace("_", " "), 0)
-            if None not in (now, then) and now > then * (1 + slack):
+            if None not in (now, then) and now > then * (1 + tolerance * (name in _INEXACT)):
+                label = self.unit if name == "work" else name.replace("_", " ")
                 found.append(f"{label} rose from {then:,} to {now:,}")
         return found
+
+    def unjudged(self, before: "Counts") -> list[str]:
+        """A note on the counts that a baseline lacks, as one of version 1 does."""
+        names = [n for n in _INEXACT if getattr(before, n) is None and getattr(self, n) is not None]
+        listed = ", ".join(name.replace("_", " ") for name in names)
+        return [f"The baseline has no {listed}. Save it again to have them judged."] * bool(names)
 
 
 def meter_for(engine: str) -> Meter:
@@ -54,40 +73,49 @@ def meter_for(engine: str) -> Meter:
     return meter
 
 
+@contextmanager
+def counting() -> Iterator[None]:
+    """Plain kernels, and no collection of garbage, whose moment would move the peak."""
+    with collector_paused(), plain_kernels("counts are being taken"):
+        yield
+
+
 def waiter(trainer: Trainer) -> Callable[[], None]:
     """A function that returns once the trainer's updates are done, not only its losses."""
     meter, values = meter_for(trainer._steering.place.backend.name), list[Any]()
 
     def wait() -> None:
         if not values:
-            values.extend(unit.item.value for unit in _units(trainer))
+            values.extend(unit.item.value for unit in _units(trainer._steering))
         meter.wait(values)
 
     return wait
 
 
-def count(block: Block, trainer: Trainer, step: Callable[[], Any], *, detour: bool) -> Counts:
+@counting()
+def count(block: Block, steering: Steering, step: Callable[[], Any], *, detour: bool) -> Counts:
     """Observe steps of a trainer that has taken its first, against the policy that `block` shows.
 
     A detour changes the policy and back, which also shows whether state is given up.
     """
-    trained, meter = Block(trainer._steering.place), meter_for(block.engine)
-    units = list(_units(trainer))
+    trained, meter = Block(steering.place), meter_for(block.engine)
+    units = _units(steering)
     on_change = on_return = None
     flags = trained.get_trainable()
     if detour and (other := _neighbour(flags)):
         trained.set_trainable(other)
         on_change = meter.observe(trained.native, step).compilations
-        units += _units(trainer)
+        units += _units(steering)
         trained.set_trainable(flags)
         on_return = meter.observe(trained.native, step).compilations
     step()  # a change to any model's policy makes every trainer look at its own again
-    cost = meter.observe(trained.native, step)
+    cost, profile = meter.observe(trained.native, step), meter.profile(trained.native, step)
     trainable = {p.path: p for p in block.parameters() if p.trainable}
     allowed = sum(p.size * np.dtype(p.dtype).itemsize for p in trainable.values())
-    read = trainer._steering.stepper.read_state
+    given = cost.gradient_bytes if cost.gradients is None else _total(cost.gradients)
+    read = steering.stepper.read_state
     held, wasted = sum(array.nbytes for array in read("").values()), 0
-    for key, unit in {unit.key: unit for unit in (*units, *_units(trainer))}.items():
+    for key, unit in {unit.key: unit for unit in (*units, *_units(steering))}.items():
         parameter = trainable.get(block[unit.item.path].path)
         for array in read(key).values():
             held += array.nbytes
@@ -95,22 +123,70 @@ def count(block: Block, trainer: Trainer, step: Callable[[], Any], *, detour: bo
                 wasted += array.nbytes
             elif (rows := parameter.trainable_rows) and array.shape == parameter.shape:
                 wasted += array.nbytes - array[: len(rows)].nbytes
+    frozen = max(given - allowed, 0), wasted
+    return _counts(cost, profile, held, *frozen, on_change, on_return)
+
+
+@counting()
+def count_loop(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> Counts:
+    """Observe a step of the user's own loop, which has been warmed up."""
+    cost, profile = meter_for(block.engine).observe_loop(block.native, step, args)
+    items = [item for item in snapshot(block)[1] if item.value.nature == "learnable"]
+    frozen = [item.value for item in items if not (item.trainable or item.paused)]
+    # Where the engine names no owner, an array of a shape that only frozen values have is theirs.
+    shapes = {_sorted(value.shape) for value in frozen} - {()}
+    shapes -= {_sorted(item.value.shape) for item in items if item.trainable or item.paused}
+    owners = {value.identity for value in frozen}
+
+    def of_frozen(arrays: Collection[Held] | None) -> int | None:
+        if arrays is None:
+            return None
+        return _total(
+            [a for a in arrays if a.owner in owners or (not a.owner and _sorted(a.shape) in shapes)]
+        )
+
+    state = cost.optimizer_state
+    held = None if state is None else _total(state)
+    return _counts(cost, profile, held, of_frozen(cost.gradients), of_frozen(state), None, None)
+
+
+def _counts(
+    cost: Cost,
+    profile: Profile,
+    optimizer_bytes: int | None,
+    frozen_gradient_bytes: int | None,
+    frozen_optimizer_bytes: int | None,
+    *compilations: int | None,
+) -> Counts:
+    profiled = {name: getattr(profile, name) for name in _INEXACT[1:]}
+    missing = [name.replace("_", " ") for name, number in profiled.items() if number is None]
+    notes = [f"The engine gives no {', '.join(missing)} for this step."] * bool(missing)
+    notes += profile.notes
+    if optimizer_bytes is None:
+        notes.append(
+            "None of the engine's optimizers was seen, so optimizer bytes are not counted."
+        )
     return Counts(
-        work=cost.work,
-        unit=cost.unit,
-        gradient_bytes=cost.gradient_bytes,
-        optimizer_bytes=held,
-        frozen_gradient_bytes=max(cost.gradient_bytes - allowed, 0),
-        frozen_optimizer_bytes=wasted,
-        compilations_per_step=cost.compilations,
-        compilations_per_change=on_change,
-        compilations_per_return=on_return,
+        *(cost.work, cost.unit, cost.gradient_bytes, optimizer_bytes),
+        *(frozen_gradient_bytes, frozen_optimizer_bytes, cost.compilations),
+        compilations_per_change=compilations[0],
+        compilations_per_return=compilations[1],
+        notes=tuple(notes),
+        **profiled,
     )
 
 
-def _units(trainer: Trainer) -> list[Unit]:
-    assert trainer._steering.work is not None
-    return list(trainer._steering.work.units)
+def _total(arrays: Collection[Held]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def _sorted(shape: tuple[int, ...] | None) -> tuple[int, ...]:
+    return tuple(sorted(shape or ()))  # engines store the axes in orders of their own
+
+
+def _units(steering: Steering) -> list[Unit]:
+    assert steering.work is not None
+    return list(steering.work.units)
 
 
 def _neighbour(flags: dict[str, Any]) -> dict[str, Any] | None:

@@ -37,12 +37,12 @@ class Entrant(Generic[S]):
         return Side(label, seconds, max(self.first_seconds - seconds, 0), self.peak_bytes, work)
 
 
-def enter(name: str, make: Callable[[], S], runs: int = 3) -> Entrant[S]:
+def enter(name: str, make: Callable[[], S], runs: int = 3, *, memory: bool = True) -> Entrant[S]:
     """Make a side and run it. Given more than one run, the peak leaves the first one out."""
-    footprint = Footprint()
+    footprint = Footprint() if memory else None
     side = make()
     seconds = [side.sample(1)]
-    if runs > 1:
+    if footprint and runs > 1:
         footprint.forget_peak()
-        seconds += [side.sample(1) for _ in range(runs - 1)]
-    return Entrant(name, side, seconds[0], min(seconds), footprint.peak())
+    seconds += [side.sample(1) for _ in range(runs - 1)]
+    return Entrant(name, side, seconds[0], min(seconds), footprint.peak() if footprint else None)

@@ -4,7 +4,10 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from numbers import Real
+from typing import Any, Literal
+
+from unifreeze._errors import UnifreezeError
 
 Verdict = Literal["pass", "regression", "inconclusive"]
 
@@ -59,6 +62,11 @@ def judge(ratio: Ratio, limit: float, control: Ratio | None = None) -> Verdict:
     if ratio.low / bias > limit:
         return "regression"
     return "pass" if ratio.high * bias <= limit else "inconclusive"
+
+
+def require_share(tolerance: Any) -> None:
+    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+        raise UnifreezeError(f"tolerance is a share, such as 0.05 for 5%, not {tolerance!r}.")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -7,15 +7,15 @@ import os
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from unifreeze._checkpoint._atomic import replacing
 from unifreeze._errors import DataError, listing
+from unifreeze._machine import cpu_name
 from unifreeze.bench._counts import Counts
 from unifreeze.bench._ratios import Ratio, Verdict, judge, quotient, worst
 
-FORMAT, VERSION = "unifreeze-bench", 1
+FORMAT, VERSION = "unifreeze-bench", 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Side:
     compile_seconds: float | None = None
     peak_bytes: int | None = None
     work: int | None = None
+    choice_seconds: float | None = None  # spent once on a machine, on timing kernels
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Row:
         if self.ratio and before.ratio and self.limit:
             row = replace(row, drift=quotient(self.ratio, before.ratio), drift_limit=1 + tolerance)
         if self.counts and before.counts:
-            row = replace(row, faults=(*self.faults, *self.counts.rises(before.counts, tolerance)))
+            faults = *self.faults, *self.counts.rises(before.counts, tolerance)
+            notes = *self.counts.notes, *self.counts.unjudged(before.counts)
+            row = replace(row, faults=faults, counts=replace(self.counts, notes=notes))
         return row
 
 
@@ -77,7 +80,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
-        rows = [asdict(r) | {"faults": list(r.faults), "verdict": r.verdict} for r in self.rows]
+        rows = [asdict(row, dict_factory=_as_json) | {"verdict": row.verdict} for row in self.rows]
         head = {"format": FORMAT, "version": VERSION, "verdict": self.verdict}
         return head | {"machine": dict(self.machine), "rows": rows}
 
@@ -90,6 +93,10 @@ class Result:
         from unifreeze.bench._tables import markdown
 
         return markdown(self)
+
+
+def _as_json(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in pairs}
 
 
 def counterparts(baseline: Result, settings: Mapping[str, str]) -> dict[str, Row]:
@@ -117,11 +124,8 @@ def held_to(result: Result, baseline: Result, tolerance: float) -> Result:
 
 def describe_machine(versions: Mapping[str, str]) -> dict[str, str]:
     """The hardware, and the versions of Python and of the given engines."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return {
-        "cpu": next(names, platform.processor() or platform.machine()),
+        "cpu": cpu_name(),
         "cores": str(os.cpu_count()),
         "threads": os.environ.get("OMP_NUM_THREADS", "default"),
         "python": platform.python_version(),

@@ -13,7 +13,13 @@ def markdown(result: Result) -> str:
         _table([_verdict_cells(row) for row in rows if row.ratio]),
         _table([_time_cells(row) for row in rows if row.ratio]),
         _table([_count_cells(row) for row in rows if row.counts]),
+        _table([_profile_cells(row) for row in rows if row.counts]),
         "\n".join(f"- {_plain(row.name)}: {_plain(f)}" for row in rows for f in row.faults),
+        "\n".join(
+            f"- Note on {_plain(row.name)}: {_plain(note)}"
+            for row in rows
+            for note in (row.counts.notes if row.counts else ())
+        ),
         _plain(", ".join(f"{key}: {value}" for key, value in result.machine.items())),
         f"Verdict: {result.verdict}",
     ]
@@ -44,6 +50,7 @@ def _time_cells(row: Row) -> dict[str, str]:
         "Case / what it is against": row.name,
         "Time (ms)": both(lambda side: side.seconds, 1e3, 2),
         "Compilation (s)": both(lambda side: side.compile_seconds, 1, 2),
+        "Choice of kernels (s)": both(lambda side: side.choice_seconds, 1, 2),
         "Peak memory (MB)": both(lambda side: side.peak_bytes, 1e-6, 0),
         "Loss gap": "" if row.loss_gap is None else f"{row.loss_gap:.0e}",
     }
@@ -61,14 +68,32 @@ def _count_cells(row: Row) -> dict[str, str]:
         "Case": row.name,
         "Work": f"{counts.work:,} {counts.unit}",
         "Work ratio": f"{counts.work / theirs:.3f}" if theirs else "",
-        "Gradient bytes (frozen)": f"{counts.gradient_bytes:,} ({counts.frozen_gradient_bytes:,})",
-        "Optimizer bytes (frozen)": (
-            f"{counts.optimizer_bytes:,} ({counts.frozen_optimizer_bytes:,})"
+        "Gradient bytes (frozen)": _with_frozen(
+            counts.gradient_bytes, counts.frozen_gradient_bytes
         ),
-        "Compilations: step, change, return": ", ".join(
-            "-" if number is None else str(number) for number in compiled
+        "Optimizer bytes (frozen)": _with_frozen(
+            counts.optimizer_bytes, counts.frozen_optimizer_bytes
         ),
+        "Compilations: step, change, return": ", ".join(map(_number, compiled)),
     }
+
+
+def _profile_cells(row: Row) -> dict[str, str]:
+    assert row.counts is not None
+    return {
+        "Case": row.name,
+        "Forward FLOPs": _number(row.counts.forward_work),
+        "Activation bytes": _number(row.counts.activation_bytes),
+        "Peak tensor bytes": _number(row.counts.peak_tensor_bytes),
+    }
+
+
+def _number(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
+def _with_frozen(total: int | None, frozen: int | None) -> str:
+    return "-" if total is None else f"{total:,} ({_number(frozen)})"
 
 
 def _ratio(ratio: Ratio) -> str:

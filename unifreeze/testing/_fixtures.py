@@ -1,18 +1,20 @@
-"""The `uf_engine` fixture and its option."""
+"""The `uf_engine` fixture, and the plugin's options."""
 
 import pytest
 
 from unifreeze._engines import probe, registered
+from unifreeze.testing._bench import SAVE
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Adds `--uf-require`."""
+    """Adds `--uf-require` and `--uf-bench-save`."""
     parser.addoption(
         "--uf-require",
         default="",
         metavar="ENGINES",
         help="comma-separated engines whose absence fails their tests instead of skipping them",
     )
+    parser.addoption(SAVE, action="store_true", help="write the baselines of uf_bench")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,0 +1,108 @@
+"""The FLOPs of the operations that torch dispatches, and the memory of their results."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+from unifreeze.backend import leaves_in
+
+
+class Operations(TorchDispatchMode):
+    """Counts within a `with`. A kernel's own scratch memory, which varies by CPU, is left out."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward_flops = self.backward_flops = self.peak_bytes = self._bytes = 0
+        self._live: dict[int, Any] = {}
+
+    def made(self, storage: Any) -> bool:
+        return id(storage) in self._live
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return func(*args, **kwargs)
+        packet = func._overloadpacket
+        if packet not in flop_registry and func.namespace == "aten":
+            with self:  # in inference mode, composite operations such as linear arrive whole
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        if packet in flop_registry:
+            flops = flop_registry[packet](*args, **kwargs, out_val=result)
+        else:
+            flops = _UNLISTED[packet.__name__](*args) if packet.__name__ in _UNLISTED else 0
+        if torch._C._current_graph_task_id() == -1:
+            self.forward_flops += flops
+        else:
+            self.backward_flops += flops
+        # A tensor that was made from a list or an array enters through lift_fresh.
+        given = [] if packet.__name__ == "lift_fresh" else _storages_in((args, kwargs))
+        for storage in _storages_in(result):
+            if id(storage) not in self._live and all(storage is not old for old in given):
+                freed = partial(self._free, id(storage), storage.nbytes())
+                self._live[id(storage)] = weakref.ref(storage, freed)
+                self._bytes += storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
+        return result
+
+    def _free(self, key: int, size: int, reference: Any) -> None:
+        del self._live[key]
+        self._bytes -= size
+
+
+def storages_of(tensor: Any) -> list[Any]:
+    if tensor.is_sparse:
+        return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
+    dense = tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+    return [tensor.untyped_storage()] if dense else []
+
+
+def _storages_in(tree: Any) -> list[Any]:
+    tensors = filter(torch.is_tensor, leaves_in(tree))
+    return [storage for tensor in tensors for storage in storages_of(tensor)]
+
+
+def _attention(query: Any, key: Any, value: Any, *_: Any) -> int:
+    return sdpa_flop_count(query.shape, key.shape, value.shape)
+
+
+def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any) -> int:
+    return sdpa_backward_flop_count(grad.shape, query.shape, key.shape, value.shape)
+
+
+def _fused_layer(x: Any, *rest: Any) -> int:
+    """Each row of the input meets each matrix among the other arguments."""
+    matrices = [t for t in leaves_in(rest) if torch.is_tensor(t) and t.ndim == 2 and t is not x]
+    return 2 * (x.numel() // x.size(-1)) * sum(t.numel() for t in matrices if t.is_floating_point())
+
+
+def _recurrent_layer(x: Any, from_input: Any, from_state: Any, *_: Any) -> int:
+    return _fused_layer(x, from_input, from_state)
+
+
+def _quantized_linear(x: Any, packed: Any, *_: Any) -> int:
+    weight = torch.ops.quantized.linear_unpack(packed)[0]
+    return 2 * x.numel() * len(weight)
+
+
+# torch's own counter passes over these, and with them over whole frozen backbones.
+_UNLISTED: dict[str, Any] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "_transformer_encoder_layer_fwd": _fused_layer,
+    "_native_multi_head_attention": _fused_layer,
+    "mkldnn_rnn_layer": _recurrent_layer,
+    "_cudnn_rnn": lambda x, weights, *_: _fused_layer(x, weights),
+    "linear_dynamic": _quantized_linear,
+    "mv": lambda matrix, vector: 2 * matrix.numel(),
+    "addmv": lambda bias, matrix, vector: 2 * matrix.numel(),
+}

@@ -1,0 +1,36 @@
+"""What this machine is, as far as that decides which kernels are fast on it."""
+
+import os
+import platform
+import re
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+# The variables that cap the instruction set or the threads of the engines' libraries.
+_SETTINGS = re.compile(r"_MAX_CPU_ISA$|^ATEN_CPU|^MKL_(ENABLE|CBWR|NUM)|^OMP_NUM|^XLA_FLAGS$")
+
+
+@cache
+def _processor() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (n.partition(":") for n in lines)}
+
+
+def cpu_name() -> str:
+    return _processor().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_flags() -> list[str]:
+    """The extensions of an x86 processor, where the system tells them."""
+    return _processor().get("flags", "").split()
+
+
+@cache
+def fingerprint() -> str:
+    """Equal where a timing carries over. Virtual machines of one name differ in their flags."""
+    features = [_processor().get(key) for key in ("model", "flags", "CPU part", "Features")]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = sorted(item for item in os.environ.items() if _SETTINGS.search(item[0]))
+    return repr((cpu_name(), features, cores, settings, version("unifreeze")))

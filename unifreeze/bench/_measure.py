@@ -1,0 +1,128 @@
+"""`measure`: one step of the user's own loop."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from unifreeze._block import Block
+from unifreeze._errors import UnifreezeError
+from unifreeze._training._steering import Steering
+from unifreeze.backend import snapshot
+from unifreeze.bench._counts import Counts, count, count_loop, counting, meter_for
+from unifreeze.bench._entrant import enter
+from unifreeze.bench._race import Question, race
+from unifreeze.bench._ratios import require_share
+from unifreeze.bench._reading import read_result
+from unifreeze.bench._result import Result, Row, Side, counterparts, describe_machine, held_to
+
+_SECONDS = 10.0
+_STEP, _REFERENCE, _TWIN = "step", "reference", "control"
+
+
+def measure(
+    step: Callable[..., Any],
+    *args: Any,
+    block: Block,
+    reference: Callable[..., Any] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    tolerance: float = 0.05,
+) -> Result:
+    """Count what one step of your own loop costs, and time it against another if you give one.
+
+    The result is like that of `compare`. The step is a regression if its frozen values cost
+    gradients or optimizer state, if it keeps compiling, if a count is above the baseline's, or
+    if it is slower than the reference.
+
+    Args:
+        step: Called several times as `step(*args)`, so it trains the model. On JAX it must be
+            traceable, unless it steps a `Trainer`.
+        args: Its arguments, such as the batch.
+        block: The model that it trains, which says what is frozen.
+        reference: Another step that takes the same arguments. Without one, nothing is timed.
+        baseline: A file that an earlier result saved. Its counts are compared.
+        tolerance: By what share work and memory may exceed the baseline's, and the time the
+            reference's.
+    """
+    _check(step, block, reference)
+    require_share(tolerance)
+    saved = None if baseline is None else read_result(baseline)
+    if saved is not None:
+        counterparts(saved, {_STEP: block.engine})
+    counts = _count(block, step, args)
+    if not (counts.work or counts.forward_work or counts.peak_tensor_bytes):
+        raise UnifreezeError(
+            f"The step did no work on {block.engine}, the engine of the block. Pass a function "
+            "that runs the forward pass, the backward pass and the update of that model."
+        )
+    subject, faults = Side(_STEP, work=counts.work), tuple(counts.faults())
+    row = Row(_STEP, block.engine, subject, Side(""), counts=counts, faults=faults)
+    if saved is not None:  # before it is timed, since time is judged against the reference only
+        (row,) = held_to(Result((row,)), saved, tolerance).rows
+    if reference is not None:
+        steps = {_TWIN: reference, _REFERENCE: reference, _STEP: step}
+        sides = {
+            name: enter(name, partial(_Calls, block, f, args), memory=False)
+            for name, f in steps.items()
+        }
+        question = Question(_STEP, _REFERENCE, 1 + tolerance)
+        lanes = {name: side.lane() for name, side in sides.items()}
+        times = race(lanes, [question], (_TWIN, _REFERENCE), _SECONDS)
+        row = replace(
+            row,
+            subject=Side(_STEP, times.median(_STEP), work=counts.work),
+            reference=Side(_REFERENCE, times.median(_REFERENCE)),
+            limit=question.limit,
+            ratio=times.ratio(_STEP, _REFERENCE),
+            control=times.ratio(_TWIN, _REFERENCE),
+        )
+    return Result((row,), describe_machine({block.engine: block._place.backend.version}))
+
+
+class _Calls:
+    def __init__(self, block: Block, step: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._meter, self._step, self._args = meter_for(block.engine), step, args
+        self._values = [item.value for item in snapshot(block)[1]]
+
+    def sample(self, repeats: int) -> float:
+        seconds = 0.0
+        for _ in range(repeats):
+            call, start = self._meter.bind(self._step, self._args), time.perf_counter()
+            call()
+            self._meter.wait(self._values)
+            seconds += time.perf_counter() - start
+        return seconds / repeats
+
+
+def _count(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> Counts:
+    """A Trainer holds its optimizer state itself, and on JAX cannot be traced."""
+    from unittest.mock import patch  # slow to import
+
+    def call() -> Any:
+        return meter_for(block.engine).bind(step, args)()
+
+    spy = patch.object(Steering, "step", autospec=True, side_effect=Steering.step)
+    with counting(), spy as stepped:
+        for _ in range(2):  # which makes the optimizer's state, and what depends on it
+            call()
+    steerings = list(dict.fromkeys(each.args[0] for each in stepped.call_args_list))
+    if not steerings:
+        return count_loop(block, step, args)
+    if len(steerings) > 1:
+        raise UnifreezeError("The step runs several Trainers. Measure each one's step alone.")
+    return count(Block(steerings[0].place), steerings[0], call, detour=False)
+
+
+def _check(step: Any, block: Any, reference: Any) -> None:
+    if not isinstance(block, Block):
+        raise UnifreezeError(
+            f"block takes a Block, not a {type(block).__name__}. Pass uf.wrap(model)."
+        )
+    for name, given in (("step", step), ("reference", step if reference is None else reference)):
+        if not callable(given):
+            raise UnifreezeError(
+                f"{name} must be a function, not a {type(given).__name__}. Pass it uncalled, "
+                "as in measure(train_step, x, y, block=block)."
+            )
