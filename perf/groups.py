@@ -22,6 +22,9 @@ FIT_LR = 1e-3
 # The size of a batch, the batches in an epoch, and those in one sample of the baseline.
 FIT_SIZES = dict.fromkeys(("fit", "fit-128", "fit-224"), (16, 20, 10))
 FIT_SIZES |= {"fit-160": (32, 20, 10), "gate": (8, 12, 4), "vit": (2, 10, 2), "bert": (4, 12, 3)}
+# The gate's batches in an epoch, and its seconds of sampling. A ratio near 1 needs many short
+# samples, while torch's kernels need an epoch long enough to repay them.
+_GATE_FITS = {"torch": (12, 19), "jax": (4, 10), "mxnet": (8, 15)}
 TABLE, TRAINABLE_ROWS = (30522, 768), 64
 
 
@@ -118,8 +121,8 @@ def resnet_fits(name: str, engine: str, folder: Path, fault: str | None = None) 
     """Head-only fits. A side's "what" is "head", or in the gate the size of the images."""
     workload, (size, count, sampled) = workloads.resnet(folder), FIT_SIZES[name]
     usual = int(name.partition("-")[2] or workloads.PIXELS)
-    if name == "gate" and engine == "jax":  # its ratio is near 1, and so needs many short samples
-        count = sampled
+    if name == "gate":
+        count, seconds = _GATE_FITS[engine]
     if fault == "packing" and engine == "torch":
         pack_without_size()
     options: dict[str, Any] = {
@@ -145,7 +148,7 @@ def resnet_fits(name: str, engine: str, folder: Path, fault: str | None = None) 
         return Plain(fits) if who == "plain" else fits
 
     if name == "gate":
-        return Group(f"{count} batches of {size} images", make, 14, warm_runs=1)
+        return Group(f"{count} batches of {size} images", make, seconds, warm_runs=1)
     setting = f"inputs of {(size * count, 3, usual, usual)} in batches of {size}"
     return Group(setting, make, 0, warm_runs=1)
 

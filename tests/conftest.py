@@ -29,7 +29,7 @@ def fast_kernels(monkeypatch, tmp_path_factory, request):
         for place, (name, prepare) in enumerate(trials.items()):
             with suppress(Exception):
                 prepare()()
-                timed[name] = Seconds(run=0.5**place, setup=0)
+                timed[name] = Seconds(run=1e6 * 0.5**place, setup=0)
         return timed
 
     home = tmp_path_factory.getbasetemp() / f"home-{next(_homes)}"

@@ -42,7 +42,7 @@ class Prefix:
     def __call__(self, tensors: Sequence[Any]) -> Any:
         return self._run(self.kernel_for(tensors), tensors)
 
-    def kernel_for(self, tensors: Sequence[Any]) -> str:
+    def kernel_for(self, tensors: Sequence[Any], overhead: float = 0) -> str:
         """Times the kernels, unless that was done for examples of about this shape."""
         if self._kernels is None or not self._convolutions:
             return PLAIN
@@ -57,6 +57,7 @@ class Prefix:
                 max(len(tensor) for tensor in sample if tensor.ndim),
                 {name: partial(self._prepare, name, sample) for name in names},
                 self._examples,
+                overhead,
             )
             for convolution in self._convolutions:
                 convolution.copies.clear()

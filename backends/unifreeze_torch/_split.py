@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,13 +23,18 @@ from unifreeze_torch._tracing import Trace, is_stock, tensors_in, trace
 if TYPE_CHECKING:
     from unifreeze_torch._stepper import TorchStepper
 
+_NO_FASTER = "no other kernel for its frozen prefix was timed as faster here"
+
 
 def split_model(stepper: TorchStepper, work: Work, batch: Batch, request: Request) -> Split | str:
     model, training = stepper.model, request.purpose != "evaluate"
     plain = why_plain(request.kernels) if request.kernels else "other kernels would not pay"
     if refusal := (not request.needed and plain) or _refusal(model, request):
         return refusal
-    fed = stepper.feeder(batch)
+    # A cut that did not pay is not made again.
+    if not request.needed and (_layout(batch), request.examples) in stepper.left_whole:
+        return _NO_FASTER
+    start, fed = time.perf_counter(), stepper.feeder(batch)
     pair = map_leaves(lambda t: t[[0, -1]] if torch.is_tensor(t) and t.ndim else t, fed)
     free = {id(item.value.native) for item in work.items if item.state.free}
     with in_mode(model, training):
@@ -43,8 +49,11 @@ def split_model(stepper: TorchStepper, work: Work, batch: Batch, request: Reques
     split = TorchSplit(
         stepper, traced, cut, fed, replace(request, kernels=None) if plain else request
     )
-    if not request.needed and split.kernel_for(fed) == PLAIN:
-        return "no other kernel for its frozen prefix was timed as faster here"
+    # An export takes seconds, and is made for the cache or not at all in a single epoch.
+    overhead = time.perf_counter() - start if is_stock(model) else 0
+    if split.kernel_for(fed, overhead) == PLAIN and not request.needed:
+        stepper.left_whole.append((_layout(batch), request.examples))
+        return _NO_FASTER
     return split
 
 
@@ -72,9 +81,9 @@ class TorchSplit(Split):
     def notes(self) -> list[str]:  # type: ignore[override]
         return self._prefix.notes()
 
-    def kernel_for(self, fed: Batch) -> str:
+    def kernel_for(self, fed: Batch, overhead: float) -> str:
         with torch.no_grad(), self._stepper.computing(self._training):
-            return self._prefix.kernel_for(tensors_in(fed))
+            return self._prefix.kernel_for(tensors_in(fed), overhead)
 
     def serves(self, batch: Batch) -> bool:
         if self._any_shape:

@@ -57,6 +57,7 @@ class TorchStepper(Stepper):
         # Seeding shows in the steps of small models, so the plainest of them go without.
         plain = (type(m) in _CERTAIN and not m._forward_hooks for m in self.model.modules())
         self._random = callable(self._setup.loss) or not all(plain)
+        self.left_whole: list[Any] = []
         self._output_shapes: dict[Any, tuple[int, ...]] = {}
         self._update.configure(work, self._gradients.tensors)
 

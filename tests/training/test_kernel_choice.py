@@ -62,6 +62,10 @@ def test_getting_a_kernel_ready_must_be_repaid(clock, examples, chosen):
     assert Kernels().choose("task", 8, kernels, examples) == chosen
 
 
+def test_what_it_took_to_get_to_the_choice_must_be_repaid_too(clock):
+    assert Kernels().choose("task", 8, trials(clock, plain=1, other=0.5), 16, 5) == "plain"
+
+
 def test_a_choice_is_timed_once_for_a_machine_and_shape(clock, monkeypatch):
     assert Kernels().choose("task", 8, trials(clock, plain=1, other=0.5)) == "other"
     clock.clear()
@@ -114,7 +118,9 @@ def timed(monkeypatch):
     def time(trials):
         timed.append(list(trials))
         working = real(trials)
-        return {name: _kernels.Seconds(1 if name == timed.fastest else 2, 0) for name in working}
+        return {
+            name: _kernels.Seconds(100 if name == timed.fastest else 200, 0) for name in working
+        }
 
     real, timed = _kernels._time, Timed()
     monkeypatch.setattr(_kernels, "_time", time)
@@ -159,6 +165,13 @@ def test_the_fastest_kernel_runs_and_gives_the_plain_result(timed, engine, kerne
     assert_close(values(net), by_steps(engine), 1e-5)
     fit(head_only(engine)[1])
     assert len(timed) == 1
+
+
+def test_a_cut_that_did_not_pay_is_not_made_again(timed, monkeypatch):
+    trainer = head_only("torch")[1]
+    plan = fit(trainer)
+    monkeypatch.setattr("torch.fx.Tracer.trace", None)
+    assert fit(trainer) == plan
 
 
 @pytest.mark.parametrize("remembered", [False, True])

@@ -59,7 +59,9 @@ class Kernels:
         step = 1 << max(size.bit_length() - 3, 0)
         return -(-size // step) * step
 
-    def choose(self, task: str, size: int, trials: Trials, examples: int | None = None) -> str:
+    def choose(
+        self, task: str, size: int, trials: Trials, examples: int | None = None, overhead: float = 0
+    ) -> str:
         """The name of the fastest trial. The first, the plain one, wins unless clearly beaten.
 
         Args:
@@ -69,13 +71,14 @@ class Kernels:
             trials: By name, functions that get a kernel ready and give a function that runs it
                 to its end. One that raises is passed over.
             examples: How many examples must repay getting ready, if there is an end to them.
+            overhead: Seconds that getting ready takes besides, for every kernel but the plain one.
         """
         plain = next(iter(trials))
         if self.off:
             return plain
         key = _digest(f"{task} for {examples}")
         if self._chosen.get(key) not in trials:
-            timed = _seconds(f"{task}, {size} at a time", trials)
+            timed = _seconds(f"{task}, {size} at a time", trials, overhead)
             share = size / examples if examples else 0
             costs = {name: each.run + each.setup * share for name, each in timed.items()}
             fastest = min(costs, key=costs.__getitem__, default=plain)
@@ -111,7 +114,7 @@ def _digest(task: str) -> str:
     return hashlib.sha256(f"{fingerprint()}\n{task}".encode()).hexdigest()[:32]
 
 
-def _seconds(task: str, trials: Trials) -> dict[str, Seconds]:
+def _seconds(task: str, trials: Trials, overhead: float = 0) -> dict[str, Seconds]:
     """What each trial that works takes: as remembered, or else as timed now."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     home = os.path.expanduser(os.environ.get(HOME) or caches / "unifreeze")  # noqa: PTH111
@@ -121,6 +124,8 @@ def _seconds(task: str, trials: Trials) -> dict[str, Seconds]:
             start, timed = time.perf_counter(), _time(trials)
             spent = time.perf_counter() - start
             logger.debug("Timing %s took %.2f s.", task, spent, extra={"choice_seconds": spent})
+            for name in list(timed)[1:]:
+                timed[name] = Seconds(timed[name].run, timed[name].setup + overhead)
             # Another process may have finished first, and both should then choose alike.
             seconds = _recall(file, trials) or _remember(file, task, timed)
         _timings[file] = seconds
