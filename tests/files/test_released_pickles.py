@@ -1,0 +1,87 @@
+"""What release 0.1 pickled opens, whichever private modules have moved since."""
+
+import pickle
+import re
+
+import numpy as np
+import pytest
+
+import unifreeze as uf
+from support import changed, mlp_spec, values, vectors
+from support.files import FIXTURES, output_of, some_engine
+from unifreeze.testing._fixtures import need_engine
+
+PICKLES = FIXTURES / "pickles-v1"
+MODELS = [f"{sort}-{e}" for sort in ("built", "lora", "wrapped") for e in ("torch", "jax", "mxnet")]
+MODELS += ["linen-jax", "equinox-jax", "symbol-mxnet"]
+
+
+def opened(name):
+    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_opens_with_its_state_and_stays_frozen(name, request):
+    need_engine(name.partition("-")[2], request.config)
+    saved = opened(name)
+    block, before = saved["block"], values(saved["block"])
+    assert block.get_trainable() == saved["flags"]
+    assert [p.reason for p in block.parameters()] == saved["reasons"]
+    assert saved["parameter"].path == block.parameters()[0].path
+    np.testing.assert_allclose(block.predict(saved["x"]), saved["output"], atol=1e-5)
+    trainer = uf.Trainer(block, optimizer=uf.optim.AdamW(0.01, weight_decay=0.1))
+    trainer.step(saved["x"], saved["y"])
+    assert changed(block, before) == set(before) - set(saved["frozen"])
+    for path, rows in saved["flags"].items():
+        if isinstance(rows, list):
+            moved = (block[path].numpy() != before[path]).reshape(len(before[path]), -1).any(1)
+            assert np.flatnonzero(moved).tolist() == rows
+    assert pickle.loads(pickle.dumps(opened(name)))["block"].get_trainable() == saved["flags"]
+
+
+OWN_LOOP = """
+import pickle, sys, torch
+model = pickle.load(open(sys.argv[1], "rb"))["block"].native.train()
+before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+model(torch.arange(8)).square().sum().backward()
+optimizer.step()
+print(*(name for name, now in model.state_dict().items() if not now.equal(before[name])))
+print((model[1].weight != before["1.weight"]).any(1).nonzero().flatten().tolist())
+"""
+
+
+def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze():
+    pytest.importorskip("torch")
+    output = output_of(OWN_LOOP, PICKLES / "wrapped-torch.pickle")
+    assert output.splitlines() == ["1.weight 3.weight 3.bias", "[1, 2]"]
+
+
+def test_a_jax_partition_opens():
+    ufj = pytest.importorskip("unifreeze_jax", exc_type=ImportError)
+    whole = ufj.combine(*opened("partition-jax"))
+    np.testing.assert_equal(values(uf.wrap(whole)), values(opened("linen-jax")["block"]))
+
+
+def test_the_states_of_a_gluon_trainer_open(request):
+    need_engine("mxnet", request.config)
+    trainer = uf.optim.AdamW().build(opened("wrapped-mxnet")["block"])
+    trainer.load_states(str(PICKLES / "trainer-mxnet.states"))
+    assert trainer.optimizer.steps == 1
+
+
+def test_a_policy_a_schedule_and_an_optimizer_open():
+    biases = uf.role("bias") & ~uf.select("a")
+    policy = uf.Policy().freeze().unfreeze(biases, re.compile("^fc")).unfreeze("a.weight", rows=[1])
+    assert opened("policy") == policy
+    assert opened("schedule").at(2) == policy.unfreeze("b")
+    net = uf.build(mlp_spec(), engine=some_engine())
+    before = values(net)
+    uf.Trainer(net, optimizer=opened("optimizer"), schedule=opened("schedule")).step(*vectors())
+    assert changed(net, before) == {"a.weight", "fc.weight"}  # the biases have a rate of zero
+
+
+def test_the_pickles_hold_no_path_of_a_machine():
+    files = list(PICKLES.iterdir())
+    assert len(files) == len(MODELS) + 5
+    assert not [file for file in files if re.search(rb"(/[\w.-]{3,}){2}", file.read_bytes())]
