@@ -13,7 +13,7 @@ MODULES += ["unifreeze_jax", "unifreeze.backend"]
 RESULTS = {
     "block.summary()": "unifreeze._summary:Summary",
     "uf.audit(...) as report": "unifreeze._audit:AuditReport",
-    "block.load_weights(...)": "unifreeze._checkpoint._fitting:LoadReport",
+    "block.load_weights(...)": "unifreeze._checkpoint._key_matching:LoadReport",
     "uf.bench.compare(...)": "unifreeze.bench._result:Result",
 }
 INTERNAL = ("rows", "machine")  # of a benchmark's result; `to_dict` is their public form

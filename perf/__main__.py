@@ -16,9 +16,8 @@ from perf.faults import FAULTS
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError
 from unifreeze._errors import nearest
-from unifreeze.bench._ratios import EXIT_CODES
-from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, held_to
+from unifreeze.bench._result import Result, held_to, read_result
+from unifreeze.bench._statistics import EXIT_CODES
 
 # The gate's cases, and in how many processes each is timed. Small steps vary most between them.
 _GATE = {"torch/mlp/biases": 3, "jax/wide/biases": 3, "mxnet/mlp/biases": 3, "*/gate*": 1}
@@ -86,14 +85,11 @@ def run(patterns: Sequence[str], processes: int | None, out: Path | None, **opti
 def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None:
     """A quick check on each engine: head-only fits of ResNet-18, and an MLP's steps."""
     usual = {case: count for name, count in _GATE.items() for case in cases.select([name])}
-    engines, timing = options.pop("engines"), options["timing"]
-    chosen = (
-        _chosen(patterns, engines)
-        if patterns
-        else [c for c in _chosen(["*"], engines) if c in usual]
-    )
-    # Counts are the same on every instruction set.
-    chosen = [case for case in chosen if timing or patterns or cases.CAP not in case.group]
+    chosen = _chosen(patterns or ["*"], options.pop("engines"))
+    if not patterns:  # counts are the same on every instruction set
+        chosen = [
+            c for c in chosen if c in usual and (options["timing"] or cases.CAP not in c.group)
+        ]
     _measure({case: processes or usual.get(case, 3) for case in chosen}, **options)
 
 
@@ -148,19 +144,19 @@ def _measure(
         for case in (case for case, count in processes.items() if turn < count):
             turns.setdefault((turn, f"{case.engine}/{case.group}"), []).append(case.name)
     results: dict[str, list[Result]] = {}
-    crashed: dict[str, None] = {}
+    result, crashed = Result(()), dict[str, None]()
     for (_, title), names in turns.items():
         start = time.perf_counter()
-        result = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
-        if result is None:
+        latest = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
+        if latest is None:
             crashed[title] = None
         else:
-            results.setdefault(title, []).append(result)
+            results.setdefault(title, []).append(latest)
+            result = merged(list(map(middle, results.values())))
             if out is not None:  # so that an interrupted run keeps what it has
-                merged(list(map(middle, results.values()))).save(out)
-        outcome = "crashed" if result is None else result.verdict
+                result.save(out)
+        outcome = "crashed" if latest is None else latest.verdict
         click.echo(f"{title}: {outcome} after {time.perf_counter() - start:.0f} s", err=True)
-    result = merged(list(map(middle, results.values())))
     if crashed:
         click.echo(str(result).rpartition("Verdict")[0] + f"Crashed: {', '.join(crashed)}")
         sys.exit(1)

@@ -16,7 +16,7 @@ from perf.baselines import Loop
 from unifreeze.backend import Cost, Profile
 from unifreeze.backend._kernels import plain_kernels
 from unifreeze.bench._counts import Counts, count, counting, meter_for, waiter
-from unifreeze.bench._race import sampler
+from unifreeze.bench._timing import sampler
 
 Batches = Sequence[tuple[Any, Any]]
 
@@ -95,7 +95,7 @@ class TrainerSteps(Steps):
 
     def counts(self, detour: bool) -> Counts:
         return count(
-            self._training.block, self._training.trainer._steering, self.step, detour=detour
+            self._training.block, self._training.trainer._train_state, self.step, detour=detour
         )
 
 
@@ -128,9 +128,9 @@ class WholeFits(Fits):
     _with_tracing = True
 
     def counts(self, detour: bool) -> Counts:
-        steering, batch = self._trainer._steering, [a[: self._batch_size] for a in self._data]
+        train_state, batch = self._trainer._train_state, [a[: self._batch_size] for a in self._data]
         fit = partial(self._trainer.fit, batch, batch_size=self._batch_size, progress=False)
-        return count(uf.Block(steering.place), steering, fit, detour=detour)
+        return count(uf.Block(train_state.place), train_state, fit, detour=detour)
 
 
 class Plain(Contender):

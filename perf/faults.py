@@ -64,8 +64,8 @@ def _forget_on_jax(block: uf.Block, trainer: uf.Trainer) -> None:
 
 
 def _forget_on_mxnet(block: uf.Block, trainer: uf.Trainer) -> None:
-    stepper: Any = trainer._steering.stepper
-    if trainer._steering.work is not None:
+    stepper: Any = trainer._train_state.stepper
+    if trainer._train_state.work is not None:
         stepper._programs.known.clear()
 
 

@@ -13,11 +13,10 @@ from perf.contenders import Contender
 from perf.groups import Group
 from unifreeze.backend import Cost, Profile
 from unifreeze.bench._counts import Counts, counting
-from unifreeze.bench._entrant import Entrant, enter
-from unifreeze.bench._race import Question, Times, race
 from unifreeze.bench._result import Row, Side
+from unifreeze.bench._timing import Question, Times, WarmedUp, time_interleaved, warm_up
 
-Entrants = Mapping[str, Entrant[Contender]]
+Sides = Mapping[str, WarmedUp[Contender]]
 
 _TWIN = "control"
 _PRECISION = 0.015  # so that this run can be the baseline of a later one
@@ -36,8 +35,8 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
     sides = {} if seconds is None else {_TWIN: copied}
     sides |= {name: name for case in cases for name in (case.reference, case.subject)}
     with counting() if seconds is None else nullcontext():
-        entrants = {
-            name: enter(
+        warmed = {
+            name: warm_up(
                 name,
                 partial(group.make, *side.split("/")),
                 group.warm_runs,
@@ -47,14 +46,14 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
         }
     # A subject is counted once, in the row that holds it to a baseline's losses and a bar.
     counted = {case.subject: case for case in reversed(cases) if case.losses and case.limit}
-    counts = {case: entrants[name].runs.counts(group.detour) for name, case in counted.items()}
-    rows = [_counted_row(case, group, entrants, counts.get(case)) for case in cases]
+    counts = {case: warmed[name].runs.counts(group.detour) for name, case in counted.items()}
+    rows = [_counted_row(case, group, warmed, counts.get(case)) for case in cases]
     if seconds is not None and not any(found and found.faults() for found in counts.values()):
-        lanes = {name: entrants[name].lane(side.split("/")[1]) for name, side in sides.items()}
-        times = race(
-            lanes, list(map(_question, cases)), (_TWIN, copied), seconds, units=group.units
+        variants = {name: warmed[name].variant(side.split("/")[1]) for name, side in sides.items()}
+        times = time_interleaved(
+            variants, list(map(_question, cases)), (_TWIN, copied), seconds, units=group.units
         )
-        timed = partial(_timed_side, entrants, times, copied)
+        timed = partial(_timed_side, warmed, times, copied)
         rows = [
             replace(
                 row,
@@ -65,14 +64,14 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
             )
             for case, row in zip(cases, rows, strict=True)
         ]
-    return [_with_losses(row, case, entrants) for case, row in zip(cases, rows, strict=True)]
+    return [_with_losses(row, case, warmed) for case, row in zip(cases, rows, strict=True)]
 
 
-def _counted_row(case: Case, group: Group, entrants: Entrants, counts: Counts | None) -> Row:
+def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None) -> Row:
     faults, theirs = [], None
     if counts is not None:
         faults = counts.faults()
-        if baseline := entrants[case.reference].runs.cost():
+        if baseline := warmed[case.reference].runs.cost():
             theirs = baseline[0].work
             faults += _beyond(counts, *baseline)
     subject = Side(case.subject, work=None if counts is None else counts.work)
@@ -103,22 +102,22 @@ def _question(case: Case) -> Question:
     return Question(case.subject, case.reference, case.limit, _PRECISION if close else math.inf)
 
 
-def _timed_side(entrants: Entrants, times: Times, copied: str, side: Side) -> Side:
-    entrant = entrants[side.label]
-    timed = entrant.side(side.label, times, side.work)
+def _timed_side(warmed: Sides, times: Times, copied: str, side: Side) -> Side:
+    warm = warmed[side.label]
+    timed = warm.side(side.label, times, side.work)
     if side.label == copied:  # the control went first, and the two may share what it compiled
-        entrant = entrants[_TWIN]
-    compiled = entrant.runs.compile_seconds
+        warm = warmed[_TWIN]
+    compiled = warm.runs.compile_seconds
     if compiled is None:
-        compiled = entrant.side(side.label, times).compile_seconds
-    return replace(timed, compile_seconds=compiled, choice_seconds=entrant.runs.choice_seconds)
+        compiled = warm.side(side.label, times).compile_seconds
+    return replace(timed, compile_seconds=compiled, choice_seconds=warm.runs.choice_seconds)
 
 
-def _with_losses(row: Row, case: Case, entrants: Entrants) -> Row:
+def _with_losses(row: Row, case: Case, warmed: Sides) -> Row:
     """Two sides that compute different losses do different work, so their times say nothing."""
     if not case.losses:
         return row
-    both = entrants[case.subject].runs, entrants[case.reference].runs
+    both = warmed[case.subject].runs, warmed[case.reference].runs
     for contender in both:
         while len(contender.losses) < case.losses:
             contender.sample(1)

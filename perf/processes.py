@@ -14,8 +14,7 @@ from perf import cases
 from perf.groups import group_named
 from perf.measuring import measure
 from unifreeze._engines import backend_named
-from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, Row, describe_machine
+from unifreeze.bench._result import Result, Row, describe_machine, read_result
 
 _STDERR = 2  # standard output is kept for the tables
 _AVX2 = dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2")

@@ -40,7 +40,7 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("module", ["unifreeze._policy", "unifreeze.optim._layer_decay"])
+@pytest.mark.parametrize("module", ["unifreeze._policy._policy", "unifreeze.optim._layer_decay"])
 def test_docstring_examples_run(module):
     result = doctest.testmod(importlib.import_module(module))
     assert result.attempted

@@ -3,7 +3,7 @@
 from unifreeze import bench, nn, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
-from unifreeze._build import build
+from unifreeze._create import build, load, wrap
 from unifreeze._engines import engines
 from unifreeze._errors import (
     CheckpointError,
@@ -15,14 +15,22 @@ from unifreeze._errors import (
     SelectionError,
     UnifreezeError,
 )
-from unifreeze._load import load
 from unifreeze._parameter import Parameter
-from unifreeze._policy import Policy
-from unifreeze._schedule import Schedule
-from unifreeze._selectors import kind, role, select, through
+from unifreeze._policy._policy import Policy
+from unifreeze._policy._schedule import Schedule
+from unifreeze._policy._selectors import kind, role, select, through
 from unifreeze._training._norms import grad_norms
 from unifreeze._training._trainer import Trainer
-from unifreeze._wrap import wrap
+from unifreeze.backend import bundled as _bundled
+
+# Where release 0.1 had the modules that its pickles name, and where they are now.
+_MOVED = {
+    "_policy": "_policy._policy",
+    "_selectors": "_policy._selectors",
+    "_schedule": "_policy._schedule",
+    "_place": "_tree._place",
+}
+_bundled.alias_for_pickles(__name__, _MOVED)
 
 __all__ = [
     "Block",

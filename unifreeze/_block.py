@@ -9,28 +9,29 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from unifreeze import _applying
-from unifreeze._checkpoint._fitting import LoadReport
+from unifreeze import _freeze
+from unifreeze._checkpoint._key_matching import LoadReport
 from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
-from unifreeze._commit import commit
-from unifreeze._dry_run import fitting
 from unifreeze._engines import runner_of
 from unifreeze._errors import SelectionError
 from unifreeze._matching import find, match, require_order
 from unifreeze._parameter import Parameter
-from unifreeze._place import Place
-from unifreeze._policy import Policy, Rule
-from unifreeze._replacing import replace_layer
-from unifreeze._selectors import select
-from unifreeze._tree import Node, join
+from unifreeze._policy._policy import Policy, rules_of
+from unifreeze._policy._rules import Rule
+from unifreeze._policy._selectors import Selectable, select
+from unifreeze._surgery import replace_layer
+from unifreeze._tree._commit import commit
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Node, join
+from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch
 
 if TYPE_CHECKING:
     from unifreeze._summary import Summary
 
 
-class Block:
+class Block(Selectable):
     """A live view of an engine's own model, never a copy. Get one from `wrap`, `build` or `load`.
 
     Sub-blocks share state with the whole, and take paths relative to themselves.
@@ -39,7 +40,7 @@ class Block:
     __iter__ = None  # or Python would iterate by calling __getitem__ until it fails
 
     def __init__(self, place: Place) -> None:
-        self._place = place
+        self._place: Place = place
 
     @property
     def engine(self) -> str:
@@ -114,19 +115,19 @@ class Block:
 
     def apply_policy(self, policy: Policy) -> Block:
         """Apply a policy's rules in order. Returns the block."""
-        return self._apply(_applying.rules_of(policy), "a policy")
+        return self._apply(rules_of(policy), "a policy")
 
     def temporarily(self, policy: Policy) -> AbstractContextManager[None]:
         """Apply a policy inside a `with`, keeping pending gradients and optimizer state."""
-        return _applying.temporarily(policy, self._place)
+        return _freeze.temporarily(policy, self._place)
 
     def get_trainable(self) -> dict[str, bool | list[int]]:
         """For each learnable value, whether it trains, or the list of its rows that do."""
-        return _applying.get_flags(self._place.scope())
+        return _freeze.get_flags(self._place.scope())
 
     def set_trainable(self, flags: Mapping[str, Any]) -> Block:
         """Set what `get_trainable` gives. The flags must name exactly the same paths."""
-        _applying.set_flags(flags, self._place.scope())
+        _freeze.set_flags(flags, self._place.scope())
         return self
 
     def replace(self, path: str, spec_or_native: Any) -> Block:
@@ -137,7 +138,8 @@ class Block:
     def predict(self, *inputs: Any, **named: Any) -> Any:
         """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure."""
         place, batch = self._place, Batch(inputs, named)
-        with fitting(place, batch):
+        IndexCheck(place)(batch)
+        with shape_check(place, batch):
             return runner_of(place.backend).predict(place.runnable(), batch)
 
     def set_native(self, tree: Any) -> Block:
@@ -188,5 +190,5 @@ class Block:
         return f"<Block {self._place.scope().title} on {self.engine}>"
 
     def _apply(self, rules: tuple[Rule, ...], origin: str = "") -> Block:
-        commit(_applying.changes_for(rules, self._place, self._place.scope(), origin))
+        commit(_freeze.changes_for(rules, self._place, self._place.scope(), origin))
         return self

@@ -9,10 +9,9 @@ from typing import Any
 
 from unifreeze._errors import SelectionError, nearest
 from unifreeze._parameter import Parameter
-from unifreeze._place import Place
-from unifreeze._scope import Scope
-from unifreeze._selectors import Selector
-from unifreeze._tree import Entry, Node, Use
+from unifreeze._policy._selectors import Selectable, Selector
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Entry, Node, Scope, Use
 
 # Each picked value, with the use through which it was picked.
 Selection = dict[Entry, Use]
@@ -100,7 +99,8 @@ class _Matcher:
         if isinstance(target, Parameter):
             identity = target._live().value.identity
             return (use for use in scope.uses if use.value.identity == identity)
-        if isinstance(place := getattr(target, "_place", None), Place):
+        if isinstance(target, Selectable):
+            place = target._place
             layers = [place.layer()] if place.names is None else place.children().values()
             identities = {layer.identity for layer in layers}
             return _below(node for node in scope.nodes if node.layer.identity in identities)

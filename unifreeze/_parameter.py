@@ -9,20 +9,20 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._commit import Changes, commit
-from unifreeze._decide import decide
 from unifreeze._errors import DataError, SelectionError, require_whole
-from unifreeze._place import Place
-from unifreeze._policy import Rule
+from unifreeze._policy._rules import Rule
+from unifreeze._policy._selectors import Selectable
 from unifreeze._state import choose, explain, expose
-from unifreeze._tree import Use
+from unifreeze._tree._commit import Changes, commit, decide
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Use
 
 
-class Parameter:
+class Parameter(Selectable):
     """One value of a model: a weight, a statistic or a buffer. Get it from a `Block`."""
 
     def __init__(self, place: Place, use: Use) -> None:
-        self._place = place.at(use.node.path, use.node.layer)
+        self._place: Place = place.at(use.node.path, use.node.layer)
         self._use = use
 
     @property

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from unifreeze.nn._spec import Spec
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,9 @@ class Notes:
     records: Mapping[str, Record] = field(default_factory=dict, hash=False)
     loaded: bool = False  # the layer came from a load, and no child was replaced since
     kind: str | None = None  # a kind that the user taught
-    spec: Spec | None = field(default=None, hash=False)  # what built it, without its children
+    spec: Any = field(
+        default=None, hash=False
+    )  # the uf.nn spec that built it, without its children
 
 
 _FREE, _FIXED = Resolved(True), Resolved(False)

@@ -1,16 +1,87 @@
 """The three parts of the protocol, put together."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import jax
+import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze.backend import Backend, Layer
-from unifreeze_jax._builder import JaxBuilder
-from unifreeze_jax._runner import JaxRunner
-from unifreeze_jax._tree_model import TreeModel, is_model_tree
-from unifreeze_jax._view import view_module
+from unifreeze.backend import (
+    Backend,
+    Batch,
+    Feed,
+    Item,
+    Layer,
+    Meter,
+    Peers,
+    Runner,
+    Setup,
+    Stepper,
+)
+from unifreeze.backend.bundled import norm, refuse_forward
+from unifreeze_jax._arrays import Packed
+from unifreeze_jax._build._builder import JaxBuilder
+from unifreeze_jax._peers import find_peers
+from unifreeze_jax._prefix._split import split_model
+from unifreeze_jax._step._masks import Finder, split
+from unifreeze_jax._step._own_loop import build_optimizer
+from unifreeze_jax._step._parallel import alone
+from unifreeze_jax._step._stepper import JaxStepper
+from unifreeze_jax._view._pytree._model import TreeModel, is_model_tree
+from unifreeze_jax._view._tracing import run, structure, values_in
+from unifreeze_jax._view._view import module_of, view_module
+
+
+class JaxRunner(Runner):
+    def __init__(self) -> None:
+        # Compiled for each model, and dropped with it.
+        self._predictors: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+
+    def predict(self, layer: Layer, batch: Batch) -> Any:
+        arrays, packed = alone(list(values_in(layer).values())), Packed.of(batch)
+        module, signature = module_of(layer), structure(layer)
+        if module not in self._predictors or self._predictors[module][0] != signature:
+            self._predictors[module] = signature, jax.jit(partial(_predict, ref(module)))
+        try:
+            output = self._predictors[module][1](arrays, packed)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it branches on its data
+            output = _predict(ref(module), arrays, packed)
+        return jax.tree.map(np.array, output)
+
+    def stepper(self, setup: Setup) -> Stepper:
+        return JaxStepper(setup, split_model)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_jax._step._counts import JaxMeter  # only benchmarks pay for its imports
+
+        return JaxMeter()
+
+    def optimizer(self, feed: Feed) -> Any:
+        return build_optimizer(feed)
+
+    def grad_norms(
+        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+    ) -> dict[str, float]:
+        if grads is None:
+            raise EngineError("JAX keeps no gradients on the model. Call grad_norms(block, grads).")
+        find = Finder(layer, items)
+        sums: dict[str, Any] = {}
+        pairs = zip(jax.tree.leaves_with_path(grads), split(grads, find)[1], strict=True)
+        for (keys, grad), slot in pairs:
+            if slot is not None and (match := find(keys)):
+                sums[match.item.path] = sums.get(match.item.path, 0) + np.asarray(slot.take(grad))
+        return {item.path: norm(sums[item.path], norm_type) for item in items if item.path in sums}
+
+
+def _predict(module: Any, arrays: list[Any], packed: Packed) -> Any:
+    return run(view_module(module()), arrays, packed.unpack(), None)[0]
 
 
 class JaxBackend(Backend):
@@ -24,6 +95,5 @@ class JaxBackend(Backend):
         if not isinstance(native, nnx.Module):
             is_tree = is_model_tree(native, forward)
             return view_module(TreeModel.holding(native, forward)) if is_tree else None
-        if forward is not None:
-            raise EngineError("forward= is for pytrees; an NNX module has its own. Leave it out.")
+        refuse_forward(forward, "an NNX module")
         return view_module(native)

@@ -3,6 +3,7 @@
 Import this before `mxnet` itself, which does not import unaided beside NumPy 1.26.
 """
 
+from unifreeze.backend import bundled as _bundled
 from unifreeze_mxnet._importing import import_mxnet as _import_mxnet
 
 _import_mxnet()
@@ -10,5 +11,16 @@ _import_mxnet()
 from unifreeze_mxnet._backend import MxnetBackend as _MxnetBackend  # noqa: E402
 
 backend = _MxnetBackend()
+
+# Where release 0.1 had the modules that its pickles name, and where they are now.
+_MOVED = {
+    "_view": "_view._view",
+    "_biases": "_view._biases",
+    "_symbols": "_view._symbols",
+    "_group": "_build._group",
+    "_layers": "_build._layers",
+    "_own_loop": "_step._own_loop",
+}
+_bundled.alias_for_pickles(__name__, _MOVED)
 
 __all__ = ["backend"]

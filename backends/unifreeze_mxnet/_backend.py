@@ -1,16 +1,71 @@
 """The three parts of the protocol, put together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze import EngineError
-from unifreeze.backend import Backend, Layer
-from unifreeze_mxnet._builder import MxnetBuilder
-from unifreeze_mxnet._runner import MxnetRunner
-from unifreeze_mxnet._view import GluonLayer
+from unifreeze.backend import (
+    Backend,
+    Batch,
+    Feed,
+    Item,
+    Layer,
+    Meter,
+    Peers,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
+from unifreeze.backend.bundled import norm, refuse_forward, refuse_grads
+from unifreeze_mxnet._arrays import Feeder
+from unifreeze_mxnet._build._builder import MxnetBuilder
+from unifreeze_mxnet._build._group import call
+from unifreeze_mxnet._peers import find_peers
+from unifreeze_mxnet._prefix._split import split_model
+from unifreeze_mxnet._step._own_loop import FollowingTrainer
+from unifreeze_mxnet._step._stepper import MxnetStepper
+from unifreeze_mxnet._view._view import GluonLayer
+
+
+class MxnetRunner(Runner):
+    def predict(self, layer: Layer, batch: Batch) -> Any:
+        batch = Feeder(layer.native)(batch)
+        with autograd.pause():
+            output = call(layer.native, batch.inputs, batch.named)
+        return map_leaves(lambda x: x.asnumpy() if isinstance(x, nd.NDArray) else x, output)
+
+    def stepper(self, setup: Setup) -> Stepper:
+        return MxnetStepper(setup, split_model)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_mxnet._step._counts import MxnetMeter  # only benchmarks pay for its imports
+
+        return MxnetMeter()
+
+    def optimizer(self, feed: Feed) -> Any:
+        return FollowingTrainer(feed)
+
+    def grad_norms(
+        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+    ) -> dict[str, float]:
+        refuse_grads(grads, "MXNet")
+        norms = {}
+        for item in items:
+            parameter, rows = item.value.native, item.state.rows
+            if parameter._data is not None and parameter._data[0]._fresh_grad:
+                grad = nd.add_n(
+                    *(g.as_in_context(parameter.list_ctx()[0]) for g in parameter._grad)
+                )
+                norms[item.path] = norm(grad.asnumpy()[list(rows) if rows else ...], norm_type)
+        return norms
 
 
 class MxnetBackend(Backend):
@@ -23,10 +78,7 @@ class MxnetBackend(Backend):
     def view(self, native: Any, forward: Any = None) -> Layer | None:
         if not isinstance(native, mx.gluon.Block):
             return None
-        if forward is not None:
-            raise EngineError(
-                "forward= is for JAX pytrees; a Gluon Block has its own. Leave it out."
-            )
+        refuse_forward(forward, "a Gluon Block")
         return GluonLayer(native)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:

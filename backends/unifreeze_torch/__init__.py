@@ -7,8 +7,20 @@ except ModuleNotFoundError as error:
         f'{error}. Install unifreeze with its "torch" extra, or run: pip install torch'
     ) from error
 
+from unifreeze.backend import bundled as _bundled
 from unifreeze_torch._backend import TorchBackend as _TorchBackend
 
 backend = _TorchBackend()
+
+# Where release 0.1 had the modules that its pickles name, and where they are now.
+_MOVED = {
+    "_view": "_view._view",
+    "_pins": "_view._pins",
+    "_guards": "_view._guards",
+    "_ddp_check": "_view._ddp_check",
+    "_group": "_build._group",
+    "_linears": "_build._linears",
+}
+_bundled.alias_for_pickles(__name__, _MOVED)
 
 __all__ = ["backend"]

@@ -1,17 +1,66 @@
 """The three parts of the protocol, put together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from unifreeze import EngineError
-from unifreeze.backend import Backend, Layer
-from unifreeze_torch._arrays import to_numpy
-from unifreeze_torch._builder import TorchBuilder
-from unifreeze_torch._runner import TorchRunner
-from unifreeze_torch._view import TorchLayer
+from unifreeze.backend import (
+    Backend,
+    Batch,
+    Feed,
+    Item,
+    Layer,
+    Meter,
+    Peers,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
+from unifreeze.backend.bundled import refuse_forward, refuse_grads
+from unifreeze_torch._arrays import Feeder, to_numpy
+from unifreeze_torch._build._builder import TorchBuilder
+from unifreeze_torch._peers import find_peers
+from unifreeze_torch._prefix._split import split_model
+from unifreeze_torch._step._gradients import norm
+from unifreeze_torch._step._own_loop import build_optimizer
+from unifreeze_torch._step._stepper import TorchStepper, runnable
+from unifreeze_torch._view._pins import in_mode
+from unifreeze_torch._view._view import TorchLayer
+
+
+class TorchRunner(Runner):
+    def predict(self, layer: Layer, batch: Batch) -> Any:
+        model = runnable(layer)
+        batch = Feeder(model)(batch)
+        with in_mode(model, False), torch.no_grad():
+            output = model(*batch.inputs, **batch.named)
+        # A copy, because an output may be a view of a weight or of the input.
+        return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
+
+    def stepper(self, setup: Setup) -> Stepper:
+        return TorchStepper(setup, split_model)
+
+    def peers(self, start: bool) -> Peers | None:
+        return find_peers(start)
+
+    def meter(self) -> Meter:
+        from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports
+
+        return TorchMeter()
+
+    def optimizer(self, feed: Feed) -> Any:
+        return build_optimizer(feed)
+
+    def grad_norms(
+        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+    ) -> dict[str, float]:
+        refuse_grads(grads, "torch")
+        held = ((item.path, item.value.native.grad) for item in items)
+        return {path: norm(grad, norm_type) for path, grad in held if grad is not None}
 
 
 class TorchBackend(Backend):
@@ -24,10 +73,7 @@ class TorchBackend(Backend):
     def view(self, native: Any, forward: Any = None) -> Layer | None:
         if not isinstance(native, torch.nn.Module):
             return None
-        if forward is not None:
-            raise EngineError(
-                "forward= is for JAX pytrees; a torch Module has its own. Leave it out."
-            )
+        refuse_forward(forward, "a torch Module")
         return TorchLayer(native)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:

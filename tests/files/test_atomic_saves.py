@@ -16,7 +16,7 @@ KILL_AT_EVERY_MOMENT = """
 import itertools, os, resource, signal, sys
 from pathlib import Path
 import numpy as np
-from unifreeze._checkpoint._format import Manifest
+from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._saving import Snapshot, write_snapshot
 
 folders = (Path(sys.argv[1]) / str(number) for number in itertools.count())

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import unifreeze as uf
 from support.files import FIXTURES, bits, edit_header, some_engine, state
-from unifreeze._checkpoint._pickles import unpickle
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._formats._pickles import unpickle
+from unifreeze._checkpoint._weights import Weights
 
 FULL = "full-v1.safetensors"
 FILES = [

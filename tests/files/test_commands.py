@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import unifreeze as uf
 from support.files import FIXTURES, cli, output_of, photo, photo_folder, some_engine, tiny_resnet
 from unifreeze._cli import _finetune, _tuning
-from unifreeze._training._steering import Steering
+from unifreeze._training._train_state import TrainState as Steering
 
 
 @pytest.fixture

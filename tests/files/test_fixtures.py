@@ -17,7 +17,7 @@ READ_ALONE = """
 import json, sys
 from pathlib import Path
 sys.modules.update(torch=None, jax=None, mxnet=None)
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._weights import Weights
 files = [Weights(Path(path)) for path in sys.argv[1:]]
 print(json.dumps([[file.read(name).tolist() for name in file.shapes] for file in files]))
 """

@@ -26,7 +26,7 @@ PATHS = {
 OPEN = """
 import contextlib, io, json, sys
 from unifreeze import CheckpointError
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._checkpoint._sources import locate
 
 def attempt(name):

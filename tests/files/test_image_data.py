@@ -9,11 +9,11 @@ from PIL import Image
 
 import unifreeze as uf
 from support.files import photo, photo_folder
-from unifreeze._cli import _image_arrays, _images
-from unifreeze._cli._image_arrays import read_arrays, read_digits
-from unifreeze._cli._image_folders import read_folder
-from unifreeze._cli._images import Images, open_image
-from unifreeze._cli._preprocessing import Preprocessing
+from unifreeze._cli._data import _image_arrays, _images
+from unifreeze._cli._data._image_arrays import read_arrays, read_digits
+from unifreeze._cli._data._image_folders import read_folder
+from unifreeze._cli._data._images import Images, open_image
+from unifreeze._cli._data._preprocessing import Preprocessing
 
 PLAIN = Preprocessing(8, 1.0, "bilinear", (0.0,) * 3, (1.0,) * 3)
 RAMP = Image.fromarray(np.tile(np.arange(0, 256, 8, dtype="uint8"), (32, 1)))

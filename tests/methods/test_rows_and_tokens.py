@@ -147,7 +147,7 @@ def test_the_trainers_state_is_as_large_as_the_trainable_rows(uf_engine):
     block = uf.build(nn.Embedding(500, 4), engine=uf_engine).freeze().unfreeze(rows=[3, 7])
     trainer = uf.Trainer(block)
     trainer.step(np.array([3, 9]), np.array([0, 1]))
-    [saved] = trainer._steering.ledger.export()
+    [saved] = trainer._train_state.optimizer_state.export()
     assert [array.shape for array in saved.state.values() if array.ndim] == [(2, 4), (2, 4)]
 
 

@@ -12,9 +12,8 @@ from support import mlp_spec, vectors
 from unifreeze import nn
 from unifreeze._cli import main
 from unifreeze.bench import _compare
-from unifreeze.bench._ratios import Ratio
-from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, held_to
+from unifreeze.bench._result import Result, held_to, read_result
+from unifreeze.bench._statistics import Ratio
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "bench-v1.json"
 HEAD = uf.Policy().freeze().unfreeze("fc")
@@ -49,7 +48,7 @@ def test_counts_follow_the_policy_and_gate_against_a_saved_run(uf_engine, tmp_pa
 
 
 def test_state_that_a_frozen_value_keeps_is_a_regression(uf_engine, monkeypatch):
-    from unifreeze._training import _ledger
+    from unifreeze._training import _optimizer_state as _ledger
 
     work = _ledger.Work
     every_key = frozenset(map(str, range(100)))

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from unifreeze.bench._race import Lane, Question, race, sampler
-from unifreeze.bench._ratios import EXIT_CODES, Ratio, judge, paired_ratio, quotient, worst
+from unifreeze.bench._statistics import EXIT_CODES, Ratio, judge, paired_ratio, quotient, worst
+from unifreeze.bench._timing import Question, sampler
+from unifreeze.bench._timing import Variant as Lane
+from unifreeze.bench._timing import time_interleaved as race
 
 
 class Machine:

@@ -17,8 +17,8 @@ from perf.contenders import Contender, Epochs, Fits, Slowed
 from perf.groups import Group
 from perf.measuring import measure
 from support import mlp_spec, vectors
-from unifreeze.bench._ratios import Ratio
-from unifreeze.bench._reading import read_result
+from unifreeze.bench._result import read_result
+from unifreeze.bench._statistics import Ratio
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "bench-v1.json"
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from unifreeze._assembling import leaves
-from unifreeze._checkpoint._fitting import COUNTER
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, listing
-from unifreeze._models._recognising import Architecture, recognise
-from unifreeze._tree import join
+from unifreeze._models._registry import Architecture, recognise
+from unifreeze._surgery import leaves
+from unifreeze._tree._scan import join
 
 _MAX_SHARING = 100  # how many times its file's size a model may be, through ties
 

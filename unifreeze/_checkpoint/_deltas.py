@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._digests import differing, digests_of, joint_digest, row_count, without
-from unifreeze._checkpoint._format import Kept
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._formats._stored import Stored
+from unifreeze._checkpoint._manifest import Kept
 from unifreeze._checkpoint._sources import locate
-from unifreeze._checkpoint._stored import Stored
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline, Resolved
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from unifreeze._checkpoint._reading import shard_names
+from unifreeze._checkpoint._weights import shard_names
 from unifreeze._errors import CheckpointError
 
 

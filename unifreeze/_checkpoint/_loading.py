@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import baseline_from, fill_in
 from unifreeze._checkpoint._digests import with_baseline
-from unifreeze._checkpoint._fitting import Fit, LoadReport, fit_weights
-from unifreeze._checkpoint._format import Manifest
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._key_matching import KeyMatch, LoadReport, match_keys
+from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._sources import locate
-from unifreeze._commit import annotate, commit
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, PolicyError
-from unifreeze._scope import Scope
 from unifreeze._state import Baseline, Record, mark_loaded
-from unifreeze._tree import Entry
+from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._scan import Entry, Scope
 
 Trainable = bool | Literal["saved"]
 # Gives a value's baseline from its entry, its name in the file, and its old and new array.
@@ -44,24 +43,24 @@ def load_weights(
     files = locate(source)
     weights = Weights(files.weights)
     check_trainable(trainable, weights)
-    fit = fit_weights(scope, weights, rename)
-    if strict or (weights.manifest and weights.manifest.kept.keys() - fit.names.values()):
-        fit.require_whole(weights, scope, "Or pass strict=False to load what fits." * strict)
-    if not fit.names:
-        warnings.warn(f'Nothing in "{source}" fits {scope.title}.{fit.hint}', stacklevel=3)
+    keys = match_keys(scope, weights, rename)
+    if strict or (weights.manifest and weights.manifest.kept.keys() - keys.names.values()):
+        keys.require_whole(weights, scope, "Or pass strict=False to load what fits." * strict)
+    if not keys.names:
+        warnings.warn(f'Nothing in "{source}" fits {scope.title}.{keys.hint}', stacklevel=3)
     arrivals = write_values(
-        weights, fit, lambda _, name, old, new: baseline_from(weights, files.source, name, new)
+        weights, keys, lambda _, name, old, new: baseline_from(weights, files.source, name, new)
     )
     if trainable == "saved" and weights.manifest:
-        restore_state(scope, weights.manifest, arrivals, fit.renamed)
+        restore_state(scope, weights.manifest, arrivals, keys.renamed)
     else:
         lifted = "load_weights(trainable=True)" if trainable else ""
-        changes = {e: mark_loaded(e.record, lifted) for e in (*arrivals, *fit.implied)}
+        changes = {e: mark_loaded(e.record, lifted) for e in (*arrivals, *keys.implied)}
         for entry, arrival in arrivals.items():
             changes[entry] = with_baseline(changes[entry], arrival.baseline)
         commit(changes)
         _note_loaded_layers(scope)
-    return fit.report
+    return keys.report
 
 
 def check_trainable(trainable: Any, weights: Weights) -> None:
@@ -73,20 +72,20 @@ def check_trainable(trainable: Any, weights: Weights) -> None:
         )
 
 
-def write_values(weights: Weights, fit: Fit, track: Tracker) -> dict[Entry, Arrival]:
+def write_values(weights: Weights, keys: KeyMatch, track: Tracker) -> dict[Entry, Arrival]:
     """Writes every value that fits, or on any fault none. It holds one copy of the old values."""
     kept = weights.manifest.kept if weights.manifest else {}
     arrivals: dict[Entry, Arrival] = {}
     replaced: dict[Entry, Any] = {}
     # A lazy value cannot be given back, so those are read first and written last.
-    lazy = {e: _read(weights, fit, e) for e in fit.names if e.value.shape is None}
+    lazy = {e: _read(weights, keys, e) for e in keys.names if e.value.shape is None}
     try:
-        for entry, name in sorted(fit.names.items(), key=lambda pair: pair[0] in lazy):
+        for entry, name in sorted(keys.names.items(), key=lambda pair: pair[0] in lazy):
             old = None if entry in lazy else entry.value.read()
             if name in kept and old is not None:
                 new = fill_in(weights, name, kept[name], old.copy()).astype(old.dtype, copy=False)
             else:
-                new = lazy[entry] if old is None else _read(weights, fit, entry)
+                new = lazy[entry] if old is None else _read(weights, keys, entry)
             arrivals[entry] = Arrival(name, track(entry, name, old, new))
             if old is None or not _same_bits(old, new):
                 replaced[entry] = old
@@ -118,8 +117,8 @@ def restore_state(
         annotate(node.layer, loaded=scope.relative(node.path) not in manifest.new_layers)
 
 
-def _read(weights: Weights, fit: Fit, entry: Entry) -> NDArray[Any]:
-    name, *others = dict.fromkeys([fit.names[entry], *fit.copies.get(entry, ())])
+def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[Any]:
+    name, *others = dict.fromkeys([keys.names[entry], *keys.copies.get(entry, ())])
     array = weights.read(name)
     for other in others:
         if not _same_bits(array, weights.read(other)):

@@ -9,17 +9,17 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from unifreeze._assembling import spec_of
-from unifreeze._checkpoint._atomic import replacing
+from unifreeze._atomic import replacing
 from unifreeze._checkpoint._deltas import keep
 from unifreeze._checkpoint._digests import baseline_of
-from unifreeze._checkpoint._format import Kept, Manifest, write_manifest
-from unifreeze._checkpoint._safetensors import DTYPES, write_safetensors
-from unifreeze._checkpoint._stored import MAX_ARRAYS, MAX_HEADER
+from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensors
+from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
+from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
 from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
-from unifreeze._place import Place
-from unifreeze._scope import Scope
+from unifreeze._surgery import spec_of
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Scope
 
 logger = logging.getLogger("unifreeze")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unifreeze._checkpoint._stored import MAX_HEADER
+from unifreeze._checkpoint._formats._stored import MAX_HEADER
 from unifreeze._errors import CheckpointError, listing, nearest
 
 # What a folder or a repository calls its weights, the most wanted first.

@@ -10,7 +10,7 @@ import numpy as np
 import unifreeze as uf
 from unifreeze._engines import first_working
 from unifreeze._errors import DataError, PolicyError
-from unifreeze.bench._ratios import EXIT_CODES
+from unifreeze.bench._statistics import EXIT_CODES
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 

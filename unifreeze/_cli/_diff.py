@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import complete
-from unifreeze._checkpoint._naming import plain_names
-from unifreeze._checkpoint._reading import Weights
+from unifreeze._checkpoint._key_matching import plain_names
 from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._tables import print_table
 
 

@@ -18,11 +18,11 @@ from unifreeze._errors import (
     UnifreezeError,
     listing,
 )
-from unifreeze._policy import Policy
+from unifreeze._policy._policy import Policy
 from unifreeze._training._resume import FILE
 
 if TYPE_CHECKING:
-    from unifreeze._cli._examples import DataSet
+    from unifreeze._cli._data._examples import DataSet
     from unifreeze._cli._tuning import Job
 
 _DIGITS_SIZE = 96
@@ -97,7 +97,7 @@ def command(engine: str | None, resume: bool, as_json: bool, **options: Any) -> 
 def _make_job(
     model: str, data: Path | None, policy: Path | None, image_size: int | None, **rest: Any
 ) -> Job:
-    from unifreeze._cli._preprocessing import imagenet_preprocessing, preprocessing_of
+    from unifreeze._cli._data._preprocessing import imagenet_preprocessing, preprocessing_of
     from unifreeze._cli._tuning import Job
 
     rules = Policy() if policy is None else Policy.load(policy)
@@ -120,8 +120,8 @@ def _make_job(
 
 
 def _read_data(path: Path | None) -> DataSet:
-    from unifreeze._cli._image_arrays import read_arrays, read_digits
-    from unifreeze._cli._image_folders import read_folder
+    from unifreeze._cli._data._image_arrays import read_arrays, read_digits
+    from unifreeze._cli._data._image_folders import read_folder
 
     if path is None:
         return read_digits()

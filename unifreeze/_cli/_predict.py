@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 import numpy as np
 
-from unifreeze._checkpoint._reading import Weights
 from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._tables import print_table
+from unifreeze._create import load
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError, DataError
-from unifreeze._load import load
 
 _BATCH_SIZE = 32
 _SHOWN = 3
@@ -25,8 +25,12 @@ _SHOWN = 3
 @click.option("--json", "as_json", is_flag=True, help="Print every class's probability as JSON.")
 def command(checkpoint: Path, images: tuple[Path, ...], engine: str | None, as_json: bool) -> None:
     """Classify image files with a model that finetune saved."""
-    from unifreeze._cli._images import Images, check_image, open_image  # Pillow is slow to import
-    from unifreeze._cli._preprocessing import classifier_in
+    from unifreeze._cli._data._images import (  # Pillow is slow to import
+        Images,
+        check_image,
+        open_image,
+    )
+    from unifreeze._cli._data._preprocessing import classifier_in
 
     path = locate(checkpoint).weights
     classifier = classifier_in(Weights(path))

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
+from unifreeze._atomic import replacing
 from unifreeze._block import Block
-from unifreeze._checkpoint._atomic import replacing
 from unifreeze._checkpoint._sources import locate
 from unifreeze._errors import UnifreezeError
-from unifreeze._policy import Policy
+from unifreeze._policy._policy import Policy
 
 
 @click.command()

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import unifreeze as uf
-from unifreeze._checkpoint._format import require_version
-from unifreeze._checkpoint._reading import Weights, faults_of
+from unifreeze._checkpoint._manifest import require_version
 from unifreeze._checkpoint._saving import save_block, write_snapshot
-from unifreeze._cli._preprocessing import SECTION, Classifier, Preprocessing
+from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._cli._data._preprocessing import SECTION, Classifier, Preprocessing
 from unifreeze._cli._results import Result
 from unifreeze._training._resume import FILE, snapshot_trainer
 
@@ -95,12 +95,12 @@ class _Run:
                 "that it began with, or start anew with another --out."
             )
         self._trainer.restore(self._folder)
-        return self._trainer._steering.position.step
+        return self._trainer._train_state.position.step
 
     def train(self) -> float:
         """Trains the epochs that are left, and gives the held-out accuracy."""
         job, trainer = self._job, self._trainer
-        left = job.epochs - trainer._steering.position.epoch
+        left = job.epochs - trainer._train_state.position.epoch
         if left <= 0:
             self._save()  # the process may have died between its two files
             return trainer.evaluate(job.held_out)["accuracy"]
@@ -134,7 +134,7 @@ class _Run:
         if self._folder is not None:
             extra = {SECTION: self._classifier}
             run = {_RUN: {"version": _RUN_VERSION, "options": self._options}}
-            snapshot = snapshot_trainer(self._trainer._steering, extra | run)
+            snapshot = snapshot_trainer(self._trainer._train_state, extra | run)
             write_snapshot(snapshot, self._folder / FILE)
             save_block(self._net._place, self._folder / MODEL_FILE, extra)
 

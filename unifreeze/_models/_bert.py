@@ -8,7 +8,7 @@ from unifreeze import nn
 from unifreeze._errors import CheckpointError, DataError, require_whole
 from unifreeze._models._architecture import Architecture, Shapes, activation
 from unifreeze.backend import Children, Ops, Wiring
-from unifreeze.nn._containers import Chain, Container
+from unifreeze.nn._containers import Chain, Container, register_wirings
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -96,7 +96,7 @@ class Output(Wiring):
         return children.call("LayerNorm", ops.add(x, skipped))
 
 
-WIRINGS = (Bert, Embeddings, EncoderLayer, Attention, SelfAttention, Output)
+register_wirings(Bert, Embeddings, EncoderLayer, Attention, SelfAttention, Output)
 
 
 def bert(config: Mapping[str, Any], shapes: Shapes) -> Architecture | None:

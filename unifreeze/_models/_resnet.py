@@ -8,7 +8,7 @@ from typing import Any
 from unifreeze import nn
 from unifreeze._models._architecture import Shapes, activation
 from unifreeze.backend import Children, Ops, Wiring
-from unifreeze.nn._containers import Chain, Container
+from unifreeze.nn._containers import Chain, Container, register_wirings
 
 # timm's other families (resnet50d, resnetblur50, ...) differ in layers that hold no weights.
 _PLAIN_TIMM = re.compile(r"(tv_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
@@ -35,6 +35,9 @@ class Shortcut(Wiring):
                 x = children.call(name, x)
         skipped = children.call(self.skip, input) if self.skip else input
         return children.call(self.last, ops.add(x, skipped))
+
+
+register_wirings(ResNet, Shortcut)
 
 
 def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:

@@ -7,14 +7,14 @@ from typing import Any
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from unifreeze._collector import collector_paused
 from unifreeze._errors import require_whole
-from unifreeze._place import Place
 from unifreeze._summary import _html
 from unifreeze._summary._folding import fold
 from unifreeze._summary._parts import Part, snapshot
 from unifreeze._summary._terminal import layout
 from unifreeze._summary._wording import ADAM_MOMENTS, Page
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import collector_paused
 
 _VERSION = 1  # of what `to_dict` gives
 _WIDTH = 80

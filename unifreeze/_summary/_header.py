@@ -9,12 +9,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._architectures import architecture_of, check_fit
-from unifreeze._checkpoint._reading import Weights
 from unifreeze._checkpoint._sources import Files
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, EngineError
-from unifreeze._place import Place
 from unifreeze._state import Record
-from unifreeze._tree import join
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import join
 from unifreeze.backend import PROTOCOL_VERSION, Backend, Layer, Nature, Notes, Resolved, Value
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf

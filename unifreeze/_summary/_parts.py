@@ -8,9 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
-from unifreeze._scope import Scope
 from unifreeze._state import explain
-from unifreeze._tree import Node, Use
+from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.nn._spec import Leaf
 
 

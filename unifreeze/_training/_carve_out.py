@@ -2,9 +2,9 @@
 
 import logging
 
-from unifreeze._commit import Changes
-from unifreeze._scope import Scope
 from unifreeze._state import lift
+from unifreeze._tree._commit import Changes
+from unifreeze._tree._scan import Scope
 
 logger = logging.getLogger("unifreeze")
 

@@ -1,6 +1,6 @@
 """Ctrl-C between steps, not within one, which would leave some values updated and others not."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at microseconds a call
+import signal
 import threading
 from typing import Any
 
@@ -12,15 +12,15 @@ class uninterrupted:
         self._caught = False
         # A handler of the user's, or of an enclosing use, is left to do its job.
         self._holding = (
-            _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
+            signal.getsignal(signal.SIGINT) is signal.default_int_handler
             and threading.get_ident() == threading.main_thread().ident
         )
         if self._holding:
-            _signal.signal(_signal.SIGINT, self._catch)
+            signal.signal(signal.SIGINT, self._catch)
 
     def __exit__(self, error: Any, *details: Any) -> None:
         if self._holding:
-            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             if self._caught and error is None:
                 raise KeyboardInterrupt
 

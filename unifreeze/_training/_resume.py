@@ -6,87 +6,85 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unifreeze._checkpoint._digests import baseline_of
-from unifreeze._checkpoint._fitting import fit_weights
-from unifreeze._checkpoint._format import TRAINING_PREFIX, read_rows, require_version, typed
+from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
+from unifreeze._checkpoint._key_matching import match_keys
 from unifreeze._checkpoint._loading import restore_state, write_values
-from unifreeze._checkpoint._reading import Weights, faults_of
+from unifreeze._checkpoint._manifest import TRAINING_PREFIX, read_rows, require_version, typed
 from unifreeze._checkpoint._saving import Snapshot, take_snapshot, write_snapshot
-from unifreeze._checkpoint._stored import Damage, Refusal
+from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline
-from unifreeze._training._ledger import Saved
-from unifreeze._tree import Entry
-
-if TYPE_CHECKING:
-    from unifreeze._training._steering import Steering
+from unifreeze._training._optimizer_state import Saved
+from unifreeze._training._train_state import TrainState
+from unifreeze._tree._scan import Entry
 
 FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
 _VERSION = 2
 _POSITION = ("step", "epoch", "batch", "staged")
 
 
-def save_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
-    write_snapshot(snapshot_trainer(steering), Path(folder) / FILE)
+def save_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> None:
+    write_snapshot(snapshot_trainer(train_state), Path(folder) / FILE)
 
 
-def snapshot_trainer(steering: Steering, extra: Mapping[str, Any] | None = None) -> Snapshot:
+def snapshot_trainer(train_state: TrainState, extra: Mapping[str, Any] | None = None) -> Snapshot:
     """Reads all that a checkpoint of the run holds, and writes nothing."""
-    snapshot = take_snapshot(steering.place)
+    snapshot = take_snapshot(train_state.place)
     arrays = snapshot.arrays
-    cohorts: list[dict[str, Any]] = []
-    for saved in steering.ledger.export():
+    units: list[dict[str, Any]] = []
+    for saved in train_state.optimizer_state.export():
         # A layer that was replaced since the last step has left its state behind.
         if not saved.path or saved.path in snapshot.manifest.records:
-            arrays |= {_key(len(cohorts), name): array for name, array in saved.state.items()}
-            cohorts.append({"path": saved.path, "rows": saved.rows, "state": list(saved.state)})
+            arrays |= {_key(len(units), name): array for name, array in saved.state.items()}
+            units.append({"path": saved.path, "rows": saved.rows, "state": list(saved.state)})
     section = {
         "version": _VERSION,
-        "optimizer": _optimizer_name(steering),
-        "seed": int(steering.seed),
-        **{name: getattr(steering.position, name) for name in _POSITION},
-        "cohorts": cohorts,
-        "kernels": dict(steering.kernels._chosen),
+        "optimizer": _optimizer_name(train_state),
+        "seed": int(train_state.seed),
+        **{name: getattr(train_state.position, name) for name in _POSITION},
+        "cohorts": units,
+        "kernels": dict(train_state.kernels._chosen),
     }
     manifest = replace(snapshot.manifest, extra={**(extra or {}), "trainer": section})
     return replace(snapshot, manifest=manifest)
 
 
-def restore_trainer(steering: Steering, folder: str | os.PathLike[str]) -> None:
+def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> None:
     path = Path(folder).expanduser()
     path = path if path.is_file() else path / FILE
     if not path.is_file():
         raise CheckpointError(f'"{folder}" holds no {FILE}. Name a folder that Trainer.save wrote.')
-    weights, scope = Weights(path), steering.place.scope()
+    weights, scope = Weights(path), train_state.place.scope()
     manifest = weights.manifest
     with faults_of(path):
         if manifest is None or "trainer" not in manifest.extra:
-            raise Refusal("holds weights but no run", "Open it with block.load_weights.")
+            raise UnsupportedFile("holds weights but no run", "Open it with block.load_weights.")
         section = manifest.extra["trainer"]
         require_version(section, _VERSION, "trainer")
-        if section["optimizer"] != (ours := _optimizer_name(steering)):
-            raise Refusal(
+        if section["optimizer"] != (ours := _optimizer_name(train_state)):
+            raise UnsupportedFile(
                 f"holds the state of {section['optimizer']!s:.40}, and this trainer has {ours}",
                 "Make the trainer with that optimizer, or take only the values: load_weights.",
             )
         seed = typed(section["seed"], int)
         position = {name: typed(section[name], int) for name in _POSITION}
         if min(seed, *(count + (name == "staged") for name, count in position.items())) < 0:
-            raise Damage("has metadata with a negative position")
-        cohorts = [_read_cohort(weights, *each) for each in enumerate(section["cohorts"])]
+            raise CorruptFile("has metadata with a negative position")
+        units = [_read_unit(weights, *each) for each in enumerate(section["cohorts"])]
         chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
         kernels = {task: typed(name, str) for task, name in chosen.items()}
-    fit = fit_weights(scope, weights)
-    fit.require_whole(weights, scope)
-    paths = {name: scope.relative(scope.entries[entry].path) for entry, name in fit.names.items()}
-    cohorts = [replace(saved, path=saved.path and paths[saved.path]) for saved in cohorts]
-    restore_state(scope, manifest, write_values(weights, fit, _same_base), fit.renamed)
-    steering.ledger.adopt(cohorts, steering.place.scope())
-    steering.seed, steering.work, steering.kernels._chosen = seed, None, kernels
+    keys = match_keys(scope, weights)
+    keys.require_whole(weights, scope)
+    paths = {name: scope.relative(scope.entries[entry].path) for entry, name in keys.names.items()}
+    units = [replace(saved, path=saved.path and paths[saved.path]) for saved in units]
+    restore_state(scope, manifest, write_values(weights, keys, _same_base), keys.renamed)
+    train_state.optimizer_state.adopt(units, train_state.place.scope())
+    train_state.seed, train_state.work, train_state.kernels._chosen = seed, None, kernels
     for name, count in position.items():
-        setattr(steering.position, name, count)
+        setattr(train_state.position, name, count)
 
 
 def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
@@ -94,11 +92,11 @@ def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
     return Baseline() if old is None else baseline_of(entry.record, old, entry.value.nature)
 
 
-def _read_cohort(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved:
+def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved:
     path = typed(fields["path"], str)
     rows = None if fields["rows"] is None else read_rows(fields["rows"])
     if path and path not in weights.arrays:
-        raise Damage(f'holds optimizer state for "{path}", but not that value')
+        raise CorruptFile(f'holds optimizer state for "{path}", but not that value')
     state = {name: weights.read(_key(index, name)) for name in fields["state"]}
     return Saved(path, rows, state)
 
@@ -107,7 +105,7 @@ def _key(index: int, name: str) -> str:
     return f"{TRAINING_PREFIX}{index}/{name}"
 
 
-def _optimizer_name(steering: Steering) -> str:
-    if steering.optimizer is None:
-        return f"a native {steering.place.backend.name} optimizer"
-    return steering.optimizer._default.algorithm
+def _optimizer_name(train_state: TrainState) -> str:
+    if train_state.optimizer is None:
+        return f"a native {train_state.place.backend.name} optimizer"
+    return train_state.optimizer._default.algorithm

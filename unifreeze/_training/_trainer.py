@@ -9,18 +9,17 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._dry_run import fitting
+from unifreeze._cache._forward import CachedForward, DirectForward
+from unifreeze._data import BatchIndices, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
-from unifreeze._schedule import Schedule
-from unifreeze._training._crowd import SAVE
-from unifreeze._training._data import Portion, make_batch, read_data
-from unifreeze._training._epochs import evaluate, train_epoch
+from unifreeze._policy._schedule import Schedule
+from unifreeze._training._distributed import SAVE
+from unifreeze._training._loop import Progress, evaluate, train_epoch
 from unifreeze._training._losses import check_loss, check_target
 from unifreeze._training._norms import check_norm_type, named_norms
-from unifreeze._training._progress import Progress
-from unifreeze._training._routes import Direct, Route
-from unifreeze._training._steering import Steering
+from unifreeze._training._train_state import TrainState
+from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import Setup
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
@@ -88,20 +87,20 @@ class Trainer:
         self._fit_notes = [
             "The frozen prefix is cached and folded only within fit, which has not run."
         ]
-        self._steering = Steering(place, setup, ours, schedule, seed)
+        self._train_state = TrainState(place, setup, ours, schedule, seed)
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
 
     @property
     def plan(self) -> str:
         """Which fast paths the last step and the last `fit` took, and why any was off."""
-        work = self._steering.work
+        work = self._train_state.work
         if work is None:
             return "No step has run yet. Fast paths are chosen from the policy and the first batch."
         trainable = sum(item.trainable for item in work.items)
         frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
         counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
-        steps = [*self._steering.stepper.notes(), *self._steering.kernels._notes]
+        steps = [*self._train_state.stepper.notes(), *self._train_state.kernels._notes]
         return "\n".join([counts, *steps, *self._fit_notes])
 
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
@@ -109,11 +108,9 @@ class Trainer:
 
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
-        steering, batch = self._steering, make_batch(x, y, self._loss)
-        with fitting(steering.place, batch, checked=True):
-            return steering.step(
-                Portion(batch), lambda _, *rest: steering.stepper.step(batch, *rest)
-            )
+        state, batch = self._train_state, make_batch(x, y, self._loss)
+        with shape_check(state.place, batch), state.step(BatchIndices(batch)) as step:
+            return state.stepper.step(batch, step.rates, step.seed)
 
     def fit(
         self,
@@ -143,59 +140,61 @@ class Trainer:
         callbacks = [callbacks] if callable(callbacks) else list(callbacks)
         if not all(map(callable, callbacks)):
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
-        training = read_data(data, self._loss, batch_size, epochs)
-        steering = self._steering
-        route = partial(Route, steering, cache=self._cache, epochs=epochs, watched=bool(callbacks))
-        routes = [route(training, training=True)]
-        if validation is not None:
-            routes.append(
-                route(read_data(validation, self._loss, batch_size, epochs), training=False)
-            )
-        self._fit_notes = routes[0].notes
+        state = self._train_state
+
+        def forward_over(data: Any, training: bool) -> CachedForward:
+            examples = read_data(data, self._loss, batch_size, epochs)
+            options = self._cache, epochs, training, bool(callbacks)
+            return CachedForward(state.place, state.stepper, examples, state.setup, *options)
+
+        training = forward_over(data, True)
+        held_out = None if validation is None else forward_over(validation, False)
+        self._fit_notes = training.notes
         shown = Progress(
-            progress if leads(steering.place.backend) else False, steering.position.epoch + epochs
+            progress if leads(state.place.backend) else False, state.position.epoch + epochs
         )
         history = []
         for remaining in reversed(range(epochs)):
-            epoch = steering.position.epoch + 1
-            order = np.random.default_rng([steering.seed, epoch]) if shuffle else None
-            portions = shown.track(training.portions(order), epoch, training.count())
-            metrics = {"epoch": epoch, "loss": train_epoch(routes[0], portions)}
-            for held_out in routes[1:]:
-                metrics |= {f"val_{k}": v for k, v in evaluate(held_out).items()}
+            epoch = state.position.epoch + 1
+            order = np.random.default_rng([state.seed, epoch]) if shuffle else None
+            batches = shown.track(training.data.batches(order), epoch, training.data.count())
+            metrics = {"epoch": epoch, "loss": train_epoch(state, training, batches)}
+            if held_out:
+                metrics |= {f"val_{k}": v for k, v in evaluate(state, held_out).items()}
             shown.report(metrics)
             history.append(metrics)
             for callback in callbacks:
                 callback(metrics)
             if callbacks and remaining:
-                for each in routes:
-                    each.recheck()
+                for forward in filter(None, (training, held_out)):
+                    forward.recheck()
         return history
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
         """The "loss" at inference, and the "accuracy" where targets are classes."""
         require_whole("batch_size", batch_size, 1)
-        return evaluate(Direct(self._steering, read_data(data, self._loss, batch_size)))
+        state, examples = self._train_state, read_data(data, self._loss, batch_size)
+        return evaluate(state, DirectForward(state.place, state.stepper, examples))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped."""
         from unifreeze._training._resume import save_trainer
 
-        save_trainer(self._steering, folder)
-        self._steering.crowd.meet(SAVE)  # no process reads the folder before it is written
+        save_trainer(self._train_state, folder)
+        self._train_state.processes.meet(SAVE)  # no process reads the folder before it is written
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
         """Take the values, policy, optimizer state and position that `save` wrote."""
         from unifreeze._training._resume import restore_trainer
 
-        restore_trainer(self._steering, folder)
+        restore_trainer(self._train_state, folder)
 
     def grad_norms(self, *, prefix: str = "grad", norm_type: float = 2) -> Metrics:
         """The last step's gradient norms before clipping, by path and in total."""
-        order, work = check_norm_type(norm_type), self._steering.work
+        order, work = check_norm_type(norm_type), self._train_state.work
         if work is None:
             raise UnifreezeError("There are no gradients yet. Call step or fit first.")
-        norms = self._steering.stepper.grad_norms(order)
+        norms = self._train_state.stepper.grad_norms(order)
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
 

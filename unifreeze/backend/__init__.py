@@ -12,8 +12,9 @@ from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
 from unifreeze.backend._peers import Peers, Share
-from unifreeze.backend._step import Batch, Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
+from unifreeze.backend._step import Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
 from unifreeze.backend._structure import (
+    Batch,
     input_names,
     leaves_in,
     logits_of,

@@ -1,17 +1,12 @@
 """A backend's way from a user's `Block` to its layer and resolved state."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 from unifreeze.backend._step import Item
 from unifreeze.backend._view import Layer
 
-if TYPE_CHECKING:
-    from unifreeze._block import Block
 
-
-def snapshot(block: Block, *, training: bool = False) -> tuple[Layer, list[Item]]:
+def snapshot(block: Any, *, training: bool = False) -> tuple[Layer, list[Item]]:
     """A block's layer, and the present state of its values with paths relative to it.
 
     With `training`, raises `NothingToTrainError` if nothing trains.

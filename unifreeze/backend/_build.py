@@ -5,15 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
 from unifreeze.backend._view import Layer
-
-if TYPE_CHECKING:
-    from unifreeze.nn._spec import Leaf
 
 
 class Ops(ABC):
@@ -109,7 +106,7 @@ class Builder(ABC):
     """Makes native layers. Their views have PyTorch's value names and layouts."""
 
     @abstractmethod
-    def leaf(self, spec: Leaf, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         """A layer without children. It may keep the arrays instead of copying them."""
 
     @abstractmethod

@@ -5,14 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsFloat, TypeVar
+from typing import Any, Generic, Literal, SupportsFloat, TypeVar
 
 from numpy.typing import NDArray
 
 from unifreeze.backend._kernels import Kernels
-
-if TYPE_CHECKING:
-    from unifreeze.backend._step import Batch
+from unifreeze.backend._structure import Batch
 
 N = TypeVar("N", bound=Hashable)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from unifreeze._checkpoint._atomic import replacing
+from unifreeze._atomic import replacing
 from unifreeze._errors import UnifreezeError
 from unifreeze._machine import fingerprint
 

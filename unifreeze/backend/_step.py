@@ -14,6 +14,7 @@ from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._meter import Meter
 from unifreeze.backend._peers import Peers, Share
+from unifreeze.backend._structure import Batch
 from unifreeze.backend._view import Layer, Value
 
 Algorithm = Literal["sgd", "adam", "adamw"]
@@ -76,15 +77,6 @@ class Work:
     units: Sequence[Unit]
     groups: Sequence[Options]  # empty under a native optimizer
     paused: frozenset[str]  # keys of units that do not train now, but keep their state
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Inputs and targets, as NumPy or native arrays."""
-
-    inputs: tuple[Any, ...]
-    named: Mapping[str, Any]
-    target: Any = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,15 @@ from typing import Any
 from unifreeze._errors import DataError
 
 
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Inputs and targets, as NumPy or native arrays."""
+
+    inputs: tuple[Any, ...]
+    named: Mapping[str, Any]
+    target: Any = None
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` in its own containers, with `function` applied to everything else."""
     if hasattr(type(tree), "shape"):  # an array. The tests below are slow for a step's batch.

@@ -7,19 +7,24 @@ from functools import partial
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._data import arrays_in, make_batch, split_batch
 from unifreeze._errors import PolicyError, UnifreezeError
-from unifreeze._policy import Policy
-from unifreeze._training._data import arrays_in, make_batch, split_batch
+from unifreeze._policy._policy import Policy
 from unifreeze._training._trainer import Trainer
 from unifreeze.bench._counts import Counts, count, counting, meter_for, waiter
-from unifreeze.bench._entrant import enter
-from unifreeze.bench._race import Question, race, sampler
-from unifreeze.bench._ratios import require_share
-from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, Row, counterparts, describe_machine, held_to
+from unifreeze.bench._result import (
+    Result,
+    Row,
+    counterparts,
+    describe_machine,
+    held_to,
+    read_result,
+)
+from unifreeze.bench._statistics import require_share
+from unifreeze.bench._timing import Question, sampler, time_interleaved, warm_up
 
 _SECONDS_PER_POLICY = 10.0
-# Lanes need names that no policy can have.
+# Variants need names that no policy can have.
 _REFERENCE, _TWIN = "", " "
 
 
@@ -73,23 +78,25 @@ def compare(
     # The twin goes first, so that no row is charged with the memory of the engine's start.
     everything = dict.fromkeys([_TWIN] * bool(timing) + [_REFERENCE], Policy().unfreeze())
     with nullcontext() if timing else counting():
-        entrants = {
-            n: enter(n, partial(make, p), memory=timing)
+        warmed = {
+            n: warm_up(n, partial(make, p), memory=timing)
             for n, p in (everything | dict(policies)).items()
         }
-    counts = {name: entrants[name].runs.count(detour=True) for name in policies}
-    full = entrants[_REFERENCE].runs.work()
+    counts = {name: warmed[name].runs.count(detour=True) for name in policies}
+    full = warmed[_REFERENCE].runs.work()
     times = None
     if timing:
         questions = [_question(name, before.get(name), tolerance) for name in policies]
-        lanes = {name: entrant.lane() for name, entrant in entrants.items()}
-        times = race(lanes, questions, (_TWIN, _REFERENCE), _SECONDS_PER_POLICY * len(policies))
+        variants = {name: warm.variant() for name, warm in warmed.items()}
+        times = time_interleaved(
+            variants, questions, (_TWIN, _REFERENCE), _SECONDS_PER_POLICY * len(policies)
+        )
     rows = tuple(
         Row(
             name,
             setting,
-            entrants[name].side(name, times, counts[name].work),
-            entrants[_REFERENCE].side("training everything", times, full),
+            warmed[name].side(name, times, counts[name].work),
+            warmed[_REFERENCE].side("training everything", times, full),
             limit=1 + tolerance,
             ratio=times.ratio(name, _REFERENCE) if times else None,
             control=times.ratio(_TWIN, _REFERENCE) if times else None,
@@ -112,7 +119,7 @@ class _Training:
         return self._sample(repeats)
 
     def count(self, *, detour: bool) -> Counts:
-        return count(self._block, self._trainer._steering, self._step, detour=detour)
+        return count(self._block, self._trainer._train_state, self._step, detour=detour)
 
     @counting()
     def work(self) -> int:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._collector import collector_paused
 from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import EngineError
-from unifreeze._training._steering import Steering
+from unifreeze._training._train_state import TrainState
 from unifreeze._training._trainer import Trainer
+from unifreeze._tree._scan import collector_paused
 from unifreeze.backend import Cost, Held, Meter, Profile, Unit, snapshot
 from unifreeze.backend._kernels import plain_kernels
 
@@ -82,30 +82,32 @@ def counting() -> Iterator[None]:
 
 def waiter(trainer: Trainer) -> Callable[[], None]:
     """A function that returns once the trainer's updates are done, not only its losses."""
-    meter, values = meter_for(trainer._steering.place.backend.name), list[Any]()
+    meter, values = meter_for(trainer._train_state.place.backend.name), list[Any]()
 
     def wait() -> None:
         if not values:
-            values.extend(unit.item.value for unit in _units(trainer._steering))
+            values.extend(unit.item.value for unit in _units(trainer._train_state))
         meter.wait(values)
 
     return wait
 
 
 @counting()
-def count(block: Block, steering: Steering, step: Callable[[], Any], *, detour: bool) -> Counts:
+def count(
+    block: Block, train_state: TrainState, step: Callable[[], Any], *, detour: bool
+) -> Counts:
     """Observe steps of a trainer that has taken its first, against the policy that `block` shows.
 
     A detour changes the policy and back, which also shows whether state is given up.
     """
-    trained, meter = Block(steering.place), meter_for(block.engine)
-    units = _units(steering)
+    trained, meter = Block(train_state.place), meter_for(block.engine)
+    units = _units(train_state)
     on_change = on_return = None
     flags = trained.get_trainable()
     if detour and (other := _neighbour(flags)):
         trained.set_trainable(other)
         on_change = meter.observe(trained.native, step).compilations
-        units += _units(steering)
+        units += _units(train_state)
         trained.set_trainable(flags)
         on_return = meter.observe(trained.native, step).compilations
     step()  # a change to any model's policy makes every trainer look at its own again
@@ -113,9 +115,9 @@ def count(block: Block, steering: Steering, step: Callable[[], Any], *, detour: 
     trainable = {p.path: p for p in block.parameters() if p.trainable}
     allowed = sum(p.size * np.dtype(p.dtype).itemsize for p in trainable.values())
     given = cost.gradient_bytes if cost.gradients is None else _total(cost.gradients)
-    read = steering.stepper.read_state
+    read = train_state.stepper.read_state
     held, wasted = sum(array.nbytes for array in read("").values()), 0
-    for key, unit in {unit.key: unit for unit in (*units, *_units(steering))}.items():
+    for key, unit in {unit.key: unit for unit in (*units, *_units(train_state))}.items():
         parameter = trainable.get(block[unit.item.path].path)
         for array in read(key).values():
             held += array.nbytes
@@ -184,9 +186,9 @@ def _sorted(shape: tuple[int, ...] | None) -> tuple[int, ...]:
     return tuple(sorted(shape or ()))  # engines store the axes in orders of their own
 
 
-def _units(steering: Steering) -> list[Unit]:
-    assert steering.work is not None
-    return list(steering.work.units)
+def _units(train_state: TrainState) -> list[Unit]:
+    assert train_state.work is not None
+    return list(train_state.work.units)
 
 
 def _neighbour(flags: dict[str, Any]) -> dict[str, Any] | None:

@@ -9,14 +9,20 @@ from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._errors import UnifreezeError
-from unifreeze._training._steering import Steering
+from unifreeze._training._train_state import TrainState
 from unifreeze.backend import snapshot
 from unifreeze.bench._counts import Counts, count, count_loop, counting, meter_for
-from unifreeze.bench._entrant import enter
-from unifreeze.bench._race import Question, race
-from unifreeze.bench._ratios import require_share
-from unifreeze.bench._reading import read_result
-from unifreeze.bench._result import Result, Row, Side, counterparts, describe_machine, held_to
+from unifreeze.bench._result import (
+    Result,
+    Row,
+    Side,
+    counterparts,
+    describe_machine,
+    held_to,
+    read_result,
+)
+from unifreeze.bench._statistics import require_share
+from unifreeze.bench._timing import Question, time_interleaved, warm_up
 
 _SECONDS = 10.0
 _STEP, _REFERENCE, _TWIN = "step", "reference", "control"
@@ -64,12 +70,12 @@ def measure(
     if reference is not None:
         steps = {_TWIN: reference, _REFERENCE: reference, _STEP: step}
         sides = {
-            name: enter(name, partial(_Calls, block, f, args), memory=False)
+            name: warm_up(name, partial(_Calls, block, f, args), memory=False)
             for name, f in steps.items()
         }
         question = Question(_STEP, _REFERENCE, 1 + tolerance)
-        lanes = {name: side.lane() for name, side in sides.items()}
-        times = race(lanes, [question], (_TWIN, _REFERENCE), _SECONDS)
+        variants = {name: side.variant() for name, side in sides.items()}
+        times = time_interleaved(variants, [question], (_TWIN, _REFERENCE), _SECONDS)
         row = replace(
             row,
             subject=Side(_STEP, times.median(_STEP), work=counts.work),
@@ -103,16 +109,16 @@ def _count(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> Count
     def call() -> Any:
         return meter_for(block.engine).bind(step, args)()
 
-    spy = patch.object(Steering, "step", autospec=True, side_effect=Steering.step)
+    spy = patch.object(TrainState, "step", autospec=True, side_effect=TrainState.step)
     with counting(), spy as stepped:
         for _ in range(2):  # which makes the optimizer's state, and what depends on it
             call()
-    steerings = list(dict.fromkeys(each.args[0] for each in stepped.call_args_list))
-    if not steerings:
+    train_states = list(dict.fromkeys(each.args[0] for each in stepped.call_args_list))
+    if not train_states:
         return count_loop(block, step, args)
-    if len(steerings) > 1:
+    if len(train_states) > 1:
         raise UnifreezeError("The step runs several Trainers. Measure each one's step alone.")
-    return count(Block(steerings[0].place), steerings[0], call, detour=False)
+    return count(Block(train_states[0].place), train_states[0], call, detour=False)
 
 
 def _check(step: Any, block: Any, reference: Any) -> None:

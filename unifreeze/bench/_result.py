@@ -1,19 +1,23 @@
-"""What a benchmark found, and how that compares with an earlier run."""
+"""What a benchmark found, as a file and as tables, and how that compares with an earlier run."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import platform
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
-from unifreeze._checkpoint._atomic import replacing
+from unifreeze._atomic import replacing
 from unifreeze._errors import DataError, listing
 from unifreeze._machine import cpu_name
 from unifreeze.bench._counts import Counts
-from unifreeze.bench._ratios import Ratio, Verdict, judge, quotient, worst
+from unifreeze.bench._statistics import Ratio, Verdict, judge, quotient, worst
 
 FORMAT, VERSION = "unifreeze-bench", 2
 
@@ -90,7 +94,6 @@ class Result:
             draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
-        from unifreeze.bench._tables import markdown
 
         return markdown(self)
 
@@ -131,3 +134,164 @@ def describe_machine(versions: Mapping[str, str]) -> dict[str, str]:
         "python": platform.python_version(),
         **versions,
     }
+
+
+def read_result(path: str | os.PathLike[str]) -> Result:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(
+            f"A baseline is a path, not a {type(path).__name__}. Call result.save(path) first."
+        )
+    try:
+        data = json.loads(Path(path).expanduser().read_bytes())
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise DataError(
+                f'"{path}" is not a benchmark result. Pass a file that result.save wrote.'
+            )
+        if (version := _typed(int, data.get("version"), "version")) > VERSION:
+            raise DataError(
+                f'"{path}" has version {version} of the result format, and this unifreeze reads '
+                f"up to {VERSION}. Upgrade unifreeze, or save a new baseline."
+            )
+        return _typed(Result, data, "result")
+    except OSError as error:
+        raise DataError(f'Cannot read "{path}": {error.strerror}. Check the path.') from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f'"{path}" is damaged: {error}. Measure and save it again.') from None
+
+
+def _typed(kind: Any, data: Any, where: str) -> Any:
+    """JSON data as the annotated type, or a ValueError that says where it does not fit."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if data is None and NoneType in parts else _typed(parts[0], data, where)
+    if origin is tuple and isinstance(data, list):
+        return tuple(_typed(parts[0], item, f"{where}[{i}]") for i, item in enumerate(data))
+    if origin is dict and isinstance(data, dict):
+        return {key: _typed(parts[1], item, f"{where}.{key}") for key, item in data.items()}
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
+        hints = get_type_hints(kind)
+        names = (f.name for f in fields(kind) if f.name in data or f.default is MISSING)
+        return kind(**{n: _typed(hints[n], data.get(n), f"{where}.{n}") for n in names})
+    if type(data) is kind is str:
+        return data
+    if kind in (int, float) and type(data) in (int, kind) and 0 <= data < math.inf:
+        return data
+    raise ValueError(f"{where} is {'missing' if data is None else f'{data!r:.40}'}")
+
+
+def markdown(result: Result) -> str:
+    rows = result.rows
+    parts = [
+        _table([_verdict_cells(row) for row in rows if row.ratio]),
+        _table([_time_cells(row) for row in rows if row.ratio]),
+        _table([_count_cells(row) for row in rows if row.counts]),
+        _table([_profile_cells(row) for row in rows if row.counts]),
+        "\n".join(f"- {_plain(row.name)}: {_plain(f)}" for row in rows for f in row.faults),
+        "\n".join(
+            f"- Note on {_plain(row.name)}: {_plain(note)}"
+            for row in rows
+            for note in (row.counts.notes if row.counts else ())
+        ),
+        _plain(", ".join(f"{key}: {value}" for key, value in result.machine.items())),
+        f"Verdict: {result.verdict}",
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _verdict_cells(row: Row) -> dict[str, str]:
+    assert row.ratio is not None
+    return {
+        "Case": row.name,
+        "Against": row.reference.label,
+        "Time ratio (95%)": _ratio(row.ratio),
+        "Bar": _bar(row.limit),
+        "Control": str(row.control or ""),
+        "Over baseline": str(row.drift or ""),
+        "Pairs": str(row.ratio.pairs),
+        "Verdict": row.verdict if row.limit or row.faults else "",
+    }
+
+
+def _time_cells(row: Row) -> dict[str, str]:
+    def both(read: Callable[[Side], float | None], scale: float, digits: int) -> str:
+        numbers = [read(side) for side in (row.subject, row.reference)]
+        texts = ["-" if number is None else f"{number * scale:,.{digits}f}" for number in numbers]
+        return "" if numbers == [None, None] else " / ".join(texts)
+
+    return {
+        "Case / what it is against": row.name,
+        "Time (ms)": both(lambda side: side.seconds, 1e3, 2),
+        "Compilation (s)": both(lambda side: side.compile_seconds, 1, 2),
+        "Choice of kernels (s)": both(lambda side: side.choice_seconds, 1, 2),
+        "Peak memory (MB)": both(lambda side: side.peak_bytes, 1e-6, 0),
+        "Loss gap": "" if row.loss_gap is None else f"{row.loss_gap:.0e}",
+    }
+
+
+def _count_cells(row: Row) -> dict[str, str]:
+    counts, theirs = row.counts, row.reference.work
+    assert counts is not None
+    compiled = (
+        counts.compilations_per_step,
+        counts.compilations_per_change,
+        counts.compilations_per_return,
+    )
+    return {
+        "Case": row.name,
+        "Work": f"{counts.work:,} {counts.unit}",
+        "Work ratio": f"{counts.work / theirs:.3f}" if theirs else "",
+        "Gradient bytes (frozen)": _with_frozen(
+            counts.gradient_bytes, counts.frozen_gradient_bytes
+        ),
+        "Optimizer bytes (frozen)": _with_frozen(
+            counts.optimizer_bytes, counts.frozen_optimizer_bytes
+        ),
+        "Compilations: step, change, return": ", ".join(map(_number, compiled)),
+    }
+
+
+def _profile_cells(row: Row) -> dict[str, str]:
+    assert row.counts is not None
+    return {
+        "Case": row.name,
+        "Forward FLOPs": _number(row.counts.forward_work),
+        "Activation bytes": _number(row.counts.activation_bytes),
+        "Peak tensor bytes": _number(row.counts.peak_tensor_bytes),
+    }
+
+
+def _number(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
+def _with_frozen(total: int | None, frozen: int | None) -> str:
+    return "-" if total is None else f"{total:,} ({_number(frozen)})"
+
+
+def _ratio(ratio: Ratio) -> str:
+    if ratio.median > 0.5:
+        return str(ratio)
+    return f"1/{1 / ratio.median:.1f} (1/{1 / ratio.low:.1f} to 1/{1 / ratio.high:.1f})"
+
+
+def _bar(limit: float | None) -> str:
+    if limit is None:
+        return ""
+    return f"{limit:.2f}" if limit >= 1 else f"1/{1 / limit:.3g}"
+
+
+def _table(records: Sequence[dict[str, str]]) -> str:
+    """Leaves out the columns that are empty throughout."""
+    if not records:
+        return ""
+    heads = [head for head in records[0] if any(record[head] for record in records)]
+    lines = [heads, *([_plain(record[head]) for head in heads] for record in records)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _plain(text: str) -> str:
+    """Users name the policies, and a name must stay text in Markdown and in a terminal."""
+    printable = "".join(char if char.isprintable() else " " for char in text)
+    return re.sub(r"([\\|*<\[`])", r"\\\1", printable)

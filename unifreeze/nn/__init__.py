@@ -11,7 +11,9 @@ from unifreeze.nn._plain import (
     ReLU,
     Tanh,
 )
+from unifreeze.nn._spec import Leaf as _Leaf
 from unifreeze.nn._spec import Spec
+from unifreeze.nn._spec import register as _register
 from unifreeze.nn._weighted import BatchNorm1d, BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear
 
 __all__ = [
@@ -34,3 +36,7 @@ __all__ = [
     "Spec",
     "Tanh",
 ]
+
+for _name in __all__:
+    if issubclass(globals()[_name], _Leaf):
+        _register(_name, globals()[_name])

@@ -1,12 +1,13 @@
 """Specs that connect other layers, with the wirings that say how."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from unifreeze._errors import DataError, UnifreezeError, nearest
-from unifreeze.backend import Children, Ops, Wiring, main_output
-from unifreeze.nn._spec import Spec, arguments_of
+from unifreeze.backend import Children, LowRank, Ops, Wiring, main_output
+from unifreeze.nn._spec import Spec, arguments_of, register
 
 
 class Container(Spec):
@@ -47,6 +48,14 @@ class Container(Spec):
         return f"{self._wiring.label}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
 
 
+def register_wirings(*wirings: type[Wiring]) -> None:
+    def make(wiring: Any, /, layers: Any = (), **arguments: Any) -> Container:
+        return Container(wiring(**arguments), dict(layers))
+
+    for wiring in wirings:
+        register(wiring.label, partial(make, wiring))
+
+
 class Sequential(Container):
     """Layers run one after another, named by position or by keyword.
 
@@ -80,13 +89,15 @@ class Chain(Wiring):
     sequential = True
 
     def inputs(self, children: Children) -> tuple[str, ...]:
-        return _joined([children.inputs(name) for name in children.names()])
+        """All of the first child's, and all but the main one of each other."""
+        each = (children.inputs(name)[bool(at) :] for at, name in enumerate(children.names()))
+        return tuple(dict.fromkeys(name for names in each for name in names)) or ("input",)
 
     def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
         names = children.names()
         wanted = [children.inputs(name) if named or len(inputs) > 1 else () for name in names]
         if named:
-            inputs = _checked(_joined(wanted), inputs, named)
+            inputs = _checked(self.inputs(children), inputs, named)
         if len(inputs) > 1:  # later children want a mask that came by position, too
             named |= dict(zip(wanted[0][1:], inputs[1:], strict=False))
         for index, name in enumerate(names):
@@ -95,12 +106,6 @@ class Chain(Wiring):
             given = {n: named[n] for n in wanted[index][len(inputs) :] if n in named}
             inputs = (children.call(name, *inputs, **given),)
         return inputs[0]
-
-
-def _joined(wanted: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    """A chain's inputs: all of its first child's, and all but the main one of each other."""
-    declared = [name for index, names in enumerate(wanted) for name in names[bool(index) :]]
-    return tuple(dict.fromkeys(declared)) or ("input",)
 
 
 def _checked(
@@ -147,3 +152,6 @@ class Pooling(Wiring):
         if self.mode == "first":
             return ops.first_token(input)
         return ops.mean_token(input, attention_mask)
+
+
+register_wirings(Chain, Skip, Pooling, LowRank)

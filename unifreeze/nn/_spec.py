@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._errors import UnifreezeError
+from unifreeze._errors import CheckpointError, UnifreezeError, nearest
+
+_MAX_DEPTH = 64
+_MAKERS: dict[str, Callable[..., Spec]] = {}
 
 
 class Spec:
@@ -23,9 +26,33 @@ class Spec:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Spec:
         """The spec that `to_dict` described."""
-        from unifreeze.nn._reading import read_spec  # it imports every kind of spec
+        return _read(data, 0)
 
-        return read_spec(data)
+
+def register(name: str, make: Callable[..., Spec]) -> None:
+    """Lets a file name one of the library's own specs. It can name no other, so it runs no code."""
+    _MAKERS[name] = make
+
+
+def _read(data: Any, depth: int) -> Spec:
+    if depth > _MAX_DEPTH:
+        raise CheckpointError(f"The spec nests deeper than the limit of {_MAX_DEPTH} levels.")
+    if not isinstance(data, Mapping) or not isinstance(name := data.get("type"), str):
+        raise CheckpointError('A spec must be an object with a "type", as spec.to_dict() writes.')
+    if name not in _MAKERS:
+        raise CheckpointError(
+            f'The spec holds an unknown layer "{name}".{nearest(name, _MAKERS)} '
+            "If a newer unifreeze wrote it, upgrade."
+        )
+    arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k != "type"}
+    try:
+        if "layers" in arguments:
+            arguments["layers"] = {key: _read(part, depth + 1) for key, part in arguments["layers"]}
+        return _MAKERS[name](**arguments)
+    except CheckpointError:
+        raise
+    except (TypeError, ValueError, AttributeError, UnifreezeError) as error:
+        raise CheckpointError(f"The spec holds an invalid {name}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from unifreeze._errors import PolicyError
-from unifreeze._selectors import select
+from unifreeze._policy._selectors import select
 from unifreeze.optim._optimizers import Rate, scaled_rate
 
 

@@ -9,14 +9,13 @@ from numbers import Real
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._commit import watch
 from unifreeze._engines import runner_of
 from unifreeze._errors import PolicyError, nearest
 from unifreeze._matching import match
-from unifreeze._place import Place
-from unifreeze._scope import Scope
-from unifreeze._selectors import select
-from unifreeze._tree import Entry
+from unifreeze._policy._selectors import select
+from unifreeze._tree._commit import watch
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Entry, Scope
 from unifreeze.backend import Feed, Item, Layer, Options
 
 Rate = float | Callable[[Any], Any]

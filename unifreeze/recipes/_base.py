@@ -4,11 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._commit import Changes
 from unifreeze._errors import UnifreezeError
-from unifreeze._scope import Scope
 from unifreeze._state import Record, choose
-from unifreeze._tree import Entry, Node
+from unifreeze._tree._commit import Changes
+from unifreeze._tree._scan import Entry, Node, Scope
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
 

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze import nn
-from unifreeze._assembling import assemble, seeded
 from unifreeze._block import Block
-from unifreeze._commit import annotate, commit
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
-from unifreeze._place import Place
 from unifreeze._state import choose, expose
-from unifreeze._tree import Node, Use, join, scan
+from unifreeze._surgery import assemble, seeded
+from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze.backend import Backend, Layer, LinearForm, LowRank
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Slot

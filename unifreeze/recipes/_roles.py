@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from unifreeze._block import Block
-from unifreeze._commit import commit
 from unifreeze._errors import SelectionError
 from unifreeze._state import choose
+from unifreeze._tree._commit import commit
 from unifreeze.recipes._base import base_of, cause_of, fixed, is_held, scope_of
 
 

@@ -6,10 +6,9 @@ from typing import Any
 from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, PolicyError, SelectionError
 from unifreeze._matching import _Matcher, match
-from unifreeze._place import Place
-from unifreeze._scope import Scope
-from unifreeze._selectors import Selector, select
-from unifreeze._tree import Node, Use
+from unifreeze._policy._selectors import Selector, select
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.backend import LinearForm
 from unifreeze.recipes._base import low_rank_of
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from unifreeze._block import Block
+from unifreeze._data import split_batch
 from unifreeze._engines import backend_named, engines
 from unifreeze._errors import UnifreezeError, require_whole
-from unifreeze._training._data import split_batch
 from unifreeze._training._trainer import Trainer
 
 

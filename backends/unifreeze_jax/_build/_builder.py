@@ -1,0 +1,39 @@
+"""The build part of the protocol."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from numpy.typing import NDArray
+
+from unifreeze import EngineError
+from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze_jax._build._group import Group
+from unifreeze_jax._build._layers import make_layer
+from unifreeze_jax._build._linears import linear_form
+from unifreeze_jax._view._tracing import values_in
+from unifreeze_jax._view._view import module_of
+
+
+class JaxBuilder(Builder):
+    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+        return make_layer(spec, arrays)
+
+    def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
+        return Group(wiring, {name: module_of(child) for name, child in children.items()})
+
+    def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
+        setattr(layer.native, name, getattr(source.native, source_name))
+
+    def place(self, layer: Layer, device: str) -> None:
+        platform, _, number = device.partition(":")
+        try:
+            target = jax.local_devices(backend=platform)[int(number or 0)]
+        except (RuntimeError, IndexError, ValueError):
+            found = ", ".join(f"{d.platform}:{d.id}" for d in jax.local_devices())
+            raise EngineError(f'JAX has no device "{device}" here. Choose from: {found}.') from None
+        for value in values_in(layer).values():
+            value.set(jax.device_put(value.get(), target))
+
+    def linear(self, layer: Layer) -> LinearForm | None:
+        return linear_form(layer)

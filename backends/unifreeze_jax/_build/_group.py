@@ -1,0 +1,58 @@
+"""A module that runs one of the core's wirings over its children."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from unifreeze.backend.bundled import refuse_taken
+from unifreeze import EngineError
+from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_jax._layout import Built, plain
+from unifreeze_jax._ops import JaxOps
+from unifreeze_jax._view._pins import unpinned_class
+from unifreeze_jax._view._pytree._calls import declared_inputs
+from unifreeze_jax._view._pytree._model import TreeModel
+
+
+class Group(Built):
+    def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
+        self._wiring = wiring
+        self._names = tuple(children)
+        for name, child in children.items():
+            refuse_taken(self, name, "An NNX module")
+            setattr(self, name, nnx.data(child))
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        return plain(self.flow(*inputs, **named))
+
+    def flow(self, *inputs: Any, **named: Any) -> Any:
+        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+
+
+class _Members(Children):
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def names(self) -> tuple[str, ...]:
+        return self._group._names
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        child = getattr(self._group, name)
+        if isinstance(child, Group):
+            return child._wiring.inputs(_Members(child))
+        if isinstance(child, TreeModel):
+            return declared_inputs(child)
+        return input_names(unpinned_class(child).__call__)
+
+    def native(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        child = getattr(self._group, name)
+        if isinstance(child, Group) or (isinstance(child, Built) and inputs):
+            return child.flow(*inputs, **named)
+        return child(*map(plain, inputs), **named)
+
+
+_OPS = JaxOps()

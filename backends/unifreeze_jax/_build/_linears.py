@@ -1,0 +1,45 @@
+"""The linear layers of NNX and Equinox, as LoRA needs them."""
+
+import math
+
+from flax import nnx
+
+from unifreeze import EngineError
+from unifreeze.backend import Layer, LinearForm
+from unifreeze_jax._arrays import get_raw
+from unifreeze_jax._build._layers import Linear
+from unifreeze_jax._view._pytree._index import is_equinox
+from unifreeze_jax._view._pytree._view import TreeLayer
+
+
+def linear_form(layer: Layer) -> LinearForm | None:
+    if isinstance(layer, TreeLayer):
+        return _equinox_form(layer)
+    module = layer.native
+    if isinstance(module, Linear):
+        outputs, inputs = layer.values()["weight"].shape or (0, 0)
+        return LinearForm("weight", inputs, outputs)
+    if not isinstance(module, nnx.Linear | nnx.LinearGeneral):
+        return None
+    shape, axes = get_raw(module.kernel).shape, tuple(getattr(module, "axis", (-1,)))
+    count = len(axes)
+    general = isinstance(module, nnx.LinearGeneral)
+    # A layer that vmap has stacked, or that contracts inner axes, is not one matrix.
+    stacked = len(shape) != count + (len(module.out_features) if general else 1)
+    if stacked or axes != tuple(range(-count, 0)):
+        return None
+    sizes = math.prod(shape[:count]), math.prod(shape[count:])
+    return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count)
+
+
+def _equinox_form(layer: TreeLayer) -> LinearForm | None:
+    if not is_equinox(layer.model.store.root.cls):
+        raise EngineError(
+            "Linen variables and bare pytrees hold arrays, not layers, so they cannot take new "
+            "layers such as LoRA's. Use a recipe that adds none: bitfit or norm_tuning."
+        )
+    weight = layer.values().get("weight")
+    shape = weight and weight.shape
+    if layer.kind != "linear" or not shape or len(shape) != 2:
+        return None
+    return LinearForm("weight", shape[1], shape[0])

@@ -1,0 +1,31 @@
+"""Calling a compiled step or scorer."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from unifreeze.backend import Setup
+from unifreeze.backend.bundled import TargetChecks, compiling
+from unifreeze_jax._arrays import Packed, host_view
+
+
+class Checked:
+    """A compiled function that learns its output's shape while it is traced, and checks targets."""
+
+    def __init__(self, setup: Setup, make: Any) -> None:
+        self._setup, self._checks = setup, TargetChecks()
+        self._compiled: set[Any] = set()
+        self._function = make(lambda shape: self._check_output(shape))
+
+    def __call__(self, packed: Packed, target: Any, *args: Any) -> Any:
+        """`target` is this process's own, while `packed` may be the joined batch of all."""
+        sizes = packed.sizes()
+        self._check_output = self._checks.begin(sizes, partial(self._check, target))
+        with nullcontext() if sizes in self._compiled else compiling("Compiling"):
+            result = self._function(*args, packed)  # returns once it is compiled and queued
+        self._compiled.add(sizes)
+        return result
+
+    def _check(self, target: Any, shape: tuple[int, ...]) -> None:
+        target = host_view(target)
+        self._setup.check((*target.shape[:1], *shape[1:]) if self._setup.peers else shape, target)

@@ -1,0 +1,159 @@
+"""A block's policy as masks, partitions and filters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from flax import nnx
+
+from unifreeze import Block, EngineError
+from unifreeze.backend import Item, Layer, snapshot
+from unifreeze_jax._step._rows import put_rows, take_rows
+from unifreeze_jax._view._pytree._index import key_name
+from unifreeze_jax._view._pytree._view import TreeLayer
+
+
+def mask(block: Block) -> Any:
+    """The wrapped tree's shape, true where a value trains, in whole or in part.
+
+    For an NNX module, the shape of `nnx.state(model, nnx.Param)`.
+    """
+    layer, items = jax_snapshot(block)
+    tree = layer.native if isinstance(layer, TreeLayer) else nnx.state(layer.native, nnx.Param)
+    find = Finder(layer, items)
+    return jax.tree.map_with_path(
+        lambda keys, _: bool((m := find(keys)) and m.item.trainable), tree
+    )
+
+
+def partition(block: Block) -> tuple[Any, Any]:
+    """The arrays to differentiate by and to optimise, and all the rest, for `combine`.
+
+    The first is the model's tree with None for whatever is frozen. It holds a tied value once,
+    and of a value with frozen rows only the others. The second passes through `jax.jit`.
+    """
+    layer, items = jax_snapshot(block, training=True)
+    graphdef, tree = (
+        (None, layer.native) if isinstance(layer, TreeLayer) else nnx.split(layer.native)
+    )
+    trainable, slots = split(tree, Finder(layer, items))
+    leaves = jax.tree.leaves(tree)
+    pairs = list(zip(leaves, slots, strict=True))
+    arrays = [
+        leaf if hasattr(leaf, "shape") and (s is None or s.rows) else None for leaf, s in pairs
+    ]
+    constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)
+    return trainable, Frozen(arrays, constants, slots, jax.tree.structure(tree), graphdef)
+
+
+def combine(trainable: Any, frozen: Any) -> Any:
+    """The whole model again from the two parts that `partition` gave, with its ties."""
+    if not isinstance(frozen, Frozen):
+        raise EngineError("combine takes the two results of partition, in that order.")
+    tensors, leaves = jax.tree.leaves(trainable), []
+    for array, constant, slot in zip(frozen.arrays, frozen.constants, frozen.slots, strict=True):
+        if slot is None:
+            leaves.append(constant if array is None else array)
+        else:
+            leaves.append(slot.put(array, tensors[slot.index]))
+    tree = frozen.treedef.unflatten(leaves)
+    return tree if frozen.graphdef is None else nnx.merge(frozen.graphdef, tree)
+
+
+def nnx_filter(block: Block) -> Callable[[Any, Any], bool]:
+    """An NNX filter for the trainable values, for `wrt=` and `nnx.DiffState`.
+
+    It picks whole values. To keep rows frozen, use it with `masked` or `optimizer.build`.
+    """
+    items = jax_snapshot(block, training=True)[1]
+    return _Paths(
+        frozenset(p for item in items if item.trainable for p in (item.path, *item.aliases))
+    )
+
+
+@dataclass(frozen=True)
+class _Paths:
+    paths: frozenset[str]
+
+    def __call__(self, path: Sequence[Any], variable: Any) -> bool:
+        return ".".join(map(str, path)) in self.paths
+
+
+def jax_snapshot(block: Block, training: bool = False) -> tuple[Layer, list[Item]]:
+    if getattr(block, "engine", None) != "jax":
+        raise EngineError("This takes a Block on JAX. Call uf.wrap on the model first.")
+    return snapshot(block, training=training)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a leaf's trainable part lies among the leaves of a partition."""
+
+    index: int
+    rows: tuple[int, ...] | None
+    axis: int
+
+    def take(self, leaf: Any) -> Any:
+        return take_rows(leaf, self.rows, self.axis) if self.rows else leaf
+
+    def put(self, leaf: Any, part: Any) -> Any:
+        return put_rows(leaf, self.rows, self.axis, part) if self.rows else part
+
+
+@dataclass(frozen=True)
+class Match:
+    item: Item
+    axis: int
+
+
+class Finder:
+    """The item behind a leaf of the model's tree, of its NNX state, or of their gradients."""
+
+    def __init__(self, layer: Layer, items: Sequence[Item]) -> None:
+        self._collections: tuple[str, ...] = ()  # the first keys that paths leave out
+        if isinstance(layer, TreeLayer):
+            store = layer.model.store
+            self._collections = ("0",) if store.paired and not layer.path else store.collections
+        self._matches = {
+            path: Match(item, getattr(item.value, "row_axis", 0))
+            for item in items
+            for path in (item.path, *item.aliases)
+        }
+
+    def __call__(self, keys: Sequence[Any]) -> Match | None:
+        names = [key_name(key) for key in keys]
+        if names and names[0] in self._collections:
+            del names[0]
+        # A Variable, or Linen's metadata, adds one key below the value's own path.
+        return self._matches.get(".".join(names)) or self._matches.get(".".join(names[:-1]))
+
+
+def split(tree: Any, find: Finder) -> tuple[Any, tuple[Slot | None, ...]]:
+    """A tree with only its trainable parts, and for each leaf the slot that it got there."""
+    pairs, treedef = jax.tree.flatten_with_path(tree)
+    first: dict[Item, Slot] = {}
+    parts, slots = [], []
+    for keys, leaf in pairs:
+        match, slot, part = find(keys), None, None
+        if match and match.item.trainable and (slot := first.get(match.item)) is None:
+            rows = match.item.state.rows
+            if rows and leaf.shape[match.axis] == len(rows):  # it comes from a partition
+                rows = None
+            slot = first[match.item] = Slot(len(first), rows, match.axis)
+            part = slot.take(leaf)
+        parts.append(part)
+        slots.append(slot)
+    return treedef.unflatten(parts), tuple(slots)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frozen:
+    arrays: list[Any]
+    constants: tuple[Any, ...] = field(metadata={"static": True})
+    slots: tuple[Slot | None, ...] = field(metadata={"static": True})
+    treedef: Any = field(metadata={"static": True})
+    graphdef: Any = field(metadata={"static": True})

@@ -1,0 +1,147 @@
+"""Optax transformations and Linen calls that hold a block's policy in the user's own loop."""
+
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from unifreeze import Block, EngineError
+from unifreeze.backend import Feed, Item, Layer
+from unifreeze.backend.bundled import moment_names
+from unifreeze_jax._arrays import is_array
+from unifreeze_jax._step._masks import Finder, jax_snapshot, split
+from unifreeze_jax._step._rules import change, corrections_at
+from unifreeze_jax._view._pins import pinning
+
+
+def masked(tx: Any, block: Block) -> Any:
+    """An Optax transformation that runs `tx` on the trainable values and rows alone.
+
+    Frozen values get no state, no decay and no share in a global norm, and tied ones get the
+    sum of their gradients. The update of a frozen value is -0.0. Adding that keeps every bit,
+    except that XLA flushes subnormal numbers to zero; `partition` avoids that too.
+    """
+    return _masked(tx, *jax_snapshot(block, training=True))
+
+
+def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
+    """Linen's `apply`, with each norm whose statistics are frozen using them and keeping them.
+
+    Pin first and compile afterwards: a function that is already compiled ignores the pins.
+    """
+    if hasattr(apply, "lower"):
+        raise EngineError(
+            "This apply is compiled already. Use jax.jit(pinned(module.apply, block))."
+        )
+    items = jax_snapshot(block)[1]
+    frozen = (item for item in items if item.role == "statistic" and not item.state.free)
+    paths = {tuple(item.path.split(".")[:-1]) for item in frozen}
+
+    @functools.wraps(apply)
+    def pinned_apply(*args: Any, **kwargs: Any) -> Any:
+        with pinning(paths):
+            return apply(*args, **kwargs)
+
+    return pinned_apply
+
+
+def carry_state(old: Any, new: Any) -> Any:
+    """The fresh optimizer state `new`, with the moments that `old` has for the same values.
+
+    The optimizers of `uf.optim` count steps for each value. Optax's own keep one count, which is
+    carried too, so their first steps on a newly trainable value are several times too large.
+    """
+    held = dict(jax.tree.leaves_with_path(old))
+
+    def pick(keys: Any, fresh: Any) -> Any:
+        return held[keys] if keys in held and np.shape(held[keys]) == np.shape(fresh) else fresh
+
+    return jax.tree.map_with_path(pick, new)
+
+
+def build_optimizer(feed: Feed) -> Any:
+    layer, members = feed.read()
+    items, options = [item for item, _ in members], dict(members)
+    find = Finder(layer, items)
+
+    def labelled(tree: Any) -> list[tuple[str, Item, Any]]:
+        matches = ((find(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree))
+        return [(_label(match.item), match.item, leaf) for match, leaf in matches if match]
+
+    def init(params: Any) -> Any:
+        held = {
+            label: {name: jnp.zeros_like(leaf) for name in moment_names(options[item])}
+            | {"step": jnp.zeros((), jnp.int32)}
+            for label, item, leaf in labelled(params)
+        }
+        return {"step": jnp.zeros((), jnp.int32), "values": held}
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        if params is None and any(options[item].weight_decay for _, item, _ in labelled(grads)):
+            raise EngineError("Weight decay needs the values: tx.update(grads, state, params).")
+        values = jax.tree.leaves(grads if params is None else params)
+        steps, held = [], {}
+        for (label, item, grad), value in zip(labelled(grads), values, strict=True):
+            own, old, names = options[item], state["values"][label], moment_names(options[item])
+            count = old["step"] + 1
+            corrections = corrections_at(own.betas, count)
+            moments = tuple(old[name] for name in names)
+            step, moments = change(own, value, grad, moments, own.rate(state["step"]), corrections)
+            steps.append(step.astype(grad.dtype))
+            held[label] = dict(zip(names, moments, strict=True)) | {"step": count}
+        return jax.tree.structure(grads).unflatten(steps), {
+            "step": state["step"] + 1,
+            "values": held,
+        }
+
+    return _masked(optax.GradientTransformation(init, update), layer, items)
+
+
+def _label(item: Item) -> str:
+    # With other rows it is another label, so that carry_state hands no row another's moments.
+    rows = item.state.rows
+    return item.path if rows is None else f"{item.path}[{zlib.crc32(np.array(rows).tobytes()):x}]"
+
+
+def _masked(tx: Any, layer: Layer, items: Sequence[Item]) -> Any:
+    find, inner = Finder(layer, items), optax.with_extra_args_support(tx)
+
+    def init(params: Any) -> Any:
+        trainable = split(params, find)[0]
+        if not jax.tree.leaves(trainable):
+            raise EngineError(
+                "This tree holds none of the block's trainable values. Pass block.native, its "
+                "parameters, or the first result of partition(block)."
+            )
+        return inner.init(trainable)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(grads)
+        trainable, slots = split(grads, find)
+        sums: dict[int, Any] = {}
+        for leaf, slot in zip(leaves, slots, strict=True):
+            if slot is not None:
+                part = slot.take(leaf)
+                sums[slot.index] = sums[slot.index] + part if slot.index in sums else part
+        trainable = jax.tree.structure(trainable).unflatten(list(sums.values()))
+        values = None if params is None else split(params, find)[0]
+        steps, state = inner.update(trainable, state, values, **extra)
+        parts = jax.tree.leaves(steps)
+        updates = [
+            _no_change(leaf) if slot is None else slot.put(_no_change(leaf), parts[slot.index])
+            for leaf, slot in zip(leaves, slots, strict=True)
+        ]
+        return treedef.unflatten(updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _no_change(grad: Any) -> Any:
+    if not is_array(grad) or grad.dtype == jax.dtypes.float0:  # the gradient of an integer
+        return np.zeros(np.shape(grad), np.int8)
+    return jnp.full_like(grad, -0.0)  # adding +0.0 would turn a frozen -0.0 into 0.0

@@ -1,0 +1,143 @@
+"""One training step as a pure function, for one model under one policy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from unifreeze.backend import Batch, Setup, Work
+from unifreeze.backend.bundled import Check, loss_of, require_trained
+from unifreeze_jax._arrays import Packed, is_inexact
+from unifreeze_jax._step._gradients import Gradients
+from unifreeze_jax._step._losses import named_loss
+from unifreeze_jax._step._rows import put_rows, shorten_lookups, take_rows
+from unifreeze_jax._step._update import Apply
+
+# (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
+Forward = Callable[[list[Any], Batch, Any, Any], tuple[Any, list[Any]]]
+
+
+class Layout:
+    """Where each array of a step sits. It holds numbers only, so traces keep no model alive."""
+
+    def __init__(self, work: Work) -> None:
+        places = {item: index for index, item in enumerate(work.items)}
+        self.count = len(places)
+        self.trainable = [places[item] for item in work.items if item.trainable]
+        self.moving = [
+            places[item] for item in work.items if item.state.free and not item.trainable
+        ]
+        self.frozen = [places[item] for item in work.items if not item.state.free]
+        self._statistics = {places[item] for item in work.items if item.role == "statistic"}
+        among = {place: index for index, place in enumerate(self.trainable)}
+        self.units = [
+            (among[places[unit.item]], unit.rows, getattr(unit.item.value, "row_axis", 0))
+            for unit in work.units
+        ]
+
+    def signature(self) -> Any:
+        return tuple(self.trainable), tuple(self.moving), tuple(self.units)
+
+    def tensors(self, trainable: Sequence[Any]) -> list[Any]:
+        """What the optimizer updates: whole arrays, and side tables of rows."""
+        return [
+            take_rows(trainable[i], r, axis) if r else trainable[i] for i, r, axis in self.units
+        ]
+
+    def joined(self, trainable: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        arrays = list(trainable)
+        for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
+            arrays[i] = put_rows(arrays[i], rows, axis, tensor) if rows else tensor
+        return arrays
+
+    def side_tables(self, tensors: Sequence[Any]) -> dict[int, tuple[list[int], list[Any]]]:
+        """For each value that trains by rows, those rows and the tables that hold them."""
+        tables: dict[int, tuple[list[int], list[Any]]] = {}
+        for (i, rows, _), tensor in zip(self.units, tensors, strict=True):
+            if rows:
+                tables.setdefault(i, ([], []))[0].extend(rows)
+                tables[i][1].append(tensor)
+        return tables
+
+    def cast(self, arrays: list[Any], precision: str) -> list[Any]:
+        """The arrays as a step computes with them. Statistics keep their precision."""
+        if precision == "float32":
+            return arrays
+        return [
+            array if place in self._statistics or not is_inexact(array) else array.astype(precision)
+            for place, array in enumerate(arrays)
+        ]
+
+    def merged(self, *parts: Sequence[Any]) -> list[Any]:
+        """The trainable, moving and frozen arrays in the model's order."""
+        arrays: list[Any] = [None] * self.count
+        for places, part in zip((self.trainable, self.moving, self.frozen), parts, strict=True):
+            for place, array in zip(places, part, strict=True):
+                arrays[place] = array
+        return arrays
+
+
+def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, check: Check) -> Any:
+    """Differentiates by the trainable arrays alone. Frozen ones go in, and never come out."""
+
+    def step(
+        trainable: Any,
+        state: Any,
+        spare: Any,
+        moving: Any,
+        frozen: Any,
+        numbers: Any,
+        seed: Any,
+        packed: Packed,
+    ) -> Any:
+        batch = packed.unpack()
+        used: list[bool] = []
+
+        def objective(tensors: list[Any]) -> Any:
+            tensors = _noting_use(used)(tensors)
+            arrays = layout.merged(layout.joined(trainable, tensors), moving, frozen)
+            arrays = layout.cast(arrays, setup.precision)
+
+            def adapt(model: Any) -> None:
+                for i, (rows, sides) in layout.side_tables(tensors).items():
+                    shorten_lookups(model, arrays[layout.trainable[i]], trainable[i], rows, sides)
+
+            output, after = forward(arrays, batch, seed, adapt)
+            moved = [
+                after[p].astype(old.dtype) for p, old in zip(layout.moving, moving, strict=True)
+            ]
+            return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved
+
+        tensors = layout.tensors(trainable)
+        (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(tensors)
+        require_trained(any(used))
+        grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
+        tensors, state = apply(tensors, _clipped(grads, setup.clip_norm), state, numbers)
+        return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads, tensors)
+
+    # `spare` is never read. It only gives the gradients their memory.
+    return jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)
+
+
+def _noting_use(used: list[bool]) -> Any:
+    """An identity that notes which arrays the loss uses. Like torch, we do not decay the others."""
+
+    @jax.custom_vjp
+    def identity(tensors: Any) -> Any:
+        return tensors
+
+    def backward(_: Any, grads: Any) -> Any:
+        used[:] = [not isinstance(grad, jax.custom_derivatives.SymbolicZero) for grad in grads]
+        return ([grad if is_used else None for grad, is_used in zip(grads, used, strict=True)],)
+
+    identity.defvjp(lambda ts: ([t.value for t in ts], None), backward, symbolic_zeros=True)
+    return identity
+
+
+def _clipped(grads: list[Any], limit: float | None) -> list[Any]:
+    if limit is None:
+        return grads
+    squares = (jnp.square(jnp.abs(g).astype(jnp.float32)).sum() for g in grads if g is not None)
+    scale = jnp.minimum(limit / (jnp.sqrt(sum(squares)) + 1e-6), 1.0)
+    return [None if grad is None else (grad * scale).astype(grad.dtype) for grad in grads]

@@ -1,0 +1,56 @@
+"""Training some rows of a value through a small side table."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from unifreeze_jax._arrays import get_raw, set_raw
+from unifreeze_jax._build._layers import Embedding
+from unifreeze_jax._layout import Matrix
+from unifreeze_jax._view._pins import subclass
+from unifreeze_jax._view._view import modules_in
+
+
+def take_rows(array: Any, rows: Sequence[int], axis: int) -> Any:
+    return array[(slice(None),) * axis + (np.asarray(rows),)]
+
+
+def put_rows(array: Any, rows: Sequence[int], axis: int, side: Any) -> Any:
+    return jnp.asarray(array).at[(slice(None),) * axis + (np.asarray(rows),)].set(side)
+
+
+def shorten_lookups(model: Any, joined: Any, table: Any, rows: Sequence[int], sides: Any) -> None:
+    """Lets the embeddings that hold `joined` read `table` and its side tables instead.
+
+    Where nothing else uses the joined table, XLA then drops it and its dense gradient.
+    """
+    for module in modules_in(model):
+        name = {Embedding: "weight", nnx.Embed: "embedding"}.get(type(module))
+        variable = vars(module).get(name or "")
+        if name and get_raw(variable) is joined and not isinstance(variable, Matrix):
+            places = np.full(len(table), -1, np.int32)
+            places[np.asarray(rows)] = np.arange(len(rows))
+            vars(module)["_side"] = lambda places=places: (table, places, jnp.concatenate(sides))
+            method = "look_up" if name == "weight" else "__call__"
+            object.__setattr__(module, "__class__", _patched(module.__class__, name, method))
+
+
+@cache
+def _patched(base: Any, name: str, method: str) -> Any:
+    def look_up(self: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+        table, places, side = self._side()
+        variable = vars(self)[name]
+        joined = get_raw(variable)
+        set_raw(variable, table)
+        vectors = getattr(base, method)(self, ids, *args, **kwargs)
+        set_raw(variable, joined)
+        at = jnp.asarray(places)[ids]
+        return jnp.where(
+            (at >= 0)[..., None], side[jnp.maximum(at, 0)].astype(vectors.dtype), vectors
+        )
+
+    return subclass(base, **{method: look_up})

@@ -1,0 +1,1 @@
+"""Immutable models: Linen variables, Equinox modules and plain pytrees."""

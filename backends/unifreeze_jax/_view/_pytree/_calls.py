@@ -1,0 +1,146 @@
+"""Calling a pytree model: through its Linen module, as an Equinox module, or by a function."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Protocol
+
+import jax
+from flax import linen, nnx
+
+from unifreeze import EngineError
+from unifreeze.backend import input_names
+from unifreeze_jax._arrays import set_raw
+from unifreeze_jax._view._pins import pinning
+from unifreeze_jax._view._pytree._index import is_equinox, is_state_index
+from unifreeze_jax._view._pytree._pairs import parted, state_indices
+
+# The arguments by which models are told their mode, with the value that each has in training.
+_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_MODES |= {"use_running_average": False}
+
+
+class TreeModel(Protocol):
+    """What a call needs of the model in `_model`."""
+
+    store: Any
+    variables: Any
+    at: tuple[str, ...]
+    deterministic: bool
+    rngs: Any
+
+    def tree(self, path: tuple[str, ...] = ()) -> Any: ...
+
+
+def declared_inputs(model: TreeModel) -> tuple[str, ...]:
+    forward = None if model.at else model.store.forward
+    if isinstance(forward, linen.Module):
+        return input_names(type(forward).__call__)
+    if forward is not None:
+        return tuple(inspect.signature(forward).parameters)[1:]
+    cls = model.store.node(model.at).cls
+    return input_names(cls.__call__) if is_equinox(cls) else ()
+
+
+def call(model: TreeModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    forward = None if model.at else model.store.forward
+    open_names = declared_inputs(model)[len(inputs) :]
+    modes = {n: on != model.deterministic for n, on in _MODES.items() if n in open_names}
+    if isinstance(forward, linen.Module):
+        return _call_linen(model, forward, inputs, modes | named)
+    tree = model.tree(model.at)
+    if is_equinox(type(tree)):
+        tree = _equinox_in_mode(model, tree)
+        if forward is None:
+            return _call_equinox(model, tree, inputs, named, open_names)
+    if forward is None:
+        raise EngineError(
+            "Only its own code can run a pytree, and only the whole of it. Call "
+            "uf.wrap(tree, forward=...) with a Linen module or a function (tree, *inputs)."
+        )
+    keys = {"key": model.rngs()} if "key" in open_names else {}
+    tree = parted(tree) if model.store.paired else tree
+    with pinning(_pinned_paths(model), model.deterministic):
+        return forward(tree, *inputs, **modes | keys | named)
+
+
+def _pinned_paths(model: TreeModel) -> set[tuple[str, ...]]:
+    return {path for path, node in model.store.nodes() if node.pinned}
+
+
+def _call_linen(model: TreeModel, module: Any, inputs: Any, named: Any) -> Any:
+    store, tree = model.store, model.tree()
+    variables = tree if store.collections else {"params": tree}
+    mutable = (
+        [] if model.deterministic else [name for name in store.collections if name != "params"]
+    )
+    # Linen falls back on the "params" stream for any name that it is not given.
+    rngs = {"params": model.rngs(), "dropout": model.rngs()}
+    with pinning(_pinned_paths(model), model.deterministic):
+        output, updates = module.apply(variables, *inputs, **named, rngs=rngs, mutable=mutable)
+    if updates:
+        merged = {**tree, **{name: updates.get(name, tree[name]) for name in mutable}}
+        _keep_moved(model, jax.tree.leaves(merged))
+    return output
+
+
+def _equinox_in_mode(model: TreeModel, tree: Any) -> Any:
+    import equinox
+
+    def flags(part: Any) -> Any:
+        return [_reach(part, path[len(model.at) :]).inference for path in pinned]
+
+    nodes = dict(model.store.nodes())
+    inside = (path for path in _pinned_paths(model) if path[: len(model.at)] == model.at)
+    pinned = [path for path in inside if nodes[path].inference is not None]
+    tree = equinox.nn.inference_mode(tree, model.deterministic)
+    return equinox.tree_at(flags, tree, [True] * len(pinned)) if pinned else tree
+
+
+def _call_equinox(model: TreeModel, tree: Any, inputs: Any, named: Any, open_names: Any) -> Any:
+    """An Equinox module takes one example, so it is mapped over the batch."""
+    import equinox
+
+    stateful = "state" in open_names and bool(state_indices(tree))
+    state = {"state": equinox.nn.State(tree)} if stateful else {}
+    size = len(jax.tree.leaves((inputs, named))[0])
+    keys = {"key": jax.random.split(model.rngs(), size)} if "key" in open_names else {}
+
+    def one(inputs: Any, named: Any) -> Any:
+        return tree(*inputs, **named, **state)
+
+    axes = [part.axis_name for part in jax.tree.leaves(tree, _has_axis) if _has_axis(part)]
+    out_axes = (0, None) if stateful else 0
+    output = jax.vmap(one, out_axes=out_axes, axis_name=next(iter(axes), None))(
+        inputs, keys | named
+    )
+    if not stateful:
+        return output
+    output, moved = output
+    # The statistics live where Equinox keeps their initial values.
+    inside = {index.marker for index in state_indices(tree)}
+    parts = [
+        moved.get(part) if is_state_index(part) and part.marker in inside else part
+        for part in jax.tree.leaves(model.tree(), is_state_index)
+    ]
+    _keep_moved(model, jax.tree.leaves(parts))
+    return output
+
+
+def _has_axis(part: Any) -> bool:
+    return hasattr(part, "axis_name")
+
+
+def _reach(part: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        if isinstance(part, list | tuple):
+            part = part[int(name)]
+        else:
+            part = part[name] if isinstance(part, dict) else getattr(part, name)
+    return part
+
+
+def _keep_moved(model: TreeModel, leaves: list[Any]) -> None:
+    for position, home in model.store.homes.items():
+        if not isinstance(model.variables[home], nnx.Param):
+            set_raw(model.variables[home], leaves[position])

@@ -1,0 +1,135 @@
+"""The layers and values of an immutable pytree: Linen variables, Equinox modules, plain dicts."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from unifreeze.backend import Nature, Notes
+from unifreeze_jax._arrays import is_array
+from unifreeze_jax._view._kinds import guess_kind, kind_of
+from unifreeze_jax._view._pytree._spec_layers import SpecLayer
+
+_COLLECTIONS = {"params", "batch_stats", "cache", "constants", "buffers", "intermediates"}
+_STATISTICS = {"running_mean", "running_var", "moving_mean", "moving_var", "num_batches_tracked"}
+
+
+@dataclass(eq=False)
+class TreeNode:
+    """One layer. Views hold it, so it also holds what is noted about the layer."""
+
+    cls: type = dict
+    ordered: bool = False
+    kind: str | None = None
+    label: str = ""  # the name of a layer that was built from a spec
+    children: dict[str, TreeNode] = field(default_factory=dict)
+    values: dict[str, int] = field(default_factory=dict)  # positions among the tree's leaves
+    routes: list[tuple[int, ...]] = field(default_factory=list)  # one way here for each collection
+    inference: int | None = None  # the position of an Equinox layer's own flag
+    notes: Notes = field(default_factory=Notes)
+    pinned: bool = False
+
+
+def is_equinox(cls: type) -> bool:
+    return cls is SpecLayer or any(base.__module__.startswith("equinox.") for base in cls.__mro__)
+
+
+def is_state_index(part: Any) -> bool:
+    return type(part).__name__ == "StateIndex" and is_equinox(type(part))
+
+
+def collections_of(tree: Any, linen: bool) -> tuple[str, ...]:
+    """The names at the top of Linen variables, which paths leave out."""
+    if not isinstance(tree, Mapping) or not isinstance(tree.get("params"), Mapping):
+        return ()
+    return tuple(tree) if linen or tree.keys() <= _COLLECTIONS else ()
+
+
+def key_name(key: Any) -> str:
+    return str(next(getattr(key, slot) for slot in ("key", "name", "idx") if hasattr(key, slot)))
+
+
+def one_level(node: Any) -> list[tuple[str, Any]] | None:
+    """A node's direct members by name, in the order of flattening, or None for a leaf."""
+    pairs = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda part: part is not node)[0]
+    if node is not None and len(pairs) == 1 and not pairs[0][0]:
+        return None
+    return [(key_name(keys[0]), member) for keys, member in pairs]
+
+
+def with_member(node: Any, position: int, member: Any) -> Any:
+    """A node with another member at one of the positions that `one_level` lists."""
+    members, treedef = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
+    members[position] = member
+    return treedef.unflatten(members)
+
+
+def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[int, Nature]]:
+    """The tree's layers, and the nature of the array at each position."""
+    root, natures = TreeNode(), {}
+    leaves: list[Any] = []
+
+    def visit(part: Any, names: tuple[str, ...], route: tuple[int, ...], nature: Nature) -> None:
+        members = one_level(part)
+        if members is None:
+            leaves.append(part)
+            if is_array(part) and names:
+                natures[add_value(names, len(leaves) - 1)] = nature
+            elif isinstance(part, bool) and names[-1:] == ("inference",):
+                node_at(names[:-1]).inference = len(leaves) - 1
+            return
+        if is_state_index(part):
+            for number, leaf in enumerate(jax.tree.leaves(part)):
+                visit(leaf, (*names[:-1], f"{names[-1]}_{number}"), route, "statistic")
+            return
+        if hasattr(part, "unbox"):  # Linen's metadata around one array
+            visit(members[0][1], names, route, nature)
+            return
+        if is_equinox(type(part)) or any(map(is_array, jax.tree.leaves(part))):
+            node = node_at(names)
+            node.cls = type(part)
+            node.ordered = isinstance(part, OrderedDict) or not isinstance(part, Mapping)
+            node.routes.append(route)
+            if isinstance(part, SpecLayer):
+                node.kind, node.label = part.plan.kind, part.plan.label
+        for position, (name, member) in enumerate(members):
+            if collections and not route:
+                kept: Nature = "statistic" if name == "batch_stats" else "buffer"
+                visit(member, (), (position,), "learnable" if name == "params" else kept)
+            else:
+                visit(member, (*names, *name.split(".")), (*route, position), nature)
+
+    def node_at(names: tuple[str, ...]) -> TreeNode:
+        node = root
+        for name in names:
+            node = node.children.get(name) or node.children.setdefault(name, TreeNode())
+        return node
+
+    def add_value(names: tuple[str, ...], position: int) -> int:
+        values, name = node_at(names[:-1]).values, names[-1]
+        while name in values:  # two collections use one name
+            name += "_"
+        values[name] = position
+        return position
+
+    def classify(node: TreeNode, name: str) -> None:
+        arrays = {key: leaves[position] for key, position in node.values.items()}
+        own_class = is_equinox(node.cls)
+        if own_class:
+            node.kind = node.kind or kind_of(node.cls)
+        else:
+            node.kind = guess_kind(name, arrays, set(node.children))
+        for key, position in node.values.items():
+            moving = key in _STATISTICS or (node.kind == "norm" and key in ("mean", "var"))
+            if moving and not own_class:
+                natures[position] = "statistic"
+        for key, child in node.children.items():
+            classify(child, key)
+
+    visit(tree, (), (), "learnable")
+    classify(root, "")
+    return root, natures

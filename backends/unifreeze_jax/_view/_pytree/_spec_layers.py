@@ -1,0 +1,89 @@
+"""Layers from specs as members of an Equinox model: immutable pytrees that take one example."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_jax._ops import JaxOps
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All of a spec layer but its members: a group's wiring, or the graph of an NNX layer."""
+
+    label: str
+    kind: str | None
+    wiring: Wiring | None = None
+    graphdef: Any = None
+    axes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # where that layer has its own layout
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SpecLayer:
+    """Its members are its attributes, so that its paths are the spec's."""
+
+    def __init__(self, plan: Plan, members: dict[str, Any]) -> None:
+        self.plan, self._members = plan, members
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_members", ()):
+            raise AttributeError(name)
+        return self._members[name]
+
+    def __call__(self, *inputs: Any, key: Any = None, **named: Any) -> Any:
+        inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))
+        return self._batched(key, inputs, named)[0]
+
+    def _batched(self, key: Any, inputs: Any, named: Any) -> Any:
+        """Specs compute on batches, so inside a spec layer the example is a batch of one."""
+        plan = self.plan
+        if plan.wiring is not None:
+            return plan.wiring.forward(JaxOps(), _Members(self._members, key), *inputs, **named)
+        arrays = dict(self._members)
+        for name, axes in plan.axes:
+            arrays[name] = arrays[name].transpose(np.argsort(axes))
+        return nnx.merge(plan.graphdef, arrays)(*inputs, **named)
+
+    def __repr__(self) -> str:
+        members = (f"{n}={getattr(m, 'shape', m)!r}" for n, m in self._members.items())
+        return f"{self.plan.label}({', '.join(members)})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        keyed = [(jax.tree_util.GetAttrKey(name), m) for name, m in self._members.items()]
+        return keyed, (self.plan, tuple(self._members))
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, members: Any) -> SpecLayer:
+        return cls(static[0], dict(zip(static[1], members, strict=True)))
+
+
+class _Members(Children):
+    def __init__(self, members: dict[str, Any], key: Any) -> None:
+        self._members, self._key = members, key
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._members)
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        child = self._members[name]
+        if not isinstance(child, SpecLayer):
+            return tuple(n for n in input_names(type(child).__call__) if n != "key")
+        wiring = child.plan.wiring
+        return wiring.inputs(_Members(child._members, None)) if wiring else ("input",)
+
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        child = self._members[name]
+        key = self._key
+        if key is not None:
+            key = jax.random.fold_in(key, self.names().index(name))
+        if isinstance(child, SpecLayer):
+            return child._batched(key, inputs, named)
+        keys = {"key": key} if "key" in input_names(type(child).__call__) else {}
+        inputs, named = jax.tree.map(lambda x: x[0], (inputs, named))
+        return jax.tree.map(lambda y: y[None], child(*inputs, **named, **keys))

@@ -1,0 +1,99 @@
+"""The nodes of an immutable pytree as layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+from unifreeze import EngineError
+from unifreeze.backend import Layer, Notes, Value
+from unifreeze_jax._view._pytree._index import is_equinox
+from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._pytree._replace import replace_layer
+from unifreeze_jax._view._values import JaxValue
+
+
+class TreeValue(JaxValue):
+    @property
+    def native(self) -> Any:
+        return self.get()
+
+
+class TreeLayer(Layer):
+    def __init__(self, model: TreeModel, path: tuple[str, ...]) -> None:
+        self.model = model
+        self.path = path
+        self._node = model.store.node(path)
+        self.ordered = self._node.ordered
+
+    def module(self) -> TreeModel:
+        model = self.model
+        return (
+            model if self.path == model.at else TreeModel(model.store, model.variables, self.path)
+        )
+
+    @property
+    def native(self) -> Any:
+        return self.model.native(self.path)
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self._node)
+
+    @property
+    def layer_class(self) -> type:
+        return self._node.cls
+
+    @property
+    def type_name(self) -> str:
+        forward = self.model.store.forward
+        linen_root = not self.path and hasattr(forward, "apply")
+        return self._node.label or (type(forward) if linen_root else self._node.cls).__name__
+
+    @property
+    def kind(self) -> str | None:
+        return self._node.kind
+
+    @property
+    def notes(self) -> Notes:
+        return self._node.notes
+
+    def keep(self, notes: Notes) -> None:
+        self._node.notes = notes
+
+    def children(self) -> Mapping[str, Layer]:
+        return {name: TreeLayer(self.model, (*self.path, name)) for name in self._node.children}
+
+    def child(self, name: str) -> Layer | None:
+        return TreeLayer(self.model, (*self.path, name)) if name in self._node.children else None
+
+    def values(self) -> Mapping[str, Value]:
+        variables, homes = self.model.variables, self.model.store.homes
+        pin = partial(setattr, self._node, "pinned")
+        return {
+            name: TreeValue(variables[homes[at]], pin) for name, at in self._node.values.items()
+        }
+
+    def replace(self, name: str, layer: Layer) -> None:
+        if not is_equinox(self.model.store.root.cls):
+            raise EngineError(
+                "Linen variables and bare pytrees hold arrays, not layers, so none can be "
+                "replaced. Change the model's code and wrap it again, or put a head after it "
+                "with uf.nn.Sequential(base=block, head=...)."
+            )
+        replace_layer(self.model, (*self.path, name), layer)
+
+    def set_native(self, native: Any) -> None:
+        if self.path:
+            raise EngineError(
+                "set_native takes the whole tree. Call it on the block that wrap gave."
+            )
+        self.model.take(native)
+
+    def watch(self) -> Callable[[], bool]:
+        return lambda: True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # NNX ignores deepcopy's memo, and would part this node from the copy of its store.
+        return TreeLayer, (self.model, self.path)

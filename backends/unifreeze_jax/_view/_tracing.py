@@ -1,0 +1,100 @@
+"""A mutable model as a pure function of its arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from unifreeze.backend import Batch, Layer
+from unifreeze_jax._arrays import set_raw
+from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._view import module_of, modules_in, view_module
+
+_MODE_FLAGS = ("deterministic", "use_running_average")
+
+
+def values_in(layer: Layer) -> dict[str, Any]:
+    """Each value once, by its first path, in the order in which the core lists them."""
+    found: dict[Any, tuple[str, Any]] = {}
+    for path, value in _walk(layer, "", frozenset()):
+        found.setdefault(value.identity, (path, value))
+    return dict(found.values())
+
+
+def _walk(layer: Layer, prefix: str, above: frozenset[Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in layer.values().items():
+        yield prefix + name, value
+    for name, child in layer.children().items():
+        if child.identity not in above:
+            yield from _walk(child, f"{prefix}{name}.", above | {layer.identity})
+
+
+def run(
+    layer: Layer,
+    arrays: Sequence[Any],
+    batch: Batch,
+    seed: Any | None,
+    adapt: Callable[[Any], None] | None = None,
+) -> tuple[Any, list[Any]]:
+    """The output of a copy that holds these arrays, and the arrays that it holds afterwards.
+
+    A seed means training, and None inference. `adapt` may change the copy before it runs.
+    """
+    model = nnx.clone(module_of(layer))
+    copied = dict(_walk(view_module(model), "", frozenset()))  # a copy's dicts are sorted
+    values = [copied[path] for path in values_in(layer)]
+    for value, array in zip(values, arrays, strict=True):
+        value.set(array)
+    if seed is None:
+        model.eval()
+    else:
+        model.train()
+        _reseed(model, seed)
+    if adapt is not None:
+        adapt(model)
+    output = model(*batch.inputs, **batch.named)
+    return output, [value.get() for value in values]
+
+
+def streams_in(model: Any) -> list[Any]:
+    return [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
+
+
+def _reseed(model: Any, seed: Any) -> None:
+    """`seed` is one for all random streams, or a list with one for each."""
+    for number, stream in enumerate(streams_in(model)):
+        root = jax.random.key(seed[number] if isinstance(seed, list) else seed)
+        key, shape = jax.random.fold_in(root, number), stream.key[...].shape
+        set_raw(stream.key, jax.random.split(key, shape) if shape else key)
+        set_raw(stream.count, jax.numpy.zeros(shape, "uint32"))
+
+
+def structure(layer: Layer) -> Any:
+    """Equal for as long as a trace of the model stays right: its layers, pins and settings."""
+    parts: list[Any] = []
+    for module in modules_in(module_of(layer)):
+        settings = [
+            (name, repr(setting) if isinstance(setting, list | tuple) else setting)
+            for name, setting in vars(module).items()
+            if name not in _MODE_FLAGS and (_is_plain(setting) or _is_function(setting))
+        ]
+        parts.append(
+            (type(module), vars(module).get("spec"), vars(module).get("_wiring"), *settings)
+        )
+        if isinstance(module, TreeModel):
+            store = module.store
+            constants = (c for c in store.constants if isinstance(c, bool | int | float | str))
+            pins = (node.pinned for _, node in store.nodes())
+            parts.append((store, store.treedef, module.at, *constants, *pins))
+    return tuple(parts), tuple(path for path, _ in _walk(layer, "", frozenset())), *values_in(layer)
+
+
+def _is_plain(setting: Any) -> bool:
+    if isinstance(setting, list | tuple):
+        return all(map(_is_plain, setting))
+    return isinstance(setting, bool | int | float | str | None)
+
+
+def _is_function(setting: Any) -> bool:
+    return callable(setting) and not isinstance(setting, nnx.Pytree | nnx.Variable)

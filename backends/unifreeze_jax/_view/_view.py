@@ -1,0 +1,189 @@
+"""NNX modules as layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from flax import nnx
+
+from unifreeze import EngineError
+from unifreeze.backend import Layer, Notes, Value
+from unifreeze_jax._arrays import get_raw, is_array
+from unifreeze_jax._view import _pins
+from unifreeze_jax._view._kinds import kind_of
+from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._pytree._view import TreeLayer
+from unifreeze_jax._view._values import BareValue, JaxValue
+
+KEPT = "_unifreeze"
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A static attribute of a module.
+
+    It is immutable and compares by value, because NNX shares static attributes between clones
+    and writes them back from its caches. Variable metadata would break optimizer states instead.
+    """
+
+    notes: Mapping[tuple[Any, ...], Notes] = field(hash=False)
+
+
+def view_module(module: Any) -> Layer:
+    return TreeLayer(module, module.at) if isinstance(module, TreeModel) else NnxLayer(module)
+
+
+def module_of(layer: Layer) -> Any:
+    """The NNX module that computes a layer of either sort."""
+    module = layer.module() if isinstance(layer, TreeLayer) else layer.native
+    if not isinstance(module, nnx.Module):
+        raise EngineError(f"A {layer.type_name} cannot run alone. Use the module that holds it.")
+    return module
+
+
+def modules_in(root: Any) -> list[Any]:
+    """Every module and random stream below a root, once."""
+    seen: dict[int, Any] = {}
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if id(node) not in seen and isinstance(node, nnx.Pytree | list | tuple | dict):
+            seen[id(node)] = node
+            stack.extend(member for _, member in _members(node))
+    return [node for node in seen.values() if isinstance(node, nnx.Pytree)]
+
+
+class NnxLayer(Layer):
+    """A module, or with `keys` a plain list, dict or function inside one."""
+
+    def __init__(self, owner: Any, keys: tuple[Any, ...] = ()) -> None:
+        self._owner = owner
+        self._keys = keys
+        self._wiring = None if keys else vars(owner).get("_wiring")
+        self.sequential = bool(self._wiring and self._wiring.sequential)
+
+    @property
+    def native(self) -> Any:
+        node = self._owner
+        for key in self._keys:
+            node = _table(node)[key]
+        return node
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self._owner), self._keys
+
+    @property
+    def type_name(self) -> str:
+        node = self.native
+        plain_name = getattr(node, "__name__", None) if self._keys else None
+        return self._wiring.label if self._wiring else plain_name or type(node).__name__
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.layer_class)
+
+    @property
+    def notes(self) -> Notes:
+        kept = vars(self._owner).get(KEPT)
+        return (kept and kept.notes.get(self._keys)) or Notes()
+
+    def keep(self, notes: Notes) -> None:
+        attributes = vars(self._owner)
+        kept = attributes[KEPT].notes if KEPT in attributes else {}
+        attributes[KEPT] = _Kept({**kept, self._keys: notes})
+
+    def children(self) -> Mapping[str, Layer]:
+        found = ((key, self._layer(key, member)) for key, member in _members(self.native))
+        return {_name(key): layer for key, layer in found if layer is not None}
+
+    def child(self, name: str) -> Layer | None:
+        table = _table(self.native)
+        if isinstance(table, dict) and name in table:
+            return self._layer(name, table[name])
+        return self.children().get(name)
+
+    def values(self) -> Mapping[str, Value]:
+        node, values = self.native, {}
+        for key, member in _members(node):
+            if _is_value(member):
+                value = values[_name(key)] = JaxValue(member, partial(_pins.pin, self._owner))
+                value.reported_dtype = getattr(type(node), "reported_dtypes", {}).get(key)
+            elif is_array(member) and not isinstance(node, tuple):
+                values[_name(key)] = BareValue(_table(node), key)
+        return values
+
+    def replace(self, name: str, layer: Layer) -> None:
+        node, new = self.native, module_of(layer)
+        if isinstance(node, tuple):
+            raise EngineError(f'"{name}" is held in a tuple, which cannot change. Use nnx.List.')
+        flags = [getattr(m, "deterministic", None) for m in modules_in(self._owner)]
+        if True in flags and False not in flags:
+            new.eval()
+        key = next(key for key, _ in _members(node) if _name(key) == name)
+        if isinstance(node, nnx.List):
+            node[int(key)] = nnx.data(new)
+        elif isinstance(node, nnx.Module):
+            setattr(node, key, nnx.data(new))
+        else:
+            node[key] = new
+
+    def watch(self) -> Callable[[], bool]:
+        tables = [vars(module) for module in modules_in(self.native)]
+        seen = [dict(table) for table in tables]
+
+        def unchanged() -> bool:
+            try:
+                return tables == seen
+            except (ValueError, TypeError):  # a new array, which has no truth value
+                return False
+
+        return unchanged
+
+    def _layer(self, key: Any, member: Any) -> Layer | None:
+        if isinstance(member, nnx.Module):
+            return view_module(member)
+        # A function in a list of layers counts, so that positions mean what they do in NNX.
+        listed = callable(member) and isinstance(self.native, nnx.List | list | tuple)
+        if _holds_parts(member) or (listed and not isinstance(member, nnx.Variable)):
+            return NnxLayer(self._owner, (*self._keys, key))
+        return None
+
+
+def _table(node: Any) -> Any:
+    return vars(node) if isinstance(node, nnx.Pytree) else node
+
+
+def _members(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, list | tuple):
+        yield from enumerate(node)
+    elif isinstance(node, dict):
+        yield from node.items()
+    elif isinstance(node, nnx.List):
+        numbered = ((key, member) for key, member in vars(node).items() if str(key).isdigit())
+        yield from sorted(numbered, key=lambda pair: int(pair[0]))
+    elif isinstance(node, nnx.Pytree):
+        attributes = vars(node)
+        # Copying a module sorts its attributes, but not NNX's own list of them.
+        for key in dict.fromkeys([*attributes.get("_pytree__nodes", ()), *attributes]):
+            if key in attributes and not str(key).startswith("_pytree__"):
+                yield key, attributes[key]
+
+
+def _name(key: Any) -> str:
+    return str(key).replace(".", "_")
+
+
+def _is_value(member: Any) -> bool:
+    passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache)
+    return isinstance(member, nnx.Variable) and not passing and is_array(get_raw(member))
+
+
+def _holds_parts(member: Any) -> bool:
+    return isinstance(member, list | tuple | dict) and any(
+        isinstance(part, nnx.Module) or _is_value(part) or _holds_parts(part)
+        for _, part in _members(member)
+    )

@@ -1,0 +1,100 @@
+"""A block that runs one of the core's wirings over its children."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mxnet as mx
+from mxnet import gluon
+
+from unifreeze.backend.bundled import refuse_taken
+from unifreeze import DataError, EngineError
+from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_mxnet._family import blocks_in, note_parent
+from unifreeze_mxnet._ops import MxnetOps
+
+
+class Group(gluon.HybridBlock):
+    """Hybridized from the start, unless it holds a block of the user's that is not."""
+
+    def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._wiring = wiring
+        self._named: tuple[str, ...] = ()
+        self._count = 0
+        for name, child in children.items():
+            refuse_taken(self, name, "A Gluon block")
+            self._children[name] = self.__dict__[name] = child
+            note_parent(self, child)
+        self._active = True
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        named = {name: array for name, array in named.items() if array is not None}
+        if (len(inputs), tuple(named)) != (self._count, self._named):
+            self._count, self._named = len(inputs), tuple(named)
+            self._clear_cached_op()  # a Gluon graph takes a fixed list of positional inputs
+        return super().__call__(*inputs, *named.values())
+
+    def forward(self, x: Any, *args: Any) -> Any:
+        if self._cached_op is None and isinstance(x, mx.nd.NDArray) and not self._compiles():
+            return self.hybrid_forward(mx.nd, x, *args)
+        return super().forward(x, *args)
+
+    def hybrid_forward(self, F: Any, *arrays: Any) -> Any:
+        count = len(arrays) - len(self._named)
+        named = dict(zip(self._named, arrays[count:], strict=True))
+        return self._wiring.forward(MxnetOps(F), _Members(self), *arrays[:count], **named)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self._children.values())[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A compiled graph cannot be copied or pickled.
+        return vars(self) | {"_cached_graph": (), "_cached_op": None, "_cached_op_args": []}
+
+    def _compiles(self) -> bool:
+        stock = ("mxnet.", "unifreeze_mxnet.")
+        return all(
+            isinstance(block, gluon.HybridBlock)
+            and (block._active or type(block).__module__.startswith(stock))
+            for block in blocks_in(self)
+        )
+
+
+def declared_inputs(block: Any) -> tuple[str, ...]:
+    if isinstance(block, Group):
+        return block._wiring.inputs(_Members(block))
+    if not isinstance(block, gluon.HybridBlock) or isinstance(block, gluon.SymbolBlock):
+        return input_names(type(block).forward)
+    names = input_names(type(block).hybrid_forward)[1:]
+    return tuple(name for name in names if name not in block._reg_params)
+
+
+def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+    """Calls any block with named inputs, which Gluon itself takes only by position."""
+    if isinstance(block, Group) or not named:
+        return block(*inputs, **named)
+    declared = declared_inputs(block)[len(inputs) :]
+    if unknown := [name for name in named if name not in declared]:
+        raise DataError(
+            f'{type(block).__name__} takes no input named "{unknown[0]}". '
+            f"It takes: {', '.join(declared_inputs(block))}."
+        )
+    last = max(declared.index(name) for name in named)
+    return block(*inputs, *(named.get(name) for name in declared[: last + 1]))
+
+
+class _Members(Children):
+    def __init__(self, group: Group) -> None:
+        self._blocks = group._children
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._blocks)
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        return declared_inputs(self._blocks[name])
+
+    def native(self, name: str) -> Any:
+        return self._blocks[name]
+
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        return call(self._blocks[name], inputs, named)

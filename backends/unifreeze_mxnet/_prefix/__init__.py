@@ -1,0 +1,1 @@
+"""Cutting a model after its frozen prefix."""

@@ -1,0 +1,1 @@
+"""The step part of the protocol: losses, gradients and updates."""

@@ -1,0 +1,192 @@
+"""A trainer's steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, nd
+from numpy.typing import NDArray
+
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    Request,
+    Setup,
+    Share,
+    Split,
+    Stepper,
+    Work,
+    map_leaves,
+    scored_logits,
+)
+from unifreeze.backend.bundled import loss_of, norm, require_trained, step_notes
+from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
+from unifreeze_mxnet._build._group import call
+from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._peers import MxnetPeers
+from unifreeze_mxnet._step._binding import Binding
+from unifreeze_mxnet._step._losses import named_loss
+from unifreeze_mxnet._step._parallel import join
+from unifreeze_mxnet._step._program import Program, Programs
+from unifreeze_mxnet._step._tracing import TARGET, input_arrays, trace
+from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
+from unifreeze_mxnet._step._variances import Variances
+
+
+class MxnetStepper(Stepper):
+    def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
+        self._setup, self._cut = setup, cut
+        native = setup.native_optimizer
+        self._update = Update() if native is None else NativeUpdate(native)
+        self._pairs: Pairs = {}
+        self._clipped_by: Any = None
+
+    def configure(self, work: Work) -> None:
+        self._work, self._block = work, work.layer.native
+        self.feeder, self._variances = Feeder(self._block), Variances(self._block)
+        self._binding: Binding | None = None
+        self._programs = Programs(self.compile)
+        self._pairs = {}
+        self._update.configure(work)
+
+    def share(self, share: Share) -> None:
+        self._share = share
+
+    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+        fed = self.feeder(batch)
+        program = self._programs.get(fed)
+        if isinstance(program, str):
+            return self._step_eagerly(fed, batch.target, rates, seed)
+        features = program.features(input_arrays(fed))
+        return self.train(program, features, fed.target, batch.target, rates, seed)
+
+    def compile(self, fed: Batch, request: Request | None = None) -> Program | str:
+        """The model as a hybridized graph, or in words why it must run eagerly."""
+        if self._binding is None:
+            if any(parameter._deferred_init for parameter in parameters_in(self._block)):
+                with autograd.pause():  # gives deferred layers their shapes
+                    call(self._block, fed.inputs, fed.named)
+            self._binding = Binding(self._work)
+        traced = trace(self._block, fed, self._setup, not request or request.purpose != "evaluate")
+        if isinstance(traced, str):
+            return traced
+        bound, trainable = self._binding.bind(traced)
+        return Program(traced, bound, trainable, input_arrays(fed), request)
+
+    def train(
+        self,
+        program: Program,
+        features: Sequence[Any],
+        target: Any,
+        given: Any,
+        rates: Sequence[float],
+        seed: int,
+    ) -> Any:
+        """One step from the edge of a program. `given` is the target as the user passed it."""
+        assert self._binding is not None
+        if program.random:
+            self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
+        self._binding.pull()
+        with autograd.record():
+            loss = self._program_loss(program, features, target, given)[0]
+        return self._descend(loss, program.counts, program.used, rates)
+
+    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+        fed = Feeder(layer.native)(batch)
+        with autograd.pause():
+            output = call(layer.native, fed.inputs, fed.named)
+            return _scored(self._loss(output, fed.target, batch.target), output)
+
+    def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
+        assert self._binding is not None
+        self._binding.pull()
+        with autograd.pause():
+            return _scored(*self._program_loss(program, features, target, given))
+
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return self._cut(self, batch, request)
+
+    def notes(self) -> list[str]:
+        eager = next((p for p in self._programs.known.values() if isinstance(p, str)), None)
+        notes = ["The step is hybridized, and its frozen prefix runs outside autograd."]
+        if eager:
+            notes = [f"The step runs eagerly, because {eager}."]
+        if self._binding is not None and self._binding.fixed:
+            notes.append(
+                f"{self._binding.fixed} biases are added apart from their frozen weights, since "
+                "MXNet would give them no gradient. That costs no gradient for the weights."
+            )
+        notes += step_notes(self._setup, self._work)
+        if any(unit.rows for unit in self._work.units):
+            notes.append("Gluon still holds a gradient buffer for the whole of each table.")
+        if self._setup.precision == "bfloat16":
+            notes.append("Steps compute in float32, because MXNet cannot train in bfloat16.")
+        return notes
+
+    def grad_norms(self, norm_type: float) -> dict[str, float]:
+        scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())
+        return {key: norm(g.asnumpy(), norm_type) / scale for key, (_, g) in self._pairs.items()}
+
+    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
+        return self._update.read(key)
+
+    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+        self._update.write(key, state)
+
+    def _reseed(self, seed: int) -> None:
+        mx.random.seed(seed ^ (self._setup.peers.rank if self._setup.peers else 0))
+
+    def _step_eagerly(self, fed: Batch, given: Any, rates: Sequence[float], seed: int) -> Any:
+        assert self._binding is not None
+        self._reseed(seed)
+        self._binding.pull()
+        self._binding.clear()
+        with self._variances.counting() as counts, autograd.record():
+            loss = self._loss(call(self._block, fed.inputs, fed.named), fed.target, given)
+        return self._descend(loss, counts, None, rates)
+
+    def _program_loss(self, program: Program, features: Any, target: Any, given: Any) -> Any:
+        if self._setup.named:
+            if program.output_shape:
+                self._setup.check(program.output_shape, host_view(given))
+            return program.rest(features, {TARGET: target})
+        outputs = program.rest(features, {})
+        output = map_leaves(outputs.__getitem__, program.structure)
+        return self._loss(output, target, given), output
+
+    def _loss(self, output: Any, target: Any, given: Any) -> Any:
+        def check(shape: tuple[int, ...]) -> None:
+            self._setup.check(shape, host_view(given))
+
+        return loss_of(self._setup, output, target, check, partial(named_loss, nd))
+
+    def _descend(
+        self, loss: Any, counts: Mapping[str, int], used: Any, rates: Sequence[float]
+    ) -> Any:
+        assert self._binding is not None
+        require_trained(used is None or any(self._binding.used(used)))
+        with self._variances.unbiased(counts):
+            loss.backward()
+        loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
+        if isinstance(peers := self._setup.peers, MxnetPeers):
+            loss, self._pairs = join(
+                peers, self._share, loss, pairs, flags, self._binding.statistics
+            )
+        else:
+            self._pairs = dict(compress(pairs.items(), flags))
+        if self._setup.clip_norm is not None:
+            grads = [grad for _, grad in self._pairs.values()]
+            total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
+            self._clipped_by = nd.minimum(self._setup.clip_norm / (total + 1e-6), 1)
+            for grad in grads:
+                grad *= self._clipped_by.astype(grad.dtype, copy=False)
+        self._update.apply(self._pairs, rates)
+        self._binding.push()
+        return Scalar(loss)
+
+
+def _scored(loss: Any, output: Any) -> tuple[float, NDArray[Any] | None]:
+    logits = scored_logits(output)
+    return float(loss.asscalar()), None if logits is None else logits.asnumpy()

@@ -1,0 +1,64 @@
+"""A `SymbolBlock`, which has operators where other blocks have layers."""
+
+from typing import Any
+
+from unifreeze.backend import Operation
+from unifreeze_mxnet._family import retrace
+from unifreeze_mxnet._graph import nodes_of, read_symbol, write_symbol
+from unifreeze_mxnet._view._biases import fix_biases
+from unifreeze_mxnet._view._kinds import BATCH_NORMS, OPERATORS
+
+_ATTRIBUTE = "_unifreeze_symbol"
+
+
+class SymbolState:
+    """What a block's graph says about its values, and the changes that the policy made to it."""
+
+    def __init__(self, block: Any) -> None:
+        self._original = symbol = block._cached_graph[1]
+        # grad_req cannot tell statistics apart: setting it over the block makes them "trainable".
+        self.statistics = set(symbol.list_auxiliary_states())
+        self.operations: dict[str, Operation] = {}
+        self.pinned: dict[str, bool] = {}
+        self.shifts: dict[str, str] = {}
+        self._dense: list[tuple[str, str]] = []
+        self._mended: list[tuple[str, str]] = []
+        for node in nodes_of(read_symbol(symbol)):
+            kind, slots = OPERATORS.get(node.op, (None, ()))
+            names = [wire.node.name for wire in node.inputs[1:]]
+            for name, slot in zip(names, slots, strict=False):
+                # Operator names may repeat; the names of values do not.
+                self.operations.setdefault(name, Operation(names[-1], kind, slot))
+            if node.op in BATCH_NORMS:
+                self.pinned[names[-1]] = node.flag("use_global_stats")
+                self.shifts[names[-1]] = names[1]
+            elif node.op == "FullyConnected" and len(names) == 2:
+                self._dense.append((names[0], names[1]))
+
+    @staticmethod
+    def of(block: Any) -> "SymbolState":
+        if _ATTRIBUTE not in vars(block):
+            vars(block)[_ATTRIBUTE] = SymbolState(block)
+        return vars(block)[_ATTRIBUTE]
+
+    def pin(self, block: Any, operation: str, pinned: bool) -> None:
+        if self.pinned.get(operation, pinned) != pinned:
+            self.pinned[operation] = pinned
+            self._rewrite(block)
+
+    def fix_biases(self, block: Any) -> None:
+        trains = {name: parameter.grad_req != "null" for name, parameter in block.params.items()}
+        needed = [(w, b) for w, b in self._dense if trains.get(b) and not trains.get(w)]
+        if needed != self._mended:
+            self._mended = needed
+            self._rewrite(block)
+
+    def _rewrite(self, block: Any) -> None:
+        outputs = read_symbol(self._original)
+        nodes = nodes_of(outputs)
+        for node in nodes:
+            if node.op in BATCH_NORMS:
+                node.attrs["use_global_stats"] = str(self.pinned[node.inputs[-1].node.name])
+        fix_biases(nodes, {bias for _, bias in self._mended})
+        block._cached_graph = (block._cached_graph[0], write_symbol(outputs))
+        retrace(block)

@@ -1,0 +1,126 @@
+"""Gluon blocks as layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from mxnet import gluon
+
+from unifreeze import EngineError
+from unifreeze.backend import Layer, Nature, Notes, Value
+from unifreeze_mxnet._family import blocks_in, note_parent, own_parameters, parameters_in, retrace
+from unifreeze_mxnet._view._gradients import attach
+from unifreeze_mxnet._view._kinds import kind_of
+from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue
+
+_NOTES = "_unifreeze"
+_NO_NOTES = Notes()
+
+
+class GluonLayer(Layer):
+    def __init__(self, block: Any) -> None:
+        self._block = block
+        self._wiring = vars(block).get("_wiring")
+        chained = type(block) in (gluon.nn.Sequential, gluon.nn.HybridSequential)
+        self.sequential = self._wiring.sequential if self._wiring else chained
+
+    @property
+    def native(self) -> Any:
+        return self._block
+
+    @property
+    def type_name(self) -> str:
+        return self._wiring.label if self._wiring else type(self._block).__name__
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.layer_class)
+
+    @property
+    def notes(self) -> Notes:
+        return vars(self._block).get(_NOTES, _NO_NOTES)
+
+    def keep(self, notes: Notes) -> None:
+        vars(self._block)[_NOTES] = notes
+
+    def children(self) -> Mapping[str, Layer]:
+        return {name: layer for name in self._block._children if (layer := self.child(name))}
+
+    def child(self, name: str) -> Layer | None:
+        if (child := self._block._children.get(name)) is None:
+            return None
+        note_parent(self._block, child)
+        return GluonLayer(child)
+
+    def values(self) -> Mapping[str, Value]:
+        block = self._block
+        cls = SymbolValue if isinstance(block, gluon.SymbolBlock) else GluonValue
+        shown = vars(block).get("_shown")  # a built layer lists its values by PyTorch's names
+        parameters = (
+            own_parameters(block) if shown is None else {n: vars(block)[shown[n]] for n in shown}
+        )
+        values: dict[str, Value] = {
+            name.replace(".", "_"): cls(block, parameter, self._nature(name, parameter))
+            for name, parameter in parameters.items()
+        }
+        if shown and "running_var" in shown:
+            values["num_batches_tracked"] = Counter(block)
+        return values
+
+    def replace(self, name: str, layer: Layer) -> None:
+        block, new = self._block, layer.native
+        if isinstance(block, gluon.HybridBlock) and not isinstance(new, gluon.HybridBlock):
+            raise EngineError(
+                f"{self.type_name} is a HybridBlock, so its layers must be too, and "
+                f"{layer.type_name} is not. Derive it from HybridBlock."
+            )
+        like = next((p for p in parameters_in(block) if p._data is not None), None)
+        for parameter in parameters_in(new):
+            contexts = like and like.list_ctx()
+            if parameter._data is None and not parameter._deferred_init:
+                parameter.initialize(ctx=contexts)
+            elif contexts and parameter.list_ctx() != contexts:
+                parameter.reset_ctx(contexts)
+        if like is not None and np.dtype(like.dtype).kind == "f" and like.dtype != np.float32:
+            new.cast(like.dtype)
+        # Not by setattr, which insists on the old layer's type.
+        block._children[name] = new
+        if name in vars(block):
+            vars(block)[name] = new
+        note_parent(block, new)
+        retrace(block)
+
+    def watch(self) -> Callable[[], bool]:
+        blocks, parameters = list(blocks_in(self._block)), parameters_in(self._block)
+        tables = [block._children for block in blocks]
+        switches = [b._kwargs for b in blocks if "use_global_stats" in vars(b).get("_kwargs", ())]
+        request, arrays = attrgetter("_grad_req"), attrgetter("_data")
+
+        def look() -> Any:
+            held = [*chain.from_iterable(t.values() for t in tables), *map(arrays, parameters)]
+            flags = [*map(request, parameters), *(s["use_global_stats"] for s in switches)]
+            return held, flags
+
+        held, flags = look()  # kept alive, so that their ids stay theirs
+
+        def unchanged() -> bool:
+            now = look()
+            return now[1] == flags and list(map(id, now[0])) == list(map(id, held))
+
+        return unchanged
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for parameter in parameters_in(self._block):
+            attach(parameter)
+
+    def _nature(self, name: str, parameter: Any) -> Nature:
+        if name.startswith(("running_", "moving_")) and (self.notes.kind or self.kind) == "norm":
+            return "statistic"
+        floats = np.dtype(parameter.dtype or "float32").kind == "f"
+        constant = isinstance(parameter, gluon.Constant) or not parameter._differentiable
+        return "learnable" if floats and not constant else "buffer"

@@ -1,0 +1,165 @@
+"""What a step costs, seen from inside autograd and the dispatcher."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
+from unifreeze_torch._step._operations import Operations, storages_of
+
+
+class TorchMeter(Meter):
+    def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
+        sizes: list[int] = []
+        reached: set[int] = set()
+        optimizers: set[Any] = set()
+        operations = Operations()
+
+        def note(leaf: Any, grad: Any) -> None:
+            if grad is not None:
+                sizes.append((grad._values() if grad.is_sparse else grad).nbytes)
+                reached.add(id(leaf))
+
+        def watching(outputs: Any) -> ExitStack:
+            stack = ExitStack()
+            for leaf in _leaves(outputs):
+                stack.enter_context(leaf.register_hook(partial(note, leaf)))
+            stack.enter_context(operations)
+            return stack
+
+        before = _graphs_compiled()
+        with (
+            _around_backward(watching),
+            register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer)),
+        ):
+            step()
+        gradients = [_held(p, p) for p in native.parameters() if id(p) in reached]
+        state = [
+            _held(owner, tensor)
+            for optimizer in optimizers
+            for owner, slots in optimizer.state.items()
+            for tensor in filter(torch.is_tensor, leaves_in(slots))
+        ]
+        return Cost(
+            operations.backward_flops,
+            "backward FLOPs",
+            sum(sizes),
+            _graphs_compiled() - before,
+            gradients,
+            state if optimizers else None,
+        )
+
+    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
+        operations, kept = Operations(), _Kept(native)
+        # A compiled graph hides its operations, so the model runs as it is written.
+        compiling = "torch._dynamo" in sys.modules
+        with (
+            torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
+            _around_backward(lambda outputs: kept.counted(operations)),
+            operations,
+        ):
+            seen = kept.during(step)
+        why = "torch.func does not show what it keeps for the backward pass."
+        activations, notes = (kept.most, ()) if seen else (None, (why,))
+        return Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
+
+    def wait(self, values: Sequence[Value]) -> None:
+        if (device := values[0].native.device).type != "cpu":
+            torch.accelerator.synchronize(device)
+
+
+class _Saved:
+    """Lives as long as the graph that holds it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor.detach()  # a saved output would else keep its own graph alive
+        base = tensor if tensor._base is None else tensor._base
+        self.is_weight = isinstance(base, torch.nn.Parameter)
+
+
+class _Kept:
+    """What autograd holds when a backward pass begins, other than the model's own tensors."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.most = model, 0
+        self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
+
+    def during(self, step: Callable[[], Any]) -> bool:
+        """Runs a step, and says whether it could be watched."""
+        hooks, refused = saved_tensors_hooks(self._pack, lambda saved: saved.tensor), False
+        disable = torch.autograd.graph.disable_saved_tensors_hooks
+
+        def stepping_aside(message: str) -> Any:  # torch.func raises under such hooks
+            nonlocal refused
+            refused = True
+            stack.close()
+            return disable(message)
+
+        with ExitStack() as stack:
+            stack.enter_context(hooks)
+            with patch.object(torch.autograd.graph, "disable_saved_tensors_hooks", stepping_aside):
+                step()
+        return not refused
+
+    @contextmanager
+    def counted(self, operations: Operations) -> Iterator[None]:
+        self.most = max(self.most, self._bytes(operations))
+        yield
+
+    def _bytes(self, operations: Operations) -> int:
+        own = itertools.chain(self._model.parameters(), self._model.buffers())
+        weights = {id(storage) for tensor in own for storage in storages_of(tensor)}
+        sizes: dict[int, int] = {}
+        for saved in [saved for saved in self._saved if not saved.is_weight]:
+            for storage in storages_of(saved.tensor):
+                if (key := id(storage)) not in weights:
+                    # A batch may be a view of a whole data set, which the step did not make.
+                    whole = operations.made(storage) or saved.tensor.layout != torch.strided
+                    size = storage.nbytes() if whole else saved.tensor.nbytes
+                    sizes[key] = max(sizes.get(key, 0), size)
+        return sum(sizes.values())
+
+    def _pack(self, tensor: Any) -> _Saved:
+        self._saved.add(saved := _Saved(tensor))
+        return saved
+
+
+def _around_backward(context: Callable[[Any], AbstractContextManager[Any]]) -> Any:
+    """Runs each backward pass in a context that is made from its outputs."""
+    run = torch.autograd._engine_run_backward  # behind `backward` and `grad`, however imported
+
+    def watched(outputs: Any, *args: Any, **options: Any) -> Any:
+        with context(outputs):
+            return run(outputs, *args, **options)
+
+    return patch.object(torch.autograd, "_engine_run_backward", watched)
+
+
+def _leaves(outputs: Any) -> Iterator[Any]:
+    """Every tensor that the graph behind the outputs would give a gradient."""
+    waiting = [each.grad_fn if torch.is_tensor(each) else each.node for each in outputs]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting.extend(parent for parent, _ in node.next_functions)
+            if hasattr(node, "variable") and node.variable.requires_grad:
+                yield node.variable
+
+
+def _held(owner: Any, tensor: Any) -> Held:
+    return Held(id(owner), tuple(tensor.shape), tensor.numel() * tensor.element_size())
+
+
+def _graphs_compiled() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0

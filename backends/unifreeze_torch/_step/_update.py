@@ -1,0 +1,139 @@
+"""How a trainer's gradients become new values: torch's fused kernels, or the user's optimizer."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from unifreeze.backend import Options, Work
+from unifreeze.backend.bundled import (
+    MOMENTS,
+    MOMENTUM,
+    STEP,
+    living_on,
+    moment_names,
+    require_factory,
+    require_made,
+)
+from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._shards import is_sharded, shaped_like
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class Update:
+    """`uf.optim`. The functional forms skip the hooks and bookkeeping of `Optimizer.step`."""
+
+    def __init__(self) -> None:
+        self.states: dict[str, dict[str, Any]] = {}
+        self._groups: list[tuple[int, Options, list[str]]] = []
+        self._settled = False
+
+    def configure(self, work: Work, tensors: Tensors) -> None:
+        self.states = living_on(self.states, work)
+        # No kernel takes sharded and whole tensors together.
+        batches: dict[tuple[int, bool], list[str]] = {}
+        for unit in work.units if work.groups else ():
+            batches.setdefault((unit.group, is_sharded(tensors[unit.key])), []).append(unit.key)
+        self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
+        self._settled = False
+
+    def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
+        self._settle(tensors)
+        for group, options, members in self._groups:
+            if keys := [key for key in members if key in grads]:
+                values = [tensors[key] for key in keys]
+                states = [self.states.get(k) or self._start(k, tensors[k], options) for k in keys]
+                _kernel(options, rates[group], values, [grads[key] for key in keys], states)
+
+    def read(self, key: str) -> dict[str, NDArray[Any]]:
+        state = self.states.get(key, {})
+        numbers = {n: v for n, v in state.items() if isinstance(v, torch.Tensor | int | float)}
+        return {name: to_numpy(torch.as_tensor(value)).copy() for name, value in numbers.items()}
+
+    def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+        self.states[key] = {name: to_tensor(array).clone() for name, array in state.items()}
+        self._settled = False
+
+    def _settle(self, tensors: Tensors) -> None:
+        """Moves state to its value's device, type and layout, all of which fused kernels assume."""
+        if self._settled:
+            return
+        self._settled = True
+        for key in tensors.keys() & self.states.keys():
+            like, state = tensors[key], self.states[key]
+            for name, value in state.items():
+                if name == STEP:
+                    state[name] = torch.as_tensor(value).to(like.device)
+                elif isinstance(value, torch.Tensor) and value.shape == like.shape:
+                    same = (value.dtype, value.device) == (like.dtype, like.device)
+                    if not same or value.stride() != like.stride() or is_sharded(like):
+                        state[name] = torch.empty_like(like).copy_(shaped_like(like, value))
+
+    def _start(self, key: str, tensor: torch.Tensor, options: Options) -> dict[str, Any]:
+        state = {name: torch.zeros_like(tensor) for name in moment_names(options)}
+        if options.algorithm != "sgd":
+            state[STEP] = torch.zeros((), device=tensor.device)
+        self.states[key] = state
+        return state
+
+
+def can_fuse(tensors: Sequence[Any]) -> bool:
+    # The CPU's fused SGD skips elements in 16-bit types, so only full precision goes there.
+    return all(t.dtype is torch.float32 and (t.is_cpu or t.is_cuda) for t in tensors)
+
+
+def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any) -> None:
+    shared = {"lr": lr, "weight_decay": options.weight_decay, "maximize": False}
+    shared["fused"] = can_fuse(values)
+    if options.algorithm == "sgd":
+        buffers = [state.get(MOMENTUM) for state in states]
+        own = {"momentum": options.momentum, "dampening": 0.0, "nesterov": options.nesterov}
+        sgd(values, grads, buffers, **shared, **own)
+        return
+    first, second, steps = ([s[name] for s in states] for name in (*MOMENTS, STEP))
+    own = {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
+    own["decoupled_weight_decay"] = options.algorithm == "adamw"
+    own["has_complex"] = not shared["fused"] and any(value.is_complex() for value in values)
+    adam(values, grads, first, second, [], steps, amsgrad=False, **shared, **own)
+
+
+class NativeUpdate(Update):
+    """The user's function from parameters to a torch optimizer."""
+
+    def __init__(self, make: Any) -> None:
+        require_factory(make, "torch.optim.RMSprop(params, lr=1e-3)")
+        super().__init__()
+        self._make = make
+        self._members: list[int] = []
+        self.optimizer: Any = None
+
+    @property
+    def needs_closure(self) -> bool:
+        return isinstance(self.optimizer, torch.optim.LBFGS)
+
+    def configure(self, work: Work, tensors: Tensors) -> None:
+        super().configure(work, tensors)
+        members = [id(tensor) for tensor in tensors.values()]
+        if members == self._members:
+            return
+        if self.needs_closure:  # its one history spans all of its values
+            warnings.warn("LBFGS cannot follow a change of policy, so it restarts.", stacklevel=2)
+        optimizer = self._make(list(tensors.values()))
+        require_made(optimizer, torch.optim.Optimizer, "torch.optim.Optimizer")
+        self.optimizer, self._members = optimizer, members
+
+    def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
+        self._settle(tensors)
+        for key, tensor in tensors.items():
+            tensor.grad = grads.get(key)
+            if self.states.get(key):
+                self.optimizer.state[tensor] = self.states[key]
+        self.optimizer.step()
+        for key, tensor in tensors.items():
+            tensor.grad = None
+            self.states[key] = self.optimizer.state.get(tensor, {})

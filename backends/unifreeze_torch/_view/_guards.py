@@ -1,0 +1,144 @@
+"""What keeps frozen values and rows fixed in the user's own loop, where `requires_grad` cannot."""
+
+from __future__ import annotations
+
+import weakref
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from unifreeze.backend import Resolved
+from unifreeze_torch._shards import local_rows
+from unifreeze_torch._view._gradient_checkpointing import keep_gradients_under_checkpointing
+
+_ROWS = "_unifreeze_rows"
+_RENORMED = "_unifreeze_renormed"
+_live_guards: weakref.WeakSet[RowGuard] = weakref.WeakSet()
+_held: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any, Any]]] = weakref.WeakKeyDictionary()
+
+
+def guard(module: nn.Module, name: str, state: Resolved) -> None:
+    """Sets up, or takes down, the guards that one value of a module needs."""
+    guards = vars(module).get(_ROWS, {})
+    if name in guards:
+        guards.pop(name).disarm()
+    if state.rows is not None:
+        vars(module).setdefault(_ROWS, guards)[name] = RowGuard(module, name, state)
+    if state != Resolved(True):
+        _install()
+        hooked = _save_renormed in module._forward_pre_hooks.values()
+        if getattr(module, "max_norm", None) is not None and name == "weight" and not hooked:
+            module.register_forward_pre_hook(_save_renormed)
+            module.register_forward_hook(_restore_renormed)
+
+
+class RowGuard:
+    """The frozen rows of one value. It lives on the module, and so is copied with it."""
+
+    def __init__(self, module: nn.Module, name: str, state: Resolved) -> None:
+        tensor = module._parameters[name]
+        frozen = torch.ones(len(tensor), dtype=torch.bool)
+        frozen[list(state.rows or ())] = False
+        self.__setstate__((module, name, tensor, frozen, state.later_rows))
+
+    def __getstate__(self) -> Any:
+        return self._module, self._name, self._armed, self._frozen, self._later_free
+
+    def __setstate__(self, state: Any) -> None:
+        self._module, self._name, tensor, self._frozen, self._later_free = state
+        self._arm(tensor)
+        _live_guards.add(self)
+        _install()
+
+    @property
+    def tensor(self) -> Any:
+        tensor = self._module._parameters.get(self._name)
+        if tensor is not None and tensor is not self._armed:
+            self._arm(tensor)
+        return tensor
+
+    def frozen(self) -> torch.Tensor:
+        """A mask over the rows that the value has now."""
+        tensor, mask = self.tensor, self._frozen
+        if len(mask) != len(tensor):
+            extra = mask.new_full((max(len(tensor) - len(mask), 0),), not self._later_free)
+            mask = torch.cat([mask, extra])[: len(tensor)]
+        return mask.to(tensor.device)
+
+    def disarm(self) -> None:
+        _live_guards.discard(self)
+        if self._hook is not None:
+            self._hook.remove()
+
+    def _arm(self, tensor: Any) -> None:
+        self._armed, self._hook = tensor, None
+        if tensor.requires_grad:
+            hook = partial(_zero_frozen_rows, weakref.ref(self))
+            self._hook = tensor.register_post_accumulate_grad_hook(hook)
+
+
+def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
+    """So that clipping and norms see the trainable rows only."""
+    if (rows := reference()) is None or tensor.grad is None:
+        return
+    if tensor.grad.is_sparse:
+        tensor.grad._values()[rows.frozen()[tensor.grad._indices()[0]]] = 0
+    else:
+        grad, frozen = local_rows(tensor.grad, rows.frozen())
+        grad[frozen] = 0
+
+
+@cache
+def _install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    keep_gradients_under_checkpointing()
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    # Weight decay and momentum move rows whose gradient is zero. LBFGS moves values that have none.
+    whole = isinstance(optimizer, torch.optim.LBFGS)
+    if not whole and not _live_guards:
+        return
+    tensors = {id(t): t for group in optimizer.param_groups for t in group["params"]}
+    fixed = [
+        local_rows(rows.tensor, rows.frozen())
+        for rows in _live_guards
+        if id(rows.tensor) in tensors
+    ]
+    if whole:
+        fixed += [(t, ...) for t in tensors.values() if not t.requires_grad and t.grad is None]
+    _held[optimizer] = [(tensor, index, tensor.data[index].clone()) for tensor, index in fixed]
+
+
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    for tensor, index, saved in _held.pop(optimizer, ()):
+        tensor.data[index] = saved
+
+
+# An Embedding with max_norm rewrites the rows that it looks up. TorchScript compiles these two
+# hooks only with these signatures.
+def _save_renormed(module, inputs: tuple[torch.Tensor]) -> None:  # type: ignore[no-untyped-def]
+    if not torch.jit.is_scripting():
+        _save_rows(module, inputs)
+
+
+def _restore_renormed(module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:  # type: ignore[no-untyped-def]
+    if not torch.jit.is_scripting():
+        rows, saved = vars(module).pop(_RENORMED)
+        module.weight.data[rows] = saved
+
+
+def _save_rows(module: Any, inputs: Any) -> None:
+    table = module.weight
+    rows = inputs[0].unique() if inputs else torch.arange(len(table), device=table.device)
+    if module.weight.requires_grad:
+        rows_guard = vars(module).get(_ROWS, {}).get("weight")
+        rows = rows[rows_guard.frozen()[rows]] if rows_guard else rows[:0]
+    vars(module)[_RENORMED] = rows, module.weight.data[rows]

@@ -1,0 +1,199 @@
+"""Modules and their tensors as layers and values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from unifreeze.backend import Layer, Nature, Notes, Resolved, Value
+from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._shards import settle, shaped_like
+from unifreeze_torch._view import _guards, _pins
+from unifreeze_torch._view._ddp_check import check_under_ddp
+from unifreeze_torch._view._kinds import kind_of
+
+# On the module, since attributes on a Parameter vanish in deepcopy and in
+# load_state_dict(assign=True).
+_NOTES = "_unifreeze"
+_NO_NOTES = Notes()
+_SIZES = ("num_embeddings", "out_features", "out_channels")
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DDP, torch.compile and activation checkpoint wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return unwrap(module._modules[name])
+    return module
+
+
+class TorchValue(Value):
+    def __init__(self, module: nn.Module, name: str, nature: Nature) -> None:
+        self.module = module
+        self.name = name
+        self.nature = nature
+
+    @property
+    def native(self) -> Any:
+        parameters = self.module._parameters
+        return (parameters if self.name in parameters else self.module._buffers)[self.name]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return None if nn.parameter.is_lazy(self.native) else tuple(self.native.shape)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.native.dtype).removeprefix("torch.")
+
+    @property
+    def flag(self) -> bool | None:
+        return self.native.requires_grad if self.nature == "learnable" else None
+
+    @property
+    def persistent(self) -> bool:
+        return self.name not in self.module._non_persistent_buffers_set
+
+    def read(self) -> NDArray[Any]:
+        return to_numpy(self.native).copy()
+
+    def write(self, array: NDArray[Any]) -> None:
+        if self.shape is None:
+            self.native.materialize(array.shape)
+        with torch.no_grad():
+            self.native.copy_(shaped_like(self.native, to_tensor(array)))
+
+    def resize(self, array: NDArray[Any]) -> None:
+        tensor = self.native
+        if tensor.shape != array.shape:
+            # A live graph holds the old shape, and only set_ makes autograd forget it.
+            with torch.no_grad():
+                tensor.set_(to_tensor(array).to(tensor.device, copy=True))
+            tensor.grad = None
+        for size in _SIZES:
+            if self.name == "weight" and size in vars(self.module):
+                setattr(self.module, size, len(array))
+
+    def apply(self, state: Resolved) -> None:
+        if self.nature == "statistic":
+            _pins.pin(self.module, not state.free)
+        elif self.nature == "learnable":
+            if self.native.requires_grad != state.free:
+                check_under_ddp(self.module)
+            self.native.requires_grad = state.free
+            if not state.free:
+                self.native.grad = None  # optimizers go on moving a value with a stale gradient
+            _guards.guard(self.module, self.name, state)
+
+    def stash(self) -> Callable[[], None]:
+        tensor = self.native
+        grad = tensor.grad
+
+        def restore() -> None:
+            if grad is not None and tensor.requires_grad and tensor.grad is None:
+                tensor.grad = grad
+
+        return restore
+
+
+class TorchLayer(Layer):
+    def __init__(self, module: nn.Module) -> None:
+        self._outer = module
+        self._module = unwrap(module)
+        wiring = vars(self._module).get("_wiring")
+        self._label = wiring and wiring.label
+        cls = type(self._module)
+        chained = issubclass(cls, nn.Sequential) and cls.forward is nn.Sequential.forward
+        self.sequential = wiring.sequential if wiring else chained
+
+    @property
+    def native(self) -> Any:
+        return self._outer
+
+    @property
+    def inner(self) -> Any:
+        return self._module
+
+    @property
+    def layer_class(self) -> type:
+        module = self._module
+        if isinstance(module, torch.jit.ScriptModule):  # only the name of its class is left
+            return getattr(nn, module.original_name, type(module))
+        return type(module)
+
+    @property
+    def type_name(self) -> str:
+        return self._label or type(self._module).__name__
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.layer_class)
+
+    @property
+    def notes(self) -> Notes:
+        return vars(self._module).get(_NOTES, _NO_NOTES)
+
+    def keep(self, notes: Notes) -> None:
+        vars(self._module)[_NOTES] = notes
+
+    def children(self) -> Mapping[str, Layer]:
+        return {n: TorchLayer(m) for n, m in self._module._modules.items() if m is not None}
+
+    def child(self, name: str) -> Layer | None:
+        settle(self._module)
+        modules = self._module._modules
+        return TorchLayer(modules[name]) if name in modules and modules[name] is not None else None
+
+    def values(self) -> Mapping[str, Value]:
+        module, values = self._module, {}
+        settle(module)
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                learnable = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+                values[name] = TorchValue(module, name, "learnable" if learnable else "buffer")
+        for name, tensor in module._buffers.items():
+            if tensor is not None:
+                moves = (self.notes.kind or self.kind) == "norm" or _pins.is_spectral(module, name)
+                values[name] = TorchValue(module, name, "statistic" if moves else "buffer")
+        return values
+
+    def replace(self, name: str, layer: Layer) -> None:
+        old, new = self._module._modules[name], layer.native
+        tensors = chain(old.parameters(), self._module.parameters())
+        if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
+            new.to(like.device, like.dtype)
+        self._module._modules[name] = new.train(self._module.training)
+        check_under_ddp(new)
+
+    def watch(self) -> Callable[[], bool]:
+        modules = list(self._outer.modules())
+        tables = [t for m in modules for t in (m._modules, m._parameters) if isinstance(t, dict)]
+        seen, tensors = [table.copy() for table in tables], list(self._outer.parameters())
+        # Dicts compare by identity first, and then by ==, which two equal scalars would pass.
+        scalars = [
+            (m._parameters, name, tensor)
+            for m in modules
+            for name, tensor in m._parameters.items()
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.numel() == 1
+        ]
+        # Other code may move the model, or resize a table, in place.
+        telling = tensors[:1] + [m.weight for m in modules if isinstance(m, nn.Embedding)]
+        flag, form = attrgetter("requires_grad"), attrgetter("device", "dtype", "data.shape")
+        flags, forms = list(map(flag, tensors)), list(map(form, telling))
+
+        def unchanged() -> bool:
+            try:
+                same = tables == seen and all(t[name] is tensor for t, name, tensor in scalars)
+            except RuntimeError:  # a new tensor, which has no truth value
+                return False
+            return same and list(map(flag, tensors)) == flags and list(map(form, telling)) == forms
+
+        return unchanged

@@ -1,0 +1,1 @@
+"""The frozen prefix within a `fit`: cut off, run on faster kernels, and cached."""

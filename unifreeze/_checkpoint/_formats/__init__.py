@@ -1,0 +1,1 @@
+"""The file formats of weights. No reader runs code from a file."""

@@ -1,0 +1,109 @@
+"""Reading a pickle as data. It imports nothing, and calls only the functions that it is given."""
+
+import pickletools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
+
+MAX_STEPS = 2_000_000
+_CONSTANTS: dict[str, Callable[[], Any]] = {
+    "NONE": lambda: None,
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+    "EMPTY_DICT": dict,
+    "EMPTY_LIST": list,
+    "EMPTY_SET": list,
+    "EMPTY_TUPLE": tuple,
+}
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("BINSTRING", "SHORT_BINSTRING", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+
+Known = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Name:
+    """A class or function that the pickle names."""
+
+    name: str
+
+
+def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) -> Any:
+    """The next pickle of a file in memory. `known` has a stand-in for each name it may use.
+
+    `pickle.Unpickler` with its own `find_class` would still let a few bytes ask for a memo of
+    gigabytes, or hash a tuple so deep that the interpreter crashes.
+    """
+    stack: list[Any] = []
+    below: list[list[Any]] = []  # the stacks under each mark
+    memo: dict[Any, Any] = {}
+    for step, (opcode, argument, _) in enumerate(pickletools.genops(file)):
+        op = opcode.name
+        if step > MAX_STEPS:
+            raise CorruptFile(f"holds a pickle over the limit of {MAX_STEPS:,} operations")
+        if op in _LITERALS:
+            stack.append(argument)
+        elif op in _CONSTANTS:
+            stack.append(_CONSTANTS[op]())
+        elif op in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif op in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[argument])
+        elif op == "MARK":
+            below.append(stack)
+            stack = []
+        elif op in ("TUPLE", "FROZENSET", "APPENDS", "ADDITEMS", "SETITEMS"):
+            items, stack = stack, below.pop()
+            _gather(op, items, stack)
+        elif op in ("TUPLE1", "TUPLE2", "TUPLE3", "APPEND", "SETITEM"):
+            count = {"APPEND": 1, "SETITEM": 2}.get(op) or int(op[-1])
+            _gather(op, [stack.pop() for _ in range(count)][::-1], stack)
+        elif op == "GLOBAL":
+            stack.append(_name(str(argument).replace(" ", "."), known))
+        elif op == "STACK_GLOBAL":
+            name = stack.pop()
+            stack.append(_name(str.join(".", (stack.pop(), name)), known))
+        elif op in ("REDUCE", "NEWOBJ"):
+            arguments = stack.pop()
+            stack.append(known[stack.pop().name](*arguments))
+        elif op == "BINPERSID":
+            stack.append(persistent(stack.pop()))
+        elif op == "BUILD":
+            stack.pop()  # attributes, such as a state dict's _metadata, hold no weights
+        elif op not in ("PROTO", "FRAME", "STOP"):
+            raise _refusal(f"the operation {op}")
+    return stack.pop()
+
+
+def _gather(op: str, items: list[Any], stack: list[Any]) -> None:
+    if op.startswith("SETITEM"):
+        pairs = zip(items[::2], items[1::2], strict=True)
+        dict.update(stack[-1], text_keys(pairs))
+    elif op.startswith(("APPEND", "ADDITEMS")):
+        list.extend(stack[-1], items)
+    else:
+        stack.append(tuple(items))
+
+
+def text_keys(pairs: Any = ()) -> dict[str, Any]:
+    """A dict without the keys that could name no weight, so that none of those is hashed."""
+    return {str(key): value for key, value in pairs if type(key) in (str, int)}
+
+
+def _name(name: str, known: Known) -> Name:
+    if name not in known:
+        raise _refusal(name[:100])
+    return Name(name)
+
+
+def _refusal(what: str) -> UnsupportedFile:
+    return UnsupportedFile(
+        f"is a pickle that would run code ({what}), so it is refused",
+        "If you trust it, open it with torch and save its weights alone: "
+        "torch.save(model.state_dict(), path).",
+    )

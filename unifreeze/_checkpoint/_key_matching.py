@@ -1,0 +1,243 @@
+"""Matching the names in a file with the paths of a block: which array goes into which value."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unifreeze._checkpoint._weights import Weights
+from unifreeze._errors import CheckpointError, listing, nearest
+from unifreeze._tree._commit import sibling_statistics
+from unifreeze._tree._scan import Entry, Scope, Use, join
+
+COUNTER = "num_batches_tracked"  # old PyTorch files and those of other engines lack it
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `Block.load_weights` did, as lists of paths.
+
+    Attributes:
+        loaded: The values that were loaded, and now count as pretrained.
+        missing: The values that the file lacks.
+        unexpected: The file's names that the block lacks.
+        mismatched: The values that the file holds in another shape or kind of number.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        parts = ((name, paths) for name, paths in vars(self).items() if paths or name == "loaded")
+        return "\n".join(f"{name} ({len(paths)}): {listing(paths)}" for name, paths in parts)
+
+
+@dataclass
+class KeyMatch:
+    report: LoadReport = field(default_factory=LoadReport)
+    names: dict[Entry, str] = field(default_factory=dict)  # the array that each value takes
+    copies: dict[Entry, list[str]] = field(default_factory=dict)  # more of them, for a tied value
+    implied: list[Entry] = field(default_factory=list)  # what files rightly leave out
+    clashes: list[str] = field(default_factory=list)  # `mismatched`, in words
+    renamed: bool = False
+
+    @property
+    def hint(self) -> str:
+        return suggest_rename(self.report.missing, self.report.unexpected)
+
+    def require_whole(self, weights: Weights, scope: Scope, otherwise: str = "") -> None:
+        faults = {
+            "Missing": self.report.missing,
+            "Unexpected": self.report.unexpected,
+            "Mismatched": self.clashes,
+        }
+        if not any(faults.values()):
+            return
+        found = " ".join(f"{name}: {listing(paths)}." for name, paths in faults.items() if paths)
+        fix = f"Make the model as it was when it was saved. {otherwise}".strip()
+        raise CheckpointError(
+            f'"{weights.path}" does not fit {scope.title}. {found}{self.hint} {fix}'
+        )
+
+
+def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None = None) -> KeyMatch:
+    manifest = weights.manifest
+    kept = manifest.kept if manifest else {}
+    layouts = {name: (stored.shape, stored.dtype) for name, stored in weights.arrays.items()}
+    layouts |= {name: (part.shape, np.dtype(part.dtype)) for name, part in kept.items()}
+    homes = {name: name for name in layouts} | dict(manifest.ties if manifest else {})
+    uses = {scope.relative(use.path): use for use in scope.uses}
+    meant = match_names(homes, {path: use.value.native for path, use in uses.items()}, rename)
+    keys = KeyMatch(renamed=any(name != path for name, path in meant.items()))
+    offers: dict[Entry, list[str]] = {}
+    for name, path in meant.items():
+        if path in uses:
+            offers.setdefault(uses[path].entry, []).append(homes[name])
+        else:
+            keys.report.unexpected.append(name)
+    candidates = {
+        entry: names
+        for entry, names in offers.items()
+        if all(_fits(entry, *layouts[name], name in kept) for name in names)
+    }
+    for entry, use in scope.entries.items():
+        path, value = scope.relative(use.path), use.value
+        # A layer's statistics share one state, so they load together or not at all.
+        partners = all(other.entry in candidates for other in _partners(use))
+        if entry in candidates and partners:
+            keys.names[entry], *keys.copies[entry] = candidates[entry]
+            keys.report.loaded.append(path)
+        elif entry in offers:
+            shape, dtype = layouts[offers[entry][0]]
+            keys.report.mismatched.append(path)
+            if entry not in candidates:
+                ours = "no data yet" if value.shape is None else f"{value.dtype} {value.shape}"
+                keys.clashes.append(f"{path} ({dtype} {shape} in the file, {ours} in the model)")
+        elif (use.name == COUNTER and partners) or not value.persistent:
+            keys.implied.append(entry)
+        else:
+            keys.report.missing.append(path)
+    if not keys.names:
+        keys.implied.clear()
+    return keys
+
+
+def _partners(use: Use) -> list[Use]:
+    siblings = sibling_statistics(use) if use.value.nature == "statistic" else []
+    return [other for other in siblings if other.name != COUNTER]
+
+
+def _fits(entry: Entry, shape: tuple[int, ...], dtype: np.dtype[np.generic], kept: bool) -> bool:
+    ours = entry.value.shape
+    if ours is None and kept:
+        return False
+    sorts = [_sort(each) for each in (dtype, np.dtype(entry.value.dtype))]
+    # Integers in place of weights are quantised, and mean nothing without their scales.
+    convertible = sorts[0] == sorts[1] or (not entry.learnable and "complex" not in sorts)
+    return convertible and ours in (shape, None)
+
+
+def _sort(dtype: np.dtype[np.generic]) -> str:
+    return next((sort for sort in ("complex", "float") if sort in dtype.name), "whole")
+
+
+_EXPORTED = re.compile(r"^(arg|aux):")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_OUTERMOST = ("module.", "params.", "batch_stats.")  # DataParallel's, and Linen's collections
+_SYNONYMS = {"gamma": "weight", "beta": "bias", "weight": "gamma", "bias": "beta"}
+
+
+def match_names(
+    names: Collection[str], natives: Mapping[str, Any], rename: Mapping[str, str] | None
+) -> dict[str, str]:
+    """For each name in a file, the path of the block that it means, or else its plain spelling."""
+    rules = _checked(rename, names)
+    paths = _by_engine_name(names, natives)
+    guesses = {name: [paths.get(guess, guess) for guess in _guesses(name, rules)] for name in names}
+    meant = {name: guesses[name][0] for name in names}
+    taken = set(meant.values())
+    for name in names:
+        if meant[name] not in natives:
+            free = (path for path in guesses[name] if path in natives and path not in taken)
+            meant[name] = next(free, meant[name])
+            taken.add(meant[name])
+    for path, count in Counter(meant.values()).items():
+        if count > 1 and path in natives:
+            both = " and ".join([f'"{name}"' for name in names if meant[name] == path][:2])
+            raise CheckpointError(f'{both} would both load into "{path}". Rename one of them.')
+    return meant
+
+
+def plain_names(names: Collection[str]) -> dict[str, str]:
+    """Each name by its spelling without what wrappers add, unless two would then be the same."""
+    plain = {_spellings(name)[-1]: name for name in names}
+    return plain if len(plain) == len(names) else {name: name for name in names}
+
+
+def suggest_rename(missing: Sequence[str], unexpected: Sequence[str]) -> str:
+    """A sentence with the `rename` that would match the most, if one would, after a space."""
+    heads = {tail: head for path in missing for head, tail in _cuts(path)}
+    votes = Counter(
+        (head, heads[tail]) for name in unexpected for head, tail in _cuts(name) if tail in heads
+    )
+    if not votes:
+        return ""
+    old, new = max(votes, key=lambda pair: (votes[pair], -len(pair[0])))
+    return f' If only a prefix differs, try rename={{"{old}": "{new}"}}.'
+
+
+def _cuts(path: str) -> Iterator[tuple[str, str]]:
+    parts = path.split(".")
+    return ((".".join(parts[:at]), ".".join(parts[at:])) for at in range(min(len(parts), 4)))
+
+
+def _spellings(name: str) -> list[str]:
+    """The name, and then the name with less and less of what wrappers add."""
+    spellings = [name, _WRAPPERS.sub("", _EXPORTED.sub("", name)).replace("/", ".")]
+    while spellings[-1].startswith(_OUTERMOST) and len(spellings) < 6:
+        spellings.append(spellings[-1].partition(".")[2])
+    return spellings
+
+
+def _guesses(name: str, rules: Mapping[str, str]) -> list[str]:
+    spellings = _spellings(name)
+    for old, new in rules.items():
+        if rests := [rest for each in spellings if (rest := _after(old, each)) is not None]:
+            spellings = [join(new, rest) if _is_path(old) else new + rest for rest in rests]
+            spellings += [plainer for each in spellings for plainer in _spellings(each)[1:]]
+            break
+    cuts = (spelling.rpartition(".") for spelling in spellings)
+    return spellings + [join(head, _SYNONYMS[last]) for head, _, last in cuts if last in _SYNONYMS]
+
+
+def _is_path(prefix: str) -> bool:
+    """Whether a prefix stands for whole parts of a path, so that layer1 is not layer10."""
+    return not prefix or prefix[-1].isalnum()
+
+
+def _after(prefix: str, name: str) -> str | None:
+    whole = prefix and _is_path(prefix)
+    fits = f"{name}.".startswith(f"{prefix}.") if whole else name.startswith(prefix)
+    return name[len(prefix) + bool(whole) :] if fits else None
+
+
+def _checked(rename: Mapping[str, str] | None, names: Collection[str]) -> dict[str, str]:
+    """The rules without their final dots, the longest first."""
+    rename = {} if rename is None else rename
+    texts = isinstance(rename, Mapping) and all(
+        isinstance(part, str) for pair in rename.items() for part in pair
+    )
+    if not texts:
+        raise CheckpointError('rename maps prefixes to prefixes, as in {"backbone": "encoder"}.')
+    rules = {old.rstrip("."): new.rstrip(".") for old, new in rename.items()}
+    for old in rules:
+        if all(_after(old, each) is None for name in names for each in _spellings(name)):
+            prefixes = {head for name in names for head, _ in _cuts(name)}
+            raise CheckpointError(
+                f'No name in the file starts with "{old}".{nearest(old, prefixes)} '
+                "rename maps the file's prefixes to the block's."
+            )
+    return dict(sorted(rules.items(), key=lambda rule: -len(rule[0])))
+
+
+def _by_engine_name(names: Collection[str], natives: Mapping[str, Any]) -> dict[str, str]:
+    """An exported graph knows values by their own names, under a prefix that counts instances."""
+    exported = [_EXPORTED.sub("", name) for name in names if _EXPORTED.match(name)]
+    own = {getattr(native, "name", None): path for path, native in natives.items()}
+    named = {name: path for name, path in own.items() if isinstance(name, str)}
+    if not exported or not named or natives.keys() & exported:
+        return {}
+    if not named.keys() & exported:
+        ours, theirs = _shared_prefix(named), _shared_prefix(exported)
+        named = {theirs + name.removeprefix(ours): path for name, path in named.items()}
+    return named
+
+
+def _shared_prefix(names: Collection[str]) -> str:
+    first = next(iter(names)).partition("_")[0] + "_"
+    return first if all(name.startswith(first) for name in names) else ""

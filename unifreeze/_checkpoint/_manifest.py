@@ -1,0 +1,160 @@
+"""Version 1 of the metadata that unifreeze adds to a safetensors file.
+
+Files outlive releases: every field is spelled out here, and docs/checkpoints.md describes it.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from unifreeze._checkpoint._formats._safetensors import DTYPES
+from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile, checked_shape
+from unifreeze._errors import CheckpointError
+from unifreeze._state import Record
+from unifreeze.nn import Spec
+
+VERSION = 1
+TRAINING_PREFIX = "__optimizer__/"  # starts the names of the arrays that are not the model's
+_KEY = "unifreeze"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A value that a delta takes from its base, but for the `rows` that it stores itself."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    rows: tuple[int, ...]
+    digest: str  # of all other rows
+    source: str  # the base, if it is known, and the value's name there
+    name: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that a checkpoint holds beside its values."""
+
+    spec: Spec | None
+    records: Mapping[str, Record]
+    ties: Mapping[str, str]  # an alias, and the path under which its value is stored
+    new_layers: tuple[str, ...]  # layers that did not come from a load
+    extra: Mapping[str, Any] = field(default_factory=dict)  # sections with versions of their own
+    kept: Mapping[str, Kept] = field(default_factory=dict)  # empty unless the file is a delta
+
+
+def write_manifest(manifest: Manifest) -> dict[str, str]:
+    data = {
+        "version": VERSION,
+        "spec": manifest.spec and manifest.spec.to_dict(),
+        "state": {path: _write_record(record) for path, record in manifest.records.items()},
+        "ties": manifest.ties,
+        "new_layers": manifest.new_layers,
+        "kept": {path: _write_kept(kept) for path, kept in manifest.kept.items()},
+        "extra": manifest.extra,
+    }
+    # transformers insists on a format.
+    return {_KEY: json.dumps(data, separators=(",", ":")), "format": "pt"}
+
+
+def read_manifest(
+    metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
+) -> Manifest | None:
+    if _KEY not in metadata:
+        return None
+    data = json.loads(metadata[_KEY])
+    require_version(data, VERSION, "format")
+    try:
+        spec = None if data["spec"] is None else Spec.from_dict(data["spec"])
+    except CheckpointError as error:
+        raise UnsupportedFile("holds a spec that cannot be built", str(error)) from None
+    manifest = Manifest(
+        spec=spec,
+        records={path: _read_record(fields) for path, fields in data["state"].items()},
+        ties={alias: typed(path, str) for alias, path in data["ties"].items()},
+        new_layers=tuple(typed(path, str) for path in data["new_layers"]),
+        kept={path: _read_kept(fields) for path, fields in data["kept"].items()},
+        extra=typed(data["extra"], dict),
+    )
+    paths = shapes.keys() | manifest.kept.keys()
+    ties = manifest.ties
+    if paths != manifest.records.keys() or paths & ties.keys() or not paths >= {*ties.values()}:
+        raise CorruptFile("has metadata that describes other values than it holds")
+    for path, kept in manifest.kept.items():
+        wanted = (len(kept.rows), *kept.shape[1:]) if kept.rows else None
+        if shapes.get(path) != wanted or (kept.rows and kept.rows[-1] >= kept.shape[0]):
+            raise CorruptFile(f'has metadata that describes other rows of "{path}" than it holds')
+    return manifest
+
+
+def require_version(section: Mapping[str, Any], newest: int, what: str) -> None:
+    if typed(section["version"], int) > newest:
+        raise UnsupportedFile(
+            f"has {what} version {section['version']}, and this unifreeze reads up to {newest}",
+            "A newer unifreeze wrote it: upgrade.",
+        )
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise CorruptFile(f"has metadata with {value!r:.40} in place of a {kind.__name__}")
+    return value
+
+
+def read_rows(rows: Any) -> tuple[int, ...]:
+    listed = tuple(typed(row, int) for row in typed(rows, list))
+    if any(a >= b for a, b in zip((-1, *listed), listed, strict=False)):
+        raise CorruptFile("has metadata with rows that are negative or out of order")
+    return listed
+
+
+def _write_record(record: Record) -> dict[str, Any]:
+    return {
+        "initial": record.initial,
+        "loaded": record.loaded,
+        "lifted": record.lifted,
+        "choice": record.choice,
+        "rows_on": sorted(record.rows_on),
+        "rows_off": sorted(record.rows_off),
+        "cause": record.cause,
+        "trained": record.trained,
+    }
+
+
+def _read_record(fields: Mapping[str, Any]) -> Record:
+    return Record(
+        initial=typed(fields["initial"], bool),
+        loaded=typed(fields["loaded"], bool),
+        lifted=typed(fields["lifted"], str),
+        choice=None if fields["choice"] is None else typed(fields["choice"], bool),
+        rows_on=frozenset(read_rows(fields["rows_on"])),
+        rows_off=frozenset(read_rows(fields["rows_off"])),
+        cause=typed(fields["cause"], str),
+        trained=typed(fields["trained"], bool),
+    )
+
+
+def _write_kept(kept: Kept) -> dict[str, Any]:
+    return {
+        "shape": kept.shape,
+        "dtype": kept.dtype,
+        "rows": kept.rows,
+        "digest": kept.digest,
+        "source": kept.source,
+        "name": kept.name,
+    }
+
+
+def _read_kept(fields: Mapping[str, Any]) -> Kept:
+    if fields["dtype"] not in DTYPES.values():
+        raise CorruptFile(f"has metadata with the unknown type {fields['dtype']!r:.40}")
+    return Kept(
+        shape=checked_shape(fields["shape"]),
+        dtype=fields["dtype"],
+        rows=read_rows(fields["rows"]),
+        digest=typed(fields["digest"], str),
+        source=typed(fields["source"], str),
+        name=typed(fields["name"], str),
+    )

@@ -1,0 +1,1 @@
+"""Labelled images for the command line, from folders and arrays."""

@@ -1,0 +1,228 @@
+"""Policy files: a policy's rules as plain data, and that data in TOML and JSON."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import and_, or_
+from pathlib import Path
+from typing import Any
+
+from unifreeze._atomic import replacing
+from unifreeze._errors import PolicyError, SelectionError, nearest, require_whole
+from unifreeze._policy._rules import Rows, Rule, parse_rows
+from unifreeze._policy._selectors import Selector, kind, role, select, through
+
+
+def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
+    path = Path(file).expanduser()
+    try:
+        text = _decoded(path.read_bytes())
+    except OSError as error:
+        raise PolicyError(
+            f'Cannot read the policy "{path}": {error.strerror}. Check the path.'
+        ) from None
+    # No TOML file starts with a brace, so the content decides, whatever the file is called.
+    is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
+    try:
+        if is_json:
+            return read_rules(json.loads(text, object_pairs_hook=_unique, parse_float=_number))
+        return read_rules(tomllib.loads(text, parse_float=_number))
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(
+            f'The policy "{path}" is not valid {"JSON" if is_json else "TOML"}: {error}. '
+            'Text takes straight quotes, and a backslash inside "..." is written twice.'
+        ) from None
+    except PolicyError as error:
+        raise PolicyError(f'Cannot use the policy "{path}". {error}') from None
+
+
+def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
+    suffix = Path(file).suffix.lower()
+    if suffix not in (".toml", ".json"):
+        raise PolicyError(f'"{file}" does not say its format. End the name in .toml or .json.')
+    data = write_rules(rules)
+    text = json.dumps(data, indent=2, ensure_ascii=False) if suffix == ".json" else _toml(data)
+    with replacing(file, PolicyError) as draft:
+        draft.write_bytes(f"{text}\n".replace("\u00a0", "\\u00a0").encode())
+
+
+def _decoded(raw: bytes) -> str:
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError:  # what older Windows editors write
+        text = raw.decode("cp1252", errors="replace")
+    text = text.lstrip("\ufeff").replace("\u00a0", " ")  # no-break spaces come with pasted text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _number(text: str) -> float:
+    """Some tools write 3 as 3.0, and a policy holds only whole numbers."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep only the last of two equal keys, and so drop a rule without a word."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise PolicyError(f'The key "{key}" is given twice. Keep one.')
+        table[key] = value
+    return table
+
+
+def _toml(data: dict[str, Any]) -> str:
+    lines = [f"version = {data['version']}"] + ([] if data["rule"] else ["rule = []"])
+    for rule in data["rule"]:
+        lines += ["", "[[rule]]", *(f"{key} = {_inline(value)}" for key, value in rule.items())]
+    return "\n".join(lines)
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_inline(part)}' for key, part in value.items())} }}"
+    # TOML spells numbers, booleans and strings as JSON does, but also escapes DEL.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+VERSION = 1
+_FORMS = ("regex", "role", "kind", "through", "all", "not")
+_BOUNDS = ("start", "stop", "step")
+_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+
+
+def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
+    return {"version": VERSION, "rule": [_write_rule(rule) for rule in rules]}
+
+
+def read_rules(data: Any) -> list[Rule]:
+    if not isinstance(data, Mapping):
+        raise PolicyError('A policy is a table, as in {"rule": [{"freeze": "*"}]}.')
+    # Before the keys, because a newer format may have new ones.
+    version = next((value for key, value in data.items() if key.lower() == "version"), VERSION)
+    version = int(version) if isinstance(version, str) and version.isdecimal() else version
+    require_whole("version", version, 1, PolicyError)
+    if version > VERSION:
+        raise PolicyError(
+            f"It has format version {version}, and this unifreeze reads up to {VERSION}. "
+            "Upgrade unifreeze."
+        )
+    tables = _table(data, ("version", "rule")).get("rule")
+    if not isinstance(tables, list | Mapping):
+        raise PolicyError('It holds no list of rules. Start one with [[rule]] and freeze = "*".')
+    rules = []
+    for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+        try:
+            rules.append(_read_rule(table))
+        except (PolicyError, SelectionError) as error:
+            raise PolicyError(f"Rule {number}: {error}") from None
+    return rules
+
+
+def _write_rule(rule: Rule) -> dict[str, Any]:
+    table = {"unfreeze" if rule.free else "freeze": _write(rule.selector)}
+    if isinstance(rule.rows, slice):
+        bounds = ((name, getattr(rule.rows, name)) for name in _BOUNDS)
+        table["rows"] = {name: bound for name, bound in bounds if bound is not None}
+    elif rule.rows is not None:
+        table["rows"] = list(rule.rows)
+    return table
+
+
+def _write(selector: Selector | None) -> Any:
+    if selector is None:
+        return True
+    form, parts = selector._form, selector._parts
+    if form == "path":
+        return parts[0]
+    if form in ("role", "kind"):
+        return {form: parts[0] if len(parts) == 1 else list(parts)}
+    if form in ("through", "not"):
+        return {form: _write(parts[0])}
+    if form in ("any", "all"):
+        written = [_write(part) for part in parts]
+        return written if form == "any" else {form: written}
+    if form == "regex" and isinstance(parts[0].pattern, str):
+        flags = "".join(letter for letter, flag in _FLAGS.items() if parts[0].flags & flag)
+        return {form: parts[0].pattern} | ({"flags": flags} if flags else {})
+    raise PolicyError(
+        f"The selector {selector!r} is a Python object, which a file cannot hold. "
+        "Use a path, a glob, a regex, uf.role or uf.kind instead."
+    )
+
+
+def _read_rule(data: Any) -> Rule:
+    if not isinstance(data, Mapping):
+        raise PolicyError(f'A rule is a table, as in {{ freeze = "*" }}, not {data!r:.60}.')
+    table = _table(data, ("freeze", "unfreeze", "rows"))
+    free = "unfreeze" in table
+    if free == ("freeze" in table):
+        raise PolicyError('A rule takes either "freeze" or "unfreeze". Give each its own rule.')
+    chosen = table["unfreeze" if free else "freeze"]
+    rows = _read_rows(table["rows"]) if "rows" in table else None
+    return Rule(free, None if chosen is True else _read(chosen), rows)
+
+
+def _read(data: Any) -> Selector:
+    if isinstance(data, str):
+        return select(data)
+    if isinstance(data, list):
+        return select([_read(part) for part in data])
+    if not isinstance(data, Mapping):
+        raise PolicyError(
+            f'{data!r} is not a selector. Give a path in quotes, a table like {{ role = "bias" }}, '
+            "or a list of those."
+        )
+    table = _table(data, (*_FORMS, "flags"))
+    flags = table.pop("flags", "") if "regex" in table else ""
+    if len(table) != 1 or "flags" in table:
+        raise PolicyError(
+            f"A selector's table takes exactly one of: {', '.join(_FORMS)}. Put several in a list "
+            "for their union, or in { all = [...] } for their intersection."
+        )
+    [(form, value)] = table.items()
+    several = value if isinstance(value, list) else [value]
+    if form in ("role", "kind"):
+        return (role if form == "role" else kind)(*(str(name).strip().lower() for name in several))
+    if form == "regex":
+        return select(_compiled(value, flags))
+    if form == "all":
+        if not several:
+            raise PolicyError('"all" is empty. List the selectors that must all match.')
+        return reduce(and_, map(_read, several))
+    return through(_read(value)) if form == "through" else ~_read(value)
+
+
+def _compiled(pattern: Any, flags: Any) -> re.Pattern[str]:
+    if not isinstance(flags, str) or not set(flags) <= _FLAGS.keys():
+        raise PolicyError(f'flags takes letters from "{"".join(_FLAGS)}", not {flags!r}.')
+    try:
+        return re.compile(pattern, reduce(or_, (_FLAGS[letter] for letter in flags), re.NOFLAG))
+    except (re.error, TypeError, ValueError, OverflowError) as error:
+        raise PolicyError(f"{pattern!r} is not a regular expression: {error}.") from None
+
+
+def _read_rows(data: Any) -> Rows:
+    if isinstance(data, Mapping):
+        return parse_rows(slice(*map(_table(data, _BOUNDS).get, _BOUNDS)))
+    return parse_rows(data)
+
+
+def _table(data: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """The same table with its keys in lower case, all of them known."""
+    table: dict[str, Any] = {}
+    for key, value in data.items():
+        name = key.strip().lower()
+        if name not in known:
+            raise PolicyError(
+                f'Unknown key "{key}".{nearest(name, known)} The keys here are: {", ".join(known)}.'
+            )
+        if name in table:
+            raise PolicyError(f'The key "{name}" is given twice. Keep one.')
+        table[name] = value
+    return table

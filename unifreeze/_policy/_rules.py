@@ -1,0 +1,99 @@
+"""One freeze or unfreeze, and its `rows=`: indices, a range, a slice or a boolean mask."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unifreeze._errors import SelectionError
+from unifreeze._policy._selectors import Selector, select
+
+Rows = slice | tuple[int, ...] | tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One freeze or unfreeze."""
+
+    free: bool
+    selector: Selector | None  # None covers the whole block
+    rows: Rows | None = None
+    origin: str = field(default="", compare=False)  # where it came from, such as a schedule stage
+
+    @staticmethod
+    def of(free: bool, selectors: tuple[Any, ...], rows: Any) -> Rule:
+        selector = select(*selectors) if selectors else None
+        return Rule(free, selector, None if rows is None else parse_rows(rows))
+
+    def __str__(self) -> str:
+        arguments = [] if self.selector is None else [repr(self.selector)]
+        if self.rows is not None:
+            arguments.append("rows=...")
+        return f"{'unfreeze' if self.free else 'freeze'}({', '.join(arguments)})"
+
+
+def parse_rows(rows: Any) -> Rows:
+    """An immutable copy of what the user gave, before any value is known."""
+    if isinstance(rows, slice):
+        return _plain_slice(rows)
+    if isinstance(rows, set | frozenset):
+        rows = sorted(rows)
+    elif hasattr(rows, "tolist"):  # also reads arrays that live on an accelerator
+        rows = rows.tolist()
+    if isinstance(rows, list | tuple) and len({isinstance(r, bool | np.bool_) for r in rows}) > 1:
+        raise SelectionError("rows mixes numbers and booleans. Give either indices or a mask.")
+    try:
+        array = np.atleast_1d(np.asarray(rows))
+    except ValueError:
+        array = np.empty((0, 0))
+    if array.shape == (0,):
+        raise SelectionError("rows is empty. List some rows, or leave it out to cover them all.")
+    if array.ndim != 1 or array.dtype.kind not in "biu":
+        raise SelectionError(
+            "rows takes a flat list of whole numbers, a range, a slice or a boolean mask, "
+            f"not {str(rows)[:60]}."
+        )
+    return tuple(array.tolist())
+
+
+def pick_rows(rows: Rows, path: str, shape: tuple[int, ...] | None) -> frozenset[int]:
+    """The rows of one value, counted from its start."""
+    if shape is None:
+        raise SelectionError(f'"{path}" has no rows yet. Run the model once, then choose rows.')
+    if not shape:
+        raise SelectionError(f'"{path}" is a scalar, so it has no rows. Leave rows= out.')
+    count = shape[0]
+    if isinstance(rows, slice):
+        picked = frozenset(range(count)[rows])
+    elif isinstance(rows[0], bool):
+        if len(rows) != count:
+            raise SelectionError(
+                f'The mask has {len(rows)} entries, but "{path}" has {count} rows. '
+                "Give one entry for each row."
+            )
+        picked = frozenset(index for index, on in enumerate(rows) if on)
+    elif outside := [row for row in rows if not -count <= row < count]:
+        raise SelectionError(
+            f'Row {outside[0]} is out of range: "{path}" has {count} rows. '
+            "Add rows first with parameter.grow(n)."
+        )
+    else:
+        picked = frozenset(row % count for row in rows)
+    if not picked:
+        raise SelectionError(f'rows picks none of the {count} rows of "{path}". Pick at least one.')
+    return picked
+
+
+def _plain_slice(rows: slice) -> slice:
+    bounds = (rows.start, rows.stop, rows.step)
+    try:
+        plain = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        plain.indices(0)
+    except (TypeError, ValueError):
+        raise SelectionError(
+            f"A slice of rows takes whole numbers and a step other than 0, not {rows}."
+        ) from None
+    return plain

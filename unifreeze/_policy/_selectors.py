@@ -1,0 +1,115 @@
+"""Selectors as values. `_matching` resolves them against a model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from unifreeze._errors import SelectionError, nearest
+from unifreeze._roles import KINDS, ROLES
+
+Form = Literal["path", "regex", "role", "kind", "through", "object", "any", "all", "not"]
+
+
+class Selectable:
+    """A Block or a Parameter. As a selector, it picks the values that it stands for."""
+
+    _place: Any
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A choice of values, made by `select`, `role`, `kind` or `through`.
+
+    Combine selectors with `|` (union), `&` (intersection) and `~` (complement).
+    """
+
+    _form: Form
+    _parts: tuple[Any, ...]
+
+    def __or__(self, other: Any) -> Selector:
+        return select(self, other)
+
+    def __ror__(self, other: Any) -> Selector:
+        return select(other, self)
+
+    def __and__(self, other: Any) -> Selector:
+        return Selector("all", (self, select(other)))
+
+    def __rand__(self, other: Any) -> Selector:
+        return Selector("all", (select(other), self))
+
+    def __invert__(self) -> Selector:
+        return Selector("not", (self,))
+
+    def __repr__(self) -> str:
+        texts = [_text(part) for part in self._parts]
+        if self._form in ("role", "kind", "through"):
+            return f"{self._form}({', '.join(texts)})"
+        if self._form == "any":
+            more = f", and {len(texts) - 4} more" if len(texts) > 4 else ""
+            return f"[{', '.join(texts[:4])}{more}]"
+        if self._form == "all":
+            return f"({' & '.join(texts)})"
+        return ("~" if self._form == "not" else "") + texts[0]
+
+
+def select(*selectors: Any) -> Selector:
+    """The union of any selectors, as one that takes `|`, `&` and `~`."""
+    parts = tuple(_parse(selector) for selector in selectors)
+    return parts[0] if len(parts) == 1 else Selector("any", parts)
+
+
+def role(*roles: str) -> Selector:
+    """The values with any of these roles, such as "bias" or "norm_weight"."""
+    return _named("role", roles, ROLES)
+
+
+def kind(*kinds: str) -> Selector:
+    """All values in layers of these kinds: linear, conv, norm, embedding or attention."""
+    return _named("kind", kinds, KINDS)
+
+
+def through(selector: Any) -> Selector:
+    """Everything from the start of the model to the end of the selected block."""
+    return Selector("through", (select(selector),))
+
+
+def _named(form: Form, names: tuple[str, ...], known: tuple[str, ...]) -> Selector:
+    for name in names or ("",):
+        if name not in known:
+            raise SelectionError(
+                f"There is no {form} {name!r}.{nearest(str(name), known)} "
+                f"Choose from: {', '.join(known)}."
+            )
+    return Selector(form, names)
+
+
+def _parse(selector: Any) -> Selector:
+    if isinstance(selector, Selector):
+        return selector
+    if isinstance(selector, str):
+        return Selector("path", (selector,))
+    if isinstance(selector, re.Pattern):
+        return Selector("regex", (selector,))
+    if callable(selector) or isinstance(selector, Selectable):
+        return Selector("object", (selector,))
+    if isinstance(selector, Iterable) and not (
+        isinstance(selector, Mapping | bytes) or getattr(selector, "dtype", None) is not None
+    ):
+        return Selector("any", tuple(_parse(part) for part in selector))
+    hint = {
+        bool: "To release values, call unfreeze().",
+        int: "To choose a child by position, use block[i].",
+    }.get(type(selector), 'Use a path such as "layer1", a glob, uf.role(...) or a Block.')
+    raise SelectionError(f"A {type(selector).__name__} is not a selector. {hint}")
+
+
+def _text(part: Any) -> str:
+    if isinstance(part, str):
+        return f'"{part}"'
+    if isinstance(part, Selectable):
+        return f'{type(part).__name__}("{cast(Any, part).path}")'
+    return getattr(part, "__name__", None) or repr(part)

@@ -1,0 +1,133 @@
+"""From a spec to native layers and back, and swapping one layer of a model."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._engines import builder_of
+from unifreeze._errors import EngineError, SelectionError, listing
+from unifreeze._matching import find
+from unifreeze._parameter import Parameter
+from unifreeze._policy._selectors import Selectable
+from unifreeze._state import Notes, Record
+from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Node, join, scan
+from unifreeze.backend import Backend, Layer
+from unifreeze.nn._containers import Container
+from unifreeze.nn._spec import Leaf, Slot, Spec
+
+# Gives the array for a value's path and slot.
+Source = Callable[[str, Slot], NDArray[Any]]
+
+
+def seeded(seed: int) -> Source:
+    """Initial values that depend on the seed and the path alone, and so on no engine."""
+    return lambda path, slot: slot.draw(np.random.default_rng([seed, zlib.crc32(path.encode())]))
+
+
+def assemble(
+    part: Any, backend: Backend, source: Source, path: str = "", loaded: bool = False
+) -> Layer:
+    """The native layers for a spec. Blocks and native layers inside it are shared."""
+    if isinstance(part, Container):
+        children = {
+            name: assemble(child, backend, source, join(path, name), loaded)
+            for name, child in part._parts.items()
+        }
+        layer = _view(backend, builder_of(backend).group(part._wiring, children))
+        layer.keep(Notes(loaded=loaded, kind=part._wiring.kind, spec=Container(part._wiring, {})))
+        return layer
+    if isinstance(part, Leaf):
+        given = part._pretrained()
+        arrays = {
+            name: given[name].copy() if name in given else source(join(path, name), slot)
+            for name, slot in part._slots().items()
+        }
+        layer = _view(backend, builder_of(backend).leaf(part, arrays))
+        loaded = loaded or bool(given)
+        layer.keep(Notes(loaded=loaded, spec=replace(part)))
+        commit({use.entry: Record(True, loaded=loaded) for use in scan(layer).uses})
+        return layer
+    if isinstance(part, Selectable) and not isinstance(part, Parameter):
+        place: Place = part._place
+        if place.backend is not backend:
+            raise EngineError(
+                f"A {place.backend.name} Block cannot be part of a {backend.name} model. "
+                f'Load or build it with engine="{backend.name}".'
+            )
+        return place.runnable()
+    return _view(backend, part)
+
+
+def leaves(spec: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in a spec that is not a container, by path."""
+    if isinstance(spec, Container):
+        for name, part in spec._parts.items():
+            yield from leaves(part, join(path, name))
+    else:
+        yield path, spec
+
+
+def spec_of(node: Node) -> Spec | None:
+    """The spec that builds this tree as it is now, or None if a layer was not built from one."""
+    spec = node.layer.notes.spec
+    if isinstance(spec, Leaf):
+        return spec._resized({use.name: use.value.shape or () for use in node.uses})
+    parts = {name: spec_of(child) for name, child in node.children.items()}
+    if isinstance(spec, Container) and None not in parts.values() and not node.uses:
+        return Container(spec._wiring, parts)
+    return None
+
+
+def _view(backend: Backend, native: Any) -> Layer:
+    layer = backend.view(native)
+    if layer is None:
+        raise EngineError(
+            f"A {type(native).__name__} cannot be a layer of a {backend.name} model. "
+            f"Give a uf.nn spec, a Block or one of {backend.name}'s own layers."
+        )
+    return layer
+
+
+def replace_layer(place: Place, path: str, new: Any) -> None:
+    scope = place.scope()
+    if not scope.node.children and any(use.value.operation for use in scope.uses):
+        raise EngineError(
+            f"{scope.title} is a fixed graph, so it has no layers to replace. Import it up to an "
+            "inner output, and put a head after it with uf.nn.Sequential(base=block, head=...)."
+        )
+    old = find(path, scope) if isinstance(path, str) else None
+    if not isinstance(old, Node):
+        raise SelectionError(
+            f"replace takes the path of a layer, and {path!r} is not one. "
+            "To change a value, call block[path].assign(array)."
+        )
+    parent = scope.root
+    for name in old.path.split(".")[:-1]:
+        parent = parent.children[name]
+    layer = assemble(new, place.backend, seeded(0), old.path)
+    incoming = scan(layer).all_uses()
+    kept = {use.value.identity for use in incoming}
+    leaving = set(old.all_uses())
+    untied = [
+        other.path
+        for use in leaving
+        for other in use.entry.uses
+        if other not in leaving and use.value.identity not in kept
+    ]
+    if untied:
+        warnings.warn(
+            f'"{old.path}" was tied to {listing(sorted(set(untied)))}. The new layer is not.',
+            stacklevel=3,
+        )
+    parent.layer.replace(old.name, layer)
+    annotate(parent.layer, loaded=False)
+    # Read back from the model, since an immutable one takes a copy of the layer.
+    placed = scan(parent.layer.children()[old.name]).all_uses()
+    commit({use.entry: use.entry.record for use in placed})

@@ -1,0 +1,144 @@
+"""Which optimizer state lives on, starts fresh or is given up when the policy changes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._tree._scan import Entry, Scope, Use
+from unifreeze.backend import Item, Layer, Options, Stepper, Unit, Work
+
+State = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    """A value, or rows of one, that began to train together and so share a step count."""
+
+    key: str
+    rows: tuple[int, ...] | None
+    active: bool = True
+
+
+@dataclass(frozen=True)
+class _Tracked:
+    use: Use  # also keeps the layer alive, so that no other takes its identity
+    path: str
+    shape: tuple[int, ...] | None
+    parts: list[UnitRows]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One unit's optimizer state, by the path of its value. The path "" holds shared state."""
+
+    path: str
+    rows: tuple[int, ...] | None
+    state: State
+
+
+class OptimizerState:
+    """The units of one trainer, whose state the stepper keeps by their keys."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._tracked: dict[Hashable, _Tracked] = {}
+        self._keys = map(str, itertools.count())
+        self._pending: dict[str, State] = {}  # states to hand over once the stepper has the units
+
+    def follow(self, layer: Layer, scope: Scope, options: Mapping[Entry, Options]) -> Work:
+        """Configure the stepper for the present policy."""
+        items = scope.items()
+        groups: dict[Options, int] = {}
+        tracked: dict[Hashable, _Tracked] = {}
+        units: list[Unit] = []
+        for (entry, use), item in zip(scope.entries.items(), items, strict=True):
+            if not entry.learnable or not (item.trainable or item.paused):
+                continue
+            parts = self._regroup(self._tracked.get(_owner(use)), item)
+            tracked[_owner(use)] = _Tracked(use, item.path, item.value.shape, parts)
+            for part in parts:
+                if part.active:
+                    group = groups.setdefault(options[entry], len(groups)) if options else 0
+                    units.append(Unit(part.key, item, part.rows, group))
+        paused = (c.key for value in tracked.values() for c in value.parts if not c.active)
+        work = Work(layer, items, units, list(groups), frozenset(paused))
+        self._stepper.configure(work)
+        self._tracked = tracked
+        for key in ["", *work.paused, *(unit.key for unit in units)]:
+            if state := self._pending.get(key):
+                self._stepper.write_state(key, state)
+        self._pending = {}
+        return work
+
+    def export(self) -> list[Saved]:
+        """All optimizer state, for a checkpoint."""
+        held = [(a.path, part) for a in self._tracked.values() for part in a.parts]
+        held.append(("", UnitRows("", None)))
+        saved = (Saved(path, part.rows, self._read(part.key)) for path, part in held)
+        return [entry for entry in saved if entry.state or entry.path]
+
+    def adopt(self, saved: Sequence[Saved], scope: Scope) -> None:
+        """Take what `export` gave in place of all present state. It reaches the next step."""
+        uses = {scope.relative(use.path): use for use in scope.uses}
+        # Shared state covers every unit, and would seem to restart if their keys were new.
+        shared = self._tracked.values() if any(not entry.path for entry in saved) else ()
+        known = {(value.path, c.rows): c.key for value in shared for c in value.parts}
+        self._tracked, self._pending = {}, {}
+        for entry in saved:
+            key = entry.path and (known.get((entry.path, entry.rows)) or next(self._keys))
+            self._pending[key] = entry.state
+            if entry.path:
+                use = uses[entry.path]
+                fresh = _Tracked(use, entry.path, use.value.shape, [])
+                self._tracked.setdefault(_owner(use), fresh).parts.append(UnitRows(key, entry.rows))
+
+    def _read(self, key: str) -> State:
+        return self._pending[key] if key in self._pending else self._stepper.read_state(key)
+
+    def _regroup(self, value: _Tracked | None, item: Item) -> list[UnitRows]:
+        shape, rows = item.value.shape, item.state.rows
+        old_shape = value and value.shape
+        if value is None or not value.parts or (old_shape or ())[1:] != (shape or ())[1:]:
+            if value is None or old_shape is not None or not value.parts:
+                return [UnitRows(next(self._keys), rows)] if item.trainable else []
+            old_shape = shape  # a lazy layer took its shape in its first step
+        first = value.parts[0]
+        if rows is None and first.rows is None and old_shape in (shape, None):
+            return [UnitRows(first.key, None, item.trainable)]
+        assert shape is not None
+        wanted = set(rows or range(shape[0])) if item.trainable else set()
+        parts = []
+        for part in value.parts:
+            held = part.rows or tuple(range((old_shape or shape)[0]))
+            staying = tuple(row for row in held if row in wanted)
+            resting = tuple(r for r in held if item.paused and r not in wanted and r < shape[0])
+            for subset, active in ((staying, True), (resting, False)):
+                if subset:
+                    key = part.key if subset == held else self._split(part.key, held, subset)
+                    parts.append(UnitRows(key, None if len(subset) == shape[0] else subset, active))
+            wanted.difference_update(held)
+        if wanted:
+            fresh = None if len(wanted) == shape[0] else tuple(sorted(wanted))
+            parts.append(UnitRows(next(self._keys), fresh))
+        return parts
+
+    def _split(self, key: str, held: tuple[int, ...], subset: tuple[int, ...]) -> str:
+        """A new key that takes over the state of some of a unit's rows."""
+        positions = np.searchsorted(held, subset)
+        new_key = next(self._keys)
+        self._pending[new_key] = {
+            name: array[positions] if array.shape[:1] == (len(held),) else array
+            for name, array in self._read(key).items()
+        }
+        return new_key
+
+
+def _owner(use: Use) -> Hashable:
+    # Not the value's own identity, which load_state_dict(assign=True) and the like replace.
+    return use.node.layer.identity, use.name

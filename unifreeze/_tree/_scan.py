@@ -1,0 +1,215 @@
+"""One walk over a model: its layers, values and ties, and the part of it that a Block covers."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from unifreeze._errors import NothingToTrainError
+from unifreeze._roles import role_of
+from unifreeze._state import Record, Resolved, choose, resolve
+from unifreeze.backend import Item, Layer, Value
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keeps a walk linear in time.
+
+    The objects that it makes for thousands of tensors would set off full collections, which free
+    none of them and visit every object of every imported engine.
+    """
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+@dataclass(eq=False)
+class Node:
+    """A layer at one path."""
+
+    path: str
+    name: str
+    layer: Layer
+    kind: str | None
+    uses: list[Use] = field(default_factory=list)
+    children: dict[str, Node] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all below it, in definition order."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack.extend(reversed(node.children.values()))
+
+    def all_uses(self) -> list[Use]:
+        return [use for node in self.walk() for use in node.uses]
+
+
+@dataclass(eq=False)
+class Use:
+    """A value at one path."""
+
+    path: str
+    name: str
+    node: Node
+    value: Value
+    entry: Entry
+
+    @property
+    def kind(self) -> str | None:
+        operation = self.value.operation
+        return operation.kind if operation else self.node.kind
+
+    @property
+    def role(self) -> str:
+        operation = self.value.operation
+        return role_of(self.value.nature, self.kind, operation.slot if operation else self.name)
+
+
+@dataclass(eq=False)
+class Entry:
+    """A value with all of its uses. Its state is read from the model on every access."""
+
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def value(self) -> Value:
+        return self.uses[0].value
+
+    @property
+    def learnable(self) -> bool:
+        return self.value.nature == "learnable"
+
+    @property
+    def record(self) -> Record:
+        """The stored record, corrected for a flag that other code has changed since."""
+        flag = self.value.flag
+        stored = [r for u in self.uses if (r := u.node.layer.notes.records.get(u.name))]
+        if not stored:
+            return Record(initial=flag is not False)
+        # Records of one value differ only if it was tied late, or changed through a partial view.
+        stored.sort(key=lambda record: not record.cause)
+        for record in stored:
+            if flag is None or self.resolve(record).free == flag:
+                return record
+        return choose(stored[0], bool(flag), "other code, which set the engine's own flag")
+
+    @property
+    def state(self) -> Resolved:
+        return self.resolve(self.record)
+
+    def resolve(self, record: Record) -> Resolved:
+        return resolve(record, self.value.shape if record.rows_on or record.rows_off else None)
+
+
+@collector_paused()
+def scan(root: Layer) -> Node:
+    """The tree of a model as it is now."""
+    entries: dict[Hashable, Entry] = {}
+    ancestors: set[Hashable] = set()
+
+    def visit(layer: Layer, path: str, name: str) -> Node:
+        node = Node(path, name, layer, layer.notes.kind or layer.kind)
+        for key, value in layer.values().items():
+            entry = entries.setdefault(value.identity, Entry())
+            entry.uses.append(Use(join(path, key), key, node, value, entry))
+            node.uses.append(entry.uses[-1])
+        ancestors.add(layer.identity)
+        for key, child in layer.children().items():
+            if child.identity not in ancestors:  # a layer may point back at its parent
+                node.children[key] = visit(child, join(path, key), key)
+        ancestors.remove(layer.identity)
+        return node
+
+    return visit(root, "", "")
+
+
+class Scope:
+    """A node with all below it, or only the run of its children that `names` lists."""
+
+    def __init__(self, root: Node, node: Node, names: Sequence[str] | None = None) -> None:
+        self.root = root
+        self.node = node
+        self.whole = names is None
+        tops = [node] if names is None else [node.children[name] for name in names]
+        self.nodes = [below for top in tops for below in top.walk()]
+        self.uses = [use for below in self.nodes for use in below.uses]
+
+    @property
+    def title(self) -> str:
+        """What an error calls this part of the model."""
+        kind = self.node.layer.type_name
+        title = f'"{self.node.path}" ({kind})' if self.node.path else kind
+        return title if self.whole else f"this slice of {title}"
+
+    def relative(self, path: str) -> str:
+        return path[len(self.node.path) + 1 :] if self.node.path else path
+
+    @cached_property
+    def entries(self) -> dict[Entry, Use]:
+        """Each value once, with its first use here."""
+        first: dict[Entry, Use] = {}
+        for use in self.uses:
+            first.setdefault(use.entry, use)
+        return first
+
+    @cached_property
+    def paths(self) -> dict[str, Node | Use]:
+        """Every block and value by its relative path."""
+        parts: list[Node | Use] = [*self.nodes, *self.uses]
+        return {self.relative(part.path): part for part in parts if part is not self.node}
+
+    @property
+    def was_loaded(self) -> bool:
+        return (
+            bool(self.entries)
+            and all(node.layer.notes.loaded for node in self.nodes)
+            and all(entry.record.loaded for entry in self.entries)
+        )
+
+    def items(self) -> list[Item]:
+        """The resolved state for a backend, in the order of `entries`."""
+        inside = set(self.uses)
+        items = []
+        for entry, use in self.entries.items():
+            record = entry.record
+            others = (u for u in entry.uses if u is not use and u in inside)
+            items.append(
+                Item(
+                    path=self.relative(use.path),
+                    value=use.value,
+                    layer=use.node.layer,
+                    state=entry.resolve(record),
+                    role=use.role,
+                    aliases=tuple(self.relative(other.path) for other in others),
+                    paused=record.paused,
+                )
+            )
+        return items
+
+    def require_trainable(self) -> None:
+        learnable = [use for entry, use in self.entries.items() if entry.learnable]
+        if not learnable:
+            raise NothingToTrainError(
+                f"{self.title} has no learnable values. Add a layer with weights, such as "
+                "uf.nn.Linear."
+            )
+        if not any(use.entry.state.free for use in learnable):
+            last = learnable[-1]
+            path = self.relative(last.node.path) or last.name
+            raise NothingToTrainError(
+                f"Nothing in {self.title} would train: every learnable value is frozen.\n"
+                f'Train a part with block.unfreeze("{path}"), or all of it with block.unfreeze().'
+            )

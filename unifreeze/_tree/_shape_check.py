@@ -1,0 +1,193 @@
+"""Running a built model on shapes alone, to say in words why an input does not fit it."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze import nn
+from unifreeze._errors import DataError, UnifreezeError
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import join
+from unifreeze.backend import Batch, Children, Layer, Ops
+from unifreeze.nn._containers import Container
+from unifreeze.nn._shapes import Shape, misfit, output_shape
+from unifreeze.nn._spec import Leaf
+
+
+@contextmanager
+def shape_check(place: Place, batch: Batch) -> Iterator[None]:
+    """Explains a batch's shapes if the engine refuses them."""
+    try:
+        yield
+    except Exception as error:
+        # Targets that do not fit the output may be only a sign of a layer that does not fit.
+        if isinstance(error, UnifreezeError) and not isinstance(error, DataError):
+            raise
+        try:
+            _run(place, batch, whole=True)
+        except DataError as explained:
+            raise explained from error
+        raise
+
+
+class IndexCheck:
+    """JAX and MXNet do not fail on an index out of range: they give NaN, or another row.
+
+    It spares batches like earlier ones, and so holds while the model keeps its layers and sizes.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._passed: dict[Any, list[tuple[int, int]]] = {}  # ranges, by the shapes of a batch
+        self._last: Callable[[], Batch | None] = lambda: None
+
+    def __call__(self, batch: Batch) -> None:
+        if batch is self._last():  # a data set is checked whole, and only once
+            return
+        given = (*batch.inputs, *batch.named.values())
+        ranges = [(x.min(), x.max()) for x in given if _indices(x) is not None]
+        if not ranges:
+            return
+        layout = *batch.named, *((getattr(x, "shape", 0), _indices(x) is None) for x in given)
+        old = self._passed.get(layout, ranges)
+        wide = [(min(a, c), max(b, d)) for (a, b), (c, d) in zip(old, ranges, strict=True)]
+        if wide != self._passed.get(layout):
+            _run(self._place, batch, whole=False)
+            self._passed[layout] = wide
+        self._last = weakref.ref(batch)
+
+
+class _Unknown(Exception):
+    """The run has reached a layer that it cannot, or need not, see through."""
+
+
+@dataclass(frozen=True)
+class _Array:
+    shape: Shape
+    indices: NDArray[Any] | None = None
+    positions: bool = False
+
+
+def _indices(x: Any) -> NDArray[Any] | None:
+    return x if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.size else None
+
+
+def _run(place: Place, batch: Batch, whole: bool) -> None:
+    def seen(x: Any) -> Any:
+        return _Array(tuple(x.shape), _indices(x)) if hasattr(x, "shape") else x
+
+    named = {name: seen(x) for name, x in batch.named.items()}
+    # Inputs that a wiring does not take fail in the real run too, which says more about them.
+    with suppress(_Unknown, TypeError, AttributeError):
+        _call(place.runnable(), place.path, whole, tuple(map(seen, batch.inputs)), named)
+
+
+def _call(layer: Layer, path: str, whole: bool, inputs: Any, named: dict[str, Any]) -> Any:
+    spec = layer.notes.spec
+    if isinstance(spec, Container):
+        return spec._wiring.forward(_ShapeOps(path), _Members(layer, path, whole), *inputs, **named)
+    x = next(iter((*inputs, *named.values())), None)
+    if not (isinstance(spec, Leaf) and isinstance(x, _Array)):
+        raise _Unknown
+    if not (whole or isinstance(spec, nn.Embedding)):
+        raise _Unknown
+    spec = spec._resized({name: value.shape or () for name, value in layer.values().items()})
+    title = f'"{path}" ({type(spec).__name__})' if path else type(spec).__name__
+    if fault := misfit(spec, x.shape) or _out_of_range(spec, x):
+        raise DataError(f"{title} {fault}")
+    return _Array(output_shape(spec, x.shape))
+
+
+def _out_of_range(spec: Leaf, x: _Array) -> str | None:
+    if not isinstance(spec, nn.Embedding):
+        return None
+    rows = spec.num_embeddings
+    if x.positions and x.shape[1] > rows:
+        return (
+            f"has {rows} positions, but the sequences have {x.shape[1]} tokens. "
+            f"Cut them, as with tokenizer(..., truncation=True, max_length={rows})."
+        )
+    for index in () if x.indices is None else (x.indices.max(), x.indices.min()):
+        if not 0 <= index < rows:
+            return (
+                f"has {rows} rows, so the index {index} is out of range. Use the model's own "
+                "tokenizer, or add rows for new tokens with parameter.grow(n)."
+            )
+    return None
+
+
+class _Members(Children):
+    def __init__(self, layer: Layer, path: str, whole: bool) -> None:
+        self._layers, self._path, self._whole = layer.children(), path, whole
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._layers)
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        layer = self._layers[name]
+        spec = layer.notes.spec
+        if spec is None:
+            raise _Unknown
+        if isinstance(spec, Container):
+            return spec._wiring.inputs(_Members(layer, "", self._whole))
+        return ("input",)
+
+    def native(self, name: str) -> Any:
+        return None
+
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        return _call(self._layers[name], join(self._path, name), self._whole, inputs, named)
+
+
+class _ShapeOps(Ops):
+    def __init__(self, path: str) -> None:
+        self._title = f'"{path}"' if path else "The model"
+
+    def add(self, a: Any, b: Any) -> Any:
+        try:
+            return _Array(np.broadcast_shapes(a.shape, b.shape))
+        except ValueError:
+            raise DataError(
+                f"{self._title} cannot add arrays of shapes {a.shape} and {b.shape}. "
+                "The layers on a residual path must keep their input's shape."
+            ) from None
+
+    def scale(self, x: Any, factor: float) -> Any:
+        return _Array(x.shape)
+
+    def flatten(self, x: Any, start: int) -> Any:
+        return _Array((*x.shape[:start], math.prod(x.shape[start:])))
+
+    def first_token(self, x: Any) -> Any:
+        return self.mean_token(x, None)
+
+    def mean_token(self, x: Any, mask: Any | None) -> Any:
+        self._check_mask(x, mask)
+        return _Array((*x.shape[:1], *x.shape[2:]))
+
+    def positions(self, ids: Any) -> Any:
+        if len(ids.shape) != 2:
+            raise DataError(
+                f"{self._title} takes token ids of shape (batch, tokens), not {ids.shape}. "
+                "For one sequence, pass ids[None]."
+            )
+        return replace(ids, indices=None, positions=True)
+
+    def attend(
+        self, query: Any, key: Any, value: Any, mask: Any | None, heads: int, dropout: Any
+    ) -> Any:
+        self._check_mask(query, mask)
+        return query
+
+    def _check_mask(self, x: Any, mask: Any | None) -> None:
+        if isinstance(mask, _Array) and mask.shape != x.shape[:2]:
+            raise DataError(
+                f"{self._title} takes an attention_mask of shape {x.shape[:2]}, not {mask.shape}. "
+                "Give one number for each token."
+            )

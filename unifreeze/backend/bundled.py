@@ -1,0 +1,135 @@
+"""What the bundled backends do alike. It is no part of the protocol, and may change."""
+
+import importlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import methodcaller
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unifreeze._errors import EngineError, NothingToTrainError
+from unifreeze.backend._step import Options, Setup, Work
+from unifreeze.backend._structure import logits_of, own_loss
+
+T = TypeVar("T")
+Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
+
+# The slots of optimizer state have PyTorch's names, so that a run can move between engines.
+STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
+
+NO_PREFIX = "its first operation already trains or is random, so there is no frozen prefix"
+NO_FASTER_KERNEL = "no other kernel for its frozen prefix was timed as faster here"
+
+
+def loss_of(
+    setup: Setup,
+    output: Any,
+    target: Any,
+    check: Check,
+    named: Any,
+    mean: Any = methodcaller("mean"),
+) -> Any:
+    """The trainer's loss. `named(name, logits, target)` is the engine's form of a named one."""
+    if setup.named:
+        check(tuple(logits_of(output).shape))
+        return named(setup.named, logits_of(output), target)
+    return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
+
+
+class TargetChecks:
+    """Checks a target before the forward pass, which moves statistics, where that can be done."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[Any, tuple[int, ...]] = {}
+
+    def begin(self, sizes: Any, check: Check) -> Check:
+        """Checks now if inputs of these sizes have run before, and gives the check for after."""
+        if (known := self._outputs.get(sizes)) is not None:
+            check(known)
+
+        def after(shape: tuple[int, ...]) -> None:
+            if shape != known:
+                check(shape)
+                self._outputs[sizes] = shape
+
+        return after
+
+
+def moment_names(options: Options) -> tuple[str, ...]:
+    return (MOMENTUM,) * bool(options.momentum) if options.algorithm == "sgd" else MOMENTS
+
+
+def living_on(states: Mapping[str, T], work: Work) -> dict[str, T]:
+    """The optimizer states, by key, that a new policy keeps."""
+    kept = {unit.key for unit in work.units} | work.paused
+    return {key: state for key, state in states.items() if key in kept}
+
+
+def norm(array: Any, order: float) -> float:
+    return float(np.linalg.norm(np.abs(array).astype(np.float64).ravel(), order))
+
+
+def step_notes(setup: Setup, work: Work) -> list[str]:
+    rows, peers = any(unit.rows for unit in work.units), setup.peers
+    notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
+    return notes + ["Trainable rows are updated in side tables."] * rows
+
+
+def require_trained(reached: bool) -> None:
+    if not reached:
+        raise NothingToTrainError(
+            "The loss depends on no trainable value. Unfreeze a layer that it uses."
+        )
+
+
+def require_factory(make: Any, example: str) -> None:
+    if not callable(make):
+        raise EngineError(
+            f"A {type(make).__name__} cannot follow a change of policy. Pass one of uf.optim, "
+            f"or a function such as lambda params: {example}."
+        )
+
+
+def require_made(made: Any, cls: type, name: str) -> None:
+    if not isinstance(made, cls):
+        raise EngineError(
+            f"The optimizer function gave a {type(made).__name__}. It must give a {name}."
+        )
+
+
+def refuse_forward(forward: Any, model: str) -> None:
+    if forward is not None:
+        raise EngineError(f"forward= is for JAX pytrees; {model} has its own. Leave it out.")
+
+
+def refuse_grads(grads: Any, engine: str) -> None:
+    if grads is not None:
+        raise EngineError(f"{engine} keeps gradients on the model. Call grad_norms(block) alone.")
+
+
+def refuse_taken(group: Any, name: str, model: str) -> None:
+    if hasattr(group, name):
+        raise EngineError(f'{model} has its own "{name}". Rename that layer.')
+
+
+@contextmanager
+def compiling(what: str) -> Iterator[None]:
+    """Logs the time of work that is done once, so that a benchmark can tell it from steps."""
+    start = time.perf_counter()
+    yield
+    seconds, logger = time.perf_counter() - start, logging.getLogger("unifreeze")
+    logger.debug("%s took %.2f s.", what, seconds, extra={"compile_seconds": seconds})
+
+
+def alias_for_pickles(package: str, moved: Mapping[str, str], **renamed: str) -> None:
+    """Lets the classes and functions of moved modules be found where a release had them."""
+    for old, new in moved.items():
+        names = vars(importlib.import_module(f"{package}.{new}"))
+        alias = vars(sys.modules.setdefault(f"{package}.{old}", ModuleType(f"{package}.{old}")))
+        alias |= {name: thing for name, thing in names.items() if callable(thing)}
+        alias |= {before: names[now] for before, now in renamed.items() if now in names}
