@@ -24,8 +24,6 @@ from unifreeze.backend import (
 )
 from unifreeze.backend.bundled import Check, TargetChecks, loss_of, require_trained, step_notes
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
-from unifreeze_torch._build._calling import LEAVES
-from unifreeze_torch._build._group import Group
 from unifreeze_torch._shards import settle
 from unifreeze_torch._step._gradients import Gradients
 from unifreeze_torch._step._kernels import LayerKernels, check_bfloat16
@@ -35,7 +33,6 @@ from unifreeze_torch._view._pins import Modes, in_mode
 
 Forward = Callable[..., Any]
 _NOTHING = nullcontext()
-_CERTAIN = {Group, *LEAVES} - {nn.Dropout}
 
 
 class TorchStepper(Stepper):
@@ -54,9 +51,6 @@ class TorchStepper(Stepper):
         self.layer_kernels = LayerKernels(self.model, self._setup.kernels)
         if self.half:
             check_bfloat16(self._setup.kernels, self.model, self.feeder.device)
-        # Seeding shows in the steps of small models, so the plainest of them go without.
-        plain = (type(m) in _CERTAIN and not m._forward_hooks for m in self.model.modules())
-        self._random = callable(self._setup.loss) or not all(plain)
         self.left_whole: list[Any] = []
         self._checks = TargetChecks()
         self._update.configure(work, self._gradients.tensors)
@@ -154,10 +148,9 @@ class TorchStepper(Stepper):
     def _backward(self, forward: Forward, batch: Batch, target: Any, seed: int) -> Any:
         gradients, share, peers = self._gradients, self._share, self._setup.peers
         seed += peers.rank if peers else 0
-        seeding = seeded(self.feeder.device, seed) if self._random else _NOTHING
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
-        with self._modes, self.layer_kernels, seeding, gradients:
+        with self._modes, self.layer_kernels, seeded(self.feeder.device, seed), gradients:
             with self._autocast():
                 loss = self._loss(forward(*batch.inputs, **batch.named), batch, check)
             require_trained(loss.requires_grad)
