@@ -30,7 +30,7 @@ def fast_kernels(monkeypatch, tmp_path_factory, request):
             with suppress(Exception):
                 prepare()()
                 timed[name] = Seconds(run=1e6 * 0.5**place, setup=0)
-        return timed
+        return timed if next(iter(trials)) in timed else {}
 
     home = tmp_path_factory.getbasetemp() / f"home-{next(_homes)}"
     monkeypatch.setenv("UNIFREEZE_HOME", str(home))

@@ -56,7 +56,7 @@ def test_a_busy_spell_and_one_lucky_run_do_not_decide(clock):
     assert Kernels().choose("task", 8, kernels) == "other"
 
 
-@pytest.mark.parametrize(("examples", "chosen"), [(16, "plain"), (800, "other"), (None, "other")])
+@pytest.mark.parametrize(("examples", "chosen"), [(16, "plain"), (82, "other"), (800, "other"), (None, "other")])
 def test_getting_a_kernel_ready_must_be_repaid(clock, examples, chosen):
     kernels = trials(clock, {"other": 5}, plain=1, other=0.5)
     assert Kernels().choose("task", 8, kernels, examples) == chosen

@@ -80,10 +80,12 @@ class Kernels:
         if self._chosen.get(key) not in trials:
             timed = _seconds(f"{task}, {size} at a time", trials, overhead)
             share = size / examples if examples else 0
-            costs = {name: each.run + each.setup * share for name, each in timed.items()}
-            fastest = min(costs, key=costs.__getitem__, default=plain)
-            clear = fastest != plain and costs[fastest] * _MARGIN < costs[plain]
-            self._chosen[key] = fastest if clear else plain
+            costs = {
+                name: each.run + each.setup * share
+                for name, each in timed.items()
+                if name == plain or each.run * _MARGIN < timed[plain].run
+            }
+            self._chosen[key] = min(costs, key=costs.__getitem__, default=plain)
         return self._chosen[key]
 
     def check_precision(self, task: str, trials: Trials) -> None:
@@ -138,7 +140,8 @@ def _recall(file: Path, trials: Trials) -> dict[str, Seconds]:
         record = json.loads(file.read_bytes())
         timed = {name: Seconds(**each) for name, each in record["seconds"].items()}
         sound = all(0 < run < math.inf and 0 <= setup < math.inf for run, setup in timed.values())
-        if sound and timed.keys() <= trials.keys() and _FORMAT.items() <= record.items():
+        known = {next(iter(trials))} <= timed.keys() <= trials.keys()
+        if sound and known and _FORMAT.items() <= record.items():
             return timed
     return {}
 
