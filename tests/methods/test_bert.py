@@ -122,6 +122,7 @@ def test_a_variant_that_would_compute_something_else_is_refused(uf_engine, optio
         uf.load(tmp_path, engine=uf_engine)
 
 
+@pytest.mark.filterwarnings("ignore:The 1-th input to HybridBlock is not used")
 def test_token_types_are_still_taken_when_the_embeddings_were_replaced(uf_engine):
     sizes = {"hidden_size": 4, "num_attention_heads": 2, "intermediate_size": 6, "vocab_size": 9}
     config = {"model_type": "bert", "num_hidden_layers": 1, "max_position_embeddings": 6} | sizes

@@ -9,6 +9,7 @@ import pytest
 import unifreeze as uf
 from support import loops, mlp_spec, values, vectors
 from support.loops import BATCH, CHANNELS, CLASSES, LOOPS, PIXELS
+from support.methods import need_mxnet
 from unifreeze import nn
 from unifreeze.bench import _measure
 from unifreeze.testing._fixtures import need_engine
@@ -201,3 +202,74 @@ def test_torch_counts_a_frozen_backbone_however_it_runs(way):
     assert result.verdict == "pass" and counts["optimizer_bytes"] is None
     assert (counts["activation_bytes"] is None) == (way == "func") == ("torch.func" in str(result))
     np.testing.assert_equal(values(block), before)
+
+
+@pytest.mark.parametrize("name", ["TransformerEncoderLayer", "MultiheadAttention"])
+def test_torchs_fused_attention_counts_as_much_as_the_unfused(name):
+    torch = pytest.importorskip("torch")
+    layer = getattr(torch.nn, name)(16, 2, dropout=0.0, batch_first=True)
+    block, inputs = uf.wrap(layer).freeze(), [torch.ones(2, 64, 16)] * (3 if "Multi" in name else 1)
+    fused, unfused = (
+        counts_of(uf.bench.measure(layer.train(mode), *inputs, block=block))["forward_work"]
+        for mode in (False, True)
+    )
+    assert fused == unfused > 4 * 2 * 64 * 64 * 16
+
+
+def test_torch_counts_products_in_place_and_results_that_grow():
+    torch = pytest.importorskip("torch")
+    layer, x = torch.nn.Bilinear(8, 8, 2), torch.ones(4, 8)
+
+    def step():
+        layer(x, x), torch.zeros(4, 4).addmm_(x, x.T), torch.ones(10**6, out=torch.empty(0))
+
+    counts = counts_of(uf.bench.measure(step, block=uf.wrap(layer)))
+    assert counts["forward_work"] == 2 * 4 * 128 + 2 * 4 * 4 * 8
+    assert counts["peak_tensor_bytes"] >= 4e6
+
+
+@pytest.mark.parametrize("loop", ["torch", "mxnet-eager"], indirect=True)
+def test_a_step_that_trains_two_parts_in_turn_is_no_regression(loop):
+    block, step, args = loops.make(loop, "unfrozen")
+
+    def alternating(*args):
+        for part in ("conv", "head"):
+            block.freeze().unfreeze(part)
+            step(*args)
+
+    assert uf.bench.measure(alternating, *args, block=block).verdict == "pass"
+
+
+@pytest.mark.parametrize("way", ["lstm", "sparse"])
+def test_mxnet_counts_a_hybridized_rnn_and_a_sparse_gradient(way):
+    mx = need_mxnet()
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Embedding(9, 4, sparse_grad=way == "sparse"))
+    net.add(*[mx.gluon.rnn.LSTM(4, input_size=4)] * (way == "lstm"), mx.gluon.nn.Dense(1))
+    net.initialize(), net.hybridize()
+
+    def step(x):
+        with mx.autograd.record():
+            loss = net(x)
+        loss.backward()
+
+    counts = counts_of(uf.bench.measure(step, mx.nd.ones((2, 3)), block=uf.wrap(net)))
+    assert counts["forward_work"] == 2 * 6 * 4 + (way == "lstm") * 2 * 6 * (2 * 16 * 4 + 2 * 16)
+
+
+@pytest.mark.parametrize(("trained", "turns"), [("ab", 1), ("b", 1), ("b", 3), ("ab", 3)])
+def test_jax_finds_a_frozen_gradient_among_layers_of_one_shape(trained, turns):
+    pytest.importorskip("unifreeze_jax", exc_type=ImportError)
+    import jax
+
+    tree = {"a": jax.numpy.ones((4, 4)), "b": jax.numpy.ones((4, 4)), "head": jax.numpy.ones(4)}
+
+    def step(values, x):
+        def loss(values, x):
+            return (x @ (tree | values)["a"] @ values["b"] @ values["head"]).sum()
+
+        return [jax.grad(loss)(values, x * turn) for turn in range(turns)]
+
+    values = {name: tree[name] for name in (*trained, "head")}
+    result = uf.bench.measure(step, values, np.ones((2, 4)), block=uf.wrap(tree).freeze("a"))
+    assert counts_of(result)["frozen_gradient_bytes"] == (trained == "ab") * turns * 64

@@ -10,6 +10,7 @@ import pytest
 
 import unifreeze as uf
 from support import assert_close, changed, conv_spec, images, values
+from support.methods import need_mxnet
 from unifreeze import nn
 from unifreeze.backend import Kernels, _kernels
 
@@ -56,7 +57,9 @@ def test_a_busy_spell_and_one_lucky_run_do_not_decide(clock):
     assert Kernels().choose("task", 8, kernels) == "other"
 
 
-@pytest.mark.parametrize(("examples", "chosen"), [(16, "plain"), (82, "other"), (800, "other"), (None, "other")])
+@pytest.mark.parametrize(
+    ("examples", "chosen"), [(16, "plain"), (82, "other"), (800, "other"), (None, "other")]
+)
 def test_getting_a_kernel_ready_must_be_repaid(clock, examples, chosen):
     kernels = trials(clock, {"other": 5}, plain=1, other=0.5)
     assert Kernels().choose("task", 8, kernels, examples) == chosen
@@ -198,6 +201,35 @@ def test_a_fusion_that_fails_falls_back(timed, monkeypatch, remembered):
     monkeypatch.setattr(symbol, "get_backend_symbol", lambda self, _: real(self, "absent"))
     assert "fused" not in fit(trainer)
     assert_close(values(net), by_steps("mxnet"), 1e-5)
+
+
+@pytest.mark.parametrize("way", ["tapped", "doubled", "another axis", "wrong numbers"])
+def test_a_graph_that_the_fusion_would_spoil_is_left_as_it_is(timed, monkeypatch, way):
+    mx, timed.fastest = need_mxnet(), "fused"
+
+    class Net(mx.gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.fc = mx.gluon.nn.Conv2D(16, 3), mx.gluon.nn.Dense(3)
+            self.bn = mx.gluon.nn.BatchNorm(axis=2 if way == "another axis" else 1)
+
+        def hybrid_forward(self, F, x):
+            y = self.bn(c := self.conv(x))
+            return self.fc({"tapped": y + c, "doubled": y + y}.get(way, y))
+
+    if way == "wrong numbers":
+        monkeypatch.setattr(mx.sym.Symbol, "get_backend_symbol", lambda symbol, _: symbol * 2)
+    (net := Net()).initialize()
+    net(mx.nd.array(DATA[0]))
+    assert "no other kernel" in fit(uf.Trainer(uf.wrap(net, was_loaded=True, new="fc")))
+
+
+def test_a_model_is_not_exported_for_kernels_alone(timed):
+    torch, timed.fastest = pytest.importorskip("torch"), "packed"
+    custom = type("Custom", (torch.nn.Sequential,), {})(*head_only("torch")[0].native)
+    trainer = uf.Trainer(uf.wrap(custom), cache="off")
+    trainer.fit(DATA, epochs=2, batch_size=4)
+    assert "only the cache is sure to repay" in trainer.plan and not timed
 
 
 WIDE = nn.Sequential(

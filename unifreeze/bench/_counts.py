@@ -1,5 +1,6 @@
 """Counts of training steps. They have no noise, so they come before any timing."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -13,7 +14,7 @@ from unifreeze._errors import EngineError
 from unifreeze._training._train_state import TrainState
 from unifreeze._training._trainer import Trainer
 from unifreeze._tree._scan import collector_paused
-from unifreeze.backend import Cost, Held, Meter, Profile, Unit, snapshot
+from unifreeze.backend import Cost, Held, Item, Meter, Profile, Unit, snapshot
 from unifreeze.backend._kernels import plain_kernels
 
 # Engines revise how they count work and lay out memory, so these counts have a tolerance.
@@ -134,22 +135,33 @@ def count_loop(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> C
     """Observe a step of the user's own loop, which has been warmed up."""
     cost, profile = meter_for(block.engine).observe_loop(block.native, step, args)
     items = [item for item in snapshot(block)[1] if item.value.nature == "learnable"]
-    frozen = [item.value for item in items if not (item.trainable or item.paused)]
-    # Where the engine names no owner, an array of a shape that only frozen values have is theirs.
-    shapes = {_sorted(value.shape) for value in frozen} - {()}
-    shapes -= {_sorted(item.value.shape) for item in items if item.trainable or item.paused}
-    owners = {value.identity for value in frozen}
+    # What got a gradient was trainable at that time, as where a step alternates between two parts.
+    trained = {held.owner for held in cost.gradients or ()}
+    frozen = [i for i in items if not (i.trainable or i.paused or i.value.identity in trained)]
+    arrays = cost.gradients, cost.optimizer_state
+    wasted = [None if each is None else _of_frozen(each, frozen, items) for each in arrays]
+    held = None if cost.optimizer_state is None else _total(cost.optimizer_state)
+    return _counts(cost, profile, held, wasted[0], wasted[1], None, None)
 
-    def of_frozen(arrays: Collection[Held] | None) -> int | None:
-        if arrays is None:
-            return None
-        return _total(
-            [a for a in arrays if a.owner in owners or (not a.owner and _sorted(a.shape) in shapes)]
+
+def _of_frozen(arrays: Collection[Held], frozen: Sequence[Item], items: Sequence[Item]) -> int:
+    """Where the engine names no owners, the number of arrays of each shape must tell."""
+    if any(array.owner is not None for array in arrays):
+        owners = {item.value.identity for item in frozen}
+        return _total([array for array in arrays if array.owner in owners])
+    found = Counter(_sorted(array.shape) for array in arrays)
+    fixed, every = (Counter(_sorted(item.value.shape) for item in some) for some in (frozen, items))
+    free = every - fixed
+    # Adam holds two arrays for a value, and a step that accumulates has several gradients.
+    each = max(min((found[shape] // count for shape, count in free.items()), default=1), 1)
+    return round(
+        sum(
+            array.nbytes * fixed[shape] / every[shape]
+            for array in arrays
+            if (shape := _sorted(array.shape)) and fixed[shape]
+            if not free[shape] or found[shape] == each * every[shape]
         )
-
-    state = cost.optimizer_state
-    held = None if state is None else _total(state)
-    return _counts(cost, profile, held, of_frozen(cost.gradients), of_frozen(state), None, None)
+    )
 
 
 def _counts(

@@ -40,7 +40,8 @@ def uf_bench(request: pytest.FixtureRequest) -> Callable[..., Result]:
             advice = (
                 "No baseline was saved." if saving else f"If a rise is meant, run pytest {SAVE}."
             )
-            pytest.fail(f"{result}\n{advice}", pytrace=False)
+            found = "; ".join(result.rows[0].faults) or "it is slower than the reference"
+            pytest.fail(f"The step regressed: {found}.\n\n{result}\n{advice}", pytrace=False)
         if saving:
             result.save(file)
         request.node.add_report_section("call", "uf_bench", str(result))

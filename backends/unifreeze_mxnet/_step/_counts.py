@@ -1,6 +1,7 @@
 """What a step costs, according to MXNet's profiler."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,12 +26,26 @@ class MxnetMeter(Meter):
     """MXNet counts no FLOPs, so the measure of work is the backward operators that ran."""
 
     def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
+        trainers, update, held = set(), gluon.Trainer._update, {}
+
+        def note_gradients() -> None:
+            held.update(
+                {p: [_held(p, g) for g in p._grad] for p in parameters_in(native) if p._grad}
+            )
+
+        def noting(trainer: Any, *args: Any, **options: Any) -> None:
+            trainers.add(trainer)
+            note_gradients()  # a step may go on to freeze what it has just updated
+            update(trainer, *args, **options)
+
         with TemporaryDirectory() as folder:
             try:
                 with (
                     profiling(Path(folder, "p"), profile_symbolic=True, profile_imperative=True),
-                    _spy(nd.CachedOp, "__init__") as made,
-                    _spy(gluon.Trainer, "_update") as updated,
+                    patch.object(
+                        nd.CachedOp, "__init__", autospec=True, side_effect=nd.CachedOp.__init__
+                    ) as made,
+                    patch.object(gluon.Trainer, "_update", noting),
                     _operators_apart(),
                 ):
                     step()
@@ -38,8 +53,8 @@ class MxnetMeter(Meter):
                 report = json.loads(mx.profiler.dumps(reset=True, format="json"))
         ran = report["Time"].get("operator", {})
         operators = sum(entry["Count"] for name, entry in ran.items() if "_backward" in name)
-        grads = [_held(p, grad) for p in parameters_in(native) for grad in p._grad or ()]
-        trainers = {call.args[0] for call in updated.call_args_list}
+        note_gradients()
+        grads = [grad for each in held.values() for grad in each]
         state = [
             _held(trainer._params[index], array)
             for trainer in trainers
@@ -58,12 +73,8 @@ class MxnetMeter(Meter):
         nd.waitall()
 
 
-def _spy(cls: type, name: str) -> Any:
-    return patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
-
-
 def _held(parameter: Any, array: Any) -> Held:
-    return Held(id(parameter), array.shape, int(array.size * np.dtype(array.dtype).itemsize))
+    return Held(id(parameter), array.shape, math.prod(array.shape) * np.dtype(array.dtype).itemsize)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.base import _LIB, c_str, check_call
 
 from unifreeze.backend import Profile
-from unifreeze_mxnet._graph import nodes_of, read_symbol
+from unifreeze_mxnet._graph import Wire, nodes_of, read_symbol, shapes_of
 from unifreeze_mxnet._step._tracing import Compiled
 
 _invoke, _call_graph = nd.register._imperative_invoke, nd.CachedOp.__call__
@@ -162,6 +162,13 @@ class _Operations:
             self.opaque = True
             return _call_graph(graph, *arrays)
         given = dict(zip(symbol.list_inputs(), arrays, strict=True))
+        # An RNN's first state is made with a batch size of 0, which only the whole graph fills in.
+        if sources := [
+            Wire(n) for n in nodes if not n.inputs and n.op != "null" and "shape" in n.attrs
+        ]:
+            known = {name: array.shape for name, array in given.items()}
+            for wire, shape in zip(sources, shapes_of([*sources, *outputs], known), strict=False):
+                wire.node.attrs["shape"] = str(shape)
         uses = Counter(wire.node for wire in (*outputs, *(w for n in nodes for w in n.inputs)))
         results = {node: [given[node.name]] for node in nodes if node.op == "null"}
         for node in [node for node in nodes if node.op != "null"]:

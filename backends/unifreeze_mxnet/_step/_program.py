@@ -86,7 +86,7 @@ class Program:
         self.fused = False
         if self._computed:
             symbol = write_symbol(self._computed)
-            faster = fused(symbol, cut.prefix, bound, inputs, request) if request else None
+            faster = fused(symbol, bound, inputs, request) if request else None
             self.fused = faster is not None
             self._prefix = faster or Compiled(symbol, bound)
 

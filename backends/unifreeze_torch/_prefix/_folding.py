@@ -34,6 +34,8 @@ class Prefix:
         known, inside = set(traced.graph.nodes), dict.fromkeys(cut.prefix)
         self._convolutions = _fold(traced, inside, dtype) if request.kernels else []
         if self._convolutions:
+            operations = [getattr(node.target, "__name__", node.op) for node in cut.prefix]
+            self._layers = [*map(str, self._convolutions), *operations]
             nodes = [node for node in traced.graph.nodes if node in inside or node not in known]
             # A convolution that was folded into its norm has no users left.
             needed = [n for n in nodes if n.users or n in cut.edge or n.is_impure()]
@@ -51,9 +53,8 @@ class Prefix:
             sample = [t[:_TRIAL_EXAMPLES] if t.ndim else t for t in tensors]
             device, names = sample[0].device, [PLAIN, _FOLDED, _CHANNELS_LAST]
             names += [_PACKED] * (device.type == "cpu" and torch.backends.mkldnn.enabled)
-            layers = "; ".join(map(str, self._convolutions))
             self._chosen[sizes] = self._kernels.choose(
-                f"{platform_of(device)}: {layers} in {self._dtype} on examples of about {sizes}",
+                f"{platform_of(device)}: {self._layers} in {self._dtype} on about {sizes}",
                 max(len(tensor) for tensor in sample if tensor.ndim),
                 {name: partial(self._prepare, name, sample) for name in names},
                 self._examples,

@@ -46,8 +46,7 @@ def split_model(stepper: TorchStepper, work: Work, batch: Batch, request: Reques
     split = TorchSplit(
         stepper, traced, cut, fed, replace(request, kernels=None) if plain else request
     )
-    # An export takes seconds, and is made for the cache or not at all in a single epoch.
-    overhead = time.perf_counter() - start if is_stock(model) else 0
+    overhead = time.perf_counter() - start if is_stock(model) else 0  # the cache pays for an export
     if split.kernel_for(fed, overhead) == PLAIN and not request.needed:
         stepper.left_whole.append((_layout(batch), request.examples))
         return NO_FASTER_KERNEL
@@ -129,8 +128,8 @@ def _refusal(model: nn.Module, request: Request) -> str:
             isinstance(m, nn.Conv2d) and not m.weight.requires_grad for m in model.modules()
         ):
             return "it has no frozen convolution to fold"
-        if request.epochs < 2 and not is_stock(model):
-            return "exporting its graph takes seconds, which one epoch would not win back"
+        if not is_stock(model):
+            return "exporting its graph takes seconds, which only the cache is sure to repay"
     return ""
 
 

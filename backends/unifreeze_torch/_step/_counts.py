@@ -44,7 +44,8 @@ class TorchMeter(Meter):
             step()
         gradients = [_held(p, p) for p in native.parameters() if id(p) in reached]
         state = [
-            _held(owner, tensor)
+            # LBFGS files the state of all its values under the first.
+            _held(owner if tensor.shape == getattr(owner, "shape", None) else optimizer, tensor)
             for optimizer in optimizers
             for owner, slots in optimizer.state.items()
             for tensor in filter(torch.is_tensor, leaves_in(slots))

@@ -19,7 +19,8 @@ class Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.forward_flops = self.backward_flops = self.peak_bytes = self._bytes = 0
-        self._live: dict[int, Any] = {}
+        self._live: dict[int, Any] = {}  # weak references to storages, by their ids
+        self._sizes: dict[int, int] = {}
 
     def made(self, storage: Any) -> bool:
         return id(storage) in self._live
@@ -34,8 +35,10 @@ class Operations(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
-        if packet in flop_registry:
-            flops = flop_registry[packet](*args, **kwargs, out_val=result)
+        listed = getattr(torch.ops.aten, packet.__name__.removesuffix("_"), None)  # as not in place
+        if packet in flop_registry or listed in flop_registry:
+            formula = flop_registry.get(packet) or flop_registry[listed]
+            flops = formula(*args, **kwargs, out_val=result)
         else:
             flops = _UNLISTED[packet.__name__](*args) if packet.__name__ in _UNLISTED else 0
         if torch._C._current_graph_task_id() == -1:
@@ -46,15 +49,16 @@ class Operations(TorchDispatchMode):
         given = [] if packet.__name__ == "lift_fresh" else _storages_in((args, kwargs))
         for storage in _storages_in(result):
             if id(storage) not in self._live and all(storage is not old for old in given):
-                freed = partial(self._free, id(storage), storage.nbytes())
-                self._live[id(storage)] = weakref.ref(storage, freed)
-                self._bytes += storage.nbytes()
+                self._live[id(storage)] = weakref.ref(storage, partial(self._free, id(storage)))
+            if id(storage) in self._live:  # an `out=` may have grown
+                self._bytes += storage.nbytes() - self._sizes.get(id(storage), 0)
+                self._sizes[id(storage)] = storage.nbytes()
         self.peak_bytes = max(self.peak_bytes, self._bytes)
         return result
 
-    def _free(self, key: int, size: int, reference: Any) -> None:
+    def _free(self, key: int, reference: Any) -> None:
         del self._live[key]
-        self._bytes -= size
+        self._bytes -= self._sizes.pop(key)
 
 
 def storages_of(tensor: Any) -> list[Any]:
@@ -85,6 +89,12 @@ def _fused_layer(x: Any, *rest: Any) -> int:
     return 2 * (x.numel() // x.size(-1)) * sum(t.numel() for t in matrices if t.is_floating_point())
 
 
+def _fused_attention(x: Any, keys: Any, *rest: Any) -> int:
+    """A nested tensor holds sequences of several lengths."""
+    pairs = zip(x.unbind(), keys.unbind(), strict=True)
+    return sum(4 * query.numel() * len(key) for query, key in pairs) + _fused_layer(x, *rest)
+
+
 def _recurrent_layer(x: Any, from_input: Any, from_state: Any, *_: Any) -> int:
     return _fused_layer(x, from_input, from_state)
 
@@ -98,8 +108,9 @@ def _quantized_linear(x: Any, packed: Any, *_: Any) -> int:
 _UNLISTED: dict[str, Any] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    "_transformer_encoder_layer_fwd": _fused_layer,
-    "_native_multi_head_attention": _fused_layer,
+    "_transformer_encoder_layer_fwd": lambda x, *rest: _fused_attention(x, x, *rest[:17]),
+    "_native_multi_head_attention": lambda x, keys, *rest: _fused_attention(x, keys, *rest[:7]),
+    "_trilinear": lambda x, weight, *_: 2 * len(x) * weight.numel(),
     "mkldnn_rnn_layer": _recurrent_layer,
     "_cudnn_rnn": lambda x, weights, *_: _fused_layer(x, weights),
     "linear_dynamic": _quantized_linear,
