@@ -14,8 +14,6 @@ from unifreeze.backend import Batch, leaves_in, map_leaves
 
 def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     """One batch from `x` (an array, a tuple or a dict of named inputs) and its targets."""
-    if type(x) is np.ndarray and type(y) is np.ndarray and loss != "model":
-        return Batch((x,), {}, y)
     if loss == "model" and y is not None:
         raise DataError('loss="model" takes no y. Put the targets in x, often as "labels".')
     if y is None and loss != "model" and isinstance(loss, str):

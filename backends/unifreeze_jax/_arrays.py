@@ -15,7 +15,6 @@ from unifreeze.backend import Batch, map_leaves
 _SLOT = "_raw_value" if hasattr(nnx.Variable, "get_raw_value") else "raw_value"
 get_raw = attrgetter(_SLOT)
 _shape = attrgetter("shape")
-_PAIR = jax.tree.structure(((0,), {}, 0)), (None, None)  # the layout of the usual batch
 
 
 def set_raw(variable: Any, array: Any) -> None:
@@ -32,8 +31,6 @@ def is_inexact(array: Any) -> bool:
 
 def host_view(target: Any) -> Any:
     """A target as NumPy, unless reading it would stall a device."""
-    if type(target) is np.ndarray:
-        return target
     if isinstance(target, jax.Array) and any(d.platform != "cpu" for d in target.devices()):
         return target
     return np.asarray(target)
@@ -49,9 +46,6 @@ class Packed:
 
     @staticmethod
     def of(batch: Batch) -> Packed:
-        x, y = batch.inputs[0] if len(batch.inputs) == 1 else None, batch.target
-        if type(x) is np.ndarray and type(y) is np.ndarray and not batch.named:
-            return Packed([x.copy(), y.copy()], _PAIR)
         parts = map_leaves(_convert, (batch.inputs, dict(batch.named), batch.target))
         leaves, treedef = jax.tree.flatten(parts)
         constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)

@@ -7,14 +7,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._cache._store import (
-    LIMIT_VARIABLE,
-    Store,
-    agree,
-    bytes_for,
-    checksum,
-    memory_limit,
-)
+from unifreeze._cache._store import LIMIT_VARIABLE, Store, agree, bytes_for, checksum, memory_limit
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Purpose, Request, Setup, Split, Stepper, Work

@@ -11,13 +11,7 @@ import click
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._results import Result, print_results
 from unifreeze._engines import backend_named, first_working, leads, probe, registered
-from unifreeze._errors import (
-    CheckpointError,
-    DataError,
-    FreezeViolation,
-    UnifreezeError,
-    listing,
-)
+from unifreeze._errors import CheckpointError, DataError, FreezeViolation, UnifreezeError, listing
 from unifreeze._policy._policy import Policy
 from unifreeze._training._resume import FILE
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from unifreeze._errors import DataError, UnifreezeError, nearest
 
 IGNORED = -100
-_INT64 = np.dtype(np.int64)
 _NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "model")
 
 
@@ -39,15 +38,11 @@ def check_target(loss: Any, shape: tuple[int, ...], y: Any) -> None:
         return
     if y.dtype.kind not in "biu" and not (y.dtype.kind == "f" and (y == y.round()).all()):
         raise DataError("cross_entropy needs whole class numbers. Number the classes from 0.")
-    # Read as unsigned, a negative class is huge, so one pass checks both ends.
-    unsigned = y.view(np.uint64) if y.dtype == _INT64 else y.astype(np.int64).view(np.uint64)
-    if y.size and int(unsigned.flat[unsigned.argmax()]) >= shape[-1]:
-        wrong = y[((y < 0) & (y != IGNORED)) | (y >= shape[-1])]
-        if wrong.size:
-            raise DataError(
-                f"The class {int(wrong[0])} is outside the model's {shape[-1]} outputs. "
-                "Number the classes from 0, or replace the head with a wider one."
-            )
+    if (wrong := y[((y < 0) & (y != IGNORED)) | (y >= shape[-1])]).size:
+        raise DataError(
+            f"The class {int(wrong[0])} is outside the model's {shape[-1]} outputs. "
+            "Number the classes from 0, or replace the head with a wider one."
+        )
 
 
 def score(loss: Any, logits: NDArray[Any] | None, y: NDArray[Any] | None) -> tuple[int, int] | None:

@@ -66,7 +66,7 @@ class OptimizerState:
                 if part.active:
                     group = groups.setdefault(options[entry], len(groups)) if options else 0
                     units.append(Unit(part.key, item, part.rows, group))
-        paused = (c.key for value in tracked.values() for c in value.parts if not c.active)
+        paused = (p.key for value in tracked.values() for p in value.parts if not p.active)
         work = Work(layer, items, units, list(groups), frozenset(paused))
         self._stepper.configure(work)
         self._tracked = tracked
@@ -78,7 +78,7 @@ class OptimizerState:
 
     def export(self) -> list[Saved]:
         """All optimizer state, for a checkpoint."""
-        held = [(a.path, part) for a in self._tracked.values() for part in a.parts]
+        held = [(v.path, part) for v in self._tracked.values() for part in v.parts]
         held.append(("", UnitRows("", None)))
         saved = (Saved(path, part.rows, self._read(part.key)) for path, part in held)
         return [entry for entry in saved if entry.state or entry.path]
@@ -88,7 +88,7 @@ class OptimizerState:
         uses = {scope.relative(use.path): use for use in scope.uses}
         # Shared state covers every unit, and would seem to restart if their keys were new.
         shared = self._tracked.values() if any(not entry.path for entry in saved) else ()
-        known = {(value.path, c.rows): c.key for value in shared for c in value.parts}
+        known = {(value.path, p.rows): p.key for value in shared for p in value.parts}
         self._tracked, self._pending = {}, {}
         for entry in saved:
             key = entry.path and (known.get((entry.path, entry.rows)) or next(self._keys))

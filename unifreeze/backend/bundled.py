@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from unifreeze._errors import EngineError, NothingToTrainError
-from unifreeze.backend._step import Options, Setup, Work
-from unifreeze.backend._structure import logits_of, own_loss
+from unifreeze.backend._cut import Request, Split
+from unifreeze.backend._peers import Share
+from unifreeze.backend._step import Options, Setup, Stepper, Work
+from unifreeze.backend._structure import Batch, logits_of, own_loss
 
 T = TypeVar("T")
 Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
@@ -24,6 +26,33 @@ STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 
 NO_PREFIX = "its first operation already trains or is random, so there is no frozen prefix"
 NO_FASTER_KERNEL = "no other kernel for its frozen prefix was timed as faster here"
+
+
+class BundledStepper(Stepper):
+    """`update` keeps the optimizer state by key, and `cut` is the backend's `split_model`."""
+
+    _work: Work
+
+    def __init__(self, setup: Setup, cut: Callable[..., Split | str], update: Any) -> None:
+        self._setup, self._cut, self._update = setup, cut, update
+        self._share: Share | None = None
+
+    def share(self, share: Share) -> None:
+        self._share = share
+
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return self._cut(self, self._work, batch, request)
+
+    def read_state(self, key: str) -> dict[str, Any]:
+        return self._update.read(key)
+
+    def write_state(self, key: str, state: Mapping[str, Any]) -> None:
+        self._update.write(key, state)
+
+    def notes(self) -> list[str]:
+        rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
+        notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
+        return notes + ["Trainable rows are updated in side tables."] * rows
 
 
 def loss_of(
@@ -72,12 +101,6 @@ def living_on(states: Mapping[str, T], work: Work) -> dict[str, T]:
 
 def norm(array: Any, order: float) -> float:
     return float(np.linalg.norm(np.abs(array).astype(np.float64).ravel(), order))
-
-
-def step_notes(setup: Setup, work: Work) -> list[str]:
-    rows, peers = any(unit.rows for unit in work.units), setup.peers
-    notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
-    return notes + ["Trainable rows are updated in side tables."] * rows
 
 
 def require_trained(reached: bool) -> None:

@@ -1,9 +1,8 @@
 """A trainer's steps."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from operator import is_
 from typing import Any
 
 import jax
@@ -11,18 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import (
-    Batch,
-    Layer,
-    Request,
-    Setup,
-    Share,
-    Split,
-    Stepper,
-    Work,
-    scored_logits,
-)
-from unifreeze.backend.bundled import loss_of, norm, step_notes
+from unifreeze.backend import Batch, Layer, Request, Setup, Split, Work, scored_logits
+from unifreeze.backend.bundled import BundledStepper, loss_of, norm
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
@@ -35,17 +24,15 @@ from unifreeze_jax._step._update import NativeUpdate, Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
 
 
-class JaxStepper(Stepper):
+class JaxStepper(BundledStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
-        self._setup, self._cut = setup, cut
         native = setup.native_optimizer
-        self._update = Update() if native is None else NativeUpdate(native)
+        super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         # The same for the last few models that fit has cut: a dict of halves for each key.
         self.cuts: Callable[[Any], dict[Any, Any]] = lru_cache(8)(lambda key: {})
         self._grads: Any = None
         self._precision_unchecked = setup.precision == "bfloat16"
-        self._share: Share | None = None
         # Letting go of a donated array waits for the step that took it, so it is held one more.
         self._spent: Any = None
 
@@ -57,7 +44,7 @@ class JaxStepper(Stepper):
         self.parallel = Parallel.of(values)
         self._variables = [values[place].variable for place in layout.trainable]
         self._moving = [values[place] for place in layout.moving]
-        self._frozen = reader([values[place] for place in layout.frozen])
+        self._frozen = [values[place] for place in layout.frozen]
         self._made: list[Any] = [None] * len(self._variables)
         self._grads = None
         tensors = layout.tensors(self.inward(list(map(get_raw, self._variables))))
@@ -77,9 +64,6 @@ class JaxStepper(Stepper):
         make = partial(make_step, self._setup, self.layout, forward, self._update.function())
         return Checked(self._setup, make)
 
-    def share(self, share: Share) -> None:
-        self._share = share
-
     def inward(self, arrays: list[Any]) -> list[Any]:
         return self.parallel.inward(arrays) if self.parallel else arrays
 
@@ -88,7 +72,7 @@ class JaxStepper(Stepper):
         return self.train(self._program, batch, rates, seed)
 
     def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
-        moving, frozen = [v.get() for v in self._moving], self._frozen()
+        moving, frozen = [v.get() for v in self._moving], [v.get() for v in self._frozen]
         trainable, packed, parallel = self._donatable(), Packed.of(batch), self.parallel
         if parallel:
             homes = [[array.sharding for array in part] for part in (trainable, moving)]
@@ -138,7 +122,7 @@ class JaxStepper(Stepper):
 
     def split(self, batch: Batch, request: Request) -> Split | str:
         self._check_precision(batch)
-        return self._cut(self, self._work, batch, request)
+        return super().split(batch, request)
 
     def cast(self, arrays: list[Any]) -> list[Any]:
         return self.layout.cast(arrays, self._setup.precision)
@@ -149,18 +133,12 @@ class JaxStepper(Stepper):
         ]
         if self.parallel:
             notes.append(f"Each batch that divides evenly is sharded {self.parallel.ways} ways.")
-        notes += step_notes(self._setup, self._work)
+        notes += super().notes()
         return notes + ["Steps compute in bfloat16."] * (self._setup.precision == "bfloat16")
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         pairs = zip(self._keys, self._grads.each(), strict=True) if self._grads else ()
         return {key: norm(local(grad), norm_type) for key, grad in pairs if grad is not None}
-
-    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
-        return self._update.read(key)
-
-    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
-        self._update.write(key, state)
 
     def _check_precision(self, batch: Batch) -> None:
         if self._precision_unchecked and not self._setup.kernels.off:
@@ -174,20 +152,10 @@ class JaxStepper(Stepper):
         """
         arrays = list(map(get_raw, self._variables))
         counts = list(map(sys.getrefcount, arrays))
-        if max(counts) <= _UNSHARED and all(map(is_, arrays, self._made)):
-            return arrays
         return [
             array if array is made and count <= _UNSHARED else _copy(array)
             for array, made, count in zip(arrays, self._made, counts, strict=True)
         ]
-
-
-def reader(values: Sequence[Any]) -> Callable[[], list[Any]]:
-    """A quick way to the present arrays of some values."""
-    if all(hasattr(value, "variable") for value in values):
-        variables = [value.variable for value in values]
-        return lambda: list(map(get_raw, variables))
-    return lambda: [value.get() for value in values]
 
 
 def _copy(array: Any) -> Any:

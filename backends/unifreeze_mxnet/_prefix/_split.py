@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from mxnet import nd
 
-from unifreeze.backend import Batch, Request, Split, map_leaves
+from unifreeze.backend import Batch, Request, Split, Work, map_leaves
 from unifreeze.backend.bundled import NO_FASTER_KERNEL, NO_PREFIX
 from unifreeze_mxnet._step._program import Program, Programs
 from unifreeze_mxnet._step._stepper import MxnetStepper
 from unifreeze_mxnet._step._tracing import input_arrays
 
 
-def split_model(stepper: MxnetStepper, batch: Batch, request: Request) -> Split | str:
+def split_model(stepper: MxnetStepper, work: Work, batch: Batch, request: Request) -> Split | str:
     programs = Programs(lambda fed: stepper.compile(fed, request))
     first = programs.get(stepper.feeder(batch))
     if isinstance(first, str):

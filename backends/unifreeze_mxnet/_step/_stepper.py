@@ -9,19 +9,8 @@ import mxnet as mx
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import (
-    Batch,
-    Layer,
-    Request,
-    Setup,
-    Share,
-    Split,
-    Stepper,
-    Work,
-    map_leaves,
-    scored_logits,
-)
-from unifreeze.backend.bundled import loss_of, norm, require_trained, step_notes
+from unifreeze.backend import Batch, Layer, Request, Setup, Split, Work, map_leaves, scored_logits
+from unifreeze.backend.bundled import BundledStepper, loss_of, norm, require_trained
 from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
 from unifreeze_mxnet._build._group import call
 from unifreeze_mxnet._family import parameters_in
@@ -35,11 +24,10 @@ from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._step._variances import Variances
 
 
-class MxnetStepper(Stepper):
+class MxnetStepper(BundledStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
-        self._setup, self._cut = setup, cut
         native = setup.native_optimizer
-        self._update = Update() if native is None else NativeUpdate(native)
+        super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
         self._pairs: Pairs = {}
         self._clipped_by: Any = None
 
@@ -50,9 +38,6 @@ class MxnetStepper(Stepper):
         self._programs = Programs(self.compile)
         self._pairs = {}
         self._update.configure(work)
-
-    def share(self, share: Share) -> None:
-        self._share = share
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         fed = self.feeder(batch)
@@ -105,9 +90,6 @@ class MxnetStepper(Stepper):
         with autograd.pause():
             return _scored(*self._program_loss(program, features, target, given))
 
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        return self._cut(self, batch, request)
-
     def notes(self) -> list[str]:
         eager = next((p for p in self._programs.known.values() if isinstance(p, str)), None)
         notes = ["The step is hybridized, and its frozen prefix runs outside autograd."]
@@ -118,7 +100,7 @@ class MxnetStepper(Stepper):
                 f"{self._binding.fixed} biases are added apart from their frozen weights, since "
                 "MXNet would give them no gradient. That costs no gradient for the weights."
             )
-        notes += step_notes(self._setup, self._work)
+        notes += super().notes()
         if any(unit.rows for unit in self._work.units):
             notes.append("Gluon still holds a gradient buffer for the whole of each table.")
         if self._setup.precision == "bfloat16":
@@ -128,12 +110,6 @@ class MxnetStepper(Stepper):
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())
         return {key: norm(g.asnumpy(), norm_type) / scale for key, (_, g) in self._pairs.items()}
-
-    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
-        return self._update.read(key)
-
-    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
-        self._update.write(key, state)
 
     def _reseed(self, seed: int) -> None:
         mx.random.seed(seed ^ (self._setup.peers.rank if self._setup.peers else 0))
@@ -170,7 +146,7 @@ class MxnetStepper(Stepper):
         with self._variances.unbiased(counts):
             loss.backward()
         loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
-        if isinstance(peers := self._setup.peers, MxnetPeers):
+        if isinstance(peers := self._setup.peers, MxnetPeers) and self._share:
             loss, self._pairs = join(
                 peers, self._share, loss, pairs, flags, self._binding.statistics
             )

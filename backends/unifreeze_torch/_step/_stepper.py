@@ -1,6 +1,6 @@
 """A trainer's steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,20 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from unifreeze.backend import (
-    Batch,
-    Layer,
-    Request,
-    Setup,
-    Share,
-    Split,
-    Stepper,
-    Work,
-    logits_of,
-    own_loss,
-    scored_logits,
-)
-from unifreeze.backend.bundled import Check, TargetChecks, loss_of, require_trained, step_notes
+from unifreeze.backend import Batch, Layer, Setup, Split, Work, logits_of, own_loss, scored_logits
+from unifreeze.backend.bundled import BundledStepper, Check, TargetChecks, loss_of, require_trained
 from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._shards import settle
 from unifreeze_torch._step._gradients import Gradients
@@ -35,12 +23,10 @@ Forward = Callable[..., Any]
 _NOTHING = nullcontext()
 
 
-class TorchStepper(Stepper):
+class TorchStepper(BundledStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
-        self._setup, self._cut = setup, cut
         native = setup.native_optimizer
-        self._update = Update() if native is None else NativeUpdate(native)
-        self._share: Share | None = None
+        super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
         self._evaluated: Any = None  # a model, a test that it is unchanged, and its kernels
         self.half = torch.bfloat16 if setup.precision == "bfloat16" else None
 
@@ -54,9 +40,6 @@ class TorchStepper(Stepper):
         self.left_whole: list[Any] = []
         self._checks = TargetChecks()
         self._update.configure(work, self._gradients.tensors)
-
-    def share(self, share: Share) -> None:
-        self._share = share
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         return self.train(self.model, self.feeder(batch), batch.target, rates, seed)
@@ -95,9 +78,6 @@ class TorchStepper(Stepper):
             loss, logits = self._loss(output, batch, self._check(target)), scored_logits(output)
         return float(loss), None if logits is None else to_numpy(logits.float())
 
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        return self._cut(self, self._work, batch, request)
-
     def notes(self) -> list[str]:
         notes = ["Autograd keeps no graph for the frozen prefix."]
         if self._setup.native_optimizer is None and can_fuse(
@@ -105,7 +85,7 @@ class TorchStepper(Stepper):
         ):
             notes.append("Updates run on torch's fused kernels.")
         notes += self.layer_kernels.notes()
-        notes += step_notes(self._setup, self._work)
+        notes += super().notes()
         return notes + ["Steps compute in bfloat16 under autocast."] * bool(self.half)
 
     def wanted(self, output: Any) -> Any:
@@ -138,12 +118,6 @@ class TorchStepper(Stepper):
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         return self._gradients.norms(norm_type)
-
-    def read_state(self, key: str) -> dict[str, NDArray[Any]]:
-        return self._update.read(key)
-
-    def write_state(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
-        self._update.write(key, state)
 
     def _backward(self, forward: Forward, batch: Batch, target: Any, seed: int) -> Any:
         gradients, share, peers = self._gradients, self._share, self._setup.peers

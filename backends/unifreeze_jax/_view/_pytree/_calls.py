@@ -20,8 +20,8 @@ _MODES = {"train": True, "training": True, "is_training": True, "deterministic":
 _MODES |= {"use_running_average": False}
 
 
-class TreeModel(Protocol):
-    """What a call needs of the model in `_model`."""
+class CalledModel(Protocol):
+    """What a call needs of a `TreeModel`."""
 
     store: Any
     variables: Any
@@ -32,7 +32,7 @@ class TreeModel(Protocol):
     def tree(self, path: tuple[str, ...] = ()) -> Any: ...
 
 
-def declared_inputs(model: TreeModel) -> tuple[str, ...]:
+def declared_inputs(model: CalledModel) -> tuple[str, ...]:
     forward = None if model.at else model.store.forward
     if isinstance(forward, linen.Module):
         return input_names(type(forward).__call__)
@@ -42,7 +42,7 @@ def declared_inputs(model: TreeModel) -> tuple[str, ...]:
     return input_names(cls.__call__) if is_equinox(cls) else ()
 
 
-def call(model: TreeModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call(model: CalledModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     forward = None if model.at else model.store.forward
     open_names = declared_inputs(model)[len(inputs) :]
     modes = {n: on != model.deterministic for n, on in _MODES.items() if n in open_names}
@@ -64,11 +64,11 @@ def call(model: TreeModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> An
         return forward(tree, *inputs, **modes | keys | named)
 
 
-def _pinned_paths(model: TreeModel) -> set[tuple[str, ...]]:
+def _pinned_paths(model: CalledModel) -> set[tuple[str, ...]]:
     return {path for path, node in model.store.nodes() if node.pinned}
 
 
-def _call_linen(model: TreeModel, module: Any, inputs: Any, named: Any) -> Any:
+def _call_linen(model: CalledModel, module: Any, inputs: Any, named: Any) -> Any:
     store, tree = model.store, model.tree()
     variables = tree if store.collections else {"params": tree}
     mutable = (
@@ -84,7 +84,7 @@ def _call_linen(model: TreeModel, module: Any, inputs: Any, named: Any) -> Any:
     return output
 
 
-def _equinox_in_mode(model: TreeModel, tree: Any) -> Any:
+def _equinox_in_mode(model: CalledModel, tree: Any) -> Any:
     import equinox
 
     def flags(part: Any) -> Any:
@@ -97,7 +97,7 @@ def _equinox_in_mode(model: TreeModel, tree: Any) -> Any:
     return equinox.tree_at(flags, tree, [True] * len(pinned)) if pinned else tree
 
 
-def _call_equinox(model: TreeModel, tree: Any, inputs: Any, named: Any, open_names: Any) -> Any:
+def _call_equinox(model: CalledModel, tree: Any, inputs: Any, named: Any, open_names: Any) -> Any:
     """An Equinox module takes one example, so it is mapped over the batch."""
     import equinox
 
@@ -140,7 +140,7 @@ def _reach(part: Any, path: tuple[str, ...]) -> Any:
     return part
 
 
-def _keep_moved(model: TreeModel, leaves: list[Any]) -> None:
+def _keep_moved(model: CalledModel, leaves: list[Any]) -> None:
     for position, home in model.store.homes.items():
         if not isinstance(model.variables[home], nnx.Param):
             set_raw(model.variables[home], leaves[position])
