@@ -49,7 +49,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
 
 def _steps(engine: str) -> Iterator[Case]:
     for workload in WORKLOADS:
-        limit = 1.25 if workload == "mlp" else 1.02  # the MLP's step is mostly Python
+        limit = 1.10 if workload == "mlp" else 1.02
         for policy in POLICIES:
             name, ours = f"{engine}/{workload}/{policy}", f"unifreeze/{policy}"
             yield Case(name, ours, f"expert/{policy}", limit)

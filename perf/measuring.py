@@ -21,7 +21,8 @@ Sides = Mapping[str, WarmedUp[Contender]]
 _TWIN = "control"
 _PRECISION = 0.015  # so that this run can be the baseline of a later one
 # Two programs spell a loss differently, which is worth a few operators, FLOPs and bytes.
-_SPARE_SHARE, _SPARE_OPERATORS, _SPARE_BYTES = 0.02, 8, 4096
+# And nested layers hold their input until they return, where a baseline's flat list does not.
+_SPARE_SHARE, _SPARE_OPERATORS, _SPARE_BYTES = 0.02, 8, 16384
 
 
 def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[Row]:

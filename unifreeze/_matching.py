@@ -1,7 +1,5 @@
 """From a selector to the values that it picks."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Iterable

@@ -10,18 +10,7 @@ import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze.backend import (
-    Backend,
-    Batch,
-    Feed,
-    Item,
-    Layer,
-    Meter,
-    Peers,
-    Runner,
-    Setup,
-    Stepper,
-)
+from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper
 from unifreeze.backend.bundled import norm, refuse_forward
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._build._builder import JaxBuilder
@@ -37,6 +26,8 @@ from unifreeze_jax._view._view import module_of, view_module
 
 
 class JaxRunner(Runner):
+    peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
+
     def __init__(self) -> None:
         # Compiled for each model, and dropped with it.
         self._predictors: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
@@ -55,16 +46,10 @@ class JaxRunner(Runner):
     def stepper(self, setup: Setup) -> Stepper:
         return JaxStepper(setup, split_model)
 
-    def peers(self, start: bool) -> Peers | None:
-        return find_peers(start)
-
     def meter(self) -> Meter:
         from unifreeze_jax._step._counts import JaxMeter  # only benchmarks pay for its imports
 
         return JaxMeter()
-
-    def optimizer(self, feed: Feed) -> Any:
-        return build_optimizer(feed)
 
     def grad_norms(
         self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float

@@ -8,19 +8,7 @@ import numpy as np
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import (
-    Backend,
-    Batch,
-    Feed,
-    Item,
-    Layer,
-    Meter,
-    Peers,
-    Runner,
-    Setup,
-    Stepper,
-    map_leaves,
-)
+from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
 from unifreeze.backend.bundled import norm, refuse_forward, refuse_grads
 from unifreeze_mxnet._arrays import Feeder
 from unifreeze_mxnet._build._builder import MxnetBuilder
@@ -33,6 +21,8 @@ from unifreeze_mxnet._view._view import GluonLayer
 
 
 class MxnetRunner(Runner):
+    peers, optimizer = staticmethod(find_peers), staticmethod(FollowingTrainer)
+
     def predict(self, layer: Layer, batch: Batch) -> Any:
         batch = Feeder(layer.native)(batch)
         with autograd.pause():
@@ -42,16 +32,10 @@ class MxnetRunner(Runner):
     def stepper(self, setup: Setup) -> Stepper:
         return MxnetStepper(setup, split_model)
 
-    def peers(self, start: bool) -> Peers | None:
-        return find_peers(start)
-
     def meter(self) -> Meter:
         from unifreeze_mxnet._step._counts import MxnetMeter  # only benchmarks pay for its imports
 
         return MxnetMeter()
-
-    def optimizer(self, feed: Feed) -> Any:
-        return FollowingTrainer(feed)
 
     def grad_norms(
         self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float

@@ -7,19 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from unifreeze.backend import (
-    Backend,
-    Batch,
-    Feed,
-    Item,
-    Layer,
-    Meter,
-    Peers,
-    Runner,
-    Setup,
-    Stepper,
-    map_leaves,
-)
+from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
 from unifreeze.backend.bundled import refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
@@ -33,6 +21,8 @@ from unifreeze_torch._view._view import TorchLayer
 
 
 class TorchRunner(Runner):
+    peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
+
     def predict(self, layer: Layer, batch: Batch) -> Any:
         model = runnable(layer)
         batch = Feeder(model)(batch)
@@ -44,16 +34,10 @@ class TorchRunner(Runner):
     def stepper(self, setup: Setup) -> Stepper:
         return TorchStepper(setup, split_model)
 
-    def peers(self, start: bool) -> Peers | None:
-        return find_peers(start)
-
     def meter(self) -> Meter:
         from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports
 
         return TorchMeter()
-
-    def optimizer(self, feed: Feed) -> Any:
-        return build_optimizer(feed)
 
     def grad_norms(
         self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float

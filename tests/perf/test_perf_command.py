@@ -48,7 +48,7 @@ class Steady(Contender):
         return 0.01
 
 
-@pytest.mark.parametrize(("share", "verdict"), [(0, "pass"), (0.3, "regression")])
+@pytest.mark.parametrize(("share", "verdict"), [(0, "pass"), (0.15, "regression")])
 def test_a_planted_slowdown_is_measured_and_flagged(spent, share, verdict):
     group = Group("", lambda who, _: Slowed(Steady(), share * (who == "unifreeze")), 60)
     (row,) = measure(cases.select(["torch/mlp/head"]), group, 60)

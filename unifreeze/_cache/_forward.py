@@ -20,18 +20,8 @@ Scores = tuple[float, NDArray[Any] | None]  # the loss, and the logits if there 
 _FEWEST_BATCHES = 8
 
 
-class DirectForward:
-    """Every batch runs through the whole model, from its present values."""
-
-    def __init__(self, place: Place, stepper: Stepper, data: Arrays | Stream) -> None:
-        self._place, self._stepper, self.data = place, stepper, data
-
-    def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores:
-        return self._stepper.evaluate(self._place.runnable(), indices.batch)
-
-
-class CachedForward(DirectForward):
-    """One data set within one `fit`. `watched` says that callbacks may write between epochs."""
+class CachedForward:
+    """One data set within one call. `watched` says that callbacks may write between epochs."""
 
     def __init__(
         self,
@@ -44,8 +34,7 @@ class CachedForward(DirectForward):
         training: bool,
         watched: bool,
     ) -> None:
-        super().__init__(place, stepper, data)
-        self._peers = setup.peers
+        self._place, self._stepper, self._peers, self.data = place, stepper, setup.peers, data
         self.notes: list[str] = []
         self._watched = watched
         self._refusal = ""
@@ -78,7 +67,7 @@ class CachedForward(DirectForward):
     def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores:
         features = self._features(indices, work) if work and self._request.needed else None
         if features is None or self._split is None:
-            return super().evaluate(indices, work)
+            return self._stepper.evaluate(self._place.runnable(), indices.batch)
         return self._split.evaluate(features, indices.target)
 
     def recheck(self) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import SupportsFloat, TypeVar
 
-from unifreeze._cache._forward import CachedForward, DirectForward
+from unifreeze._cache._forward import CachedForward
 from unifreeze._data import BatchIndices
 from unifreeze._training._distributed import EPOCH_END, EVALUATION, EVALUATION_END
 from unifreeze._training._interrupts import uninterrupted
@@ -39,7 +39,7 @@ def train_epoch(
     return total / count if count else float("nan")
 
 
-def evaluate(state: TrainState, forward: DirectForward) -> dict[str, float]:
+def evaluate(state: TrainState, forward: CachedForward) -> dict[str, float]:
     backend, processes, loss = state.place.backend, state.processes, state.loss
     total, weights, hits, counted = 0.0, 0, 0, 0
     check_indices = IndexCheck(state.place)

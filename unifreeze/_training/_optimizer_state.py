@@ -1,7 +1,5 @@
 """Which optimizer state lives on, starts fresh or is given up when the policy changes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`Trainer.save` and `restore`: one checkpoint that also holds the optimizer and the position."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,5 +1,6 @@
 """A trainer's state, which keeps its stepper in line with the policy and the schedule."""
 
+import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,11 +12,11 @@ from unifreeze._data import BatchIndices
 from unifreeze._engines import runner_of
 from unifreeze._freeze import changes_for
 from unifreeze._policy._schedule import Schedule
-from unifreeze._training._carve_out import carve_out
+from unifreeze._state import lift
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._optimizer_state import OptimizerState
-from unifreeze._tree._commit import commit, watch
+from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze._tree._shape_check import IndexCheck
@@ -154,3 +155,21 @@ class TrainState:
         commit({e: replace(e.record, trained=True) for e in entries if e.state.free})
         self._unmarked = False
         self._unchanged = watch(self.place.root)
+
+
+def carve_out(scope: Scope) -> Changes:
+    """Lifts the default, and only the default, where it keeps a loaded block from training."""
+    learnable = [entry for entry in scope.entries if entry.learnable]
+    if any(entry.state.free for entry in learnable) or not scope.was_loaded:
+        return {}
+    cause = "a Trainer, which found nothing else to train"
+    changes = {entry: lift(entry.record, cause) for entry in scope.entries}
+    released = sum(entry.resolve(changes[entry]).free for entry in learnable)
+    if not released:
+        return {}
+    logging.getLogger("unifreeze").info(
+        "All of %s was loaded and nothing would train, so the default that loaded values are "
+        "frozen is lifted: %d of its %d learnable values now train.",
+        *(scope.title, released, len(learnable)),
+    )
+    return changes

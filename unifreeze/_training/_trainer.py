@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._cache._forward import CachedForward, DirectForward
+from unifreeze._cache._forward import CachedForward
 from unifreeze._data import BatchIndices, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
@@ -141,14 +141,9 @@ class Trainer:
         if not all(map(callable, callbacks)):
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
         state = self._train_state
-
-        def forward_over(data: Any, training: bool) -> CachedForward:
-            examples = read_data(data, self._loss, batch_size, epochs)
-            options = self._cache, epochs, training, bool(callbacks)
-            return CachedForward(state.place, state.stepper, examples, state.setup, *options)
-
-        training = forward_over(data, True)
-        held_out = None if validation is None else forward_over(validation, False)
+        options = batch_size, self._cache, epochs, bool(callbacks)
+        training = self._forward(data, True, *options)
+        held_out = None if validation is None else self._forward(validation, False, *options)
         self._fit_notes = training.notes
         shown = Progress(
             progress if leads(state.place.backend) else False, state.position.epoch + epochs
@@ -173,8 +168,7 @@ class Trainer:
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
         """The "loss" at inference, and the "accuracy" where targets are classes."""
         require_whole("batch_size", batch_size, 1)
-        state, examples = self._train_state, read_data(data, self._loss, batch_size)
-        return evaluate(state, DirectForward(state.place, state.stepper, examples))
+        return evaluate(self._train_state, self._forward(data, False, batch_size, "off", 1, False))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped."""
@@ -197,6 +191,13 @@ class Trainer:
         norms = self._train_state.stepper.grad_norms(order)
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
+
+    def _forward(
+        self, data: Any, training: bool, batch_size: int, cache: str, epochs: int, watched: bool
+    ) -> CachedForward:
+        state, examples = self._train_state, read_data(data, self._loss, batch_size, epochs)
+        options = cache, epochs, training, watched
+        return CachedForward(state.place, state.stepper, examples, state.setup, *options)
 
 
 def _require_one_of(name: str, given: Any, known: tuple[str, ...]) -> None:

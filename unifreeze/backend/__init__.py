@@ -4,7 +4,6 @@ It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and ste
 """
 
 from unifreeze._state import Notes, Resolved
-from unifreeze.backend._access import snapshot
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
@@ -12,7 +11,17 @@ from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
 from unifreeze.backend._peers import Peers, Share
-from unifreeze.backend._step import Feed, Item, Options, Runner, Setup, Stepper, Unit, Work
+from unifreeze.backend._step import (
+    Feed,
+    Item,
+    Options,
+    Runner,
+    Setup,
+    Stepper,
+    Unit,
+    Work,
+    snapshot,
+)
 from unifreeze.backend._structure import (
     Batch,
     input_names,

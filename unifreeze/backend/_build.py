@@ -1,7 +1,5 @@
 """Building: the engine's own layers from specs."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Cutting a model's graph into its frozen prefix and the rest."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Metering: what a step was seen to cost. Only benchmarks need it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

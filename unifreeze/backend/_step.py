@@ -186,3 +186,14 @@ class Runner(ABC):
     def meter(self) -> Meter | None:
         """What `unifreeze.bench` watches steps with, where the backend has one."""
         return None
+
+
+def snapshot(block: Any, *, training: bool = False) -> tuple[Layer, list[Item]]:
+    """A block's layer, and the present state of its values with paths relative to it.
+
+    With `training`, raises `NothingToTrainError` if nothing trains.
+    """
+    scope = block._place.scope()
+    if training:
+        scope.require_trainable()
+    return block._place.layer(), scope.items()

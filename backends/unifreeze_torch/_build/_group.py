@@ -3,13 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze import EngineError
 from unifreeze.backend import Children, Wiring, input_names, main_output
+from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._ops import TorchOps
 from unifreeze_torch._view._view import unwrap
+
+_HOOKS = "forward", "forward_pre", "backward", "backward_pre"
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
 
 
 class Group(nn.Module):
@@ -21,7 +26,10 @@ class Group(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        direct = not (torch.compiler.is_compiling() or any(_GLOBAL_HOOKS))
+        if direct and self._wiring.sequential and len(inputs) == 1 and not named:
+            return _chain(self, inputs[0])
+        return self._wiring.forward(_OPS, _Members(self, direct), *inputs, **named)
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]
@@ -33,9 +41,42 @@ class Group(nn.Module):
         return self._wiring.label
 
 
+def _chain(group: Group, given: Any) -> Any:
+    x = given
+    for child in group._modules.values():
+        x = _call(child, x if type(x) is Tensor or x is given else main_output(x))
+    return x
+
+
+def _call(layer: Any, x: Any) -> Any:
+    """`layer(x)`, without `Module.__call__` where that would only run the class's `forward`.
+
+    The detour costs ResNet-18's and MiniLM's small steps 1 to 2%. A tracer's input is no Tensor.
+    """
+    own, cls = layer.__dict__, type(layer)  # a module's attributes are slow to look up
+    if (
+        type(x) is not Tensor
+        or own["_forward_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or (own["_forward_pre_hooks"] and not only_held(layer))
+        or "_compiled_call_impl" in own
+        or cls.__call__ is not nn.Module.__call__
+    ):
+        return layer(x)
+    if "forward" not in own:
+        if cls is Group and own["_wiring"].sequential:
+            return _chain(layer, x)
+        if cls is nn.Linear and "weight" in (held := own["_parameters"]) and "bias" in held:
+            return nn.functional.linear(x, held["weight"], held["bias"])
+        if cls is nn.Dropout and not (layer.p and layer.training):
+            return x
+    return layer.forward(x)
+
+
 class _Members(Children):
-    def __init__(self, group: Group) -> None:
-        self._modules = group._modules
+    def __init__(self, group: Group, direct: bool = False) -> None:
+        self._modules, self._direct = group._modules, direct
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._modules)
@@ -50,7 +91,9 @@ class _Members(Children):
         return self._modules[name]
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
-        return self._modules[name](*inputs, **named)
+        child = self._modules[name]
+        direct = self._direct and len(inputs) == 1 and not named
+        return _call(child, inputs[0]) if direct else child(*inputs, **named)
 
 
 _OPS = TorchOps()

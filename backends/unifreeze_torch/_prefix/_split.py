@@ -1,7 +1,5 @@
 """A model cut after its frozen prefix, for one `fit`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

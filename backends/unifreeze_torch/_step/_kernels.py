@@ -85,7 +85,7 @@ class LayerKernels:
     def __exit__(self, *error: object) -> None:
         for layer, forward in self._forwards.items():
             if vars(layer).get("forward") is forward:
-                del layer.forward
+                del vars(layer)["forward"]
 
     def rewrite(self, graph: fx.Graph, constants: Mapping[fx.Node, Any]) -> None:
         """Does the same for the linear maps of an exported graph, which calls no layers."""

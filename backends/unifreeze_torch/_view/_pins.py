@@ -24,6 +24,12 @@ def is_pinned(module: nn.Module) -> bool:
     return _WANTED in vars(module)
 
 
+def only_held(module: nn.Module) -> bool:
+    """Whether a module's one pre-hook is its pin, and that has nothing to do."""
+    hooks = module._forward_pre_hooks
+    return len(hooks) == 1 and not module.training and _hold in hooks.values()
+
+
 def pin(module: nn.Module, pinned: bool) -> None:
     if pinned == is_pinned(module):
         return
