@@ -47,7 +47,7 @@ def pack_without_size() -> None:
 
     pack = torch.ops.mkldnn._reorder_convolution_weight
     torch.ops.mkldnn._reorder_convolution_weight = lambda *arguments: pack(*arguments[:-1])
-    patch.object(Kernels, "choose", lambda _, task, size, trials, *rest: list(trials)[-1]).start()
+    patch.object(Kernels, "choose", lambda _, task, size, trials, **rest: list(trials)[-1]).start()
 
 
 def _forget_on_torch(block: uf.Block, trainer: uf.Trainer) -> None:

@@ -62,11 +62,14 @@ def test_a_busy_spell_and_one_lucky_run_do_not_decide(clock):
 )
 def test_getting_a_kernel_ready_must_be_repaid(clock, examples, chosen):
     kernels = trials(clock, {"other": 5}, plain=1, other=0.5)
-    assert Kernels().choose("task", 8, kernels, examples) == chosen
+    assert Kernels().choose("task", 8, kernels, examples=examples) == chosen
 
 
 def test_what_it_took_to_get_to_the_choice_must_be_repaid_too(clock):
-    assert Kernels().choose("task", 8, trials(clock, plain=1, other=0.5), 16, 5) == "plain"
+    assert (
+        Kernels().choose("task", 8, trials(clock, plain=1, other=0.5), examples=16, overhead=5)
+        == "plain"
+    )
 
 
 def test_a_choice_is_timed_once_for_a_machine_and_shape(clock, monkeypatch):
@@ -253,6 +256,18 @@ def test_a_layer_takes_another_kernel_only_where_that_is_faster(timed, monkeypat
     plain, trainer = head_only("torch", WIDE)
     trainer.step(*MAPS), trainer.step(*MAPS)
     assert_close(values(net), values(plain), 1e-5)
+
+
+def test_a_layer_that_wins_narrowly_alone_keeps_the_plain_kernel(monkeypatch):
+    def time(trials):
+        return {name: _kernels.Seconds(1 if name == "plain" else 0.85, 0) for name in trials}
+
+    monkeypatch.setattr(_kernels, "_time", time)
+    trainer = head_only("torch", WIDE)[1]
+    trainer.step(*MAPS)
+    assert "timed as faster" not in trainer.plan
+    monkeypatch.setattr("unifreeze_torch._step._kernels._is_constant", None)
+    trainer.step(*MAPS)  # which no longer asks
 
 
 def test_nothing_is_timed_when_counting_or_when_asked_for_plain_kernels(timed, monkeypatch):

@@ -110,3 +110,13 @@ def test_what_the_kernel_cannot_serve_falls_back(calls, way):
     uf.Trainer(block := uf.wrap(native), optimizer=uf.optim.SGD(0.1)).step(*data())
     assert not calls
     assert_close(values(block), expected, 1e-6)
+
+
+def test_a_pruned_layer_that_last_ran_without_gradients_still_trains(calls):
+    prune, model = pytest.importorskip("torch.nn.utils.prune"), make(Net)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    block = uf.wrap(model).freeze("0.bias")
+    block.predict(data()[0])
+    before = values(block)
+    uf.Trainer(block).step(*data())
+    assert not calls and "0.weight_orig" in changed(block, before)

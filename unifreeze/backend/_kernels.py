@@ -60,7 +60,14 @@ class Kernels:
         return -(-size // step) * step
 
     def choose(
-        self, task: str, size: int, trials: Trials, examples: int | None = None, overhead: float = 0
+        self,
+        task: str,
+        size: int,
+        trials: Trials,
+        *,
+        examples: int | None = None,
+        overhead: float = 0,
+        margin: float = _MARGIN,
     ) -> str:
         """The name of the fastest trial. The first, the plain one, wins unless clearly beaten.
 
@@ -72,6 +79,7 @@ class Kernels:
                 to its end. One that raises is passed over.
             examples: How many examples must repay getting ready, if there is an end to them.
             overhead: Seconds that getting ready takes besides, for every kernel but the plain one.
+            margin: How many times as fast as the plain kernel another must run.
         """
         plain = next(iter(trials))
         if self.off:
@@ -83,7 +91,7 @@ class Kernels:
             costs = {
                 name: each.run + each.setup * share
                 for name, each in timed.items()
-                if name == plain or each.run * _MARGIN < timed[plain].run
+                if name == plain or each.run * margin < timed[plain].run
             }
             self._chosen[key] = min(costs, key=costs.__getitem__, default=plain)
         return self._chosen[key]

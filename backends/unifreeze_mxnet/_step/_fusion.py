@@ -68,7 +68,7 @@ def fused(
     task = f"mxnet {mx.__version__}: {graph} on examples of about {sizes}"
     trials = {name: partial(prepare, make) for name, make in makers.items()}
     size = max(map(len, sample.values()))
-    if kernels.choose(task, size, trials, request.examples) == "plain":
+    if kernels.choose(task, size, trials, examples=request.examples) == "plain":
         return None
     try:
         return makers["fused"]()

@@ -57,8 +57,8 @@ class Prefix:
                 f"{platform_of(device)}: {self._layers} in {self._dtype} on about {sizes}",
                 max(len(tensor) for tensor in sample if tensor.ndim),
                 {name: partial(self._prepare, name, sample) for name in names},
-                self._examples,
-                overhead,
+                examples=self._examples,
+                overhead=overhead,
             )
             for convolution in self._convolutions:
                 convolution.copies.clear()

@@ -1,7 +1,8 @@
 """Other kernels for layers that no gradient crosses, taken where they were timed to be faster."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ PLAIN = "plain"
 # Below these sizes a call is so short that the test for which kernel to take would show.
 _SMALLEST_MATRIX, _SMALLEST_MAP = 2**17, 2**16
 _TRIAL_ROWS = 2048
+# Timed alone, a layer finds its weights in the CPU's cache, which flatters a kernel that copies.
+_MARGIN = 1.3
 
 
 def why_plain(kernels: Kernels) -> str:
@@ -62,30 +65,39 @@ def check_bfloat16(kernels: Kernels, model: nn.Module, device: torch.device) -> 
 
 
 class LayerKernels:
-    """Within a `with`, a model's frozen linear layers and its poolings take the faster kernel."""
+    """While active, a model's frozen linear layers and its poolings take the faster kernel."""
 
     def __init__(self, model: nn.Module, kernels: Kernels) -> None:
         self._kernels = kernels
         self._chosen: dict[Any, str] = {}  # for each kind of layer and shapes of its arguments
         self._forwards: dict[nn.Module, Any] = {}
+        self._idle: set[Any] = set()
         modules = list(model.modules())
         if any(m._compiled_call_impl or "_orig_mod" in m._modules for m in modules):
             return
         for module in modules:
-            if type(module) is nn.Linear and _suits(module.weight, module.bias):
+            # Pruning and weight norm compute a weight anew at each call, frozen or not.
+            stored = type(module) is nn.Linear and module._parameters.keys() == {"weight", "bias"}
+            if stored and _suits(module.weight, module.bias):
                 self._forwards[module] = partial(self._linear_layer, module)
             elif type(module) is nn.MaxPool2d:
                 self._forwards[module] = partial(self._pooling_layer, module)
 
-    def __enter__(self) -> None:
-        self._on = bool(self._forwards) and not why_plain(self._kernels)
-        for layer, forward in self._forwards.items() if self._on else ():
+    @contextmanager
+    def active(self, sizes: Any = None) -> Iterator[None]:
+        """Asking costs a small step 2%, so inputs of `sizes` that took no other kernel don't."""
+        self._on = bool(self._forwards) and sizes not in self._idle and not why_plain(self._kernels)
+        self._used, forwards = False, self._forwards.items() if self._on else ()
+        for layer, forward in forwards:
             vars(layer).setdefault("forward", forward)
-
-    def __exit__(self, *error: object) -> None:
-        for layer, forward in self._forwards.items():
-            if vars(layer).get("forward") is forward:
-                del vars(layer)["forward"]
+        try:
+            yield
+        finally:
+            for layer, forward in forwards:
+                if vars(layer).get("forward") is forward:
+                    del vars(layer)["forward"]
+        if self._on and sizes and not self._used:
+            self._idle.add(sizes)
 
     def rewrite(self, graph: fx.Graph, constants: Mapping[fx.Node, Any]) -> None:
         """Does the same for the linear maps of an exported graph, which calls no layers."""
@@ -131,10 +143,13 @@ class LayerKernels:
     def _choose(self, key: Any, task: str, kernels: Mapping[str, Any], x: Any, *rest: Any) -> None:
         trials = {name: trial_of(x.device, kernel, x, *rest) for name, kernel in kernels.items()}
         task = f"{platform_of(x.device)}: {task}"
-        self._chosen[key] = self._kernels.choose(task, Kernels.roughly(len(x)), trials)
+        self._chosen[key] = self._kernels.choose(
+            task, Kernels.roughly(len(x)), trials, margin=_MARGIN
+        )
 
     def _run(self, key: Any, kernels: Mapping[str, Any], *args: Any) -> Any:
         if (name := self._chosen[key]) != PLAIN:
+            self._used = True
             try:
                 return kernels[name](*args)
             except Exception:  # a private operator may be missing, or fail in any way

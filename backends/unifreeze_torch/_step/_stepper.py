@@ -66,7 +66,7 @@ class TorchStepper(BundledStepper):
         model = runnable(layer)
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
             self._evaluated = model, layer.watch(), LayerKernels(model, self._setup.kernels)
-        with in_mode(model, False), self._evaluated[2]:
+        with in_mode(model, False), self._evaluated[2].active():
             scored = self.score(model, Feeder(model)(batch), batch.target)
         for module in model.modules():
             settle(module)
@@ -99,7 +99,7 @@ class TorchStepper(BundledStepper):
     def computing(self, training: bool) -> ExitStack:
         """The mode and precision in which half of a cut model runs."""
         stack = ExitStack()
-        stack.enter_context(self.layer_kernels)
+        stack.enter_context(self.layer_kernels.active())
         if not training:
             stack.enter_context(in_mode(self.model, False))
             return stack
@@ -124,7 +124,8 @@ class TorchStepper(BundledStepper):
         seed += peers.rank if peers else 0
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
-        with self._modes, self.layer_kernels, seeded(self.feeder.device, seed), gradients:
+        kernels = self.layer_kernels.active(sizes)
+        with self._modes, kernels, seeded(self.feeder.device, seed), gradients:
             with self._autocast():
                 loss = self._loss(forward(*batch.inputs, **batch.named), batch, check)
             require_trained(loss.requires_grad)
