@@ -17,7 +17,10 @@ MODELS += ["linen-jax", "equinox-jax", "symbol-mxnet"]
 
 
 def opened(name):
-    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+    folder = PICKLES
+    if name.endswith("-jax") and hasattr(pytest.importorskip("flax.nnx").Variable, "get_raw_value"):
+        folder /= "flax-0.12.8"  # which cannot open the variables that Flax 0.12.0 pickled
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -82,6 +85,6 @@ def test_a_policy_a_schedule_and_an_optimizer_open():
 
 
 def test_the_pickles_hold_no_path_of_a_machine():
-    files = list(PICKLES.iterdir())
-    assert len(files) == len(MODELS) + 5
+    files = [file for file in PICKLES.rglob("*") if file.is_file()]
+    assert len(files) == len(MODELS) + 5 + 6
     assert not [file for file in files if re.search(rb"(/[\w.-]{3,}){2}", file.read_bytes())]

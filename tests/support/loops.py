@@ -77,13 +77,17 @@ def _jax_model(sort, fault):
     import jax.numpy as jnp
     from flax import nnx
 
+    def scratch(x):
+        """XLA fuses a plain temporary away, but not one that a loop of unknown length writes."""
+        turns, zeros = 1 + (x.sum() > 0), jnp.zeros(TEMPORARY)
+        return jax.lax.fori_loop(0, turns, lambda i, a: a.at[i, i].set(1), zeros)[turns, 0]
+
     def features(kernel, x):
         return _features(
             fault,
             lambda x: jnp.tanh(jax.lax.conv(x, kernel, (1, 1), "SAME")).mean((2, 3)),
             lambda x: x.repeat(3, 2).repeat(3, 3),
-            # XLA would fuse a plain sum of it away.
-            lambda x: jax.lax.optimization_barrier(jnp.full(TEMPORARY, x[0, 0, 0, 0])).max() * 0,
+            scratch,
             x,
         )
 
