@@ -5,9 +5,8 @@ from typing import Any
 
 from flax import nnx
 
-from unifreeze.backend.bundled import refuse_taken
-from unifreeze import EngineError
 from unifreeze.backend import Children, Wiring, input_names
+from unifreeze.backend.bundled import refuse_taken
 from unifreeze_jax._layout import Built, plain
 from unifreeze_jax._ops import JaxOps
 from unifreeze_jax._view._pins import unpinned_class

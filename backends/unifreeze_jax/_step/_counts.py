@@ -156,7 +156,8 @@ def _lowered(closed: Any) -> Any:
     # What the step closes over becomes an argument, or XLA would fold it at compile time.
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     made = dict.fromkeys(var for var in jaxpr.outvars if not isinstance(var, Literal))
-    outputs = [var for var in made if var not in set(inputs)]
+    given = set(inputs)
+    outputs = [var for var in made if var not in given]
     names = {"arg_names": ("",) * len(inputs), "result_paths": ("",) * len(outputs)}
     info = jaxpr.debug_info._replace(**names)
     whole = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, debug_info=info)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, Wiring
-from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._build._group import Group
 from unifreeze_mxnet._build._layers import make_layer
 from unifreeze_mxnet._build._linears import linear_form
+from unifreeze_mxnet._family import parameters_in
 
 
 class MxnetBuilder(Builder):

@@ -6,9 +6,9 @@ from typing import Any
 import mxnet as mx
 from mxnet import gluon
 
-from unifreeze.backend.bundled import refuse_taken
-from unifreeze import DataError, EngineError
+from unifreeze import DataError
 from unifreeze.backend import Children, Wiring, input_names
+from unifreeze.backend.bundled import refuse_taken
 from unifreeze_mxnet._family import blocks_in, note_parent
 from unifreeze_mxnet._ops import MxnetOps
 

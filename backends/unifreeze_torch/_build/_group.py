@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unifreeze.backend.bundled import refuse_taken
-from unifreeze import EngineError
 from unifreeze.backend import Children, Wiring, input_names, main_output
-from unifreeze_torch._view._pins import only_held
+from unifreeze.backend.bundled import refuse_taken
 from unifreeze_torch._ops import TorchOps
+from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
 
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
