@@ -3,6 +3,8 @@
 from unifreeze import bench, nn, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
+from unifreeze._cache._fast import fast
+from unifreeze._cache._store import Cache
 from unifreeze._create import build, load, wrap
 from unifreeze._engines import engines
 from unifreeze._errors import (
@@ -34,6 +36,7 @@ _bundled.alias_for_pickles(__name__, _MOVED)
 
 __all__ = [
     "Block",
+    "Cache",
     "CheckpointError",
     "DataError",
     "EngineError",
@@ -50,6 +53,7 @@ __all__ = [
     "bench",
     "build",
     "engines",
+    "fast",
     "grad_norms",
     "kind",
     "load",

@@ -1,14 +1,16 @@
-"""What this machine is, as far as that decides which kernels are fast on it."""
+"""What this machine is, as far as that decides which kernels are fast and what a cache may take."""
 
 import os
 import platform
 import re
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 # The variables that cap the instruction set or the threads of the engines' libraries.
 _SETTINGS = re.compile(r"_MAX_CPU_ISA$|^ATEN_CPU|^MKL_(ENABLE|CBWR|NUM)|^OMP_NUM|^XLA_FLAGS$")
+_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @cache
@@ -34,3 +36,18 @@ def fingerprint() -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = sorted(item for item in os.environ.items() if _SETTINGS.search(item[0]))
     return repr((cpu_name(), features, cores, settings, version("unifreeze")))
+
+
+def memory_size() -> int:
+    """The bytes of memory of this machine, or of the container or job that this process is in."""
+    size = 8 << 30  # where the system does not tell
+    with suppress(AttributeError, ValueError, OSError):
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        # Version 2 of control groups names no controller. Each group above may set a limit too.
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for above in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            with suppress(ValueError, OSError):
+                size = min(size, int((_GROUPS / controllers / above / name).read_text()))
+    return size

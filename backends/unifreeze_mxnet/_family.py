@@ -33,6 +33,21 @@ def blocks_in(block: Any) -> Iterator[Any]:
         yield from blocks_in(child)
 
 
+def is_stock(block: Any) -> bool:
+    """Whether it runs no code of the user's."""
+    ours = type(block).__module__.startswith(("mxnet.", "unifreeze_mxnet."))
+    return ours and not isinstance(block, gluon.nn.HybridLambda | gluon.nn.Lambda)
+
+
+def eager_blocks(block: Any) -> Iterator[Any]:
+    """Those whose code Gluon would run at every call."""
+    compiles = getattr(block, "_compiles", None)  # a Group decides that for itself
+    if not (getattr(block, "_active", False) and (compiles is None or compiles())):
+        yield block
+        for child in block._children.values():
+            yield from eager_blocks(child)
+
+
 def own_parameters(block: Any) -> dict[str, Any]:
     """By structural names, since prefixed ones (dense3_weight) change from run to run."""
     named = dict(block._reg_params)

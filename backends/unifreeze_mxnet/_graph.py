@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,7 +48,11 @@ def operator(op: str, name: str, *inputs: Wire, **attrs: Any) -> Wire:
 
 def read_symbol(symbol: Any) -> list[Wire]:
     """The outputs of a copy of the symbol's graph."""
-    data, nodes = json.loads(symbol.tojson(remove_amp_cast=False)), list[Node]()
+    return read_graph(symbol.tojson(remove_amp_cast=False))
+
+
+def read_graph(text: str) -> list[Wire]:
+    data, nodes = json.loads(text), list[Node]()
     for entry in data["nodes"]:
         inputs = [Wire(nodes[index], *rest) for index, *rest in entry["inputs"]]
         attrs = entry.get("attrs", {})
@@ -96,6 +100,20 @@ def write_symbol(
         "attrs": {"mxnet_version": ["int", 10901]},
     }
     return mx.sym.load_json(json.dumps(data))
+
+
+def describe(outputs: Sequence[Wire], variable: Callable[[str], Any]) -> str:
+    """A graph without the names of its operators, which change from trace to trace."""
+    places = {node: place for place, node in enumerate(nodes_of(outputs))}
+
+    def read(wires: Sequence[Wire]) -> list[tuple[int, int]]:
+        return [(places[wire.node], wire.output) for wire in wires]
+
+    nodes = [
+        variable(n.name) if n.op == "null" else (n.op, n.attrs, read(n.inputs), n.subgraphs)
+        for n in places
+    ]
+    return repr((nodes, read(outputs)))
 
 
 def shapes_of(wires: Sequence[Wire], known: Mapping[str, tuple[int, ...]]) -> list[tuple[int, ...]]:

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
 from unifreeze.backend import Batch, map_leaves
 from unifreeze_torch._shards import whole
@@ -29,6 +30,18 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor of torch's own, which no transform batches or differentiates."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        # These two set no requires_grad.
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
 
 
 class Feeder:

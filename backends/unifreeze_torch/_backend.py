@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
-from unifreeze.backend.bundled import refuse_forward, refuse_grads
+from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner, refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
 from unifreeze_torch._peers import find_peers
-from unifreeze_torch._prefix._split import split_model
+from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
 from unifreeze_torch._step._gradients import norm
 from unifreeze_torch._step._own_loop import build_optimizer
 from unifreeze_torch._step._stepper import TorchStepper, runnable
@@ -20,7 +20,7 @@ from unifreeze_torch._view._pins import in_mode
 from unifreeze_torch._view._view import TorchLayer
 
 
-class TorchRunner(Runner):
+class TorchRunner(Runner, SkippingRunner):
     peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
@@ -32,7 +32,10 @@ class TorchRunner(Runner):
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
 
     def stepper(self, setup: Setup) -> Stepper:
-        return TorchStepper(setup, split_model)
+        return TorchStepper(setup, InStepper)
+
+    def skipper(self, layer: Layer, reuse: Reuse) -> Skipper:
+        return AnyLoop(reuse, layer)
 
     def meter(self) -> Meter:
         from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports

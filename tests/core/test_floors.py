@@ -26,6 +26,7 @@ CORE = [
     ["_state", "_errors", "_roles", "_machine"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
+BASE += ["_patches"]
 BACKEND = [[""], ["_backend"], ["_prefix"], ["_step"], ["_build"], ["_view"], BASE]
 PACKAGES = {ROOT / "unifreeze": CORE} | dict.fromkeys((ROOT / "backends").glob("uni*"), BACKEND)
 

@@ -173,11 +173,13 @@ def test_the_fastest_kernel_runs_and_gives_the_plain_result(timed, engine, kerne
     assert len(timed) == 1
 
 
-def test_a_cut_that_did_not_pay_is_not_made_again(timed, monkeypatch):
-    trainer = head_only("torch")[1]
-    plan = fit(trainer)
-    monkeypatch.setattr("torch.fx.Tracer.trace", None)
-    assert fit(trainer) == plan
+def test_calls_that_gain_nothing_are_not_watched(timed, monkeypatch):
+    made, call = [], pytest.importorskip("unifreeze_torch._prefix._skipper").Call
+    monkeypatch.setattr(
+        call, "__enter__", lambda self, enter=call.__enter__: made.append(enter(self))
+    )
+    fit(head_only("torch")[1])
+    assert len(made) == 1
 
 
 @pytest.mark.parametrize("remembered", [False, True])
@@ -224,15 +226,8 @@ def test_a_graph_that_the_fusion_would_spoil_is_left_as_it_is(timed, monkeypatch
         monkeypatch.setattr(mx.sym.Symbol, "get_backend_symbol", lambda symbol, _: symbol * 2)
     (net := Net()).initialize()
     net(mx.nd.array(DATA[0]))
-    assert "no other kernel" in fit(uf.Trainer(uf.wrap(net, was_loaded=True, new="fc")))
-
-
-def test_a_model_is_not_exported_for_kernels_alone(timed):
-    torch, timed.fastest = pytest.importorskip("torch"), "packed"
-    custom = type("Custom", (torch.nn.Sequential,), {})(*head_only("torch")[0].native)
-    trainer = uf.Trainer(uf.wrap(custom), cache="off")
-    trainer.fit(DATA, epochs=2, batch_size=4)
-    assert "only the cache is sure to repay" in trainer.plan and not timed
+    block = uf.wrap(net, was_loaded=True, new="fc")
+    assert "no other kernel" in fit(uf.Trainer(block, cache="off"))
 
 
 WIDE = nn.Sequential(
@@ -266,7 +261,7 @@ def test_a_layer_that_wins_narrowly_alone_keeps_the_plain_kernel(monkeypatch):
     trainer = head_only("torch", WIDE)[1]
     trainer.step(*MAPS)
     assert "timed as faster" not in trainer.plan
-    monkeypatch.setattr("unifreeze_torch._step._kernels._is_constant", None)
+    monkeypatch.setattr("unifreeze_torch._step._kernels.is_constant", None)
     trainer.step(*MAPS)  # which no longer asks
 
 

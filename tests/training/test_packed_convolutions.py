@@ -27,4 +27,4 @@ def test_a_weight_is_packed_for_the_input_that_it_meets(monkeypatch):
     uf.Trainer(net, cache="off").fit(images(35), batch_size=4)
     assert {shape[0] for shape, _ in met} == {4, 3}
     assert all(shape == size for shape, size in met)
-    assert len(packed) == 2 * 3  # each layer for a trial and two sizes of batch, not every step
+    assert len(packed) == 2 * 2  # each layer for each size of batch, not in every step

@@ -10,17 +10,6 @@ from unifreeze import nn
 HEAD_ONLY = uf.Policy().freeze().unfreeze("hidden", "fc")
 
 
-class Counting:
-    """An array that counts the examples read from it."""
-
-    def __init__(self, array):
-        self.array, self.shape, self.reads = array, array.shape, 0
-
-    def __getitem__(self, rows):
-        self.reads += len(rows)
-        return self.array[rows]
-
-
 def conv_net(engine, policy=HEAD_ONLY):
     net = uf.build(conv_spec(), engine=engine)
     rng = np.random.default_rng(0)
@@ -54,16 +43,11 @@ def test_fit_gives_the_values_of_plain_steps(uf_engine, cache):
     assert ("into their convolutions" in trainer.plan) == (uf_engine != "jax")
 
 
-def test_shuffled_epochs_and_validation_read_each_example_once(uf_engine):
-    (x, y), (held, labels) = images(12), images(8, seed=1)
-    counted, counted_held = Counting(x), Counting(held)
-    options = {"epochs": 4, "batch_size": 4}
-    history = trainer_for(conv_net(uf_engine)).fit(
-        (counted, y), validation=(counted_held, labels), **options
-    )
-    assert (counted.reads, counted_held.reads) == (12 + 4, 8 + 4)  # and one batch as a check
-    plain = trainer_for(conv_net(uf_engine), cache="off")
-    expected = plain.fit((x, y), validation=(held, labels), **options)
+def test_shuffled_epochs_and_validation_compute_each_example_once(uf_engine):
+    cache, options = uf.Cache(), {"epochs": 4, "batch_size": 4, "validation": images(8, seed=1)}
+    history = trainer_for(conv_net(uf_engine), cache=cache).fit(images(14), **options)
+    assert (cache.hits, cache.misses) == (3 * 22, 22)
+    expected = trainer_for(conv_net(uf_engine), cache="off").fit(images(14), **options)
     for got, wanted in zip(history, expected, strict=True):
         assert got == pytest.approx(wanted, abs=1e-5)
 
@@ -115,11 +99,10 @@ def test_a_callback_may_change_the_prefix_the_policy_or_the_data(uf_engine, chan
 
 
 def test_a_callback_that_changes_nothing_frozen_keeps_the_cache(uf_engine):
-    (x, y), net = images(12), conv_net(uf_engine)
-    counted = Counting(x)
+    net, cache = conv_net(uf_engine), uf.Cache()
     callback = lambda metrics: metrics["epoch"] == 2 and net["fc.bias"].assign(np.zeros(3))  # noqa: E731
-    trainer_for(net).fit((counted, y), epochs=4, batch_size=4, callbacks=[callback])
-    assert counted.reads == 12 + 4 + 8  # after the write, one batch and its check are read again
+    trainer_for(net, cache=cache).fit(images(12), epochs=4, batch_size=4, callbacks=[callback])
+    assert cache.misses == 12
 
 
 def test_a_schedule_may_move_the_edge_within_an_epoch(uf_engine):
@@ -200,25 +183,11 @@ def test_the_edge_may_be_several_tensors(uf_engine):
     assert_close(*results, 1e-5)
 
 
-def test_inputs_that_differ_at_each_read_are_not_cached(uf_engine):
-    class Augmented(Counting):
-        def __getitem__(self, rows):
-            return super().__getitem__(rows) + self.reads
-
-    x, y = vectors(8)
-    trainer = trainer_for(uf.build(mlp_spec(), engine=uf_engine).freeze("a"))
-    trainer.fit((Augmented(x / 100), y), epochs=2, batch_size=4)
-    assert "cache is off: the frozen prefix gives an example another output" in trainer.plan
-
-
-def test_the_cache_keeps_to_its_memory_limit(uf_engine, monkeypatch):
+def test_the_cache_keeps_to_the_limit_in_the_environment(uf_engine, monkeypatch):
     monkeypatch.setenv("UNIFREEZE_CACHE_MB", "0.0001")
-    x, y = vectors(8)
-    counted = Counting(x)
     trainer = trainer_for(uf.build(mlp_spec(), engine=uf_engine).freeze("a"))
-    trainer.fit((counted, y), epochs=3, batch_size=4)
-    assert counted.reads == 24
-    assert "UNIFREEZE_CACHE_MB" in trainer.plan
+    trainer.fit(vectors(8), epochs=3, batch_size=4)
+    assert "0 examples hit" in trainer.plan and "UNIFREEZE_CACHE_MB" in trainer.plan
 
 
 def test_bfloat16_trains_and_keeps_frozen_values_and_stored_types(uf_engine):

@@ -1,13 +1,13 @@
 """The frozen prefix of users' own models is found without changing them, or left alone."""
 
 import copy
-import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import unifreeze as uf
-from support import assert_close, values, vectors
+from support import assert_close, mlp_spec, values, vectors
 
 
 def fit_both_ways(make, data, cache="auto", **options):
@@ -20,66 +20,6 @@ def fit_both_ways(make, data, cache="auto", **options):
         results.append(values(block))
     assert_close(*results, 1e-5)
     return trainer.plan
-
-
-def torch_model(between):
-    torch = pytest.importorskip("torch")
-
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b, self.fc = (torch.nn.Linear(5, n) for n in (5, 5, 3))
-
-        def forward(self, x):
-            return self.fc(between(self, self.a(x).tanh()))
-
-    torch.manual_seed(0)
-    random.seed(0)
-    return uf.wrap(Net()).freeze("a")
-
-
-def in_place(net, x):
-    x[:, 0] = 1
-    out = net.b(x)
-    out[:, 1:3] += x[:, :2]
-    return out.view(x.shape[0], -1)
-
-
-def reversed_gradient(net, x):
-    import torch
-
-    class Reverse(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.clone())
-        backward = staticmethod(lambda context, grad: -grad)
-
-    return Reverse.apply(net.b(x))
-
-
-@pytest.mark.parametrize(
-    ("between", "words"),
-    [
-        (in_place, "cached"),
-        (lambda net, x: net.b(x.t().contiguous().t() + x.sum(1, keepdim=True)), "cached"),
-        (lambda net, x: net.b(x - x.mean(0)), "another output in another batch"),
-        (lambda net, x: net.b(x if x.sum() > 0 else -x), "cannot trace"),
-        (lambda net, x: net.b(x * random.random()), "random numbers outside torch"),
-        (reversed_gradient, "other results"),
-    ],
-)
-def test_torch_code_is_cached_only_where_results_stay(between, words):
-    if words == "random numbers outside torch":  # tracing it draws one, so two runs differ
-        trainer = uf.Trainer(torch_model(between))
-        trainer.fit(vectors(9), epochs=2, batch_size=4)
-        assert words in trainer.plan
-    else:
-        assert words in fit_both_ways(lambda: torch_model(between), vectors(9))
-
-
-def test_a_torch_hook_sees_every_batch():
-    block, calls = torch_model(lambda net, x: x), []
-    block.native.a.register_forward_hook(lambda *args: calls.append(1))
-    uf.Trainer(block).fit(vectors(8), epochs=3, batch_size=4)
-    assert len(calls) == 6
 
 
 @pytest.mark.parametrize("loss", ["model", "cross_entropy"])
@@ -105,35 +45,6 @@ def test_stock_bert_is_cached_below_its_last_layer(loss):
         results.append(values(block))
     assert "cached" in trainer.plan
     assert_close(*results, 1e-5)
-
-
-def test_an_exported_convolution_is_folded_and_its_weights_stay():
-    torch = pytest.importorskip("torch")
-
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv, self.bn = torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.BatchNorm2d(2)
-            self.fc = torch.nn.Linear(32, 3)
-            self.bn.running_var.fill_(3)
-
-        def forward(self, x):
-            out = self.bn(self.conv(x))
-            out += x
-            return self.fc(out.relu_().view(x.size(0), -1))
-
-    def make():
-        torch.manual_seed(0)
-        return uf.wrap(Net(), was_loaded=True, new="fc")
-
-    x = np.random.default_rng(0).normal(size=(9, 2, 4, 4))
-    trainer = uf.Trainer(stepped := make(), optimizer=uf.optim.SGD(0.1))
-    for rows in [slice(0, 4), slice(4, 8), slice(8, 9)] * 2:
-        trainer.step(x[rows], (np.arange(9) % 3)[rows])
-    trainer = uf.Trainer(fitted := make(), optimizer=uf.optim.SGD(0.1))
-    trainer.fit((x, np.arange(9) % 3), epochs=2, batch_size=4, shuffle=False)
-    assert "folded" in trainer.plan
-    assert_close(values(fitted), values(stepped), 1e-5)
 
 
 def test_nnx_and_linen_models_are_cached():
@@ -210,3 +121,187 @@ def test_a_later_jax_fit_traces_nothing_anew_unless_a_setting_has_changed():
         results.append(values(block))
     assert "cached" in trainer.plan
     assert_close(*results, 1e-6)
+
+
+def custom(engine, code, hybridized=False):
+    """A frozen `a` and a head, with `code(net, x, the engine's operations)` before the head."""
+    if engine not in uf.engines():
+        pytest.skip(f"{engine} does not work here")
+    if engine == "jax":
+        import jax
+        from flax import nnx
+
+        class Net(nnx.Module):
+            def __init__(self):
+                self.a, self.fc = (nnx.Linear(5, n, rngs=nnx.Rngs(0)) for n in (5, 3))
+
+            def __call__(self, x):
+                return self.fc(code(self, x, jax.numpy))
+
+        net = Net()
+    else:
+        import mxnet as mx
+
+        class Net(mx.gluon.HybridBlock):
+            def __init__(self):
+                super().__init__()
+                self.a, self.fc = (mx.gluon.nn.Dense(n, in_units=5) for n in (5, 3))
+
+            def hybrid_forward(self, F, x):
+                return self.fc(code(self, x, F))
+
+        mx.random.seed(0)
+        (net := Net()).initialize()
+        net.hybridize(hybridized)
+    net.config, net.calls = SimpleNamespace(scale=0.5), 0
+    return uf.wrap(net).freeze("a")
+
+
+def inside_jit(net, x, jnp):
+    import jax
+
+    return net.a(jax.jit(lambda x: x / jnp.abs(x).max())(x))
+
+
+MIXING = [
+    ("jax", lambda net, x, jnp: net.a(x / jnp.abs(x).max())),
+    ("jax", lambda net, x, jnp: net.a(x / jnp.maximum(x.max(), 1.4))),
+    ("jax", lambda net, x, jnp: net.a(x / len(x))),
+    ("jax", lambda net, x, jnp: net.a(x) + jnp.arange(len(x))[:, None]),
+    ("jax", lambda net, x, jnp: net.a(jnp.roll(x, 1, 0))),
+    ("jax", lambda net, x, jnp: (h := net.a(x)) - h.mean(0)),
+    ("jax", inside_jit),
+    ("mxnet", lambda net, x, F: net.a(F.broadcast_div(x, x.abs().max()))),
+    ("mxnet", lambda net, x, F: net.a(F.broadcast_div(x, F.ones_like(x).sum(0, keepdims=True)))),
+    ("mxnet", lambda net, x, F: net.a(F.softmax(x, axis=0))),
+    ("mxnet", lambda net, x, F: net.a(F.reverse(x, 0))),
+]
+
+
+@pytest.mark.parametrize(("engine", "code"), MIXING)
+def test_a_graph_that_mixes_examples_gives_the_values_of_a_fit_without_the_cache(engine, code):
+    x, y = vectors(10)
+    x[:, 0] = 1.3  # so that the first batch's maximum does not tell
+    fit_both_ways(lambda: custom(engine, code), (np.clip(x, -1.3, 1.3 + y[:, None] // 2), y))
+
+
+class Flipping:
+    """An array that flips whole batches at random."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.rng = array, array.shape, np.random.default_rng(0)
+
+    def __getitem__(self, rows):
+        return self.array[rows][:, :: self.rng.choice([1, -1])]
+
+
+def test_an_array_may_give_other_examples_at_each_read(uf_engine):
+    (x, y), results = vectors(10), []
+    for cache in ("off", "auto"):
+        net = uf.build(mlp_spec(), engine=uf_engine).freeze("a")
+        uf.Trainer(net, cache=cache).fit((Flipping(x), y), epochs=4, batch_size=4)
+        results.append(values(net))
+    assert_close(*results, 1e-6)
+
+
+@pytest.mark.parametrize("cache", ["auto", "off"])
+@pytest.mark.parametrize("engine", ["jax", "mxnet"])
+@pytest.mark.parametrize("by", ["callback", "fits", "steps"])
+def test_a_changed_setting_is_followed(engine, cache, by):
+    def double(metrics=None):
+        block.native.config.scale *= 2
+
+    (x, y), block = vectors(), custom(engine, lambda net, x, _: net.a(x) * net.config.scale)
+    expected = custom(engine, lambda net, x, _: net.a(x) * scale)
+    for scale in (0.5, 1.0):  # noqa: B007
+        uf.Trainer(expected, optimizer=uf.optim.SGD(0.1)).step(x, y)
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1), cache=cache)
+    if by == "callback":
+        trainer.fit((x, y), epochs=2, callbacks=[double])
+    for _ in range(2 * (by != "callback")):
+        trainer.fit((x, y)) if by == "fits" else trainer.step(x, y)
+        double()
+    assert_close(values(block), values(expected), 1e-6)
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+@pytest.mark.parametrize("ramp", [False, True])
+def test_gluon_code_runs_as_often_as_gluon_would_run_it(hybridized, ramp):
+    def counting(net, x, F):
+        net.calls += 1
+        return net.a(x * (net.calls / 9 if ramp else 0.1 if net.calls <= 4 else 1))
+
+    expected, block = (custom("mxnet", counting, hybridized) for _ in range(2))
+    import mxnet as mx
+
+    x, y = vectors(8)
+    optimizer = mx.gluon.Trainer(expected.native.collect_params(), "sgd", {"learning_rate": 0.1})
+    for rows in [slice(0, 4), slice(4, 8)] * 4:
+        with mx.autograd.record():
+            output = expected.native(mx.nd.array(x[rows]))
+            loss = mx.gluon.loss.SoftmaxCELoss()(output, mx.nd.array(y[rows]))
+        loss.backward(), optimizer.step(4)
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1))
+    trainer.fit((x, y), epochs=4, batch_size=4, shuffle=False)
+    assert block.native.calls == expected.native.calls
+    assert_close(values(block), values(expected), 1e-6)
+
+
+def test_a_frozen_value_that_a_loader_changes_is_followed(uf_engine):
+    def loader(net):
+        for _ in range(6):
+            yield vectors()
+            native = net["a.bias"].native
+            if uf_engine == "jax":
+                native[...] = native[...] + 1
+            else:
+                (native.data if uf_engine == "torch" else native.data()).__iadd__(1)
+
+    fitted, stepped = (uf.build(mlp_spec(), engine=uf_engine).freeze("a") for _ in range(2))
+    uf.Trainer(fitted, optimizer=uf.optim.SGD(0.1)).fit(loader(fitted))
+    trainer = uf.Trainer(stepped, optimizer=uf.optim.SGD(0.1))
+    for batch in loader(stepped):
+        trainer.step(*batch)
+    assert_close(values(fitted), values(stepped), 1e-6)
+
+
+@pytest.mark.parametrize("engine", ["jax", "mxnet"])
+def test_inference_covers_stochastic_depth_in_a_graph(engine):
+    def make(rate):
+        block = custom(engine, lambda net, x, _: x + net.path(net.a(x)))
+        block.native.path = (jax_drop_path if engine == "jax" else gluon_drop_path)(rate)
+        return block
+
+    results = []
+    for rate, cache in ((0.0, "off"), (0.5, "inference"), (0.5, "auto")):
+        uf.Trainer(block := make(rate), cache=cache).fit(vectors(), epochs=2)
+        results.append(block["fc.bias"].numpy())
+    assert abs(results[0] - results[1]).max() < 1e-7 < abs(results[0] - results[2]).max()
+
+
+def jax_drop_path(rate):
+    import jax
+    from flax import nnx
+
+    class DropPath(nnx.Module):
+        def __init__(self):
+            self.rngs, self.deterministic = nnx.Rngs(1), False
+
+        def __call__(self, x):
+            if self.deterministic:
+                return x
+            return x * jax.random.bernoulli(self.rngs(), 1 - rate, (len(x), 1))
+
+    return DropPath()
+
+
+def gluon_drop_path(rate):
+    import mxnet as mx
+
+    class DropPath(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, x):
+            if not mx.autograd.is_training():
+                return x
+            return F.broadcast_mul(x, F.random.uniform_like(x.sum(1, keepdims=True)) >= rate)
+
+    return DropPath()

@@ -29,7 +29,7 @@ def calls(monkeypatch):
 
 
 class Net(torch.nn.Sequential):
-    """Its class is not torch's own, so its graph is exported."""
+    """Its class is not torch's own."""
 
 
 class Slope(Net):

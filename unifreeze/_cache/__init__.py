@@ -1,1 +1,1 @@
-"""The frozen prefix within a `fit`: cut off, run on faster kernels, and cached."""
+"""The frozen prefix, computed once for each example: the cache, and how batches meet it."""

@@ -1,60 +1,118 @@
-"""How batches reach the stepper: directly, or through a frozen prefix that is folded or cached."""
+"""How batches reach the stepper, past the frozen work that need not be done again."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._cache._store import LIMIT_VARIABLE, Store, agree, bytes_for, checksum, memory_limit
+from unifreeze._cache._features import FeatureCache
+from unifreeze._cache._store import Usage
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
 from unifreeze._tree._place import Place
-from unifreeze.backend import Purpose, Request, Setup, Split, Stepper, Work
-from unifreeze.backend.bundled import compiling
+from unifreeze.backend import Batch, Purpose, Request, Setup, Split, Stepper, Work
+from unifreeze.backend.bundled import Reuse, SkippingStepper, array_digest
 
 Scores = tuple[float, NDArray[Any] | None]  # the loss, and the logits if there are any
 
-# Every fit cuts the model anew, which fewer steps on faster kernels cannot repay. It goes by the
-# length of an epoch, not of the fit, so that a resumed run takes the same kernels.
+# Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
+# the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
 _FEWEST_BATCHES = 8
 
 
-class CachedForward:
-    """One data set within one call. `watched` says that callbacks may write between epochs."""
+@dataclass(frozen=True)
+class Source:
+    """A data set, or with `data` of None the batches of single steps, and how to treat them."""
 
-    def __init__(
-        self,
-        place: Place,
-        stepper: Stepper,
-        data: Arrays | Stream,
-        setup: Setup,
-        cache: str,
-        epochs: int,
-        training: bool,
-        watched: bool,
-    ) -> None:
-        self._place, self._stepper, self._peers, self.data = place, stepper, setup.peers, data
-        self.notes: list[str] = []
-        self._watched = watched
-        self._refusal = ""
-        if cache == "off":
-            self._refusal = 'cache="off"'
-        elif not isinstance(data, Arrays):
-            self._refusal = "the data is an iterable, whose batches may differ from epoch to epoch"
-        elif epochs < 2:
-            self._refusal = "one epoch reads each example once"
-        purpose: Purpose = "inference" if cache == "inference" else "train"
-        needed = not self._refusal or (training and cache == "inference")
-        short = (data.count() or _FEWEST_BATCHES) < _FEWEST_BATCHES
-        self._plain = setup.kernels.off or short * "so short an epoch would not repay a cut"
-        kernels = None if self._plain else setup.kernels
-        self._request = Request(purpose if training else "evaluate", epochs, needed, kernels)
+    data: Arrays | Stream | None
+    usage: Usage | None
+    frozen_dropout: bool
+    training: bool
+    epochs: int = 1
+
+    def no_copies(self, setup: Setup) -> str:
+        short = ((self.data and self.data.count()) or _FEWEST_BATCHES) < _FEWEST_BATCHES
+        return (
+            setup.kernels.off or short * "so short an epoch would not repay copies of the weights"
+        )
+
+    def examples(self, batch_size: int) -> int | None:
+        if isinstance(self.data, Arrays):
+            return self.data.size
+        return (self.data and (batches := self.data.count()) and batches * batch_size) or None
+
+
+class Forward(ABC):
+    def __init__(self, place: Place, stepper: Stepper, setup: Setup, source: Source) -> None:
+        self._place, self._stepper, self._setup, self._source = place, stepper, setup, source
+
+    @abstractmethod
+    def train(
+        self, indices: BatchIndices, work: Work, rates: Sequence[float], seed: int
+    ) -> SupportsFloat: ...
+
+    @abstractmethod
+    def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores: ...
+
+    def notes(self) -> list[str]:
+        """What became of the frozen prefix, a sentence each."""
+        return self._source.usage.notes() if self._source.usage else ["The cache is off."]
+
+    def recheck(self) -> None:  # noqa: B027
+        """Comes after callbacks, which may have changed anything."""
+
+
+def forward_for(place: Place, stepper: Stepper, setup: Setup, source: Source) -> Forward:
+    kind = SkippingForward if isinstance(stepper, SkippingStepper) else CutForward
+    return kind(place, stepper, setup, source)
+
+
+class SkippingForward(Forward):
+    """On an eager engine the whole model always runs, and the backend skips what is known."""
+
+    _skipper: Any = None
+
+    def train(
+        self, indices: BatchIndices, work: Work, rates: Sequence[float], seed: int
+    ) -> SupportsFloat:
+        with self._skipping(indices):
+            return self._stepper.step(indices.batch, rates, seed)
+
+    def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores:
+        with self._skipping(indices):
+            return self._stepper.evaluate(self._place.runnable(), indices.batch)
+
+    def notes(self) -> list[str]:
+        return [*self._skipper.notes(), *super().notes()] if self._skipper else []
+
+    def _skipping(self, indices: BatchIndices) -> Any:
+        if self._skipper is None:
+            assert isinstance(self._stepper, SkippingStepper)
+            source, setup = self._source, self._setup
+            copies = source.no_copies(setup), source.examples(indices.size)
+            reuse = Reuse(source.usage, source.frozen_dropout, setup.kernels, *copies)
+            self._skipper = self._stepper.skipper(reuse)
+        return self._skipper.active()
+
+
+class CutForward(Forward):
+    """An engine that runs graphs cuts the model after its frozen prefix."""
+
+    def __init__(self, place: Place, stepper: Stepper, setup: Setup, source: Source) -> None:
+        super().__init__(place, stepper, setup, source)
+        self._purpose: Purpose = "train" if source.frozen_dropout else "inference"
+        if not source.training:
+            self._purpose = "evaluate"
+        self._needed = source.usage is not None or self._purpose == "inference"
         self._work: Work | None = None
         self._split: Split | None = None
-        self._store: Store | None = None
-        self._served: dict[int, bool] = {}
-        self._seen: Any = None
+        self._cache: FeatureCache | None = None
+        self._whole = ""  # why the whole model runs
+        self._in_memory = _in_memory(source.data)
+        self._changes = 0  # steps in a row before which the prefix had changed
+        self._values: Any = None
 
     def train(
         self, indices: BatchIndices, work: Work, rates: Sequence[float], seed: int
@@ -65,110 +123,87 @@ class CachedForward:
         return self._split.step(features, indices.target, rates, seed)
 
     def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores:
-        features = self._features(indices, work) if work and self._request.needed else None
+        features = self._features(indices, work) if work and self._needed else None
         if features is None or self._split is None:
             return self._stepper.evaluate(self._place.runnable(), indices.batch)
         return self._split.evaluate(features, indices.target)
 
+    def notes(self) -> list[str]:
+        if self._split is None:
+            whole = [f"The whole model runs at every step: {self._whole}."] * bool(self._whole)
+            return whole + super().notes()
+        notes = list(self._split.notes)
+        if self._purpose == "inference":
+            notes.append("The frozen prefix runs as at inference, without dropout.")
+        if self._cache and self._cache.refusal:
+            notes.append(f"The cache is off: {self._cache.refusal}.")
+        if self._changes > 2:
+            notes.append("The cache is off: the frozen prefix changes at every step.")
+        return notes + super().notes()
+
     def recheck(self) -> None:
-        """Drops what was computed from a value, setting or example that has changed since."""
-        split = self._split
-        if split is not None and not (split.current() and self._seen == self._fingerprint()):
-            self._work = self._split = self._store = None
+        if self._split is not None and not self._current(self._split):
+            self._work = None
 
     def _features(self, indices: BatchIndices, work: Work) -> Sequence[Any] | None:
-        if self._work is not work:
-            return self._begin(indices, work)
-        split, store, rows = self._split, self._store, indices.rows
-        if split is None or not self._serves(split, indices):
+        if self._split is not None and self._work is work and not self._sealed(work):
+            self.recheck()
+        changed = self._work is not work
+        self._changes = self._changes + 1 if changed else 0
+        if changed:
+            self._begin(indices, work)
+        if self._split is None or not self._split.serves(indices.batch):
             return None
-        if store is None or rows is None:
-            return split.features(indices.batch)
-        if not store.holds(rows):
-            wanted = store.wanted(rows)
-            store.put(
-                wanted, self._on_host(split.features(BatchIndices(indices.source, wanted).batch))
-            )
-        return store.get(rows)
+        # What changes at every step would only fill the cache.
+        if self._cache is None or self._changes > 2:
+            return self._split.features(indices.batch)
+        return self._cache.features(indices)
 
-    def _serves(self, split: Split, indices: BatchIndices) -> bool:
-        if indices.rows is None or indices.size not in self._served:
-            with compiling("Cutting the model"):
-                self._served[indices.size] = split.serves(indices.batch)
-        return self._served[indices.size]
+    def _sealed(self, work: Work) -> bool:
+        """Whether no code of the user's runs between steps, which spares a look at all values."""
+        scheduled = not work.groups or any(callable(group.lr) for group in work.groups)
+        return bool(self._in_memory and not (scheduled or callable(self._setup.loss)))
 
-    def _begin(self, indices: BatchIndices, work: Work) -> Sequence[Any] | None:
-        """Cuts the model for the present policy, and gives the first batch's features."""
-        self._work = work
-        earlier, self._split, self._store, self._served = self._store, None, None, {}
-        split: Split | str = "every value trains"
-        if isinstance(self.data, Stream) and self._peers and self._peers.shards_batches:
-            split = "each process has batches of its own, which the engine must join"
-        elif not all(item.state.free for item in work.items):
-            split = self._cut(indices)
+    def _begin(self, indices: BatchIndices, work: Work) -> None:
+        """Cuts the model for the present policy."""
+        self._work, self._split, self._cache, self._values = work, None, None, None
+        split = self._cut(indices, work)
         if isinstance(split, str):
-            self.notes[:] = [f"The whole model runs at every step: {split}."]
-            self.notes += [f"The cache is off: {self._refusal}."] if self._refusal else []
-            return None
-        self._split, self._served = split, {indices.size: True}
-        seen, self._seen = self._seen, self._fingerprint() if self._watched else None
-        features = split.features(indices.batch)
-        self.notes[:] = split.notes
-        if self._request.purpose == "inference":
-            self.notes.append("The frozen prefix runs as at inference, without dropout.")
-        if refusal := self._refusal or self._open(split, indices, self._on_host(features)):
-            self.notes.append(f"The cache is off: {refusal}.")
-        elif earlier and seen and seen == self._seen and self._continues(earlier, indices):
-            self._store = earlier
-        return features
+            self._whole = split
+            return
+        self._split = split
+        if split.recipe(indices.batch) is None:
+            self._values = self._frozen_values()
+        if (usage := self._source.usage) is not None:
+            peers, to_numpy = self._setup.peers, self._place.backend.to_numpy
+            joint = peers if peers and peers.shards_batches and self._source.training else None
+            self._cache = FeatureCache(split, usage, to_numpy, self._in_memory, joint)
 
-    def _cut(self, indices: BatchIndices) -> Split | str:
-        if self._plain and not self._request.needed:
-            return self._plain
-        data, batches = self.data, self.data.count()
-        examples = data.size if isinstance(data, Arrays) else batches and batches * indices.size
-        request = replace(self._request, examples=examples)
-        with compiling("Cutting the model"):
-            return self._stepper.split(indices.batch, request)
+    def _cut(self, indices: BatchIndices, work: Work) -> Split | str:
+        source, peers = self._source, self._setup.peers
+        if all(item.state.free for item in work.items):
+            return "every value trains"
+        if not isinstance(source.data, Arrays) and peers and peers.shards_batches:
+            return "each process has batches of its own, which the engine must join"
+        plain = source.no_copies(self._setup)
+        plain = plain or (self._changes > 2) * "the frozen prefix changes at every step"
+        if plain and not self._needed:
+            return plain
+        kernels, examples = None if plain else self._setup.kernels, source.examples(indices.size)
+        request = Request(self._purpose, source.epochs, self._needed, kernels, examples)
+        return self._stepper.split(indices.batch, request)
 
-    def _open(self, split: Split, indices: BatchIndices, features: list[NDArray[Any]]) -> str:
-        """Starts a cache with the first batch, or says why there can be none."""
-        rows = indices.rows
-        assert rows is not None and isinstance(self.data, Arrays)
-        size, limit = bytes_for(self.data.size, features), memory_limit()
-        if size > limit:
-            return (
-                f"it would take {size / 1e6:,.1f} MB, and the limit is {limit / 1e6:,.1f} MB "
-                f"(set {LIMIT_VARIABLE} to change it)"
-            )
-        # Reversed, and with one example in another's place, which changes any batch statistic.
-        order = np.arange(len(rows))[::-1].copy()
-        order[-1] = order[0]
-        again = split.features(BatchIndices(indices.source, rows[order]).batch)
-        if not agree([array[order] for array in features], self._on_host(again)):
-            return "the frozen prefix gives an example another output in another batch"
-        self._store = Store(self.data.size, features)
-        self._store.put(rows, features)
-        self.notes.append(
-            f"The frozen prefix is computed once an example, and cached ({size / 1e3:,.0f} kB)."
-        )
-        return ""
+    def _current(self, split: Split) -> bool:
+        """A split that gives no recipe is not trusted to watch the frozen values either."""
+        return split.current() and self._values in (None, self._values and self._frozen_values())
 
-    def _continues(self, earlier: Store, indices: BatchIndices) -> bool:
-        """Whether a cache from before a change of policy holds what the new prefix gives."""
-        rows = indices.rows
-        assert rows is not None and self._store is not None
-        return earlier.holds(rows) and agree(earlier.get(rows), self._store.get(rows))
-
-    def _fingerprint(self) -> Any:
-        """Of the frozen values, and of the inputs that are held in memory."""
+    def _frozen_values(self) -> list[bytes]:
         assert self._work is not None
-        frozen = [i for i in self._work.items if not i.state.free and i.value.shape is not None]
-        held = []
-        if isinstance(self.data, Arrays) and not self._refusal:
-            held = [a for a in arrays_in(replace(self.data.whole, target=None)) if hasattr(a, "T")]
-        values = checksum(item.value.read() for item in frozen)
-        return [item.path for item in frozen], values, checksum(self._on_host(held))
+        frozen = (i.value for i in self._work.items if not i.state.free)
+        return [array_digest(value.read()) for value in frozen if value.shape is not None]
 
-    def _on_host(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        return [self._place.backend.to_numpy(array) for array in arrays]
+
+def _in_memory(data: Arrays | Stream | None) -> Batch | None:
+    """The data, if reading it runs no code of the user's."""
+    plain = isinstance(data, Arrays) and all(type(a) is np.ndarray for a in arrays_in(data.whole))
+    return data.whole if isinstance(data, Arrays) and plain else None

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from unifreeze._cache._store import checksum
 from unifreeze._data import BatchIndices, arrays_in
 from unifreeze._errors import DataError, PolicyError, UnifreezeError
 from unifreeze._training._losses import IGNORED
 from unifreeze._tree._scan import Scope
 from unifreeze.backend import Backend, Peers, Share
+from unifreeze.backend.bundled import array_digest
 
 # Every meeting is one message of this form, so that processes which expect different things
 # still meet, and get an error instead of waiting for each other for ever.
@@ -91,9 +91,9 @@ class ProcessGroup:
             raise UnifreezeError("A layer was replaced in some processes only. Replace it in all.")
         if not fresh:
             return
-        sums = np.array(checksum(value.read() for value in fresh), np.uint32)
+        sums = np.frombuffer(b"".join(array_digest(value.read())[:8] for value in fresh), np.uint64)
         heard = np.array(
-            [np.frombuffer(each, np.uint32) for each in self.peers.gather(sums.tobytes())]
+            [np.frombuffer(each, np.uint64) for each in self.peers.gather(sums.tobytes())]
         )
         for value, differs in zip(fresh, (heard != heard[0]).any(0), strict=True):
             if differs:

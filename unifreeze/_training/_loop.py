@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import SupportsFloat, TypeVar
 
-from unifreeze._cache._forward import CachedForward
-from unifreeze._data import BatchIndices
+from unifreeze._cache._forward import Forward
+from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._training._distributed import EPOCH_END, EVALUATION, EVALUATION_END
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._losses import score
@@ -15,9 +15,7 @@ from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 
 
-def train_epoch(
-    state: TrainState, forward: CachedForward, batches: Iterable[BatchIndices]
-) -> float:
+def train_epoch(state: TrainState, forward: Forward, batches: Iterable[BatchIndices]) -> float:
     """Trains on what is left of the present epoch, and gives the mean loss of its examples."""
     position, processes = state.position, state.processes
     total, examples = 0.0, 0
@@ -39,11 +37,11 @@ def train_epoch(
     return total / count if count else float("nan")
 
 
-def evaluate(state: TrainState, forward: CachedForward) -> dict[str, float]:
+def evaluate(state: TrainState, forward: Forward, data: Arrays | Stream) -> dict[str, float]:
     backend, processes, loss = state.place.backend, state.processes, state.loss
     total, weights, hits, counted = 0.0, 0, 0, 0
     check_indices = IndexCheck(state.place)
-    for whole in forward.data.batches(None):
+    for whole in data.batches(None):
         processes.meet(EVALUATION)
         indices = processes.part(whole, False)
         check_indices(whole.source)

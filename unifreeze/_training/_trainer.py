@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, SupportsFloat
@@ -9,8 +10,11 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._cache._forward import CachedForward
-from unifreeze._data import BatchIndices, make_batch, read_data
+from unifreeze._cache._caching import Caching
+from unifreeze._cache._fast import run_around
+from unifreeze._cache._forward import Forward, Source, forward_for
+from unifreeze._cache._store import Cache
+from unifreeze._data import Arrays, BatchIndices, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._policy._schedule import Schedule
@@ -43,8 +47,11 @@ class Trainer:
         clip_norm: The largest total norm of the gradients.
         precision: "bfloat16" computes in that type where the engine has it. Stored values keep
             theirs.
-        cache: Within a `fit` over arrays, "auto" computes the frozen prefix once where results
-            stay the same, "inference" also switches dropout off in it, and "off" caches nothing.
+        cache: "auto" computes the frozen prefix once for each example of every `fit`, and "off"
+            caches nothing. A `Cache` may be shared and kept, and serves `step` and `evaluate`
+            too. "inference" is "auto" with no dropout in the frozen prefix during a `fit`.
+        frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
+            results, and lets a prefix with dropout be cached.
         seed: With the step, decides the order of the data and dropout.
         device: Where to move the model first. By default the trainer runs where the model is.
     """
@@ -58,7 +65,8 @@ class Trainer:
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
         precision: str = "float32",
-        cache: str = "auto",
+        cache: str | Cache = "auto",
+        frozen_dropout: bool = True,
         seed: int = 0,
         device: str | None = None,
     ) -> None:
@@ -69,7 +77,7 @@ class Trainer:
             )
         check_loss(loss)
         _require_one_of("precision", precision, ("float32", "bfloat16"))
-        _require_one_of("cache", cache, ("auto", "inference", "off"))
+        caching = Caching.of(cache, frozen_dropout)
         require_whole("seed", seed, 0)
         if not isinstance(schedule, Schedule | None):
             raise PolicyError("schedule takes a uf.Schedule, as in uf.Schedule({0: policy}).")
@@ -83,10 +91,9 @@ class Trainer:
         native = None if ours else optimizer
         peers = runner_of(place.backend).peers(start=True)
         setup = Setup(loss, partial(check_target, loss), native, clip_norm, precision, peers)
-        self._loss, self._cache = loss, cache
-        self._fit_notes = [
-            "The frozen prefix is cached and folded only within fit, which has not run."
-        ]
+        self._loss, self._caching, self._frozen_dropout = loss, caching, frozen_dropout
+        self._single: dict[Any, Forward] = {}
+        self._prefix_notes: Callable[[], list[str]] = list
         self._train_state = TrainState(place, setup, ours, schedule, seed)
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
@@ -101,7 +108,7 @@ class Trainer:
         frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
         counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
         steps = [*self._train_state.stepper.notes(), *self._train_state.kernels._notes]
-        return "\n".join([counts, *steps, *self._fit_notes])
+        return "\n".join([counts, *steps, *self._prefix_notes()])
 
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
         """Train on one batch, and give its loss without waiting for the device.
@@ -109,8 +116,11 @@ class Trainer:
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
         state, batch = self._train_state, make_batch(x, y, self._loss)
-        with shape_check(state.place, batch), state.step(BatchIndices(batch)) as step:
-            return state.stepper.step(batch, step.rates, step.seed)
+        forward, indices = self._single_forward(), BatchIndices(batch)
+        with shape_check(state.place, batch), state.step(indices) as step:
+            if forward is None:
+                return state.stepper.step(batch, step.rates, step.seed)
+            return forward.train(indices, step.work, step.rates, step.seed)
 
     def fit(
         self,
@@ -140,35 +150,50 @@ class Trainer:
         callbacks = [callbacks] if callable(callbacks) else list(callbacks)
         if not all(map(callable, callbacks)):
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
-        state = self._train_state
-        options = batch_size, self._cache, epochs, bool(callbacks)
-        training = self._forward(data, True, *options)
-        held_out = None if validation is None else self._forward(validation, False, *options)
-        self._fit_notes = training.notes
+        read = partial(read_data, loss=self._loss, batch_size=batch_size, passes=epochs)
+        training, held_out = read(data), None if validation is None else read(validation)
+        state, caching, peers = (
+            self._train_state,
+            self._caching_now(),
+            self._train_state.setup.peers,
+        )
+        usage = caching.usage(isinstance(training, Arrays), peers)
+        source = Source(training, usage, caching.frozen_dropout, True, epochs)
+        forward = self._forward(source)
+        scoring = self._forward(replace(source, data=held_out, training=False))
         shown = Progress(
             progress if leads(state.place.backend) else False, state.position.epoch + epochs
         )
         history = []
-        for remaining in reversed(range(epochs)):
-            epoch = state.position.epoch + 1
-            order = np.random.default_rng([state.seed, epoch]) if shuffle else None
-            batches = shown.track(training.data.batches(order), epoch, training.data.count())
-            metrics = {"epoch": epoch, "loss": train_epoch(state, training, batches)}
-            if held_out:
-                metrics |= {f"val_{k}": v for k, v in evaluate(state, held_out).items()}
-            shown.report(metrics)
-            history.append(metrics)
-            for callback in callbacks:
-                callback(metrics)
-            if callbacks and remaining:
-                for forward in filter(None, (training, held_out)):
+        self._prefix_notes = forward.notes
+        try:
+            for _ in range(epochs):
+                epoch = state.position.epoch + 1
+                order = np.random.default_rng([state.seed, epoch]) if shuffle else None
+                batches = shown.track(training.batches(order), epoch, training.count())
+                metrics = {"epoch": epoch, "loss": train_epoch(state, forward, batches)}
+                if held_out:
+                    scores = evaluate(state, scoring, held_out)
+                    metrics |= {f"val_{name}": score for name, score in scores.items()}
+                shown.report(metrics)
+                history.append(metrics)
+                for callback in callbacks:
+                    callback(metrics)
+                if callbacks:
                     forward.recheck()
+                    scoring.recheck()
+        finally:
+            self._prefix_notes = forward.notes().copy  # which lets go of its copies of weights
         return history
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
         """The "loss" at inference, and the "accuracy" where targets are classes."""
         require_whole("batch_size", batch_size, 1)
-        return evaluate(self._train_state, self._forward(data, False, batch_size, "off", 1, False))
+        state, examples = self._train_state, read_data(data, self._loss, batch_size)
+        run, caching = run_around(state.place), self._caching_now()
+        usage = caching.usage(False, state.setup.peers) if run or not caching.automatic else None
+        forward = self._forward(Source(examples, usage, True, False))
+        return evaluate(state, forward, examples)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped."""
@@ -192,12 +217,31 @@ class Trainer:
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
 
-    def _forward(
-        self, data: Any, training: bool, batch_size: int, cache: str, epochs: int, watched: bool
-    ) -> CachedForward:
-        state, examples = self._train_state, read_data(data, self._loss, batch_size, epochs)
-        options = cache, epochs, training, watched
-        return CachedForward(state.place, state.stepper, examples, state.setup, *options)
+    def _forward(self, source: Source) -> Forward:
+        state = self._train_state
+        return forward_for(state.place, state.stepper, state.setup, source)
+
+    def _caching_now(self) -> Caching:
+        """Within `fast`, its options take the place of this trainer's defaults."""
+        own, run = self._caching, run_around(self._train_state.place)
+        if run is None:
+            return own
+        quiet = not (own.frozen_dropout and run._caching.frozen_dropout)
+        return replace(run._caching if own.automatic else own, frozen_dropout=not quiet)
+
+    def _single_forward(self) -> Forward | None:
+        """Single steps pass the frozen prefix by only where the user has asked for it."""
+        run, own = run_around(self._train_state.place), self._caching
+        if run is None and self._frozen_dropout and (own.automatic or own.cache is None):
+            return None
+        forwards, key = (self._single if run is None else run._forwards), self._train_state
+        if key not in forwards:
+            caching = self._caching_now()
+            usage = None if caching.automatic else caching.usage(False, key.setup.peers)
+            usage = run._usage if run and own.automatic else usage
+            forwards[key] = self._forward(Source(None, usage, caching.frozen_dropout, True))
+        self._prefix_notes = forwards[key].notes
+        return forwards[key]
 
 
 def _require_one_of(name: str, given: Any, known: tuple[str, ...]) -> None:

@@ -85,11 +85,18 @@ class Split(ABC):
 
     @abstractmethod
     def serves(self, batch: Batch) -> bool:
-        """Gets ready for batches shaped like this one. False if they have another edge."""
+        """Gets ready for this batch. False if the whole model must run on it."""
 
     def current(self) -> bool:
-        """False if a callback has changed a setting of the model that the cut relies on."""
+        """False if other code has changed a setting or a frozen value that the cut relies on."""
         return True
+
+    def recipe(self, batch: Batch) -> bytes | None:
+        """A digest of the prefix for such batches: its operations, constants and frozen values.
+
+        Entries of the cache are found by it. Without one, they serve this split alone.
+        """
+        return None
 
     @abstractmethod
     def features(self, batch: Batch) -> list[Any]:

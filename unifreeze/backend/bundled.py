@@ -4,17 +4,25 @@ import importlib
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import methodcaller
 from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError, NothingToTrainError
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._peers import Share
+from unifreeze.backend._skip import Reuse as Reuse
+from unifreeze.backend._skip import Skipper as Skipper
+from unifreeze.backend._skip import SkippingRunner as SkippingRunner
+from unifreeze.backend._skip import SkippingStepper as SkippingStepper
+from unifreeze.backend._skip import Store as Store
+from unifreeze.backend._skip import digest_of as digest_of
+from unifreeze.backend._skip import joined_digest as joined_digest
 from unifreeze.backend._step import Options, Setup, Stepper, Work
 from unifreeze.backend._structure import Batch, logits_of, own_loss
 
@@ -24,24 +32,23 @@ Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an ou
 # The slots of optimizer state have PyTorch's names, so that a run can move between engines.
 STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 
+TRIAL_EXAMPLES = 8  # on which kernels are timed
+
 NO_PREFIX = "its first operation already trains or is random, so there is no frozen prefix"
 NO_FASTER_KERNEL = "no other kernel for its frozen prefix was timed as faster here"
 
 
 class BundledStepper(Stepper):
-    """`update` keeps the optimizer state by key, and `cut` is the backend's `split_model`."""
+    """`update` keeps the optimizer state by key."""
 
     _work: Work
 
-    def __init__(self, setup: Setup, cut: Callable[..., Split | str], update: Any) -> None:
-        self._setup, self._cut, self._update = setup, cut, update
+    def __init__(self, setup: Setup, update: Any) -> None:
+        self._setup, self._update = setup, update
         self._share: Share | None = None
 
     def share(self, share: Share) -> None:
         self._share = share
-
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        return self._cut(self, self._work, batch, request)
 
     def read_state(self, key: str) -> dict[str, Any]:
         return self._update.read(key)
@@ -53,6 +60,27 @@ class BundledStepper(Stepper):
         rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
         notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
         return notes + ["Trainable rows are updated in side tables."] * rows
+
+
+class CuttingStepper(BundledStepper):
+    """Of an engine that runs graphs. `cut` is the backend's `split_model`."""
+
+    def __init__(self, setup: Setup, cut: Callable[..., Split | str], update: Any) -> None:
+        super().__init__(setup, update)
+        self._cut = cut
+
+    def split(self, batch: Batch, request: Request) -> Split | str:
+        return self._cut(self, self._work, batch, request)
+
+
+def across_examples(shapes: Mapping[T, Sequence[int]], size: int) -> list[T]:
+    """Of results that depend on a batch, those that have no room for an axis of its examples."""
+    return [node for node, shape in shapes.items() if all(length % size for length in shape)]
+
+
+def array_digest(array: NDArray[Any]) -> bytes:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return joined_digest([f"{array.dtype}{array.shape}", data])
 
 
 def loss_of(

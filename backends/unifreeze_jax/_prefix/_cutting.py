@@ -7,6 +7,8 @@ import jax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from unifreeze.backend import downstream, find_cut
+from unifreeze.backend.bundled import across_examples
+from unifreeze_jax._step._passes import bodies_of
 
 
 class Graph:
@@ -15,6 +17,7 @@ class Graph:
     def __init__(self, function: Callable[..., Any], arrays: Any, seed: Any, inputs: Any) -> None:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(arrays, seed, inputs)
         self._closed, self.treedef = closed, jax.tree.structure(shapes)
+        self.constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
         jaxpr, count, seeds = closed.jaxpr, len(arrays), len(jax.tree.leaves(seed))
         self.arrays, self.seeds = jaxpr.invars[:count], jaxpr.invars[count : count + seeds]
         self.data, self.outputs = jaxpr.invars[count + seeds :], jaxpr.outvars
@@ -23,10 +26,12 @@ class Graph:
         for equation in jaxpr.eqns:
             sources = [var for var in equation.invars if not isinstance(var, Literal)]
             self.inputs |= dict.fromkeys(equation.outvars, sources)
-            self._effects += equation.outvars if equation.effects else []
+            self._effects += equation.outvars if equation.effects or _calls_back(equation) else []
 
     def cut(self, free: Sequence[int], size: int) -> Any:
         changing = [*(self.arrays[place] for place in free), *self.seeds, *self._effects]
+        batched = downstream(self.inputs, (v for v in self.data if v.aval.shape[:1] == (size,)))
+        changing += across_examples({v: getattr(v.aval, "shape", ()) for v in batched}, size)
         outputs = [var for var in self.outputs if not isinstance(var, Literal)]
         return find_cut(
             self.inputs,
@@ -56,3 +61,9 @@ class Graph:
         )
         part = jaxpr.replace(invars=inputs, outvars=outputs, eqns=equations, debug_info=info)
         return jaxpr_as_fun(ClosedJaxpr(part, self._closed.consts))
+
+
+def _calls_back(equation: Any) -> bool:
+    """What a Python function computes is not in the graph."""
+    inner = (each for body in bodies_of(equation) for each in body.eqns)
+    return "callback" in equation.primitive.name or any(map(_calls_back, inner))

@@ -1,7 +1,8 @@
-"""A model cut after its frozen prefix, for one `fit`."""
+"""A model cut after its frozen prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 from flax import nnx
 
 from unifreeze.backend import Batch, Request, Split, Work
-from unifreeze.backend.bundled import NO_PREFIX
-from unifreeze_jax._arrays import Packed
+from unifreeze.backend.bundled import NO_PREFIX, array_digest, compiling, joined_digest
+from unifreeze_jax._arrays import Packed, is_array
 from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._prefix._cutting import Graph
 from unifreeze_jax._step._checked import Checked
@@ -37,9 +38,10 @@ def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request)
 
 @dataclass(frozen=True)
 class _Halves:
-    prefix: Any
+    prefix: Callable[[], Any]  # compiles it, which a run on a full cache never needs
     rest: Checked
-    edge: list[Any]  # the shape and type of one example's features
+    used: list[int]  # the places of the values that the prefix reads
+    text: bytes  # a digest of its operations and constants
 
 
 class JaxSplit(Split):
@@ -52,37 +54,45 @@ class JaxSplit(Split):
         self._inference = request.purpose == "inference"
         self._free = stepper.layout.trainable + stepper.layout.moving
         self._quiet: list[bool] = []  # for each random stream, whether its dropout is off
-        self._by_size: dict[int, _Halves] = {}
-        self._first: _Halves | None = None
+        self._recipes: dict[bytes, bytes] = {}
+        self._digested: dict[int, Any] = {}  # the arrays that those were made from
         # The halves take the values as arguments, so a later fit can use them again.
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in self._arrays())
         key = stepper.signature(), request.purpose, *forms
         self._halves: dict[Any, _Halves | None] = stepper.cuts(key)
 
     def serves(self, batch: Batch) -> bool:
-        packed = _inputs(batch)
-        form = packed.sizes(), *(array.dtype for array in packed.arrays)
+        leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
+        form = treedef, *((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
         if form not in self._halves:
-            self._halves[form] = self._cut(packed)
-        halves = self._halves[form]
-        first = self._first = self._first or halves
-        if halves is None or first is None or halves.edge != first.edge:
-            return False
-        self._by_size[len(packed.arrays[0])] = halves
-        return True
+            with compiling("Cutting the model"):
+                self._halves[form] = self._cut(_inputs(batch))
+        self._ready: Any = self._halves[form]
+        return self._ready is not None
+
+    def current(self) -> bool:
+        return all(self._values[place].get() is held for place, held in self._digested.items())
+
+    def recipe(self, batch: Batch) -> bytes:
+        halves = self._ready
+        if halves.text not in self._recipes:
+            self._digested |= {place: self._values[place].get() for place in halves.used}
+            values = (self._stepper.digest(self._values[place]) for place in halves.used)
+            self._recipes[halves.text] = joined_digest([halves.text, *values])
+        return self._recipes[halves.text]
 
     def features(self, batch: Batch) -> list[Any]:
-        packed = self._spread(_inputs(batch))
-        features = self._by_size[len(packed.arrays[0])].prefix(self._arrays(), packed.arrays)
-        return list(map(local, features))
+        arrays, inputs = self._arrays(), self._spread(_inputs(batch)).arrays
+        return list(map(local, self._ready.prefix()([arrays[p] for p in self._ready.used], inputs)))
 
     def step(self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int) -> Any:
-        rest = self._by_size[len(features[0])].rest
-        return self._stepper.train(rest, Batch(tuple(features), {}, target), rates, seed)
+        return self._stepper.train(
+            self._ready.rest, Batch(tuple(features), {}, target), rates, seed
+        )
 
     def evaluate(self, features: Sequence[Any], target: Any) -> Any:
-        rest = self._by_size[len(features[0])].rest
-        return self._stepper.score(rest, Batch(tuple(features), {}, target), self._values)
+        batch = Batch(tuple(features), {}, target)
+        return self._stepper.score(self._ready.rest, batch, self._values)
 
     def _arrays(self) -> list[Any]:
         if not self._training:
@@ -116,20 +126,31 @@ class JaxSplit(Split):
             self._quiet = self._trace(packed, seeds).seeds_in_prefix(self._free)
         graph = self._trace(packed, np.uint32(0) if self._training else None)
         cut = graph.cut(self._free, len(packed.arrays[0]))
-        if set(graph.arrays).isdisjoint(cut.prefix):
+        inside = set(cut.prefix)
+        if not (used := [place for place, var in enumerate(graph.arrays) if var in inside]):
             return None
-        first = graph.part(cut.prefix, [*graph.arrays, *graph.data], cut.edge)
+        first = graph.part(cut.prefix, [*(graph.arrays[p] for p in used), *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.arrays, *graph.seeds, *cut.edge], graph.outputs)
 
         def rest(arrays: list[Any], batch: Batch, seed: Any, adapt: Any) -> Any:
             seeds = [] if seed is None else [seed]
             return graph.treedef.unflatten(second(*arrays, *seeds, *batch.inputs))
 
-        prefix = jax.jit(lambda arrays, inputs: first(*self._cast(arrays), *inputs))
+        def prefix(arrays: list[Any], inputs: list[Any]) -> Any:
+            types = (graph.arrays[place].aval.dtype for place in used)
+            return first(*(a.astype(t) for a, t in zip(arrays, types, strict=True)), *inputs)
+
+        arrays = self._arrays()
+        operands = [arrays[place] for place in used], self._spread(packed).arrays
+        lowered = jax.jit(prefix, keep_unused=True).lower(*operands)
+        held = (
+            array for var, array in graph.constants.items() if var in inside and is_array(array)
+        )
         return _Halves(
-            prefix.lower(self._arrays(), self._spread(packed).arrays).compile(),
+            cache(compiling("Compiling")(lowered.compile)),
             self._stepper.program(rest) if self._training else self._stepper.scorer(rest),
-            [(var.aval.shape[1:], var.aval.dtype) for var in cut.edge],
+            used,
+            joined_digest([lowered.as_text(), *(array_digest(np.asarray(a)) for a in held)]),
         )
 
 

@@ -45,7 +45,7 @@ def read_passes(jaxpr: Any) -> Passes:
     kept: set[_Array] = set()
     for results in reversed(steps):
         equation, operands, backward = results[0].equation, results[0].operands, results[0].backward
-        bodies = [] if backward else [read_passes(body) for body in _bodies(equation)]
+        bodies = [] if backward else [read_passes(body) for body in bodies_of(equation)]
         if not backward:
             join: Any = max if equation.primitive.name == "cond" else sum
             inside = join([body.forward_flops for body in bodies] or [0])
@@ -77,7 +77,7 @@ def _inline(jaxpr: Any, given: Sequence[_Array], backward: bool, steps: Any) -> 
         # The backward pass is what `grad` has transposed, and JAX names it so.
         transposed = backward or "transpose(" in str(equation.source_info.name_stack)
         if equation.primitive.name in _CALLS:
-            results = _inline(next(_bodies(equation)), operands, transposed, steps)
+            results = _inline(next(bodies_of(equation)), operands, transposed, steps)
         else:
             results = [_Array(var.aval, equation, operands, transposed) for var in equation.outvars]
             steps += [results] if results else []
@@ -85,7 +85,7 @@ def _inline(jaxpr: Any, given: Sequence[_Array], backward: bool, steps: Any) -> 
     return list(map(read, jaxpr.outvars))
 
 
-def _bodies(equation: Any) -> Iterator[Any]:
+def bodies_of(equation: Any) -> Iterator[Any]:
     for setting in equation.params.values():
         for part in setting if isinstance(setting, tuple) else (setting,):
             if isinstance(part, ClosedJaxpr | Jaxpr):

@@ -1,6 +1,7 @@
 """A trainer's steps."""
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze.backend import Batch, Layer, Request, Setup, Split, Work, scored_logits
-from unifreeze.backend.bundled import BundledStepper, loss_of, norm
+from unifreeze.backend.bundled import CuttingStepper, array_digest, loss_of, norm
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
@@ -24,13 +25,14 @@ from unifreeze_jax._step._update import NativeUpdate, Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
 
 
-class JaxStepper(BundledStepper):
+class JaxStepper(CuttingStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
         native = setup.native_optimizer
         super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         # The same for the last few models that fit has cut: a dict of halves for each key.
         self.cuts: Callable[[Any], dict[Any, Any]] = lru_cache(8)(lambda key: {})
+        self._digests: dict[Any, tuple[Any, bytes]] = {}
         self._grads: Any = None
         self._precision_unchecked = setup.precision == "bfloat16"
         # Letting go of a donated array waits for the step that took it, so it is held one more.
@@ -58,6 +60,14 @@ class JaxStepper(BundledStepper):
     def signature(self) -> Any:
         """All that a traced step depends on, but for the shapes of its arrays."""
         return structure(self._layer), self.layout.signature(), self._update.signature()
+
+    def digest(self, value: Any) -> bytes:
+        """Of a value's content. JAX's arrays never change, so each is read once."""
+        array, known = value.get(), self._digests.get(value.identity)
+        if known is None or known[0]() is not array or not isinstance(array, jax.Array):
+            known = weakref.ref(array), array_digest(np.asarray(local(array)))
+            self._digests[value.identity] = known
+        return known[1]
 
     def program(self, forward: Forward) -> Checked:
         """The compiled step of any function that computes the model's output."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import ismodule
 from typing import Any
 
 from flax import nnx
@@ -133,7 +134,8 @@ class NnxLayer(Layer):
 
     def watch(self) -> Callable[[], bool]:
         tables = [vars(module) for module in modules_in(self.native)]
-        seen = [dict(table) for table in tables]
+        tables += [nested for table in tables for nested in settings_in(table)]
+        seen = [table.copy() for table in tables]
 
         def unchanged() -> bool:
             try:
@@ -151,6 +153,18 @@ class NnxLayer(Layer):
         if _holds_parts(member) or (listed and not isinstance(member, nnx.Variable)):
             return NnxLayer(self._owner, (*self._keys, key))
         return None
+
+
+def settings_in(table: Any, depth: int = 3) -> Iterator[Any]:
+    """The lists, dicts and attributes of plain objects, such as a config, among some attributes."""
+    for held in (table.values() if isinstance(table, dict) else table) if depth else ():
+        ours = type(held).__module__.startswith(("flax", "jax", "unifreeze"))
+        plain = hasattr(held, "__dict__") and not (ours or callable(held) or ismodule(held))
+        if type(held) in (dict, list) or (
+            plain and not isinstance(held, nnx.Pytree | nnx.Variable)
+        ):
+            yield (nested := vars(held) if plain else held)
+            yield from settings_in(nested, depth - 1)
 
 
 def _table(node: Any) -> Any:

@@ -9,10 +9,10 @@ import mxnet as mx
 import numpy as np
 
 from unifreeze.backend import Request
-from unifreeze_mxnet._graph import Node, Wire, nodes_of, read_symbol
+from unifreeze.backend.bundled import TRIAL_EXAMPLES
+from unifreeze_mxnet._graph import Node, Wire, describe, nodes_of, read_symbol
 from unifreeze_mxnet._step._tracing import Compiled
 
-_TRIAL_EXAMPLES = 8
 _ACTIVATIONS = {"Activation", "LeakyReLU", "relu", "clip", "square", "sqrt", "exp", "abs"}
 # What the fusion takes into an operator, and on into each operator that it has taken.
 _TAKES = {
@@ -39,7 +39,7 @@ def fused(
         "plain": lambda: Compiled(symbol, bound),
         "fused": lambda: Compiled(symbol.get_backend_symbol("MKLDNN"), bound),
     }
-    sample = {name: array[: min(len(array), _TRIAL_EXAMPLES)] for name, array in inputs.items()}
+    sample = {name: array[: min(len(array), TRIAL_EXAMPLES)] for name, array in inputs.items()}
 
     def results(compiled: Compiled) -> list[Any]:
         with mx.autograd.pause():
@@ -58,13 +58,7 @@ def fused(
         return run
 
     sizes = [tuple(map(kernels.roughly, array.shape[1:])) for array in sample.values()]
-    places = {node: place for place, node in enumerate(nodes)}
-    graph = [
-        getattr(bound.get(node.name), "shape", "input")
-        if node.op == "null"
-        else (node.op, node.attrs, [places[wire.node] for wire in node.inputs])
-        for node in nodes
-    ]
+    graph = describe(outputs, lambda name: getattr(bound.get(name), "shape", "input"))
     task = f"mxnet {mx.__version__}: {graph} on examples of about {sizes}"
     trials = {name: partial(prepare, make) for name, make in makers.items()}
     size = max(map(len, sample.values()))

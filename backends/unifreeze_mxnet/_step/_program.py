@@ -1,15 +1,17 @@
 """A traced model, compiled for one policy and one shape of batch."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any
 
 from mxnet import autograd
 
 from unifreeze.backend import Batch, Request, downstream, find_cut
-from unifreeze_mxnet._graph import Node, Wire, nodes_of, operator, shapes_of, write_symbol
+from unifreeze.backend.bundled import across_examples
+from unifreeze_mxnet._graph import Node, Wire, describe, nodes_of, operator, shapes_of, write_symbol
 from unifreeze_mxnet._step._fusion import fused
-from unifreeze_mxnet._step._tracing import Compiled, Trace, layout_of
+from unifreeze_mxnet._step._tracing import Compiled, Trace, Traced, layout_of
 from unifreeze_mxnet._view._kinds import BATCH_NORMS
 
 _REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
@@ -71,28 +73,41 @@ class Program:
         size = next(iter(inputs.values())).shape[:1]
         mixed = {wire.node for wire in wires if request and shape_of[wire][:1] != size}
         data = [node for node in nodes if node.op == "null" and node.name in trace.inputs]
+        batched = downstream(graph, (n for n in data if known[n.name][:1] == size))
+        shapes = {wire: shape for wire, shape in shape_of.items() if wire.node in batched and shape}
+        changing += [wire.node for wire in across_examples(shapes, size[0])] if request else []
         heads = [wire.node for wire in trace.outputs]
         cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
         crossing = [*trace.outputs, *(wire for node in cut.rest for wire in node.inputs)]
         self._edge = list(dict.fromkeys(Wire(*w[:2]) for w in crossing if w.node in cut.edge))
-        self.edge = [shape_of[wire][1:] for wire in self._edge]
-        self.size = size[0]
-        self.prefix_size = sum(node.op == "null" and node not in data for node in cut.prefix)
+        prefix = nodes_of(self._edge)
+        # The arrays that the prefix reads, and the rest of what decides its results.
+        self.frozen = {n.name: bound[n.name] for n in prefix if n.op == "null" and n.name in bound}
+        self.text = describe(self._edge, lambda name: name in bound or (name, known[name]))
         self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
         stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
         _shield_sums(cut.rest, stops, trainable)
         self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
         self._computed = [wire for wire in self._edge if wire.node.op != "null"]
+        self._making = (
+            write_symbol(self._computed) if self._computed else None,
+            bound,
+            inputs,
+            request,
+        )
         self.fused = False
-        if self._computed:
-            symbol = write_symbol(self._computed)
-            faster = fused(symbol, bound, inputs, request) if request else None
-            self.fused = faster is not None
-            self._prefix = faster or Compiled(symbol, bound)
+
+    @cached_property
+    def prefix(self) -> Compiled | None:
+        """Made when it first runs, which on a full cache it never does."""
+        (symbol, bound, inputs, request), self._making = self._making, (None, {}, {}, None)
+        faster = fused(symbol, bound, inputs, request) if symbol is not None and request else None
+        self.fused = faster is not None
+        return None if symbol is None else faster or Compiled(symbol, bound)
 
     def features(self, inputs: Mapping[str, Any]) -> list[Any]:
         with autograd.pause():
-            computed = iter(self._prefix(inputs) if self._computed else ())
+            computed = iter(self.prefix(inputs) if self.prefix else ())
         return [inputs[w.node.name] if w.node.op == "null" else next(computed) for w in self._edge]
 
     def rest(self, features: Sequence[Any], others: Mapping[str, Any]) -> Sequence[Any]:
@@ -109,15 +124,15 @@ def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Colle
 
 
 class Programs:
-    """The program for each shape of batch that was seen lately, or why there is none."""
+    """The program for each graph and shape of batch that was seen lately."""
 
-    def __init__(self, make: Callable[[Batch], Program | str]) -> None:
+    def __init__(self, make: Callable[[Traced, Batch], Program]) -> None:
         self._make = make
-        self.known: dict[Any, Program | str] = {}
+        self.known: dict[Any, Program] = {}
 
-    def get(self, fed: Batch) -> Program | str:
-        if (layout := layout_of(fed)) not in self.known:
+    def get(self, traced: Traced, batch: Batch) -> Program:
+        if (key := (traced, layout_of(batch))) not in self.known:
             if len(self.known) >= _REMEMBERED:
                 del self.known[next(iter(self.known))]
-            self.known[layout] = self._make(fed)
-        return self.known[layout]
+            self.known[key] = self._make(traced, batch)
+        return self.known[key]

@@ -9,8 +9,18 @@ import mxnet as mx
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Request, Setup, Split, Work, map_leaves, scored_logits
-from unifreeze.backend.bundled import BundledStepper, loss_of, norm, require_trained
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    Purpose,
+    Request,
+    Setup,
+    Split,
+    Work,
+    map_leaves,
+    scored_logits,
+)
+from unifreeze.backend.bundled import CuttingStepper, loss_of, norm, require_trained
 from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
 from unifreeze_mxnet._build._group import call
 from unifreeze_mxnet._family import parameters_in
@@ -19,12 +29,12 @@ from unifreeze_mxnet._step._binding import Binding
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._parallel import join
 from unifreeze_mxnet._step._program import Program, Programs
-from unifreeze_mxnet._step._tracing import TARGET, input_arrays, trace
+from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._step._variances import Variances
 
 
-class MxnetStepper(BundledStepper):
+class MxnetStepper(CuttingStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
         native = setup.native_optimizer
         super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
@@ -35,30 +45,34 @@ class MxnetStepper(BundledStepper):
         self._work, self._block = work, work.layer.native
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
-        self._programs = Programs(self.compile)
+        self._programs, self._eager = Programs(self.compile), ""
+        free = (item.value.native for item in work.items if item.state.free)
+        self._tracer = Tracer(self._block, self._setup, {getattr(p, "name", "") for p in free})
         self._pairs = {}
         self._update.configure(work)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
         fed = self.feeder(batch)
-        program = self._programs.get(fed)
-        if isinstance(program, str):
+        if isinstance(traced := self.graph(fed, "train"), str):
+            self._eager = traced
             return self._step_eagerly(fed, batch.target, rates, seed)
+        program = self._programs.get(traced, fed)
         features = program.features(input_arrays(fed))
         return self.train(program, features, fed.target, batch.target, rates, seed)
 
-    def compile(self, fed: Batch, request: Request | None = None) -> Program | str:
-        """The model as a hybridized graph, or in words why it must run eagerly."""
+    def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
+        """The model's graph for this step, or in words why it must run eagerly."""
         if self._binding is None:
             if any(parameter._deferred_init for parameter in parameters_in(self._block)):
                 with autograd.pause():  # gives deferred layers their shapes
-                    call(self._block, fed.inputs, fed.named)
+                    call(self._block, (fed := self.feeder(batch)).inputs, fed.named)
             self._binding = Binding(self._work)
-        traced = trace(self._block, fed, self._setup, not request or request.purpose != "evaluate")
-        if isinstance(traced, str):
-            return traced
-        bound, trainable = self._binding.bind(traced)
-        return Program(traced, bound, trainable, input_arrays(fed), request)
+        return self._tracer.graph(batch, purpose)
+
+    def compile(self, traced: Traced, batch: Batch, request: Request | None = None) -> Program:
+        assert self._binding is not None
+        bound, trainable = self._binding.bind(trace := traced.read())
+        return Program(trace, bound, trainable, input_arrays(self.feeder(batch)), request)
 
     def train(
         self,
@@ -71,6 +85,7 @@ class MxnetStepper(BundledStepper):
     ) -> Any:
         """One step from the edge of a program. `given` is the target as the user passed it."""
         assert self._binding is not None
+        self._tracer.end_step()
         if program.random:
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
@@ -80,21 +95,23 @@ class MxnetStepper(BundledStepper):
 
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
         fed = Feeder(layer.native)(batch)
+        if self._pairs:  # it has trained, so a cut may have traced this batch in vain
+            self._tracer.end_step()
         with autograd.pause():
             output = call(layer.native, fed.inputs, fed.named)
             return _scored(self._loss(output, fed.target, batch.target), output)
 
     def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
         assert self._binding is not None
+        self._tracer.end_step()
         self._binding.pull()
         with autograd.pause():
             return _scored(*self._program_loss(program, features, target, given))
 
     def notes(self) -> list[str]:
-        eager = next((p for p in self._programs.known.values() if isinstance(p, str)), None)
-        notes = ["The step is hybridized, and its frozen prefix runs outside autograd."]
-        if eager:
-            notes = [f"The step runs eagerly, because {eager}."]
+        notes = ["The step is hybridized."]
+        if self._eager:
+            notes = [f"The step runs eagerly, because {self._eager}."]
         if self._binding is not None and self._binding.fixed:
             notes.append(
                 f"{self._binding.fixed} biases are added apart from their frozen weights, since "

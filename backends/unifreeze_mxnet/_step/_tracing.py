@@ -1,20 +1,22 @@
 """A Gluon block as a graph of our own, which leaves the user's block as it is."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import mxnet as mx
 from mxnet import autograd, gluon
 
 from unifreeze import UnifreezeError
-from unifreeze.backend import Batch, Setup, leaves_in, logits_of, map_leaves
+from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_leaves
 from unifreeze_mxnet._build._group import call
-from unifreeze_mxnet._family import blocks_in, parameters_in
-from unifreeze_mxnet._graph import Wire, read_symbol
+from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in
+from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._losses import named_loss
 
-TARGET = "unifreeze_target"
+TARGET, _INPUT = "unifreeze_target", "unifreeze_input"
+_MOST_CHANGES = 3  # of the graph, in steps in a row, after which compiling it is given up
 
 
 @dataclass(frozen=True)
@@ -30,50 +32,133 @@ def input_arrays(batch: Batch) -> dict[str, Any]:
     """A batch's inputs by their names in a trace."""
     leaves = leaves_in((batch.inputs, batch.named))
     arrays = (leaf for leaf in leaves if isinstance(leaf, mx.nd.NDArray))
-    return {f"unifreeze_input{number}": array for number, array in enumerate(arrays)}
+    return {f"{_INPUT}{number}": array for number, array in enumerate(arrays)}
 
 
 def layout_of(batch: Batch) -> Any:
     """Equal for batches that one compiled graph serves."""
-    return *batch.named, *(
-        (x.shape, x.dtype) if hasattr(x, "shape") else x for x in leaves_in(batch)
+    leaves = leaves_in((batch.inputs, batch.named))
+    return tuple((tuple(x.shape), x.dtype) for x in leaves if hasattr(x, "shape")), *(
+        getattr(x, "shape", None) for x in leaves_in(batch.target)
     )
 
 
-def trace(block: Any, batch: Batch, setup: Setup, training: bool) -> Trace | str:
-    """The block's graph, or in words why it has none."""
-    for part in blocks_in(block):
-        if not isinstance(part, gluon.HybridBlock) and type(part) is not gluon.nn.Sequential:
-            return f"{type(part).__name__} is not a HybridBlock"
-    names = [parameter.name for parameter in parameters_in(block)]
-    if len(set(names)) < len(names):
-        return "two of its parameters have one name"
-    inputs = list(input_arrays(batch))
-    unnamed = iter(inputs)
-    symbols = map_leaves(
-        lambda leaf: mx.sym.var(next(unnamed)) if isinstance(leaf, mx.nd.NDArray) else leaf,
-        (batch.inputs, dict(batch.named)),
-    )
+@dataclass(frozen=True)
+class Traced:
+    """A graph as MXNet writes it down. Two are equal where they compute the same."""
+
+    operations: str
+    text: str = field(compare=False)
+    inputs: list[str] = field(compare=False)
+    structure: Any = field(compare=False)
+
+    def read(self) -> Trace:
+        return Trace(read_graph(self.text), self.inputs, self.structure)
+
+
+class Tracer:
+    """Traces a block as often as Gluon would run its code: once if hybridized, else each step."""
+
+    def __init__(self, block: Any, setup: Setup, trainable: Collection[str]) -> None:
+        self._block, self._setup, self._trainable = block, setup, trainable
+        eager = list(eager_blocks(block))
+        self._has_code = not all(map(is_stock, eager))
+        # Stock layers need no new trace until one of their attributes has changed.
+        self._tables = [table for part in eager for table in _settings_of(part)]
+        self._seen = [dict(table) for table in self._tables]
+        self._graphs: dict[Any, Traced | str] = {}
+        self._earlier: dict[Any, Traced | str] = {}
+        self._changes = 0
+
+    def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
+        """The block's graph, or in words why it has none."""
+        if not (self._has_code or _equal(self._tables, self._seen)):
+            self._graphs, self._seen = {}, [dict(table) for table in self._tables]
+        given = (hasattr(x, "shape") or (x,) for x in leaves_in((batch.inputs, batch.named)))
+        if (key := (purpose, *batch.named, *given)) not in self._graphs:
+            earlier = self._earlier.get(key)
+            if self._changes >= _MOST_CHANGES or isinstance(earlier, str):
+                return (
+                    earlier
+                    if isinstance(earlier, str)
+                    else "its code gives another graph at every step"
+                )
+            self._graphs[key] = self._earlier[key] = traced = self._trace(batch, purpose)
+            self._changes = self._changes + 1 if earlier not in (None, traced) else 0
+        return self._graphs[key]
+
+    def end_step(self) -> None:
+        if self._has_code:
+            self._graphs = {}
+
+    def _trace(self, batch: Batch, purpose: Purpose) -> Traced | str:
+        block, setup = self._block, self._setup
+        for part in blocks_in(block):
+            if not isinstance(part, gluon.HybridBlock) and type(part) is not gluon.nn.Sequential:
+                return f"{type(part).__name__} is not a HybridBlock"
+        names = [parameter.name for parameter in parameters_in(block)]
+        if len(set(names)) < len(names):
+            return "two of its parameters have one name"
+        inputs: list[str] = []
+
+        def variable(leaf: Any) -> Any:
+            if not hasattr(leaf, "shape"):
+                return leaf
+            inputs.append(f"{_INPUT}{len(inputs)}")
+            return mx.sym.var(inputs[-1])
+
+        outputs: list[Any] = []
+
+        def number(symbol: Any) -> int:
+            outputs.append(symbol)
+            return len(outputs) - 1
+
+        symbols = map_leaves(variable, (batch.inputs, dict(batch.named)))
+        try:
+            with autograd.pause(train_mode=purpose != "evaluate"), self._prefix_mode(purpose):
+                output = call(block, *symbols)
+        except UnifreezeError:
+            raise
+        except Exception as error:  # code that reads shapes or values fails in any way here
+            return f"it does not run on symbols ({type(error).__name__})"
+        structure = None if setup.named else map_leaves(number, output)
+        if setup.named:
+            logits = logits_of(output)
+            outputs.append(named_loss(mx.sym, setup.named, logits, mx.sym.var(TARGET)))
+            outputs.append(mx.sym.stop_gradient(logits))  # they are only read
+        text = mx.sym.Group(outputs).tojson(remove_amp_cast=False)
+        return Traced(describe(read_graph(text), str) + repr(structure), text, inputs, structure)
+
+    def _prefix_mode(self, purpose: Purpose) -> ExitStack:
+        """For "inference": a frozen block may ask for the mode, as stochastic depth does."""
+        stack, modes = ExitStack(), []
+
+        def before(block: Any, args: Any) -> None:
+            symbols = (arg for arg in leaves_in(args) if isinstance(arg, mx.sym.Symbol))
+            names = {name for symbol in symbols for name in symbol.list_inputs()}
+            names |= {parameter.name for parameter in parameters_in(block)}
+            frozen = names.isdisjoint(self._trainable) and any(n.startswith(_INPUT) for n in names)
+            modes.append(autograd.set_training(autograd.is_training() and not frozen))
+
+        def after(*_: Any) -> None:
+            autograd.set_training(modes.pop())
+
+        for part in set(blocks_in(self._block)) if purpose == "inference" else ():
+            if not is_stock(part):
+                stack.enter_context(part.register_forward_pre_hook(before))
+                stack.enter_context(part.register_forward_hook(after))
+        return stack
+
+
+def _settings_of(block: Any) -> list[dict[str, Any]]:
+    return [vars(block), *([block._kwargs] if hasattr(block, "_kwargs") else [])]
+
+
+def _equal(tables: Any, seen: Any) -> bool:
     try:
-        with autograd.pause(train_mode=training):
-            output = call(block, *symbols)
-    except UnifreezeError:
-        raise
-    except Exception as error:  # code that reads shapes or values fails in any way on symbols
-        return f"it does not run on symbols ({type(error).__name__})"
-    outputs: list[Any] = []
-    if setup.named:
-        logits = logits_of(output)
-        outputs = [named_loss(mx.sym, setup.named, logits, mx.sym.var(TARGET))]
-        outputs.append(mx.sym.stop_gradient(logits))  # they are only read
-        return Trace(read_symbol(mx.sym.Group(outputs)), inputs, None)
-
-    def number(symbol: Any) -> int:
-        outputs.append(symbol)
-        return len(outputs) - 1
-
-    structure = map_leaves(number, output)
-    return Trace(read_symbol(mx.sym.Group(outputs)), inputs, structure)
+        return bool(tables == seen)
+    except ValueError:  # a new array, which has no truth value
+        return False
 
 
 class Compiled:

@@ -25,7 +25,8 @@ class Group(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        direct = not (torch.compiler.is_compiling() or any(_GLOBAL_HOOKS))
+        watched = torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()
+        direct = not (watched or any(_GLOBAL_HOOKS))
         if direct and self._wiring.sequential and len(inputs) == 1 and not named:
             return _chain(self, inputs[0])
         return self._wiring.forward(_OPS, _Members(self, direct), *inputs, **named)

@@ -1,1 +1,1 @@
-"""Cutting a model after its frozen prefix."""
+"""Skipping frozen work while the model's own code runs."""

@@ -1,16 +1,16 @@
 """Other kernels for layers that no gradient crosses, taken where they were timed to be faster."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.autograd import forward_ad
+from torch import Tensor, nn
 
 from unifreeze.backend import Kernels
+from unifreeze.backend.bundled import TRIAL_EXAMPLES
+from unifreeze_torch._arrays import is_ordinary
 
 PLAIN = "plain"
 # Below these sizes a call is so short that the test for which kernel to take would show.
@@ -65,63 +65,29 @@ def check_bfloat16(kernels: Kernels, model: nn.Module, device: torch.device) -> 
 
 
 class LayerKernels:
-    """While active, a model's frozen linear layers and its poolings take the faster kernel."""
+    """Takes the faster kernel for frozen linear maps and for poolings."""
 
-    def __init__(self, model: nn.Module, kernels: Kernels) -> None:
+    FUNCTIONS = frozenset([nn.functional.linear, nn.functional.max_pool2d])
+
+    def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._chosen: dict[Any, str] = {}  # for each kind of layer and shapes of its arguments
-        self._forwards: dict[nn.Module, Any] = {}
-        self._idle: set[Any] = set()
-        modules = list(model.modules())
-        if any(m._compiled_call_impl or "_orig_mod" in m._modules for m in modules):
-            return
-        for module in modules:
-            # Pruning and weight norm compute a weight anew at each call, frozen or not.
-            stored = type(module) is nn.Linear and module._parameters.keys() == {"weight", "bias"}
-            if stored and _suits(module.weight, module.bias):
-                self._forwards[module] = partial(self._linear_layer, module)
-            elif type(module) is nn.MaxPool2d:
-                self._forwards[module] = partial(self._pooling_layer, module)
+        self.uses = 0  # of any but the plain kernel
 
-    @contextmanager
-    def active(self, sizes: Any = None) -> Iterator[None]:
-        """Asking costs a small step 2%, so inputs of `sizes` that took no other kernel don't."""
-        self._on = bool(self._forwards) and sizes not in self._idle and not why_plain(self._kernels)
-        self._used, forwards = False, self._forwards.items() if self._on else ()
-        for layer, forward in forwards:
-            vars(layer).setdefault("forward", forward)
-        try:
-            yield
-        finally:
-            for layer, forward in forwards:
-                if vars(layer).get("forward") is forward:
-                    del vars(layer)["forward"]
-        if self._on and sizes and not self._used:
-            self._idle.add(sizes)
-
-    def rewrite(self, graph: fx.Graph, constants: Mapping[fx.Node, Any]) -> None:
-        """Does the same for the linear maps of an exported graph, which calls no layers."""
-
-        def linear(x: Any, weight: Any, bias: Any = None) -> Any:
-            return (self._linear if self._on else nn.functional.linear)(x, weight, bias)
-
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
-            held = [arg for arg in node.args[1:] if arg is not None]
-            if all(arg in constants for arg in held) and _suits(*map(constants.get, held)):
-                node.target = linear
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if args and is_constant(args[0]) and not why_plain(self._kernels):
+            if func is nn.functional.linear:
+                return self._linear(*args, **kwargs)
+            return self._pool(args[0], partial(_with, func, args[1:], kwargs))
+        return func(*args, **kwargs)
 
     def notes(self) -> list[str]:
         taken = set(self._chosen.values())
         return [sentence for name, sentence in _NOTES.items() if name in taken]
 
-    def _linear_layer(self, layer: nn.Linear, input: Any) -> Any:
-        return self._linear(input, layer.weight, layer.bias)
-
-    def _linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        if not (_is_constant(x) and x.ndim > 1):
-            return nn.functional.linear(x, weight, bias)
+    def _linear(self, x: Any, weight: Any, bias: Any = None) -> Any:
         key = x.shape, weight.shape
-        if self._chosen.get(key) == PLAIN or not _onednn_takes(x):
+        if self._chosen.get(key) == PLAIN or not (_suits(weight, bias) and _onednn_takes(x)):
             return nn.functional.linear(x, weight, bias)
         if key not in self._chosen:
             rows = math.prod(x.shape[1:-1])
@@ -130,15 +96,15 @@ class LayerKernels:
             self._choose(key, task, _LINEAR, sample, weight, bias)
         return self._run(key, _LINEAR, x, weight, bias)
 
-    def _pooling_layer(self, layer: nn.MaxPool2d, input: Any) -> Any:
-        x = input
-        usual = _is_constant(x) and x.ndim == 4 and x.is_contiguous() and not layer.return_indices
-        if not usual or x.numel() < _SMALLEST_MAP:
-            return _POOLING[PLAIN](x, layer)
-        if (key := (x.shape, x.dtype, layer)) not in self._chosen:
-            task = f"{layer} on {x.dtype} of about {list(map(Kernels.roughly, x.shape[1:]))}"
-            self._choose(key, task, _POOLING, x[:8], layer)
-        return self._run(key, _POOLING, x, layer)
+    def _pool(self, x: Any, pool: partial[Any]) -> Any:
+        if x.ndim != 4 or not x.is_contiguous() or x.numel() < _SMALLEST_MAP:
+            return pool(x)
+        if (key := (x.shape, x.dtype, repr(pool.args[1:]))) not in self._chosen:
+            task = (
+                f"pooling {key[2]} on {x.dtype} of about {list(map(Kernels.roughly, x.shape[1:]))}"
+            )
+            self._choose(key, task, _POOLING, x[:TRIAL_EXAMPLES], pool)
+        return self._run(key, _POOLING, x, pool)
 
     def _choose(self, key: Any, task: str, kernels: Mapping[str, Any], x: Any, *rest: Any) -> None:
         trials = {name: trial_of(x.device, kernel, x, *rest) for name, kernel in kernels.items()}
@@ -149,7 +115,7 @@ class LayerKernels:
 
     def _run(self, key: Any, kernels: Mapping[str, Any], *args: Any) -> Any:
         if (name := self._chosen[key]) != PLAIN:
-            self._used = True
+            self.uses += 1
             try:
                 return kernels[name](*args)
             except Exception:  # a private operator may be missing, or fail in any way
@@ -157,18 +123,13 @@ class LayerKernels:
         return kernels[PLAIN](*args)
 
 
-def _is_constant(x: Any) -> bool:
-    """Whether this is an ordinary tensor that nothing differentiates, batches or traces."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or x.requires_grad
-        or x.layout is not torch.strided
-        or x.is_nested
-        # These differentiate and batch without setting requires_grad.
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+def _with(func: Any, args: Any, kwargs: dict[str, Any], x: Any) -> Any:
+    return func(x, *args, **kwargs)
+
+
+def is_constant(x: Any) -> bool:
+    """Whether this is an ordinary tensor that nothing differentiates."""
+    return is_ordinary(x) and not x.requires_grad
 
 
 def _suits(weight: Any, bias: Any = None) -> bool:
@@ -185,7 +146,7 @@ def _suits(weight: Any, bias: Any = None) -> bool:
 
 def _onednn_takes(x: Any) -> bool:
     full = x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    return bool(full and x.is_cpu and x.numel() and torch.backends.mkldnn.enabled)
+    return bool(full and x.ndim > 1 and x.is_cpu and x.numel() and torch.backends.mkldnn.enabled)
 
 
 def _onednn_linear(x: Any, weight: Any, bias: Any) -> Any:
@@ -194,12 +155,12 @@ def _onednn_linear(x: Any, weight: Any, bias: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _pool_channels_last(x: Any, layer: nn.MaxPool2d) -> Any:
-    return nn.MaxPool2d.forward(layer, x.contiguous(memory_format=torch.channels_last)).contiguous()
+def _pool_channels_last(x: Any, pool: Any) -> Any:
+    return pool(x.contiguous(memory_format=torch.channels_last)).contiguous()
 
 
 _LINEAR = {PLAIN: nn.functional.linear, "oneDNN": _onednn_linear}
-_POOLING = {PLAIN: lambda x, layer: type(layer).forward(layer, x), "pooled": _pool_channels_last}
+_POOLING = {PLAIN: lambda x, pool: pool(x), "pooled": _pool_channels_last}
 _NOTES = {
     "oneDNN": "Large frozen linear layers run on oneDNN, which was timed as faster here.",
     "pooled": "Max pooling runs channels-last, which was timed as faster here.",

@@ -1,0 +1,75 @@
+"""`frozen_dropout=False`: the frozen prefix runs as at inference.
+
+A layer in which nothing trains is put in inference mode while it runs on inputs that depend on
+nothing trainable. That covers stochastic depth and other noise. Elsewhere a dropout of such an
+input is switched off.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from unifreeze_torch._prefix._dropout import CAN_DROP, Arguments, drops, without_dropout
+from unifreeze_torch._prefix._survey import Survey
+
+
+class Inference:
+    """For one call. `in_prefix` judges the arguments of a layer or an operation."""
+
+    def __init__(self, survey: Survey, in_prefix: Callable[[Any], bool]) -> None:
+        self._survey, self._in_prefix = survey, in_prefix
+        self._answers: list[bool] = []
+        self._switched: list[nn.Module] = []
+
+    @property
+    def used(self) -> bool:
+        return any(self._answers)
+
+    @property
+    def switched(self) -> bool:
+        return bool(self._switched)
+
+    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        layers = self._survey.frozen_layers(module) if module.training else []
+        if not (layers and self._ask((args, kwargs))):
+            return run(module, *args, **kwargs)
+        with self._switching(layers):
+            return run(module, *args, **kwargs)
+
+    def arguments(self, func: Any, args: Any, kwargs: Any) -> Arguments:
+        if func in CAN_DROP and drops(func, args, kwargs) and self._ask((args, kwargs)):
+            return without_dropout(func, args, kwargs)
+        return args, kwargs
+
+    def replay(self) -> Callable[[], Any]:
+        """For a checkpointed segment that begins here: a context in which it decides alike."""
+        survey, answers, start = self._survey, self._answers, len(self._answers)
+        switched = list(self._switched)
+
+        @contextmanager
+        def again() -> Iterator[Inference]:
+            given = iter(answers[start:])
+            second = Inference(survey, lambda arguments: next(given))
+            with second._switching(switched):
+                yield second
+
+        return again
+
+    def _ask(self, arguments: Any) -> bool:
+        self._answers.append(self._in_prefix(arguments))
+        return self._answers[-1]
+
+    @contextmanager
+    def _switching(self, layers: list[nn.Module]) -> Iterator[None]:
+        before, training = self._switched, [layer for layer in layers if layer.training]
+        self._switched = before + training
+        for layer in training:
+            vars(layer)["training"] = False
+        try:
+            yield
+        finally:
+            self._switched = before
+            for layer in training:
+                vars(layer)["training"] = True

@@ -1,0 +1,70 @@
+"""What each real tensor of a call depends on. A mark lies on its memory, so views share it."""
+
+from enum import IntEnum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unifreeze_torch._prefix._deferred import Deferred, real
+from unifreeze_torch._prefix._operations import name_of
+
+
+class Origin(IntEnum):
+    """A result takes the highest among its operands."""
+
+    CONSTANT = 0
+    DATA = 1
+    MIXED = 2  # several examples of the batch
+    RANDOM = 3
+    FLAGGED = 4  # the model has asked for the gradient of an activation
+    TRAINED = 5  # a trainable value, or statistics that move
+
+
+CONSTANT, DATA, MIXED, RANDOM, FLAGGED, TRAINED = Origin
+
+
+def storage_of(tensor: Any) -> Any:
+    plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return tensor.untyped_storage() if plain else None
+
+
+class Origins:
+    def __init__(self, batch: int) -> None:
+        self._batch = batch
+        self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self._flagged = False
+
+    def of(self, tensor: Any) -> Origin:
+        if type(tensor) is Deferred:
+            if tensor._real is None:
+                return DATA
+            return TRAINED if real(tensor) is tensor else self.of(tensor._real)
+        if tensor.requires_grad and not self._flagged:
+            return TRAINED
+        storage = storage_of(tensor)
+        mark = CONSTANT if storage is None else self._marks.get(storage, CONSTANT)
+        return TRAINED if tensor.requires_grad and mark is not FLAGGED else mark
+
+    def has_examples(self, tensor: Any) -> bool:
+        """Whether its first axis could be the batch's. If it is not, entries simply miss."""
+        return not tensor.is_nested and bool(tensor.ndim) and tensor.shape[0] == self._batch
+
+    def mark(self, tensor: Any, origin: Origin) -> None:
+        telling = origin and (self._flagged or not tensor.requires_grad)
+        if telling and (storage := storage_of(tensor)) is not None:
+            self._marks[storage] = max(origin, self._marks.get(storage, CONSTANT))
+
+    def of_result(self, func: Any, kwargs: Any, operands: list[Any], random: bool) -> Origin:
+        origin = RANDOM if random else CONSTANT
+        for tensor in operands:
+            own = self.of(tensor)
+            origin = max(origin, MIXED if own is DATA and not self.has_examples(tensor) else own)
+        if func is functional.batch_norm and kwargs["training"]:
+            return max(origin, MIXED) if len(operands) < 3 or not kwargs["momentum"] else TRAINED
+        if name_of(func) in ("requires_grad_", "requires_grad") and origin:
+            self._flagged = True
+            return max(origin, FLAGGED)
+        return origin

@@ -1,0 +1,168 @@
+"""Frozen layers that keep only what the backward pass needs.
+
+torch keeps the input of every convolution and norm, which only the weight's gradient reads.
+Each backward pass here is made of differentiable operations, so second derivatives hold too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn import functional
+
+from unifreeze_torch._arrays import is_ordinary
+
+aten = torch.ops.aten
+_CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
+_RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False}
+_RELUS |= {torch.relu_: True, Tensor.relu_: True}  # whether each works in place
+_SMALLEST_MASK = 2**16  # elements, after a linear map; below it the detour would show in a step
+
+
+class Lean:
+    """For one call of a model."""
+
+    FUNCTIONS = frozenset([*_CONVOLUTIONS, *_RELUS, functional.batch_norm, functional.linear])
+
+    def __init__(self) -> None:
+        self.uses = 0
+        # A layer that trains keeps its input anyway, so a mask pays only among frozen ones.
+        self._mask_from: float = float("inf")
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result, or None where torch's own operation should run."""
+        if not args or not all(
+            is_ordinary(a) for a in (*args, *kwargs.values()) if torch.is_tensor(a)
+        ):
+            return None
+        if func is functional.linear:
+            frozen = len(args) > 1 and not args[1].requires_grad
+            self._mask_from = _SMALLEST_MASK if frozen else float("inf")
+            return None
+        if func is functional.batch_norm:
+            result = _norm(*args, **kwargs)
+        elif func in _RELUS:
+            masks = args[0].requires_grad and args[0].numel() >= self._mask_from
+            in_place = _RELUS[func] or kwargs.get("inplace", False)
+            # Autograd must see a write to a leaf or a view itself, to refuse or to pass it on.
+            masks = masks and not (in_place and (args[0].is_leaf or args[0]._is_view()))
+            result = _Relu.apply(args[0], in_place) if masks else None
+        else:
+            result = self._convolve(func, *args, **kwargs)
+        self.uses += result is not None
+        return result
+
+    def _convolve(
+        self,
+        func: Any,
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Any:
+        self._mask_from = float("inf") if weight.requires_grad else 0
+        crossed = input.requires_grad or (bias is not None and bias.requires_grad)
+        if weight.requires_grad or not crossed or input.ndim != weight.ndim or input.is_complex():
+            return None
+        stride, dilation = (_for_each(sizes, weight) for sizes in (stride, dilation))
+        if isinstance(padding, str):
+            reaches = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=False)]
+            if padding != "same" or max(stride) > 1 or any(reach % 2 for reach in reaches):
+                return None
+            padding = [reach // 2 for reach in reaches]
+        sizes = stride, _for_each(padding, weight), dilation
+        return _Convolution.apply(input, weight, bias, func, sizes, groups)
+
+
+def _for_each(sizes: Any, weight: Any) -> list[int]:
+    listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    return listed * (weight.ndim - 2) if len(listed) == 1 else listed
+
+
+def _norm(input: Any, mean: Any, variance: Any, *, weight: Any, bias: Any, **options: Any) -> Any:
+    frozen = not (
+        options["training"] or mean is None or (weight is not None and weight.requires_grad)
+    )
+    if frozen and (input.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Norm.apply(input, bias, mean, variance, weight, options["eps"])
+    return None
+
+
+def _by_channel(grad: Any) -> Any:
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    return grad.sum([axis for axis in range(grad.ndim) if axis != 1], dtype=wide)
+
+
+class _Convolution(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, weight: Any, bias: Any, func: Any, sizes: Any, groups: int
+    ) -> Any:
+        ctx.save_for_backward(weight)
+        ctx.settings = torch.empty_like(x, device="meta"), sizes, groups
+        return func(x, weight, bias, *sizes, groups)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        (weight,), (like, sizes, groups), to_input = ctx.saved_tensors, ctx.settings, None
+        if ctx.needs_input_grad[0]:
+            unread = grad.new_empty_strided(like.shape, like.stride())
+            options = *sizes, False, [0] * len(sizes[0]), groups, [True, False, False]
+            to_input = aten.convolution_backward(
+                grad, unread, weight.to(grad.dtype), None, *options
+            )[0]
+        return (
+            to_input,
+            None,
+            _by_channel(grad) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+            None,
+        )
+
+
+class _Norm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, bias: Any, mean: Any, variance: Any, weight: Any, eps: float
+    ) -> Any:
+        scale = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + eps).rsqrt()
+        ctx.save_for_backward(scale if weight is None else scale * weight)
+        return functional.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        scale = ctx.saved_tensors[0].view(-1, *[1] * (grad.ndim - 2))
+        to_input = grad * scale if ctx.needs_input_grad[0] else None
+        return (
+            to_input,
+            _by_channel(grad) if ctx.needs_input_grad[1] else None,
+            None,
+            None,
+            None,
+            None,
+        )
+
+
+class _Relu(Function):
+    """Keeps a byte for each element, where torch keeps the element."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, in_place: bool) -> Any:
+        if in_place:
+            ctx.mark_dirty(x)
+        y = x.relu_() if in_place else x.relu()
+        ctx.save_for_backward(y.bool())
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        passed = ctx.saved_tensors[0].view(torch.uint8).to(grad.dtype)
+        if torch.is_grad_enabled():
+            return aten.threshold_backward(grad, passed, 0), None
+        return aten.threshold_backward.grad_input(grad, passed, 0, grad_input=passed), None

@@ -1,0 +1,97 @@
+"""`fast`: a `Trainer`'s fast paths, for any loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from unifreeze._block import Block
+from unifreeze._cache._caching import Caching
+from unifreeze._cache._forward import Forward
+from unifreeze._cache._store import Cache
+from unifreeze._errors import UnifreezeError
+from unifreeze._tree._place import Place
+from unifreeze.backend import Kernels, Layer
+from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner
+
+_runs: list["Run"] = []  # those whose `with` is open, the innermost last
+
+
+class Run:
+    """What `fast` gives."""
+
+    def __init__(self, place: Place, caching: Caching) -> None:
+        runner = place.backend.runner
+        self._place, self._caching = place, caching
+        self._usage = caching.usage(False, runner.peers(start=False) if runner else None)
+        self._forwards: dict[Any, Forward] = {}  # of the trainers that ran within it
+        self._skipper: Skipper | None = None
+        if isinstance(runner, SkippingRunner):
+            reuse = Reuse(self._usage, caching.frozen_dropout, Kernels())
+            self._skipper = runner.skipper(place.runnable(), reuse)
+        self._final: str | None = None
+
+    @property
+    def plan(self) -> str:
+        """Where the frozen prefix ends, what ended it, how many examples hit, and what else ran."""
+        if self._final is not None:
+            return self._final
+        parts: list[Any] = [self._skipper, *self._forwards.values(), self._usage]
+        notes = dict.fromkeys(note for part in parts if part for note in part.notes())
+        if notes:
+            return "\n".join(notes)
+        if self._skipper:
+            return "Nothing was saved: no call of the model had frozen work, or it was compiled."
+        return (
+            f"Nothing was changed. On {self._place.backend.name}, uf.fast serves a Trainer's "
+            "steps, and leaves a hand-written loop as it is."
+        )
+
+
+@contextmanager
+def fast(
+    block: Block, *, cache: str | Cache = "auto", frozen_dropout: bool = True
+) -> Iterator[Run]:
+    """Within the `with`, do for any loop what a `Trainer` does for speed and memory.
+
+    It serves every call of a torch model, and a `Trainer` on every engine. It gives a run, whose
+    `plan` says what was done. Nothing is left on the model afterwards.
+
+    Args:
+        block: The model.
+        cache: "auto" computes the frozen prefix once for each example, and "off" caches nothing.
+            A `Cache` may be shared and kept. "inference" is "auto" with `frozen_dropout=False`.
+        frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
+            results, and lets a prefix with dropout be cached.
+    """
+    if not isinstance(block, Block):
+        raise UnifreezeError(
+            f"fast takes a Block, not a {type(block).__name__}. Call uf.wrap on the model."
+        )
+    run = Run(block._place, Caching.of(cache, frozen_dropout))
+    _runs.append(run)
+    try:
+        with run._skipper.active() if run._skipper else nullcontext():
+            yield run
+    finally:
+        _runs.remove(run)
+        # The run may be kept for its plan, and must then not keep gigabytes of features alive.
+        run._final, run._skipper, run._usage = run.plan, None, None
+        run._caching, run._forwards = Caching(), {}
+
+
+def run_around(place: Place) -> Run | None:
+    """The innermost open run on this model, or on one that it holds or is part of."""
+    for run in reversed(_runs):
+        ours, theirs = place.layer(), run._place.layer()
+        if _holds(ours, theirs, set()) or _holds(theirs, ours, set()):
+            return run
+    return None
+
+
+def _holds(outer: Layer, inner: Layer, seen: set[Any]) -> bool:
+    seen.add(outer.identity)
+    return outer.identity == inner.identity or any(
+        _holds(child, inner, seen)
+        for child in outer.children().values()
+        if child.identity not in seen
+    )
