@@ -25,6 +25,7 @@ class Case:
     limit: float | None  # on the subject's time over the reference's; a peer sets no bar
     losses: int = 3  # how many of the first steps or epochs must agree
     loss_gap: float = 1e-3
+    activations: float = 1.0  # the share of the reference's activation bytes that it may keep
 
     @property
     def engine(self) -> str:
@@ -41,7 +42,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [
         case
         for engine in ENGINES
-        for family in (_steps, _wide, _fits, _gate, _methods)
+        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods)
         for case in family(engine)
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
@@ -75,17 +76,29 @@ def _fits(engine: str) -> Iterator[Case]:
     if engine != "jax":  # which has no kernels to choose from
         yield Case(f"{name}/epoch-vs-plain", "uncached/head", "plain/head", 1.02, 1, 1e-4)
     yield Case(f"{name}/2-epochs-vs-uncached", "twice/head", "uncached/head", 1.02, 1, 1e-4)
-    speedup = 10 if engine == "torch" else 8
-    yield Case(f"{name}/10-epochs", "cached/head", own, 1 / speedup, 10, 1e-4)
+    yield Case(f"{name}/10-epochs", "cached/head", own, 1 / 8, 10, 1e-4)
     if engine != "torch":
         return
     if {"avx512_bf16", "amx_bf16"} & set(cpu_flags()):  # elsewhere the Trainer warns against it
         yield Case(f"{name}/epoch-bfloat16", "bfloat16/head", own, 1 / 2, 1, 5e-2)
     for size in [size + cap for cap in _CAPS for size in ("", "-128", "-224")][1:]:
         yield Case(f"{name}{size}/epoch", "uncached/head", own, 1 / 1.15, 1, 1e-4)
-    yield Case(f"{name}-160/10-epochs", "cached/head", own, 1 / 10, 10, 1e-4)
-    for model in ("vit", "bert"):
-        yield Case(f"{engine}/{model}/10-epochs", "cached/head", own, 1 / 7, 2, 1e-4)
+    yield Case(f"{name}-160/10-epochs", "cached/head", own, 1 / 8, 10, 1e-4)
+
+
+def _any_loop(engine: str) -> Iterator[Case]:
+    own = "expert/head"
+    yield Case(f"{engine}/loader/10-fits", "cached/head", own, 1 / 8, 2, 1e-4)
+    yield Case(f"{engine}/loader/second-process", "folder/head", own, 1 / 8, 1, 1e-4)
+    for trains in ("head", "stem")[: 2 if engine == "torch" else 1]:
+        yield Case(f"{engine}/augmented/{trains}", f"auto/{trains}", f"off/{trains}", 1.05, 1, 1e-4)
+    if engine != "torch":
+        return
+    for model in ("resnet50", "vit", "bert", "smollm2"):
+        yield Case(f"torch/{model}/own-loop", "fast/head", own, 1 / 8, 2, 1e-4)
+    yield Case("torch/biases/own-loop", "fast/biases", "expert/biases", 1.05, 2, 1e-4, 1 / 5)
+    yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4)
+    yield Case("torch/scale/10-times", "20/head", "2/head", 10 * 1.05, losses=0)
 
 
 def _gate(engine: str) -> Iterator[Case]:

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from unifreeze.bench._timing import sampler
 Batches = Sequence[tuple[Any, Any]]
 
 CHECKED_STEPS = 3
+EPOCHS, FIT_LR = 10, 1e-3
 
 
 class Contender(ABC):
@@ -40,6 +40,30 @@ class Contender(ABC):
     def cost(self) -> tuple[Cost, Profile] | None:
         """Of one step of a baseline, which unifreeze's counts are held to."""
         return None
+
+    def faults(self) -> list[str]:
+        """What has gone wrong in its samples, other than their time."""
+        return []
+
+    def _timed(self, run: Callable[[], Any], repeats: int) -> float:
+        """The seconds of a run that returns when it is done. The first one chooses kernels."""
+        with _Logged() as logged:
+            seconds = sampler(run, lambda: None)(repeats)
+        if self.choice_seconds is None:
+            self.compile_seconds, self.choice_seconds = logged.compiling, logged.choosing
+        return seconds
+
+
+@dataclass(frozen=True)
+class Group:
+    """The sides of some cases, which share a process."""
+
+    setting: str
+    make: Callable[[str, str], Contender]  # from the "who" and the "what" of a side's name
+    seconds: float  # of sampling, at most; but every side gets six samples
+    warm_runs: int = 3
+    detour: bool = False  # whether to count compilations for a change of policy too
+    units: int | None = None  # steps in a sample, if not chosen by their time
 
 
 class Steps(Contender):
@@ -100,14 +124,15 @@ class TrainerSteps(Steps):
 
 
 class Fits(Contender):
-    """Calls of `fit`, less the tracing and compiling that they log."""
+    """Calls of `fit` on an empty cache, less the tracing and compiling that they log."""
 
     _with_tracing = False
 
     def __init__(self, trainer: uf.Trainer, data: Any, batch_size: int, epochs: int) -> None:
         self.losses, self._epochs = [], epochs
         self._trainer, self._data, self._batch_size = trainer, data, batch_size
-        self._sample = sampler(lambda: self._fit(trainer, data, batch_size), waiter(trainer))
+        self._cache = trainer._caching.cache
+        self._sample = sampler(self._run, waiter(trainer))
 
     def sample(self, repeats: int) -> float:
         with _Logged() as logged:
@@ -117,8 +142,17 @@ class Fits(Contender):
             self.choice_seconds = logged.choosing
         return (seconds - (0 if self._with_tracing else logged.compiling) / repeats) / self._epochs
 
-    def _fit(self, trainer: uf.Trainer, data: Any, batch_size: int) -> None:
-        history = trainer.fit(data, epochs=self._epochs, batch_size=batch_size, progress=False)
+    def _run(self) -> None:
+        self._forget()
+        self._fit()
+
+    def _forget(self) -> None:
+        if self._cache is not None:
+            self._cache.clear()
+
+    def _fit(self) -> None:
+        options: Any = {"epochs": self._epochs, "batch_size": self._batch_size, "progress": False}
+        history = self._trainer.fit(self._data, **options)
         self.losses += [metrics["loss"] for metrics in history]
 
 
@@ -129,7 +163,11 @@ class WholeFits(Fits):
 
     def counts(self, detour: bool) -> Counts:
         train_state, batch = self._trainer._train_state, [a[: self._batch_size] for a in self._data]
-        fit = partial(self._trainer.fit, batch, batch_size=self._batch_size, progress=False)
+
+        def fit() -> None:
+            self._forget()
+            self._trainer.fit(batch, batch_size=self._batch_size, progress=False)
+
         return count(uf.Block(train_state.place), train_state, fit, detour=detour)
 
 

@@ -1,8 +1,7 @@
 """How the sides of each group of cases are made."""
 
 import importlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,31 +10,30 @@ import numpy as np
 
 import unifreeze as uf
 from perf import workloads
-from perf.baselines import Job, Loop, numbered
+from perf.baselines import Job, loop_for, numbered
 from perf.cases import CAP
-from perf.contenders import Batches, Contender, Epochs, ExpertSteps, Fits, Plain, Steps, WholeFits
+from perf.contenders import (
+    EPOCHS,
+    FIT_LR,
+    Batches,
+    Contender,
+    Epochs,
+    ExpertSteps,
+    Group,
+    Plain,
+    Steps,
+    WholeFits,
+)
 from perf.faults import pack_without_size, steps_with
 from perf.workloads import Workload
 
-EPOCHS = 10
-FIT_LR = 1e-3
 # The size of a batch, the batches in an epoch, and those in one sample of the baseline.
 FIT_SIZES = dict.fromkeys(("fit", "fit-128", "fit-224"), (16, 20, 10))
-FIT_SIZES |= {"fit-160": (32, 20, 10), "gate": (8, 12, 4), "vit": (2, 10, 2), "bert": (4, 12, 3)}
+FIT_SIZES |= {"fit-160": (32, 20, 10), "gate": (8, 12, 4)}
 # The gate's batches in an epoch, and its seconds of sampling. A ratio near 1 needs many short
 # samples, while torch's kernels need an epoch long enough to repay them.
 _GATE_FITS = {"torch": (12, 19), "jax": (4, 10), "mxnet": (8, 15)}
 TABLE, TRAINABLE_ROWS = (30522, 768), 64
-
-
-@dataclass(frozen=True)
-class Group:
-    setting: str
-    make: Callable[[str, str], Contender]  # from the "who" and the "what" of a side's name
-    seconds: float  # of sampling, at most; but every side gets six samples
-    warm_runs: int = 3
-    detour: bool = False  # whether to count compilations for a change of policy too
-    units: int | None = None  # steps in a sample, if not chosen by their time
 
 
 def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Group:
@@ -49,8 +47,11 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return rows(engine, fault)
     if name == "lora":
         return lora(folder, fault)
-    name = name.removesuffix(CAP)
-    return stock_fits(name) if name in ("vit", "bert") else resnet_fits(name, engine, folder, fault)
+    if name.startswith(("fit", "gate")):
+        return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
+    from perf import any_loop  # which imports torch, for its DataLoader
+
+    return any_loop.group_named(name, engine, folder)
 
 
 def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
@@ -62,11 +63,11 @@ def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:
 
         job = workload.job(policy)
         if who == "expert":
-            return ExpertSteps(_loop(engine, job), batches, engine)
+            return ExpertSteps(loop_for(engine, job), batches, engine)
         if who == "plain":
             return Plain(steps_with(None, make_block, job, batches))
         if who == "keras":
-            return Steps(_loop("keras", job), batches)
+            return Steps(loop_for("keras", job), batches)
         return steps_with(fault, make_block, job, batches)
 
     if workload.name != "mlp":
@@ -88,7 +89,7 @@ def rows(engine: str, fault: str | None = None, shape: tuple[int, int] = TABLE) 
 
     def make(who: str, what: str) -> Contender:
         if who == "mask":
-            return Steps(_loop(engine, job), batches)
+            return Steps(loop_for(engine, job), batches)
         if who == "peft":
             return Steps(_baseline("peft").trainable_tokens(job), batches)
         return steps_with(fault, make_block, job, batches)
@@ -139,9 +140,9 @@ def resnet_fits(name: str, engine: str, folder: Path, fault: str | None = None) 
             batch = [(data[0][:size], data[1][:size])]
 
             def counted() -> Contender:
-                return ExpertSteps(_loop(engine, job), batch, engine)
+                return ExpertSteps(loop_for(engine, job), batch, engine)
 
-            return Epochs(_loop(engine, job), data, size, sampled, counted)
+            return Epochs(loop_for(engine, job), data, size, sampled, counted)
         block = workload.build(engine).apply_policy(workload.policy("head"))
         trainer = uf.Trainer(block, optimizer=uf.optim.AdamW(FIT_LR), **options.get(who, {}))
         fits = WholeFits(trainer, data, size, {"cached": EPOCHS, "twice": 2}.get(who, 1))
@@ -151,46 +152,6 @@ def resnet_fits(name: str, engine: str, folder: Path, fault: str | None = None) 
         return Group(f"{count} batches of {size} images", make, seconds, warm_runs=1)
     setting = f"inputs of {(size * count, 3, usual, usual)} in batches of {size}"
     return Group(setting, make, 0, warm_runs=1)
-
-
-def stock_fits(name: str) -> Group:
-    """A `transformers` classifier as it comes, with a new head."""
-    import torch
-    import transformers
-
-    stock: dict[str, tuple[str, Any, Any, str]] = {
-        "vit": (
-            "google/vit-base-patch16-224",
-            transformers.AutoModelForImageClassification,
-            partial(workloads.images, pixels=224),
-            "auto",
-        ),
-        "bert": (
-            "google-bert/bert-base-uncased",
-            transformers.AutoModelForSequenceClassification,
-            workloads.texts,
-            "inference",
-        ),
-    }
-    source, auto, inputs, cache = stock[name]
-    (size, count, sampled), rng = FIT_SIZES[name], np.random.default_rng(0)
-    data = inputs(rng, size * count), rng.integers(0, workloads.CLASSES, size * count)
-
-    def make(who: str, policy: str) -> Contender:
-        torch.manual_seed(0)  # for the new head
-        model = auto.from_pretrained(
-            source, num_labels=workloads.CLASSES, ignore_mismatched_sizes=True
-        )
-        if who == "expert":
-            # Inference mode gives the losses of cache="inference", and spares it the dropout.
-            model.eval().base_model.requires_grad_(False)
-            loop = _baseline("torch").Loop(Job(name, {}, bool, FIT_LR), model)
-            return Epochs(loop, data, size, sampled)
-        block = uf.wrap(model, was_loaded=True, new="classifier")
-        options: dict[str, Any] = {"optimizer": uf.optim.AdamW(FIT_LR), "cache": cache}
-        return Fits(uf.Trainer(block, **options), data, size, EPOCHS)
-
-    return Group(f"{_setting(*data)} in batches of {size}", make, 0, warm_runs=1)
 
 
 def _batches(workload: Workload) -> Batches:
@@ -203,7 +164,3 @@ def _setting(x: Any, y: Any) -> str:
 
 def _baseline(name: str) -> Any:
     return importlib.import_module(f"perf.baselines.on_{name}")
-
-
-def _loop(name: str, job: Job) -> Loop:
-    return _baseline(name).Loop(job)

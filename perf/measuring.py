@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 
 from perf.cases import Case
-from perf.contenders import Contender
-from perf.groups import Group
+from perf.contenders import Contender, Group
 from unifreeze.backend import Cost, Profile
 from unifreeze.bench._counts import Counts, counting
 from unifreeze.bench._result import Row, Side
@@ -65,7 +64,8 @@ def measure(cases: Sequence[Case], group: Group, seconds: float | None) -> list[
             )
             for case, row in zip(cases, rows, strict=True)
         ]
-    return [_with_losses(row, case, warmed) for case, row in zip(cases, rows, strict=True)]
+    rows = [_with_losses(row, case, warmed) for case, row in zip(cases, rows, strict=True)]
+    return [replace(r, faults=(*r.faults, *warmed[r.subject.label].runs.faults())) for r in rows]
 
 
 def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None) -> Row:
@@ -74,21 +74,22 @@ def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None)
         faults = counts.faults()
         if baseline := warmed[case.reference].runs.cost():
             theirs = baseline[0].work
-            faults += _beyond(counts, *baseline)
+            faults += _beyond(counts, *baseline, case.activations)
     subject = Side(case.subject, work=None if counts is None else counts.work)
     reference = Side(case.reference, work=theirs)
     row = Row(case.name, group.setting, subject, reference, case.limit, counts=counts)
     return replace(row, faults=tuple(faults))
 
 
-def _beyond(counts: Counts, cost: Cost, profile: Profile) -> list[str]:
-    """The counts in which unifreeze's step exceeds that of plain engine code."""
+def _beyond(counts: Counts, cost: Cost, profile: Profile, share: float) -> list[str]:
+    """The counts in which unifreeze exceeds plain code, or that `share` of its activations."""
+    kept = profile.activation_bytes and int(profile.activation_bytes * share)
     # On JAX a Trainer keeps the gradients for grad_norms, which plain code may write over.
     spare_peak = _SPARE_BYTES + counts.gradient_bytes
     bars = (
         (counts.unit, counts.work, cost.work, _SPARE_OPERATORS),
         ("forward FLOPs", counts.forward_work, profile.forward_work, 0),
-        ("activation bytes", counts.activation_bytes, profile.activation_bytes, _SPARE_BYTES),
+        ("activation bytes", counts.activation_bytes, kept, _SPARE_BYTES),
         ("peak tensor bytes", counts.peak_tensor_bytes, profile.peak_tensor_bytes, spare_peak),
     )
     return [

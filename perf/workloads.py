@@ -143,8 +143,8 @@ def images(rng: np.random.Generator, count: int, pixels: int = PIXELS) -> Any:
     return _normal(rng, 1, count, 3, pixels, pixels)
 
 
-def texts(rng: np.random.Generator, count: int) -> Any:
-    mask = np.arange(TOKENS) < rng.integers(TOKENS // 2, TOKENS + 1, (count, 1))
+def texts(rng: np.random.Generator, count: int, tokens: int = TOKENS) -> Any:
+    mask = np.arange(tokens) < rng.integers(tokens // 2, tokens + 1, (count, 1))
     ids = rng.integers(1000, 30000, mask.shape) * mask
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
 

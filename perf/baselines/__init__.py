@@ -1,5 +1,6 @@
 """Training as an expert would write it in each engine's own terms. Nothing here uses unifreeze."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -31,6 +32,10 @@ class Loop(Protocol):
 
     def wait(self) -> None:
         """Return once every update is done."""
+
+
+def loop_for(name: str, job: Job) -> Loop:
+    return importlib.import_module(f"perf.baselines.on_{name}").Loop(job)
 
 
 def numbered(weights: Weights, prefix: str) -> list[str]:

@@ -25,10 +25,10 @@ class Loop:
 
     def step(self, x: Any, y: Any) -> Any:
         if isinstance(x, dict):
-            output = self.native(**{name: torch.from_numpy(array) for name, array in x.items()})
+            output = self.native(**{name: torch.as_tensor(array) for name, array in x.items()})
         else:
-            output = self.native(torch.from_numpy(x))
-        loss = F.cross_entropy(getattr(output, "logits", output), torch.from_numpy(y))
+            output = self.native(torch.as_tensor(x))
+        loss = F.cross_entropy(getattr(output, "logits", output), torch.as_tensor(y))
         self._optimizer.zero_grad()
         loss.backward()
         if self._mask is not None:

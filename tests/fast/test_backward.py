@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import unifreeze as uf
-from support.fast import Net, examples
+from support.fast import Net, compared, examples
 
 IDS = torch.arange(24).view(3, 8) % 20
 
@@ -101,6 +102,35 @@ def test_a_gradient_that_someone_could_see_is_computed(listener):
     (*expected, _), (*got, fast) = run(nullcontext), run(uf.fast)
     torch.testing.assert_close(got, expected)
     assert len(got[0]) == bool(listener) and ("leaves out" in fast.plan) == (listener is None)
+
+
+def test_a_custom_backward_pass_may_train_a_layer_that_the_graph_does_not_show():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.x, ctx.layer = x.detach().requires_grad_(), layer
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                ctx.layer(ctx.x).backward(grad)
+            return ctx.x.grad, None
+
+    def make():
+        return Net(lambda net, x: Recomputed.apply(net.a(x).requires_grad_(), net.b))
+
+    for way in ("fast", "fit"):
+        compared(make, way=way)
+
+
+def test_lean_layers_take_batched_gradients():
+    model, block, x = biases_only()
+    jacobian = partial(torch.autograd.functional.jacobian, model, x[:1], vectorize=True)
+    with uf.fast(block) as run:
+        lean = jacobian()
+    torch.testing.assert_close(lean, jacobian())
+    assert "keep no input" in run.plan
 
 
 class Convolutional(nn.Module):

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -201,6 +202,8 @@ HITS = {
     "reversed gradient": lambda net, x: Reversal.apply(net.a(x)) + Reversal.apply(net.b(x)),
     "custom product": lambda net, x: Product.apply(net.a(x), net.b(x)),
     "custom write": lambda net, x: AddInto.apply(net.a(x), net.b(x)).tanh(),
+    "exact type": lambda net, x: h if type(h := net.a(x)) is torch.Tensor else h[0],
+    "siamese": lambda net, x: torch.add(*net.a(torch.cat([x, -x])).chunk(2)),
     "vmap": lambda net, x: torch.vmap(torch.sin)(net.a(x)),
     "list": lambda net, x: torch.tensor(net.a(x).tolist()),
     "sparse": lambda net, x: net.a(x).to_sparse().to_dense(),
@@ -309,7 +312,7 @@ def test_a_norm_is_folded_unless_its_input_is_used_again_and_copies_follow_write
     own_loop(expected := Tapped(tapped), data, between=between)
     plan = train(model := Tapped(tapped), data, "fast", cache, between)
     assert_same(model, expected)
-    assert "frozen convolutions run" in plan and ("norms are folded" in plan) != tapped
+    assert "Frozen convolutions run" in plan and ("norm is folded" in plan) != tapped
 
 
 def test_padding_is_zero_in_torchs_encoder_at_inference():
@@ -344,3 +347,37 @@ def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():
     assert len(seen) == 6 and {type(each) for each in seen} == {torch.Tensor}
     assert all(torch.equal(each, expected) for each in seen)
     assert dict(vars(nn.Module)) == before and not torch.overrides.has_torch_function((x,))
+
+
+def test_a_write_that_the_call_cannot_see_is_refused():
+    def code(net, x):
+        h, thread = net.a(x) * net.level, threading.Thread(target=net.level.neg_)
+        thread.start(), thread.join()
+        return h
+
+    with pytest.raises(uf.UnifreezeError, match="Another thread"):
+        train(Net(code), examples(), "fast", "auto")
+
+
+def test_the_batch_is_found_behind_other_inputs_and_in_a_plain_object():
+    class Timed(Net):
+        def forward(self, time, batch):
+            return self.head(self.a(batch.x) * time)
+
+    net, x, cache = Timed(None), examples()[0], uf.Cache()
+    with uf.fast(uf.wrap(net), cache=cache):
+        for rows in (x, x.flip(0)):
+            net(torch.ones(1), SimpleNamespace(x=rows))
+    assert cache.hits == SIZE
+
+
+def test_the_plan_says_why_nothing_is_cached():
+    net, x = Net(lambda net, x: net.c(net.b(x))), examples()[0]
+    for given, cache, words in (
+        (x, "auto", 'no frozen prefix to cache: it would end at linear in "b", since "b.weight"'),
+        (x.clone().requires_grad_(), "auto", "no input is a plain tensor"),
+        (x, "off", "The cache is off."),
+    ):
+        with uf.fast(uf.wrap(net), cache=cache) as run:
+            net(given)
+        assert words in run.plan

@@ -13,8 +13,7 @@ from click.testing import CliRunner
 import unifreeze as uf
 from perf import __main__ as command
 from perf import cases
-from perf.contenders import Contender, Epochs, Fits, Slowed
-from perf.groups import Group
+from perf.contenders import Contender, Epochs, Fits, Group, Slowed
 from perf.measuring import measure
 from support import mlp_spec, vectors
 from unifreeze.bench._result import read_result

@@ -247,6 +247,31 @@ def test_gluon_code_runs_as_often_as_gluon_would_run_it(hybridized, ramp):
     assert_close(values(block), values(expected), 1e-6)
 
 
+def test_jax_follows_an_array_in_a_config():
+    block = custom("jax", lambda net, x, _: net.a(x) * net.config.scale)
+    block.native.config.scale = np.ones(5, "f")
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.0))
+    first = trainer.fit(vectors())[0]["loss"]
+    block.native.config.scale *= 0
+    assert first != trainer.fit(vectors())[0]["loss"] == pytest.approx(np.log(3))
+
+
+def test_gluon_code_that_asks_for_recording_or_passes_out_is_obeyed():
+    def hybrid_forward(self, F, x):
+        F.relu(h := self.a(x), out=h)
+        return self.fc(h)
+
+    def recording(net, x, F):
+        import mxnet as mx
+
+        return F.relu(net.a(x)) * mx.autograd.is_recording()
+
+    blocks = [custom("mxnet", code) for code in (lambda n, x, F: F.relu(n.a(x)), recording, None)]
+    type(blocks[2].native).hybrid_forward = hybrid_forward
+    losses = [float(uf.Trainer(block).step(*vectors())) for block in blocks]
+    assert losses == pytest.approx([losses[0]] * 3, abs=1e-7)
+
+
 def test_a_frozen_value_that_a_loader_changes_is_followed(uf_engine):
     def loader(net):
         for _ in range(6):

@@ -37,10 +37,12 @@ class Run:
             return self._final
         parts: list[Any] = [self._skipper, *self._forwards.values(), self._usage]
         notes = dict.fromkeys(note for part in parts if part for note in part.notes())
+        if self._skipper and self._usage is None:
+            notes["The cache is off."] = None
         if notes:
             return "\n".join(notes)
         if self._skipper:
-            return "Nothing was saved: no call of the model had frozen work, or it was compiled."
+            return "No call of the model was seen. Calls under torch.compile are left alone."
         return (
             f"Nothing was changed. On {self._place.backend.name}, uf.fast serves a Trainer's "
             "steps, and leaves a hand-written loop as it is."

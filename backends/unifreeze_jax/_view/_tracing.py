@@ -7,9 +7,10 @@ import jax
 from flax import nnx
 
 from unifreeze.backend import Batch, Layer
+from unifreeze.backend.bundled import array_digest
 from unifreeze_jax._arrays import set_raw
 from unifreeze_jax._view._pytree._model import TreeModel
-from unifreeze_jax._view._view import module_of, modules_in, settings_in, view_module
+from unifreeze_jax._view._view import arrays_among, module_of, modules_in, settings_in, view_module
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
 
@@ -79,7 +80,9 @@ def structure(layer: Layer) -> Any:
             for name, setting in vars(module).items()
             if name not in _MODE_FLAGS and (_is_plain(setting) or _is_function(setting))
         ]
-        for table in settings_in(vars(module)):
+        tables = list(settings_in(vars(module)))
+        settings += [("", array_digest(a)) for a in arrays_among(tables)]
+        for table in tables:
             pairs = table.items() if isinstance(table, dict) else enumerate(table)
             settings += [(repr(name), repr(each)) for name, each in pairs if _is_plain(each)]
         parts.append(

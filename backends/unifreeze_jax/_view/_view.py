@@ -8,6 +8,7 @@ from functools import partial
 from inspect import ismodule
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
@@ -134,12 +135,14 @@ class NnxLayer(Layer):
 
     def watch(self) -> Callable[[], bool]:
         tables = [vars(module) for module in modules_in(self.native)]
+        count = len(tables)
         tables += [nested for table in tables for nested in settings_in(table)]
         seen = [table.copy() for table in tables]
+        written = [(array, array.tobytes()) for array in arrays_among(tables[count:])]
 
         def unchanged() -> bool:
             try:
-                return tables == seen
+                return tables == seen and all(a.tobytes() == old for a, old in written)
             except (ValueError, TypeError):  # a new array, which has no truth value
                 return False
 
@@ -165,6 +168,11 @@ def settings_in(table: Any, depth: int = 3) -> Iterator[Any]:
         ):
             yield (nested := vars(held) if plain else held)
             yield from settings_in(nested, depth - 1)
+
+
+def arrays_among(tables: Any) -> list[Any]:
+    held = (each for t in tables for each in (t.values() if isinstance(t, dict) else t))
+    return [each for each in held if isinstance(each, np.ndarray) and each.dtype != object]
 
 
 def _table(node: Any) -> Any:

@@ -96,6 +96,8 @@ class Tracer:
         for part in blocks_in(block):
             if not isinstance(part, gluon.HybridBlock) and type(part) is not gluon.nn.Sequential:
                 return f"{type(part).__name__} is not a HybridBlock"
+        if (writer := next(filter(_passes_out, eager_blocks(block)), None)) is not None:
+            return f"{type(writer).__name__} passes out=, which a symbol ignores"
         names = [parameter.name for parameter in parameters_in(block)]
         if len(set(names)) < len(names):
             return "two of its parameters have one name"
@@ -115,7 +117,10 @@ class Tracer:
 
         symbols = map_leaves(variable, (batch.inputs, dict(batch.named)))
         try:
-            with autograd.pause(train_mode=purpose != "evaluate"), self._prefix_mode(purpose):
+            with (
+                autograd.pause() if purpose == "evaluate" else autograd.record(),
+                self._prefix_mode(purpose),
+            ):
                 output = call(block, *symbols)
         except UnifreezeError:
             raise
@@ -148,6 +153,12 @@ class Tracer:
                 stack.enter_context(part.register_forward_pre_hook(before))
                 stack.enter_context(part.register_forward_hook(after))
         return stack
+
+
+def _passes_out(block: Any) -> bool:
+    code = getattr(getattr(type(block), "hybrid_forward", None), "__code__", None)
+    keywords = (each for each in getattr(code, "co_consts", ()) if isinstance(each, tuple))
+    return any("out" in names for names in keywords)
 
 
 def _settings_of(block: Any) -> list[dict[str, Any]]:

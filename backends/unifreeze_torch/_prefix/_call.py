@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from unifreeze.backend import leaves_in
 from unifreeze_torch._prefix._deferral import Deferral
-from unifreeze_torch._prefix._deferred import Deferred, real
+from unifreeze_torch._prefix._deferred import is_deferred, is_waiting, real
 from unifreeze_torch._prefix._dropout import CAN_DROP, drops
 from unifreeze_torch._prefix._edges import Cause
 from unifreeze_torch._prefix._inference import Inference
@@ -29,6 +29,8 @@ from unifreeze_torch._prefix._recipes import swapped, take_apart
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._lean import Lean
 from unifreeze_torch._step._segments import segments
+
+_JOINS = torch.cat, torch.concat, torch.concatenate
 
 
 class Call(TorchFunctionMode):
@@ -59,7 +61,7 @@ class Call(TorchFunctionMode):
                 self.inference.arguments(func, args, kwargs) if self.inference else (args, kwargs)
             )
             random = drops(func, args, kwargs)
-        elif func in MAKERS and args and type(args[0]) is Deferred and args[0]._real is None:
+        elif func in MAKERS and args and is_waiting(args[0]):
             args = args[0]._node.form.empty(), *args[1:]
         tensors: list[Any] = []
         words: list[Any] = [*kwargs]
@@ -70,7 +72,7 @@ class Call(TorchFunctionMode):
             and known
             and known.rule
             and not random
-            and (deferral := self._deferral_for(func, types))
+            and (deferral := self._deferral_for(func, tensors))
         ):
             result = deferral.defer(func, known, (args, kwargs), tensors, words)
             if result is not None:
@@ -94,7 +96,7 @@ class Call(TorchFunctionMode):
 
     def unwatched(self, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a layer that would compute something else if it saw that it is watched."""
-        args, kwargs = swapped((args, kwargs), Deferred, real)
+        args, kwargs = swapped((args, kwargs), Tensor, real)
         with torch._C.DisableTorchFunction():
             result = run(module, *args, **kwargs)
             if self._origins:
@@ -105,9 +107,9 @@ class Call(TorchFunctionMode):
                 self._origins.mark(result, self._origins.of_result(run, {}, tensors, False))
         return result
 
-    def _deferral_for(self, func: Any, types: Any) -> Deferral | None:
+    def _deferral_for(self, func: Any, tensors: list[Any]) -> Deferral | None:
         usual = not in_custom_function() and torch._C._len_torch_dispatch_stack() == self._modes
-        begins = self.only_from is None or func is self.only_from or Deferred in types
+        begins = self.only_from in (None, func) or any(map(is_deferred, tensors))
         return self.deferral if usual and begins else None
 
     def _run_now(
@@ -128,10 +130,10 @@ class Call(TorchFunctionMode):
                 self.stopped(self.cause)
                 self.stopped = None
             writes = known is None or known.writes or kwargs.get("inplace") or _updates(kwargs)
-            if Deferred in map(type, tensors):
+            if any(map(is_deferred, tensors)):
                 # A segment's second run gets real tensors, and must save what the first saved.
                 reads = bool(known and not (writes or known.views or segments.depth))
-                args, kwargs = swapped((args, kwargs), Deferred, _value if reads else real)
+                args, kwargs = swapped((args, kwargs), Tensor, _value if reads else real)
             if writes and deferral.reads(leaves_in((args, kwargs))):
                 deferral.settle()
             self.cause = Cause()
@@ -139,7 +141,9 @@ class Call(TorchFunctionMode):
         for made in leaves_in(args[:1] if result is None else result) if origin else ():
             if isinstance(made, Tensor):
                 origins.mark(made, origin)
-        if args and result is args[0] and tensors and type(tensors[0]) is Deferred:
+        if deferral and origin is DATA and func in _JOINS and not origins.has_examples(result):
+            deferral.regroup(len(result))
+        if args and result is args[0] and tensors and is_deferred(tensors[0]):
             # It gave its operand back. A custom Function must return the very tensor that it got.
             return tensors[0] if in_custom_function() else real(tensors[0])
         return result
@@ -177,4 +181,4 @@ def _updates(kwargs: dict[str, Any]) -> bool:
 
 
 def _value(tensor: Any) -> Any:
-    return real(tensor) if tensor._real is not None else tensor._owner.value(tensor)
+    return tensor._owner.value(tensor) if is_waiting(tensor) else real(tensor)

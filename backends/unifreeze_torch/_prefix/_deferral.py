@@ -10,7 +10,15 @@ from torch import Tensor
 from unifreeze import UnifreezeError
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._prefix._contents import content_digest
-from unifreeze_torch._prefix._deferred import Deferred, make_real, sharers, stand_for
+from unifreeze_torch._prefix._deferred import (
+    Deferred,
+    deferred,
+    is_deferred,
+    is_waiting,
+    make_real,
+    sharers,
+    stand_for,
+)
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._operations import Known
 from unifreeze_torch._prefix._origins import DATA, Origins, storage_of
@@ -46,6 +54,7 @@ class Deferral:
         self._ended: Callable[[Node], None] | None = ended
         self._leaves: dict[Any, Node] = {}
         self._read: set[Any] = set()  # the memory of those
+        self._versions: list[tuple[Any, int]] = []
         self._handles: list[Handle] = []
         self._held = 0
         self._lock = threading.RLock()  # the model may hand a tensor to another thread
@@ -56,12 +65,12 @@ class Deferral:
         """The result as deferred tensors, or None if the operation must run now."""
         data: list[int] = []  # the places of the operands that depend on the batch
         for place, tensor in enumerate(tensors):
-            if type(tensor) is Deferred:
+            if is_deferred(tensor):
                 if tensor._owner is not self or tensor._real is not None:
                     return None
                 data.append(place)
                 node = tensor._node
-                words += (node.step.number, node.pick)  # type: ignore[union-attr]
+                words += (node.step.number, node.pick)
             elif (origin := self._origins.of(tensor)) > DATA or not is_ordinary(tensor):
                 return None
             else:
@@ -83,18 +92,18 @@ class Deferral:
         if step.same or (step.writes and not self._may_rewrite(first)):
             return first if step.same else None
         parents = [
-            tensor._node if type(tensor) is Deferred else self._leaf(tensor, step.axes[place])
+            tensor._node if is_deferred(tensor) else self._leaf(tensor, step.axes[place])
             for place, tensor in enumerate(tensors)
         ]
         return self._results(step, parents, first)
 
-    def value(self, tensor: Deferred) -> Tensor:
+    def value(self, tensor: Any) -> Tensor:
         """Its elements, only to be read."""
         return self._value(tensor._node)
 
-    def realize(self, tensor: Deferred) -> None:
+    def realize(self, tensor: Any) -> None:
         with self._lock:
-            if type(tensor) is Deferred and tensor._real is None:
+            if is_waiting(tensor):
                 base = make_real(tensor, self._value)
                 with torch._C.DisableTorchFunction():
                     self._origins.mark(base, DATA)
@@ -109,6 +118,13 @@ class Deferral:
             if (tensor := handle.tensor()) is not None and id(tensor) not in spared_ids:
                 self.realize(tensor)
         self._handles, self._leaves, self._read, self._held = [], {}, set(), 0
+        self._versions = []
+
+    def regroup(self, batch: int) -> None:
+        """From here on the batch has another size, as after two were joined for a siamese model."""
+        self.settle()
+        self._batch = self._origins.batch = batch
+        self._lookup.regroup(batch)
 
     def finish(self, spared: Sequence[Any]) -> None:
         """`spared` tensors are seldom read, so they stay deferred, on copies of the inputs."""
@@ -116,7 +132,8 @@ class Deferral:
         self._lookup.finish()
         self._ended, done = None, set[Node]()
         with unobserved():
-            for tensor in (t for t in spared if type(t) is Deferred and t._real is None):
+            for tensor in filter(is_waiting, spared):
+                tensor.__class__ = Deferred
                 order = ancestry(tensor._node, done.__contains__)
                 for leaf in (node for node in order if node.step is None and node not in done):
                     if leaf.weight:
@@ -129,19 +146,24 @@ class Deferral:
         with self._lock, unobserved(), torch.no_grad():
             if self._ended is None:
                 _require_unchanged(node)
+            elif any(tensor._version != version for tensor, version in self._versions):
+                raise UnifreezeError(
+                    "Another thread, or TorchScript, wrote to a frozen tensor in the middle of a "
+                    'call that had used it. Pass cache="off", and set UNIFREEZE_KERNELS=plain.'
+                )
             elif node.worth:
                 self._ended(node)
             return self._lookup.value(node)
 
     def _may_rewrite(self, tensor: Any) -> bool:
         """A write in place is a new recipe for the same tensor, if no other could see it."""
-        if type(tensor) is not Deferred:
+        if not is_deferred(tensor):
             return False
         node = tensor._node
         return (node.root or node).step is not None and len(sharers(node)) == 1
 
     def _form_of(self, tensor: Any) -> tuple[Form, bool]:
-        if type(tensor) is Deferred:
+        if is_deferred(tensor):
             return tensor._node.form, True
         by_example = self._origins.of(tensor) is DATA and self._origins.has_examples(tensor)
         return Form.of(tensor, 0 if by_example else None), False
@@ -150,6 +172,7 @@ class Deferral:
         if (node := self._leaves.get((id(tensor), axis))) is None:
             node = Node(Form.of(tensor, axis), None, ())
             node.value, node.weight = tensor, self._survey.path_of(tensor)
+            node.when = len(self._handles) + 1 if node.weight else 0
             storage = tensor.untyped_storage()
             if not node.weight:
                 self._held += tensor.nbytes * bool(self._leaves)
@@ -158,6 +181,8 @@ class Deferral:
                     return node
             self._leaves[id(tensor), axis] = node
             self._read.add(storage)
+            if not tensor.is_inference():
+                self._versions.append((tensor, tensor._version))
         return node
 
     def _results(self, step: Step, parents: list[Node], first: Any) -> Any:
@@ -179,8 +204,8 @@ class Deferral:
                 pick.root, pick.pick = node.root, place
         return step.pack([pick and self._deferred(pick) for pick in picks])
 
-    def _deferred(self, node: Node) -> Deferred:
-        tensor = Deferred.of(node, self)
+    def _deferred(self, node: Node) -> Any:
+        tensor = deferred(node, self)
         self._handles.append(tensor._handle)
         return tensor
 

@@ -10,74 +10,83 @@ from torch import Tensor
 from unifreeze_torch._prefix._operations import METADATA
 from unifreeze_torch._prefix._recipes import Handle, Node, ancestry, swapped, unobserved
 
+_OWN = "_node", "_owner", "_handle", "_real", "__torch_dispatch__"
+
 
 class Owner(Protocol):
-    def realize(self, tensor: "Deferred") -> None: ...
-
-    def value(self, tensor: "Deferred") -> Tensor: ...
+    def realize(self, tensor: Any) -> None: ...
 
 
 class Deferred(Tensor):
-    """The model's call handles it. These methods are for code that meets it anywhere else."""
+    """Within its call it passes for a plain `Tensor`, since code may branch on the exact type.
 
-    _node: Node
-    _owner: Owner
-    _handle: Handle
-    _real: Tensor | None = None  # what it forwards to, where torch would not let it turn into that
-
-    @staticmethod
-    def of(node: Node, owner: Owner) -> "Deferred":
-        shape, strides, dtype, device, _ = node.form
-        tensor = Tensor._make_wrapper_subclass(Deferred, shape, strides, dtype=dtype, device=device)
-        tensor._owner, tensor._handle = owner, Handle(tensor)
-        stand_for(tensor, node)
-        return tensor
+    The call handles it there. It takes this class if it must live on, where nothing else would.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func in METADATA and type(args[0]) is Deferred and args[0]._real is None):
-            args, kwargs = swapped((args, kwargs or {}), Deferred, real)
+        if not (func in METADATA and is_waiting(args[0])):
+            args, kwargs = swapped((args, kwargs or {}), Tensor, real)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For TorchScript, `torch.func` and whatever else calls operators from C++."""
-        args, kwargs = swapped((args, kwargs or {}), Deferred, _elements)
+    @staticmethod
+    def __torch_dispatch__(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For other threads, TorchScript, `torch.func` and whatever else passes the call by."""
+        args, kwargs = swapped((args, kwargs or {}), Tensor, _elements)
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return real(self).__reduce_ex__(protocol)
 
 
-def stand_for(tensor: Deferred, node: Node) -> None:
+def deferred(node: Node, owner: Owner) -> Any:
+    shape, strides, dtype, device, _ = node.form
+    tensor = Tensor._make_wrapper_subclass(Deferred, shape, strides, dtype=dtype, device=device)
+    tensor.__class__, tensor.__torch_dispatch__ = Tensor, Deferred.__torch_dispatch__
+    # `_real` is what it forwards to, if torch does not let it turn into that.
+    tensor._owner, tensor._handle, tensor._real = owner, Handle(tensor), None
+    stand_for(tensor, node)
+    return tensor
+
+
+def is_deferred(tensor: Any) -> bool:
+    return "__torch_dispatch__" in tensor.__dict__
+
+
+def is_waiting(tensor: Any) -> bool:
+    return is_deferred(tensor) and tensor._real is None
+
+
+def stand_for(tensor: Any, node: Node) -> None:
     tensor._node, node.holder = node, tensor._handle
     if node.root is not None:
         node.root.views += (tensor._handle,)
 
 
-def sharers(node: Node) -> list[Deferred]:
+def sharers(node: Node) -> list[Any]:
     """The deferred tensors that would see a write to this node's memory."""
     root = node.root or node
     tensors = (handle.tensor() for handle in (root.holder, *root.views) if handle)
     return [t for t in tensors if t is not None and (t._node.root or t._node) is root]
 
 
-def real(tensor: Deferred) -> Tensor:
+def real(tensor: Any) -> Tensor:
     """The tensor itself, once it has turned into an ordinary one."""
-    elements = _elements(tensor)
+    if (elements := _elements(tensor)) is tensor:
+        return tensor
     with torch._C.DisableTorchFunction():
         # A custom Function that has written to it has hung its backward pass on the stand-in.
         return tensor if tensor.requires_grad else elements
 
 
-def _elements(tensor: Deferred) -> Tensor:
-    if type(tensor) is Deferred and tensor._real is None:
+def _elements(tensor: Any) -> Tensor:
+    if is_waiting(tensor):
         tensor._owner.realize(tensor)
-    return tensor if type(tensor) is not Deferred else tensor._real
+    return tensor._real if is_deferred(tensor) else tensor
 
 
-def make_real(tensor: Deferred, value_of: Callable[[Node], Tensor]) -> Tensor:
+def make_real(tensor: Any, value_of: Callable[[Node], Tensor]) -> Tensor:
     """Turns a tensor into an ordinary one, with all that share its memory. Gives their base."""
     node = tensor._node
     root, holders = node.root or node, {each._node: each for each in sharers(node)}
@@ -104,13 +113,13 @@ def make_real(tensor: Deferred, value_of: Callable[[Node], Tensor]) -> Tensor:
         return made[base]
 
 
-def _turn(tensor: Deferred, value: Tensor) -> Tensor:
+def _turn(tensor: Any, value: Tensor) -> Tensor:
     """Gives the Python object the value's own tensor, unless C++ or a weak reference holds it."""
     tensor._handle.reference = None
     if tensor._use_count() > 1 or value._use_count() > 1 or weakref.getweakrefs(tensor):
-        tensor._real = value
+        tensor._real, tensor.__class__ = value, Deferred
         return value
-    attributes = {k: v for k, v in vars(tensor).items() if k not in Deferred.__annotations__}
+    attributes = {k: v for k, v in vars(tensor).items() if k not in _OWN}
     torch.utils.swap_tensors(tensor, value)
     tensor.__dict__.update(attributes)
     return tensor

@@ -99,11 +99,10 @@ class Convolutions:
         for kernel in sorted({kernel for kernel, _ in self._copies}):
             copies = [copy for key, copy in self._copies.items() if key[0] == kernel]
             norms = sum(copy.normed for copy in copies)
-            folded = f", and {norms} frozen norms are folded into their convolutions" * bool(norms)
+            folded = f", and {norms} frozen norms are folded into their convolutions" * (norms > 1)
+            folded += ", and a frozen norm is folded into its convolution" * (norms == 1)
             how = _NOTES[_CHANNELS_LAST if kernel == _PACKED and self.failure else kernel]
-            notes.append(
-                f"{len(copies)} frozen convolutions {how}{folded}. That was timed as fastest here."
-            )
+            notes.append(f"Frozen convolutions {how}{folded}. That was timed as fastest here.")
         return notes
 
     def run(self, fold: Fold, kernel: str, x: Any) -> Any:

@@ -48,8 +48,9 @@ class Lookup:
     ) -> None:
         self._store, self._computer, self._changes, self._batch = store, computer, changes, batch
         self._kinds: set[Any] = set()
-        self.missed: set[int] = set()
-        self.asked = self.changed = False
+        self._missed: set[int] = set()
+        self.examples = self.misses = 0
+        self._asked = self.changed = False
         self.booked = self.worked = 0.0  # the seconds of looking up, and of computing
 
     def value(self, node: Node) -> Tensor:
@@ -67,22 +68,30 @@ class Lookup:
                 whole.value = laid_out(self._computer.value(whole, self._batch), whole.form)
         return self._computer.value(node, self._batch)
 
+    def regroup(self, batch: int) -> None:
+        """Counts the examples so far. One has hit if nothing had to be computed for it."""
+        if self._store and self._asked:
+            self._store.count(self._batch - len(self._missed), len(self._missed))
+            self.examples, self.misses = (
+                self.examples + self._batch,
+                self.misses + len(self._missed),
+            )
+        self._batch, self._missed, self._asked = batch, set(), False
+
     def finish(self) -> None:
-        """An example has hit if nothing had to be computed for it."""
-        if self._store and self.asked:
-            self._store.count(self._batch - len(self.missed), len(self.missed))
+        self.regroup(self._batch)
         self._store = None
 
     def _fetch(self, target: Node) -> None:
         assert self._store is not None
-        start, worked, order, self.asked = time.perf_counter(), self.worked, ancestry(target), True
+        start, worked, order, self._asked = time.perf_counter(), self.worked, ancestry(target), True
         parts = _parts(order, self._batch)
         if changing := self._changes.nodes(order, parts, self._kinds):
             self.changed = True
             steady = [p for n in order if n in changing for p in n.parents if p not in changing]
             for node in (steady := [node for node in steady if node.worth and node.form]):
                 self.value(node)
-            self.missed.update(range(0 if steady else self._batch))
+            self._missed.update(range(0 if steady else self._batch))
             target.value = laid_out(self._compute(target), target.form)
             return
         recipe, examples = digest_of(b"".join(parts)), _examples(order, self._batch)
@@ -96,7 +105,7 @@ class Lookup:
             for place, entry in zip(missing, made, strict=True):
                 entries[place] = entry
         target.value, target.rows = from_examples(entries, target.form), None
-        self.missed.update(missing)
+        self._missed.update(missing)
         self.booked += time.perf_counter() - start - (self.worked - worked)
 
     def _compute(self, node: Node, rows: tuple[int, ...] | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -151,12 +151,12 @@ def spelled_out(func: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]
     return func, args
 
 
-@cache
+@lru_cache(1024)
 def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
+    name = getattr(func, "__name__", type(func).__name__)
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
-@cache
+@lru_cache(1024)
 def draws(func: Any) -> bool:
     return bool(_RANDOM.search(name_of(func)))

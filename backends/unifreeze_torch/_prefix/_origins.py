@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unifreeze_torch._prefix._deferred import Deferred, real
+from unifreeze_torch._prefix._deferred import is_deferred, real
 from unifreeze_torch._prefix._operations import name_of
 
 
@@ -28,17 +28,18 @@ CONSTANT, DATA, MIXED, RANDOM, FLAGGED, TRAINED = Origin
 
 def storage_of(tensor: Any) -> Any:
     plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    plain = plain and not is_deferred(tensor)
     return tensor.untyped_storage() if plain else None
 
 
 class Origins:
     def __init__(self, batch: int) -> None:
-        self._batch = batch
+        self.batch = batch
         self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._flagged = False
 
     def of(self, tensor: Any) -> Origin:
-        if type(tensor) is Deferred:
+        if is_deferred(tensor):
             if tensor._real is None:
                 return DATA
             return TRAINED if real(tensor) is tensor else self.of(tensor._real)
@@ -50,7 +51,7 @@ class Origins:
 
     def has_examples(self, tensor: Any) -> bool:
         """Whether its first axis could be the batch's. If it is not, entries simply miss."""
-        return not tensor.is_nested and bool(tensor.ndim) and tensor.shape[0] == self._batch
+        return not tensor.is_nested and bool(tensor.ndim) and tensor.shape[0] == self.batch
 
     def mark(self, tensor: Any, origin: Origin) -> None:
         telling = origin and (self._flagged or not tensor.requires_grad)

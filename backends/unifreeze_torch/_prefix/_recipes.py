@@ -143,12 +143,15 @@ class Node:
     views: tuple[Handle, ...] = ()  # of the deferred tensors that share its memory
 
     def __init__(self, form: Any, step: Step | None, parents: Sequence["Node"]) -> None:
-        weight, worth = "", False
+        weight, when, worth = "", 0, False
         for parent in parents:
             parent.users += 1
-            weight, worth = parent.weight or weight, worth or parent.worth
+            worth = worth or parent.worth
+            if parent.weight and parent.when >= when:
+                weight, when = parent.weight, parent.when
         self.form, self.step, self.parents = form, step, parents
         self.weight: str = weight  # the path of the last of the model's values that went into it
+        self.when: int = when  # that value was first used
         self.worth: bool = worth  # whether computing it costs more than looking it up
 
     @property

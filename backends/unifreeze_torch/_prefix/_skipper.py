@@ -30,6 +30,7 @@ from unifreeze_torch._step._pruning import Pruning
 from unifreeze_torch._step._segments import Again, segments, watching_segments
 
 _IDLE_CALLS = 256  # after which a kind of call that gained nothing is tried again
+_NO_INPUT = "no input is a plain tensor that needs no gradient"
 _loops: list["AnyLoop"] = []
 
 
@@ -48,10 +49,11 @@ class TorchSkipper(Skipper):
         self._payoff = Payoff(reuse.store is not None and reuse.store.automatic)
         self._version: Any = None
         self._edges = Edges()
+        self._unused: list[str] = []
         self._seen: dict[str, None] = {}
 
     def notes(self) -> list[str]:
-        notes = [*self._seen, *self._edges.notes(), *self._payoff.notes()]
+        notes = [*self._seen, *self._edges.notes(), *self._unused, *self._payoff.notes()]
         return notes + self._computer.notes() + self._layers.notes()
 
     def _follow(self, model: nn.Module, version: Any) -> None:
@@ -62,7 +64,7 @@ class TorchSkipper(Skipper):
         """`run(module, *args, **kwargs)` is the plain call."""
         busy, _thread.busy = _thread.busy, True
         try:
-            tensors = [leaf for leaf in leaves_in((args, kwargs)) if torch.is_tensor(leaf)]
+            tensors = _tensors_in((args, kwargs))
             forms = (t.shape for t in tensors if not t.is_nested)
             kind, idle = (
                 (id(module), module.training, torch.is_grad_enabled(), *forms),
@@ -102,8 +104,8 @@ class TorchSkipper(Skipper):
     ) -> tuple[Any, bool]:
         """The output, and whether watching the call has gained anything."""
         survey, edges = self._survey, self._edges
-        inputs = [t for t in tensors if is_ordinary(t) and t.ndim]
-        batch = len(inputs[0]) if inputs else 0
+        inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
+        batch = _batch_size(inputs)
         defers, quiet = (
             batch and (caches or self._computer.may_fold(survey.convolves)),
             not self._reuse.frozen_dropout,
@@ -132,10 +134,14 @@ class TorchSkipper(Skipper):
             quieted = bool(call.inference and call.inference.used)
             call.deferral = call.inference = None  # which lets go of every recipe at once
         edges.end_call()
-        if lookup.asked:
+        if lookup.examples:
+            self._unused = []
             self._payoff.note(
-                call.seconds + lookup.booked, lookup.worked, batch, len(lookup.missed)
+                call.seconds + lookup.booked, lookup.worked, lookup.examples, lookup.misses
             )
+        elif caches and not edges.notes():
+            why = "no frozen work on the batch was seen" if batch else _NO_INPUT
+            self._unused = [f"Nothing is cached: {why}."]
         if lookup.changed:
             self._seen["Work on a value or a constant that keeps changing is not stored."] = None
         if quieted:
@@ -145,7 +151,7 @@ class TorchSkipper(Skipper):
                 "Frozen layers that gradients cross keep no input for the backward pass."
             ] = None
         faster = self._layers.uses + self._computer.folded > uses
-        return output, bool(quiet or lookup.asked or call.lean.uses or faster)
+        return output, bool(quiet or lookup.examples or call.lean.uses or faster)
 
 
 class InStepper(TorchSkipper):
@@ -258,6 +264,24 @@ def _calls(run: Any) -> Any:
         return run(module, *args, **kwargs)
 
     return _call_impl
+
+
+def _tensors_in(arguments: Any) -> list[Any]:
+    """Those in containers, and in the attributes of a plain object such as a batch of graphs."""
+    found = []
+    for leaf in leaves_in(arguments):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif hasattr(leaf, "__dict__") and not callable(leaf):
+            found += filter(torch.is_tensor, vars(leaf).values())
+    return found
+
+
+def _batch_size(inputs: list[Any]) -> int:
+    """The length that most inputs have, or that of the largest. A wrong guess only misses."""
+    lengths = [len(tensor) for tensor in inputs]
+    ranked = ((lengths.count(len(tensor)), tensor.numel(), len(tensor)) for tensor in inputs)
+    return max(ranked, default=(0, 0, 0))[2]
 
 
 def _is_decoder_cache(thing: Any) -> bool:

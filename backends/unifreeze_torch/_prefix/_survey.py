@@ -53,7 +53,7 @@ class Survey:
 def _refusal(module: Any) -> str:
     compiled = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     if compiled or module._compiled_call_impl or "_orig_mod" in module._modules:
-        return "it is compiled"
+        return "it, or one of its layers, is compiled"
     if is_fsdp(module) or "_fsdp_wrapped_module" in module._modules:
         return "FSDP gathers each layer's values only while it runs"
     if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:

@@ -111,7 +111,7 @@ class _Convolution(Function):
     def backward(ctx: Any, grad: Any) -> Any:
         (weight,), (like, sizes, groups), to_input = ctx.saved_tensors, ctx.settings, None
         if ctx.needs_input_grad[0]:
-            unread = grad.new_empty_strided(like.shape, like.stride())
+            unread = torch.empty_like(like, dtype=grad.dtype, device=grad.device)
             options = *sizes, False, [0] * len(sizes[0]), groups, [True, False, False]
             to_input = aten.convolution_backward(
                 grad, unread, weight.to(grad.dtype), None, *options
@@ -163,6 +163,6 @@ class _Relu(Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         passed = ctx.saved_tensors[0].view(torch.uint8).to(grad.dtype)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not torch._C._has_storage(grad):  # as when it is batched
             return aten.threshold_backward(grad, passed, 0), None
         return aten.threshold_backward.grad_input(grad, passed, 0, grad_input=passed), None

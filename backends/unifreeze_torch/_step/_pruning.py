@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from unifreeze_torch._patches import Patch
+from unifreeze_torch._step._lean import Lean
 from unifreeze_torch._step._segments import segments, watching_segments
 
 _HEARD = "unifreeze.heard"
@@ -98,13 +99,18 @@ def _wanted(roots: Sequence[Any]) -> list[Tensor] | None:
     graph = _graph(roots)
     leaves = [node for node in graph if hasattr(node, "variable")]
     waiting = [node for node in leaves if not _unseen(node)]
-    if len(waiting) == len(leaves) or any(n.name() == "CheckpointFunctionBackward" for n in graph):
+    if len(waiting) == len(leaves) or any("Checkpoint" in node.name() for node in graph):
         return None
     wanted = [node.variable for node in waiting if node.variable.requires_grad]
     while waiting:
         waiting += graph.pop(waiting.pop(), ())
-    heard = (_HEARD in n.metadata or n.name() == "BackwardHookFunctionBackward" for n in graph)
-    return None if any(heard) else wanted or None
+    return None if any(map(_has_effects, graph)) else wanted or None
+
+
+def _has_effects(node: Any) -> bool:
+    """A custom Function may do anything, such as train a layer that it runs again."""
+    custom = getattr(node, "_forward_cls", None)
+    return _HEARD in node.metadata or bool(custom and custom.__module__ != Lean.__module__)
 
 
 def _backward(backward: Any) -> Any:
