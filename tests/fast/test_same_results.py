@@ -280,7 +280,7 @@ def test_dropout_draws_what_a_plain_loop_draws(cache):
     own_loop(expected := make(), examples())
     state = torch.get_rng_state(), random.getstate()
     plan = train(model := make(), examples(), "fast", cache)
-    assert_same(model, expected, 0)
+    assert_same(model, expected)
     assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
     assert ('after "a.bias", at dropout, which is random' in plan) == (cache == "auto")
 

@@ -87,6 +87,15 @@ def test_a_cache_of_the_users_serves_steps_and_evaluations(uf_engine):
     assert cache.hits == 20
 
 
+def test_a_freeze_of_another_model_disturbs_nothing(uf_engine):
+    trainer, other = trainer_for(probe(uf_engine), cache := uf.Cache()), probe(uf_engine)
+    trainer.step(*DATA)
+    work = trainer._train_state.work
+    for _ in range(5):
+        other.freeze("fc"), trainer.step(*DATA)
+    assert cache.hits == 50 and trainer._train_state.work is work
+
+
 def test_fast_says_that_it_leaves_a_hand_written_loop_alone(uf_engine):
     with uf.fast(net := probe(uf_engine)) as run:
         net.predict(DATA[0])

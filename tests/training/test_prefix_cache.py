@@ -183,6 +183,18 @@ def test_the_edge_may_be_several_tensors(uf_engine):
     assert_close(*results, 1e-5)
 
 
+def test_a_table_whose_rows_train_is_no_part_of_the_prefix(uf_engine):
+    spec = nn.Sequential(embed=nn.Embedding(9, 4), pool=nn.Pool("mean"), fc=nn.Linear(4, 3))
+    data = np.random.default_rng(0).integers(0, 9, (8, 5)), np.arange(8) % 3
+    fitted, stepped = (
+        uf.build(spec, engine=uf_engine).freeze("embed").unfreeze("embed", rows=[1, 7])
+        for _ in range(2)
+    )
+    trainer_for(fitted).fit(data, epochs=3, batch_size=4, shuffle=False)
+    by_steps(trainer_for(stepped), data, 3)
+    assert_close(values(fitted), values(stepped), 1e-6)
+
+
 def test_the_cache_keeps_to_the_limit_in_the_environment(uf_engine, monkeypatch):
     monkeypatch.setenv("UNIFREEZE_CACHE_MB", "0.0001")
     trainer = trainer_for(uf.build(mlp_spec(), engine=uf_engine).freeze("a"))

@@ -91,6 +91,9 @@ def test_gluon_models_are_cached_where_they_hybridize(base, words):
         return uf.wrap(net, was_loaded=True, new="fc")
 
     assert words in fit_both_ways(make, vectors(9))
+    if base == "Block":
+        with pytest.warns(UserWarning, match="keeps its dropout"):
+            uf.Trainer(make(), frozen_dropout=False).step(*vectors())
 
 
 def test_a_later_jax_fit_traces_nothing_anew_unless_a_setting_has_changed():

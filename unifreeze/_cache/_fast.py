@@ -9,6 +9,7 @@ from unifreeze._cache._caching import Caching
 from unifreeze._cache._forward import Forward
 from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
+from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Kernels, Layer
 from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner
@@ -84,16 +85,11 @@ def fast(
 def run_around(place: Place) -> Run | None:
     """The innermost open run on this model, or on one that it holds or is part of."""
     for run in reversed(_runs):
-        ours, theirs = place.layer(), run._place.layer()
-        if _holds(ours, theirs, set()) or _holds(theirs, ours, set()):
+        if _holds(place.layer(), run._place.layer()) or _holds(run._place.layer(), place.layer()):
             return run
     return None
 
 
-def _holds(outer: Layer, inner: Layer, seen: set[Any]) -> bool:
-    seen.add(outer.identity)
-    return outer.identity == inner.identity or any(
-        _holds(child, inner, seen)
-        for child in outer.children().values()
-        if child.identity not in seen
-    )
+def _holds(outer: Layer, inner: Layer) -> bool:
+    same = outer.identity == inner.identity
+    return same or any(each.identity == inner.identity for each in layers_in(outer))

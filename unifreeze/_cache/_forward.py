@@ -1,5 +1,6 @@
 """How batches reach the stepper, past the frozen work that need not be done again."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from unifreeze._cache._store import Usage
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Purpose, Request, Setup, Split, Stepper, Work
-from unifreeze.backend.bundled import Reuse, SkippingStepper, array_digest
+from unifreeze.backend.bundled import NO_PREFIX, Reuse, SkippingStepper, array_digest
 
 Scores = tuple[float, NDArray[Any] | None]  # the loss, and the logits if there are any
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
 # the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
 _FEWEST_BATCHES = 8
+_ALL_TRAINS = "every value trains"
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,8 @@ class CutForward(Forward):
         split = self._cut(indices, work)
         if isinstance(split, str):
             self._whole = split
+            if self._purpose == "inference" and split not in (NO_PREFIX, _ALL_TRAINS):
+                warnings.warn(f"The frozen prefix keeps its dropout: {split}.", stacklevel=2)
             return
         self._split = split
         if split.recipe(indices.batch) is None:
@@ -182,7 +186,7 @@ class CutForward(Forward):
     def _cut(self, indices: BatchIndices, work: Work) -> Split | str:
         source, peers = self._source, self._setup.peers
         if all(item.state.free for item in work.items):
-            return "every value trains"
+            return _ALL_TRAINS
         if not isinstance(source.data, Arrays) and peers and peers.shards_batches:
             return "each process has batches of its own, which the engine must join"
         plain = source.no_copies(self._setup)
@@ -195,7 +199,7 @@ class CutForward(Forward):
 
     def _current(self, split: Split) -> bool:
         """A split that gives no recipe is not trusted to watch the frozen values either."""
-        return split.current() and self._values in (None, self._values and self._frozen_values())
+        return split.current() and (self._values is None or self._values == self._frozen_values())
 
     def _frozen_values(self) -> list[bytes]:
         assert self._work is not None

@@ -46,7 +46,26 @@ def annotate(layer: Layer, **fields: Any) -> None:
 def watch(layer: Layer) -> Callable[[], bool]:
     """A quick test that neither this library nor other code has changed the model's state."""
     seen, native_unchanged = _revision, layer.watch()
-    return lambda: seen == _revision and native_unchanged()
+    notes = [(each, each.notes) for each in layers_in(layer)]
+
+    def unchanged() -> bool:
+        nonlocal seen
+        # A commit gives each layer that it touches new notes. It may have been to another model.
+        if seen != _revision and all(each.notes is held for each, held in notes):
+            seen = _revision
+        return seen == _revision and native_unchanged()
+
+    return unchanged
+
+
+def layers_in(layer: Layer) -> list[Layer]:
+    """A layer and all below it, each once."""
+    found, waiting = dict[Hashable, Layer](), [layer]
+    while waiting:
+        if (each := waiting.pop()).identity not in found:
+            found[each.identity] = each
+            waiting += each.children().values()
+    return list(found.values())
 
 
 @contextmanager

@@ -111,7 +111,7 @@ def count(
         units += _units(train_state)
         trained.set_trainable(flags)
         on_return = meter.observe(trained.native, step).compilations
-    step()  # a change to any model's policy makes every trainer look at its own again
+    step()  # a plain one, after whatever came before
     cost, profile = meter.observe(trained.native, step), meter.profile(trained.native, step)
     trainable = {p.path: p for p in block.parameters() if p.trainable}
     allowed = sum(p.size * np.dtype(p.dtype).itemsize for p in trainable.values())

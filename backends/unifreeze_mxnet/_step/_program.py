@@ -26,6 +26,7 @@ class Program:
         trace: The model's graph.
         bound: The arrays of its variables, other than the batch.
         trainable: The names of those that get gradients.
+        free: The names of those that a step changes, such as a table whose rows train apart.
         inputs: A batch, by the names of its variables.
         request: What a `fit` wants it for. The edge then has a row for each example, and the
             prefix may hold copies of frozen values. Without one, it is for a single step.
@@ -36,6 +37,7 @@ class Program:
         trace: Trace,
         bound: Mapping[str, Any],
         trainable: Collection[str],
+        free: Collection[str],
         inputs: Mapping[str, Any],
         request: Request | None,
     ) -> None:
@@ -78,6 +80,7 @@ class Program:
         batched = downstream(graph, (n for n in data if known[n.name][:1] == size))
         shapes = {wire: shape for wire, shape in shape_of.items() if wire.node in batched and shape}
         changing += [wire.node for wire in across_examples(shapes, size[0])] if request else []
+        changing += [n for n in nodes if request and n.op == "null" and n.name in free]
         heads = [wire.node for wire in trace.outputs]
         cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
         crossing = [*trace.outputs, *(wire for node in cut.rest for wire in node.inputs)]

@@ -47,7 +47,8 @@ class MxnetStepper(CuttingStepper):
         self._binding: Binding | None = None
         self._programs, self._eager, self._lean = Programs(self.compile), "", 0
         free = (item.value.native for item in work.items if item.state.free)
-        self._tracer = Tracer(self._block, self._setup, {getattr(p, "name", "") for p in free})
+        self._free = {getattr(parameter, "name", "") for parameter in free}
+        self._tracer = Tracer(self._block, self._setup, self._free)
         self._pairs = {}
         self._update.configure(work)
 
@@ -72,7 +73,9 @@ class MxnetStepper(CuttingStepper):
     def compile(self, traced: Traced, batch: Batch, request: Request | None = None) -> Program:
         assert self._binding is not None
         bound, trainable = self._binding.bind(trace := traced.read())
-        return Program(trace, bound, trainable, input_arrays(self.feeder(batch)), request)
+        return Program(
+            trace, bound, trainable, self._free, input_arrays(self.feeder(batch)), request
+        )
 
     def train(
         self,

@@ -44,6 +44,7 @@ class Call(TorchFunctionMode):
         self.only_from: Any = None  # the one operation that may begin a recipe
         self.cause = Cause()  # why a value may be needed now
         self.stopped: Callable[[Cause], None] | None = None  # hears what first ends the data's way
+        self.quieted = False
         self.seconds = 0.0  # spent on writing recipes
         self._modes = torch._C._len_torch_dispatch_stack()
 
@@ -80,6 +81,13 @@ class Call(TorchFunctionMode):
                 return result
         random = random or (func not in CAN_DROP and draws(func))
         return self._run_now(func, known, args, kwargs, tensors, random)
+
+    def finish(self, spared: list[Any]) -> None:
+        """Letting go of the deferral lets go of every recipe, and of all that they hold."""
+        deferral, self.quieted = self.deferral, bool(self.inference and self.inference.used)
+        self.deferral = self.inference = None
+        if deferral:
+            deferral.finish(spared)
 
     def stop_deferring(self) -> None:
         """Before code that no deferred tensor may enter. It holds for the rest of the call."""

@@ -105,6 +105,8 @@ class Computer:
     def _apply(self, step: Step, operands: list[Any], spare: bool) -> Any:
         if step.writes and not spare:
             operands = [operands[0].clone(), *operands[1:]]
+        if step.func is torch.nn.functional.linear:
+            operands = [_aligned(operands[0]), *operands[1:]]
         if step.func in self._layers.FUNCTIONS and not step.autocast:
             args, kwargs = swapped(step.arguments, Slot, operands.__getitem__)
             return self._layers.run(step.func, args, kwargs)
@@ -174,6 +176,13 @@ def _rows_of(node: Node, batch: int, rows: Rows) -> Any:
     values = [node.value] if node.form else node.value
     picked = [form and pick(v, form.axis) for v, form in zip(values, forms, strict=True)]
     return picked[0] if node.form else picked
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """MKL rounds a row by its address. A resumed run has an example in another row of its batch."""
+    if not (spare := -x.shape[-1] % 8) or x.ndim != 2 or not x.is_cpu:
+        return x
+    return torch.nn.functional.pad(x, (0, spare))[:, :-spare]
 
 
 def _is_fresh(value: Any, operands: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ def from_examples(entries: Sequence[Any], form: Form) -> Tensor:
     """The inverse, in a layout without gaps whose axes lie in the order of the form's."""
     assert form.axis is not None
     rest = [size for axis, size in enumerate(form.shape) if axis != form.axis]
-    flat = torch.frombuffer(bytearray().join(entries), dtype=torch.uint8).view(form.dtype)
+    # In torch's own memory, since kernels round by how that is aligned.
+    flat = torch.empty(prod(form.shape), dtype=form.dtype, device="cpu")
+    for entry, place in zip(entries, examples_of(flat, 0, len(entries)), strict=True):
+        place[:] = entry
     return laid_out(flat.view(-1, *rest).movedim(0, form.axis).to(form.device), form)
 
 

@@ -1,45 +1,45 @@
 """The one mechanism behind a `Trainer` and `uf.fast`: it decides how each call of a model runs."""
 
-import sys
-import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from unifreeze.backend import Layer, leaves_in
+from unifreeze.backend import Layer
 from unifreeze.backend.bundled import Reuse, Skipper
 from unifreeze_torch._arrays import is_ordinary
-from unifreeze_torch._patches import Patch
-from unifreeze_torch._prefix._call import Call, SecondRun, in_custom_function
+from unifreeze_torch._prefix._arguments import batch_size, is_decoder_cache, past_keys, tensors_in
+from unifreeze_torch._prefix._call import Call, in_custom_function
 from unifreeze_torch._prefix._computing import Computer
 from unifreeze_torch._prefix._deferral import Deferral
 from unifreeze_torch._prefix._edges import Edges
 from unifreeze_torch._prefix._inference import Inference
+from unifreeze_torch._prefix._interception import (
+    CALLS,
+    enter_layer,
+    entered,
+    loops,
+    plainly,
+    thread,
+)
 from unifreeze_torch._prefix._lookup import Changes, Lookup
 from unifreeze_torch._prefix._origins import DATA, Origins
 from unifreeze_torch._prefix._payoff import Payoff
 from unifreeze_torch._prefix._survey import Survey
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._pruning import Pruning
-from unifreeze_torch._step._segments import Again, segments, watching_segments
+from unifreeze_torch._step._segments import segments
 
 _IDLE_CALLS = 256  # after which a kind of call that gained nothing is tried again
+_CHANGED = "Work on a value or a constant that keeps changing is not stored."
+_QUIET = "The frozen prefix runs as at inference, without dropout."
+_LEAN = "Frozen layers that gradients cross keep no input for the backward pass."
+_NO_WORK = "no frozen work on the batch was seen"
 _NO_INPUT = "no input is a plain tensor that needs no gradient"
-_loops: list["AnyLoop"] = []
-
-
-class _Thread(threading.local):
-    busy = False  # a skipper is calling a model
-    mode: Any = None
-
-
-_thread = _Thread()
 
 
 class TorchSkipper(Skipper):
@@ -62,16 +62,12 @@ class TorchSkipper(Skipper):
 
     def _call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """`run(module, *args, **kwargs)` is the plain call."""
-        busy, _thread.busy = _thread.busy, True
+        busy, thread.busy = thread.busy, True
         try:
-            tensors = _tensors_in((args, kwargs))
-            forms = (t.shape for t in tensors if not t.is_nested)
-            kind, idle = (
-                (id(module), module.training, torch.is_grad_enabled(), *forms),
-                self._survey.idle,
-            )
+            tensors = tensors_in((args, kwargs))
             caches = self._reuse.store is not None and self._payoff.wanted(tensors)
-            kind += (caches,)
+            shapes, idle = (t.shape for t in tensors if not t.is_nested), self._survey.idle
+            kind = id(module), module.training, torch.is_grad_enabled(), caches, *shapes
             if busy or idle.get(kind, 0) or self._refuses(module, kwargs):
                 idle[kind] = max(idle.get(kind, 0) - 1, 0)
                 return run(module, *args, **kwargs)
@@ -79,7 +75,7 @@ class TorchSkipper(Skipper):
             idle[kind] = 0 if gained else _IDLE_CALLS
             return output
         finally:
-            _thread.busy = busy
+            thread.busy = busy
 
     def _refuses(self, module: nn.Module, kwargs: Any) -> bool:
         refusal = self._survey.refusal
@@ -89,7 +85,7 @@ class TorchSkipper(Skipper):
             refusal = "compiled code has called it"
         if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
             refusal = "it is being traced or transformed"
-        if not module.training and any(map(_is_decoder_cache, kwargs.values())):
+        if not module.training and any(map(is_decoder_cache, kwargs.values())):
             refusal = "it is generating text"
         if refusal:
             self._seen[f"A call ran as it is written, with no fast path, because {refusal}."] = None
@@ -103,62 +99,55 @@ class TorchSkipper(Skipper):
         self, run: Any, module: nn.Module, args: Any, kwargs: Any, tensors: list[Any], caches: bool
     ) -> tuple[Any, bool]:
         """The output, and whether watching the call has gained anything."""
-        survey, edges = self._survey, self._edges
         inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
-        batch = _batch_size(inputs)
-        defers, quiet = (
-            batch and (caches or self._computer.may_fold(survey.convolves)),
-            not self._reuse.frozen_dropout,
+        store, batch = self._reuse.store if caches else None, batch_size(inputs)
+        lookup = Lookup(store, self._computer, self._changes, batch)
+        call, output = self._begin(inputs, batch, lookup, caches), None
+        uses = self._layers.uses + self._computer.folded
+        try:
+            with entered(call, call.inference is not None or self._survey.has_encoder):
+                output = enter_layer(run, module, args, kwargs)
+        finally:
+            call.finish(past_keys(output))
+        self._edges.end_call()
+        if lookup.examples:
+            booked, self._unused = call.seconds + lookup.booked, []
+            self._payoff.note(booked, lookup.worked, lookup.examples, lookup.misses)
+        elif caches and not self._edges.notes():
+            self._unused = [f"Nothing is cached: {_NO_WORK if batch else _NO_INPUT}."]
+        seen = {_CHANGED: lookup.changed, _QUIET: call.quieted, _LEAN: call.lean.uses}
+        self._seen |= dict.fromkeys(filter(seen.get, seen))
+        faster = self._layers.uses + self._computer.folded > uses
+        return output, bool(
+            not self._reuse.frozen_dropout or lookup.examples or call.lean.uses or faster
         )
-        origins = Origins(batch) if defers or quiet else None
-        call, uses = Call(self._layers, origins), self._layers.uses + self._computer.folded
-        for tensor in inputs if origins else ():
-            if origins and origins.has_examples(tensor) and not survey.path_of(tensor):
+
+    def _begin(self, inputs: list[Any], batch: int, lookup: Lookup, caches: bool) -> Call:
+        survey, edges, quiet = self._survey, self._edges, not self._reuse.frozen_dropout
+        defers = batch and (caches or self._computer.may_fold(survey.convolves))
+        if not (defers or quiet):
+            return Call(self._layers, None)
+        call = Call(self._layers, origins := Origins(batch))
+        for tensor in filter(origins.has_examples, inputs):
+            if not survey.path_of(tensor):
                 origins.mark(tensor, DATA)
-        lookup = Lookup(self._reuse.store if caches else None, self._computer, self._changes, batch)
-        if origins and defers:
-            ended = lambda node: edges.note(survey, node, call.cause)  # noqa: E731
-            call.deferral = Deferral(survey, origins, lookup, batch, ended)
-            call.stopped = partial(edges.note, survey, None)
-            if not caches:
-                call.only_from = torch.conv2d
+        if defers:
+            call.deferral = Deferral(
+                survey, origins, lookup, batch, lambda node: edges.note(survey, node, call.cause)
+            )
+            call.stopped = partial(edges.note, survey, None) if caches else None
+            call.only_from = None if caches else torch.conv2d
         if quiet:
             call.inference = Inference(survey, call.in_prefix)
-        output, deferral = None, call.deferral
-        try:
-            with _entered(call, quiet or survey.has_encoder):
-                output = _enter_layer(run, module, args, kwargs)
-        finally:
-            if deferral:
-                deferral.finish(_past_keys(output))
-            quieted = bool(call.inference and call.inference.used)
-            call.deferral = call.inference = None  # which lets go of every recipe at once
-        edges.end_call()
-        if lookup.examples:
-            self._unused = []
-            self._payoff.note(
-                call.seconds + lookup.booked, lookup.worked, lookup.examples, lookup.misses
-            )
-        elif caches and not edges.notes():
-            why = "no frozen work on the batch was seen" if batch else _NO_INPUT
-            self._unused = [f"Nothing is cached: {why}."]
-        if lookup.changed:
-            self._seen["Work on a value or a constant that keeps changing is not stored."] = None
-        if quieted:
-            self._seen["The frozen prefix runs as at inference, without dropout."] = None
-        if call.lean.uses:
-            self._seen[
-                "Frozen layers that gradients cross keep no input for the backward pass."
-            ] = None
-        faster = self._layers.uses + self._computer.folded > uses
-        return output, bool(quiet or lookup.examples or call.lean.uses or faster)
+        return call
 
 
 class InStepper(TorchSkipper):
     def __init__(self, reuse: Reuse, stepper: Any) -> None:
         super().__init__(reuse)
-        self._stepper: Any = weakref.proxy(stepper)
-        self._changes = getattr(stepper, "caller", self)._changes  # which one fit teaches the next
+        self._stepper = stepper
+        if stepper is not None:
+            self._changes = stepper.caller._changes  # which one fit teaches the next
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -170,7 +159,7 @@ class InStepper(TorchSkipper):
 
     def call(self, model: nn.Module, version: Any, args: Any, kwargs: Any) -> Any:
         self._follow(model, version)
-        return self._call(_plainly, model, args, kwargs)
+        return self._call(plainly, model, args, kwargs)
 
 
 class AnyLoop(TorchSkipper):
@@ -184,12 +173,12 @@ class AnyLoop(TorchSkipper):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        _loops.append(self)
+        loops.append(self)
         try:
-            with _CALLS, self._pruning.active():
+            with CALLS, self._pruning.active():
                 yield
         finally:
-            _loops.remove(self)
+            loops.remove(self)
 
     def notes(self) -> list[str]:
         return super().notes() + self._pruning.notes()
@@ -202,117 +191,3 @@ class AnyLoop(TorchSkipper):
             self._unchanged = self._layer.watch()
             self._follow(self._layer.native, self._unchanged)
         return self._call(run, module, args, kwargs)
-
-
-def _plainly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
-
-
-@contextmanager
-def _entered(mode: Any, sees_layers: bool) -> Iterator[None]:
-    before = _thread.mode, _thread.busy, segments.listener
-    _thread.mode, _thread.busy, segments.listener = mode, True, partial(_segment_begins, mode)
-    try:
-        compiler = _compiler_patch(sys.modules.get("torch._dynamo.eval_frame"))
-        with watching_segments(), compiler, _CALLS if sees_layers else nullcontext(), mode:
-            yield
-    finally:
-        _thread.mode, _thread.busy, segments.listener = before
-
-
-def _segment_begins(mode: Any, special: bool) -> Again:
-    """A segment with contexts of its own may count operations, so none may be put off into it."""
-    if special and isinstance(mode, Call):
-        mode.stop_deferring()
-    if mode.inference is None:
-        return nullcontext
-    replay = mode.inference.replay()
-
-    def again() -> ExitStack:
-        stack = ExitStack()
-        stack.enter_context(_entered(SecondRun(stack.enter_context(replay())), True))
-        return stack
-
-    return again
-
-
-def _enter_layer(run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    mode = _thread.mode
-    if run is _plainly:
-        return run(module, *args, **kwargs)
-    if isinstance(module, nn.TransformerEncoder) and isinstance(mode, Call):
-        # At inference it gives padding zeros, but only while it sees nothing that could watch it.
-        padded = len(args) > 2 or kwargs.get("src_key_padding_mask") is not None
-        if padded and not (module.training or (mode.inference and mode.inference.switched)):
-            return mode.unwatched(module, run, args, kwargs)
-    if mode.inference:
-        return mode.inference.call(module, run, args, kwargs)
-    return run(module, *args, **kwargs)
-
-
-def _calls(run: Any) -> Any:
-    def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return run(module, *args, **kwargs)
-        if _thread.mode is not None:
-            return _enter_layer(run, module, args, kwargs)
-        # A call during the backward pass repeats one that was not ours to change either.
-        if not _thread.busy and torch._C._current_graph_task_id() < 0:
-            for loop in reversed(_loops):
-                if loop.owns(module):
-                    return loop.call(run, module, args, kwargs)
-        return run(module, *args, **kwargs)
-
-    return _call_impl
-
-
-def _tensors_in(arguments: Any) -> list[Any]:
-    """Those in containers, and in the attributes of a plain object such as a batch of graphs."""
-    found = []
-    for leaf in leaves_in(arguments):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif hasattr(leaf, "__dict__") and not callable(leaf):
-            found += filter(torch.is_tensor, vars(leaf).values())
-    return found
-
-
-def _batch_size(inputs: list[Any]) -> int:
-    """The length that most inputs have, or that of the largest. A wrong guess only misses."""
-    lengths = [len(tensor) for tensor in inputs]
-    ranked = ((lengths.count(len(tensor)), tensor.numel(), len(tensor)) for tensor in inputs)
-    return max(ranked, default=(0, 0, 0))[2]
-
-
-def _is_decoder_cache(thing: Any) -> bool:
-    bases = type(thing).__mro__
-    return any(c.__name__ == "Cache" and c.__module__.startswith("transformers") for c in bases)
-
-
-def _past_keys(output: Any) -> list[Any]:
-    """A decoder gives the keys and values of every layer with each output, wanted or not."""
-    level, tensors = list(filter(_is_decoder_cache, leaves_in(output))), list[Any]()
-    for _ in range(3):  # two caches in one, their layers, and the tensors of those
-        level = leaves_in([vars(part) for part in level if hasattr(part, "__dict__")])
-        tensors += filter(torch.is_tensor, level)
-        level = [part for part in level if not torch.is_tensor(part)]
-    return tensors
-
-
-def _compiled_code(set_callback: Any) -> Any:
-    """Every compiled function begins here. The compiler cannot take a deferred tensor."""
-
-    def beginning(callback: Any) -> Any:
-        if callable(callback) and isinstance(_thread.mode, Call):
-            _thread.mode.stop_deferring()
-        return set_callback(callback)
-
-    return beginning
-
-
-@cache
-def _compiler_patch(frames: Any) -> Any:
-    return Patch(frames, "_maybe_set_eval_frame", _compiled_code) if frames else nullcontext()
-
-
-_CALLS = Patch(nn.Module, "_call_impl", _calls)

@@ -50,7 +50,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         reuse = Reuse(
             None, True, setup.kernels, "a single step would not repay copies of the weights"
         )
-        self._own_caller: Caller = make_skipper(reuse, self)
+        self._own_caller: Caller = make_skipper(reuse, None)
         self.caller = self._own_caller
         self._evaluated: Any = None  # a model, and a test that it is unchanged
         self._half = torch.bfloat16 if setup.precision == "bfloat16" else None
