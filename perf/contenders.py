@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -163,12 +164,8 @@ class WholeFits(Fits):
 
     def counts(self, detour: bool) -> Counts:
         train_state, batch = self._trainer._train_state, [a[: self._batch_size] for a in self._data]
-
-        def fit() -> None:
-            self._forget()
-            self._trainer.fit(batch, batch_size=self._batch_size, progress=False)
-
-        return count(uf.Block(train_state.place), train_state, fit, detour=detour)
+        step = partial(self._trainer.step, *batch)
+        return count(uf.Block(train_state.place), train_state, step, detour=detour)
 
 
 class Plain(Contender):

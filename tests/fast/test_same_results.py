@@ -263,6 +263,27 @@ def test_a_change_between_epochs_is_a_miss(change, way):
     assert (cache.hits, cache.misses) == (0, 3 * SIZE)
 
 
+@pytest.mark.parametrize("writer", ["callback", "hook", "shared memory"])
+def test_stock_layers_over_arrays_see_a_write_too(writer):
+    def make():
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6), nn.Linear(6, 3))
+        if writer == "hook":
+            net[2].bias.register_hook(lambda grad: (shrink(net), grad)[1])
+        if writer == "shared memory":
+            net[0].weight.data = net[1].weight.data
+        return net
+
+    def shrink(net):
+        net[0].bias.data.mul_(0.5)
+
+    own_loop(expected := make(), data := examples(), between=shrink)
+    trainer = uf.Trainer(uf.wrap(model := make()), optimizer=uf.optim.SGD(0.1))
+    arrays = tuple(tensor.numpy() for tensor in data)
+    trainer.fit(arrays, epochs=3, batch_size=4, callbacks=[lambda _: shrink(model)])
+    assert_same(model, expected)
+
+
 def test_a_teacher_that_moves_at_every_step_fills_no_cache():
     net, (x, _), cache = Net(lambda net, x: net.a(x)), examples(), uf.Cache()
     with uf.fast(uf.wrap(net), cache=cache) as run:

@@ -1,4 +1,4 @@
-"""Kind V on every engine: training biases keeps a fraction of what training everything keeps."""
+"""Kind V: what training the biases keeps, beside what training everything keeps."""
 
 import numpy as np
 import pytest
@@ -35,8 +35,7 @@ def test_only_what_the_backward_pass_needs_is_kept(uf_engine):
     policies = {"all": uf.Policy().unfreeze(), "biases": BIASES}
     rows = uf.bench.compare(lambda: make(uf_engine), DATA, policies, timing=False).rows
     everything, biases = (row.counts for row in rows)
-    # MXNet's ReLU keeps its output, where the others keep a byte for each element.
-    share = 0.6 if uf_engine == "mxnet" else 0.2
+    share = 1 if uf_engine == "mxnet" else 0.2  # its operators keep their inputs in any case
     assert biases.activation_bytes < share * everything.activation_bytes
     assert biases.forward_work == everything.forward_work
 
@@ -51,4 +50,4 @@ def test_the_values_are_those_of_a_plain_torch_loop(uf_engine):
         torch.nn.functional.cross_entropy(expected.native(x), y).backward()
         optimizer.step(), trainer.step(*DATA)
     assert_close(values(net), values(expected), 1e-5)
-    assert ("keep no input" in trainer.plan) == (uf_engine != "jax")
+    assert ("keep no input" in trainer.plan) == (uf_engine == "torch")

@@ -49,6 +49,7 @@ class Source:
 class Forward(ABC):
     def __init__(self, place: Place, stepper: Stepper, setup: Setup, source: Source) -> None:
         self._place, self._stepper, self._setup, self._source = place, stepper, setup, source
+        self._in_memory = _in_memory(source.data)
 
     @abstractmethod
     def train(
@@ -62,8 +63,14 @@ class Forward(ABC):
         """What became of the frozen prefix, a sentence each."""
         return self._source.usage.notes() if self._source.usage else ["The cache is off."]
 
-    def recheck(self) -> None:  # noqa: B027
-        """Comes after callbacks, which may have changed anything."""
+    @abstractmethod
+    def recheck(self) -> None:
+        """Comes between epochs, where callbacks and the other data set may change anything."""
+
+    def _sealed(self, work: Work) -> bool:
+        """Whether no code of the user's runs between steps, which spares a look at all values."""
+        scheduled = not work.groups or any(callable(group.lr) for group in work.groups)
+        return bool(self._in_memory and not (scheduled or callable(self._setup.loss)))
 
 
 def forward_for(place: Place, stepper: Stepper, setup: Setup, source: Source) -> Forward:
@@ -79,22 +86,27 @@ class SkippingForward(Forward):
     def train(
         self, indices: BatchIndices, work: Work, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
-        with self._skipping(indices):
+        with self._skipping(indices, work):
             return self._stepper.step(indices.batch, rates, seed)
 
     def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores:
-        with self._skipping(indices):
+        with self._skipping(indices, work):
             return self._stepper.evaluate(self._place.runnable(), indices.batch)
 
     def notes(self) -> list[str]:
         return [*self._skipper.notes(), *super().notes()] if self._skipper else []
 
-    def _skipping(self, indices: BatchIndices) -> Any:
+    def recheck(self) -> None:
+        if self._skipper:
+            self._skipper.recheck()
+
+    def _skipping(self, indices: BatchIndices, work: Work | None) -> Any:
         if self._skipper is None:
             assert isinstance(self._stepper, SkippingStepper)
             source, setup = self._source, self._setup
             copies = source.no_copies(setup), source.examples(indices.size)
-            reuse = Reuse(source.usage, source.frozen_dropout, setup.kernels, *copies)
+            sealed = work is not None and self._sealed(work)
+            reuse = Reuse(source.usage, source.frozen_dropout, setup.kernels, *copies, sealed)
             self._skipper = self._stepper.skipper(reuse)
         return self._skipper.active()
 
@@ -112,7 +124,6 @@ class CutForward(Forward):
         self._split: Split | None = None
         self._cache: FeatureCache | None = None
         self._whole = ""  # why the whole model runs
-        self._in_memory = _in_memory(source.data)
         self._changes = 0  # steps in a row before which the prefix had changed
         self._values: Any = None
 
@@ -160,11 +171,6 @@ class CutForward(Forward):
         if self._cache is None or self._changes > 2:
             return self._split.features(indices.batch)
         return self._cache.features(indices)
-
-    def _sealed(self, work: Work) -> bool:
-        """Whether no code of the user's runs between steps, which spares a look at all values."""
-        scheduled = not work.groups or any(callable(group.lr) for group in work.groups)
-        return bool(self._in_memory and not (scheduled or callable(self._setup.loss)))
 
     def _begin(self, indices: BatchIndices, work: Work) -> None:
         """Cuts the model for the present policy."""

@@ -179,9 +179,8 @@ class Trainer:
                 history.append(metrics)
                 for callback in callbacks:
                     callback(metrics)
-                if callbacks:
-                    forward.recheck()
-                    scoring.recheck()
+                forward.recheck()
+                scoring.recheck()
         finally:
             self._prefix_notes = forward.notes().copy  # which lets go of its copies of weights
         return history

@@ -54,6 +54,7 @@ class Reuse:
     kernels: Kernels
     no_copies: str = ""  # why no kernel may work on copies of the frozen values
     examples: int | None = None  # in an epoch, which must repay such copies
+    sealed: bool = False  # between two calls, no code of the user's runs
 
 
 class Skipper(ABC):
@@ -62,6 +63,10 @@ class Skipper(ABC):
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
         """Only calls within it are touched."""
+
+    @abstractmethod
+    def recheck(self) -> None:
+        """Comes where other code may have run, even though the calls are sealed."""
 
     @abstractmethod
     def notes(self) -> list[str]:

@@ -45,13 +45,19 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def leaves_in(tree: Any) -> list[Any]:
     """All that `map_leaves` would visit, in its order."""
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
-    elif not isinstance(tree, tuple | list):
+    if hasattr(type(tree), "shape"):
         return [tree]
-    return [leaf for part in tree for leaf in leaves_in(part)]
+    if type(tree) is not tuple:
+        if type(tree) is dict or isinstance(tree, Mapping):
+            tree = tree.values()
+        elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+            tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+        elif not isinstance(tree, tuple | list):
+            return [tree]
+    leaves = []
+    for part in tree:
+        leaves += leaves_in(part)
+    return leaves
 
 
 def output_field(output: Any, name: str) -> Any:

@@ -6,7 +6,6 @@ Compiled graphs hide their operators, and the engine frees arrays whenever its t
 import ctypes
 import json
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,7 +21,6 @@ from mxnet.base import _LIB, c_str, check_call
 
 from unifreeze.backend import Profile
 from unifreeze_mxnet._graph import Wire, nodes_of, read_symbol, shapes_of
-from unifreeze_mxnet._step._lean import OPERATOR
 from unifreeze_mxnet._step._tracing import Compiled
 
 _invoke, _call_graph = nd.register._imperative_invoke, nd.CachedOp.__call__
@@ -101,7 +99,7 @@ def _memory(events: Sequence[Any], counter: str) -> tuple[int, int]:
 
 class _Operations:
     def __init__(self, context: Any) -> None:
-        self.flops, self.opaque, self._thread = 0, False, threading.get_ident()
+        self.flops, self.opaque = 0, False
         self._context, self._domain = context, mx.profiler.Domain("unifreeze")
         self._spare = nd.zeros(1, context)
         self._symbols: list[Callable[[], Any]] = []  # of the graphs whose owners are being called
@@ -148,8 +146,6 @@ class _Operations:
 
     def _run_operator(self, handle: int, inputs: Any, keys: Any, values: Any, *rest: Any) -> Any:
         output = _invoke(handle, inputs, keys, values, *rest)
-        if threading.get_ident() != self._thread:  # inside a custom operator, which cannot wait
-            return output
         if formula := self._formulas.get(handle):
             first = output[0] if isinstance(output, list | tuple) else output
             self.flops += 2 * int(
@@ -211,9 +207,6 @@ def _product(inputs: Any, output: Any, attrs: dict[str, str]) -> int:
 _FLOPS: dict[str, Any] = {
     "FullyConnected": lambda inputs, output, _: output.size * inputs[1].shape[1],
     "Convolution": lambda inputs, output, _: output.size * inputs[1].size // len(inputs[1]),
-    "Custom": lambda inputs, output, attrs: (
-        attrs.get("op_type") == OPERATOR and output.size * inputs[1].size // len(inputs[1])
-    ),
     "Deconvolution": lambda inputs, *_: inputs[0].size * inputs[1].size // len(inputs[1]),
     "RNN": lambda inputs, *_: inputs[0].size // inputs[0].shape[-1] * inputs[1].size,
     **dict.fromkeys(("dot", "batch_dot", "_linalg_gemm2", "_np_dot", "_npi_matmul"), _product),

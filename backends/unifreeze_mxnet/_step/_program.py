@@ -5,14 +5,12 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-import numpy as np
 from mxnet import autograd
 
 from unifreeze.backend import Batch, Request, downstream, find_cut
 from unifreeze.backend.bundled import across_examples
 from unifreeze_mxnet._graph import Node, Wire, describe, nodes_of, operator, shapes_of, write_symbol
 from unifreeze_mxnet._step._fusion import fused
-from unifreeze_mxnet._step._lean import make_lean
 from unifreeze_mxnet._step._tracing import Compiled, Trace, Traced, layout_of
 from unifreeze_mxnet._view._kinds import BATCH_NORMS
 
@@ -91,14 +89,6 @@ class Program:
         self.text = describe(self._edge, lambda name: name in bound or (name, known[name]))
         self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
         stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
-        fixed = {
-            name for name, a in bound.items() if name not in trainable and a.dtype is np.float32
-        }
-        crossed = downstream(graph, (n for n in nodes if n.op == "null" and n.name in trainable))
-        crossed_rest = [node for node in cut.rest if node in crossed]
-        self.lean = purpose != "evaluate" and make_lean(
-            crossed_rest, trace.outputs, fixed, shape_of
-        )
         _shield_sums(cut.rest, stops, trainable)
         self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
         self._computed = [wire for wire in self._edge if wire.node.op != "null"]

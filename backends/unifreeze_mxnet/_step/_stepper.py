@@ -45,7 +45,7 @@ class MxnetStepper(CuttingStepper):
         self._work, self._block = work, work.layer.native
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
-        self._programs, self._eager, self._lean = Programs(self.compile), "", 0
+        self._programs, self._eager = Programs(self.compile), ""
         free = (item.value.native for item in work.items if item.state.free)
         self._free = {getattr(parameter, "name", "") for parameter in free}
         self._tracer = Tracer(self._block, self._setup, self._free)
@@ -89,7 +89,6 @@ class MxnetStepper(CuttingStepper):
         """One step from the edge of a program. `given` is the target as the user passed it."""
         assert self._binding is not None
         self._tracer.end_step()
-        self._lean = program.lean
         if program.random:
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
@@ -121,8 +120,6 @@ class MxnetStepper(CuttingStepper):
                 f"{self._binding.fixed} biases are added apart from their frozen weights, since "
                 "MXNet would give them no gradient. That costs no gradient for the weights."
             )
-        if self._lean:
-            notes.append(f"{self._lean} frozen convolutions keep no input for the backward pass.")
         notes += super().notes()
         if any(unit.rows for unit in self._work.units):
             notes.append("Gluon still holds a gradient buffer for the whole of each table.")

@@ -13,7 +13,7 @@ from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
 
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
 
 
 class Group(nn.Module):
@@ -26,7 +26,7 @@ class Group(nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         watched = torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()
-        direct = not (watched or any(_GLOBAL_HOOKS))
+        direct = not (watched or any(GLOBAL_HOOKS))
         if direct and self._wiring.sequential and len(inputs) == 1 and not named:
             return _chain(self, inputs[0])
         return self._wiring.forward(_OPS, _Members(self, direct), *inputs, **named)

@@ -21,7 +21,7 @@ from unifreeze_torch._prefix._deferred import (
 )
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._operations import Known
-from unifreeze_torch._prefix._origins import DATA, Origins, storage_of
+from unifreeze_torch._prefix._origins import CONSTANT, DATA, Origins, storage_of
 from unifreeze_torch._prefix._recipes import (
     Form,
     Handle,
@@ -64,8 +64,11 @@ class Deferral:
     ) -> Any:
         """The result as deferred tensors, or None if the operation must run now."""
         data: list[int] = []  # the places of the operands that depend on the batch
+        kept = self._survey.leaves
         for place, tensor in enumerate(tensors):
-            if is_deferred(tensor):
+            if id(tensor) in kept:
+                words += (*kept[id(tensor)].form[:4], CONSTANT)
+            elif is_deferred(tensor):
                 if tensor._owner is not self or tensor._real is not None:
                     return None
                 data.append(place)
@@ -169,10 +172,14 @@ class Deferral:
         return Form.of(tensor, 0 if by_example else None), False
 
     def _leaf(self, tensor: Any, axis: int | None) -> Node:
-        if (node := self._leaves.get((id(tensor), axis))) is None:
+        node = self._survey.leaves.get(id(tensor)) if axis is None else None
+        if (node := node or self._leaves.get((id(tensor), axis))) is None:
             node = Node(Form.of(tensor, axis), None, ())
             node.value, node.weight = tensor, self._survey.path_of(tensor)
             node.when = len(self._handles) + 1 if node.weight else 0
+            if self._survey.keeps_leaves and axis is None and id(tensor) in self._survey.tensors:
+                self._survey.leaves[id(tensor)] = node
+                return node
             storage = tensor.untyped_storage()
             if not node.weight:
                 self._held += tensor.nbytes * bool(self._leaves)

@@ -56,9 +56,14 @@ class TorchSkipper(Skipper):
         notes = [*self._seen, *self._edges.notes(), *self._unused, *self._payoff.notes()]
         return notes + self._computer.notes() + self._layers.notes()
 
+    def recheck(self) -> None:
+        if self._version is not None:
+            self._survey.recheck()
+
     def _follow(self, model: nn.Module, version: Any) -> None:
         if version is not self._version:
-            self._survey, self._version, self._edges = Survey(model), version, Edges()
+            self._survey, self._version = Survey(model, self._reuse.sealed), version
+            self._edges = Edges()
 
     def _call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """`run(module, *args, **kwargs)` is the plain call."""

@@ -7,12 +7,18 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from unifreeze_torch._build._group import GLOBAL_HOOKS
+from unifreeze_torch._prefix._origins import storage_of
 from unifreeze_torch._shards import is_fsdp
+from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
 
 
 class Survey:
-    def __init__(self, model: nn.Module) -> None:
+    """`sealed` says that no code of the user's runs between two calls of the model."""
+
+    def __init__(self, model: nn.Module, sealed: bool) -> None:
+        self._model, self._sealed = model, sealed
         self.modules = {id(m): (m, path) for path, m in unwrap(model).named_modules()}
         tensors = chain(unwrap(model).named_parameters(), unwrap(model).named_buffers())
         self.tensors = {id(tensor): (tensor, path) for path, tensor in tensors}
@@ -22,6 +28,15 @@ class Survey:
         self.convolves = any(not any(p.requires_grad for p in m.parameters()) for m in convolutions)
         self.idle: dict[Any, int] = {}  # kinds of call that gained nothing, and how many since
         self._frozen: dict[int, list[nn.Module]] = {}
+        self.recheck()
+
+    def recheck(self) -> None:
+        """Where none runs within a call either, nothing can write to a frozen value."""
+        self.leaves: dict[int, Any] = {}  # of such values, with their digests, from call to call
+        self.keeps_leaves = self._sealed and all(map(_is_stock, self._model.modules()))
+        if self.keeps_leaves:
+            memories = [storage_of(tensor) for tensor, _ in self.tensors.values()]
+            self.keeps_leaves = len(set(memories)) == len(memories) and not any(GLOBAL_HOOKS)
 
     def path_of(self, tensor: Any) -> str:
         """Of the model's value that a tensor is, or is a view of."""
@@ -48,6 +63,19 @@ class Survey:
                 return self.modules[id(me)][1]
             frame = frame.f_back
         return ""
+
+
+def _is_stock(module: nn.Module) -> bool:
+    ours = type(module).__module__.startswith(("torch.nn.modules.", "unifreeze_torch."))
+    hooks = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    hooked = any(hooks) or (module._forward_pre_hooks and not only_held(module))
+    listened = (
+        p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters(False)
+    )
+    functions = (
+        v for k, v in vars(module).items() if callable(v) and k not in ("train", "_wiring")
+    )
+    return ours and not (hooked or any(listened) or any(functions))
 
 
 def _refusal(module: Any) -> str:
