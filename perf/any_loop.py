@@ -146,7 +146,7 @@ def _backward(name: str) -> Group:
             model.disable_input_require_grads()  # so that it does just the work that it must
         return ExpertSteps(loop, batches, "torch")
 
-    return Group(f"{source}, a batch of {SIZE}", make, 0, warm_runs=1)
+    return Group(f"{source}, a batch of {SIZE}", make, 0, warm_runs=2)
 
 
 def _resnet(engine: str, folder: Path, **options: Any) -> uf.Trainer:
