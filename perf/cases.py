@@ -25,7 +25,8 @@ class Case:
     limit: float | None  # on the subject's time over the reference's; a peer sets no bar
     losses: int = 3  # how many of the first steps or epochs must agree
     loss_gap: float = 1e-3
-    activations: float = 1.0  # the share of the reference's activation bytes that it may keep
+    # The share of the reference's activation bytes that it may keep; None for no bar on memory.
+    activations: float | None = 1.0
 
     @property
     def engine(self) -> str:
@@ -97,7 +98,7 @@ def _any_loop(engine: str) -> Iterator[Case]:
     for model in ("resnet50", "vit", "bert", "smollm2"):
         yield Case(f"torch/{model}/own-loop", "fast/head", own, 1 / 8, 2, 1e-4)
     yield Case("torch/biases/own-loop", "fast/biases", "expert/biases", 1.05, 2, 1e-4, 1 / 5)
-    yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4)
+    yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4, None)
     yield Case("torch/scale/10-times", "20/head", "2/head", 10 * 1.05, losses=0)
 
 

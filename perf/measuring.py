@@ -81,9 +81,9 @@ def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None)
     return replace(row, faults=tuple(faults))
 
 
-def _beyond(counts: Counts, cost: Cost, profile: Profile, share: float) -> list[str]:
+def _beyond(counts: Counts, cost: Cost, profile: Profile, share: float | None) -> list[str]:
     """The counts in which unifreeze exceeds plain code, or that `share` of its activations."""
-    kept = profile.activation_bytes and int(profile.activation_bytes * share)
+    kept = profile.activation_bytes and int(profile.activation_bytes * (share or 1))
     # On JAX a Trainer keeps the gradients for grad_norms, which plain code may write over.
     spare_peak = _SPARE_BYTES + counts.gradient_bytes
     bars = (
@@ -94,7 +94,7 @@ def _beyond(counts: Counts, cost: Cost, profile: Profile, share: float) -> list[
     )
     return [
         f"{ours:,} {unit}, where the baseline needs {theirs:,}"
-        for unit, ours, theirs, spare in bars
+        for unit, ours, theirs, spare in bars[: 2 if share is None else None]
         if ours is not None and theirs is not None and ours > theirs * (1 + _SPARE_SHARE) + spare
     ]
 

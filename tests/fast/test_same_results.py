@@ -370,6 +370,13 @@ def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():
     assert dict(vars(nn.Module)) == before and not torch.overrides.has_torch_function((x,))
 
 
+def test_a_batch_of_one_may_be_multiplied_into_a_buffer():
+    net, x = Net(lambda net, x: net.level[None].mul_(net.a(x)).clone()), examples()[0][:1]
+    with uf.fast(uf.wrap(net)):
+        net(x)
+    torch.testing.assert_close(net.level, net.a(x)[0])
+
+
 def test_a_write_that_the_call_cannot_see_is_refused():
     def code(net, x):
         h, thread = net.a(x) * net.level, threading.Thread(target=net.level.neg_)

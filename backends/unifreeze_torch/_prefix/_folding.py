@@ -69,7 +69,10 @@ def folds_in(due: Sequence[Node]) -> dict[Node, Fold]:
     )
     folds = (Fold(node, only_users) for node in convolutions)
     # A weight that the model computes anew at each call has no path to keep its copy under.
-    return {f.nodes[-1]: f for f in folds if f.leaves[0].weight and not f.named_padding}
+    found = {f.nodes[-1]: f for f in folds if f.leaves[0].weight and not f.named_padding}
+    # Timing a whole transformer four ways, for its one convolution, would never be repaid.
+    linear = sum(node.step is not None and node.step.func is functional.linear for node in due)
+    return found if linear <= 2 * len(found) else {}
 
 
 @dataclass

@@ -208,6 +208,8 @@ def plan_step(
             found = known.rule(*args, **kwargs)
             if any(each.deferred and each.taken != each.axis for each in operands):
                 raise Mixes
+            if known.writes and operands[0].taken is None:  # the trial would write to the real one
+                return None
             # A view costs nothing, so it is tried as it is, which shows too whether it fails.
             size = batch if known.views and "einsum" not in known.name else min(batch, _TRIAL_BATCH)
             samples = [
