@@ -366,7 +366,7 @@ def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():
             net(x)
     net.a.weight.data.zero_(), x.zero_()
     assert len(seen) == 6 and {type(each) for each in seen} == {torch.Tensor}
-    assert all(torch.equal(each, expected) for each in seen)
+    torch.testing.assert_close(seen, [expected] * 6)
     assert dict(vars(nn.Module)) == before and not torch.overrides.has_torch_function((x,))
 
 

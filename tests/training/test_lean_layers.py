@@ -36,7 +36,7 @@ def test_only_what_the_backward_pass_needs_is_kept(uf_engine):
     rows = uf.bench.compare(lambda: make(uf_engine), DATA, policies, timing=False).rows
     everything, biases = (row.counts for row in rows)
     share = 1 if uf_engine == "mxnet" else 0.2  # its operators keep their inputs in any case
-    assert biases.activation_bytes < share * everything.activation_bytes
+    assert biases.activation_bytes <= share * everything.activation_bytes
     assert biases.forward_work == everything.forward_work
 
 

@@ -250,6 +250,16 @@ def test_gluon_code_runs_as_often_as_gluon_would_run_it(hybridized, ramp):
     assert_close(values(block), values(expected), 1e-6)
 
 
+def test_gluon_code_may_write_to_a_frozen_value():
+    def shrinking(net, x, F):
+        net.a.weight.data()[:] *= 0.9
+        return net.a(x)
+
+    x, y = vectors(4)
+    data = np.tile(x, (3, 1)), np.tile(y, 3)  # so that examples come again within an epoch
+    fit_both_ways(lambda: custom("mxnet", shrinking), data)
+
+
 def test_jax_follows_an_array_in_a_config():
     block = custom("jax", lambda net, x, _: net.a(x) * net.config.scale)
     block.native.config.scale = np.ones(5, "f")

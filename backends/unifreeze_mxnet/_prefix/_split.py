@@ -50,6 +50,8 @@ class MxnetSplit(Split):
     def serves(self, batch: Batch) -> bool:
         if isinstance(traced := self._stepper.graph(batch, self._purpose), str):
             return False
+        if self._stepper.tracer.has_code and not self.current():  # that code may just have written
+            return False
         self.ready = self._programs.get(traced, replace(batch, target=None))
         for name in self.ready.frozen.keys() - self._digests.keys():
             self._digests[name] = (array := self.ready.frozen[name]), content_digest(array)

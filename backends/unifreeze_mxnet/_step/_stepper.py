@@ -48,7 +48,7 @@ class MxnetStepper(CuttingStepper):
         self._programs, self._eager = Programs(self.compile), ""
         free = (item.value.native for item in work.items if item.state.free)
         self._free = {getattr(parameter, "name", "") for parameter in free}
-        self._tracer = Tracer(self._block, self._setup, self._free)
+        self.tracer = Tracer(self._block, self._setup, self._free)
         self._pairs = {}
         self._update.configure(work)
 
@@ -68,7 +68,7 @@ class MxnetStepper(CuttingStepper):
                 with autograd.pause():  # gives deferred layers their shapes
                     call(self._block, (fed := self.feeder(batch)).inputs, fed.named)
             self._binding = Binding(self._work)
-        return self._tracer.graph(batch, purpose)
+        return self.tracer.graph(batch, purpose)
 
     def compile(self, traced: Traced, batch: Batch, request: Request | None = None) -> Program:
         assert self._binding is not None
@@ -88,7 +88,7 @@ class MxnetStepper(CuttingStepper):
     ) -> Any:
         """One step from the edge of a program. `given` is the target as the user passed it."""
         assert self._binding is not None
-        self._tracer.end_step()
+        self.tracer.end_step()
         if program.random:
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
@@ -99,14 +99,14 @@ class MxnetStepper(CuttingStepper):
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
         fed = Feeder(layer.native)(batch)
         if self._pairs:  # it has trained, so a cut may have traced this batch in vain
-            self._tracer.end_step()
+            self.tracer.end_step()
         with autograd.pause():
             output = call(layer.native, fed.inputs, fed.named)
             return _scored(self._loss(output, fed.target, batch.target), output)
 
     def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
         assert self._binding is not None
-        self._tracer.end_step()
+        self.tracer.end_step()
         self._binding.pull()
         with autograd.pause():
             return _scored(*self._program_loss(program, features, target, given))

@@ -62,7 +62,7 @@ class Tracer:
     def __init__(self, block: Any, setup: Setup, trainable: Collection[str]) -> None:
         self._block, self._setup, self._trainable = block, setup, trainable
         eager = list(eager_blocks(block))
-        self._has_code = not all(map(is_stock, eager))
+        self.has_code = not all(map(is_stock, eager))
         # Stock layers need no new trace until one of their attributes has changed.
         self._tables = [table for part in eager for table in _settings_of(part)]
         self._seen = [dict(table) for table in self._tables]
@@ -72,7 +72,7 @@ class Tracer:
 
     def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
         """The block's graph, or in words why it has none."""
-        if not (self._has_code or _equal(self._tables, self._seen)):
+        if not (self.has_code or _equal(self._tables, self._seen)):
             self._graphs, self._seen = {}, [dict(table) for table in self._tables]
         given = (hasattr(x, "shape") or (x,) for x in leaves_in((batch.inputs, batch.named)))
         if (key := (purpose, *batch.named, *given)) not in self._graphs:
@@ -88,7 +88,7 @@ class Tracer:
         return self._graphs[key]
 
     def end_step(self) -> None:
-        if self._has_code:
+        if self.has_code:
             self._graphs = {}
 
     def _trace(self, batch: Batch, purpose: Purpose) -> Traced | str:
