@@ -7,6 +7,8 @@ import pytest
 
 # Test processes run side by side, and engines that each take every core slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tiny models spend their time in XLA's code generator. Its passes over the graph still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 

@@ -105,13 +105,17 @@ class Block(Selectable):
         picked = match(select(*selectors) if selectors else None, self._place, scope)
         return [Parameter(self._place, picked[entry]) for entry in scope.entries if entry in picked]
 
-    def freeze(self, *selectors: Any, rows: Any = None) -> Block:
-        """Fix the selected values, or all, in the native model at once. Returns the block."""
-        return self._apply((Rule.of(False, selectors, rows),))
+    def freeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
+        """Fix the selected values, or all, in the native model at once. Returns the block.
 
-    def unfreeze(self, *selectors: Any, rows: Any = None) -> Block:
+        `rows` narrows that to some rows of each value. They lie along `axis`: a number, or "out"
+        or "in" for a layer's output or input units. By default it is the first stored axis.
+        """
+        return self._apply((Rule.of(False, selectors, rows, axis),))
+
+    def unfreeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
         """Release the selected values, or all, in the native model at once. Returns the block."""
-        return self._apply((Rule.of(True, selectors, rows),))
+        return self._apply((Rule.of(True, selectors, rows, axis),))
 
     def apply_policy(self, policy: Policy) -> Block:
         """Apply a policy's rules in order. Returns the block."""
@@ -121,8 +125,11 @@ class Block(Selectable):
         """Apply a policy inside a `with`, keeping pending gradients and optimizer state."""
         return _freeze.temporarily(policy, self._place)
 
-    def get_trainable(self) -> dict[str, bool | list[int]]:
-        """For each learnable value, whether it trains, or the list of its rows that do."""
+    def get_trainable(self) -> dict[str, Any]:
+        """For each learnable value, whether it trains, or the list of its rows that do.
+
+        Rows along another axis than the first come as `{"rows": [...], "axis": n}`.
+        """
         return _freeze.get_flags(self._place.scope())
 
     def set_trainable(self, flags: Mapping[str, Any]) -> Block:
@@ -176,7 +183,7 @@ class Block(Selectable):
         Returns:
             The paths that were `loaded`, `missing`, `unexpected` and `mismatched`.
         """
-        return load_weights(self._place.scope(), source, strict, rename, trainable)
+        return load_weights(self._place.scope(stored=True), source, strict, rename, trainable)
 
     def save(self, path: str | os.PathLike[str], *, delta: bool = False) -> None:
         """Write the values, their state and the model's spec to one safetensors file.

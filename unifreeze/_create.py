@@ -20,9 +20,11 @@ from unifreeze._matching import match
 from unifreeze._policy._selectors import kind, select
 from unifreeze._state import Baseline, lift, mark_loaded
 from unifreeze._surgery import assemble, leaves, seeded
-from unifreeze._tree._commit import annotate, commit, sibling_statistics
+from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._decide import sibling_statistics
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Entry, collector_paused
+from unifreeze._tree._scan import Entry, collector_paused, scan
+from unifreeze._tree._types import fit_types, main_type
 from unifreeze.nn._spec import Slot, Spec
 
 
@@ -99,6 +101,10 @@ def build(
         raise EngineError('Name the engine, as in uf.build(spec, engine="torch").')
     backend = backend_named(engine)
     layer = assemble(spec, backend, seeded(seed))
+    if given := tuple(f"{path}." for path, part in leaves(spec) if not isinstance(part, Spec)):
+        tree = scan(layer)
+        old = [use for use in tree.all_uses() if use.path.startswith(given)]
+        fit_types(backend, tree, main_type(old) or "float32", old)
     if device is not None:
         builder_of(backend).place(layer, str(device))
     return Block(Place(backend, layer, "", layer))

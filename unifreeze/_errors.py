@@ -1,6 +1,8 @@
-"""The errors that a user's mistake raises."""
+"""The errors that a user's mistake raises, and warnings."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -36,6 +38,15 @@ class DataError(UnifreezeError):
 
 class FreezeViolation(UnifreezeError):
     """An audit saw a frozen value change, or a trainable one stand still."""
+
+
+def warn(text: str) -> None:
+    """A warning that points at the user's line, however deep in the library it arises."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("unifreeze", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str:

@@ -1,22 +1,22 @@
 """Applying rules and flags to a block: all of them, or on an error none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from unifreeze._errors import PolicyError, listing
-from unifreeze._matching import match
+from unifreeze._errors import PolicyError, listing, warn
+from unifreeze._matching import match, warn_of_lookalikes
 from unifreeze._policy._policy import Policy, rules_of
-from unifreeze._policy._rules import Rule, parse_rows, pick_rows
-from unifreeze._state import choose, rewind
-from unifreeze._tree._commit import Changes, commit, decide
+from unifreeze._policy._rules import Rule
+from unifreeze._state import Record, Resolved, choose, is_overridden, rewind
+from unifreeze._tree._axes import axis_of
+from unifreeze._tree._commit import Changes, commit
+from unifreeze._tree._decide import decide, with_rows
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Scope
-
-Flags = dict[str, bool | list[int]]
+from unifreeze._tree._scan import Scope, Use
 
 
 def changes_for(rules: tuple[Rule, ...], place: Place, scope: Scope, origin: str = "") -> Changes:
@@ -26,7 +26,10 @@ def changes_for(rules: tuple[Rule, ...], place: Place, scope: Scope, origin: str
         where = f' on the slice from "{place.names[0]}" to "{place.names[-1]}"'
     for rule in rules:
         source = f" in {rule.origin or origin}" if rule.origin or origin else ""
-        decide(rule, match(rule.selector, place, scope), f"{rule}{where}{source}", changes)
+        picked = match(rule.selector, place, scope)
+        decide(rule, picked, f"{rule}{where}{source}", changes)
+        if rule.selector is not None:
+            warn_of_lookalikes(rule.selector, picked, scope)
     return changes
 
 
@@ -48,12 +51,31 @@ def temporarily(policy: Policy, place: Place) -> Iterator[None]:
             restore()
 
 
-def get_flags(scope: Scope) -> Flags:
+def warn_of_overrides(scope: Scope, warned: set[str]) -> None:
+    """Once for each time that other code lifts an explicit freeze."""
+    records = ((scope.relative(use.path), entry.record) for entry, use in scope.entries.items())
+    lifted = {path: record for path, record in records if is_overridden(record)}
+    fresh = [path for path in lifted if path not in warned]
+    warned.intersection_update(lifted)
+    if fresh:
+        warn(
+            f"Other code has set the engine's own flag on {listing(fresh)}, and so lifted "
+            f"{lifted[fresh[0]].overridden}. They now train. Freeze them again after that code "
+            "has run, or call unfreeze to say that they should."
+        )
+        warned.update(fresh)
+
+
+def get_flags(scope: Scope) -> dict[str, Any]:
     return {
-        item.path: item.state.free if item.state.rows is None else list(item.state.rows)
-        for item in scope.items()
-        if item.value.nature == "learnable"
+        item.path: _flag(item.state) for item in scope.items() if item.value.nature == "learnable"
     }
+
+
+def _flag(state: Resolved) -> Any:
+    if state.rows is None:
+        return state.free
+    return {"rows": list(state.rows), "axis": state.axis} if state.axis else list(state.rows)
 
 
 def set_flags(flags: Mapping[str, Any], scope: Scope) -> None:
@@ -81,10 +103,18 @@ def set_flags(flags: Mapping[str, Any], scope: Scope) -> None:
         elif isinstance(flag, str | int | float | None):
             raise PolicyError(f'"{path}" takes True, False or a list of rows, not {flag!r}.')
         else:
-            wanted = choose(record, False, cause)
-            if isinstance(flag, slice) or len(flag):
-                rows = pick_rows(parse_rows(flag), path, entry.value.shape)
-                wanted = choose(wanted, True, cause, rows)
+            wanted = _only_rows(scope.entries[entry], flag, choose(record, False, cause))
         if entry.resolve(wanted) != entry.resolve(record):
             changes[entry] = wanted
     commit(changes)
+
+
+def _only_rows(use: Use, flag: Any, frozen: Record) -> Record:
+    named = isinstance(flag, Mapping) and flag.keys() == {"rows", "axis"}
+    rows, given = (flag["rows"], flag["axis"]) if named else (flag, 0)
+    if isinstance(rows, Sized) and not len(rows):
+        return frozen
+    rule = Rule.of(True, (), rows, given)
+    if (axis := axis_of(use, rule.axis)) is None or not use.value.takes_rows(axis):
+        raise PolicyError(f'"{use.path}" cannot train in rows along the axis {given!r}.')
+    return with_rows(use, frozen, rule, axis, frozen.cause)

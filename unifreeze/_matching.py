@@ -2,10 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from unifreeze._errors import SelectionError, nearest
+from unifreeze._errors import SelectionError, listing, nearest, warn
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable, Selector
 from unifreeze._tree._place import Place
@@ -15,6 +15,7 @@ from unifreeze._tree._scan import Entry, Node, Scope, Use
 Selection = dict[Entry, Use]
 
 _NUMBER_RANGE = re.compile(r"\[(\d+)-(\d\d+)\]")
+_NORM = re.compile(r"Norm(\dd)?$")
 _SEE_PATHS = "\nSee every path with block.summary()."
 
 
@@ -28,6 +29,36 @@ def find(path: str, scope: Scope) -> Node | Use:
     if path not in scope.paths:
         raise _no_match(f'"{path}"', scope, nearest(path, scope.paths))
     return scope.paths[path]
+
+
+def warn_of_lookalikes(selector: Selector, picked: Collection[Entry], scope: Scope) -> None:
+    """Roles and kinds come from classes, so they pass over a layer of a class that is unknown."""
+    asked = set(_roles_and_kinds(selector))
+    missed = [
+        scope.relative(use.path)
+        for entry, use in scope.entries.items()
+        if asked and entry not in picked and use.role == "other" and _looks_like(use) & asked
+    ]
+    if missed:
+        warn(
+            f"{selector!r} passes over {listing(missed)}, since the kinds of their layers are "
+            'unknown. Teach them, as in uf.wrap(model, kinds={MyNorm: "norm"}), or add their paths.'
+        )
+
+
+def _roles_and_kinds(selector: Selector) -> Iterator[str]:
+    if selector._form in ("role", "kind"):
+        yield from selector._parts
+    elif selector._form == "any":
+        for part in selector._parts:
+            yield from _roles_and_kinds(part)
+
+
+def _looks_like(use: Use) -> set[str]:
+    shift = "bias" in use.name.split("_") and len(use.value.shape or ()) == 1
+    if _NORM.search(use.node.layer.type_name):
+        return {"norm", "norm_bias" if shift else "norm_weight"}
+    return {"bias"} if shift else set()
 
 
 def require_order(ordered: bool, title: str) -> None:

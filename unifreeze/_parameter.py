@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import DataError, SelectionError, require_whole
-from unifreeze._policy._rules import Rule
+from unifreeze._policy._rules import Rule, parse_axis
 from unifreeze._policy._selectors import Selectable
 from unifreeze._state import choose, explain, expose
-from unifreeze._tree._commit import Changes, commit, decide
+from unifreeze._tree._axes import axis_of
+from unifreeze._tree._commit import Changes, commit
+from unifreeze._tree._decide import decide, turned
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Use
 
@@ -79,6 +81,12 @@ class Parameter(Selectable):
         return None if rows is None else list(rows)
 
     @property
+    def trainable_axis(self) -> int | None:
+        """The axis along which `trainable_rows` lie, or None unless rows differ."""
+        state = self._live().entry.state
+        return None if state.rows is None else state.axis
+
+    @property
     def reason(self) -> str:
         """One sentence on which default, call or rule put it in its state."""
         entry = self._live().entry
@@ -107,31 +115,34 @@ class Parameter(Selectable):
         # The commit also stops a running fit from using what it computed from the old value.
         commit({self._use.entry: expose(self._use.entry.record)})
 
-    def grow(self, n: int) -> Parameter:
-        """Append `n` trainable rows, each the mean of the old ones. Ties are kept."""
+    def grow(self, n: int, *, axis: int | str | None = None) -> Parameter:
+        """Append `n` trainable rows along `axis`, each the mean of the old ones. Ties are kept."""
         shape = self._known_shape()
         if not shape or not self._use.entry.learnable:
             raise DataError(f'"{self.path}" cannot grow: only learnable values with rows can.')
         require_whole("The number of new rows", n, 1, DataError)
         uses = self._ties()
+        at = axis_of(self._use, parse_axis(axis))
+        if at is None or not self._use.value.takes_rows(at):
+            raise DataError(f'"{self.path}" cannot grow along the axis {axis!r}. Name another.')
         entry, old = uses[0].entry, self.numpy()
-        record = entry.record
+        record = turned(self._use, entry.record, at)
         # The mean keeps the new tokens' logits among the old ones, so outputs barely move.
-        mean = old.mean(axis=0, keepdims=True, dtype=np.float64).astype(old.dtype)
-        grown = np.concatenate([old, mean.repeat(n, axis=0)])
+        mean = old.mean(axis=at, keepdims=True, dtype=np.float64).astype(old.dtype)
+        grown = np.concatenate([old, mean.repeat(n, axis=at)], axis=at)
         for use in uses:
             use.value.resize(grown)
-        rows = frozenset(range(len(old), len(grown)))
-        commit({entry: choose(record, True, f'grow({n}) on "{self.path}"', rows)})
+        rows = frozenset(range(shape[at], shape[at] + n))
+        commit({entry: choose(record, True, f'grow({n}) on "{self.path}"', rows, at)})
         return self
 
-    def freeze(self, *, rows: Any = None) -> Parameter:
+    def freeze(self, *, rows: Any = None, axis: int | str | None = None) -> Parameter:
         """Freeze the value, or some of its rows."""
-        return self._apply(Rule.of(False, (), rows))
+        return self._apply(Rule.of(False, (), rows, axis))
 
-    def unfreeze(self, *, rows: Any = None) -> Parameter:
+    def unfreeze(self, *, rows: Any = None, axis: int | str | None = None) -> Parameter:
         """Release the value, or some of its rows."""
-        return self._apply(Rule.of(True, (), rows))
+        return self._apply(Rule.of(True, (), rows, axis))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Parameter) and self._key == other._key
@@ -153,8 +164,12 @@ class Parameter(Selectable):
     def _live(self) -> Use:
         self._place.layer()
         use = self._use
-        if any(other.value.identity != use.value.identity for other in use.entry.uses):
-            self._ties()  # other code has untied it
+        try:
+            tied = len({other.value.identity for other in use.entry.uses}) == 1
+        except KeyError:  # other code has reparametrised it
+            tied = False
+        if not tied:
+            self._ties()
         return self._use
 
     def _ties(self) -> list[Use]:

@@ -13,12 +13,13 @@ class Resolved:
 
     `free` is true when some of the value may change: a learnable value gets gradients, a
     statistic adapts. `rows` lists the free rows in order, and is None unless rows differ.
-    `later_rows` then says whether rows that other code appends are free.
+    They lie along `axis`, and `later_rows` says whether rows that other code appends are free.
     """
 
     free: bool
     rows: tuple[int, ...] | None = None
     later_rows: bool = field(default=False, compare=False)
+    axis: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Record:
     # been frozen all along: a release notes its rows here, or sets a baseline that matches nothing.
     baseline: Baseline | None = None
     exposed_rows: frozenset[int] = frozenset()
+    axis: int = 0  # along which `rows_on` and `rows_off` count
+    overridden: str = ""  # the explicit freeze that other code has since set a flag over
 
     @property
     def base(self) -> bool:
@@ -69,34 +72,47 @@ class Notes:
 
 
 _FREE, _FIXED = Resolved(True), Resolved(False)
+_OTHER_CODE = "other code, which set the engine's own flag"
 
 
 def resolve(record: Record, shape: tuple[int, ...] | None) -> Resolved:
     """The state that a record asks for, on a value of this shape."""
     base = record.base
     exceptions = record.rows_off if base else record.rows_on
-    if not exceptions or not shape:
+    if not exceptions or len(shape or ()) <= record.axis:
         return _FREE if base else _FIXED
+    count = (shape or ())[record.axis]
     if base:
-        rows = tuple(row for row in range(shape[0]) if row not in exceptions)
+        rows = tuple(row for row in range(count) if row not in exceptions)
     else:
-        rows = tuple(sorted(row for row in exceptions if row < shape[0]))
-    if len(rows) in (0, shape[0]):
+        rows = tuple(sorted(row for row in exceptions if row < count))
+    if len(rows) in (0, count):
         return Resolved(bool(rows))
-    return Resolved(True, rows, base)
+    return Resolved(True, rows, base, record.axis)
 
 
-def choose(record: Record, free: bool, cause: str, rows: frozenset[int] | None = None) -> Record:
+def choose(
+    record: Record, free: bool, cause: str, rows: frozenset[int] | None = None, axis: int = 0
+) -> Record:
     """The record after an explicit choice for the whole value, or for some of its rows."""
-    record = _note_exposure(record)
+    record = replace(_note_exposure(record), cause=cause, overridden="", axis=axis)
     if rows is None:
         none: frozenset[int] = frozenset()
-        return replace(record, choice=free, rows_on=none, rows_off=none, cause=cause)
+        return replace(record, choice=free, rows_on=none, rows_off=none)
     if free:
-        on, off = record.rows_on | rows, record.rows_off - rows
-    else:
-        on, off = record.rows_on - rows, record.rows_off | rows
-    return replace(record, rows_on=on, rows_off=off, cause=cause)
+        return replace(record, rows_on=record.rows_on | rows, rows_off=record.rows_off - rows)
+    return replace(record, rows_on=record.rows_on - rows, rows_off=record.rows_off | rows)
+
+
+def flagged(record: Record, flag: bool) -> Record:
+    """The record after other code has set the engine's own flag."""
+    explicit = record.cause != _OTHER_CODE and (record.choice is False or record.rows_off)
+    overridden = record.cause if explicit else record.overridden
+    return replace(choose(record, flag, _OTHER_CODE), overridden=overridden)
+
+
+def is_overridden(record: Record) -> bool:
+    return bool(record.overridden and record.base)
 
 
 def lift(record: Record, cause: str) -> Record:
@@ -128,16 +144,23 @@ def _note_exposure(record: Record) -> Record:
     """Notes what could change under a state that is about to end."""
     if record.baseline or not record.loaded:
         return record
-    if record.base:
+    if record.base or (record.axis and record.rows_on):  # digests go by the first axis
         return expose(record)
     return replace(record, exposed_rows=record.exposed_rows | record.rows_on)
 
 
+def along(axis: int) -> str:
+    """Words for after "rows"."""
+    return f" along axis {axis}" if axis else ""
+
+
 def explain(record: Record, state: Resolved, learnable: bool) -> str:
     """One sentence on why a value is in its state."""
-    if state.rows is not None:
-        return f"Trainable in {len(state.rows)} of its rows after {record.cause}."
     word = "Frozen" if not state.free else "Trainable" if learnable else "Free to change"
+    if state.rows is not None:
+        return f"{word} in {len(state.rows)} of its rows{along(state.axis)} after {record.cause}."
+    if is_overridden(record):
+        return f"{word} by {record.cause} and so lifted {record.overridden}."
     if record.cause:
         return f"{word} by {record.cause}."
     if not record.initial:

@@ -18,7 +18,8 @@ from unifreeze._state import Notes, Record
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join, scan
-from unifreeze.backend import Backend, Layer
+from unifreeze._tree._types import fit_types, type_near
+from unifreeze.backend import Backend, Layer, LowRank
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Slot, Spec
 
@@ -85,6 +86,12 @@ def spec_of(node: Node) -> Spec | None:
     return None
 
 
+def low_rank_of(node: Node) -> LowRank | None:
+    spec = node.layer.notes.spec
+    wiring = spec._wiring if isinstance(spec, Container) else None
+    return wiring if isinstance(wiring, LowRank) else None
+
+
 def _view(backend: Backend, native: Any) -> Layer:
     layer = backend.view(native)
     if layer is None:
@@ -126,8 +133,10 @@ def replace_layer(place: Place, path: str, new: Any) -> None:
             f'"{old.path}" was tied to {listing(sorted(set(untied)))}. The new layer is not.',
             stacklevel=3,
         )
+    fit_types(place.backend, scan(layer), type_near(old, scope.root), scope.root.all_uses())
+    place.seen.clear()  # the new layer is new, whatever it holds
     parent.layer.replace(old.name, layer)
     annotate(parent.layer, loaded=False)
     # Read back from the model, since an immutable one takes a copy of the layer.
     placed = scan(parent.layer.children()[old.name]).all_uses()
-    commit({use.entry: use.entry.record for use in placed})
+    commit({use.entry: use.entry.record for use in placed}, arrived=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,14 @@ _shape = attrgetter("shape")
 
 def set_raw(variable: Any, array: Any) -> None:
     object.__setattr__(variable, _SLOT, array)
+
+
+def watch_forms(variables: Iterable[Any]) -> Callable[[], bool]:
+    """A test that other code has neither cast nor resized a parameter."""
+    held = [v for v in variables if isinstance(v, nnx.Param) and is_array(get_raw(v))]
+    form = attrgetter(f"{_SLOT}.dtype", f"{_SLOT}.shape")
+    seen = list(map(form, held))
+    return lambda: list(map(form, held)) == seen
 
 
 def is_array(leaf: Any) -> bool:

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from flax import nnx
+
+from unifreeze_jax._arrays import is_array, is_inexact
+
+BRIDGE = "_unifreeze_bridge"
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,25 @@ def plain(x: Any) -> Any:
     return x.array.transpose(0, 3, 1, 2) if isinstance(x, ChannelsLast) else x
 
 
+def bridged(dtype: str | None, output: Any, inputs: Any) -> Any:
+    """The result of a float32 layer in a model of a 16-bit type, which its inputs have."""
+    if dtype is None:
+        return output
+    if isinstance(output, ChannelsLast):
+        return ChannelsLast(bridged(dtype, output.array, inputs))
+    arrays = (getattr(leaf, "array", leaf) for leaf in jax.tree.leaves(inputs))
+    given = next((x.dtype for x in arrays if is_array(x) and is_inexact(x)), dtype)
+    return jax.tree.map(lambda y: y.astype(given) if is_inexact(y) else y, output)
+
+
 class Built(nnx.Module):
     """A built layer. `flow` takes and gives either layout."""
 
     def __call__(self, input: Any) -> Any:
-        return plain(self.flow(input))
+        return plain(self.typed(input))
+
+    def typed(self, *inputs: Any, **named: Any) -> Any:
+        return bridged(vars(self).get(BRIDGE), self.flow(*inputs, **named), (inputs, named))
 
     def flow(self, x: Any) -> Any:
         raise NotImplementedError

@@ -16,7 +16,7 @@ class JaxOps(Ops):
         return a + b
 
     def add_update(self, x: Any, update: Any) -> Any:
-        return x + update.reshape(x.shape).astype(x.dtype)
+        return (x + update.reshape(x.shape)).astype(x.dtype)
 
     def scale(self, x: Any, factor: float) -> Any:
         return plain(x) * factor

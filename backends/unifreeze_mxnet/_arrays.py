@@ -1,6 +1,7 @@
 """Between NumPy arrays and NDArrays."""
 
 import ctypes
+from itertools import chain
 from typing import Any
 
 import mxnet as mx
@@ -8,30 +9,37 @@ import numpy as np
 
 from unifreeze.backend import Batch, map_leaves
 from unifreeze.backend.bundled import array_digest
-from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._family import parameters_in, unbridged_parameters
 
 
 class Feeder:
     """Brings batches to a model's device. Like Gluon itself, it holds indices as floats."""
 
     def __init__(self, block: Any) -> None:
-        ready = (p for p in parameters_in(block) if p._data is not None or p._deferred_init)
+        parameters = chain(unbridged_parameters(block), parameters_in(block))
+        ready = (p for p in parameters if p._data is not None or p._deferred_init)
         like = next((p for p in ready if np.dtype(p.dtype).kind == "f"), None)
         self.context = mx.current_context() if like is None else like.list_ctx()[0]
         self._dtype = np.dtype("float32" if like is None else like.dtype)
 
-    def convert(self, leaf: Any) -> Any:
+    def convert(self, leaf: Any, exact: bool = False) -> Any:
         if isinstance(leaf, mx.nd.NDArray):
             return leaf.as_in_context(self.context)
         if not hasattr(leaf, "__array__"):
             return leaf
         array = np.asarray(leaf)
-        # Half precision cannot hold large indices.
-        dtype = self._dtype if array.dtype.kind == "f" else np.promote_types(self._dtype, "float32")
+        # Half precision can hold neither large indices nor targets.
+        rounds = array.dtype.kind == "f" and not exact
+        dtype = self._dtype if rounds else np.promote_types(self._dtype, "float32")
         return mx.nd.array(array, self.context, dtype)
 
+    def target(self, target: Any) -> Any:
+        return map_leaves(lambda leaf: self.convert(leaf, True), target)
+
     def __call__(self, batch: Batch) -> Batch:
-        return Batch(*map_leaves(self.convert, (batch.inputs, batch.named, batch.target)))
+        inputs, named = map_leaves(self.convert, (batch.inputs, batch.named))
+        labels = {name: self.target(batch.named[name]) for name in named.keys() & {"labels"}}
+        return Batch(inputs, {**named, **labels}, self.target(batch.target))
 
 
 class Scalar:

@@ -12,7 +12,7 @@ from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup,
 from unifreeze.backend.bundled import norm, refuse_forward, refuse_grads
 from unifreeze_mxnet._arrays import Feeder
 from unifreeze_mxnet._build._builder import MxnetBuilder
-from unifreeze_mxnet._build._group import call
+from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._peers import find_peers
 from unifreeze_mxnet._prefix._split import split_model
 from unifreeze_mxnet._step._own_loop import FollowingTrainer
@@ -26,7 +26,7 @@ class MxnetRunner(Runner):
     def predict(self, layer: Layer, batch: Batch) -> Any:
         batch = Feeder(layer.native)(batch)
         with autograd.pause():
-            output = call(layer.native, batch.inputs, batch.named)
+            output = call_model(layer.native, batch.inputs, batch.named)
         return map_leaves(lambda x: x.asnumpy() if isinstance(x, nd.NDArray) else x, output)
 
     def stepper(self, setup: Setup) -> Stepper:
@@ -48,7 +48,8 @@ class MxnetRunner(Runner):
                 grad = nd.add_n(
                     *(g.as_in_context(parameter.list_ctx()[0]) for g in parameter._grad)
                 )
-                norms[item.path] = norm(grad.asnumpy()[list(rows) if rows else ...], norm_type)
+                free = grad.asnumpy().take(rows, item.state.axis) if rows else grad.asnumpy()
+                norms[item.path] = norm(free, norm_type)
         return norms
 
 

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from mxnet import gluon
 
+BRIDGE = "_unifreeze_bridge"  # marks a block that has another type than its model
 # Gluon links only downwards, so every parent that a view has passed is noted here.
 _parents: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()
 
@@ -56,6 +57,14 @@ def own_parameters(block: Any) -> dict[str, Any]:
         if id(parameter) not in listed:
             named[name.removeprefix(block.params.prefix)] = parameter
     return named
+
+
+def unbridged_parameters(block: Any) -> Iterator[Any]:
+    """Without those of the blocks that cast their inputs themselves."""
+    if BRIDGE not in vars(block):
+        yield from own_parameters(block).values()
+        for child in block._children.values():
+            yield from unbridged_parameters(child)
 
 
 def parameters_in(block: Any) -> list[Any]:

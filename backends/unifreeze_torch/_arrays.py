@@ -1,16 +1,22 @@
 """Between NumPy arrays and tensors."""
 
-import itertools
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of these types)
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
+from torch.nn.parameter import is_lazy
 
 from unifreeze.backend import Batch, map_leaves
 from unifreeze_torch._shards import whole
+
+BRIDGE = "_unifreeze_bridge"  # marks a module that has another type than its model
+# NumPy has none of these of its own, so they cross over as integers of their size.
+_CARRIERS = {"bfloat16": "int16"} | {n: "uint8" for n in dir(torch) if n.startswith("float8_")}
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -18,8 +24,8 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     tensor = whole(tensor.detach()).cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if (name := str(tensor.dtype).removeprefix("torch.")) in _CARRIERS:
+        return tensor.view(getattr(torch, _CARRIERS[name])).numpy().view(name)
     return tensor.numpy()
 
 
@@ -27,8 +33,8 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     """A CPU tensor that shares the array's data where torch can."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin == 2 and (name := array.dtype.name) in _CARRIERS:
+        return torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
@@ -44,28 +50,56 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether its elements fill a stretch of memory, which fused kernels take for granted."""
+    if is_lazy(tensor) or tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.layout is torch.strided and tensor.permute(order).is_contiguous()
+
+
 class Feeder:
-    """Brings batches to a model's device and floating-point type."""
+    """Brings batches to a model's device, and inputs to its type. Targets are never rounded."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        tensors = itertools.chain(module.parameters(), module.buffers())
-        self._like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
+        # Matrices come first, because a 16-bit model often keeps wider norms.
+        matrices = (t for t in _own_parameters(module) if is_lazy(t) or t.ndim > 1)
+        tensors = chain(matrices, _own_parameters(module), module.parameters(), module.buffers())
+        floats = (t for t in tensors if t.is_floating_point() and t.itemsize > 1)
+        self._like = next(floats, torch.empty(0))
+        self._narrow = self._like.itemsize < 4
 
     @property
     def device(self) -> torch.device:
         return self._like.device
 
-    def convert(self, leaf: Any) -> Any:
+    def convert(self, leaf: Any, dtype: Any = None) -> Any:
         if not isinstance(leaf, torch.Tensor):
             if not hasattr(leaf, "__array__"):
                 return leaf
             leaf = to_tensor(np.asarray(leaf))
-        return leaf.to(self._like.device, self._like.dtype if leaf.is_floating_point() else None)
+        like = self._like
+        return leaf.to(like.device, dtype or like.dtype if leaf.is_floating_point() else None)
 
     def __call__(self, batch: Batch) -> Batch:
-        named = map_leaves(self.convert, batch.named) if batch.named else {}
+        named = {
+            name: map_leaves(self._target if name == "labels" else self.convert, part)
+            for name, part in batch.named.items()
+        }
         inputs = tuple([map_leaves(self.convert, part) for part in batch.inputs])
-        return Batch(inputs, named, map_leaves(self.convert, batch.target))
+        return Batch(inputs, named, map_leaves(self._target, batch.target))
+
+    def _target(self, leaf: Any) -> Any:
+        exact = not self._narrow or getattr(leaf, "dtype", None) is self._like.dtype
+        return self.convert(leaf, None if exact else torch.float32)
+
+
+def _own_parameters(module: Any) -> Iterator[Any]:
+    """Without those of the layers that cast their inputs themselves."""
+    if BRIDGE not in vars(module):
+        yield from (tensor for tensor in module._parameters.values() if tensor is not None)
+        for child in module.children():
+            yield from _own_parameters(child)
 
 
 def host_view(target: Any) -> Any:

@@ -1,5 +1,6 @@
 """The three parts of the protocol, put together."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unifreeze import EngineError
 from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
 from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner, refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
@@ -16,6 +18,7 @@ from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
 from unifreeze_torch._step._gradients import norm
 from unifreeze_torch._step._own_loop import build_optimizer
 from unifreeze_torch._step._stepper import TorchStepper, runnable
+from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import in_mode
 from unifreeze_torch._view._view import TorchLayer
 
@@ -26,7 +29,7 @@ class TorchRunner(Runner, SkippingRunner):
     def predict(self, layer: Layer, batch: Batch) -> Any:
         model = runnable(layer)
         batch = Feeder(model)(batch)
-        with in_mode(model, False), torch.no_grad():
+        with in_mode(model, False), torch.no_grad(), Copies(model):
             output = model(*batch.inputs, **batch.named)
         # A copy, because an output may be a view of a weight or of the input.
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
@@ -61,7 +64,20 @@ class TorchBackend(Backend):
         if not isinstance(native, torch.nn.Module):
             return None
         refuse_forward(forward, "a torch Module")
+        _refuse_keras(native)
         return TorchLayer(native)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return to_numpy(array) if isinstance(array, torch.Tensor) else np.asarray(array)
+
+
+def _refuse_keras(model: torch.nn.Module) -> None:
+    """On its torch backend a Keras layer is a Module, but it keeps flags and modes of its own."""
+    layer_class = getattr(sys.modules.get("keras"), "Layer", None)
+    for path, module in model.named_modules() if layer_class else ():
+        if isinstance(module, layer_class or ()):
+            raise EngineError(
+                f'"{path or type(module).__name__}" is a Keras layer. Keras decides by itself what '
+                "trains and which statistics move, so a freeze would not hold. Use Keras's own "
+                "layer.trainable = False."
+            )

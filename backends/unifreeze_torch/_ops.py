@@ -13,6 +13,10 @@ class TorchOps(Ops):
     def add(self, a: Any, b: Any) -> Any:
         return a + b
 
+    def add_update(self, x: Any, update: Any) -> Any:
+        total = x + update
+        return total if total.dtype is x.dtype else total.type_as(x)
+
     def scale(self, x: Any, factor: float) -> Any:
         return x * factor
 

@@ -25,11 +25,11 @@ def shaped_like(like: Any, full: Any) -> Any:
     return distribute(full.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
 
 
-def local_rows(tensor: Any, mask: torch.Tensor) -> tuple[Any, torch.Tensor]:
-    """This process's part of a tensor, and the same part of a mask over its rows."""
+def local_rows(tensor: Any, mask: torch.Tensor, axis: int) -> tuple[Any, torch.Tensor]:
+    """A view of this process's part of a tensor, and the index of its rows that a mask picks."""
     if not is_sharded(tensor):
-        return tensor.data, mask
-    spread = mask.reshape(-1, *[1] * (tensor.ndim - 1)).expand(tensor.shape).contiguous()
+        return tensor.data.movedim(axis, 0), mask
+    spread = mask.reshape(-1, *[1] * (tensor.ndim - 1 - axis)).expand(tensor.shape).contiguous()
     return tensor.detach().to_local(), shaped_like(tensor, spread).to_local()
 
 

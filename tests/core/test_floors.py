@@ -15,7 +15,7 @@ CORE = [
     ["__main__", "_cli", "testing"],
     [""],
     ["bench"],
-    ["_training"],
+    ["_training", "hosted"],
     ["_cache", "optim", "recipes", "_audit", "_create"],
     ["_block"],
     ["_summary", "_checkpoint"],
@@ -27,7 +27,16 @@ CORE = [
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_patches"]
-BACKEND = [[""], ["_backend"], ["_prefix"], ["_step"], ["_build"], ["_view"], BASE]
+BACKEND = [
+    ["lightning", "transformers", "_hosting"],
+    [""],
+    ["_backend"],
+    ["_prefix"],
+    ["_step"],
+    ["_build"],
+    ["_view"],
+    BASE,
+]
 PACKAGES = {ROOT / "unifreeze": CORE} | dict.fromkeys((ROOT / "backends").glob("uni*"), BACKEND)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,25 +11,10 @@ import numpy as np
 import pytest
 
 import unifreeze as uf
-from support import assert_close, scenarios
+from support import assert_close, environments, scenarios
 
 TIME_OUT = 240
 LAUNCHES = ["torch", "torch-ddp", "torch-fsdp", "jax", "mxnet"]
-
-
-def environments(engine):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    if engine == "torch":  # as torchrun sets them
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-        shared["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        return [shared | {"RANK": str(rank)} for rank in range(2)]
-    if engine == "jax":
-        return [{"COORDINATOR": f"127.0.0.1:{port}", "RANK": str(rank)} for rank in range(2)]
-    shared = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_NODE_HOST": "127.0.0.1"}
-    shared |= {"DMLC_PS_ROOT_PORT": port, "DMLC_NUM_SERVER": "1", "DMLC_NUM_WORKER": "2"}
-    return [shared | {"DMLC_ROLE": role} for role in ("worker", "worker", "server", "scheduler")]
 
 
 @pytest.fixture(scope="module")

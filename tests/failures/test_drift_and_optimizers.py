@@ -80,7 +80,7 @@ def test_biases_and_layers_before_frozen_ones_get_the_unfrozen_models_gradient(f
 @on([*PLAIN, "jax-linen", "jax-pytree"])
 def test_frozen_rows_hold_under_a_built_optimizer(flavour):
     block = flavour.wrap().freeze()
-    weight = block["layer10"].parameters(uf.role("weight"))[0].unfreeze(rows=[1, 4])
+    weight = block["layer10"].parameters(uf.role("weight"))[0].unfreeze(rows=[1, 4], axis=0)
     before = weight.numpy()
     flavour.stepper(block, "built")(3)
     assert np.flatnonzero((weight.numpy() != before).any(1)).tolist() == [1, 4]

@@ -128,7 +128,7 @@ def nest(header, manifest):
 
 
 EDITS = {
-    "version 2.*upgrade": lambda h, m: m.update(version=2),
+    "version 3.*upgrade": lambda h, m: m.update(version=3),
     "deeper than the limit": nest,
     "Wrong shape": lambda h, m: m["spec"]["layers"][0][1].update(in_features=2**30),
     "other values": lambda h, m: m["ties"].update(x="y"),

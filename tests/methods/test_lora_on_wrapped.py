@@ -41,13 +41,6 @@ def test_a_layer_at_two_paths_gets_one_adapter():
     assert block.native[0] is block.native[2] is shared
 
 
-def test_adapters_take_the_type_of_their_layer():
-    torch = need_torch()
-    block = uf.wrap(torch.nn.Sequential(torch.nn.Linear(6, 2)).bfloat16())
-    assert {p.dtype.name for p in recipes.lora(block, "0").parameters()} == {"bfloat16"}
-    assert recipes.merge(block).predict(X).dtype.name == "bfloat16"
-
-
 def tiny_gpt2():
     need_torch()
     transformers = pytest.importorskip("transformers")

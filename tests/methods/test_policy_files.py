@@ -83,7 +83,7 @@ def test_the_case_of_keys_does_not_matter_but_that_of_paths_does(tmp_path):
         ('[[rule]]\nfreeze = "a"\nrows = [1.5]', "whole numbers"),
         ('[[rule]]\nfreeze = "a"\nrows = [true, 2]', "mixes numbers and booleans"),
         ('[[rule]]\nfreeze = "a"\nrows = { step = 0 }', "step other than 0"),
-        ("version = 2\nstages = []", "version 2.*Upgrade"),
+        ("version = 3\nstages = []", "version 3.*Upgrade"),
         ("[[rule]]\nfreeze = layer1", "not valid TOML.*line 2"),
         ("", "no list of rules"),
         pytest.param('{"rule": ' + "[" * 100_000, "not valid JSON", id="deep"),

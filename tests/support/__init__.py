@@ -1,5 +1,7 @@
 """Models, data and comparisons that several test files share."""
 
+import socket
+
 import numpy as np
 
 import unifreeze as uf
@@ -57,3 +59,35 @@ def assert_close(got, expected, tolerance):
     assert got.keys() == expected.keys()
     for path in expected:
         np.testing.assert_allclose(got[path], expected[path], rtol=0, atol=tolerance, err_msg=path)
+
+
+def cast(block, dtype):
+    """As each engine's users would."""
+    if block.engine == "torch":
+        import torch
+
+        block.native.to(getattr(torch, dtype))
+    elif block.engine == "mxnet":
+        block.native.cast(dtype)
+    else:
+        from flax import nnx
+        from jax import tree
+
+        state = nnx.state(block.native, nnx.Param)
+        nnx.update(block.native, tree.map(lambda array: array.astype(dtype), state))
+    return block
+
+
+def environments(engine):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    if engine == "torch":  # as torchrun sets them
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+        shared["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        return [shared | {"RANK": str(rank)} for rank in range(2)]
+    if engine == "jax":
+        return [{"COORDINATOR": f"127.0.0.1:{port}", "RANK": str(rank)} for rank in range(2)]
+    shared = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_NODE_HOST": "127.0.0.1"}
+    shared |= {"DMLC_PS_ROOT_PORT": port, "DMLC_NUM_SERVER": "1", "DMLC_NUM_WORKER": "2"}
+    return [shared | {"DMLC_ROLE": role} for role in ("worker", "worker", "server", "scheduler")]

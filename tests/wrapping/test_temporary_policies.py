@@ -13,7 +13,7 @@ IN_PLACE = ["torch-module", "mxnet-block", "mxnet-hybrid", "mxnet-symbol"]
 @on()
 def test_the_earlier_state_comes_back_even_after_an_error(flavour):
     block = flavour.wrap(was_loaded=True, new=flavour.at("head"))
-    block.freeze(flavour.at("head"), rows=[0])
+    block.freeze(flavour.at("head"), rows=[0], axis=0)
     before = [(p.reason, p.frozen, p.trainable_rows) for p in block.parameters()]
     policy = uf.Policy().unfreeze().freeze(flavour.at("head"))
     with pytest.raises(KeyError), block.temporarily(policy):

@@ -21,7 +21,9 @@ _BY_HAND = "Make the base model, then call block.load_weights(path) on it."
 
 def keep(array: NDArray[Any], baseline: Baseline, state: Resolved) -> Kept | None:
     """What a delta may leave out of a value: the rows that are frozen and are as loaded."""
-    if not baseline.digests or (state.free and (state.rows is None or array.ndim < 2)):
+    if not baseline.digests or (
+        state.free and (state.rows is None or state.axis or array.ndim < 2)
+    ):
         return None
     digests = digests_of(array)
     # Free rows go in even if they are unchanged, so that the file still fits later in the run.

@@ -55,8 +55,9 @@ def baseline_of(record: Record, array: NDArray[Any], nature: str) -> Baseline:
     if record.baseline is not None:
         return record.baseline
     rows = record.exposed_rows | record.rows_on
-    # No policy holds a buffer still.
-    if not record.loaded or record.base or nature == "buffer" or (rows and array.ndim < 2):
+    across = rows and (array.ndim < 2 or record.axis)  # they cross every row that has a digest
+    # In the user's own loop nothing holds a buffer still.
+    if not record.loaded or record.base or nature == "buffer" or across:
         return Baseline()
     return Baseline(without(digests_of(array), rows))
 

@@ -1,5 +1,6 @@
 """Matching the names in a file with the paths of a block: which array goes into which value."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from unifreeze._checkpoint._adapters import adapters_in, is_fused, merged_names, saved_scales
+from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, listing, nearest
-from unifreeze._tree._commit import sibling_statistics
-from unifreeze._tree._scan import Entry, Scope, Use, join
+from unifreeze._tree._decide import sibling_statistics
+from unifreeze._tree._scan import REST, Entry, Scope, Use, join
+from unifreeze.backend import Value
 
 COUNTER = "num_batches_tracked"  # old PyTorch files and those of other engines lack it
 
@@ -44,6 +48,7 @@ class KeyMatch:
     copies: dict[Entry, list[str]] = field(default_factory=dict)  # more of them, for a tied value
     implied: list[Entry] = field(default_factory=list)  # what files rightly leave out
     clashes: list[str] = field(default_factory=list)  # `mismatched`, in words
+    absent: list[str] = field(default_factory=list)  # what the file's version could not hold
     renamed: bool = False
 
     @property
@@ -77,13 +82,19 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
     offers: dict[Entry, list[str]] = {}
     for name, path in meant.items():
         if path in uses:
+            require_memory(path, uses[path].value)
             offers.setdefault(uses[path].entry, []).append(homes[name])
         else:
             keys.report.unexpected.append(name)
+    if keys.report.unexpected:
+        merged = merged_names(scope, set(meant.values()))
+        keys.report.unexpected[:] = [n for n in keys.report.unexpected if meant[n] not in merged]
+    scaled = _other_scales(scope, manifest, offers) if manifest else {}
+    younger = _younger(scope) if manifest and manifest.version == 1 else set()
     candidates = {
         entry: names
         for entry, names in offers.items()
-        if all(_fits(entry, *layouts[name], name in kept) for name in names)
+        if entry not in scaled and all(_fits(entry, *layouts[n], n in kept) for n in names)
     }
     for entry, use in scope.entries.items():
         path, value = scope.relative(use.path), use.value
@@ -95,16 +106,50 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
         elif entry in offers:
             shape, dtype = layouts[offers[entry][0]]
             keys.report.mismatched.append(path)
-            if entry not in candidates:
+            if entry in scaled:
+                keys.clashes.append(f"{path} ({scaled[entry]})")
+            elif entry not in candidates:
                 ours = "no data yet" if value.shape is None else f"{value.dtype} {value.shape}"
                 keys.clashes.append(f"{path} ({dtype} {shape} in the file, {ours} in the model)")
         elif (use.name == COUNTER and partners) or not value.persistent:
             keys.implied.append(entry)
+        elif entry in younger:
+            keys.absent.append(path)
         else:
             keys.report.missing.append(path)
     if not keys.names:
         keys.implied.clear()
     return keys
+
+
+def require_memory(path: str, value: Value) -> None:
+    if value.hollow:
+        raise CheckpointError(
+            f'"{path}" is on the meta device, where it has no data. Give the model memory first, '
+            'as with model.to_empty(device="cpu").'
+        )
+
+
+def _other_scales(
+    scope: Scope, manifest: Manifest, offers: Mapping[Entry, list[str]]
+) -> dict[Entry, str]:
+    """In words, for each adapter that the file holds under another scale."""
+    saved, found = saved_scales(manifest), {}
+    for path, (rank, scale) in adapters_in(scope).items() if saved else ():
+        use = scope.paths[path]
+        assert isinstance(use, Use)
+        for theirs in (saved[name] for name in offers.get(use.entry, ()) if name in saved):
+            if not math.isclose(theirs, scale, rel_tol=1e-6):
+                found[use.entry] = (
+                    f"scaled by {theirs:g} in the file and by {scale:g} in the model: "
+                    f"at this rank, make the adapters with alpha={theirs * rank:g}"
+                )
+    return found
+
+
+def _younger(scope: Scope) -> set[Entry]:
+    fused = [use for node in filter(is_fused, scope.nodes) for use in node.all_uses()]
+    return {use.entry for use in (*fused, *(use for use in scope.uses if use.name == REST))}
 
 
 def _partners(use: Use) -> list[Use]:
@@ -113,6 +158,8 @@ def _partners(use: Use) -> list[Use]:
 
 
 def _fits(entry: Entry, shape: tuple[int, ...], dtype: np.dtype[np.generic], kept: bool) -> bool:
+    if entry.uses[0].name == REST:  # its length depends on what it holds
+        return dtype == np.uint8 and len(shape) == 1
     ours = entry.value.shape
     if ours is None and kept:
         return False

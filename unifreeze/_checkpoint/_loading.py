@@ -15,7 +15,7 @@ from unifreeze._checkpoint._key_matching import KeyMatch, LoadReport, match_keys
 from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
-from unifreeze._errors import CheckpointError, PolicyError
+from unifreeze._errors import CheckpointError, PolicyError, listing, warn
 from unifreeze._state import Baseline, Record, mark_loaded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._scan import Entry, Scope
@@ -75,6 +75,11 @@ def check_trainable(trainable: Any, weights: Weights) -> None:
 def write_values(weights: Weights, keys: KeyMatch, track: Tracker) -> dict[Entry, Arrival]:
     """Writes every value that fits, or on any fault none. It holds one copy of the old values."""
     kept = weights.manifest.kept if weights.manifest else {}
+    if keys.absent:
+        warn(
+            f'"{weights.path}" has format version 1, which could not hold {listing(keys.absent)}. '
+            "They stay as the model has them."
+        )
     arrivals: dict[Entry, Arrival] = {}
     replaced: dict[Entry, Any] = {}
     # A lazy value cannot be given back, so those are read first and written last.

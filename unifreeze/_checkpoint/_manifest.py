@@ -1,4 +1,4 @@
-"""Version 1 of the metadata that unifreeze adds to a safetensors file.
+"""The metadata that unifreeze adds to a safetensors file.
 
 Files outlive releases: every field is spelled out here, and docs/checkpoints.md describes it.
 """
@@ -9,12 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unifreeze._checkpoint._formats._safetensors import DTYPES
-from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile, checked_shape
+from unifreeze._checkpoint._formats._stored import (
+    MAX_AXES,
+    CorruptFile,
+    UnsupportedFile,
+    checked_shape,
+)
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Record
 from unifreeze.nn import Spec
 
-VERSION = 1
+VERSION = 2
 TRAINING_PREFIX = "__optimizer__/"  # starts the names of the arrays that are not the model's
 _KEY = "unifreeze"
 
@@ -43,16 +48,20 @@ class Manifest:
     new_layers: tuple[str, ...]  # layers that did not come from a load
     extra: Mapping[str, Any] = field(default_factory=dict)  # sections with versions of their own
     kept: Mapping[str, Kept] = field(default_factory=dict)  # empty unless the file is a delta
+    # The rank and scale of each adapter, by the path of its last factor.
+    adapters: Mapping[str, tuple[int, float]] = field(default_factory=dict)
+    version: int = VERSION
 
 
 def write_manifest(manifest: Manifest) -> dict[str, str]:
     data = {
         "version": VERSION,
         "spec": manifest.spec and manifest.spec.to_dict(),
-        "state": {path: _write_record(record) for path, record in manifest.records.items()},
+        "state": {path: write_record(record) for path, record in manifest.records.items()},
         "ties": manifest.ties,
         "new_layers": manifest.new_layers,
         "kept": {path: _write_kept(kept) for path, kept in manifest.kept.items()},
+        "adapters": {p: {"rank": r, "scale": s} for p, (r, s) in manifest.adapters.items()},
         "extra": manifest.extra,
     }
     # transformers insists on a format.
@@ -72,11 +81,16 @@ def read_manifest(
         raise UnsupportedFile("holds a spec that cannot be built", str(error)) from None
     manifest = Manifest(
         spec=spec,
-        records={path: _read_record(fields) for path, fields in data["state"].items()},
+        records={path: read_record(fields) for path, fields in data["state"].items()},
         ties={alias: typed(path, str) for alias, path in data["ties"].items()},
         new_layers=tuple(typed(path, str) for path in data["new_layers"]),
         kept={path: _read_kept(fields) for path, fields in data["kept"].items()},
         extra=typed(data["extra"], dict),
+        adapters={
+            path: (typed(fields["rank"], int), typed(fields["scale"], float))
+            for path, fields in data.get("adapters", {}).items()
+        },
+        version=data["version"],
     )
     paths = shapes.keys() | manifest.kept.keys()
     ties = manifest.ties
@@ -110,7 +124,14 @@ def read_rows(rows: Any) -> tuple[int, ...]:
     return listed
 
 
-def _write_record(record: Record) -> dict[str, Any]:
+def read_axis(fields: Mapping[str, Any]) -> int:
+    """Earlier versions have none, and mean the first."""
+    if not 0 <= (axis := typed(fields.get("axis", 0), int)) < MAX_AXES:
+        raise CorruptFile(f"has metadata with the axis {axis}")
+    return axis
+
+
+def write_record(record: Record) -> dict[str, Any]:
     return {
         "initial": record.initial,
         "loaded": record.loaded,
@@ -118,12 +139,13 @@ def _write_record(record: Record) -> dict[str, Any]:
         "choice": record.choice,
         "rows_on": sorted(record.rows_on),
         "rows_off": sorted(record.rows_off),
+        "axis": record.axis,
         "cause": record.cause,
         "trained": record.trained,
     }
 
 
-def _read_record(fields: Mapping[str, Any]) -> Record:
+def read_record(fields: Mapping[str, Any]) -> Record:
     return Record(
         initial=typed(fields["initial"], bool),
         loaded=typed(fields["loaded"], bool),
@@ -131,6 +153,7 @@ def _read_record(fields: Mapping[str, Any]) -> Record:
         choice=None if fields["choice"] is None else typed(fields["choice"], bool),
         rows_on=frozenset(read_rows(fields["rows_on"])),
         rows_off=frozenset(read_rows(fields["rows_off"])),
+        axis=read_axis(fields),
         cause=typed(fields["cause"], str),
         trained=typed(fields["trained"], bool),
     )

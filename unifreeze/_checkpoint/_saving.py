@@ -10,10 +10,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from unifreeze._atomic import replacing
+from unifreeze._checkpoint._adapters import adapters_in
 from unifreeze._checkpoint._deltas import keep
 from unifreeze._checkpoint._digests import baseline_of
 from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensors
 from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
+from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
 from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
@@ -47,7 +49,7 @@ def stored_scope(place: Place) -> Scope:
     if place.names is not None and place.layer().sequential and place.backend.builder:
         chain = place.runnable()
         place = Place(place.backend, chain, "", chain)
-    return place.scope()
+    return place.scope(stored=True)
 
 
 def take_snapshot(
@@ -56,6 +58,7 @@ def take_snapshot(
     scope = stored_scope(place)
     items = scope.items()
     for item in items:
+        require_memory(item.path, item.value)
         if item.value.shape is None:
             raise CheckpointError(f'"{item.path}" has no data yet. Run the model, then save it.')
         if item.value.dtype not in DTYPES.values():
@@ -90,6 +93,7 @@ def take_snapshot(
         new_layers=tuple(scope.relative(n.path) for n in scope.nodes if not n.layer.notes.loaded),
         extra=extra or {},
         kept=kept,
+        adapters=adapters_in(scope),
     )
     return Snapshot(arrays, manifest, writes=leads(place.backend))
 

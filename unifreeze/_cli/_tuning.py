@@ -166,6 +166,6 @@ def _digest(net: uf.Block) -> str:
 
 def _trainable_size(parameter: uf.Parameter) -> int:
     rows, shape = parameter.trainable_rows, parameter.shape or ()
-    return (
-        parameter.size * parameter.trainable if rows is None else len(rows) * math.prod(shape[1:])
-    )
+    if rows is None or not parameter.trainable:
+        return parameter.size * parameter.trainable
+    return parameter.size // shape[parameter.trainable_axis or 0] * len(rows)

@@ -12,7 +12,7 @@ from typing import Any
 
 from unifreeze._atomic import replacing
 from unifreeze._errors import PolicyError, SelectionError, nearest, require_whole
-from unifreeze._policy._rules import Rows, Rule, parse_rows
+from unifreeze._policy._rules import Rows, Rule, parse_axis, parse_rows
 from unifreeze._policy._selectors import Selector, kind, role, select, through
 
 
@@ -90,14 +90,16 @@ def _inline(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-VERSION = 1
+VERSION = 2
 _FORMS = ("regex", "role", "kind", "through", "all", "not")
 _BOUNDS = ("start", "stop", "step")
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
-    return {"version": VERSION, "rule": [_write_rule(rule) for rule in rules]}
+    # The lowest version that holds the rules, so that an earlier release opens what it can.
+    version = 2 if any(rule.axis is not None for rule in rules) else 1
+    return {"version": version, "rule": [_write_rule(rule) for rule in rules]}
 
 
 def read_rules(data: Any) -> list[Rule]:
@@ -131,7 +133,7 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
         table["rows"] = {name: bound for name, bound in bounds if bound is not None}
     elif rule.rows is not None:
         table["rows"] = list(rule.rows)
-    return table
+    return table if rule.axis is None else table | {"axis": rule.axis}
 
 
 def _write(selector: Selector | None) -> Any:
@@ -159,13 +161,15 @@ def _write(selector: Selector | None) -> Any:
 def _read_rule(data: Any) -> Rule:
     if not isinstance(data, Mapping):
         raise PolicyError(f'A rule is a table, as in {{ freeze = "*" }}, not {data!r:.60}.')
-    table = _table(data, ("freeze", "unfreeze", "rows"))
+    table = _table(data, ("freeze", "unfreeze", "rows", "axis"))
     free = "unfreeze" in table
     if free == ("freeze" in table):
         raise PolicyError('A rule takes either "freeze" or "unfreeze". Give each its own rule.')
     chosen = table["unfreeze" if free else "freeze"]
     rows = _read_rows(table["rows"]) if "rows" in table else None
-    return Rule(free, None if chosen is True else _read(chosen), rows)
+    axis = table.get("axis")
+    axis = parse_axis(axis.strip().lower() if isinstance(axis, str) else axis)
+    return Rule(free, None if chosen is True else _read(chosen), rows, axis=axis)
 
 
 def _read(data: Any) -> Selector:

@@ -19,13 +19,13 @@ class Policy:
 
     _rules: tuple[Rule, ...] = ()
 
-    def freeze(self, *selectors: Any, rows: Any = None) -> Policy:
+    def freeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Policy:
         """This policy and then a rule that freezes the selected values, or all of them."""
-        return policy_of(*self._rules, Rule.of(False, selectors, rows))
+        return policy_of(*self._rules, Rule.of(False, selectors, rows, axis))
 
-    def unfreeze(self, *selectors: Any, rows: Any = None) -> Policy:
+    def unfreeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Policy:
         """This policy and then a rule that releases the selected values, or all of them."""
-        return policy_of(*self._rules, Rule.of(True, selectors, rows))
+        return policy_of(*self._rules, Rule.of(True, selectors, rows, axis))
 
     @staticmethod
     def load(file: str | os.PathLike[str]) -> Policy:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from unifreeze._errors import SelectionError
 from unifreeze._policy._selectors import Selector, select
 
 Rows = slice | tuple[int, ...] | tuple[bool, ...]
+Axis = int | Literal["out", "in"] | None
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,33 @@ class Rule:
     selector: Selector | None  # None covers the whole block
     rows: Rows | None = None
     origin: str = field(default="", compare=False)  # where it came from, such as a schedule stage
+    axis: Axis = None
 
     @staticmethod
-    def of(free: bool, selectors: tuple[Any, ...], rows: Any) -> Rule:
+    def of(free: bool, selectors: tuple[Any, ...], rows: Any, axis: Any = None) -> Rule:
         selector = select(*selectors) if selectors else None
-        return Rule(free, selector, None if rows is None else parse_rows(rows))
+        parsed = None if rows is None else parse_rows(rows)
+        return Rule(free, selector, parsed, axis=parse_axis(axis))
+
+    def __post_init__(self) -> None:
+        if self.rows is None and self.axis is not None:
+            raise SelectionError("axis says along which axis the rows lie. Give rows too.")
 
     def __str__(self) -> str:
         arguments = [] if self.selector is None else [repr(self.selector)]
         if self.rows is not None:
             arguments.append("rows=...")
+        if self.axis is not None:
+            arguments.append(f"axis={self.axis!r}".replace("'", '"'))
         return f"{'unfreeze' if self.free else 'freeze'}({', '.join(arguments)})"
+
+
+def parse_axis(axis: Any) -> Axis:
+    if isinstance(axis, int | np.integer) and not isinstance(axis, bool):
+        return int(axis)
+    if axis is None or (isinstance(axis, str) and axis in ("out", "in")):
+        return cast(Axis, axis)
+    raise SelectionError(f'axis takes a whole number, "out" or "in", not {axis!r:.60}.')
 
 
 def parse_rows(rows: Any) -> Rows:
@@ -59,13 +76,8 @@ def parse_rows(rows: Any) -> Rows:
     return tuple(array.tolist())
 
 
-def pick_rows(rows: Rows, path: str, shape: tuple[int, ...] | None) -> frozenset[int]:
-    """The rows of one value, counted from its start."""
-    if shape is None:
-        raise SelectionError(f'"{path}" has no rows yet. Run the model once, then choose rows.')
-    if not shape:
-        raise SelectionError(f'"{path}" is a scalar, so it has no rows. Leave rows= out.')
-    count = shape[0]
+def pick_rows(rows: Rows, path: str, count: int) -> frozenset[int]:
+    """Some of a value's `count` rows, counted from its start."""
     if isinstance(rows, slice):
         picked = frozenset(range(count)[rows])
     elif isinstance(rows[0], bool):

@@ -100,5 +100,6 @@ def _value(part: Part) -> dict[str, Any]:
         "role": facts.role,
         "aliases": list(facts.aliases),
         "trainable_rows": None if facts.rows is None else list(facts.rows),
+        "trainable_axis": None if facts.rows is None else facts.axis,
         "reason": facts.reason,
     }

@@ -40,6 +40,7 @@ class Facts:
     dtype: str
     role: str
     rows: tuple[int, ...] | None
+    axis: int
     reason: str
     as_learnable: str  # the reason that a learnable value in the same state would have
     aliases: tuple[str, ...]  # on its first path only
@@ -81,7 +82,8 @@ def snapshot(scope: Scope) -> Part:
 
     def value(use: Use) -> Part:
         facts, state, tally = _read(use, scope.entries[use.entry])
-        form = number(facts.shape, facts.dtype, facts.role, facts.rows, state, not facts.tied_to)
+        rows = facts.rows, facts.axis
+        form = number(facts.shape, facts.dtype, facts.role, rows, state, not facts.tied_to)
         return Part(use.name, use.path, facts.role, state, tally, form, facts)
 
     def block(node: Node) -> Part:
@@ -108,6 +110,7 @@ def _read(use: Use, first: Use) -> tuple[Facts, str, Tally]:
         dtype=value.dtype,
         role=use.role,
         rows=resolved.rows,
+        axis=resolved.axis,
         reason=explain(record, resolved, entry.learnable),
         as_learnable=explain(record, resolved, True),
         aliases=tuple(u.path for u in entry.uses if u is not use) if use is first else (),
@@ -122,7 +125,7 @@ def _read(use: Use, first: Use) -> tuple[Facts, str, Tally]:
     total = math.prod(shape)
     free = total * resolved.free
     if resolved.rows is not None:
-        free = total // shape[0] * len(resolved.rows)
+        free = total // shape[resolved.axis] * len(resolved.rows)
     bits = _bits(facts.dtype)
     return facts, state, Tally(free, total, free * bits // 8, total * bits // 8)
 
@@ -133,8 +136,8 @@ def _joint(children: list[Part]) -> str:
     others = {child.state for child in children if _has(child, "statistic")}
     if not states:
         states = others or {child.state for child in children}
-        return "free" if "free" in states else "frozen"
-    if len(states) > 1 or (states == {"frozen"} and "free" in others):
+        return "free" if states & {"free", "mixed"} else "frozen"
+    if len(states) > 1 or (states == {"frozen"} and others & {"free", "mixed"}):
         return "mixed"
     return states.pop()
 

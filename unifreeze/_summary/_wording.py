@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from unifreeze._errors import listing
+from unifreeze._state import along
 from unifreeze._summary._folding import Line
 from unifreeze._summary._parts import Part, Tally
 
@@ -65,9 +66,10 @@ class Page:
                 if facts.aliases
             ],
             "Trainable rows: {}.": [
-                f"{_spans(facts.rows)} of the {facts.shape[0]:,} in {path}"
+                f"{_spans(facts.rows)} of the {facts.shape[facts.axis]:,}{along(facts.axis)} "
+                f"in {path}"
                 for path, facts in named
-                if facts.rows and facts.shape and not facts.tied_to
+                if facts.rows and facts.shape and facts.learnable and not facts.tied_to
             ],
             "Not counted until the model has run: {}.": [
                 path for path, facts in named if facts.shape is None
@@ -177,7 +179,7 @@ def _state(line: Line) -> str:
         if (facts := value.facts) is None or value.state == "frozen" or facts.role == "buffer":
             continue
         rows = f"{short(len(facts.rows))} row{'s' * (len(facts.rows) > 1)}" if facts.rows else ""
-        free.append(rows or (value.name if facts.learnable else "stats"))
+        free.append((rows or value.name) if facts.learnable else "stats")
     return f"mixed ({', '.join(dict.fromkeys(free))})"
 
 

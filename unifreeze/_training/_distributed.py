@@ -110,5 +110,6 @@ class ProcessGroup:
 
 
 def policy_digest(scope: Scope) -> int:
-    described = [(i.path, i.value.shape, i.state.free, i.state.rows) for i in scope.items()]
+    items = scope.items()
+    described = [(i.path, i.value.shape, i.state.free, i.state.rows, i.state.axis) for i in items]
     return zlib.crc32(repr(described).encode())

@@ -21,6 +21,7 @@ class UnitRows:
     key: str
     rows: tuple[int, ...] | None
     active: bool = True
+    axis: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Saved:
     path: str
     rows: tuple[int, ...] | None
     state: State
+    axis: int = 0
 
 
 class OptimizerState:
@@ -63,7 +65,7 @@ class OptimizerState:
             for part in parts:
                 if part.active:
                     group = groups.setdefault(options[entry], len(groups)) if options else 0
-                    units.append(Unit(part.key, item, part.rows, group))
+                    units.append(Unit(part.key, item, part.rows, group, part.axis))
         paused = (p.key for value in tracked.values() for p in value.parts if not p.active)
         work = Work(layer, items, units, list(groups), frozenset(paused))
         self._stepper.configure(work)
@@ -78,7 +80,7 @@ class OptimizerState:
         """All optimizer state, for a checkpoint."""
         held = [(v.path, part) for v in self._tracked.values() for part in v.parts]
         held.append(("", UnitRows("", None)))
-        saved = (Saved(path, part.rows, self._read(part.key)) for path, part in held)
+        saved = (Saved(path, p.rows, self._read(p.key), p.axis) for path, p in held)
         return [entry for entry in saved if entry.state or entry.path]
 
     def adopt(self, saved: Sequence[Saved], scope: Scope) -> None:
@@ -94,44 +96,52 @@ class OptimizerState:
             if entry.path:
                 use = uses[entry.path]
                 fresh = _Tracked(use, entry.path, use.value.shape, [])
-                self._tracked.setdefault(_owner(use), fresh).parts.append(UnitRows(key, entry.rows))
+                part = UnitRows(key, entry.rows, True, entry.axis)
+                self._tracked.setdefault(_owner(use), fresh).parts.append(part)
 
     def _read(self, key: str) -> State:
         return self._pending[key] if key in self._pending else self._stepper.read_state(key)
 
     def _regroup(self, value: _Tracked | None, item: Item) -> list[UnitRows]:
-        shape, rows = item.value.shape, item.state.rows
-        old_shape = value and value.shape
-        if value is None or not value.parts or (old_shape or ())[1:] != (shape or ())[1:]:
-            if value is None or old_shape is not None or not value.parts:
-                return [UnitRows(next(self._keys), rows)] if item.trainable else []
-            old_shape = shape  # a lazy layer took its shape in its first step
-        first = value.parts[0]
-        if rows is None and first.rows is None and old_shape in (shape, None):
-            return [UnitRows(first.key, None, item.trainable)]
-        assert shape is not None
-        wanted = set(rows or range(shape[0])) if item.trainable else set()
+        shape, rows = item.value.shape or (), item.state.rows
+        fresh = [UnitRows(next(self._keys), rows, True, item.state.axis)] if item.trainable else []
+        if value is None or not value.parts:
+            return fresh
+        old_shape = shape if value.shape is None else value.shape  # a lazy layer has run since
+        if len(old_shape) != len(shape):
+            return fresh
+        axes = {axis for axis, size in enumerate(shape) if size != old_shape[axis]}
+        axes |= {part.axis for part in (*value.parts, *fresh) if part.rows}
+        if not axes:
+            return [UnitRows(value.parts[0].key, None, item.trainable)]
+        if len(axes) > 1:  # no rows are common to both, so none has a step count to keep
+            return fresh
+        (axis,) = axes
+        count = shape[axis]
+
+        def unit(key: str, subset: tuple[int, ...], active: bool) -> UnitRows:
+            whole = len(subset) == count
+            return UnitRows(key, None if whole else subset, active, 0 if whole else axis)
+
+        wanted = set(rows or range(count)) if item.trainable else set()
         parts = []
         for part in value.parts:
-            held = part.rows or tuple(range((old_shape or shape)[0]))
+            held = part.rows or tuple(range(old_shape[axis]))
             staying = tuple(row for row in held if row in wanted)
-            resting = tuple(r for r in held if item.paused and r not in wanted and r < shape[0])
+            resting = tuple(r for r in held if item.paused and r not in wanted and r < count)
             for subset, active in ((staying, True), (resting, False)):
                 if subset:
-                    key = part.key if subset == held else self._split(part.key, held, subset)
-                    parts.append(UnitRows(key, None if len(subset) == shape[0] else subset, active))
+                    key = part.key if subset == held else self._split(part.key, held, subset, axis)
+                    parts.append(unit(key, subset, active))
             wanted.difference_update(held)
-        if wanted:
-            fresh = None if len(wanted) == shape[0] else tuple(sorted(wanted))
-            parts.append(UnitRows(next(self._keys), fresh))
-        return parts
+        return parts + ([unit(fresh[0].key, tuple(sorted(wanted)), True)] if wanted else [])
 
-    def _split(self, key: str, held: tuple[int, ...], subset: tuple[int, ...]) -> str:
+    def _split(self, key: str, held: tuple[int, ...], subset: tuple[int, ...], axis: int) -> str:
         """A new key that takes over the state of some of a unit's rows."""
         positions = np.searchsorted(held, subset)
         new_key = next(self._keys)
         self._pending[new_key] = {
-            name: array[positions] if array.shape[:1] == (len(held),) else array
+            name: array.take(positions, axis) if array.shape[axis:][:1] == (len(held),) else array
             for name, array in self._read(key).items()
         }
         return new_key

@@ -10,7 +10,13 @@ from unifreeze._checkpoint._digests import baseline_of
 from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
 from unifreeze._checkpoint._key_matching import match_keys
 from unifreeze._checkpoint._loading import restore_state, write_values
-from unifreeze._checkpoint._manifest import TRAINING_PREFIX, read_rows, require_version, typed
+from unifreeze._checkpoint._manifest import (
+    TRAINING_PREFIX,
+    read_axis,
+    read_rows,
+    require_version,
+    typed,
+)
 from unifreeze._checkpoint._saving import Snapshot, take_snapshot, write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._errors import CheckpointError
@@ -20,7 +26,7 @@ from unifreeze._training._train_state import TrainState
 from unifreeze._tree._scan import Entry
 
 FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
-_VERSION = 2
+_VERSION = 3
 _POSITION = ("step", "epoch", "batch", "staged")
 
 
@@ -37,7 +43,8 @@ def snapshot_trainer(train_state: TrainState, extra: Mapping[str, Any] | None = 
         # A layer that was replaced since the last step has left its state behind.
         if not saved.path or saved.path in snapshot.manifest.records:
             arrays |= {_key(len(units), name): array for name, array in saved.state.items()}
-            units.append({"path": saved.path, "rows": saved.rows, "state": list(saved.state)})
+            where = {"path": saved.path, "rows": saved.rows, "axis": saved.axis}
+            units.append(where | {"state": list(saved.state)})
     section = {
         "version": _VERSION,
         "optimizer": _optimizer_name(train_state),
@@ -55,7 +62,7 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
     path = path if path.is_file() else path / FILE
     if not path.is_file():
         raise CheckpointError(f'"{folder}" holds no {FILE}. Name a folder that Trainer.save wrote.')
-    weights, scope = Weights(path), train_state.place.scope()
+    weights, scope = Weights(path), train_state.place.scope(stored=True)
     manifest = weights.manifest
     with faults_of(path):
         if manifest is None or "trainer" not in manifest.extra:
@@ -96,7 +103,7 @@ def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved
     if path and path not in weights.arrays:
         raise CorruptFile(f'holds optimizer state for "{path}", but not that value')
     state = {name: weights.read(_key(index, name)) for name in fields["state"]}
-    return Saved(path, rows, state)
+    return Saved(path, rows, state, read_axis(fields))
 
 
 def _key(index: int, name: str) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from unifreeze._data import BatchIndices
 from unifreeze._engines import runner_of
-from unifreeze._freeze import changes_for
+from unifreeze._freeze import changes_for, warn_of_overrides
 from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
 from unifreeze._training._distributed import ProcessGroup, policy_digest
@@ -64,6 +64,7 @@ class TrainState:
         self._unchanged: Callable[[], bool] = lambda: False
         self._unmarked = False
         self._policy = 0
+        self._warned: set[str] = set()
         # A mistyped selector fails now, not hours into the run.
         scope = place.scope()
         if optimizer is not None:
@@ -143,6 +144,7 @@ class TrainState:
     def _configure(self, scope: Scope) -> None:
         place = self.place
         scope.require_trainable()
+        warn_of_overrides(scope, self._warned)
         options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
         self.work = self.optimizer_state.follow(place.runnable(), scope, options)
         self._check_indices = IndexCheck(place)

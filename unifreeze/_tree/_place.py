@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unifreeze._engines import backend_named, builder_of
 from unifreeze._errors import EngineError, SelectionError
 from unifreeze._state import Notes
+from unifreeze._tree._heirs import hand_down
 from unifreeze._tree._scan import Scope, scan
 from unifreeze.backend import Backend, Layer
 from unifreeze.nn._containers import Chain, Container
@@ -22,6 +23,8 @@ class Place:
     path: str
     anchor: Layer
     names: tuple[str, ...] | None = None
+    # The layers at the last scan, by path. All places in one model share it.
+    seen: dict[str, Layer] = field(default_factory=dict)
 
     def at(self, path: str, layer: Layer) -> Place:
         return replace(self, path=path, anchor=layer, names=None)
@@ -43,9 +46,15 @@ class Place:
             raise SelectionError(f'"{gone[0]}" has left the model. Take this slice again.')
         return {name: children[name] for name in names}
 
-    def scope(self) -> Scope:
+    def scope(self, stored: bool = False) -> Scope:
+        """With `stored`, for a checkpoint, which also holds what layers keep beside values."""
         self.children()
         root = node = scan(self.root)
+        before = dict(self.seen)
+        self.seen.clear()
+        self.seen.update((each.path, each.layer) for each in root.walk())
+        if hand_down(before, root) or stored:
+            root = node = scan(self.root, stored)
         for name in self.path.split(".") if self.path else ():
             node = node.children[name]
         return Scope(root, node, self.names)

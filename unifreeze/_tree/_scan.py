@@ -10,8 +10,10 @@ from functools import cached_property
 
 from unifreeze._errors import NothingToTrainError
 from unifreeze._roles import role_of
-from unifreeze._state import Record, Resolved, choose, resolve
+from unifreeze._state import Record, Resolved, flagged, resolve
 from unifreeze.backend import Item, Layer, Value
+
+REST = "_other_state"  # the name of a layer's `rest` in a checkpoint
 
 
 @contextmanager
@@ -74,8 +76,9 @@ class Use:
 
     @property
     def role(self) -> str:
-        operation = self.value.operation
-        return role_of(self.value.nature, self.kind, operation.slot if operation else self.name)
+        value = self.value
+        name = value.operation.slot if value.operation else self.name
+        return value.role or role_of(value.nature, self.kind, name)
 
 
 @dataclass(eq=False)
@@ -93,6 +96,11 @@ class Entry:
         return self.value.nature == "learnable"
 
     @property
+    def known(self) -> bool:
+        """Whether it has a record, which a value that other code has just made has not."""
+        return any(use.name in use.node.layer.notes.records for use in self.uses)
+
+    @property
     def record(self) -> Record:
         """The stored record, corrected for a flag that other code has changed since."""
         flag = self.value.flag
@@ -104,7 +112,7 @@ class Entry:
         for record in stored:
             if flag is None or self.resolve(record).free == flag:
                 return record
-        return choose(stored[0], bool(flag), "other code, which set the engine's own flag")
+        return flagged(stored[0], bool(flag))
 
     @property
     def state(self) -> Resolved:
@@ -115,14 +123,17 @@ class Entry:
 
 
 @collector_paused()
-def scan(root: Layer) -> Node:
-    """The tree of a model as it is now."""
+def scan(root: Layer, stored: bool = False) -> Node:
+    """The tree of a model as it is now. With `stored`, all that a checkpoint must hold."""
     entries: dict[Hashable, Entry] = {}
     ancestors: set[Hashable] = set()
 
     def visit(layer: Layer, path: str, name: str) -> Node:
         node = Node(path, name, layer, layer.notes.kind or layer.kind)
-        for key, value in layer.values().items():
+        values = layer.values()
+        if stored and (rest := layer.rest()) is not None:
+            values = {**values, REST: rest}
+        for key, value in values.items():
             entry = entries.setdefault(value.identity, Entry())
             entry.uses.append(Use(join(path, key), key, node, value, entry))
             node.uses.append(entry.uses[-1])

@@ -98,6 +98,7 @@ class LinearForm:
     transposed: bool = False  # it is stored as (inputs, outputs)
     flatten_from: int = -1  # the axes of the input from this one on count as one
     activation: str | None = None  # the child that the layer applies to the result
+    first: int = 0  # of a fused map: the row of `weight` at which it begins
 
 
 class Builder(ABC):
@@ -122,6 +123,23 @@ class Builder(ABC):
     def linear(self, layer: Layer) -> LinearForm | None:
         """The form of a built or wrapped linear layer, or None if LoRA cannot adapt it."""
         return None
+
+    def fused(self, layer: Layer) -> Mapping[str, LinearForm]:
+        """The linear maps that a layer computes from its own values, by a name for each."""
+        return {}
+
+    def attach(self, layer: Layer, name: str, adapter: Layer | None) -> None:
+        """Give one of the `fused` maps a LoRA group as a child of that name, or take it away."""
+        raise _unsupported("LoRA on fused projections")
+
+    def cast(self, layer: Layer, dtype: str) -> None:  # noqa: B027
+        """Convert a layer that was just built to a wider type, where the engine needs that."""
+
+    def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:  # noqa: B027
+        """Let a layer work in a model of the type `dtype`, and keep its own.
+
+        It casts its inputs to its own type. With `back`, its results have the model's.
+        """
 
 
 def _unsupported(what: str) -> EngineError:

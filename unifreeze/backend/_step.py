@@ -66,6 +66,7 @@ class Unit:
     item: Item
     rows: tuple[int, ...] | None
     group: int
+    axis: int = 0  # along which `rows` lie
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,7 @@ class Stepper(ABC):
     def read_state(self, key: str) -> dict[str, NDArray[Any]]:
         """A unit's optimizer state; empty while fresh. The key "" names shared state.
 
-        Arrays with a row for each of the unit's rows are in the layout of `Value.read`.
+        Arrays that are shaped like the unit's rows are in the layout of `Value.read`.
         """
 
     @abstractmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ class Value(ABC):
 
     nature: Nature = "learnable"
     operation: Operation | None = None
+    role: str | None = None  # where its layer's kind and its name would give a wrong one
 
     @property
     @abstractmethod
@@ -59,6 +60,23 @@ class Value(ABC):
     def persistent(self) -> bool:
         """Whether the engine's own checkpoints hold it."""
         return True
+
+    @property
+    def hollow(self) -> bool:
+        """Whether it has a shape but no memory, as on torch's meta device."""
+        return False
+
+    @property
+    def units(self) -> Mapping[str, int] | None:
+        """The axes of `read()` that hold its layer's "out" and "in" units, where one axis does.
+
+        With None, the core goes by the shapes, and refuses what they leave open.
+        """
+        return None
+
+    def takes_rows(self, axis: int) -> bool:
+        """Whether `apply`, `resize` and the steps can treat its rows along an axis apart."""
+        return self.nature == "learnable" and axis == 0
 
     @abstractmethod
     def read(self) -> NDArray[Any]:
@@ -141,8 +159,23 @@ class Layer(ABC):
     def values(self) -> Mapping[str, Value]:
         """The layer's own values, by names that hold no dot."""
 
+    def rest(self) -> Value | None:
+        """As one value, what the engine's checkpoints hold of this layer beside its values."""
+        return None
+
+    def forebears(self) -> Mapping[str, Sequence[str]]:
+        """For values that reparametrise one of this layer's, the names that it may have had.
+
+        The keys are paths from this layer.
+        """
+        return {}
+
+    def adapters(self) -> Mapping[str, tuple[int, float]]:
+        """The rank and scale of other libraries' adapters here, by the path of the last factor."""
+        return {}
+
     def replace(self, name: str, layer: Layer) -> None:
-        """Swap a child for another layer, which takes this one's mode and device."""
+        """Swap a child for another layer, which takes this one's mode and device, not its type."""
         raise EngineError(f"{self.type_name} cannot take new layers. Change the model itself.")
 
     def set_native(self, native: Any) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from unifreeze._errors import EngineError, NothingToTrainError
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._peers import Share
+from unifreeze.backend._rest import Rest as Rest
 from unifreeze.backend._skip import Reuse as Reuse
 from unifreeze.backend._skip import Skipper as Skipper
 from unifreeze.backend._skip import SkippingRunner as SkippingRunner
@@ -25,12 +26,14 @@ from unifreeze.backend._skip import digest_of as digest_of
 from unifreeze.backend._skip import joined_digest as joined_digest
 from unifreeze.backend._step import Options, Setup, Stepper, Work
 from unifreeze.backend._structure import Batch, logits_of, own_loss
+from unifreeze.backend._view import Layer
 
 T = TypeVar("T")
 Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
 
 # The slots of optimizer state have PyTorch's names, so that a run can move between engines.
 STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
+MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 
 TRIAL_EXAMPLES = 8  # on which kernels are timed
 
@@ -76,6 +79,20 @@ class CuttingStepper(BundledStepper):
 def across_examples(shapes: Mapping[T, Sequence[int]], size: int) -> list[T]:
     """Of results that depend on a batch, those that have no room for an axis of its examples."""
     return [node for node, shape in shapes.items() if all(length % size for length in shape)]
+
+
+# The core listens here for a layer that other code has just put in the place of an old one.
+rebuild_listeners: list[Callable[[Layer, Layer], None]] = []
+
+
+def rebuilt(old: Layer, new: Layer) -> None:
+    for listener in rebuild_listeners:
+        listener(old, new)
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether values of this type train through a master copy."""
+    return str(dtype).endswith("float16")
 
 
 def array_digest(array: NDArray[Any]) -> bytes:

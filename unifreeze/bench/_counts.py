@@ -125,7 +125,7 @@ def count(
             if parameter is None:
                 wasted += array.nbytes
             elif (rows := parameter.trainable_rows) and array.shape == parameter.shape:
-                wasted += array.nbytes - array[: len(rows)].nbytes
+                wasted += array.nbytes - array.take(rows, parameter.trainable_axis).nbytes
     frozen = max(given - allowed, 0), wasted
     return _counts(cost, profile, held, *frozen, on_change, on_return)
 

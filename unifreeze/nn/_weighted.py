@@ -35,7 +35,8 @@ class Linear(Leaf):
         return _weight_and_bias((self.out_features, self.in_features), self.bias)
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
-        return replace(self, out_features=shapes["weight"][0])
+        outputs, inputs = shapes["weight"]
+        return replace(self, in_features=inputs, out_features=outputs)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Conv2d(Leaf):
         return _weight_and_bias(shape, self.bias)
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
-        return replace(self, out_channels=shapes["weight"][0])
+        outputs, inputs, *_ = shapes["weight"]
+        return replace(self, in_channels=inputs * self.groups, out_channels=outputs)
 
 
 @dataclass(frozen=True)
@@ -160,4 +162,5 @@ class Embedding(Leaf):
         return {} if self._table is None else {"weight": self._table}
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
-        return replace(self, num_embeddings=shapes["weight"][0])
+        rows, width = shapes["weight"]
+        return replace(self, num_embeddings=rows, embedding_dim=width)

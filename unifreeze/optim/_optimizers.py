@@ -10,7 +10,7 @@ from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._engines import runner_of
-from unifreeze._errors import PolicyError, nearest
+from unifreeze._errors import PolicyError, nearest, warn
 from unifreeze._matching import match
 from unifreeze._policy._selectors import select
 from unifreeze._tree._commit import watch
@@ -70,7 +70,9 @@ class Optimizer:
         """The options of every learnable value, frozen or not."""
         assigned = {entry: self._default for entry in scope.entries if entry.learnable}
         for selector, rule in self._rules:
-            for entry in match(selector, place, scope).keys() & assigned.keys():
+            if not (picked := match(selector, place, scope).keys() & assigned.keys()):
+                warn(f"{selector!r} picks nothing learnable, so its options have no effect.")
+            for entry in picked:
                 assigned[entry] = replace(assigned[entry], **rule)
         scaled = {options: self._scaled(options) for options in set(assigned.values())}
         return {entry: scaled[options] for entry, options in assigned.items()}

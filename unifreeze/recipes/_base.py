@@ -6,10 +6,9 @@ from typing import Any
 from unifreeze._block import Block
 from unifreeze._errors import UnifreezeError
 from unifreeze._state import Record, choose
+from unifreeze._surgery import low_rank_of
 from unifreeze._tree._commit import Changes
-from unifreeze._tree._scan import Entry, Node, Scope
-from unifreeze.backend import LowRank
-from unifreeze.nn._containers import Container
+from unifreeze._tree._scan import Entry, Scope
 
 _CAUSE = "uf.recipes."
 
@@ -25,12 +24,6 @@ def scope_of(block: Any) -> Scope:
 
 def cause_of(recipe: str) -> str:
     return f"{_CAUSE}{recipe}()"
-
-
-def low_rank_of(node: Node) -> LowRank | None:
-    spec = node.layer.notes.spec
-    wiring = spec._wiring if isinstance(spec, Container) else None
-    return wiring if isinstance(wiring, LowRank) else None
 
 
 def base_of(scope: Scope) -> Changes:
@@ -49,11 +42,10 @@ def base_of(scope: Scope) -> Changes:
 
 def fixed(base: Changes, recipe: str) -> dict[Entry, Record]:
     """The changes that freeze a base. Rows that were chosen to train, as for new tokens, go on."""
-    return {
-        entry: replace(choose(record, False, cause_of(recipe)), rows_on=record.rows_on)
-        for entry, record in base.items()
-        if not is_held(record)
-    }
+    changes = {e: choose(r, False, cause_of(recipe)) for e, r in base.items() if not is_held(r)}
+    for entry in (entry for entry in changes if entry.learnable):
+        changes[entry] = replace(changes[entry], rows_on=base[entry].rows_on, axis=base[entry].axis)
+    return changes
 
 
 def is_held(record: Record) -> bool:

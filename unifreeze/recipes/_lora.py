@@ -14,15 +14,17 @@ from unifreeze._block import Block
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
 from unifreeze._state import choose, expose
-from unifreeze._surgery import assemble, seeded
+from unifreeze._surgery import assemble, low_rank_of, seeded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
-from unifreeze.backend import Backend, Layer, LinearForm, LowRank
+from unifreeze._tree._types import main_type
+from unifreeze.backend import Builder, Layer, LinearForm, LowRank
+from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Slot
-from unifreeze.recipes._base import base_of, cause_of, fixed, low_rank_of, scope_of
-from unifreeze.recipes._targets import linear_layers
+from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of
+from unifreeze.recipes._targets import Target, linear_maps
 
 
 def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Block:
@@ -43,9 +45,18 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
     scope, place = scope_of(block), block._place
     changes = fixed(base_of(scope), "lora")
     groups: dict[Hashable, Layer] = {}
+    before = {node.layer.identity for node in scope.root.walk()}
+    usual = main_type(scope.root.all_uses()) or "float32"
     with ExitStack() as undo:
-        for node, form in linear_layers(targets, place, scope):
-            groups[node.layer.identity] = _adapted(node, form, place, rank, float(alpha))
+        for target in linear_maps(targets, place, scope):
+            node, form = target.node, target.form
+            dtype = main_type([_use(node, form.weight)]) or usual
+            group = _adapted(target, place, rank, float(alpha), dtype)
+            if target.name:
+                builder_of(place.backend).attach(node.layer, target.name, group)
+                undo.callback(builder_of(place.backend).attach, node.layer, target.name, None)
+                continue
+            groups[node.layer.identity] = group
             if form.activation:
                 blank = assemble(nn.Identity(), place.backend, _start)
                 node.layer.replace(form.activation, blank)
@@ -54,7 +65,7 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
         undo.pop_all()
     # Read back from the model, since an immutable one takes a copy of each new layer.
     for node in filter(low_rank_of, scan(place.root).walk()):
-        if _child(node, "base_layer").identity in groups:
+        if node.layer.identity not in before:
             for use in node.children["lora_A"].uses + node.children["lora_B"].uses:
                 changes[use.entry] = choose(use.entry.record, True, cause_of("lora"))
     commit(changes)
@@ -63,23 +74,31 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
 
 def merge(block: Block) -> Block:
     """Fold every LoRA update into its weight, and put the plain layers back. Returns the block."""
-    scope, backend = scope_of(block), block._place.backend
+    scope, builder = scope_of(block), builder_of(block._place.backend)
     nodes = {node.layer.identity: node for node in scope.nodes if low_rank_of(node)}
     if not nodes:
         raise SelectionError(f"{scope.title} holds no LoRA layer. Add some with uf.recipes.lora.")
     if scope.root.layer.identity in nodes:
         raise SelectionError("This model is one LoRA layer. Put it in a uf.nn.Sequential first.")
-    forms = {key: _mergeable(node, backend) for key, node in nodes.items()}
+    fused = {
+        parent.children[name].layer.identity: Target(parent, form, name)
+        for parent in scope.root.walk()
+        for name, form in builder.fused(parent.layer).items()
+        if name in parent.children
+    }
+    targets = {key: _mergeable(node, builder, fused.get(key)) for key, node in nodes.items()}
     with ExitStack() as undo:
-        _swap(scope.root, {key: _child(node, "base_layer") for key, node in nodes.items()}, undo)
+        _swap(scope.root, {k: t.node.layer for k, t in targets.items() if not t.name}, undo)
         undo.pop_all()
     changes = {}
     for key, node in nodes.items():
-        base, form = node.children["base_layer"], forms[key]
+        base, form = targets[key].node, targets[key].form
         weight = _use(base, form.weight)
         weight.value.write(_merged(node, form, weight.value.read()))
         # It no longer is what was loaded, so a delta checkpoint must hold it.
         changes[weight.entry] = expose(weight.entry.record)
+        if targets[key].name:
+            builder.attach(base.layer, targets[key].name, None)
         if form.activation:
             base.layer.replace(form.activation, _child(node, "activation"))
     commit(changes)
@@ -91,16 +110,23 @@ def _start(path: str, slot: Slot) -> NDArray[Any]:
     return np.zeros(slot.shape, slot.dtype) if zero else seeded(0)(path, slot)
 
 
-def _adapted(node: Node, form: LinearForm, place: Place, rank: int, alpha: float) -> Layer:
+def _adapted(target: Target, place: Place, rank: int, alpha: float, dtype: str) -> Layer:
+    node, form, builder = target.node, target.form, builder_of(place.backend)
     parts = {
-        "base_layer": Block(place.at(node.path, node.layer)),
+        "base_layer": nn.Identity() if target.name else Block(place.at(node.path, node.layer)),
         "lora_A": nn.Linear(form.inputs, rank, bias=False),
         "lora_B": nn.Linear(rank, form.outputs, bias=False),
     }
     if form.activation:  # the update belongs before it
         parts["activation"] = _child(node, form.activation).native
     wiring = LowRank(float(alpha / rank), form.flatten_from)
-    return assemble(Container(wiring, parts), place.backend, _start, node.path)
+    group = assemble(Container(wiring, parts), place.backend, _start, join(node.path, target.name))
+    for name in ("lora_A", "lora_B"):
+        if is_narrow(dtype):  # and between the two, nothing is rounded
+            builder.bridge(group.children()[name], dtype, back=name == "lora_B")
+        elif dtype != "float32":
+            builder.cast(group.children()[name], dtype)
+    return group
 
 
 def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None:
@@ -114,22 +140,23 @@ def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None
                 annotate(parent.layer, loaded=False)
 
 
-def _mergeable(node: Node, backend: Backend) -> LinearForm:
-    parts = [node.children[name] for name in ("base_layer", "lora_A", "lora_B")]
-    forms = [builder_of(backend).linear(part.layer) for part in parts]
-    if forms[0] is None or None in forms or any(len(part.uses) > 1 for part in parts[1:]):
+def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
+    base, *factors = (node.children[name] for name in ("base_layer", "lora_A", "lora_B"))
+    form = fused.form if fused else builder.linear(base.layer)
+    if form is None or any(not builder.linear(f.layer) or len(f.uses) > 1 for f in factors):
         raise PolicyError(
             f'A part of "{node.path}" was replaced, so its update is no longer a matrix that can '
             "be merged. Keep the model as it is."
         )
-    weight = _use(parts[0], forms[0].weight)
+    target = fused or Target(base, form)
+    weight = _use(target.node, form.weight)
     own = weight.node.layer.identity
     if others := [use.path for use in weight.entry.uses if use.node.layer.identity != own]:
         raise PolicyError(
             f'"{join(node.path, weight.name)}" is tied to {listing(others)}, which a merge would '
             "change too. Keep this adapter, and call merge on the sub-blocks that hold the others."
         )
-    return forms[0]
+    return target
 
 
 def _merged(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
@@ -137,7 +164,9 @@ def _merged(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
     assert wiring is not None
     a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
     update = wiring.scale * (a.T @ b.T if form.transposed else b @ a)
-    return (weight.astype(wide) + update.reshape(weight.shape)).astype(weight.dtype)
+    rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
+    rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
+    return weight
 
 
 def _child(node: Node, name: str) -> Layer:

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from unifreeze._block import Block
 from unifreeze._errors import SelectionError
+from unifreeze._matching import warn_of_lookalikes
+from unifreeze._policy._selectors import role
 from unifreeze._state import choose
 from unifreeze._tree._commit import commit
 from unifreeze.recipes._base import base_of, cause_of, fixed, is_held, scope_of
@@ -35,9 +37,10 @@ def _train_only(block: Block, recipe: str, roles: tuple[str, ...]) -> Block:
             f"{recipe} trains the roles {' and '.join(roles)}, and the base of {scope.title} has "
             "no such value. Use another recipe, or teach its layers with uf.wrap(kinds=...)."
         )
+    warn_of_lookalikes(role(*roles), {*own, *(scope.entries.keys() - base.keys())}, scope)
     changes = fixed(base, recipe)
     for entry in [entry for entry in own if not is_held(base[entry])] or own:
         released = choose(base[entry], True, cause_of(recipe))
-        changes[entry] = replace(released, rows_off=base[entry].rows_off)
+        changes[entry] = replace(released, rows_off=base[entry].rows_off, axis=base[entry].axis)
     commit(changes)
     return block

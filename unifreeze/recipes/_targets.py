@@ -1,42 +1,92 @@
 """From LoRA's `targets` to the linear layers that it adapts."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from unifreeze._engines import builder_of
-from unifreeze._errors import EngineError, PolicyError, SelectionError
+from unifreeze._errors import EngineError, PolicyError, SelectionError, listing, warn
 from unifreeze._matching import _Matcher, match
 from unifreeze._policy._selectors import Selector, select
+from unifreeze._surgery import low_rank_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.backend import LinearForm
-from unifreeze.recipes._base import low_rank_of
 
 
-def linear_layers(targets: Any, place: Place, scope: Scope) -> list[tuple[Node, LinearForm]]:
-    """Each layer once. Every selector must hold one, or a target would be dropped in silence."""
+@dataclass(frozen=True)
+class Target:
+    """A linear layer, or with `name` one of the maps that a layer has fused."""
+
+    node: Node
+    form: LinearForm
+    name: str = ""
+
+
+def linear_maps(targets: Any, place: Place, scope: Scope) -> list[Target]:
+    """Each once. Every selector must hold one, and no matrix is passed over in silence."""
     adapted = {
         below.layer.identity: node
         for node in filter(low_rank_of, scope.root.walk())
         for below in node.walk()
     }
-    found: dict[Hashable, tuple[Node, LinearForm]] = {}
+    found: dict[Hashable, Target] = {}
+    covered: list[Use] = []
     for selector in _parts(select(targets)):
-        uses = [use for use in _uses(selector, place, scope) if use.kind == "linear"]
-        if not uses:
+        uses = _uses(selector, place, scope)
+        fused = list(_fused(selector, uses, place, scope))
+        layers = [use for use in uses if use.kind == "linear"]
+        if not (layers or fused):
             raise SelectionError(
                 f"{selector!r} holds no linear layer in {scope.title}, and LoRA adapts only those. "
                 'List them with block.parameters(uf.kind("linear")).'
             )
-        for use in uses:
-            node = use.node
-            if holder := adapted.get(node.layer.identity):
-                raise PolicyError(
-                    f'"{holder.path}" has LoRA already. Leave it out of the targets, or call '
-                    "uf.recipes.merge(block) first."
-                )
-            found.setdefault(node.layer.identity, (node, _form(use, place)))
+        holders = [adapted.get(use.node.layer.identity) for use in layers]
+        holders += [target.node.children.get(target.name) for target in fused]
+        if holder := next(filter(None, holders), None):
+            raise PolicyError(
+                f'"{holder.path}" has LoRA already. Leave it out of the targets, or call '
+                "uf.recipes.merge(block) first."
+            )
+        for target in (*fused, *(Target(use.node, _form(use, place)) for use in layers)):
+            found.setdefault((target.node.layer.identity, target.name), target)
+        covered += uses
+    _warn_of_the_rest(covered, found.values(), scope)
     return list(found.values())
+
+
+def _fused(selector: Selector, uses: list[Use], place: Place, scope: Scope) -> Iterator[Target]:
+    # Their layer is of another kind, but kind("linear") is to mean the same on every engine.
+    widened = _widened(selector)
+    fused = builder_of(place.backend).fused
+    for use in uses if widened == selector else _Matcher(place, scope).uses(widened):
+        forms = fused(use.node.layer).items()
+        yield from (Target(use.node, form, name) for name, form in forms if form.weight == use.name)
+
+
+def _widened(selector: Selector) -> Selector:
+    if selector._form == "kind" and "linear" in selector._parts:
+        return Selector("kind", (*selector._parts, "attention"))
+    if selector._form in ("any", "all"):
+        return Selector(selector._form, tuple(map(_widened, selector._parts)))
+    return selector
+
+
+def _warn_of_the_rest(covered: list[Use], found: Iterable[Target], scope: Scope) -> None:
+    done = {(target.node.layer.identity, target.form.weight) for target in found}
+    left = [
+        scope.relative(use.path)
+        for use in covered
+        if use.entry.learnable and use.role not in ("bias", "norm_weight", "norm_bias")
+        if sum(size > 1 for size in use.value.shape or ()) > 1
+        if (use.node.layer.identity, use.name) not in done
+    ]
+    if left:
+        warn(
+            f"LoRA adapts linear maps only, so these matrices among its targets get no adapter: "
+            f"{listing(list(dict.fromkeys(left)))}. Narrow the targets, as with "
+            '& uf.kind("linear"), or unfreeze them.'
+        )
 
 
 def _parts(selector: Selector) -> Iterator[Selector]:

@@ -10,6 +10,7 @@ from unifreeze._block import Block
 from unifreeze._data import split_batch
 from unifreeze._engines import backend_named, engines
 from unifreeze._errors import UnifreezeError, require_whole
+from unifreeze._state import along
 from unifreeze._training._trainer import Trainer
 
 
@@ -85,7 +86,7 @@ def _state(parameter: Any) -> str:
         return "missing"
     rows = parameter.trainable_rows
     state = "frozen" if parameter.frozen else f"trainable in rows {rows}" if rows else "not frozen"
-    return f"{state}, of shape {parameter.shape}"
+    return f"{state}{along(parameter.trainable_axis or 0)}, of shape {parameter.shape}"
 
 
 def _require_close(what: str, arrays: Mapping[str, Any], when: str, atol: float) -> None:

@@ -55,7 +55,7 @@ class StepConformance(Suite):
         rows = [path for path in others if (block[path].shape or (0,))[0] > 1]
         block.freeze(first)
         for path in rows:
-            block[path].freeze(rows=[0])
+            block[path].freeze(rows=[0], axis=0)
         before = arrays_of(block)
         trainer.step(x, y)
         assert changed(block, before) == set(others)

@@ -82,7 +82,7 @@ class ViewConformance(Suite):
         block = self._block().freeze()
         for path in block.get_trainable():
             if (block[path].shape or (0,))[0] > 1:
-                assert block[path].unfreeze(rows=[1]).trainable_rows == [1]
+                assert block[path].unfreeze(rows=[1], axis=0).trainable_rows == [1]
         flags = block.get_trainable()
         with block.temporarily(uf.Policy().freeze()):
             assert not any(block.get_trainable().values())

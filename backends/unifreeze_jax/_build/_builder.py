@@ -11,6 +11,7 @@ from unifreeze.backend import Builder, Layer, LinearForm, Wiring
 from unifreeze_jax._build._group import Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form
+from unifreeze_jax._layout import BRIDGE, Built
 from unifreeze_jax._view._tracing import values_in
 from unifreeze_jax._view._view import module_of
 
@@ -37,3 +38,8 @@ class JaxBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
+        # Built layers cast their inputs in any case, and the engine's own promote them.
+        if back and isinstance(layer.native, Built):
+            setattr(layer.native, BRIDGE, dtype)

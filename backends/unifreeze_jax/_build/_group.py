@@ -23,7 +23,7 @@ class Group(Built):
             setattr(self, name, nnx.data(child))
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        return plain(self.flow(*inputs, **named))
+        return plain(self.typed(*inputs, **named))
 
     def flow(self, *inputs: Any, **named: Any) -> Any:
         return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
@@ -50,7 +50,7 @@ class _Members(Children):
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = getattr(self._group, name)
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
-            return child.flow(*inputs, **named)
+            return child.typed(*inputs, **named)
         return child(*map(plain, inputs), **named)
 
 

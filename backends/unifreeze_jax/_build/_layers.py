@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from unifreeze import nn
 from unifreeze_jax._arrays import get_raw, set_raw
 from unifreeze_jax._layout import Built, ChannelsLast, Filters, Matrix, channels_last, plain
+from unifreeze_jax._view._pins import FREE_ROWS, by_rows
 
 _dropout_seeds = itertools.count()
 
@@ -88,16 +89,22 @@ class BatchNorm(_Leaf):
             mean = wide.mean(axes)
             var = jnp.square(wide - mean).mean(axes)
             self._track(mean, var, math.prod(x.shape[:-1]))
+            mean = self._in_free_rows("running_mean", mean)
+            var = self._in_free_rows("running_var", var)
         scale = lax.rsqrt(var + self.spec.eps)
         if self.spec.affine:
             scale = scale * self._array("weight")
         return self._shifted((wide - mean) * scale).astype(x.dtype)
 
+    def _in_free_rows(self, name: str, array: Any) -> Any:
+        rows = vars(self).get(FREE_ROWS)
+        return by_rows(rows, array, self._array(name)) if rows else array
+
     def _track(self, mean: Any, var: Any, count: int) -> None:
         momentum, unbiased = self.spec.momentum, var * (count / max(count - 1, 1))
         for name, seen in (("running_mean", mean), ("running_var", unbiased)):
             moved = (1 - momentum) * self._array(name) + momentum * lax.stop_gradient(seen)
-            vars(self)[name][...] = moved
+            vars(self)[name][...] = self._in_free_rows(name, moved)
         set_raw(self.num_batches_tracked, self._array("num_batches_tracked") + 1)
 
 

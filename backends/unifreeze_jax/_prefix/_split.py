@@ -108,7 +108,8 @@ class JaxSplit(Split):
 
     def _trace(self, packed: Packed, seed: Any) -> Graph:
         def forward(arrays: Any, seed: Any, packed: Packed) -> Any:
-            return run(self._layer, arrays, packed.unpack(), seed, self._silence)
+            call = self._stepper.run if self._training else run
+            return call(self._layer, arrays, packed.unpack(), seed, self._silence)
 
         return Graph(forward, jax.eval_shape(self._cast, self._arrays()), seed, packed)
 

@@ -10,8 +10,8 @@ from unifreeze.backend import Batch, Kernels, Work, leaves_in
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import spans_processes
 from unifreeze_jax._step._parallel import alone
+from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Layout
-from unifreeze_jax._view._tracing import run
 
 _TRIAL_EXAMPLES = 8
 
@@ -27,7 +27,8 @@ def check_bfloat16(kernels: Kernels, work: Work, batch: Batch) -> None:
     def trial(precision: str) -> Callable[[], Any]:
         @jax.jit
         def forward(arrays: Any, packed: Packed) -> Any:
-            output = run(work.layer, layout.cast(arrays, precision), packed.unpack(), None)[0]
+            cast = layout.cast(arrays, precision)
+            output = run_in(precision, work.layer, cast, packed.unpack(), None)[0]
             return [leaf for leaf in leaves_in(output) if isinstance(leaf, jax.Array)]
 
         return lambda: lambda: jax.block_until_ready(forward(arrays, sample))

@@ -11,7 +11,7 @@ from flax import nnx
 
 from unifreeze import Block, EngineError
 from unifreeze.backend import Item, Layer, snapshot
-from unifreeze_jax._step._rows import put_rows, take_rows
+from unifreeze_jax._step._rows import put_rows, stored_axis, take_rows
 from unifreeze_jax._view._pytree._index import key_name
 from unifreeze_jax._view._pytree._view import TreeLayer
 
@@ -118,7 +118,7 @@ class Finder:
             store = layer.model.store
             self._collections = ("0",) if store.paired and not layer.path else store.collections
         self._matches = {
-            path: Match(item, getattr(item.value, "row_axis", 0))
+            path: Match(item, stored_axis(item.value, item.state.axis))
             for item in items
             for path in (item.path, *item.aliases)
         }

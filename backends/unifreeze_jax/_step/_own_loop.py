@@ -12,10 +12,10 @@ import optax
 
 from unifreeze import Block, EngineError
 from unifreeze.backend import Feed, Item, Layer
-from unifreeze.backend.bundled import moment_names
+from unifreeze.backend.bundled import MASTER, is_narrow, moment_names
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._step._masks import Finder, jax_snapshot, split
-from unifreeze_jax._step._rules import change, corrections_at
+from unifreeze_jax._step._rules import change, corrections_at, stepped, widened
 from unifreeze_jax._view._pins import pinning
 
 
@@ -39,8 +39,8 @@ def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
             "This apply is compiled already. Use jax.jit(pinned(module.apply, block))."
         )
     items = jax_snapshot(block)[1]
-    frozen = (item for item in items if item.role == "statistic" and not item.state.free)
-    paths = {tuple(item.path.split(".")[:-1]) for item in frozen}
+    held = (i for i in items if i.role == "statistic" and (i.state.rows or not i.state.free))
+    paths = {tuple(item.path.split(".")[:-1]): item.state.rows for item in held}
 
     @functools.wraps(apply)
     def pinned_apply(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +75,8 @@ def build_optimizer(feed: Feed) -> Any:
 
     def init(params: Any) -> Any:
         held = {
-            label: {name: jnp.zeros_like(leaf) for name in moment_names(options[item])}
+            label: {name: jnp.zeros_like(widened(leaf)) for name in moment_names(options[item])}
+            | ({MASTER: widened(leaf)} if is_narrow(leaf.dtype) else {})
             | {"step": jnp.zeros((), jnp.int32)}
             for label, item, leaf in labelled(params)
         }
@@ -87,11 +88,18 @@ def build_optimizer(feed: Feed) -> Any:
         values = jax.tree.leaves(grads if params is None else params)
         steps, held = [], {}
         for (label, item, grad), value in zip(labelled(grads), values, strict=True):
-            own, old, names = options[item], state["values"][label], moment_names(options[item])
+            own, old = options[item], state["values"][label]
+            names = moment_names(own) + (MASTER,) * (MASTER in old)
             count = old["step"] + 1
             corrections = corrections_at(own.betas, count)
             moments = tuple(old[name] for name in names)
-            step, moments = change(own, value, grad, moments, own.rate(state["step"]), corrections)
+            numbers = own.rate(state["step"]), corrections
+            if MASTER in old:  # the update is whatever takes the value to its rounded master
+                value = old[MASTER].astype(grad.dtype) if params is None else value
+                moved, moments = stepped(own, value, grad, moments, *numbers)
+                step = widened(moved) - widened(value)
+            else:
+                step, moments = change(own, value, grad, moments, *numbers)
             steps.append(step.astype(grad.dtype))
             held[label] = dict(zip(names, moments, strict=True)) | {"step": count}
         return jax.tree.structure(grads).unflatten(steps), {
@@ -104,8 +112,9 @@ def build_optimizer(feed: Feed) -> Any:
 
 def _label(item: Item) -> str:
     # With other rows it is another label, so that carry_state hands no row another's moments.
-    rows = item.state.rows
-    return item.path if rows is None else f"{item.path}[{zlib.crc32(np.array(rows).tobytes()):x}]"
+    if (rows := item.state.rows) is None:
+        return item.path
+    return f"{item.path}[{':,' * item.state.axis}{zlib.crc32(np.array(rows).tobytes()):x}]"
 
 
 def _masked(tx: Any, layer: Layer, items: Sequence[Item]) -> Any:

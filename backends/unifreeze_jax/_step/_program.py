@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from unifreeze.backend import Batch, Setup, Work
 from unifreeze.backend.bundled import Check, loss_of, require_trained
-from unifreeze_jax._arrays import Packed, is_inexact
+from unifreeze_jax._arrays import Packed
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._losses import named_loss
-from unifreeze_jax._step._rows import put_rows, shorten_lookups, take_rows
+from unifreeze_jax._step._precision import lowered
+from unifreeze_jax._step._rows import put_rows, shorten_lookups, stored_axis, take_rows
+from unifreeze_jax._step._rules import widened
 from unifreeze_jax._step._update import Apply
 
 # (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
@@ -29,10 +31,10 @@ class Layout:
             places[item] for item in work.items if item.state.free and not item.trainable
         ]
         self.frozen = [places[item] for item in work.items if not item.state.free]
-        self._statistics = {places[item] for item in work.items if item.role == "statistic"}
+        self._weights = {places[item] for item in work.items if item.value.nature == "learnable"}
         among = {place: index for index, place in enumerate(self.trainable)}
         self.units = [
-            (among[places[unit.item]], unit.rows, getattr(unit.item.value, "row_axis", 0))
+            (among[places[unit.item]], unit.rows, stored_axis(unit.item.value, unit.axis))
             for unit in work.units
         ]
 
@@ -52,20 +54,20 @@ class Layout:
         return arrays
 
     def side_tables(self, tensors: Sequence[Any]) -> dict[int, tuple[list[int], list[Any]]]:
-        """For each value that trains by rows, those rows and the tables that hold them."""
+        """For each value that trains by rows of its first axis, those and their tables."""
         tables: dict[int, tuple[list[int], list[Any]]] = {}
-        for (i, rows, _), tensor in zip(self.units, tensors, strict=True):
-            if rows:
+        for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
+            if rows and not axis:
                 tables.setdefault(i, ([], []))[0].extend(rows)
                 tables[i][1].append(tensor)
         return tables
 
     def cast(self, arrays: list[Any], precision: str) -> list[Any]:
-        """The arrays as a step computes with them. Statistics keep their precision."""
+        """The arrays as a step computes with them. Statistics and buffers are never rounded."""
         if precision == "float32":
             return arrays
         return [
-            array if place in self._statistics or not is_inexact(array) else array.astype(precision)
+            lowered(array) if place in self._weights else array
             for place, array in enumerate(arrays)
         ]
 
@@ -113,7 +115,8 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
         (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(tensors)
         require_trained(any(used))
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
-        tensors, state = apply(tensors, _clipped(grads, setup.clip_norm), state, numbers)
+        wide = [None if grad is None else widened(grad) for grad in grads]
+        tensors, state = apply(tensors, _clipped(wide, setup.clip_norm), state, numbers)
         return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads, tensors)
 
     # `spare` is never read. It only gives the gradients their memory.

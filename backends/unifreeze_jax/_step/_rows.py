@@ -15,6 +15,10 @@ from unifreeze_jax._view._pins import subclass
 from unifreeze_jax._view._view import modules_in
 
 
+def stored_axis(value: Any, axis: int) -> int:
+    return int(value.stored_axis(axis))
+
+
 def take_rows(array: Any, rows: Sequence[int], axis: int) -> Any:
     return array[(slice(None),) * axis + (np.asarray(rows),)]
 

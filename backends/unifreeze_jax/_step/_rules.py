@@ -8,8 +8,41 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from unifreeze.backend import Options
+from unifreeze.backend.bundled import MASTER, is_narrow, moment_names
+
+
+def widened(array: Any) -> Any:
+    return array.astype(jnp.float32) if is_narrow(array.dtype) else array
+
+
+def state_names(options: Options, value: Any) -> tuple[str, ...]:
+    return moment_names(options) + (MASTER,) * is_narrow(value.dtype)
+
+
+def state_type(value: Any) -> Any:
+    return jnp.float32 if is_narrow(value.dtype) else value.dtype
+
+
+def master_of(value: Any, master: Any) -> Any:
+    """A 16-bit value's copy, with all that other code has written since. It may begin as zeros."""
+    # By their bits, because XLA may leave out a rounding that is only undone again.
+    bits = [lax.bitcast_convert_type(x.astype(value.dtype), "int16") for x in (master, value)]
+    return jnp.where(bits[0] == bits[1], master, widened(value))
+
+
+def stepped(
+    options: Options, value: Any, grad: Any, state: tuple[Any, ...], lr: Any, corrections: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """The new value and its new state, for the names that `state_names` gives."""
+    if not is_narrow(value.dtype):
+        step, state = change(options, value, grad, state, lr, corrections)
+        return (value + step).astype(value.dtype), state
+    master = master_of(value, state[-1])
+    master, moments = stepped(options, master, widened(grad), state[:-1], lr, corrections)
+    return master.astype(value.dtype), (*moments, master)
 
 
 def corrections_at(betas: Any, count: Any) -> tuple[Any, Any]:

@@ -20,6 +20,7 @@ from unifreeze_jax._step._gradients import is_large
 from unifreeze_jax._step._kernels import check_bfloat16
 from unifreeze_jax._step._losses import named_loss
 from unifreeze_jax._step._parallel import Parallel, alone
+from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Forward, Layout, make_step
 from unifreeze_jax._step._update import NativeUpdate, Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
@@ -54,7 +55,7 @@ class JaxStepper(CuttingStepper):
         # On several devices the compiler chooses how gradients are sharded, so none is reused.
         self._spare = [] if self.parallel else [zeros_like(t) for t in tensors if is_large(t)]
         if (signature := self.signature()) not in self._programs:
-            self._programs[signature] = self.program(lambda *args: run(self._layer, *args))
+            self._programs[signature] = self.program(lambda *args: self.run(self._layer, *args))
         self._program = self._programs[signature]
 
     def signature(self) -> Any:
@@ -133,6 +134,10 @@ class JaxStepper(CuttingStepper):
     def split(self, batch: Batch, request: Request) -> Split | str:
         self._check_precision(batch)
         return super().split(batch, request)
+
+    def run(self, *args: Any) -> Any:
+        """The model as a training step computes it."""
+        return run_in(self._setup.precision, *args)
 
     def cast(self, arrays: list[Any]) -> list[Any]:
         return self.layout.cast(arrays, self._setup.precision)

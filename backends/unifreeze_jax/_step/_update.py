@@ -13,9 +13,16 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Unit, Work
-from unifreeze.backend.bundled import MOMENTS, STEP, living_on, moment_names
+from unifreeze.backend.bundled import MASTER, MOMENTS, STEP, is_narrow, living_on
 from unifreeze_jax._peers import local
-from unifreeze_jax._step._rules import change, corrections_at
+from unifreeze_jax._step._rules import (
+    corrections_at,
+    master_of,
+    state_names,
+    state_type,
+    stepped,
+    widened,
+)
 
 # (values, gradients with None for the unused, state, numbers of this step) -> (values, state)
 Apply = Callable[[list[Any], list[Any], Any, Any], tuple[list[Any], Any]]
@@ -38,10 +45,10 @@ class Update:
         self._values = living_on(self._values, work) | {u.key: u.item.value for u in work.units}
         self._units = work.units
         self._options = [work.groups[unit.group] for unit in work.units]
-        self._names = [moment_names(options) for options in self._options]
+        self._names = list(map(state_names, self._options, tensors))
         olds = [self._resting.pop(unit.key, {}) for unit in work.units]
         moments = [
-            tuple(old[name] if name in old else zeros_like(tensor) for name in names)
+            tuple(_as_state(old.get(name), tensor) for name in names)
             for old, names, tensor in zip(olds, self._names, tensors, strict=True)
         ]
         self.state = moments, jax.device_put(np.array([o.get(STEP, 0) for o in olds], np.int32))
@@ -65,7 +72,7 @@ class Update:
             first, second = corrections_at([o.betas for o in options], counts)
             for i, grad in enumerate(grads):
                 if grad is not None:
-                    step, moments[i] = change(
+                    values[i], moments[i] = stepped(
                         options[i],
                         values[i],
                         grad,
@@ -73,7 +80,6 @@ class Update:
                         rates[groups[i]],
                         (first[i], second[i]),
                     )
-                    values[i] = (values[i] + step).astype(values[i].dtype)
             return values, (moments, counts)
 
         return apply
@@ -93,7 +99,7 @@ class Update:
             return
         moments, counts = self.state[0], np.array(local(self.state[1]))
         fresh = zip(self._names[index], moments[index], strict=True)
-        moments[index] = tuple(held.get(name, zeros) for name, zeros in fresh)
+        moments[index] = tuple(held.get(name, zeros).astype(zeros.dtype) for name, zeros in fresh)
         counts[index] = held.get(STEP, 0)
         self.state = moments, jax.device_put(counts)
 
@@ -106,10 +112,15 @@ class Update:
         return held | {STEP: counts[index]} if MOMENTS[0] in held else held
 
 
-def zeros_like(tensor: Any) -> Any:
+def _as_state(old: Any, tensor: Any) -> Any:
+    dtype = state_type(tensor)  # the model may have been cast since
+    return zeros_like(tensor, dtype) if old is None else old.astype(dtype)
+
+
+def zeros_like(tensor: Any, dtype: Any = None) -> Any:
     # Made on the host, because jnp.zeros compiles a program for every shape.
     sharding = tensor.sharding if getattr(tensor, "committed", False) else None
-    return jax.device_put(np.zeros(tensor.shape, tensor.dtype), sharding, may_alias=False)
+    return jax.device_put(np.zeros(tensor.shape, dtype or tensor.dtype), sharding, may_alias=False)
 
 
 class NativeUpdate(Update):
@@ -135,9 +146,9 @@ class NativeUpdate(Update):
             for i, (path, unit) in enumerate(zip(paths, work.units, strict=True))
         }
         # A copy, because a state that holds the values themselves could not be donated.
-        self.state = jax.tree.map(
-            jnp.copy, self._tx.init(dict(zip(self._labels, tensors, strict=True)))
-        )
+        params = dict(zip(self._labels, tensors, strict=True))
+        masters = {label: widened(t) for label, t in params.items() if is_narrow(t.dtype)}
+        self.state = jax.tree.map(jnp.copy, (self._tx.init(params | masters), masters))
         fresh = self._by_owner(self.state)
         keys = set(self._labels.values())
         if old and keys - self._known and any(owner is None for owner, _ in fresh):
@@ -149,7 +160,7 @@ class NativeUpdate(Update):
             old = {}
         self._known = keys | work.paused
         self._spare = {name: leaf for name, leaf in old.items() if name[0] in work.paused}
-        self._refill([old.get(name, leaf) for name, leaf in fresh.items()])
+        self._refill([old.get(name, leaf).astype(leaf.dtype) for name, leaf in fresh.items()])
 
     def signature(self) -> Any:
         return tuple(self._labels)
@@ -163,20 +174,24 @@ class NativeUpdate(Update):
         def apply(values: list[Any], grads: list[Any], state: Any, numbers: Any) -> Any:
             pairs = list(zip(labels, values, grads, strict=True))
             params = {label: value for label, value, _ in pairs}
-            filled = {label: jnp.zeros_like(v) if g is None else g for label, v, g in pairs}
-            updates, state = tx.update(filled, state, params)
+            params |= {label: master_of(params[label], held) for label, held in state[1].items()}
+            filled = {k: jnp.zeros_like(params[k]) if g is None else g for k, _, g in pairs}
+            updates, inner = tx.update(filled, state[0], params)
             moved = optax.apply_updates(params, updates)
-            return [value if g is None else moved[label] for label, value, g in pairs], state
+            moved |= {label: params[label] for label, _, grad in pairs if grad is None}
+            masters = {label: moved[label] for label in state[1]}
+            return [moved[label].astype(v.dtype) for label, v, _ in pairs], (inner, masters)
 
         return apply
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         leaves = [] if key else jax.tree_util.tree_leaves_with_path(self.state)
-        return {jax.tree_util.keystr(path): np.array(local(leaf)) for path, leaf in leaves}
+        return {_name(path): np.array(local(leaf)) for path, leaf in leaves}
 
     def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         if not key:
-            self._refill([jnp.array(state.get(n, fresh)) for n, fresh in self.read("").items()])
+            fresh = self.read("").items()
+            self._refill([jnp.array(state.get(name, leaf), leaf.dtype) for name, leaf in fresh])
 
     def _refill(self, leaves: list[Any]) -> None:
         self.state = jax.tree.structure(self.state).unflatten(leaves)
@@ -186,5 +201,10 @@ class NativeUpdate(Update):
         named = {}
         for path, leaf in jax.tree_util.tree_leaves_with_path(state):
             owners = (self._labels.get(getattr(part, "key", "")) for part in path)
-            named[next(filter(None, owners), None), jax.tree_util.keystr(path)] = leaf
+            named[next(filter(None, owners), None), _name(path)] = leaf
         return named
+
+
+def _name(path: Any) -> str:
+    """Of a leaf of the pair of Optax's state and the master copies."""
+    return MASTER * path[0].idx + jax.tree_util.keystr(path[1:])

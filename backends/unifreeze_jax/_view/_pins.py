@@ -1,24 +1,66 @@
 """Pinned statistics on NNX and Linen."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
 
-from unifreeze.backend import input_names
+from unifreeze.backend import Resolved, input_names
 from unifreeze_jax._arrays import get_raw, set_raw
 
 _FLAG = "use_running_average"
 _STATISTICS = "batch_stats"
+FREE_ROWS = "_unifreeze_free_rows"
 
 
-def pin(module: Any, pinned: bool) -> None:
+def pin(module: Any, state: Resolved) -> None:
     """`model.train()` overrides the flag, so a pinned module gets a subclass that ignores it."""
-    base = unpinned_class(module)
-    object.__setattr__(module, "__class__", _pinned_class(base) if pinned else base)
+    cls = base = unpinned_class(module)
+    if state.rows is not None or FREE_ROWS in vars(module):
+        vars(module)[FREE_ROWS] = state.rows
+    if not state.free:
+        cls = _pinned_class(base)
+    elif state.rows is not None and isinstance(module, nnx.BatchNorm):
+        cls = _split_class(base)
+    object.__setattr__(module, "__class__", cls)
+
+
+def can_split(module: Any) -> bool:
+    """A built norm reads `FREE_ROWS` itself."""
+    return isinstance(module, nnx.BatchNorm) or hasattr(type(module), "reported_dtypes")
+
+
+def by_rows(rows: Sequence[int], free: Any, fixed: Any, axis: int = -1) -> Any:
+    """Some rows of one array, and the others of another."""
+    mask = np.isin(np.arange(free.shape[axis]), rows)
+    return jnp.where(mask.reshape(-1, *[1] * (free.ndim - 1 - axis % free.ndim)), free, fixed)
+
+
+@cache
+def _split_class(base: Any) -> Any:
+    """Each channel is normalised as a pinned norm would, or as a live one would."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        rows, held = vars(self)[FREE_ROWS], [(v, get_raw(v)) for v in (self.mean, self.var)]
+        object.__setattr__(self, "__class__", _pinned_class(base))
+        try:
+            pinned = self(*args, **kwargs)
+        finally:
+            object.__setattr__(self, "__class__", _split_class(base))
+        live = base.__call__(self, *args, **kwargs)
+        for variable, array in held:
+            set_raw(variable, by_rows(rows, get_raw(variable), array))
+        return by_rows(rows, live, pinned, self.axis)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _revive, (base, True), self.__getstate__()
+
+    return subclass(base, _unpinned=base, __call__=call, __reduce_ex__=reduce)
 
 
 def unpinned_class(module: Any) -> Any:
@@ -65,20 +107,31 @@ def vars_of(cls: type) -> dict[str, Any]:
     return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
 
 
-def _revive(base: Any) -> Any:
-    return object.__new__(_pinned_class(base))
+def _revive(base: Any, split: bool = False) -> Any:
+    return object.__new__(_split_class(base) if split else _pinned_class(base))
 
 
 def pinning(
-    paths: Collection[tuple[str, ...]], inference: bool = False
+    pins: Mapping[tuple[str, ...], tuple[int, ...] | None], inference: bool = False
 ) -> AbstractContextManager[Any]:
-    """While active, the Linen norms at these paths use their running statistics."""
+    """While active, the Linen norms at these paths use their running statistics.
+
+    Each path has the rows in which its norm does not, if there are any.
+    """
+    paths = {path for path, rows in pins.items() if rows is None}
+    split = {path: rows for path, rows in pins.items() if rows and not inference}
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
         if context.method_name != "__call__" or module.scope is None:
             return call(*args, **kwargs)
-        is_pinned = tuple(module.path) in paths
+        if (path := tuple(module.path)) in split and not module.is_initializing():
+            rows = split.pop(path)  # the pinned twin has a path of its own, which may be the same
+            try:
+                return _split_call(module, rows, call, args, kwargs)
+            finally:
+                split[path] = rows
+        is_pinned = path in paths
         flags = [_FLAG] if inference or is_pinned else []
         flags += ["deterministic"] if inference else []
         declared = input_names(type(module).__call__)
@@ -98,6 +151,18 @@ def pinning(
         return output
 
     return linen.intercept_methods(intercept)
+
+
+def _split_call(module: Any, rows: Sequence[int], call: Any, args: Any, kwargs: Any) -> Any:
+    variables = {name: dict(collection) for name, collection in module.variables.items()}
+    with pinning({(): None}):
+        pinned = module.clone(parent=None, name=None).apply(variables, *args, **kwargs)
+    live = call(*args, **kwargs)
+    if module.is_mutable_collection(_STATISTICS):
+        for name, old in variables[_STATISTICS].items():
+            moved = module.get_variable(_STATISTICS, name)
+            module.put_variable(_STATISTICS, name, by_rows(rows, moved, old))
+    return by_rows(rows, live, pinned, getattr(module, "axis", -1))
 
 
 def _forced(declared: tuple[str, ...], flag: str, args: Any, kwargs: Any) -> tuple[Any, Any]:

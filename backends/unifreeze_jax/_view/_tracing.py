@@ -91,7 +91,7 @@ def structure(layer: Layer) -> Any:
         if isinstance(module, TreeModel):
             store = module.store
             constants = (c for c in store.constants if isinstance(c, bool | int | float | str))
-            pins = (node.pinned for _, node in store.nodes())
+            pins = (node.free_rows or node.pinned for _, node in store.nodes())
             parts.append((store, store.treedef, module.at, *constants, *pins))
     return tuple(parts), tuple(path for path, _ in _walk(layer, "", frozenset())), *values_in(layer)
 

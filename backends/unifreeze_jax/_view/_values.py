@@ -1,6 +1,6 @@
 """Values that live in an NNX Variable, or bare on a module."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -18,8 +18,10 @@ class JaxValue(Value):
 
     axes: tuple[int, ...] | None = None  # the stored array's axes, in PyTorch's order
     reported_dtype: str | None = None
+    splits = False  # of a statistic: its norm can be pinned in some channels
+    find_units: Callable[[int], Mapping[str, int] | None] | None = None  # from the number of axes
 
-    def __init__(self, variable: Any, pin: Callable[[bool], None] | None = None) -> None:
+    def __init__(self, variable: Any, pin: Callable[[Resolved], None] | None = None) -> None:
         self.variable = variable
         self.nature = _nature(variable)
         self.axes = getattr(type(variable), "stored_axes", None)
@@ -40,8 +42,14 @@ class JaxValue(Value):
         return id(self.variable)
 
     @property
-    def row_axis(self) -> int:
-        return self.axes[0] if self.axes else 0
+    def units(self) -> Mapping[str, int] | None:
+        return self.find_units(self.get().ndim) if self.find_units else None
+
+    def takes_rows(self, axis: int) -> bool:
+        return self.nature == "learnable" or (self.nature == "statistic" and self.splits)
+
+    def stored_axis(self, axis: int) -> int:
+        return self.axes[axis] if self.axes else axis
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -73,8 +81,9 @@ class JaxValue(Value):
         self.write(array)
 
     def apply(self, state: Resolved) -> None:
-        if self.nature == "statistic" and self._pin is not None:
-            self._pin(not state.free)
+        follows = self.splits and not self.get().ndim  # a count of batches follows the rest
+        if self.nature == "statistic" and self._pin is not None and not follows:
+            self._pin(state)
 
 
 class BareValue(JaxValue):

@@ -13,11 +13,13 @@ from flax import nnx
 
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Notes, Value
-from unifreeze_jax._arrays import get_raw, is_array
+from unifreeze_jax._arrays import get_raw, is_array, watch_forms
 from unifreeze_jax._view import _pins
 from unifreeze_jax._view._kinds import kind_of
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._view import TreeLayer
+from unifreeze_jax._view._rest import NnxRest
+from unifreeze_jax._view._units import nnx_units
 from unifreeze_jax._view._values import BareValue, JaxValue
 
 KEPT = "_unifreeze"
@@ -114,9 +116,17 @@ class NnxLayer(Layer):
             if _is_value(member):
                 value = values[_name(key)] = JaxValue(member, partial(_pins.pin, self._owner))
                 value.reported_dtype = getattr(type(node), "reported_dtypes", {}).get(key)
+                if not self._keys:
+                    value.splits = _pins.can_split(node)
+                    value.find_units = partial(nnx_units, node, self.kind, key)
             elif is_array(member) and not isinstance(node, tuple):
                 values[_name(key)] = BareValue(_table(node), key)
         return values
+
+    def rest(self) -> Value | None:
+        members = _members(self.native)
+        others = {_name(k): m for k, m in members if _is_kept(m) and not is_array(get_raw(m))}
+        return NnxRest(self.native, others) if others else None
 
     def replace(self, name: str, layer: Layer) -> None:
         node, new = self.native, module_of(layer)
@@ -139,10 +149,12 @@ class NnxLayer(Layer):
         tables += [nested for table in tables for nested in settings_in(table)]
         seen = [table.copy() for table in tables]
         written = [(array, array.tobytes()) for array in arrays_among(tables[count:])]
+        same_forms = watch_forms(member for table in tables[:count] for member in table.values())
 
         def unchanged() -> bool:
             try:
-                return tables == seen and all(a.tobytes() == old for a, old in written)
+                same = tables == seen and all(a.tobytes() == old for a, old in written)
+                return same and same_forms()
             except (ValueError, TypeError):  # a new array, which has no truth value
                 return False
 
@@ -199,9 +211,13 @@ def _name(key: Any) -> str:
     return str(key).replace(".", "_")
 
 
-def _is_value(member: Any) -> bool:
+def _is_kept(member: Any) -> bool:
     passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache)
-    return isinstance(member, nnx.Variable) and not passing and is_array(get_raw(member))
+    return isinstance(member, nnx.Variable) and not passing
+
+
+def _is_value(member: Any) -> bool:
+    return _is_kept(member) and is_array(get_raw(member))
 
 
 def _holds_parts(member: Any) -> bool:

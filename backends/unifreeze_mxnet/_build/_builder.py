@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze_mxnet._build._bridges import bridge
 from unifreeze_mxnet._build._group import Group
 from unifreeze_mxnet._build._layers import make_layer
 from unifreeze_mxnet._build._linears import linear_form
@@ -40,3 +41,9 @@ class MxnetBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def cast(self, layer: Layer, dtype: str) -> None:
+        layer.native.cast(dtype)
+
+    def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
+        bridge(layer.native, dtype, back)

@@ -11,6 +11,7 @@ from unifreeze.backend import Children, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze_mxnet._family import blocks_in, note_parent
 from unifreeze_mxnet._ops import MxnetOps
+from unifreeze_mxnet._view._buffers import copies
 
 
 class Group(gluon.HybridBlock):
@@ -67,6 +68,11 @@ def declared_inputs(block: Any) -> tuple[str, ...]:
         return input_names(type(block).forward)
     names = input_names(type(block).hybrid_forward)[1:]
     return tuple(name for name in names if name not in block._reg_params)
+
+
+def call_model(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+    with copies(block):
+        return call(block, inputs, named)
 
 
 def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:

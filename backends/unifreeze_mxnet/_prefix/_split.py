@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mxnet import nd
 
-from unifreeze.backend import Batch, Request, Split, Work, map_leaves
+from unifreeze.backend import Batch, Request, Split, Work
 from unifreeze.backend.bundled import NO_FASTER_KERNEL, NO_PREFIX, compiling, joined_digest
 from unifreeze_mxnet._arrays import content_digest
 from unifreeze_mxnet._step._program import Program, Programs
@@ -79,4 +79,4 @@ class MxnetSplit(Split):
             nd.array(array, feeder.context, array.dtype) if isinstance(array, np.ndarray) else array
             for array in features
         ]
-        return self.ready, arrays, map_leaves(feeder.convert, target), target
+        return self.ready, arrays, feeder.target(target), target

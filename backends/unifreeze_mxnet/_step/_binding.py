@@ -6,10 +6,11 @@ from typing import Any
 from mxnet import autograd
 
 from unifreeze import EngineError
-from unifreeze.backend import Work
+from unifreeze.backend import Resolved, Work
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._graph import nodes_of
 from unifreeze_mxnet._step._rows import SideTable, lookups_of, shorten_lookups
+from unifreeze_mxnet._step._split_norms import SplitNorms
 from unifreeze_mxnet._step._tracing import Trace
 from unifreeze_mxnet._step._update import Pairs
 from unifreeze_mxnet._view._biases import fix_biases
@@ -30,16 +31,17 @@ class Binding:
         self._parameters = {unit.key: unit.item.value.native for unit in work.units}
         self._ready = {key: p for key, p in self._parameters.items() if p._data is not None}
         self._sides = {
-            unit.key: SideTable(self.arrays[self._ready[unit.key].name], unit.rows)
+            unit.key: SideTable(self.arrays[self._ready[unit.key].name], unit.rows, unit.axis)
             for unit in work.units
             if unit.rows
         }
         self._short: set[str] = set()  # units whose gradient arrives in their side table
         self.fixed = 0
-        moving = (i.value.native for i in work.items if i.state.free and i.role == "statistic")
-        self.statistics = [
-            self.arrays[p.name] for p in moving if getattr(p, "name", "") in self.arrays
-        ]
+        self.norms = SplitNorms(work, self.arrays)
+        whole = (i for i in work.items if i.state == Resolved(True) and i.role == "statistic")
+        names = (getattr(item.value.native, "name", "") for item in whole)
+        self.statistics = [self.arrays[name] for name in names if name in self.arrays]
+        self.statistics += self.norms.twins.values()
         if any(len(parameter._data) > 1 for parameter in self._ready.values()):
             raise EngineError(
                 "This model's parameters live on several devices, and a Trainer uses one. "
@@ -48,10 +50,11 @@ class Binding:
         for parameter in self._ready.values():
             set_trainable(parameter, True)
 
-    def bind(self, trace: Trace) -> tuple[dict[str, Any], set[str]]:
+    def bind(self, trace: Trace, training: bool) -> tuple[dict[str, Any], set[str]]:
         """Fits a graph to the policy. Gives its arrays, and the names of the trainable ones."""
-        nodes, bound = nodes_of(trace.outputs), dict(self.arrays)
-        lookups = {key: lookups_of(nodes, self._ready[key].name) for key in self._sides}
+        bound = self.arrays | (self.norms.bind(nodes_of(trace.outputs)) if training else {})
+        nodes, rows = nodes_of(trace.outputs), (k for k, s in self._sides.items() if not s.axis)
+        lookups = {key: lookups_of(nodes, self._ready[key].name) for key in rows}
         self._short = {key for key, found in lookups.items() if found}
         trainable = set()
         for key, parameter in self._ready.items():
@@ -75,10 +78,12 @@ class Binding:
     def pull(self) -> None:
         for side in self._sides.values():
             side.pull()
+        self.norms.pull()
 
     def push(self) -> None:
         for side in self._sides.values():
             side.push()
+        self.norms.push()
 
     def clear(self) -> None:
         """Before a step on the block itself, which writes gradients as its own flags say."""

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import gluon
 
-from unifreeze.backend import Feed, Options
+from unifreeze.backend import Feed, Options, Resolved
 from unifreeze_mxnet._step._rows import SideTable
 from unifreeze_mxnet._step._rules import State, update
 
@@ -18,24 +19,28 @@ class Optimizer(mx.optimizer.Optimizer):
         super().__init__(learning_rate=lr or 1.0)
         self.base = self.lr
         self.steps = 0
-        self.orders: dict[int, tuple[Options, tuple[int, ...] | None]] = {}
+        self.orders: dict[int, tuple[Options, Resolved]] = {}
+
+    def create_state_multi_precision(self, index: int, weight: Any) -> State:
+        return {}  # `update` keeps master copies itself
 
     def create_state(self, index: int, weight: Any) -> State:
         return {}
 
     def update(self, index: int, weight: Any, grad: Any, state: dict[str, Any]) -> None:
         self._update_count(index)
-        options, rows = self.orders[index]
+        options, wanted = self.orders[index]
+        rows, axis = wanted.rows, wanted.axis
         lr = options.rate(self.steps) * self._get_lr(index) / self.base
         options = replace(
             options, weight_decay=options.weight_decay * self.param_dict[index].wd_mult
         )
-        if state.get("for") != (rows, weight.shape):
-            _carry(state, rows, weight.shape)
+        if (state.get("for"), state.get("axis", 0)) != ((rows, weight.shape), axis):
+            _carry(state, rows, axis, weight.shape)
         if rows is None:
             update(options, lr, weight, grad, state["held"], self.rescale_grad)
             return
-        side = SideTable(weight, rows)
+        side = SideTable(weight, rows, axis)
         update(options, lr, side.table, side.rows_of(grad), state["held"], self.rescale_grad)
         side.push()
 
@@ -43,18 +48,20 @@ class Optimizer(mx.optimizer.Optimizer):
         return super().__getstate__() | {"orders": {}}  # rates may be functions
 
 
-def _carry(state: dict[Any, Any], rows: tuple[int, ...] | None, shape: tuple[int, ...]) -> None:
-    """Keeps the moments of the rows that go on training. New rows start from zero."""
+def _carry(state: dict[Any, Any], rows: Any, axis: int, shape: tuple[int, ...]) -> None:
+    """Keeps the moments of the elements that go on training. New ones start from zero."""
     held = state.get("held", {})
-    if held:
-        old_rows, old_shape = state["for"]
-        before = {row: at for at, row in enumerate(old_rows or range(old_shape[0]))}
-        places = mx.nd.array([before.get(row, len(before)) for row in rows or range(shape[0])])
-        for name, array in held.items():
-            if isinstance(array, mx.nd.NDArray):
-                padded = mx.nd.concat(array, mx.nd.zeros_like(array[:1]), dim=0)
-                held[name] = padded.take(places.as_in_context(array.context))
-    state.update({"for": (rows, shape), "held": held})
+    for name, array in held.items():
+        if isinstance(array, mx.nd.NDArray):
+            old_rows, old_shape = state["for"]
+            whole = np.zeros(np.maximum(shape, old_shape), array.dtype)
+            whole[_index(old_rows, state.get("axis", 0), old_shape)] = array.asnumpy()
+            held[name] = mx.nd.array(whole[_index(rows, axis, shape)], array.context, array.dtype)
+    state.update({"for": (rows, shape), "axis": axis, "held": held})
+
+
+def _index(rows: Any, axis: int, shape: tuple[int, ...]) -> Any:
+    return tuple(list(rows) if rows and at == axis else slice(n) for at, n in enumerate(shape))
 
 
 class FollowingTrainer(gluon.Trainer):
@@ -79,8 +86,7 @@ class FollowingTrainer(gluon.Trainer):
         self._follow()
         places = {id(parameter): index for index, parameter in enumerate(self._params)}
         self._optimizer.orders = {
-            places[id(item.value.native)]: (options, item.state.rows)
-            for item, options in self._members
+            places[id(item.value.native)]: (options, item.state) for item, options in self._members
         }
         super()._update(ignore_stale_grad)
         self._optimizer.steps += 1

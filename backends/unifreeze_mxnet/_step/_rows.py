@@ -12,25 +12,26 @@ from unifreeze_mxnet._graph import Node, Wire, operator
 class SideTable:
     """A copy of a unit's rows, so that optimizer state and time follow their number."""
 
-    def __init__(self, array: Any, rows: Sequence[int]) -> None:
-        self.array, self.rows = array, rows
+    def __init__(self, array: Any, rows: Sequence[int], axis: int = 0) -> None:
+        self.array, self.rows, self.axis = array, rows, axis
         self._index = nd.array(rows, array.context, "int64")
         self.table = self.rows_of(array)
         self.grad = nd.zeros_like(self.table)
 
     def rows_of(self, whole: Any, out: Any = None) -> Any:
-        return nd.take(
-            whole.tostype("default") if whole.stype != "default" else whole, self._index, out=out
-        )
+        dense = whole.tostype("default") if whole.stype != "default" else whole
+        return nd.take(dense, self._index, axis=self.axis, out=out)
 
     def pull(self) -> None:
         self.rows_of(self.array, self.table)
 
     def push(self) -> None:
-        index = self._index.reshape(1, -1)
-        nd._internal._scatter_set_nd(
-            self.array, self.table, index, self.array.shape, out=self.array
-        )
+        array, table, index = self.array, self.table, self._index.reshape(1, -1)
+        if self.axis:  # the operator scatters along the first axis only
+            array, table = (x.swapaxes(0, self.axis) for x in (array, table))
+        nd._internal._scatter_set_nd(array, table, index, array.shape, out=array)
+        if self.axis:
+            array.swapaxes(0, self.axis).copyto(self.array)
 
 
 def lookups_of(nodes: Sequence[Node], name: str) -> list[Node]:

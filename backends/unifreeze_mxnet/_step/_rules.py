@@ -1,6 +1,7 @@
 """PyTorch's optimizer arithmetic on MXNet's kernels, for one array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -10,10 +11,25 @@ from mxnet import nd
 from numpy.typing import NDArray
 
 from unifreeze.backend import Options
-from unifreeze.backend.bundled import MOMENTS, STEP
+from unifreeze.backend.bundled import MASTER, MOMENTS, STEP
 
 State = dict[str, Any]
 MOST_TOGETHER = 50  # the kernel's limit
+
+
+def widened(array: Any) -> Any:
+    return array.astype("float32") if array.dtype == np.float16 else array
+
+
+@contextmanager
+def mastered(value: Any, state: State) -> Iterator[Any]:
+    """A 16-bit value's copy to update, with all that other code has written since."""
+    master, wide = state.pop(MASTER, None), widened(value)
+    master = wide if master is None else nd.where(master.astype("float16") == value, master, wide)
+    state.update({n: widened(part) for n, part in state.items() if isinstance(part, nd.NDArray)})
+    yield master
+    state[MASTER] = master
+    nd.cast(master, "float16", out=value)
 
 
 def update(
@@ -22,6 +38,10 @@ def update(
     """Changes the value and the state in place. `scale` multiplies the gradient."""
     if grad.stype != "default":
         grad = grad.tostype("default")
+    if value.dtype == np.float16:
+        with mastered(value, state) as master:
+            update(options, lr, master, widened(grad), state, scale)
+        return
     if options.algorithm == "sgd":
         _sgd(options, lr, value, grad, state, scale)
         return

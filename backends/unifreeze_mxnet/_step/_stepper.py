@@ -1,5 +1,6 @@
 """A trainer's steps."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
@@ -22,13 +23,14 @@ from unifreeze.backend import (
 )
 from unifreeze.backend.bundled import CuttingStepper, loss_of, norm, require_trained
 from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
-from unifreeze_mxnet._build._group import call
+from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
 from unifreeze_mxnet._step._binding import Binding
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._parallel import join
 from unifreeze_mxnet._step._program import Program, Programs
+from unifreeze_mxnet._step._rules import widened
 from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._step._variances import Variances
@@ -66,13 +68,14 @@ class MxnetStepper(CuttingStepper):
         if self._binding is None:
             if any(parameter._deferred_init for parameter in parameters_in(self._block)):
                 with autograd.pause():  # gives deferred layers their shapes
-                    call(self._block, (fed := self.feeder(batch)).inputs, fed.named)
+                    call_model(self._block, (fed := self.feeder(batch)).inputs, fed.named)
             self._binding = Binding(self._work)
         return self.tracer.graph(batch, purpose)
 
     def compile(self, traced: Traced, batch: Batch, request: Request | None = None) -> Program:
         assert self._binding is not None
-        bound, trainable = self._binding.bind(trace := traced.read())
+        training = request is None or request.purpose != "evaluate"
+        bound, trainable = self._binding.bind(trace := traced.read(), training)
         return Program(
             trace, bound, trainable, self._free, input_arrays(self.feeder(batch)), request
         )
@@ -101,7 +104,7 @@ class MxnetStepper(CuttingStepper):
         if self._pairs:  # it has trained, so a cut may have traced this batch in vain
             self.tracer.end_step()
         with autograd.pause():
-            output = call(layer.native, fed.inputs, fed.named)
+            output = call_model(layer.native, fed.inputs, fed.named)
             return _scored(self._loss(output, fed.target, batch.target), output)
 
     def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
@@ -136,11 +139,17 @@ class MxnetStepper(CuttingStepper):
 
     def _step_eagerly(self, fed: Batch, given: Any, rates: Sequence[float], seed: int) -> Any:
         assert self._binding is not None
+        if self._binding.norms.twins:
+            warnings.warn(
+                "Statistics cannot move in some rows only, and stay pinned whole, where a step "
+                f"runs eagerly. This one does, because {self._eager}.",
+                stacklevel=2,
+            )
         self._reseed(seed)
         self._binding.pull()
         self._binding.clear()
         with self._variances.counting() as counts, autograd.record():
-            loss = self._loss(call(self._block, fed.inputs, fed.named), fed.target, given)
+            loss = self._loss(call_model(self._block, fed.inputs, fed.named), fed.target, given)
         return self._descend(loss, counts, None, rates)
 
     def _program_loss(self, program: Program, features: Any, target: Any, given: Any) -> Any:
@@ -156,6 +165,8 @@ class MxnetStepper(CuttingStepper):
         def check(shape: tuple[int, ...]) -> None:
             self._setup.check(shape, host_view(given))
 
+        if callable(self._setup.loss):  # targets are never 16-bit, and operators take one type
+            output = map_leaves(lambda x: widened(x) if isinstance(x, nd.NDArray) else x, output)
         return loss_of(self._setup, output, target, check, partial(named_loss, nd))
 
     def _descend(
@@ -163,7 +174,7 @@ class MxnetStepper(CuttingStepper):
     ) -> Any:
         assert self._binding is not None
         require_trained(used is None or any(self._binding.used(used)))
-        with self._variances.unbiased(counts):
+        with self._variances.unbiased(counts, self._binding.norms.twins):
             loss.backward()
         loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
         if isinstance(peers := self._setup.peers, MxnetPeers) and self._share:
@@ -172,6 +183,7 @@ class MxnetStepper(CuttingStepper):
             )
         else:
             self._pairs = dict(compress(pairs.items(), flags))
+        self._pairs = {key: (value, widened(grad)) for key, (value, grad) in self._pairs.items()}
         if self._setup.clip_norm is not None:
             grads = [grad for _, grad in self._pairs.values()]
             total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()

@@ -10,7 +10,7 @@ from mxnet import autograd, gluon
 
 from unifreeze import UnifreezeError
 from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_leaves
-from unifreeze_mxnet._build._group import call
+from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in
 from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._losses import named_loss
@@ -121,7 +121,7 @@ class Tracer:
                 autograd.pause() if purpose == "evaluate" else autograd.record(),
                 self._prefix_mode(purpose),
             ):
-                output = call(block, *symbols)
+                output = call_model(block, *symbols)
         except UnifreezeError:
             raise
         except Exception as error:  # code that reads shapes or values fails in any way here

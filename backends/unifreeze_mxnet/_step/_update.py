@@ -1,6 +1,7 @@
 """How a trainer's gradients become new values: MXNet's kernels, or the user's Gluon trainer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,24 @@ from mxnet import gluon, nd
 from numpy.typing import NDArray
 
 from unifreeze.backend import Work, leaves_in
-from unifreeze.backend.bundled import MOMENTUM, STEP, living_on, require_factory, require_made
+from unifreeze.backend.bundled import (
+    MASTER,
+    MOMENTUM,
+    STEP,
+    living_on,
+    require_factory,
+    require_made,
+)
 from unifreeze_mxnet._step._rules import (
     MOST_TOGETHER,
     State,
+    mastered,
     momentum_buffer,
     to_device,
     to_host,
     update,
     update_together,
+    widened,
 )
 
 # For each unit's key, the array to update and its gradient.
@@ -75,7 +85,9 @@ class Update:
 
     def _state(self, key: str, value: Any) -> State:
         if key not in self._settled:
-            self.states[key] = to_device(self.states.get(key, {}), value.context)
+            state = self.states[key] = to_device(self.states.get(key, {}), value.context)
+            if value.dtype != np.float16:  # the model may have been cast since
+                state.pop(MASTER, None)
             self._settled.add(key)
         return self.states[key]
 
@@ -111,19 +123,22 @@ class NativeUpdate(Update):
                 self._nests[key] = self._nest(key, index, value)
             state = self.states[key]
             optimizer._index_update_count[index] = state[STEP]
-            optimizer.update_multi_precision(index, value, grad, self._nests[key])
+            narrow = value.dtype == np.float16
+            with mastered(value, state) if narrow else nullcontext(value) as held:
+                optimizer.update_multi_precision(index, held, grad, self._nests[key])
             state[STEP] += 1
 
     def _nest(self, key: str, index: int, value: Any) -> Any:
         """The optimizer's own nest of arrays, filled with whatever this unit held before."""
         held = self._state(key, value)
-        nest = self._optimizer.create_state_multi_precision(index, value)
+        nest = self._optimizer.create_state_multi_precision(index, widened(value))
         arrays = [part for part in leaves_in(nest) if isinstance(part, nd.NDArray)]
         for number, array in enumerate(arrays):
             if str(number) in held:
                 held[str(number)].copyto(array)
         self.states[key] = {
             STEP: held.get(STEP, 0),
+            **{name: held[name] for name in held.keys() & {MASTER}},
             **{str(n): a for n, a in enumerate(arrays)},
         }
         return nest

@@ -13,6 +13,11 @@ def set_trainable(parameter: Any, trainable: bool) -> None:
     attach(parameter)
 
 
+def has_trained(parameter: Any) -> bool:
+    """Whether it has ever been seen to take gradients."""
+    return _REQUEST in vars(parameter)
+
+
 def set_reached(parameter: Any, reached: bool) -> None:
     """Makes the backward pass come as far as a frozen parameter, which no optimizer then sees.
 

@@ -1,6 +1,8 @@
 """The kind of each Gluon layer, and of each operator in a symbol."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from mxnet.gluon import nn
 from mxnet.gluon.nn.basic_layers import _BatchNorm
@@ -29,3 +31,16 @@ OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
 @cache
 def kind_of(cls: type) -> str | None:
     return next((kind for kind, classes in _BY_CLASS.items() if issubclass(cls, classes)), None)
+
+
+def units_of(operator: str, options: Mapping[str, Any]) -> Mapping[str, int] | None:
+    """The axes of an operator's weight that hold its input and output units."""
+    last = str(options.get("layout")).endswith("C")
+    units = {
+        "FullyConnected": {"out": 0, "in": 1},
+        "Convolution": {"out": 0, "in": -1 if last else 1},
+        "Deconvolution": {"in": 0, "out": -1 if last else 1},
+    }.get(operator)
+    # The other axis counts within a group, so a row of it belongs to several units.
+    grouped = int(options.get("num_group", 1)) > 1
+    return units and {side: axis for side, axis in units.items() if not (axis and grouped)}

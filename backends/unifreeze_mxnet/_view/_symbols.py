@@ -6,7 +6,7 @@ from unifreeze.backend import Operation
 from unifreeze_mxnet._family import retrace
 from unifreeze_mxnet._graph import nodes_of, read_symbol, write_symbol
 from unifreeze_mxnet._view._biases import fix_biases
-from unifreeze_mxnet._view._kinds import BATCH_NORMS, OPERATORS
+from unifreeze_mxnet._view._kinds import BATCH_NORMS, OPERATORS, units_of
 
 _ATTRIBUTE = "_unifreeze_symbol"
 
@@ -20,6 +20,7 @@ class SymbolState:
         self.statistics = set(symbol.list_auxiliary_states())
         self.operations: dict[str, Operation] = {}
         self.pinned: dict[str, bool] = {}
+        self.units: dict[str, Any] = {}
         self.shifts: dict[str, str] = {}
         self._dense: list[tuple[str, str]] = []
         self._mended: list[tuple[str, str]] = []
@@ -29,6 +30,8 @@ class SymbolState:
             for name, slot in zip(names, slots, strict=False):
                 # Operator names may repeat; the names of values do not.
                 self.operations.setdefault(name, Operation(names[-1], kind, slot))
+            for name in names[:1]:
+                self.units.setdefault(name, units_of(node.op, node.attrs))
             if node.op in BATCH_NORMS:
                 self.pinned[names[-1]] = node.flag("use_global_stats")
                 self.shifts[names[-1]] = names[1]

@@ -1,6 +1,6 @@
 """Gluon parameters as values."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import mxnet as mx
@@ -11,10 +11,17 @@ from unifreeze.backend import Nature, Resolved, Value
 from unifreeze_mxnet._family import retrace
 from unifreeze_mxnet._view import _pins
 from unifreeze_mxnet._view._biases import fix_bias
+from unifreeze_mxnet._view._buffers import hold
 from unifreeze_mxnet._view._gradients import set_reached, set_trainable
+from unifreeze_mxnet._view._kinds import units_of
 from unifreeze_mxnet._view._symbols import SymbolState
 
-_SIZES = {"_units": None, "_input_dim": "input_dim", "_channels": "num_filter"}
+# The attributes and options in which Gluon's layers keep their numbers of units.
+_SIZES = {
+    "out": ("_units", "_channels", "_output_dim", "num_filter", "output_dim"),
+    "in": ("_in_units", "_in_channels", "_input_dim", "input_dim"),
+}
+_SPLIT = "_unifreeze_split"  # marks a statistic that moves in some rows, under a Trainer
 
 
 class GluonValue(Value):
@@ -40,8 +47,24 @@ class GluonValue(Value):
     def flag(self) -> bool | None:
         if self.nature == "learnable":
             return self._parameter.grad_req != "null"
-        pinned = self._is_pinned() if self.nature == "statistic" else None
+        whole = self.nature == "statistic" and not vars(self._parameter).get(_SPLIT)
+        pinned = self._is_pinned() if whole else None
         return None if pinned is None else not pinned
+
+    @property
+    def units(self) -> Mapping[str, int] | None:
+        own, ndim = vars(self.block), len(self.shape or ())
+        if ndim < 2 or self._parameter is not own.get("weight"):
+            return None
+        if isinstance(self.block, mx.gluon.nn.Embedding):
+            return {"in": 0, "out": 1}
+        if isinstance(self.block, mx.gluon.nn.Dense):
+            return units_of("FullyConnected", {})
+        return units_of(own.get("_op_name", ""), own.get("_kwargs", {}))
+
+    def takes_rows(self, axis: int) -> bool:
+        splits = self.nature == "statistic" and self._is_pinned() is not None
+        return self.nature == "learnable" or splits
 
     def read(self) -> NDArray[Any]:
         return self._parameter.list_data()[0].asnumpy()
@@ -60,23 +83,25 @@ class GluonValue(Value):
         if parameter.shape != array.shape:
             parameter._shape, parameter._var = array.shape, None
             parameter._init_impl(mx.nd.array(array, dtype=array.dtype), parameter.list_ctx())
-        for size, option in _SIZES.items():
-            if size in vars(block):
-                setattr(block, size, len(array))
-            if option in vars(block).get("_kwargs", ()):
-                block._kwargs[option] = len(array)
+        for side, axis in (self.units or {}).items():
+            for table in (vars(block), vars(block).get("_kwargs", {})):
+                table.update(dict.fromkeys(table.keys() & _SIZES[side], array.shape[axis]))
         retrace(block)
 
     def apply(self, state: Resolved) -> None:
         changes = self.flag not in (None, state.free)
+        hold(self._parameter, not state.free)
         if self.nature == "statistic":
+            # The operator moves all rows or none, so only a Trainer's own graph can split them.
+            vars(self._parameter)[_SPLIT], pinned = bool(state.rows), state != Resolved(True)
+            changes = self._is_pinned() not in (None, pinned)
             self._parameter.grad_req = "null"
-            self._pin(not state.free)
+            self._pin(pinned)
         elif self.nature == "learnable":
             set_trainable(self._parameter, state.free)
             self._fix_bias()
-        if changes and (pinned := self._is_pinned()) is not None:
-            set_reached(self._shift(), not pinned)
+        if changes and self._is_pinned() is not None:
+            set_reached(self._shift(), not self._is_pinned())
 
     def stash(self) -> Callable[[], None]:
         parameter = self._parameter
@@ -115,6 +140,11 @@ class SymbolValue(GluonValue):
 
     def resize(self, array: NDArray[Any]) -> None:
         Value.resize(self, array)  # its operators hold the old size
+
+    @property
+    def units(self) -> Mapping[str, int] | None:
+        known = getattr(self._graph, "units", {})  # release 0.1 pickled none
+        return known.get(self._parameter.name)
 
     def _is_pinned(self) -> bool | None:
         return self._graph.pinned.get(self.operation.name) if self.operation else None
@@ -157,7 +187,8 @@ class Counter(Value):
 
     @property
     def flag(self) -> bool | None:
-        return not _pins.is_pinned(self._block)
+        split = vars(self._block.running_var).get(_SPLIT)
+        return None if split else not _pins.is_pinned(self._block)
 
     def read(self) -> NDArray[Any]:
         return np.array(self.native, np.int64)
@@ -166,4 +197,4 @@ class Counter(Value):
         self._block.num_batches_tracked = int(array)
 
     def apply(self, state: Resolved) -> None:
-        _pins.pin(self._block, not state.free)
+        """It follows the other statistics, which are always set with it."""

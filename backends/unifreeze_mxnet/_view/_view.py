@@ -85,8 +85,6 @@ class GluonLayer(Layer):
                 parameter.initialize(ctx=contexts)
             elif contexts and parameter.list_ctx() != contexts:
                 parameter.reset_ctx(contexts)
-        if like is not None and np.dtype(like.dtype).kind == "f" and like.dtype != np.float32:
-            new.cast(like.dtype)
         # Not by setattr, which insists on the old layer's type.
         block._children[name] = new
         if name in vars(block):

@@ -8,9 +8,13 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
+from unifreeze_torch._build._attention import attach, projections_of
+from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._layers import make_layer
 from unifreeze_torch._build._linears import LowRankGroup, linear_form
+from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._view._ddp_check import check_under_ddp
 
 
 class TorchBuilder(Builder):
@@ -18,6 +22,7 @@ class TorchBuilder(Builder):
         return make_layer(spec, arrays)
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
+        keep_adapters_in_saves(LowRankGroup)
         cls = LowRankGroup if isinstance(wiring, LowRank) else Group
         return cls(wiring, {name: child.native for name, child in children.items()})
 
@@ -35,3 +40,16 @@ class TorchBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def fused(self, layer: Layer) -> Mapping[str, LinearForm]:
+        return projections_of(layer.inner)
+
+    def attach(self, layer: Layer, name: str, adapter: Layer | None) -> None:
+        attach(layer.inner, name, adapter and adapter.native)
+        check_under_ddp(layer.inner)
+
+    def cast(self, layer: Layer, dtype: str) -> None:
+        layer.native.to(getattr(torch, dtype))
+
+    def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
+        bridge(layer.inner, dtype, back)

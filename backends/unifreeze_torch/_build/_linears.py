@@ -6,6 +6,8 @@ from torch import nn
 
 from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze_torch._build._group import Group
+from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._view._kinds import is_conv1d
 
 
 def linear_form(layer: Layer) -> LinearForm | None:
@@ -14,7 +16,7 @@ def linear_form(layer: Layer) -> LinearForm | None:
     if weight is None or weight.ndim != 2 or not weight.is_floating_point():
         return None
     rows, columns = weight.shape
-    if _is_conv1d(module):
+    if is_conv1d(module):
         return LinearForm("weight", rows, columns, transposed=True)
     return LinearForm("weight", columns, rows) if isinstance(module, nn.Linear) else None
 
@@ -24,6 +26,21 @@ class LowRankGroup(Group):
 
     _wiring: LowRank
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        keep_adapters_in_saves(LowRankGroup)
+
+    def updated(self, weight: Any, transposed: bool = False) -> Any:
+        """A weight with this adapter's update, summed in the adapter's type."""
+        first, second = self._modules["lora_B"].weight, self._modules["lora_A"].weight
+        factors = (second.T, first.T) if transposed else (first, second)
+        return weight.to(first.dtype).addmm(*factors, alpha=self._wiring.scale).to(weight.dtype)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer
+            state.pop(f"{prefix}weight", None), state.pop(f"{prefix}bias", None)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def __getattr__(self, name: str) -> Any:
         modules = vars(self).get("_modules", {})
         if name.startswith(("_", "lora_")) or name in modules or "base_layer" not in modules:
@@ -32,17 +49,10 @@ class LowRankGroup(Group):
         if name != "weight":
             return getattr(base, name)
         # With the update, because MultiheadAttention and others compute with it and call no layer.
-        first, second = modules["lora_B"].weight, modules["lora_A"].weight
-        factors = (second.T, first.T) if _is_conv1d(base) else (first, second)
-        return base.weight.addmm(*factors, alpha=self._wiring.scale)
+        return self.updated(base.weight, is_conv1d(base))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias"):  # as when transformers ties its weights again
             setattr(self.base_layer, name, value)
         else:
             super().__setattr__(name, value)
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, which stores (inputs, outputs)."""
-    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)

@@ -13,9 +13,13 @@ from torch import nn
 from unifreeze_torch._patches import Patch
 from unifreeze_torch._prefix._call import Call, SecondRun
 from unifreeze_torch._step._segments import Again, segments, watching_segments
+from unifreeze_torch._view._buffers import Copies
+from unifreeze_torch._view._view import unwrap
 
 
 class Loop(Protocol):
+    buffers: Copies
+
     def owns(self, module: nn.Module) -> bool: ...
 
     def call(self, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
@@ -24,6 +28,7 @@ class Loop(Protocol):
 class _Thread(threading.local):
     busy = False  # a skipper is calling a model
     mode: Any = None
+    holding = False  # a model that is being called holds copies of its frozen buffers
 
 
 thread = _Thread()
@@ -80,16 +85,26 @@ def _calls(run: Any) -> Any:
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return run(module, *args, **kwargs)
+        if loops and not thread.holding and (owner := _owner(unwrap(module))):
+            thread.holding = True
+            try:
+                with owner.buffers:
+                    return _call_impl(module, *args, **kwargs)
+            finally:
+                thread.holding = False
         if thread.mode is not None:
             return enter_layer(run, module, args, kwargs)
         # A call during the backward pass repeats one that was not ours to change either.
-        if not thread.busy and torch._C._current_graph_task_id() < 0:
-            for loop in reversed(loops):
-                if loop.owns(module):
-                    return loop.call(run, module, args, kwargs)
+        ours = not thread.busy and torch._C._current_graph_task_id() < 0
+        if ours and (owner := _owner(module)):
+            return owner.call(run, module, args, kwargs)
         return run(module, *args, **kwargs)
 
     return _call_impl
+
+
+def _owner(module: nn.Module) -> Loop | None:
+    return next((loop for loop in reversed(loops) if loop.owns(module)), None)
 
 
 def _compiled_code(set_callback: Any) -> Any:

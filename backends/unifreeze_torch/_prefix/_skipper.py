@@ -33,6 +33,7 @@ from unifreeze_torch._prefix._survey import Survey
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._pruning import Pruning
 from unifreeze_torch._step._segments import segments
+from unifreeze_torch._view._buffers import Copies
 
 _IDLE_CALLS = 256  # after which a kind of call that gained nothing is tried again
 _CHANGED = "Work on a value or a constant that keeps changing is not stored."
@@ -173,7 +174,7 @@ class AnyLoop(TorchSkipper):
     def __init__(self, reuse: Reuse, layer: Layer) -> None:
         super().__init__(reuse)
         self._layer, self._pruning = layer, Pruning()
-        self._unchanged = layer.watch()
+        self._unchanged, self.buffers = layer.watch(), Copies(layer.native)
         self._follow(layer.native, self._unchanged)
 
     @contextmanager

@@ -13,6 +13,8 @@ from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
 
+_OURS = "train", "reset_running_stats", "_wiring"  # the functions that we put on a module
+
 
 class Survey:
     """`sealed` says that no code of the user's runs between two calls of the model."""
@@ -72,9 +74,7 @@ def _is_stock(module: nn.Module) -> bool:
     listened = (
         p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters(False)
     )
-    functions = (
-        v for k, v in vars(module).items() if callable(v) and k not in ("train", "_wiring")
-    )
+    functions = (v for k, v in vars(module).items() if callable(v) and k not in _OURS)
     return ours and not (hooked or any(listened) or any(functions))
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from unifreeze.backend import Setup, Share, Work
 from unifreeze_torch._shards import is_sharded, whole
+from unifreeze_torch._step._masters import is_narrow
 from unifreeze_torch._step._parallel import Parallel
 from unifreeze_torch._step._rows import SideTable
 
@@ -17,7 +18,9 @@ class Gradients:
     def __init__(self, setup: Setup, work: Work) -> None:
         self._setup = setup
         self._sources = {unit.key: unit.item.value.native for unit in work.units}
-        self.sides = {u.key: SideTable(self._sources[u.key], u.rows) for u in work.units if u.rows}
+        self.sides = {
+            u.key: SideTable(self._sources[u.key], u.rows, u.axis) for u in work.units if u.rows
+        }
         self.tensors = self._sources | {key: side.table for key, side in self.sides.items()}
         self.parallel = Parallel(setup.peers, work) if setup.peers else None
         self.last: dict[str, Any] = {}
@@ -31,6 +34,8 @@ class Gradients:
             if (layer.sparse and self.parallel and not unit.rows)
             or (
                 unit.rows
+                and not unit.axis
+                and "weight" in layer._parameters
                 and not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
             )
         }
@@ -69,6 +74,8 @@ class Gradients:
                 grads[key] = self.sides[key].gradient(whole(grad))
             elif grad.is_sparse and self._setup.native_optimizer is None:
                 grads[key] = grad.to_dense()
+            if is_narrow(grads[key]):  # norms and sums overflow in float16
+                grads[key] = grads[key].float()
         if parallel:
             parallel.average(grads[key] for key in self.sides if key in grads)
         if self._setup.clip_norm is not None and grads:

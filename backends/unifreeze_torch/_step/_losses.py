@@ -2,7 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch.nn import functional
+
+from unifreeze.backend import leaves_in, map_leaves
+from unifreeze_torch._step._masters import is_narrow
+
+
+def as_wide_as(target: Any, output: Any) -> Any:
+    """A 16-bit output in float32 if its targets are, since some of torch's losses take one type."""
+    if not any(getattr(leaf, "dtype", None) is torch.float32 for leaf in leaves_in(target)):
+        return output
+    if not any(torch.is_tensor(leaf) and is_narrow(leaf) for leaf in leaves_in(output)):
+        return output
+    return map_leaves(lambda x: x.float() if torch.is_tensor(x) and is_narrow(x) else x, output)
 
 
 def named_loss(name: str, logits: Any, target: Any) -> Any:

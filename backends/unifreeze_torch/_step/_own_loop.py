@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from unifreeze.backend import Feed, Item, Options
+from unifreeze.backend.bundled import MASTER
+from unifreeze_torch._step._masters import Masters, is_narrow
 from unifreeze_torch._step._update import can_fuse
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -25,6 +27,7 @@ def build_optimizer(feed: Feed) -> torch.optim.Optimizer:
         fused=fused or None,
     )
     optimizer.register_step_pre_hook(_Follower(feed, list(groups)))
+    Masters(optimizer)
     return optimizer
 
 
@@ -62,9 +65,20 @@ class _Follower:
                 del optimizer.state[tensor]
                 continue
             for name, moment in state.items():
-                if getattr(moment, "ndim", 0) and len(moment) != len(tensor):  # it was resized
-                    state[name] = torch.zeros_like(tensor)
-                    state[name][: len(moment)] = moment[: len(tensor)]
+                if getattr(moment, "ndim", 0):  # the value may have been resized, or cast
+                    state[name] = _fitted(moment, tensor)
+            if not is_narrow(tensor):
+                state.pop(MASTER, None)
+
+
+def _fitted(moment: Any, tensor: Any) -> Any:
+    dtype = torch.float32 if is_narrow(tensor) else tensor.dtype
+    if moment.shape == tensor.shape:
+        return moment.to(dtype)
+    shared = tuple(slice(min(sizes)) for sizes in zip(moment.shape, tensor.shape, strict=True))
+    fitted = torch.zeros_like(tensor, dtype=dtype)
+    fitted[shared] = moment[shared]
+    return fitted
 
 
 def _grouped(members: list[tuple[Item, Options]]) -> dict[Options, list[Any]]:

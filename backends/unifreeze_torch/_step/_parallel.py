@@ -19,7 +19,9 @@ class Parallel:
         whole = (unit.item.value.native for unit in work.units if not unit.rows)
         self._tensors = [tensor for tensor in whole if not is_sharded(tensor)]
         statistics = (i for i in work.items if i.state.free and i.value.nature == "statistic")
-        self._statistics = [t for i in statistics if (t := i.value.native).is_floating_point()]
+        floats = [i for i in statistics if i.value.native.is_floating_point()]
+        self._statistics = [item.value.native for item in floats]
+        self._rows = [list(item.state.rows) if item.state.rows else ... for item in floats]
         self._tolerant = bool(getattr(work.layer.native, "find_unused_parameters", False))
         self._ddp: Any = None
 
@@ -48,8 +50,8 @@ class Parallel:
         flat = torch.cat([each.float() for each in parts])
         distributed.all_reduce(flat)
         total, *means = flat.split([len(each) for each in parts])
-        for tensor, mean in zip(self._statistics, means, strict=True):
-            tensor.copy_(mean.view_as(tensor))
+        for tensor, rows, mean in zip(self._statistics, self._rows, means, strict=True):
+            tensor[rows] = mean.view_as(tensor)[rows].to(tensor.dtype)
         return total[0]
 
 

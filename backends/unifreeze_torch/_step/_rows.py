@@ -11,25 +11,29 @@ from unifreeze_torch._shards import shaped_like, whole
 class SideTable:
     """A copy of a unit's rows, so that optimizer state and time follow their number."""
 
-    def __init__(self, tensor: Any, rows: Sequence[int]) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Any, rows: Sequence[int], axis: int) -> None:
+        self.tensor, self._axis = tensor, axis
         self._rows = torch.tensor(rows, device=tensor.device)
-        self.table = torch.nn.Parameter(whole(tensor.detach())[self._rows])
+        self.table = torch.nn.Parameter(self._rows_of(whole(tensor.detach())))
         # Each row's place in the side table; frozen rows go to a spare last one.
-        self._places = torch.full((len(tensor),), len(rows), device=tensor.device)
+        self._places = torch.full((tensor.shape[axis],), len(rows), device=tensor.device)
         self._places[self._rows] = torch.arange(len(rows), device=tensor.device)
 
     def pull(self) -> None:
-        self.table.copy_(whole(self.tensor)[self._rows])
+        self.table.copy_(self._rows_of(whole(self.tensor)))
 
     def push(self) -> None:
         full = whole(self.tensor)
-        full[self._rows] = self.table
+        full.index_copy_(self._axis, self._rows, self.table)
         if full is not self.tensor:
             self.tensor.copy_(shaped_like(self.tensor, full))
 
     def gradient(self, grad: Any) -> Any:
-        if not grad.is_sparse:
-            return grad[self._rows]
-        sums = grad._values().new_zeros((len(self._rows) + 1, *grad.shape[1:]))
-        return sums.index_add_(0, self._places[grad._indices()[0]], grad._values())[:-1]
+        if not grad.is_sparse or self._axis:
+            return self._rows_of(grad.to_dense())
+        values = grad._values().to(torch.promote_types(grad.dtype, torch.float32))
+        sums = values.new_zeros((len(self._rows) + 1, *grad.shape[1:]))
+        return sums.index_add_(0, self._places[grad._indices()[0]], values)[:-1]
+
+    def _rows_of(self, tensor: Any) -> Any:
+        return tensor.index_select(self._axis, self._rows).contiguous()

@@ -24,9 +24,10 @@ from unifreeze_torch._arrays import Feeder, host_view, to_numpy
 from unifreeze_torch._shards import settle
 from unifreeze_torch._step._gradients import Gradients
 from unifreeze_torch._step._kernels import check_bfloat16
-from unifreeze_torch._step._losses import named_loss
+from unifreeze_torch._step._losses import as_wide_as, named_loss
 from unifreeze_torch._step._pruning import Occasional
 from unifreeze_torch._step._update import NativeUpdate, Update, can_fuse
+from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import Modes, in_mode
 
 _NOTHING = nullcontext()
@@ -61,6 +62,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
     def configure(self, work: Work) -> None:
         self._work, self._model = work, runnable(work.layer)
         self._feeder, self._modes = Feeder(self._model), Modes(self._model)
+        self._buffers = Copies(self._model)
         self._gradients, self._pruning = Gradients(self._setup, work), Occasional()
         if self._half:
             check_bfloat16(self._setup.kernels, self._model, self._feeder.device)
@@ -74,7 +76,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
             for side in gradients.sides.values():
                 side.pull()
             if isinstance(update, NativeUpdate) and update.needs_closure:
-                loss = self._search(update.optimizer, backward)
+                loss = update.search(gradients.tensors, partial(self._probe, backward))
             else:
                 loss = backward()
                 update.apply(gradients.tensors, gradients.last, rates)
@@ -87,7 +89,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
             self._evaluated = model, layer.watch()
         fed = Feeder(model)(batch)
-        with in_mode(model, False), torch.no_grad():
+        with in_mode(model, False), torch.no_grad(), Copies(model):
             output = self.caller.call(model, self._evaluated, fed.inputs, fed.named)
             loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)
         for module in model.modules():
@@ -111,7 +113,8 @@ class TorchStepper(BundledStepper, SkippingStepper):
         seed += peers.rank if peers else 0
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
-        with self._modes, self._pruning.now(), seeded(self._feeder.device, seed), gradients:
+        random = seeded(self._feeder.device, seed)
+        with self._modes, self._buffers, self._pruning.now(), random, gradients:
             with self._autocast():
                 output = self.caller.call(self._model, self._work, batch.inputs, batch.named)
                 loss = self._loss(output, batch, check)
@@ -125,26 +128,17 @@ class TorchStepper(BundledStepper, SkippingStepper):
         return torch.autocast(self._feeder.device.type, self._half) if self._half else _NOTHING
 
     def _loss(self, output: Any, batch: Batch, check: Check) -> Any:
+        if callable(self._setup.loss):
+            output = as_wide_as(batch.target, output)
         return loss_of(self._setup, output, batch.target, check, named_loss)
 
     def _check(self, target: Any) -> Check:
         return lambda shape: self._setup.check(shape, host_view(target))
 
-    def _search(self, optimizer: Any, backward: Callable[[], Any]) -> Any:
-        """A step of an optimizer that evaluates the loss several times."""
-
-        def closure() -> Any:
-            with torch.no_grad():
-                for side in self._gradients.sides.values():
-                    side.push()
-                loss = backward()
-            for key, tensor in self._gradients.tensors.items():
-                tensor.grad = self._gradients.last.get(key)
-            return loss
-
-        loss = optimizer.step(closure)
-        optimizer.zero_grad()
-        return loss
+    def _probe(self, backward: Callable[[], Any]) -> tuple[Any, Any]:
+        for side in self._gradients.sides.values():
+            side.push()
+        return backward(), self._gradients.last
 
 
 @contextmanager

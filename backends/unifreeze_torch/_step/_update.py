@@ -1,7 +1,7 @@
 """How a trainer's gradients become new values: torch's fused kernels, or the user's optimizer."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim.sgd import sgd
 
 from unifreeze.backend import Options, Work
 from unifreeze.backend.bundled import (
+    MASTER,
     MOMENTS,
     MOMENTUM,
     STEP,
@@ -19,8 +20,9 @@ from unifreeze.backend.bundled import (
     require_factory,
     require_made,
 )
-from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._arrays import is_dense, to_numpy, to_tensor
 from unifreeze_torch._shards import is_sharded, shaped_like
+from unifreeze_torch._step._masters import is_narrow, master_of
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -32,6 +34,7 @@ class Update:
         self.states: dict[str, dict[str, Any]] = {}
         self._groups: list[tuple[int, Options, list[str]]] = []
         self._settled = False
+        self._narrow: set[str] = set()
 
     def configure(self, work: Work, tensors: Tensors) -> None:
         self.states = living_on(self.states, work)
@@ -41,14 +44,22 @@ class Update:
             batches.setdefault((unit.group, is_sharded(tensors[unit.key])), []).append(unit.key)
         self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
         self._settled = False
+        self._narrow = {key for key, tensor in tensors.items() if is_narrow(tensor)}
 
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
         self._settle(tensors)
         for group, options, members in self._groups:
             if keys := [key for key in members if key in grads]:
-                values = [tensors[key] for key in keys]
                 states = [self.states.get(k) or self._start(k, tensors[k], options) for k in keys]
+                values = [tensors[key] for key in keys]
+                if narrow := self._narrow.intersection(keys):
+                    values = [
+                        master_of(value, state) if key in narrow else value
+                        for key, value, state in zip(keys, values, states, strict=True)
+                    ]
                 _kernel(options, rates[group], values, [grads[key] for key in keys], states)
+                for key in narrow:
+                    tensors[key].copy_(self.states[key][MASTER])
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         state = self.states.get(key, {})
@@ -66,25 +77,36 @@ class Update:
         self._settled = True
         for key in tensors.keys() & self.states.keys():
             like, state = tensors[key], self.states[key]
+            dtype = _training_type(like)
+            if dtype is like.dtype:  # the model may have been cast since
+                state.pop(MASTER, None)
             for name, value in state.items():
                 if name == STEP:
                     state[name] = torch.as_tensor(value).to(like.device)
                 elif isinstance(value, torch.Tensor) and value.shape == like.shape:
-                    same = (value.dtype, value.device) == (like.dtype, like.device)
+                    same = (value.dtype, value.device) == (dtype, like.device)
                     if not same or value.stride() != like.stride() or is_sharded(like):
-                        state[name] = torch.empty_like(like).copy_(shaped_like(like, value))
+                        empty = torch.empty_like(like, dtype=dtype)
+                        state[name] = empty.copy_(shaped_like(like, value))
 
     def _start(self, key: str, tensor: torch.Tensor, options: Options) -> dict[str, Any]:
-        state = {name: torch.zeros_like(tensor) for name in moment_names(options)}
+        dtype = _training_type(tensor)
+        state = {name: torch.zeros_like(tensor, dtype=dtype) for name in moment_names(options)}
         if options.algorithm != "sgd":
             state[STEP] = torch.zeros((), device=tensor.device)
         self.states[key] = state
         return state
 
 
+def _training_type(tensor: Any) -> Any:
+    return torch.float32 if is_narrow(tensor) else tensor.dtype
+
+
 def can_fuse(tensors: Sequence[Any]) -> bool:
     # The CPU's fused SGD skips elements in 16-bit types, so only full precision goes there.
-    return all(t.dtype is torch.float32 and (t.is_cpu or t.is_cuda) for t in tensors)
+    return all(
+        t.dtype is torch.float32 and (t.is_cpu or t.is_cuda) and is_dense(t) for t in tensors
+    )
 
 
 def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any) -> None:
@@ -109,7 +131,8 @@ class NativeUpdate(Update):
         require_factory(make, "torch.optim.RMSprop(params, lr=1e-3)")
         super().__init__()
         self._make = make
-        self._members: list[int] = []
+        self._members: list[Any] = []
+        self._stepped: dict[str, Any] = {}  # what the optimizer holds: values, or master copies
         self.optimizer: Any = None
 
     @property
@@ -118,22 +141,53 @@ class NativeUpdate(Update):
 
     def configure(self, work: Work, tensors: Tensors) -> None:
         super().configure(work, tensors)
-        members = [id(tensor) for tensor in tensors.values()]
+        members = [(id(tensor), tensor.dtype) for tensor in tensors.values()]
         if members == self._members:
+            self._stepped = dict(zip(tensors, self._stepped.values(), strict=True))
             return
         if self.needs_closure:  # its one history spans all of its values
             warnings.warn("LBFGS cannot follow a change of policy, so it restarts.", stacklevel=2)
-        optimizer = self._make(list(tensors.values()))
+        stepped = {
+            key: torch.nn.Parameter(tensor.detach().float()) if is_narrow(tensor) else tensor
+            for key, tensor in tensors.items()
+        }
+        optimizer = self._make(list(stepped.values()))
         require_made(optimizer, torch.optim.Optimizer, "torch.optim.Optimizer")
-        self.optimizer, self._members = optimizer, members
+        self.optimizer, self._members, self._stepped = optimizer, members, stepped
+        self._held = list(tensors.values())  # so that no other tensor takes one of their ids
 
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
+        self._step(tensors, grads)
+
+    def search(self, tensors: Tensors, evaluate: Callable[[], tuple[Any, Tensors]]) -> Any:
+        """A step of an optimizer that evaluates the loss and its gradients several times."""
+
+        def closure() -> Any:
+            with torch.no_grad():
+                self._push(tensors)
+                loss, grads = evaluate()
+            for key, tensor in self._stepped.items():
+                tensor.grad = grads.get(key)
+            return loss
+
+        return self._step(tensors, {}, closure)
+
+    def _step(self, tensors: Tensors, grads: Tensors, *closure: Any) -> Any:
         self._settle(tensors)
-        for key, tensor in tensors.items():
-            tensor.grad = grads.get(key)
-            if self.states.get(key):
-                self.optimizer.state[tensor] = self.states[key]
-        self.optimizer.step()
-        for key, tensor in tensors.items():
-            tensor.grad = None
-            self.states[key] = self.optimizer.state.get(tensor, {})
+        for key, tensor in self._stepped.items():
+            tensor.grad, state = grads.get(key), self.states.get(key, {})
+            if key in self._narrow:
+                tensor.copy_(master_of(tensors[key], state))
+                del state[MASTER]  # optimizers take an empty state for a first step
+            if state:
+                self.optimizer.state[tensor] = state
+        loss = self.optimizer.step(*closure)
+        self._push(tensors)
+        for key, tensor in self._stepped.items():
+            tensor.grad, state = None, self.optimizer.state.get(tensor, {})
+            self.states[key] = state | {MASTER: tensor.detach()} if key in self._narrow else state
+        return loss
+
+    def _push(self, tensors: Tensors) -> None:
+        for key in self._narrow:
+            tensors[key].copy_(self._stepped[key])

@@ -22,15 +22,34 @@ def check_under_ddp(module: nn.Module) -> None:
         module.register_forward_pre_hook(_check)
 
 
+def follow_flags(ddp: Any) -> None:
+    """Makes DDP's buckets again, in place, if they are not those of the trainable values."""
+    ignored = ddp.parameters_to_ignore
+    wanted = (t for n, t in ddp.module.named_parameters() if t.requires_grad and n not in ignored)
+    if set(map(id, wanted)) == _reduced_by(ddp):
+        return
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    ddp._remove_autograd_hooks()
+    ddp.__setstate__(ddp.__getstate__())
+    ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    del _reduced[ddp]
+
+
+def _reduced_by(ddp: Any) -> set[int]:
+    if ddp not in _reduced:
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        _reduced[ddp] = {id(tensor) for bucket in buckets for tensor in bucket.parameters()}
+    return _reduced[ddp]
+
+
 def _check(module: Any, inputs: Any) -> None:
     ddp = DistributedDataParallel._active_ddp_module
     if ddp is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return
-    if ddp not in _reduced:
-        buckets = ddp.reducer._get_zeros_like_grad_buckets()
-        _reduced[ddp] = {id(tensor) for bucket in buckets for tensor in bucket.parameters()}
     for tensor in module.parameters():
-        held = id(tensor) in _reduced[ddp]
+        held = id(tensor) in _reduced_by(ddp)
         if tensor.requires_grad == held or (held and ddp.find_unused_parameters):
             continue
         path = next(name for name, other in ddp.module.named_parameters() if other is tensor)

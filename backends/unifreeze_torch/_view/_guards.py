@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from functools import cache, partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from unifreeze.backend import Resolved
+from unifreeze_torch._arrays import is_dense
 from unifreeze_torch._shards import local_rows
 from unifreeze_torch._view._gradient_checkpointing import keep_gradients_under_checkpointing
 
@@ -28,10 +30,12 @@ def guard(module: nn.Module, name: str, state: Resolved) -> None:
     guards = vars(module).get(_ROWS, {})
     if name in guards:
         guards.pop(name).disarm()
+    for stale in [key for key, rows in guards.items() if rows.tensor is module._parameters[name]]:
+        guards.pop(stale).disarm()  # under the name that it had before a reparametrisation
     if state.rows is not None:
         vars(module).setdefault(_ROWS, guards)[name] = RowGuard(module, name, state)
     if state != Resolved(True):
-        _install()
+        install()
         hooked = _save_renormed in module._forward_pre_hooks.values()
         if getattr(module, "max_norm", None) is not None and name == "weight" and not hooked:
             module.register_forward_pre_hook(_save_renormed)
@@ -43,32 +47,34 @@ class RowGuard:
 
     def __init__(self, module: nn.Module, name: str, state: Resolved) -> None:
         tensor = module._parameters[name]
-        frozen = torch.ones(len(tensor), dtype=torch.bool)
+        frozen = torch.ones(tensor.shape[state.axis], dtype=torch.bool)
         frozen[list(state.rows or ())] = False
-        self.__setstate__((module, name, tensor, frozen, state.later_rows))
+        self.__setstate__((module, name, tensor, frozen, state.later_rows, state.axis))
 
     def __getstate__(self) -> Any:
-        return self._module, self._name, self._armed, self._frozen, self._later_free
+        return self._module, self._name, self._armed, self._frozen, self._later_free, self.axis
 
     def __setstate__(self, state: Any) -> None:
-        self._module, self._name, tensor, self._frozen, self._later_free = state
+        self._module, self._name, tensor, self._frozen, self._later_free, *axis = state
+        self.axis: int = axis[0] if axis else 0  # release 0.1 pickled none
         self._arm(tensor)
         _live_guards.add(self)
-        _install()
+        install()
 
     @property
     def tensor(self) -> Any:
+        """Once other code has reparametrised the value, the tensor that the name last had."""
         tensor = self._module._parameters.get(self._name)
         if tensor is not None and tensor is not self._armed:
             self._arm(tensor)
-        return tensor
+        return self._armed
 
     def frozen(self) -> torch.Tensor:
         """A mask over the rows that the value has now."""
         tensor, mask = self.tensor, self._frozen
-        if len(mask) != len(tensor):
-            extra = mask.new_full((max(len(tensor) - len(mask), 0),), not self._later_free)
-            mask = torch.cat([mask, extra])[: len(tensor)]
+        if len(mask) != (count := tensor.shape[self.axis]):
+            extra = mask.new_full((max(count - len(mask), 0),), not self._later_free)
+            mask = torch.cat([mask, extra])[:count]
         return mask.to(tensor.device)
 
     def disarm(self) -> None:
@@ -87,28 +93,37 @@ def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
     """So that clipping and norms see the trainable rows only."""
     if (rows := reference()) is None or tensor.grad is None:
         return
-    if tensor.grad.is_sparse:
+    if tensor.grad.is_sparse and not rows.axis:
         tensor.grad._values()[rows.frozen()[tensor.grad._indices()[0]]] = 0
     else:
-        grad, frozen = local_rows(tensor.grad, rows.frozen())
+        held = tensor.grad._values() if tensor.grad.is_sparse else tensor.grad
+        grad, frozen = local_rows(held, rows.frozen(), rows.axis)
         grad[frozen] = 0
 
 
 @cache
-def _install() -> None:
+def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     keep_gradients_under_checkpointing()
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    for group in optimizer.param_groups:
+        if group.get("fused") and not all(map(is_dense, group["params"])):
+            group["fused"] = False
+            warnings.warn(
+                "A value in this optimizer is a view with gaps, and a fused kernel would write "
+                "to what lies in them. Its group now runs with fused=False.",
+                stacklevel=3,
+            )
     # Weight decay and momentum move rows whose gradient is zero. LBFGS moves values that have none.
     whole = isinstance(optimizer, torch.optim.LBFGS)
     if not whole and not _live_guards:
         return
     tensors = {id(t): t for group in optimizer.param_groups for t in group["params"]}
     fixed = [
-        local_rows(rows.tensor, rows.frozen())
+        local_rows(rows.tensor, rows.frozen(), rows.axis)
         for rows in _live_guards
         if id(rows.tensor) in tensors
     ]
@@ -140,5 +155,6 @@ def _save_rows(module: Any, inputs: Any) -> None:
     rows = inputs[0].unique() if inputs else torch.arange(len(table), device=table.device)
     if module.weight.requires_grad:
         rows_guard = vars(module).get(_ROWS, {}).get("weight")
-        rows = rows[rows_guard.frozen()[rows]] if rows_guard else rows[:0]
+        if not (rows_guard and rows_guard.axis):  # frozen columns cross every row
+            rows = rows[rows_guard.frozen()[rows]] if rows_guard else rows[:0]
     vars(module)[_RENORMED] = rows, module.weight.data[rows]

@@ -29,3 +29,8 @@ def kind_of(cls: type) -> str | None:
             return kind
     stock = [c.__name__ for c in cls.__mro__ if c.__module__.startswith("transformers")]
     return next((k for k, pattern in _BY_NAME.items() if any(map(pattern.search, stock))), None)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores (inputs, outputs)."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)

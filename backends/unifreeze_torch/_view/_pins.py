@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 _training = attrgetter("training")
 _WANTED = "_unifreeze_mode"  # the mode to return to when the pin is taken out
+_FIXED = "_unifreeze_fixed_rows"  # a mask over the channels of a norm that is pinned in part
+_MOVING = "running_mean", "running_var"
 
 
 def is_spectral(module: nn.Module, name: str) -> bool:
@@ -30,10 +34,34 @@ def only_held(module: nn.Module) -> bool:
     return len(hooks) == 1 and not module.training and _hold in hooks.values()
 
 
-def pin(module: nn.Module, pinned: bool) -> None:
+def can_split(module: nn.Module) -> bool:
+    plain = _FIXED in vars(module) or "forward" not in vars(module)
+    return isinstance(module, _NormBase) and plain
+
+
+def fixed_rows(module: nn.Module) -> Any:
+    return vars(module).get(_FIXED)
+
+
+def keep_mode(old: nn.Module, new: nn.Module) -> None:
+    """Code that rebuilds a pinned layer copies the pin's mode, and not the one that it hides."""
+    if is_pinned(old) and is_pinned(new):
+        vars(new)[_WANTED] = vars(old)[_WANTED]
+
+
+def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> None:
+    attributes = vars(module)
+    if attributes.pop(_FIXED, None) is not None:
+        del attributes["forward"]
+    if free_rows is not None:
+        fixed = torch.ones(len(module.running_mean), dtype=torch.bool)
+        fixed[list(free_rows)] = False
+        attributes.update({_FIXED: fixed, "forward": partial(_split_forward, module)})
+    attributes.pop("reset_running_stats", None)
+    if isinstance(module, _NormBase) and (pinned or free_rows):
+        attributes["reset_running_stats"] = partial(_reset_free_rows, module)
     if pinned == is_pinned(module):
         return
-    attributes = vars(module)
     if pinned:
         # A partial and a top-level hook, unlike closures, survive deepcopy and pickle.
         attributes.update({_WANTED: module.training, "train": partial(_train, module)})
@@ -45,6 +73,43 @@ def pin(module: nn.Module, pinned: bool) -> None:
     module.training = attributes.pop(_WANTED)
     for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _hold]:
         del module._forward_pre_hooks[key]
+
+
+@contextmanager
+def _only_free_rows(module: Any) -> Iterator[Any]:
+    """The body works on copies of the statistics. Gives the mask of the rows that are not taken."""
+    held = {name: module._buffers[name] for name in _MOVING}
+    fixed = fixed_rows(module).to(module.running_mean.device)
+    module._buffers.update({name: tensor.clone() for name, tensor in held.items()})
+    try:
+        yield fixed
+        for name, tensor in held.items():
+            tensor.data.copy_(torch.where(fixed, tensor, module._buffers[name]))
+    finally:
+        module._buffers.update(held)
+
+
+def _reset_free_rows(module: Any) -> None:
+    """`swa_utils.update_bn` and `reset_parameters` begin by forgetting the statistics."""
+    if hasattr(module, "_initialize_hook"):  # a lazy norm is being given its first ones
+        type(module).reset_running_stats(module)
+    elif not is_pinned(module):
+        with _only_free_rows(module):
+            type(module).reset_running_stats(module)
+
+
+def _split_forward(module: Any, input: Any) -> Any:
+    """Each channel is normalised as a pinned norm would, or as a live one would."""
+    run = partial(type(module).forward, module, input)
+    if not module.training:
+        return run()
+    with _only_free_rows(module) as fixed:
+        live = run()
+    module.training = False
+    try:
+        return torch.where(fixed.view(-1, *[1] * (live.ndim - 2)), run(), live)
+    finally:
+        module.training = True
 
 
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:

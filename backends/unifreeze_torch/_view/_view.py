@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -14,15 +14,16 @@ from torch import nn
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value
 from unifreeze_torch._arrays import to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
-from unifreeze_torch._view import _guards, _pins
+from unifreeze_torch._view import _buffers, _guards, _pins, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
 from unifreeze_torch._view._kinds import kind_of
+from unifreeze_torch._view._rest import rest_of
+from unifreeze_torch._view._units import note_sizes, units_of
 
 # On the module, since attributes on a Parameter vanish in deepcopy and in
 # load_state_dict(assign=True).
 _NOTES = "_unifreeze"
 _NO_NOTES = Notes()
-_SIZES = ("num_embeddings", "out_features", "out_channels")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -40,6 +41,8 @@ class TorchValue(Value):
         self.module = module
         self.name = name
         self.nature = nature
+        if nature == "learnable" and isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            self.role = "bias" if name.startswith("bias") else "weight"
 
     @property
     def native(self) -> Any:
@@ -62,6 +65,18 @@ class TorchValue(Value):
     def persistent(self) -> bool:
         return self.name not in self.module._non_persistent_buffers_set
 
+    @property
+    def hollow(self) -> bool:
+        return self.native.is_meta
+
+    @property
+    def units(self) -> Mapping[str, int] | None:
+        return units_of(self.module, len(self.shape or ()))
+
+    def takes_rows(self, axis: int) -> bool:
+        splits = self.nature == "statistic" and _pins.can_split(self.module)
+        return self.nature == "learnable" or splits
+
     def read(self) -> NDArray[Any]:
         return to_numpy(self.native).copy()
 
@@ -78,14 +93,19 @@ class TorchValue(Value):
             with torch.no_grad():
                 tensor.set_(to_tensor(array).to(tensor.device, copy=True))
             tensor.grad = None
-        for size in _SIZES:
-            if self.name == "weight" and size in vars(self.module):
-                setattr(self.module, size, len(array))
+        if self.name == "weight":
+            note_sizes(self.module, array.shape)
 
     def apply(self, state: Resolved) -> None:
-        if self.nature == "statistic":
-            _pins.pin(self.module, not state.free)
-        elif self.nature == "learnable":
+        _rebuilds.listen(TorchLayer)
+        module = self.module
+        if self.nature == "statistic" and not (self.shape == () and _pins.can_split(module)):
+            _pins.pin(module, not state.free, state.rows)  # a count of batches follows the rest
+        # A pin is enough for torch's own layers. Other code may write in any mode.
+        pinned = self.nature == "statistic" and type(module).__module__.startswith("torch.")
+        if self.name in module._buffers and not pinned:
+            _buffers.hold(module, self.name, not state.free)
+        if self.nature == "learnable":
             if self.native.requires_grad != state.free:
                 check_under_ddp(self.module)
             self.native.requires_grad = state.free
@@ -165,11 +185,27 @@ class TorchLayer(Layer):
                 values[name] = TorchValue(module, name, "statistic" if moves else "buffer")
         return values
 
+    def rest(self) -> Value | None:
+        return rest_of(self._module)
+
+    def forebears(self) -> Mapping[str, Sequence[str]]:
+        return _rebuilds.forebears_of(self._module)
+
+    def adapters(self) -> Mapping[str, tuple[int, float]]:
+        own = vars(self._module)  # as PEFT's LoRA layers keep them
+        if not all(isinstance(own.get(name), dict) for name in ("r", "scaling")):
+            return {}
+        return {
+            path: (int(rank), float(own["scaling"][name]))
+            for name, rank in own["r"].items()
+            for path in (f"lora_B.{name}.weight", f"lora_embedding_B.{name}")
+        }
+
     def replace(self, name: str, layer: Layer) -> None:
         old, new = self._module._modules[name], layer.native
         tensors = chain(old.parameters(), self._module.parameters())
         if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
-            new.to(like.device, like.dtype)
+            new.to(like.device)
         self._module._modules[name] = new.train(self._module.training)
         check_under_ddp(new)
 
@@ -185,8 +221,10 @@ class TorchLayer(Layer):
             if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.numel() == 1
         ]
         # Other code may move the model, or resize a table, in place.
-        telling = tensors[:1] + [m.weight for m in modules if isinstance(m, nn.Embedding)]
-        flag, form = attrgetter("requires_grad"), attrgetter("device", "dtype", "data.shape")
+        lookups = (m for m in modules if isinstance(m, nn.Embedding))
+        telling = tensors[:1] + [tensor for m in lookups for tensor in m.parameters()]
+        flag = attrgetter("requires_grad", "dtype")
+        form = attrgetter("device", "data.shape")
         flags, forms = list(map(flag, tensors)), list(map(form, telling))
 
         def unchanged() -> bool:

@@ -60,12 +60,12 @@ def call(model: CalledModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> 
         )
     keys = {"key": model.rngs()} if "key" in open_names else {}
     tree = parted(tree) if model.store.paired else tree
-    with pinning(_pinned_paths(model), model.deterministic):
+    with pinning(_pins(model), model.deterministic):
         return forward(tree, *inputs, **modes | keys | named)
 
 
-def _pinned_paths(model: CalledModel) -> set[tuple[str, ...]]:
-    return {path for path, node in model.store.nodes() if node.pinned}
+def _pins(model: CalledModel) -> dict[tuple[str, ...], Any]:
+    return {path: n.free_rows for path, n in model.store.nodes() if n.pinned or n.free_rows}
 
 
 def _call_linen(model: CalledModel, module: Any, inputs: Any, named: Any) -> Any:
@@ -76,7 +76,7 @@ def _call_linen(model: CalledModel, module: Any, inputs: Any, named: Any) -> Any
     )
     # Linen falls back on the "params" stream for any name that it is not given.
     rngs = {"params": model.rngs(), "dropout": model.rngs()}
-    with pinning(_pinned_paths(model), model.deterministic):
+    with pinning(_pins(model), model.deterministic):
         output, updates = module.apply(variables, *inputs, **named, rngs=rngs, mutable=mutable)
     if updates:
         merged = {**tree, **{name: updates.get(name, tree[name]) for name in mutable}}
@@ -91,7 +91,7 @@ def _equinox_in_mode(model: CalledModel, tree: Any) -> Any:
         return [_reach(part, path[len(model.at) :]).inference for path in pinned]
 
     nodes = dict(model.store.nodes())
-    inside = (path for path in _pinned_paths(model) if path[: len(model.at)] == model.at)
+    inside = (path for path in _pins(model) if path[: len(model.at)] == model.at)
     pinned = [path for path in inside if nodes[path].inference is not None]
     tree = equinox.nn.inference_mode(tree, model.deterministic)
     return equinox.tree_at(flags, tree, [True] * len(pinned)) if pinned else tree

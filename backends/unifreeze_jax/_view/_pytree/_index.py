@@ -32,6 +32,7 @@ class TreeNode:
     inference: int | None = None  # the position of an Equinox layer's own flag
     notes: Notes = field(default_factory=Notes)
     pinned: bool = False
+    free_rows: tuple[int, ...] | None = None  # of a norm that is pinned in its other channels
 
 
 def is_equinox(cls: type) -> bool:

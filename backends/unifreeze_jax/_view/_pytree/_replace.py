@@ -9,6 +9,7 @@ from flax import nnx
 from unifreeze import EngineError, nn
 from unifreeze.backend import Layer
 from unifreeze_jax._arrays import get_raw
+from unifreeze_jax._layout import BRIDGE
 from unifreeze_jax._view._pytree._index import TreeNode, is_equinox, one_level, with_member
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._pairs import state_indices
@@ -95,7 +96,8 @@ def _as_tree(layer: Layer) -> Any:
             "Use equinox.nn.BatchNorm, and equinox.nn.Sequential around it."
         )
     if (wiring := vars(native).get("_wiring")) is not None:
-        return SpecLayer(Plan(layer.type_name, layer.notes.kind, wiring), parts)
+        bridge = vars(native).get(BRIDGE)
+        return SpecLayer(Plan(layer.type_name, layer.notes.kind, wiring, bridge=bridge), parts)
     axes = tuple((name, value.axes) for name, value in values.items() if value.axes)
     arrays = {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in values.items()}
     return SpecLayer(Plan(layer.type_name, layer.kind, None, nnx.graphdef(native), axes), arrays)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
 
 
@@ -22,6 +23,7 @@ class Plan:
     wiring: Wiring | None = None
     graphdef: Any = None
     axes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # where that layer has its own layout
+    bridge: str | None = None  # the 16-bit type of the model around a group
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -44,7 +46,8 @@ class SpecLayer:
         """Specs compute on batches, so inside a spec layer the example is a batch of one."""
         plan = self.plan
         if plan.wiring is not None:
-            return plan.wiring.forward(JaxOps(), _Members(self._members, key), *inputs, **named)
+            output = plan.wiring.forward(JaxOps(), _Members(self._members, key), *inputs, **named)
+            return bridged(plan.bridge, output, (inputs, named))
         arrays = dict(self._members)
         for name, axes in plan.axes:
             arrays[name] = arrays[name].transpose(np.argsort(axes))

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 from unifreeze import EngineError
-from unifreeze.backend import Layer, Notes, Value
+from unifreeze.backend import Layer, Notes, Resolved, Value
+from unifreeze_jax._arrays import watch_forms
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._replace import replace_layer
+from unifreeze_jax._view._units import Units, equinox_units, tree_units
 from unifreeze_jax._view._values import JaxValue
 
 
@@ -70,10 +72,21 @@ class TreeLayer(Layer):
 
     def values(self) -> Mapping[str, Value]:
         variables, homes = self.model.variables, self.model.store.homes
-        pin = partial(setattr, self._node, "pinned")
-        return {
-            name: TreeValue(variables[homes[at]], pin) for name, at in self._node.values.items()
-        }
+        places = self._node.values.items()
+        values = {name: TreeValue(variables[homes[at]], self._pin) for name, at in places}
+        linen_norm = bool(self.model.store.collections) and values.keys() >= {"mean", "var"}
+        for name, value in values.items():
+            value.splits, value.find_units = linen_norm, partial(self._units, name)
+        return values
+
+    def _pin(self, state: Resolved) -> None:
+        self._node.pinned, self._node.free_rows = not state.free, state.rows
+
+    def _units(self, name: str, ndim: int) -> Units:
+        if is_equinox(self._node.cls):
+            return equinox_units(self.model.tree(self.path), self.kind, name, ndim)
+        shapes = {key: value.shape or () for key, value in self.values().items()}
+        return tree_units("".join(self.path[-1:]), name, shapes)
 
     def replace(self, name: str, layer: Layer) -> None:
         if not is_equinox(self.model.store.root.cls):
@@ -92,7 +105,7 @@ class TreeLayer(Layer):
         self.model.take(native)
 
     def watch(self) -> Callable[[], bool]:
-        return lambda: True
+        return watch_forms(self.model.variables)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # NNX ignores deepcopy's memo, and would part this node from the copy of its store.

@@ -1,105 +1,21 @@
-"""`audit`: a check on any training code that frozen values stay and trainable ones move."""
+"""Following every value of a model by its digests, from one change of policy to the next."""
 
 import hashlib
 import heapq
-import logging
 import math
-import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import gt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._block import Block
-from unifreeze._errors import FreezeViolation, PolicyError, SelectionError, listing
-from unifreeze._state import Record, Resolved
-from unifreeze._tree._commit import observing
+from unifreeze._errors import SelectionError
+from unifreeze._state import Record, Resolved, is_overridden
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Entry, Use
-
-logger = logging.getLogger("unifreeze")
-
-_FINDINGS = {
-    "moved": (
-        "Changed while frozen: {}. Look for code that writes to them, such as a hand-written "
-        "update, a load or a cast, or unfreeze what should change."
-    ),
-    "stuck": (
-        "Trainable, but never changed: {}. Check that the loss uses them and that the optimizer "
-        "holds them: uf.optim.AdamW(...).build(block) follows changes of policy."
-    ),
-}
-
-
-@dataclass
-class AuditReport:
-    """What an audit found, filled in when it ends. Paths are relative to the audited block."""
-
-    moved: list[str] = field(default_factory=list)
-    """The values, rows and statistics that changed while they were frozen."""
-
-    stuck: list[str] = field(default_factory=list)
-    """The trainable values that never changed."""
-
-
-def audit(
-    block: Block, *, fail_on: str | Iterable[str] = ("moved",)
-) -> AbstractContextManager[AuditReport]:
-    """Watch the training code inside a `with`, and report on `moved` and `stuck` values.
-
-    Values are hashed on entry, on exit and when their state changes, so steps cost nothing extra.
-    On exit it raises `FreezeViolation` for the lists that `fail_on` names, and warns if something
-    was trainable and nothing at all changed. An exception of the body passes through unchanged.
-    """
-    if not isinstance(block, Block):
-        raise PolicyError(
-            f"audit takes a Block, not a {type(block).__name__}. Call uf.audit(uf.wrap(model))."
-        )
-    several = isinstance(fail_on, Iterable) and not isinstance(fail_on, str)
-    names = list(fail_on) if several else [fail_on]
-    if unknown := [name for name in names if name not in list(_FINDINGS)]:
-        raise PolicyError(
-            f'fail_on takes "moved", "stuck" or both, not {unknown[0]!r}. '
-            "To only report, pass fail_on=()."
-        )
-    return _audit(block, [name for name in _FINDINGS if name in names])
-
-
-@contextmanager
-def _audit(block: Block, fail_on: list[str]) -> Iterator[AuditReport]:
-    watcher, report = Watcher(block._place), AuditReport()
-    try:
-        with observing(watcher.before_commit):
-            yield report
-    except Exception:
-        with suppress(Exception):  # the failure may have left the model unreadable
-            report.moved, report.stuck = watcher.finish()
-        raise
-    report.moved, report.stuck = watcher.finish()
-    if watcher.unchecked:
-        logger.warning(
-            "The audit could not check %s, which had no data when it began. "
-            "Run a model with lazy layers once before you audit it.",
-            listing(watcher.unchecked),
-        )
-    found = [
-        _FINDINGS[name].format(listing(paths))
-        for name in fail_on
-        if (paths := getattr(report, name))
-    ]
-    if found:
-        raise FreezeViolation("\n".join(found))
-    if watcher.idle:
-        warnings.warn(
-            "Nothing changed during the audit, though some values were trainable. Check that the "
-            "loop trains this model and not a copy. After training an immutable JAX model, call "
-            "block.set_native(tree) inside the audit.",
-            stacklevel=3,
-        )
-
 
 _WITNESSES = 8
 
@@ -118,15 +34,15 @@ class Mark:
         if state.rows is None:
             fixed, free = (None, _digest(array)) if state.free else (_digest(array), None)
         else:
-            rows = np.isin(np.arange(len(array)), state.rows)
-            fixed, free = _digest(array[~rows]), _digest(array[rows])
+            rows = np.isin(np.arange(array.shape[state.axis]), state.rows)
+            fixed, free = (_digest(array.compress(part, state.axis)) for part in (~rows, rows))
         return cls(state, array.shape, fixed, free)
 
     def again(self, array: NDArray[Any]) -> "Mark":
         """The same parts of a later array. Rows that were appended belong to neither."""
         if array.ndim != len(self.shape):
             return Mark(self.state, array.shape, self.fixed and b"", self.free and b"")
-        return Mark.of(array[: self.shape[0]] if self.shape else array, self.state)
+        return Mark.of(array[tuple(map(slice, self.shape))] if self.shape else array, self.state)
 
 
 @dataclass(eq=False)
@@ -142,6 +58,9 @@ class Track:
     due: bool = False  # it was trainable while training went on
     resumed: bool = False  # the end of `temporarily` set its present state
     gone: bool = False
+    overridden: bool = False
+    native: Any = None  # by which it is known again under another name
+    usurped: bool = False  # other code has put another value at its path since the mark
 
 
 class Watcher:
@@ -159,10 +78,10 @@ class Watcher:
         self._scan()
         self._pick_witnesses()
 
-    def before_commit(self, changes: Mapping[Entry, Record]) -> None:
+    def before_commit(self, changes: Mapping[Entry, Record], arrived: bool) -> None:
         strangers = any(_key(entry.uses[0]) not in self._tracks for entry in changes)
         if strangers or any(track.use.value.shape is not None for track in self._lazy):
-            self._scan()
+            self._scan(new={_key(use) for entry in changes for use in entry.uses if arrived})
         turns = [
             (track, use, state, entry.record.paused and not record.paused)
             for entry, record in changes.items()
@@ -170,6 +89,7 @@ class Watcher:
             if (track := self._tracks.get(_key(use))) and track.mark and not track.gone
             if (state := entry.resolve(record)) != track.mark.state
             or use.value.shape != track.mark.shape
+            or is_overridden(entry.record)
         ]
         if turns or strangers:
             self._ask_witnesses()
@@ -178,11 +98,12 @@ class Watcher:
                 self._mark(track, self._settle(track), state)
             self._pick_witnesses()
 
-    def finish(self) -> tuple[list[str], list[str]]:
-        """The paths that moved, and those that are stuck."""
+    def finish(self) -> tuple[list[str], list[str], list[str]]:
+        """The paths that moved, those that are stuck, and those that were overridden."""
         self._ask_witnesses()
         tracks = self._scan(marking=False)
         for track in tracks:
+            track.overridden |= is_overridden(track.use.entry.record)
             if track.mark is not None:
                 self._settle(track)
                 track.due |= _trains(track, track.use.entry.state) and not track.resumed
@@ -194,31 +115,46 @@ class Watcher:
         self.idle &= not any(t.mark is None and t.use.value.shape is not None for t in tracks)
         moved = [track.path for track in tracks if track.moved]
         stuck = [track.path for track in tracks if track.due and not track.changed]
-        return list(dict.fromkeys(moved)), list(dict.fromkeys(stuck))
+        overridden = [track.path for track in tracks if track.overridden]
+        return [*dict.fromkeys(moved)], [*dict.fromkeys(stuck)], [*dict.fromkeys(overridden)]
 
-    def _scan(self, marking: bool = True) -> list[Track]:
-        """Starts to follow new values, and takes a last look at those that have left."""
+    def _scan(self, marking: bool = True, new: Collection[Hashable] = ()) -> list[Track]:
+        """Starts to follow new values, and takes a last look at those that have left.
+
+        Only those in `new` are free of what their path has held.
+        """
         present: dict[Hashable, Track] = {}
         with suppress(SelectionError):  # the audited block itself was replaced
             scope = self._place.scope()
+            keys = {_key(use) for use in scope.uses}
+            left = [t for key, t in self._tracks.items() if key not in keys and not t.gone]
+            by_path = {track.path: track for track in left}
+            by_native: dict[Hashable, Track] = {id(track.native): track for track in left}
             for entry, use in scope.entries.items():
+                path, value = scope.relative(use.path), use.value
                 known = (self._tracks.get(_key(other)) for other in (use, *entry.uses))
-                track = next(filter(None, known), None) or Track(use, "")
-                self._tracks.pop(_key(track.use), None)
-                track.use, track.path, track.gone = use, scope.relative(use.path), False
+                if not (track := next(filter(None, known), None)) and _key(use) not in new:
+                    track = _taken_over(by_native.get(value.identity) or by_path.get(path), use)
+                if track is None or self._tracks.pop(_key(track.use), None) is None:
+                    track = Track(use, "")
+                track.use, track.path, track.gone = use, path, False
+                track.native = value.native if value.identity == id(value.native) else None
                 present[_key(use)] = track
-                if marking and track.mark is None and use.value.shape is not None:
-                    self._mark(track, use.value.read(), entry.state)
+                if marking and track.mark is None and value.shape is not None:
+                    self._mark(track, value.read(), entry.state)
         for track in self._tracks.values():
-            if not track.gone and track.mark is not None and _exists(track.use):
-                self._settle(track)
+            if not track.gone and track.mark is not None:
+                if _exists(track.use):
+                    self._settle(track)
+                else:
+                    track.moved |= track.mark.fixed is not None and _was_dropped(track.use)
             track.gone = True
         self._tracks |= present
         self._lazy = [track for track in present.values() if track.mark is None]
         return list(present.values())
 
     def _mark(self, track: Track, array: NDArray[Any], state: Resolved) -> None:
-        track.mark, track.since = Mark.of(array, state), self._spells
+        track.mark, track.since, track.usurped = Mark.of(array, state), self._spells, False
         self._any_trainable |= _trains(track, state)
 
     def _settle(self, track: Track) -> NDArray[Any]:
@@ -226,12 +162,14 @@ class Watcher:
         mark, array = track.mark, track.use.value.read()
         assert mark is not None
         now = mark.again(array)
-        if not mark.state.free and track.use.entry.state.free:
-            # Other code released it through the engine's own flag, at a time that is unknown.
+        record = track.use.entry.record
+        lifted = not mark.state.free and track.use.entry.resolve(record).free and not track.usurped
+        track.overridden |= is_overridden(record) and (lifted or now.free != mark.free)
+        if lifted:  # by other code, through the engine's own flag, at a time that is unknown
             track.changed |= now.fixed != mark.fixed
             self._any_trainable |= track.use.entry.learnable
         else:
-            track.moved |= now.fixed != mark.fixed
+            track.moved |= now.fixed != mark.fixed and track.use.value.persistent
             track.changed |= now.free != mark.free
         track.due |= _trains(track, mark.state) and self._spells > track.since
         return array
@@ -254,6 +192,21 @@ class Watcher:
 def _key(use: Use) -> Hashable:
     """Not the value's identity, which a load can change, nor its path, which outlives a layer."""
     return use.node.layer.identity, use.name
+
+
+def _taken_over(track: Track | None, use: Use) -> Track | None:
+    """The track of a value that has left, if this one could hold all of that."""
+    old, new = track and track.mark and track.mark.shape, use.value.shape
+    if not isinstance(old, tuple) or new is None or len(old) != len(new) or any(map(gt, old, new)):
+        return None
+    assert track is not None
+    track.usurped = not use.entry.known
+    return track
+
+
+def _was_dropped(use: Use) -> bool:
+    """Whether a value that its layer no longer has is gone, rather than reparametrised."""
+    return all(use.name not in names for names in use.node.layer.forebears().values())
 
 
 def _exists(use: Use) -> bool:

@@ -1,0 +1,60 @@
+"""LoRA on the projections that `MultiheadAttention` keeps as bare tensors, not as layers."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from unifreeze.backend import LinearForm
+
+_NAMES = "q_proj", "k_proj", "v_proj"
+_PLAIN = "_unifreeze_plain_class"
+
+
+def projections_of(module: Any) -> Mapping[str, LinearForm]:
+    if not isinstance(module, nn.MultiheadAttention):
+        return {}
+    width, held = module.embed_dim, module._parameters
+    if held.get("in_proj_weight") is not None:
+        form = partial(LinearForm, "in_proj_weight", width, width)
+        return {name: form(first=at * width) for at, name in enumerate(_NAMES)}
+    weights = ((name, held.get(f"{name}_weight")) for name in _NAMES)
+    return {n: LinearForm(f"{n}_weight", w.shape[1], width) for n, w in weights if w is not None}
+
+
+def attach(module: Any, name: str, adapter: Any) -> None:
+    """Its code reads those tensors, so it gets a subclass in which they come with the update."""
+    if adapter is None:
+        del module._modules[name]
+    else:
+        module._modules[name] = adapter.to(module.out_proj.weight.device).train(module.training)
+    base = vars(type(module)).get(_PLAIN, type(module))
+    module.__class__ = _adapted_class(base) if module._modules.keys() & _NAMES else base
+
+
+@cache
+def _adapted_class(base: type) -> type:
+    def reduce(module: Any, protocol: int) -> Any:
+        return _revive, (base,), module.__getstate__()
+
+    names = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
+    members: dict[str, Any] = {name: property(partial(_weight, name)) for name in names}
+    members |= {_PLAIN: base, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(base.__name__, (base,), members)
+
+
+def _revive(base: type) -> Any:
+    return object.__new__(_adapted_class(base))
+
+
+def _weight(name: str, module: Any) -> Any:
+    weight, adapters = module._parameters[name], module._modules
+    parts = [
+        adapters[key].updated(rows) if key in adapters else rows
+        for key, form in projections_of(module).items()
+        if form.weight == name
+        for rows in [weight[form.first : form.first + form.outputs]]
+    ]
+    return torch.cat(parts) if parts else weight

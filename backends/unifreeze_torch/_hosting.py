@@ -1,0 +1,145 @@
+"""What the two `FreezeCallback`s share: keeping a host's optimizers and DDP in line."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache, partial, wraps
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from unifreeze import Block, Cache, CheckpointError, EngineError, Schedule
+from unifreeze.backend import Item, snapshot
+from unifreeze.hosted import HostedRun
+from unifreeze_torch._patches import Patch
+from unifreeze_torch._view._ddp_check import follow_flags
+
+_PATHS = "unifreeze_paths"  # in a saved group: each member's path, or None if it is not the block's
+_UNDECAYED = "bias", "norm_weight", "norm_bias"
+_hosts: WeakSet["Host"] = WeakSet()
+
+
+class Host:
+    def __init__(
+        self, block: Block, schedule: Schedule | None, cache: str | Cache, audit: bool
+    ) -> None:
+        if getattr(block, "engine", "torch") != "torch":
+            raise EngineError(f"FreezeCallback takes a Block on torch, not on {block.engine}.")
+        self.__setstate__(HostedRun(block, schedule, cache, audit))
+
+    def __getstate__(self) -> HostedRun:
+        return self.run
+
+    def __setstate__(self, run: HostedRun) -> None:
+        self.run, self._stack = run, ExitStack()
+        self._optimizers: list[Any] = []
+        _hosts.add(self)
+        _regroup_before_loads()
+
+    def begin(self, model: Any, optimizers: Sequence[Any]) -> None:
+        self.end(failed=True)
+        if set(map(id, model.parameters())).isdisjoint(map(id, self.tensors().values())):
+            raise EngineError(
+                "FreezeCallback's block is no part of the model that is being trained. "
+                "Call uf.wrap on that model, not on a copy."
+            )
+        self._optimizers = [_innermost(optimizer) for optimizer in optimizers]
+        for optimizer in self._optimizers:
+            if not vars(optimizer).get(_PATHS):  # it may save after the run has ended
+                vars(optimizer)[_PATHS] = True
+                optimizer.register_state_dict_post_hook(partial(_note_paths, self.run.block))
+        self.run.begin()
+        self._stack.enter_context(_DDP_FOLLOWS)
+
+    def advance(self, epoch: int, step: int) -> None:
+        if (items := self.run.advance(epoch, step)) is not None:
+            self._enrol([item for item in items if item.value.nature == "learnable"])
+
+    def end(self, failed: bool = False) -> None:
+        self._stack.close()
+        self._optimizers = []
+        self.run.end(failed)
+
+    def tensors(self) -> dict[str, Any]:
+        return {item.path: item.value.native for item in snapshot(self.run.block)[1]}
+
+    def _enrol(self, items: Sequence[Item]) -> None:
+        """Gives the optimizer what has been released, and frees the state of what is frozen."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        held = {id(tensor) for group in groups for tensor in group["params"]}
+        missing = [item for item in items if item.trainable and id(item.value.native) not in held]
+        if len(self._optimizers) != 1:
+            if missing:
+                warnings.warn(
+                    f'"{missing[0].path}" is trainable, but none of the {len(self._optimizers)} '
+                    "optimizers holds it. Give one of them all that it is to train, frozen or not.",
+                    stacklevel=2,
+                )
+            return
+        for item in missing:
+            pick = min if item.role in _UNDECAYED else max
+            group = pick(groups, key=lambda group: group.get("weight_decay", 0))
+            group["params"].append(item.value.native)
+            group.get("param_names", []).append(item.path)
+        for item in items:
+            if not (item.trainable or item.paused):
+                self._optimizers[0].state.pop(item.value.native, None)
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Without accelerate's wrapper."""
+    return _innermost(optimizer.optimizer) if "optimizer" in vars(optimizer) else optimizer
+
+
+def _note_paths(block: Block, optimizer: Any, saved: Any) -> None:
+    paths = {id(item.value.native): item.path for item in snapshot(block)[1]}
+    for group, record in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        record[_PATHS] = [paths.get(id(tensor)) for tensor in group["params"]]
+
+
+@cache
+def _regroup_before_loads() -> None:
+    """transformers' Trainer loads an optimizer's state before any callback has seen it."""
+    load = torch.optim.Optimizer.load_state_dict
+
+    @wraps(load)
+    def load_state_dict(optimizer: Any, state_dict: Any) -> Any:
+        _regroup(optimizer, state_dict.get("param_groups", ()))
+        return load(optimizer, state_dict)
+
+    torch.optim.Optimizer.load_state_dict = load_state_dict
+
+
+def _regroup(optimizer: Any, saved: Sequence[Any]) -> None:
+    """Gives each group the members that it had, with all that had been released by then."""
+    groups = optimizer.param_groups
+    if len(saved) != len(groups) or not all(_PATHS in record for record in saved):
+        return
+    held = {id(tensor) for group in groups for tensor in group["params"]}
+    for tensors in (host.tensors() for host in list(_hosts)):
+        if held.isdisjoint(ours := set(map(id, tensors.values()))):
+            continue
+        if lost := [p for record in saved for p in record[_PATHS] if p and p not in tensors]:
+            raise CheckpointError(
+                f'The saved optimizer holds "{lost[0]}", which the model lacks. '
+                "Make the model as it was when it was saved."
+            )
+        for group, record in zip(groups, saved, strict=True):
+            others = [tensor for tensor in group["params"] if id(tensor) not in ours]
+            if len(others) == record[_PATHS].count(None):  # or torch will refuse the state
+                group["params"] = [tensors[p] if p else others.pop(0) for p in record[_PATHS]]
+        return
+
+
+def _following(forward: Any) -> Any:
+    def following(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            follow_flags(ddp)
+        return forward(ddp, *args, **kwargs)
+
+    return following
+
+
+_DDP_FOLLOWS = Patch(DistributedDataParallel, "forward", _following)

@@ -1,0 +1,67 @@
+"""A policy, a schedule and the fast paths under Lightning."""
+
+from typing import Any
+
+try:
+    from lightning.pytorch import Callback
+except ModuleNotFoundError:  # the same code is also published under this name
+    from pytorch_lightning import Callback
+
+from unifreeze import Block, Cache, Schedule
+from unifreeze_torch._hosting import Host
+
+__all__ = ["FreezeCallback"]
+
+
+class FreezeCallback(Callback):
+    """Trains a block under Lightning by its policy, with the fast paths and an audit.
+
+    It applies the schedule, hands released values to the optimizer and to DDP, and keeps the
+    policy in Lightning's checkpoints. The schedule's stage at 0 applies at once.
+
+    Args:
+        block: The model, or a part of it.
+        schedule: Policies to apply at set epochs, or at set steps of the optimizer.
+        cache: As for `uf.fast`.
+        audit: Whether to raise `FreezeViolation` at the end if a frozen value has moved.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        schedule: Schedule | None = None,
+        cache: str | Cache = "auto",
+        audit: bool = True,
+    ) -> None:
+        self._host = Host(block, schedule, cache, audit)
+
+    @property
+    def plan(self) -> str:
+        """What the fast paths have done in the last run."""
+        return self._host.run.plan
+
+    @property
+    def report(self) -> Any:
+        """What the audit has found in the last run, or None without one."""
+        return self._host.run.report
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._host.begin(pl_module, trainer.optimizers)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._host.advance(trainer.current_epoch, trainer.global_step)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        self._host.advance(trainer.current_epoch, trainer.global_step)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._host.end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._host.end(failed=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._host.run.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._host.run.restore(state_dict)

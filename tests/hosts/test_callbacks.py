@@ -1,0 +1,125 @@
+"""The two `FreezeCallback`s, against the same gradual unfreeze in plain torch."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+import unifreeze as uf
+from support import environments, hosts
+
+HOSTS = ["lightning", "transformers"]
+
+
+@pytest.fixture(params=HOSTS)
+def host(request):
+    pytest.importorskip(request.param)
+    return request.param
+
+
+def callback_of(host, *args, **options):
+    return importlib.import_module(f"unifreeze_torch.{host}").FreezeCallback(*args, **options)
+
+
+def in_new_processes(host, folder, processes, *phases):
+    """Each process's results of the last phase."""
+    command = [sys.executable, hosts.__file__, host, folder, str(processes), *phases]
+    with ExitStack() as stack:
+        started = []
+        for own in environments("torch") if processes > 1 else [{}]:
+            own |= {"LOCAL_RANK": own["RANK"], "LOCAL_WORLD_SIZE": "2"} if own else {}
+            log = stack.enter_context((folder / f"log{len(started)}").open("w"))
+            started.append(subprocess.Popen(command, env=os.environ | own, stderr=log))
+            stack.callback(started[-1].wait), stack.callback(started[-1].kill)
+        assert not any(each.wait(200) for each in started), (folder / "log0").read_text()
+    return [
+        pickle.loads((folder / f"{phases[-1]}-{r}.pickle").read_bytes()) for r in range(processes)
+    ]
+
+
+def assert_as_by_hand(result):
+    torch.testing.assert_close(result["values"], hosts.by_hand(), atol=2e-5, rtol=0)
+    assert result["report"] == {"moved": [], "stuck": [], "overridden": []}
+    assert result["flags"]["lower.weight"] == [1, 2] and not result["flags"]["upper.weight"]
+    assert result["hits"] > 0 and "frozen prefix" in result["plan"]
+
+
+def test_a_run_that_resumes_in_a_new_process_ends_as_one_that_never_stopped(host, tmp_path):
+    assert_as_by_hand(whole := hosts.run(host, tmp_path))
+    hosts.run(host, tmp_path, stop=3)
+    [resumed] = in_new_processes(host, tmp_path, 1, "resume")
+    assert_as_by_hand(resumed)
+    torch.testing.assert_close(resumed["values"], whole["values"], atol=1e-7, rtol=0)
+
+
+def test_so_does_one_on_two_processes(host, tmp_path):
+    in_new_processes(host, tmp_path, 2, "stop")
+    first, second = in_new_processes(host, tmp_path, 2, "resume")
+    assert_as_by_hand(first)
+    torch.testing.assert_close(first["values"], second["values"], atol=0, rtol=0)
+
+
+def each_step(host, action):
+    if host == "lightning":
+        callbacks = importlib.import_module("lightning.pytorch.callbacks")
+        return callbacks.LambdaCallback(on_train_batch_end=lambda *_: action())
+    base = importlib.import_module("transformers").TrainerCallback
+    return type("Each", (base,), {"on_step_end": lambda *_, **__: (action(), None)[1]})()
+
+
+def train(host, folder, block, action, **options):
+    callback = callback_of(host, block, **options)
+    getattr(hosts, host)(folder, block.native, callback, more=[each_step(host, action)])
+    return callback
+
+
+quietly = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:::transformers", "ignore:::torch"
+)
+
+
+@quietly
+def test_a_manual_unfreeze_reaches_the_optimizer(host, tmp_path):
+    block = uf.wrap(hosts.Net(), was_loaded=True, new="head")
+    callback = train(host, tmp_path, block, lambda: block.unfreeze("lower"))
+    assert not callback.report.stuck and not block.native.lower.weight.equal(
+        hosts.Net().lower.weight
+    )
+
+
+@quietly
+def test_a_frozen_value_that_moves_fails_the_run_and_leaves_nothing_behind(host, tmp_path):
+    block, plain = uf.wrap(hosts.Net(), was_loaded=True, new="head"), torch.nn.Module._call_impl
+    with pytest.raises(uf.FreezeViolation, match=r"upper\.bias"):
+        train(host, tmp_path, block, lambda: block.native.upper.bias.data.add_(1))
+    assert torch.nn.Module._call_impl is plain
+    assert train(host, tmp_path, block, lambda: None, audit=False).report is None
+
+
+@quietly
+def test_loading_the_best_weights_at_the_end_is_no_fault(tmp_path):
+    pytest.importorskip("transformers")
+    block = uf.wrap(hosts.Net(), was_loaded=True, new="head")
+    callback = callback_of("transformers", block, hosts.schedule())
+    epochs = dict.fromkeys(("save_strategy", "eval_strategy"), "epoch")
+    worst = {"metric_for_best_model": "loss", "greater_is_better": True}
+    hosts.transformers(
+        tmp_path, block.native, callback, load_best_model_at_end=True, **epochs, **worst
+    )
+    assert not callback.report.moved and block.native.upper.weight.equal(hosts.Net().upper.weight)
+
+
+@quietly
+def test_mistakes_are_refused_before_any_step(host, tmp_path):
+    block = uf.wrap(hosts.Net())
+    with pytest.raises(uf.SelectionError, match="uper"):
+        callback_of(host, block, uf.Schedule({9: uf.Policy().unfreeze("uper")}))
+    with pytest.raises(uf.UnifreezeError, match="takes a Block"):
+        callback_of(host, block.native)
+    with pytest.raises(uf.EngineError, match="no part of the model"):
+        getattr(hosts, host)(tmp_path, hosts.Net(), callback_of(host, block))

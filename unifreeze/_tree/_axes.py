@@ -1,0 +1,66 @@
+"""Which stored axis of a value `axis=` means."""
+
+from collections.abc import Mapping
+
+from unifreeze._errors import SelectionError, warn
+from unifreeze._policy._rules import Axis
+from unifreeze._tree._scan import Use
+
+
+def axis_of(use: Use, axis: Axis) -> int | None:
+    """Counted from the first. None for the input units of a value that has none, as a bias."""
+    shape, path = use.value.shape, use.path
+    if shape is None:
+        raise SelectionError(f'"{path}" has no rows yet. Run the model once, then choose rows.')
+    if not shape:
+        raise SelectionError(f'"{path}" is a scalar, so it has no rows. Leave rows= out.')
+    if axis is None:
+        if _bias_of(use) and (out := _units(use).get("out", 0) % len(shape)):
+            warn(
+                f'The rows of "{path}" lie along its first axis, but the layer\'s outputs and its '
+                f'bias lie along axis {out}. Pass axis="out" for those, or axis=0 for the first.'
+            )
+        return 0
+    if isinstance(axis, int):
+        if not -len(shape) <= axis < len(shape):
+            raise SelectionError(
+                f'"{path}" has the shape {shape}, so it has no axis {axis}. Select only values '
+                'that have it, or pass axis="out" or axis="in".'
+            )
+        return axis % len(shape)
+    if axis in (units := _units(use)):
+        return units[axis] % len(shape)
+    if axis == "in" and (use.role == "bias" or len(shape) == 1):
+        return None
+    raise SelectionError(
+        f'No one axis of "{path}", of shape {shape}, is known to hold the {axis}put units of a '
+        f"{use.node.layer.type_name}. Select that value alone, and give the axis by its number."
+    )
+
+
+def _units(use: Use) -> Mapping[str, int]:
+    """What the backend knows, or else what the shapes leave no doubt about."""
+    if (known := use.value.units) is not None:
+        return known
+    shape = use.value.shape or ()
+    if len(shape) == 1:
+        return {"out": 0, "in": 0} if use.kind == "norm" else {"out": 0}
+    if len(shape) == 2 and use.role == "embedding":
+        return {"in": 0, "out": 1}
+    bias = _bias_of(use)
+    fitting = [at for at, size in enumerate(shape) if bias and bias.value.shape == (size,)]
+    if len(fitting) != 1:
+        return {}
+    return {"out": fitting[0], "in": 1 - fitting[0]} if len(shape) == 2 else {"out": fitting[0]}
+
+
+def _bias_of(use: Use) -> Use | None:
+    """The one bias of the value's own layer or operation."""
+    operation = use.value.operation and use.value.operation.name
+    biases = [
+        other
+        for other in use.node.uses
+        if (other.role == "bias" or other.name in ("bias", "b")) and other is not use
+        if operation == (other.value.operation and other.value.operation.name)
+    ]
+    return biases[0] if len(biases) == 1 else None

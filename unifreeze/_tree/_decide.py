@@ -1,0 +1,114 @@
+"""From a rule to the new records of the values that it picks."""
+
+from collections.abc import Iterator, Mapping
+
+from unifreeze._errors import SelectionError, warn
+from unifreeze._policy._rules import Rule, pick_rows
+from unifreeze._state import Record, Resolved, along, choose
+from unifreeze._tree._axes import axis_of
+from unifreeze._tree._commit import Changes
+from unifreeze._tree._scan import Entry, Use
+
+
+def decide(rule: Rule, picked: Mapping[Entry, Use], cause: str, changes: Changes) -> None:
+    """Add the effect of one rule to the changes of those before it."""
+    uses = list(_with_sibling_statistics(picked))
+    if rule.rows is None:
+        for use in uses:
+            changes[use.entry] = choose(_record(use, changes), rule.free, _through(cause, use))
+        return
+    learnable = [use for use in uses if use.entry.learnable]
+    norms = {use.entry: use for use in uses if _is_channel_statistic(use)}
+    reached = [_choose_rows(rule, use, cause, changes) for use in (*learnable, *norms.values())]
+    if not any(reached):
+        what = f'with an "{rule.axis}" axis' if reached else "that is learnable or a statistic"
+        raise SelectionError(f"{rule} picks no value {what}, and only those take such rows.")
+    for use in uses:
+        if use.value.nature == "statistic" and not use.value.shape:  # a count of batches
+            vectors = [other for other in sibling_statistics(use) if other.entry in norms]
+            if vectors:
+                free = vectors[0].entry.resolve(changes[vectors[0].entry]).free
+                changes[use.entry] = choose(_record(use, changes), free, cause)
+        elif use.value.nature == "buffer" and not rule.free and _may_change(use, changes):
+            warn(f'"{use.path}" is a buffer, which takes no rows=. To fix it, freeze it whole.')
+
+
+def with_rows(use: Use, record: Record, rule: Rule, axis: int, cause: str) -> Record:
+    """The record after a choice for some rows. A value's rows lie along one axis at a time."""
+    assert rule.rows is not None and use.value.shape
+    rows = pick_rows(rule.rows, use.path, use.value.shape[axis])
+    return choose(turned(use, record, axis), rule.free, cause, rows, axis)
+
+
+def turned(use: Use, record: Record, axis: int) -> Record:
+    """The record with no rows along another axis."""
+    if axis == record.axis or not (record.rows_on or record.rows_off):
+        return record
+    state = use.entry.resolve(record)
+    if state.rows is not None:
+        raise SelectionError(
+            f'"{use.path}" trains in some rows along axis {record.axis}, and cannot also have '
+            f"rows along axis {axis}. Freeze or unfreeze it whole first."
+        )
+    return choose(record, state.free, record.cause)
+
+
+def sibling_statistics(use: Use) -> list[Use]:
+    """The statistics that share one state with this one, itself included."""
+    operation = use.value.operation
+    return [
+        other
+        for other in use.node.uses
+        if other.value.nature == "statistic"
+        and (operation and operation.name) == (other.value.operation and other.value.operation.name)
+    ]
+
+
+def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
+    """Whether the value has such rows. A bias has no input units, and is passed over."""
+    entry, before = use.entry, _record(use, changes)
+    if (axis := axis_of(use, rule.axis)) is None:
+        return False
+    record = with_rows(use, before, rule, axis, _through(cause, use))
+    if entry.learnable and rule.free and entry.resolve(before) == Resolved(True):
+        warn(
+            f'"{use.path}" already trains whole, so unfreezing some rows changes nothing. '
+            f'To train only those: block.freeze("{use.path}").unfreeze("{use.path}", rows=...)'
+        )
+    if entry.resolve(record).rows is not None and not use.value.takes_rows(axis):
+        if entry.learnable:
+            raise SelectionError(
+                f'This engine cannot train some rows{along(axis)} of "{use.path}". '
+                "Freeze or unfreeze it whole."
+            )
+        record = choose(before, False, cause)
+        if use is next(filter(_is_channel_statistic, sibling_statistics(use))):
+            warn(
+                f'"{use.path}" cannot move in some rows only on this kind of model, so all of '
+                "that norm's statistics are pinned. To have them adapt, unfreeze them whole."
+            )
+    changes[entry] = record
+    return True
+
+
+def _is_channel_statistic(use: Use) -> bool:
+    return use.role == "statistic" and use.kind == "norm" and len(use.value.shape or ()) == 1
+
+
+def _may_change(use: Use, changes: Changes) -> bool:
+    return use.value.persistent and use.entry.resolve(_record(use, changes)).free
+
+
+def _record(use: Use, changes: Changes) -> Record:
+    return changes.get(use.entry) or use.entry.record
+
+
+def _through(cause: str, use: Use) -> str:
+    return f'{cause} through "{use.path}"' if len(use.entry.uses) > 1 else cause
+
+
+def _with_sibling_statistics(picked: Mapping[Entry, Use]) -> Iterator[Use]:
+    for use in picked.values():
+        yield use
+        if use.value.nature == "statistic":
+            yield from (other for other in sibling_statistics(use) if other.entry not in picked)

@@ -1,0 +1,54 @@
+"""New layers in a model of another floating-point type."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
+
+from unifreeze._tree._scan import Node, Use
+from unifreeze.backend import Backend, Builder
+
+_COMPUTED_IN = ("float16", "bfloat16", "float32", "float64")
+
+
+def type_near(node: Node, root: Node) -> str:
+    """The type in which a model computes at a layer.
+
+    Its norms may be wider, and so may the layers that were made from specs.
+    """
+    own = (use for use in node.all_uses() if use.kind != "norm" and not use.node.layer.notes.spec)
+    return main_type(own) or main_type(root.all_uses()) or "float32"
+
+
+def main_type(uses: Iterable[Use]) -> str | None:
+    sizes = Counter[str]()
+    for use in uses:
+        if use.entry.learnable and use.value.dtype in _COMPUTED_IN:
+            sizes[use.value.dtype] += math.prod(use.value.shape or ())
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def fit_types(backend: Backend, new: Node, dtype: str, old: Iterable[Use]) -> None:
+    """Lets the layers in `new` work among values of the type `dtype`. No old value is cast."""
+    if backend.builder is not None:
+        _fit(backend.builder, new, dtype, {use.value.identity for use in old})
+
+
+def _fit(builder: Builder, node: Node, dtype: str, old: Collection[Hashable]) -> None:
+    floats = [use for use in node.all_uses() if use.value.dtype in _COMPUTED_IN]
+    odd = [u for u in floats if u.value.identity not in old and u.value.dtype != dtype]
+    if not any(use.value.nature != "buffer" for use in odd):
+        return
+    if len(odd) < len(floats) or len({use.value.dtype for use in odd}) > 1:
+        for child in node.children.values():
+            _fit(builder, child, dtype, old)
+        if any(use.node is node for use in odd):
+            builder.bridge(node.layer, dtype)
+    elif dtype == "float64" and all(map(_is_fresh, odd)):
+        builder.cast(node.layer, dtype)
+    else:
+        builder.bridge(node.layer, dtype)
+
+
+def _is_fresh(use: Use) -> bool:
+    """Whether it was made from a spec, and may change."""
+    return use.node.layer.notes.spec is not None and use.entry.state.free
