@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["unifreeze", *(f"unifreeze.{n}" for n in ("nn", "optim", "recipes", "bench", "testing"))]
+PACKAGES = "nn", "ops", "losses", "optim", "recipes", "bench", "testing"
+MODULES = ["unifreeze", *(f"unifreeze.{name}" for name in PACKAGES)]
 MODULES += ["unifreeze_torch.lightning", "unifreeze_torch.transformers"]
 MODULES += ["unifreeze_jax", "unifreeze.backend"]
 # Classes that users get back from calls, but never import or make.

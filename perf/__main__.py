@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from perf import cases
+from perf import cases, predicting
 from perf.faults import FAULTS
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError
@@ -91,6 +91,23 @@ def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None
             c for c in chosen if c in usual and (options["timing"] or cases.CAP not in c.group)
         ]
     _measure({case: processes or usual.get(case, 3) for case in chosen}, **options)
+
+
+@main.command()
+@click.option("--engine", "engines", multiple=True, type=click.Choice(cases.ENGINES))
+def predict(engines: Sequence[str]) -> None:
+    """The memory of batched predict on ten times the examples."""
+    sizes, grew = (predicting.EXAMPLES, predicting.EXAMPLES * predicting.TIMES), False
+    for engine in engines or cases.ENGINES:
+        few, many = (predicting.growth(engine, size) for size in sizes)
+        if few is None or many is None:
+            raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+        grew |= many > few * predicting.NOISE
+        click.echo(
+            f"{engine}: beyond the result, {few / 1e6:.0f} MB for {sizes[0]} examples and "
+            f"{many / 1e6:.0f} MB for {sizes[1]}, a ratio of {many / few:.2f}"
+        )
+    sys.exit(EXIT_CODES["regression" if grew else "pass"])
 
 
 @main.command()

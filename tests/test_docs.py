@@ -18,6 +18,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
+@pytest.mark.filterwarnings("ignore:::lightning")  # its advice on so small a run
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "example"}
@@ -40,7 +41,10 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("module", ["unifreeze._policy._policy", "unifreeze.optim._layer_decay"])
+@pytest.mark.parametrize(
+    "module",
+    ["unifreeze._policy._policy", "unifreeze.optim._layer_decay", "unifreeze.optim._rates"],
+)
 def test_docstring_examples_run(module):
     result = doctest.testmod(importlib.import_module(module))
     assert result.attempted

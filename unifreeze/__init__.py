@@ -1,6 +1,6 @@
 """One way to say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
 
-from unifreeze import bench, nn, optim, recipes
+from unifreeze import bench, losses, nn, ops, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._cache._fast import fast
@@ -57,7 +57,9 @@ __all__ = [
     "grad_norms",
     "kind",
     "load",
+    "losses",
     "nn",
+    "ops",
     "optim",
     "recipes",
     "role",

@@ -13,19 +13,17 @@ from unifreeze import _freeze
 from unifreeze._checkpoint._key_matching import LoadReport
 from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
-from unifreeze._engines import runner_of
 from unifreeze._errors import SelectionError
 from unifreeze._matching import find, match, require_order
 from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._rules import Rule
 from unifreeze._policy._selectors import Selectable, select
+from unifreeze._predict import predict
 from unifreeze._surgery import replace_layer
 from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join
-from unifreeze._tree._shape_check import IndexCheck, shape_check
-from unifreeze.backend import Batch
 
 if TYPE_CHECKING:
     from unifreeze._summary import Summary
@@ -137,17 +135,21 @@ class Block(Selectable):
         _freeze.set_flags(flags, self._place.scope())
         return self
 
-    def replace(self, path: str, spec_or_native: Any) -> Block:
-        """Swap a layer for a spec, a Block or a native layer. Returns the block."""
-        replace_layer(self._place, path, spec_or_native)
+    def replace(self, path: str, spec_or_native: Any, *, seed: int = 0) -> Block:
+        """Swap a layer for a spec, a Block or a native layer. Returns the block.
+
+        A spec's initial values depend on `seed` and the path alone.
+        """
+        replace_layer(self._place, path, spec_or_native, seed)
         return self
 
     def predict(self, *inputs: Any, **named: Any) -> Any:
-        """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure."""
-        place, batch = self._place, Batch(inputs, named)
-        IndexCheck(place)(batch)
-        with shape_check(place, batch):
-            return runner_of(place.backend).predict(place.runnable(), batch)
+        """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure.
+
+        With `batch_size=n` it runs so many examples at a time, unless the model declares an input
+        of that name. It also takes a data set or a loader, whose targets it leaves out.
+        """
+        return predict(self._place, inputs, named)
 
     def set_native(self, tree: Any) -> Block:
         """Take the new tree of an immutable JAX model, after a step of your own loop."""

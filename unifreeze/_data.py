@@ -3,20 +3,24 @@
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._datasets import columns_of, is_data_set
 from unifreeze._errors import DataError
 from unifreeze.backend import Batch, leaves_in, map_leaves
+from unifreeze.backend.bundled import array_digest, joined_digest
+from unifreeze.losses import CrossEntropy
 
 
 def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     """One batch from `x` (an array, a tuple or a dict of named inputs) and its targets."""
     if loss == "model" and y is not None:
         raise DataError('loss="model" takes no y. Put the targets in x, often as "labels".')
-    if y is None and loss != "model" and isinstance(loss, str):
+    if y is None and reads_labels(loss):
         if not (isinstance(x, Mapping) and "labels" in x):
             raise DataError(f'The loss "{loss}" needs targets. Pass them as y, or (x, y) pairs.')
         x, y = {name: value for name, value in x.items() if name != "labels"}, x["labels"]
@@ -24,6 +28,11 @@ def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     if isinstance(x, Mapping):
         return Batch((), {name: _array(value) for name, value in x.items()}, target)
     return Batch(tuple(map(_array, x)) if _is_several(x) else (_array(x),), {}, target)
+
+
+def reads_labels(loss: Any) -> bool:
+    """Whether it is one of the library's losses on logits and targets."""
+    return isinstance(loss, CrossEntropy) or (isinstance(loss, str) and loss != "model")
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -37,7 +46,9 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
 
 def arrays_in(batch: Batch) -> list[Any]:
     """The arrays that have one row for each example."""
-    return [leaf for leaf in leaves_in(batch) if getattr(leaf, "shape", ())]
+    parts = (*batch.inputs, *batch.named.values(), batch.target)
+    leaves = (leaf for part in parts if not _is_records(part) for leaf in leaves_in(part))
+    return [leaf for leaf in leaves if getattr(leaf, "shape", ())]
 
 
 def size_of(batch: Batch) -> int:
@@ -48,7 +59,26 @@ def size_of(batch: Batch) -> int:
 
 
 def take(tree: Any, rows: NDArray[Any]) -> Any:
-    return map_leaves(lambda leaf: leaf[rows] if getattr(leaf, "shape", ()) else leaf, tree)
+    if isinstance(tree, Batch):
+        return Batch(*(take(part, rows) for part in (tree.inputs, tree.named, tree.target)))
+    if type(tree) is dict:
+        return {name: take(part, rows) for name, part in tree.items()}
+    if _is_records(tree):
+        return [tree[row] for row in rows]
+    return map_leaves(lambda leaf: _rows_of(leaf, rows) if _has_rows(leaf) else leaf, tree)
+
+
+def in_native_order(leaf: Any) -> Any:
+    """No engine takes an array of the other byte order."""
+    swapped = isinstance(leaf, np.ndarray) and not leaf.dtype.isnative
+    return leaf.astype(leaf.dtype.newbyteorder("=")) if swapped else leaf
+
+
+def _rows_of(array: Any, rows: NDArray[Any]) -> Any:
+    if type(array).__module__.startswith("h5py"):  # which reads rows only in rising order
+        rising, places = np.unique(rows, return_inverse=True)
+        return _array(array[rising][places])
+    return in_native_order(array[rows])
 
 
 @dataclass
@@ -88,14 +118,28 @@ class Arrays:
     whole: Batch
     size: int
     batch_size: int
+    joins: bool = False  # a last example that would be alone joins the batch before it
 
     def count(self) -> int | None:
-        return -(-self.size // self.batch_size)
+        return -(-self.size // self.batch_size) - (self.joins and self.leaves_one)
+
+    @property
+    def leaves_one(self) -> bool:
+        return self.size > self.batch_size and self.size % self.batch_size == 1
+
+    def fingerprint(self) -> str:
+        """Tells it from other data, by what is cheap to read."""
+        held = [array for array in arrays_in(self.whole) if isinstance(array, np.ndarray)]
+        sampled = [array[:: max(len(array) // 8, 1)] for array in held]
+        sampled += [array for array in held if array.ndim == 1]
+        shapes = [tuple(array.shape) for array in arrays_in(self.whole)]
+        return joined_digest([str((self.batch_size, shapes)), *map(array_digest, sampled)]).hex()
 
     def batches(self, order: np.random.Generator | None) -> Iterator[BatchIndices]:
         rows = np.arange(self.size) if order is None else order.permutation(self.size)
-        for at in range(0, self.size, self.batch_size):
-            yield BatchIndices(self.whole, rows[at : at + self.batch_size])
+        starts = range(0, self.size, self.batch_size)[: self.count()]
+        for at, end in zip(starts, [*starts[1:], self.size], strict=True):
+            yield BatchIndices(self.whole, rows[at:end])
 
 
 @dataclass(frozen=True)
@@ -111,16 +155,23 @@ class Stream:
         except TypeError:  # a DataLoader over a data set without a length
             return None
 
+    def fingerprint(self) -> str:
+        listed = self.source[:1] if isinstance(self.source, list | tuple) else ()
+        held = (leaf for leaf in leaves_in(listed) if isinstance(leaf, np.ndarray))
+        return joined_digest([str(self.count()), *map(array_digest, held)]).hex()
+
     def batches(self, order: np.random.Generator | None) -> Iterator[BatchIndices]:
         empty = True
         for batch in self.source:
             empty = False
-            yield BatchIndices(make_batch(*_split(batch, self.loss), self.loss))
+            yield BatchIndices(make_batch(*split_pair(batch, self.loss), self.loss))
         if empty:
             raise DataError("The data gave no batch. Pass at least one.")
 
 
 def read_data(data: Any, loss: Any, batch_size: int, passes: int = 1) -> Arrays | Stream:
+    if is_data_set(data):
+        return _arrays(make_batch(*split_pair(columns_of(data), loss), loss), batch_size)
     if isinstance(data, Mapping):
         return _arrays(make_batch(data, None, loss), batch_size)
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(data, loss):
@@ -140,6 +191,7 @@ def read_data(data: Any, loss: Any, batch_size: int, passes: int = 1) -> Arrays 
 
 def _arrays(whole: Batch, batch_size: int) -> Arrays:
     sizes = [int(array.shape[0]) for array in arrays_in(whole)]
+    sizes += [len(part) for part in (*whole.named.values(), whole.target) if _is_records(part)]
     if len(set(sizes)) > 1:
         raise DataError(f"The arrays hold different numbers of examples: {sizes}. Make them equal.")
     if not sizes or not sizes[0]:
@@ -157,7 +209,7 @@ def _is_pair(data: Any, loss: Any) -> bool:
     return isinstance(y, list | tuple) and not any(hasattr(part, "shape") for part in y[-1:])
 
 
-def _split(batch: Any, loss: Any) -> tuple[Any, Any]:
+def split_pair(batch: Any, loss: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list):
         return batch, None
     if loss == "model" or len(batch) < 2:
@@ -170,14 +222,29 @@ def _is_several(x: Any) -> bool:
     return isinstance(x, tuple) or (isinstance(x, list) and bool(x) and _has_rows(x[0]))
 
 
+def _is_records(x: Any) -> bool:
+    """A dict for each example, as a detector's labels are."""
+    return isinstance(x, list) and bool(x) and isinstance(x[0], Mapping)
+
+
 def _has_rows(x: Any) -> bool:
     return bool(getattr(x, "shape", ()))
 
 
 def _array(x: Any) -> Any:
-    if not (isinstance(x, list) or hasattr(x, "to_numpy")):  # lists, and pandas
+    if (isinstance(x, list) or hasattr(x, "to_numpy")) and not _is_records(x):  # and pandas
+        try:
+            x = np.asarray(x)
+        except ValueError:
+            raise DataError("The examples differ in length. Pad them to one length.") from None
+    if not isinstance(x, np.ndarray):
         return x
-    try:
-        return np.asarray(x)
-    except ValueError:
-        raise DataError("The examples differ in length. Pad them to one length.") from None
+    if x.dtype.kind == "O" and all(isinstance(each, Real | np.bool_) for each in x.flat):
+        x = np.array(x.tolist())
+    if x.dtype.kind in "OSUMm":
+        raise DataError(
+            f"The data holds {x.flat[0] if x.size else x.dtype!r:.40}, where numbers are needed. "
+            "Tokenize texts, and number the classes from 0, as with "
+            "np.unique(y, return_inverse=True)."
+        )
+    return x if isinstance(x, np.memmap) else in_native_order(x)

@@ -120,6 +120,8 @@ class Parameter(Selectable):
         shape = self._known_shape()
         if not shape or not self._use.entry.learnable:
             raise DataError(f'"{self.path}" cannot grow: only learnable values with rows can.')
+        if self._use.kind == "norm" and any(u.role == "statistic" for u in self._use.node.uses):
+            raise DataError(f'"{self.path}" cannot grow without its statistics. Replace the norm.')
         require_whole("The number of new rows", n, 1, DataError)
         uses = self._ties()
         at = axis_of(self._use, parse_axis(axis))

@@ -10,18 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._engines import builder_of
-from unifreeze._errors import EngineError, SelectionError, listing
+from unifreeze._errors import EngineError, SelectionError, listing, require_whole
 from unifreeze._matching import find
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable
-from unifreeze._state import Notes, Record
+from unifreeze._state import Notes, Record, choose
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join, scan
 from unifreeze._tree._types import fit_types, type_near
-from unifreeze.backend import Backend, Layer, LowRank
+from unifreeze.backend import Backend, Layer, LowRank, leaves_in
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Slot, Spec
+from unifreeze.nn._weight import OwnWeights, Weight
 
 # Gives the array for a value's path and slot.
 Source = Callable[[str, Slot], NDArray[Any]]
@@ -36,13 +37,31 @@ def assemble(
     part: Any, backend: Backend, source: Source, path: str = "", loaded: bool = False
 ) -> Layer:
     """The native layers for a spec. Blocks and native layers inside it are shared."""
+    described = part._described() if isinstance(part, Spec) else part
+    return _assemble(described, backend, source, path, loaded, {})
+
+
+def _assemble(
+    part: Any, backend: Backend, source: Source, path: str, loaded: bool, homes: dict[Weight, Any]
+) -> Layer:
+    """`homes` has the layer and the name under which each `Weight` was first made."""
     if isinstance(part, Container):
+        _refuse_native_settings(part._wiring, backend)
         children = {
-            name: assemble(child, backend, source, join(path, name), loaded)
+            name: _assemble(child, backend, source, join(path, name), loaded, homes)
             for name, child in part._parts.items()
         }
-        layer = _view(backend, builder_of(backend).group(part._wiring, children))
+        builder = builder_of(backend)
+        layer = _view(backend, builder.group(part._wiring, children))
         layer.keep(Notes(loaded=loaded, kind=part._wiring.kind, spec=Container(part._wiring, {})))
+        for name, weight in part._weights.items():
+            builder.hold(layer, name, source(join(path, name), weight._slot), weight.constant)
+            if (home := homes.setdefault(weight, (layer, name))) != (layer, name):
+                builder.tie(layer, name, *home)
+        if own := scan(layer).uses if part._weights else []:
+            fresh = Record(True, loaded=loaded)
+            constant = choose(fresh, False, "Weight(constant=True)")
+            commit({u.entry: constant if part._weights[u.name].constant else fresh for u in own})
         return layer
     if isinstance(part, Leaf):
         given = part._pretrained()
@@ -52,7 +71,7 @@ def assemble(
         }
         layer = _view(backend, builder_of(backend).leaf(part, arrays))
         loaded = loaded or bool(given)
-        layer.keep(Notes(loaded=loaded, spec=replace(part)))
+        layer.keep(Notes(loaded=loaded, kind=part._kind, spec=replace(part)))
         commit({use.entry: Record(True, loaded=loaded) for use in scan(layer).uses})
         return layer
     if isinstance(part, Selectable) and not isinstance(part, Parameter):
@@ -68,7 +87,10 @@ def assemble(
 
 def leaves(spec: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in a spec that is not a container, by path."""
+    spec = spec._described() if isinstance(spec, Spec) else spec
     if isinstance(spec, Container):
+        if spec._weights:
+            yield path, OwnWeights(spec._weights)
         for name, part in spec._parts.items():
             yield from leaves(part, join(path, name))
     else:
@@ -81,15 +103,23 @@ def spec_of(node: Node) -> Spec | None:
     if isinstance(spec, Leaf):
         return spec._resized({use.name: use.value.shape or () for use in node.uses})
     parts = {name: spec_of(child) for name, child in node.children.items()}
-    if isinstance(spec, Container) and None not in parts.values() and not node.uses:
-        return Container(spec._wiring, parts)
-    return None
+    known = isinstance(spec, Container) and not spec._wiring.custom and not node.uses
+    return Container(spec._wiring, parts) if known and None not in parts.values() else None
 
 
 def low_rank_of(node: Node) -> LowRank | None:
     spec = node.layer.notes.spec
     wiring = spec._wiring if isinstance(spec, Container) else None
     return wiring if isinstance(wiring, LowRank) else None
+
+
+def _refuse_native_settings(wiring: Any, backend: Backend) -> None:
+    for name, setting in getattr(wiring, "settings", {}).items():
+        if any(callable(x) and backend.view(x) is not None for x in leaves_in(setting)):
+            raise EngineError(
+                f"{wiring.label}.{name} holds one of {backend.name}'s own layers, which would not "
+                "train as a setting. Use a uf.nn spec, or uf.wrap(layer)."
+            )
 
 
 def _view(backend: Backend, native: Any) -> Layer:
@@ -102,7 +132,8 @@ def _view(backend: Backend, native: Any) -> Layer:
     return layer
 
 
-def replace_layer(place: Place, path: str, new: Any) -> None:
+def replace_layer(place: Place, path: str, new: Any, seed: int) -> None:
+    require_whole("seed", seed, 0)
     scope = place.scope()
     if not scope.node.children and any(use.value.operation for use in scope.uses):
         raise EngineError(
@@ -118,7 +149,7 @@ def replace_layer(place: Place, path: str, new: Any) -> None:
     parent = scope.root
     for name in old.path.split(".")[:-1]:
         parent = parent.children[name]
-    layer = assemble(new, place.backend, seeded(0), old.path)
+    layer = assemble(new, place.backend, seeded(seed), old.path)
     incoming = scan(layer).all_uses()
     kept = {use.value.identity for use in incoming}
     leaving = set(old.all_uses())

@@ -14,6 +14,7 @@ from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup,
 from unifreeze.backend.bundled import norm, refuse_forward
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._build._builder import JaxBuilder
+from unifreeze_jax._functions import JaxArrays
 from unifreeze_jax._peers import find_peers
 from unifreeze_jax._prefix._split import split_model
 from unifreeze_jax._step._masks import Finder, split
@@ -75,6 +76,7 @@ class JaxBackend(Backend):
     version = jax.__version__
     builder = JaxBuilder()
     runner = JaxRunner()
+    arrays = JaxArrays()
 
     def view(self, native: Any, forward: Any = None) -> Layer | None:
         if not isinstance(native, nnx.Module):

@@ -1,6 +1,5 @@
 """The layouts in which XLA is faster. Built layers pass on NHWC, but take and give NCHW."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,9 +10,17 @@ from unifreeze_jax._arrays import is_array, is_inexact
 BRIDGE = "_unifreeze_bridge"
 
 
-@dataclass(frozen=True)
 class ChannelsLast:
-    array: Any
+    """No dataclass, so that a walk over a model's inputs takes it whole."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __add__(self, other: Any) -> "ChannelsLast":
+        return ChannelsLast(self.array + channels_last(other))
+
+    __radd__ = __add__
+    __array_ufunc__ = None  # so that NumPy leaves a sum to us
 
 
 def channels_last(x: Any) -> Any:

@@ -13,6 +13,7 @@ from unifreeze.backend.bundled import norm, refuse_forward, refuse_grads
 from unifreeze_mxnet._arrays import Feeder
 from unifreeze_mxnet._build._builder import MxnetBuilder
 from unifreeze_mxnet._build._group import call_model
+from unifreeze_mxnet._functions import MxnetArrays
 from unifreeze_mxnet._peers import find_peers
 from unifreeze_mxnet._prefix._split import split_model
 from unifreeze_mxnet._step._own_loop import FollowingTrainer
@@ -59,6 +60,7 @@ class MxnetBackend(Backend):
     version = mx.__version__
     builder = MxnetBuilder()
     runner = MxnetRunner()
+    arrays = MxnetArrays()
 
     def view(self, native: Any, forward: Any = None) -> Layer | None:
         if not isinstance(native, mx.gluon.Block):

@@ -40,6 +40,11 @@ def is_stock(block: Any) -> bool:
     return ours and not isinstance(block, gluon.nn.HybridLambda | gluon.nn.Lambda)
 
 
+def is_custom(block: Any) -> bool:
+    """Whether it was built from a `Module` of the user's."""
+    return bool(getattr(vars(block).get("_wiring"), "custom", False))
+
+
 def eager_blocks(block: Any) -> Iterator[Any]:
     """Those whose code Gluon would run at every call."""
     compiles = getattr(block, "_compiles", None)  # a Group decides that for itself

@@ -3,11 +3,18 @@
 from typing import Any
 
 from unifreeze.backend import Ops
+from unifreeze_mxnet._tensor import Tensor, is_array
 
 
 class MxnetOps(Ops):
     def __init__(self, operators: Any) -> None:
         self._F = operators
+
+    def lift(self, array: Any) -> Any:
+        return Tensor.of(array) if is_array(array) else array
+
+    def lower(self, array: Any) -> Any:
+        return array.raw if isinstance(array, Tensor) else array
 
     def add(self, a: Any, b: Any) -> Any:
         return self._F.broadcast_add(a, b)
@@ -36,19 +43,3 @@ class MxnetOps(Ops):
         weights = F.expand_dims(F.cast(mask, "float32"), -1)
         total = F.sum(F.broadcast_mul(x, weights), axis=1)
         return F.broadcast_div(total, F.maximum(F.sum(weights, axis=1), 1))
-
-    def positions(self, ids: Any) -> Any:
-        F = self._F
-        return F.broadcast_like(F.expand_dims(F.contrib.arange_like(ids, axis=1), 0), ids)
-
-    def attend(
-        self, query: Any, key: Any, value: Any, mask: Any | None, heads: int, dropout: Any
-    ) -> Any:
-        F, swap = self._F, (0, 2, 1, 3)
-        q, k, v = (F.transpose(F.reshape(x, (0, 0, heads, -1)), swap) for x in (query, key, value))
-        scores = F.batch_dot(F.contrib.div_sqrt_dim(q), k, transpose_b=True)
-        if mask is not None:
-            bias = (1 - F.cast(mask, "float32")) * self.MASKED
-            scores = F.broadcast_add(scores, F.expand_dims(F.expand_dims(bias, 1), 1))
-        mixed = F.batch_dot(dropout(F.softmax(scores, axis=-1)), v)
-        return F.reshape(F.transpose(mixed, swap), (0, 0, -1))

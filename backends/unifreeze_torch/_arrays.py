@@ -1,6 +1,7 @@
 """Between NumPy arrays and tensors."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,9 +12,12 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 from torch.nn.parameter import is_lazy
 
-from unifreeze.backend import Batch, map_leaves
+from unifreeze.backend import Batch, leaves_in, map_leaves
+from unifreeze.backend.bundled import lone_example
 from unifreeze_torch._shards import whole
 
+_TYPE_FAULT = re.compile("dtype|scalar type|Input type|not implemented for")
+_COUNT = "num_batches_tracked"  # a batch norm raises it before it looks at its input
 BRIDGE = "_unifreeze_bridge"  # marks a module that has another type than its model
 # NumPy has none of these of its own, so they cross over as integers of their size.
 _CARRIERS = {"bfloat16": "int16"} | {n: "uint8" for n in dir(torch) if n.startswith("float8_")}
@@ -27,6 +31,12 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     if (name := str(tensor.dtype).removeprefix("torch.")) in _CARRIERS:
         return tensor.view(getattr(torch, _CARRIERS[name])).numpy().view(name)
     return tensor.numpy()
+
+
+def copy_of(tensor: torch.Tensor) -> NDArray[Any]:
+    """`numpy()` on the tensor itself would forbid resizing it ever after, as observers do."""
+    dense = whole(tensor.detach()).to_dense()
+    return to_numpy(dense.to("cpu", memory_format=torch.contiguous_format, copy=True))
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
@@ -68,6 +78,7 @@ class Feeder:
         floats = (t for t in tensors if t.is_floating_point() and t.itemsize > 1)
         self._like = next(floats, torch.empty(0))
         self._narrow = self._like.itemsize < 4
+        self._module, self._wants_floats, self._tried = module, False, False
 
     @property
     def device(self) -> torch.device:
@@ -89,9 +100,44 @@ class Feeder:
         inputs = tuple([map_leaves(self.convert, part) for part in batch.inputs])
         return Batch(inputs, named, map_leaves(self._target, batch.target))
 
+    def feed(self, call: Callable[[Any, Any], Any], batch: Batch) -> Any:
+        """`call(inputs, named)`. Only a model's refusal tells whole numbers from indices."""
+        if not self._wants_floats:
+            first, self._tried = not self._tried, True
+            live = self._module.modules() if first and self._module.training else ()
+            counts = [(n, n.clone()) for m in live if (n := m._buffers.get(_COUNT)) is not None]
+            try:
+                return call(batch.inputs, batch.named)
+            except ValueError as error:
+                if "more than 1 value per channel" in str(error):
+                    raise lone_example() from error
+                raise
+            except RuntimeError as error:
+                if not (_TYPE_FAULT.search(str(error)) and any(map(_is_pixels, leaves_in(batch)))):
+                    raise
+                refusal = error
+            for count, before in counts:
+                count.copy_(before)
+        named = {n: x if n == "labels" else self._as_floats(x) for n, x in batch.named.items()}
+        try:
+            output = call(self._as_floats(batch.inputs), named)
+        except RuntimeError:
+            if self._wants_floats:
+                raise
+            raise refusal from None
+        self._wants_floats = True
+        return output
+
+    def _as_floats(self, tree: Any) -> Any:
+        return map_leaves(lambda x: x.to(self._like.dtype) if _is_pixels(x) else x, tree)
+
     def _target(self, leaf: Any) -> Any:
         exact = not self._narrow or getattr(leaf, "dtype", None) is self._like.dtype
         return self.convert(leaf, None if exact else torch.float32)
+
+
+def _is_pixels(leaf: Any) -> bool:
+    return torch.is_tensor(leaf) and leaf.ndim > 1 and "int" in str(leaf.dtype)
 
 
 def _own_parameters(module: Any) -> Iterator[Any]:

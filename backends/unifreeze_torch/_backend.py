@@ -13,6 +13,7 @@ from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup,
 from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner, refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
+from unifreeze_torch._functions import TorchArrays
 from unifreeze_torch._peers import find_peers
 from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
 from unifreeze_torch._step._gradients import norm
@@ -28,9 +29,9 @@ class TorchRunner(Runner, SkippingRunner):
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
         model = runnable(layer)
-        batch = Feeder(model)(batch)
+        batch = (feeder := Feeder(model))(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model):
-            output = model(*batch.inputs, **batch.named)
+            output = feeder.feed(lambda inputs, named: model(*inputs, **named), batch)
         # A copy, because an output may be a view of a weight or of the input.
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
 
@@ -59,6 +60,7 @@ class TorchBackend(Backend):
     version = str(torch.__version__)
     builder = TorchBuilder()
     runner = TorchRunner()
+    arrays = TorchArrays()
 
     def view(self, native: Any, forward: Any = None) -> Layer | None:
         if not isinstance(native, torch.nn.Module):

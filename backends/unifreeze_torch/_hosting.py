@@ -1,7 +1,7 @@
 """What the two `FreezeCallback`s share: keeping a host's optimizers and DDP in line."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any
@@ -17,6 +17,7 @@ from unifreeze_torch._patches import Patch
 from unifreeze_torch._view._ddp_check import follow_flags
 
 _PATHS = "unifreeze_paths"  # in a saved group: each member's path, or None if it is not the block's
+_VALUES = "unifreeze_values"  # in the first: those that have trained and that the host won't save
 _UNDECAYED = "bias", "norm_weight", "norm_bias"
 _hosts: WeakSet["Host"] = WeakSet()
 
@@ -35,6 +36,8 @@ class Host:
     def __setstate__(self, run: HostedRun) -> None:
         self.run, self._stack = run, ExitStack()
         self._optimizers: list[Any] = []
+        self.saves: Callable[[str], bool] = lambda path: True  # whether the host's files hold it
+        self.unsaved: set[str] = set()
         _hosts.add(self)
         _regroup_before_loads()
 
@@ -49,12 +52,15 @@ class Host:
         for optimizer in self._optimizers:
             if not vars(optimizer).get(_PATHS):  # it may save after the run has ended
                 vars(optimizer)[_PATHS] = True
-                optimizer.register_state_dict_post_hook(partial(_note_paths, self.run.block))
+                optimizer.register_state_dict_post_hook(
+                    partial(_note_paths, self.run.block, self.unsaved)
+                )
         self.run.begin()
         self._stack.enter_context(_DDP_FOLLOWS)
 
     def advance(self, epoch: int, step: int) -> None:
         if (items := self.run.advance(epoch, step)) is not None:
+            self._note_unsaved(items)
             self._enrol([item for item in items if item.value.nature == "learnable"])
 
     def end(self, failed: bool = False) -> None:
@@ -64,6 +70,16 @@ class Host:
 
     def tensors(self) -> dict[str, Any]:
         return {item.path: item.value.native for item in snapshot(self.run.block)[1]}
+
+    def _note_unsaved(self, items: Sequence[Item]) -> None:
+        moving = (i.path for i in items if i.state.free and i.value.nature != "buffer")
+        if fresh := [path for path in moving if not (self.saves(path) or path in self.unsaved)]:
+            self.unsaved.update(fresh)
+            warnings.warn(
+                f'"{fresh[0]}" may change, but PEFT saves only its adapters. The run can resume '
+                "from its checkpoints. Keep the trained model with block.save(path).",
+                stacklevel=2,
+            )
 
     def _enrol(self, items: Sequence[Item]) -> None:
         """Gives the optimizer what has been released, and frees the state of what is frozen."""
@@ -93,8 +109,11 @@ def _innermost(optimizer: Any) -> Any:
     return _innermost(optimizer.optimizer) if "optimizer" in vars(optimizer) else optimizer
 
 
-def _note_paths(block: Block, optimizer: Any, saved: Any) -> None:
-    paths = {id(item.value.native): item.path for item in snapshot(block)[1]}
+def _note_paths(block: Block, unsaved: set[str], optimizer: Any, saved: Any) -> None:
+    tensors = {item.path: item.value.native for item in snapshot(block)[1]}
+    paths = {id(tensor): path for path, tensor in tensors.items()}
+    if unsaved:
+        saved["param_groups"][0][_VALUES] = {path: tensors[path].detach() for path in unsaved}
     for group, record in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         record[_PATHS] = [paths.get(id(tensor)) for tensor in group["params"]]
 
@@ -118,7 +137,8 @@ def _regroup(optimizer: Any, saved: Sequence[Any]) -> None:
     if len(saved) != len(groups) or not all(_PATHS in record for record in saved):
         return
     held = {id(tensor) for group in groups for tensor in group["params"]}
-    for tensors in (host.tensors() for host in list(_hosts)):
+    for host in list(_hosts):
+        tensors = host.tensors()
         if held.isdisjoint(ours := set(map(id, tensors.values()))):
             continue
         if lost := [p for record in saved for p in record[_PATHS] if p and p not in tensors]:
@@ -130,6 +150,9 @@ def _regroup(optimizer: Any, saved: Sequence[Any]) -> None:
             others = [tensor for tensor in group["params"] if id(tensor) not in ours]
             if len(others) == record[_PATHS].count(None):  # or torch will refuse the state
                 group["params"] = [tensors[p] if p else others.pop(0) for p in record[_PATHS]]
+        for path, tensor in saved[0].get(_VALUES, {}).items():
+            tensors[path].data.copy_(tensor)
+            host.unsaved.add(path)
         return
 
 

@@ -1,5 +1,6 @@
 """A policy, a schedule and the fast paths under Lightning."""
 
+import warnings
 from typing import Any
 
 try:
@@ -46,6 +47,12 @@ class FreezeCallback(Callback):
         return self._host.run.report
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero and "MultiProcessing" in type(trainer.strategy.launcher).__name__:
+            warnings.warn(
+                "Lightning hands only the weights back from processes that it spawns, so the "
+                "block that you hold will keep its old policy. Use the strategy ddp.",
+                stacklevel=2,
+            )
         self._host.begin(pl_module, trainer.optimizers)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

@@ -8,6 +8,7 @@ from unifreeze import Block, Cache, Schedule
 from unifreeze_torch._hosting import Host
 
 __all__ = ["FreezeCallback"]
+_PEFTS = "modules_to_save", "trainable_tokens", "prompt_encoder"  # beside its adapters
 _KEY = "unifreeze"  # in trainer_state.json. The Trainer would rebuild a class of this name.
 
 
@@ -46,6 +47,9 @@ class FreezeCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if (saved := state.stateful_callbacks.get(_KEY)) is not None:
             self._host.run.restore(saved["attributes"])
+        if hasattr(given["model"], "peft_config"):
+            own = (getattr(getattr(given["model"], "base_model", None), "prefix", "lora_"), *_PEFTS)
+            self._host.saves = lambda path: any(part in path for part in own)
         self._host.begin(given["model"], [given["optimizer"]])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:

@@ -19,14 +19,14 @@ CORE = [
     ["_cache", "optim", "recipes", "_audit", "_create"],
     ["_block"],
     ["_summary", "_checkpoint"],
-    ["_freeze", "_surgery", "_matching", "_parameter"],
+    ["_freeze", "_surgery", "_matching", "_parameter", "_predict"],
     ["_tree", "_models"],
-    ["nn", "_policy", "_engines", "_data"],
+    ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
     ["backend", "_atomic"],
     ["_state", "_errors", "_roles", "_machine"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
-BASE += ["_patches"]
+BASE += ["_patches", "_functions", "_tensor"]
 BACKEND = [
     ["lightning", "transformers", "_hosting"],
     [""],

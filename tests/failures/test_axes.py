@@ -224,3 +224,16 @@ def test_a_wrong_axis_is_refused_and_changes_nothing(options, message):
     with pytest.raises(uf.SelectionError, match=message):
         block.freeze("a", "b", **options)
     assert block.get_trainable() == flags
+
+
+def test_stacked_and_transposed_layers_of_equinox_and_linen():
+    jax, eqx, linen = map(pytest.importorskip, ("jax", "equinox", "flax.linen"))
+    keys = jax.random.split(jax.random.key(0), 2)
+    stacked = uf.wrap(eqx.filter_vmap(lambda key: eqx.nn.Linear(3, 5, key=key))(keys))
+    assert [p.trainable_axis for p in stacked.freeze(rows=[0], axis="out").parameters()] == [1, 1]
+    turned = linen.ConvTranspose(5, (2, 2), transpose_kernel=True)
+    block = uf.wrap(turned.init(keys[0], np.ones((1, 4, 4, 3))), forward=turned)
+    assert block.freeze(rows=[0], axis="out")["kernel"].trainable_axis == 2
+    general = linen.DenseGeneral((2, 3), use_bias=False)
+    with pytest.raises(uf.SelectionError, match="No one axis"):
+        uf.wrap(general.init(keys[0], X), forward=general).freeze(rows=[0], axis="out")

@@ -290,3 +290,18 @@ def test_a_keras_model_is_refused_by_name(monkeypatch, tmp_path):
     for model, name in ((norm, "BatchNormalization"), (nn.Sequential(norm), "0")):
         with pytest.raises(uf.EngineError, match=f'"{name}" is a Keras layer'):
             uf.wrap(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|quant_min)")
+def test_preparing_for_quantisation_keeps_a_pin_and_the_audit_leaves_observers_working():
+    tools = torch.ao.quantization
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
+    model = tools.fuse_modules_qat(model, [["0", "1"]])
+    model.qconfig = tools.get_default_qat_qconfig()
+    uf.wrap(model, was_loaded=True)
+    prepared = tools.prepare_qat(model)  # a copy, whose layers torch swaps behind its own hooks
+    before = tensors(prepared[0].bn)
+    assert not prepared.train()[0].bn.training
+    with uf.audit(uf.wrap(prepared)):
+        prepared.train()(torch.randn(4, 1, 2, 2))
+    torch.testing.assert_close(tensors(prepared[0].bn), before, rtol=0, atol=0)

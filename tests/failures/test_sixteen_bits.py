@@ -268,3 +268,11 @@ def test_jax_in_bfloat16_keeps_buffers_and_multiplies_in_bfloat16_after_them(cac
     [epoch] = trainer.fit((x, 0 * x))
     assert block["buffer"].numpy() == np.float32(0.1) and seen[-1] == "bfloat16"
     assert epoch["loss"] == pytest.approx(float(ml_dtypes.bfloat16(0.1)) ** 2, rel=1e-6)
+
+
+def test_jax_in_bfloat16_rounds_no_input_that_is_an_index():
+    jnp = pytest.importorskip("jax.numpy")
+    block = uf.wrap({"rows": jnp.zeros(1000)}, forward=lambda tree, x: tree["rows"][x.astype(int)])
+    trainer = uf.Trainer(block, loss="mse", precision="bfloat16")
+    trainer.step(np.array([301, 777, 999], "float32"), np.ones(3))
+    assert np.flatnonzero(block["rows"].numpy()).tolist() == [301, 777, 999]

@@ -69,6 +69,23 @@ def test_extra_state_is_kept_and_a_file_without_it_is_not_whole(file):
         uf.wrap(second).load_weights(file)
 
 
+def test_what_a_hook_adds_and_sparse_buffers_are_kept(file):
+    torch = need_torch()
+
+    def model(number):
+        layer = torch.nn.Linear(2, 2)
+        layer.scale = torch.tensor(number)
+        layer.register_buffer("graph", (torch.eye(2) * number).to_sparse())
+        layer.register_state_dict_post_hook(
+            lambda m, s, prefix, _: s.update({f"{prefix}s": m.scale})
+        )
+        layer.register_load_state_dict_pre_hook(lambda m, s, *_: setattr(m, "scale", s.pop("s")))
+        return layer
+
+    uf.wrap(model(3.0)).save(file), uf.wrap(other := model(0.0)).load_weights(file)
+    assert other.scale == 3 and other.graph.is_sparse and other.graph.to_dense().sum() == 6
+
+
 def test_nnx_variables_that_hold_no_array_are_kept(file):
     nnx = pytest.importorskip("flax.nnx")
     first, second = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in range(2))
@@ -146,6 +163,11 @@ def test_save_pretrained_of_unmerged_adapters_opens_as_the_same_model(tmp_path):
     for other in (plain, again, strict):
         ours, theirs = (b.predict(np.arange(4)[None]).logits for b in (block, other))
         np.testing.assert_allclose(theirs, ours, atol=1e-5)
+    wrong = recipes.lora(gpt2(), ["*.c_attn", "*.c_fc"], alpha=4)
+    with pytest.raises(uf.CheckpointError, match="alpha=16"):
+        wrong.load_weights(tmp_path)
+    with pytest.raises(RuntimeError, match="alpha / rank = 2"):
+        wrong.native.load_state_dict(state, strict=False)
 
 
 @pytest.mark.parametrize("sort", ["tied", "bottleneck"])

@@ -123,3 +123,19 @@ def test_mistakes_are_refused_before_any_step(host, tmp_path):
         callback_of(host, block.native)
     with pytest.raises(uf.EngineError, match="no part of the model"):
         getattr(hosts, host)(tmp_path, hosts.Net(), callback_of(host, block))
+
+
+@quietly
+def test_base_values_that_peft_would_not_save_are_resumed_too(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def run(**options):
+        model = peft.get_peft_model(hosts.Net(), peft.LoraConfig(target_modules=["head"]))
+        block = uf.wrap(model).freeze("*.stem")
+        callback = callback_of("transformers", block, uf.Schedule.unfreezing(["*.upper"], start=1))
+        hosts.transformers(tmp_path, model, callback, remove_unused_columns=False, **options)
+        return model.state_dict()
+
+    with pytest.warns(UserWarning, match=r"upper\.weight.*PEFT saves only its adapters"):
+        whole, _ = run(), run(stop=3)
+    torch.testing.assert_close(run(resume=True), whole, atol=1e-6, rtol=0)

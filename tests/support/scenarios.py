@@ -64,6 +64,27 @@ def fitting(make, rank, size, folder):
     return values(net) | {"metrics": metrics, "cached": cached, "summary": len(str(net.summary()))}
 
 
+def controls(make, rank, size, folder):
+    """Accumulation against joined batches, and metrics, stopping and logs across processes."""
+    uneven = np.where(np.isin(np.arange(13), [0, 1, 2, 3, 4, 9]), -100, LABELS)
+    piled, joined = make(), make()
+    trainer_for(joined, clip_norm=0.2).fit((IDS, uneven), batch_size=8, epochs=2, shuffle=False)
+    ranked = {"ranked": lambda outputs, y: float(outputs[:, 0] @ np.arange(len(y)) + y.sum())}
+    trainer = trainer_for(piled, clip_norm=0.2, accumulate=4, metrics=ranked)
+    history = trainer.fit(
+        (IDS, uneven),
+        batch_size=2,
+        epochs=5,
+        shuffle=False,
+        validation=(IDS[:7], LABELS[:7]),
+        log=folder / "log",
+        callbacks=[lambda epoch: epoch["epoch"] == 2 and rank == size - 1 and trainer.stop()],
+    )
+    gap = max(abs(piled[path].numpy() - array).max() for path, array in values(joined).items())
+    assert gap < 1e-5, gap
+    return values(piled) | {"metrics": [list(epoch.values()) for epoch in history]}
+
+
 def resume(engine, folder):
     """The last epoch of `fitting` again, from its checkpoint."""
     net = uf.build(SPEC, engine=engine, seed=5)
@@ -176,7 +197,7 @@ def main(engine, folder, wrapper=None):
         fully_shard(net.native.a)
         return uf.wrap(fully_shard(net.native))
 
-    results = {f.__name__: f(make, rank, size, folder) for f in (unfreezing, fitting)}
+    results = {f.__name__: f(make, rank, size, folder) for f in (unfreezing, fitting, controls)}
     if wrapper:
         results["own loop"] = torch_extras(make, wrapper, rank)
     else:

@@ -80,8 +80,8 @@ def _audit(block: Block, fail_on: list[str]) -> Iterator[AuditReport]:
     report.moved, report.stuck, report.overridden = watcher.finish()
     if watcher.unchecked:
         logger.warning(
-            "The audit could not check %s, which had no data when it began. "
-            "Run a model with lazy layers once before you audit it.",
+            "The audit could not check %s, which had no data or did not exist when it began. "
+            "Run a model with lazy layers once, and change its layers, before you audit it.",
             listing(watcher.unchecked),
         )
     found = [

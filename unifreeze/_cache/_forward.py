@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unifreeze._cache._features import FeatureCache
 from unifreeze._cache._store import Usage
-from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
+from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in, reads_labels
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Purpose, Request, Setup, Split, Stepper, Work
 from unifreeze.backend.bundled import NO_PREFIX, Reuse, SkippingStepper, array_digest
@@ -70,7 +70,8 @@ class Forward(ABC):
     def _sealed(self, work: Work) -> bool:
         """Whether no code of the user's runs between steps, which spares a look at all values."""
         scheduled = not work.groups or any(callable(group.lr) for group in work.groups)
-        return bool(self._in_memory and not (scheduled or callable(self._setup.loss)))
+        own_loss = callable(self._setup.loss) and not reads_labels(self._setup.loss)
+        return bool(self._in_memory and not (scheduled or own_loss))
 
 
 def forward_for(place: Place, stepper: Stepper, setup: Setup, source: Source) -> Forward:

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from unifreeze._checkpoint._manifest import Manifest
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._surgery import low_rank_of
 from unifreeze._tree._scan import Node, Scope, join
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
 
-_LAST = "lora_B.weight"
+_LAST, _SCALE = "lora_B.weight", "lora_scale"
 
 
 def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
@@ -23,8 +23,11 @@ def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
     return {path: each for path, each in found.items() if path in scope.paths}
 
 
-def saved_scales(manifest: Manifest) -> dict[str, float]:
-    """Version 1 has them only in the spec of a built model."""
+def saved_scales(weights: Weights) -> dict[str, float]:
+    """Version 1 has them only in the spec of a built model, and `save_pretrained` as arrays."""
+    if (manifest := weights.manifest) is None:
+        names = (name for name in weights.arrays if name.endswith(f".{_SCALE}"))
+        return {name.removesuffix(_SCALE) + _LAST: weights.read(name).item() for name in names}
     listed = {path: scale for path, (_, scale) in manifest.adapters.items()}
     return dict(_scales_in(manifest.spec, "")) | listed
 
@@ -33,7 +36,7 @@ def merged_names(scope: Scope, held: Collection[str]) -> set[str]:
     """What a file may hold of an adapted layer beside its parts, for readers that know no LoRA."""
     paths = (scope.relative(node.path) for node in scope.nodes if low_rank_of(node))
     whole = (path for path in paths if join(path, "base_layer.weight") in held)
-    return {join(path, name) for path in whole for name in ("weight", "bias")}
+    return {join(path, name) for path in whole for name in ("weight", "bias", _SCALE)}
 
 
 def is_fused(node: Node) -> bool:

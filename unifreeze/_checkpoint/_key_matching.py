@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from unifreeze._checkpoint._adapters import adapters_in, is_fused, merged_names, saved_scales
-from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, listing, nearest
 from unifreeze._tree._decide import sibling_statistics
@@ -89,7 +88,7 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
     if keys.report.unexpected:
         merged = merged_names(scope, set(meant.values()))
         keys.report.unexpected[:] = [n for n in keys.report.unexpected if meant[n] not in merged]
-    scaled = _other_scales(scope, manifest, offers) if manifest else {}
+    scaled = _other_scales(scope, weights, offers)
     younger = _younger(scope) if manifest and manifest.version == 1 else set()
     candidates = {
         entry: names
@@ -131,10 +130,10 @@ def require_memory(path: str, value: Value) -> None:
 
 
 def _other_scales(
-    scope: Scope, manifest: Manifest, offers: Mapping[Entry, list[str]]
+    scope: Scope, weights: Weights, offers: Mapping[Entry, list[str]]
 ) -> dict[Entry, str]:
     """In words, for each adapter that the file holds under another scale."""
-    saved, found = saved_scales(manifest), {}
+    saved, found = saved_scales(weights), {}
     for path, (rank, scale) in adapters_in(scope).items() if saved else ():
         use = scope.paths[path]
         assert isinstance(use, Use)

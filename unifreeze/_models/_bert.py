@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from unifreeze import nn
+from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, DataError, require_whole
 from unifreeze._models._architecture import Architecture, Shapes, activation
-from unifreeze.backend import Children, Ops, Wiring
+from unifreeze.backend import Children, Ops
 from unifreeze.nn._containers import Chain, Container, register_wirings
+from unifreeze.nn._module import register_modules, released_wiring
+from unifreeze.ops._shapes import positions
 
+Config = Mapping[str, Any]
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -28,78 +31,86 @@ class Bert(Chain):
         return super().forward(ops, children, *inputs[:1], **named)
 
 
-@dataclass(frozen=True)
-class Embeddings(Wiring):
-    label = "BertEmbeddings"
+class BertEmbeddings(nn.Module):
+    _stored: ClassVar = {}
 
-    def inputs(self, children: Children) -> tuple[str, ...]:
-        return ("input_ids", "token_type_ids")
+    def __init__(self, config: Config) -> None:
+        width, padding = config["hidden_size"], config.get("pad_token_id", 0)
+        self.word_embeddings = nn.Embedding(config["vocab_size"], width, padding)
+        self.position_embeddings = nn.Embedding(config.get("max_position_embeddings", 512), width)
+        self.token_type_embeddings = nn.Embedding(config.get("type_vocab_size", 2), width)
+        self.LayerNorm, self.dropout = _norm(config), _dropout(config)
 
-    def forward(
-        self, ops: Ops, children: Children, /, input_ids: Any, token_type_ids: Any = None
-    ) -> Any:
-        types = ops.scale(input_ids, 0) if token_type_ids is None else token_type_ids
-        x = children.call("word_embeddings", input_ids)
-        x = ops.add(x, children.call("token_type_embeddings", types))
-        x = ops.add(x, children.call("position_embeddings", ops.positions(input_ids)))
-        return children.call("dropout", children.call("LayerNorm", x))
-
-
-class _Masked(Wiring):
-    def inputs(self, children: Children) -> tuple[str, ...]:
-        return ("input", "attention_mask")
+    def forward(self, input_ids: Any, token_type_ids: Any = None) -> Any:
+        types = input_ids * 0 if token_type_ids is None else token_type_ids
+        x = self.word_embeddings(input_ids) + self.token_type_embeddings(types)
+        return self.dropout(self.LayerNorm(x + self.position_embeddings(positions(input_ids))))
 
 
-@dataclass(frozen=True)
-class EncoderLayer(_Masked):
-    label = "BertLayer"
+class BertLayer(nn.Module):
+    _stored: ClassVar = {}
 
-    def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
-        x = children.call("attention", input, **named)
-        return children.call("output", children.call("intermediate", x), x)
+    def __init__(self, config: Config) -> None:
+        width, inner = config["hidden_size"], config["intermediate_size"]
+        act = activation(config.get("hidden_act", "gelu"))
+        self.attention = BertAttention(config)
+        self.intermediate = nn.Sequential(dense=nn.Linear(width, inner), intermediate_act_fn=act)
+        self.output = BertOutput(config, inner)
 
-
-@dataclass(frozen=True)
-class Attention(_Masked):
-    label = "BertAttention"
-    kind = "attention"
-
-    def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
-        return children.call("output", children.call("self", input, **named), input)
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        x = self.attention(input, attention_mask=attention_mask)
+        return self.output(self.intermediate(x), x)
 
 
-@dataclass(frozen=True)
-class SelfAttention(_Masked):
-    heads: int
-    label = "BertSelfAttention"
-    kind = "attention"
+class BertAttention(nn.Module):
+    _stored: ClassVar = {}
+    _kind = "attention"
 
-    def __post_init__(self) -> None:
-        require_whole("The number of attention heads", self.heads, 1, CheckpointError)
+    def __init__(self, config: Config) -> None:
+        self.self = BertSelfAttention(config)
+        self.output = BertOutput(config, config["hidden_size"])
 
-    def forward(
-        self, ops: Ops, children: Children, /, input: Any, attention_mask: Any = None
-    ) -> Any:
-        query, key, value = (children.call(name, input) for name in ("query", "key", "value"))
-        return ops.attend(query, key, value, attention_mask, self.heads, children.native("dropout"))
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        return self.output(self.self(input, attention_mask=attention_mask), input)
 
 
-@dataclass(frozen=True)
-class Output(Wiring):
-    label = "BertOutput"
+class BertSelfAttention(nn.Module):
+    _stored: ClassVar = {
+        "heads": ("a number of attention heads", lambda n: type(n) is int and n > 0)
+    }
+    _kind = "attention"
 
-    def inputs(self, children: Children) -> tuple[str, ...]:
-        return ("input", "skipped")
+    def __init__(self, config: Config) -> None:
+        self.heads, width = config["num_attention_heads"], config["hidden_size"]
+        self.query = self.key = self.value = nn.Linear(width, width)
+        self.dropout = nn.Dropout(config.get("attention_probs_dropout_prob", 0.1))
 
-    def forward(self, ops: Ops, children: Children, /, input: Any, skipped: Any) -> Any:
-        x = children.call("dropout", children.call("dense", input))
-        return children.call("LayerNorm", ops.add(x, skipped))
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        parts = self.query(input), self.key(input), self.value(input)
+        return ops.attention(*parts, heads=self.heads, padding=attention_mask, dropout=self.dropout)
 
 
-register_wirings(Bert, Embeddings, EncoderLayer, Attention, SelfAttention, Output)
+class BertOutput(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config, width: int) -> None:
+        self.dense = nn.Linear(width, config["hidden_size"])
+        self.LayerNorm, self.dropout = _norm(config), _dropout(config)
+
+    def forward(self, input: Any, skipped: Any) -> Any:
+        return self.LayerNorm(self.dropout(self.dense(input)) + skipped)
 
 
-def bert(config: Mapping[str, Any], shapes: Shapes) -> Architecture | None:
+register_wirings(Bert)
+register_modules(BertEmbeddings, BertLayer, BertAttention, BertSelfAttention, BertOutput)
+Embeddings = released_wiring("Embeddings", BertEmbeddings)
+EncoderLayer = released_wiring("EncoderLayer", BertLayer)
+Attention = released_wiring("Attention", BertAttention)
+SelfAttention = released_wiring("SelfAttention", BertSelfAttention)
+Output = released_wiring("Output", BertOutput)
+
+
+def bert(config: Config, shapes: Shapes) -> Architecture | None:
     """A classifier gives logits; any other checkpoint gives the last hidden state."""
     if config.get("model_type") != "bert":
         return None
@@ -109,11 +120,12 @@ def bert(config: Mapping[str, Any], shapes: Shapes) -> Architecture | None:
             "Load it with transformers and call uf.wrap(model, was_loaded=True)."
         )
     width = config["hidden_size"]
+    require_whole("num_attention_heads", config["num_attention_heads"], 1, CheckpointError)
     if width % config["num_attention_heads"]:
         raise ValueError("num_attention_heads does not divide hidden_size")
-    layers = [_layer(config) for _ in range(config["num_hidden_layers"])]
-    body = {
-        "embeddings": _embeddings(config),
+    layers = [BertLayer(config) for _ in range(config["num_hidden_layers"])]
+    body: dict[str, nn.Spec] = {
+        "embeddings": BertEmbeddings(config),
         "encoder": nn.Sequential(layer=nn.Sequential(*layers)),
     }
     head: dict[str, nn.Spec] = {}
@@ -141,41 +153,9 @@ def bert(config: Mapping[str, Any], shapes: Shapes) -> Architecture | None:
     )
 
 
-def _embeddings(config: Mapping[str, Any]) -> nn.Spec:
-    width = config["hidden_size"]
-    parts = {
-        "word_embeddings": nn.Embedding(config["vocab_size"], width, config.get("pad_token_id", 0)),
-        "position_embeddings": nn.Embedding(config.get("max_position_embeddings", 512), width),
-        "token_type_embeddings": nn.Embedding(config.get("type_vocab_size", 2), width),
-        "LayerNorm": _norm(config),
-        "dropout": _dropout(config),
-    }
-    return Container(Embeddings(), parts)
-
-
-def _layer(config: Mapping[str, Any]) -> nn.Spec:
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    maps: dict[str, nn.Spec] = {n: nn.Linear(width, width) for n in ("query", "key", "value")}
-    maps["dropout"] = nn.Dropout(config.get("attention_probs_dropout_prob", 0.1))
-    attend = Container(SelfAttention(config["num_attention_heads"]), maps)
-    act = activation(config.get("hidden_act", "gelu"))
-    parts = {
-        "attention": Container(Attention(), {"self": attend, "output": _output(config, width)}),
-        "intermediate": nn.Sequential(dense=nn.Linear(width, inner), intermediate_act_fn=act),
-        "output": _output(config, inner),
-    }
-    return Container(EncoderLayer(), parts)
-
-
-def _output(config: Mapping[str, Any], width: int) -> nn.Spec:
-    dense = nn.Linear(width, config["hidden_size"])
-    parts = {"dense": dense, "LayerNorm": _norm(config), "dropout": _dropout(config)}
-    return Container(Output(), parts)
-
-
-def _norm(config: Mapping[str, Any]) -> nn.Spec:
+def _norm(config: Config) -> nn.Spec:
     return nn.LayerNorm(config["hidden_size"], config.get("layer_norm_eps", 1e-12))
 
 
-def _dropout(config: Mapping[str, Any]) -> nn.Spec:
+def _dropout(config: Config) -> nn.Spec:
     return nn.Dropout(config.get("hidden_dropout_prob", 0.1))

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from unifreeze import nn
 from unifreeze._models._architecture import Shapes, activation
-from unifreeze.backend import Children, Ops, Wiring
 from unifreeze.nn._containers import Chain, Container, register_wirings
+from unifreeze.nn._module import layers_of, register_modules, released_wiring
 
 # timm's other families (resnet50d, resnetblur50, ...) differ in layers that hold no weights.
 _PLAIN_TIMM = re.compile(r"(tv_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
@@ -20,24 +20,29 @@ class ResNet(Chain):
     label = "ResNet"
 
 
-@dataclass(frozen=True)
-class Shortcut(Wiring):
-    """`last(main(x) + skip(x))`, where the main path is every other child, in order."""
+class ResNetBlock(nn.Module):
+    """`last(main(x) + skip(x))`, where the main path is every other layer, in order."""
 
-    skip: str | None
-    last: str
-    label = "ResNetBlock"
+    _stored: ClassVar = {
+        "skip": ("a layer's name, or null", lambda name: isinstance(name, str | None)),
+        "last": ("a layer's name", lambda name: isinstance(name, str)),
+    }
 
-    def forward(self, ops: Ops, children: Children, /, input: Any) -> Any:
-        x = input
-        for name in children.names():
+    def __init__(self, layers: Mapping[str, nn.Spec], skip: str | None, last: str) -> None:
+        self.skip, self.last = skip, last
+        vars(self).update(layers)
+
+    def forward(self, input: Any) -> Any:
+        x, layers = input, layers_of(self)
+        for name, layer in layers.items():
             if name not in (self.skip, self.last):
-                x = children.call(name, x)
-        skipped = children.call(self.skip, input) if self.skip else input
-        return children.call(self.last, ops.add(x, skipped))
+                x = layer(x)
+        return layers[self.last](x + (layers[self.skip](input) if self.skip else input))
 
 
-register_wirings(ResNet, Shortcut)
+register_wirings(ResNet)
+register_modules(ResNetBlock)
+Shortcut = released_wiring("Shortcut", ResNetBlock)
 
 
 def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
@@ -84,7 +89,7 @@ def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[n
     skip = "downsample" if f"{prefix}.downsample.0.weight" in shapes else None
     if skip:
         parts[skip] = nn.Sequential(_conv(width, channels, 1, stride), nn.BatchNorm2d(channels))
-    return Container(Shortcut(skip, f"act{count}"), parts), channels
+    return ResNetBlock(parts, skip, f"act{count}"), channels
 
 
 def transformers_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
@@ -128,8 +133,8 @@ def _transformers_block(
             _conv_layer(out // 4, out // 4, 3, strides[1], act),
             _conv_layer(out // 4, out, 1, 1),
         ]
-    wiring = Shortcut("shortcut" if parts else None, "activation")
-    return Container(wiring, parts | {"layer": nn.Sequential(*layers), "activation": act})
+    main = {"layer": nn.Sequential(*layers), "activation": act}
+    return ResNetBlock(parts | main, "shortcut" if parts else None, "activation")
 
 
 def _conv_layer(

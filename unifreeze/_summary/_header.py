@@ -138,6 +138,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
 
 def _lay_out(level: _Level, spec: Any, path: str) -> dict[str, tuple[tuple[int, ...], str]]:
     """Makes the levels of a spec, and gives the shape and type of each of its values."""
+    spec = spec._described()
     if isinstance(spec, Leaf):
         level.label = type(spec).__name__
         level.keep(Notes(kind=next((k for n, k in _KINDS.items() if n in level.label), None)))

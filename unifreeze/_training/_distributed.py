@@ -1,15 +1,16 @@
 """Keeping several processes in step: their shares, their starting values and their policy."""
 
+import io
 import struct
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unifreeze._data import BatchIndices, arrays_in
 from unifreeze._errors import DataError, PolicyError, UnifreezeError
-from unifreeze._training._losses import IGNORED
 from unifreeze._tree._scan import Scope
 from unifreeze.backend import Backend, Peers, Share
 from unifreeze.backend.bundled import array_digest
@@ -65,21 +66,21 @@ class ProcessGroup:
         return [each[2 : 2 + len(numbers)] for each in heard]
 
     def share(
-        self, indices: BatchIndices, loss: Any, policy: int, anew: bool
-    ) -> tuple[Share, bool]:
-        """Agrees on a step, and on whether any process must set its stepper up `anew`."""
+        self, indices: BatchIndices, count: float, policy: int, anew: bool
+    ) -> tuple[Share, bool, float]:
+        """Agrees on a step, on whether any process must set up `anew`, and on its targets."""
         assert self.peers is not None
         size = 0 if indices.stand_in else indices.size
         shapes = zlib.crc32(repr([tuple(a.shape[1:]) for a in arrays_in(indices.source)]).encode())
-        heard = self.meet(STEP, (size, size and self._targets(indices, loss), shapes, anew), policy)
+        heard = self.meet(STEP, (size, size and count, shapes, anew), policy)
         sizes, targets, layouts, renewing = zip(*heard, strict=True)
         share = Share(
             sizes=tuple(map(int, sizes)),
-            weight=targets[self.peers.rank] / max(sum(targets), 1),
+            weight=targets[self.peers.rank] / (sum(targets) or 1),
             alike=len(set(layouts)) == 1,
             whole=self.peers.shards_batches and indices.rows is not None,
         )
-        return share, any(renewing)
+        return share, any(renewing), sum(targets)
 
     def equalise(self, scope: Scope) -> None:
         """Gives all processes the first one's values, sending only new ones that differ."""
@@ -101,12 +102,15 @@ class ProcessGroup:
                 first = self.peers.gather(own.tobytes())[0]
                 value.write(np.frombuffer(first, own.dtype).reshape(own.shape))
 
-    def _targets(self, indices: BatchIndices, loss: Any) -> int:
-        """What the loss is a mean over."""
-        labels = indices.labels(loss)
-        if loss not in ("cross_entropy", "model") or not getattr(labels, "shape", ()):
-            return indices.size
-        return int((self._backend.to_numpy(labels) != IGNORED).sum())
+    def gather(self, arrays: Sequence[NDArray[Any]]) -> list[list[NDArray[Any]]]:
+        """Every process's arrays, which may differ in number and size."""
+        if self.peers is None:
+            return [list(arrays)]
+        np.savez(file := io.BytesIO(), *arrays)
+        lengths = [int(length) for (length,) in self.meet(EVALUATION_END, (file.tell(),))]
+        heard = self.peers.gather(file.getvalue().ljust(max(lengths)))
+        files = (np.load(io.BytesIO(each[:n])) for each, n in zip(heard, lengths, strict=True))
+        return [[file[name] for name in file.files] for file in files]
 
 
 def policy_digest(scope: Scope) -> int:

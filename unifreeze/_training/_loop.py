@@ -1,66 +1,72 @@
-"""One pass over a data set, for training or for evaluation, and its progress bar."""
+"""The epochs of a `fit`, and their progress bar."""
 
 import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import SupportsFloat, TypeVar
+from typing import NamedTuple, SupportsFloat, TypeVar
 
 from unifreeze._cache._forward import Forward
-from unifreeze._data import Arrays, BatchIndices, Stream
-from unifreeze._training._distributed import EPOCH_END, EVALUATION, EVALUATION_END
+from unifreeze._data import BatchIndices
+from unifreeze._training._distributed import EPOCH_END
 from unifreeze._training._interrupts import uninterrupted
-from unifreeze._training._losses import score
-from unifreeze._training._train_state import TrainState
-from unifreeze._tree._shape_check import IndexCheck, shape_check
+from unifreeze._training._logs import Log
+from unifreeze._training._train_state import Step, TrainState
+from unifreeze._tree._shape_check import shape_check
 
 
-def train_epoch(state: TrainState, forward: Forward, batches: Iterable[BatchIndices]) -> float:
+def train_epoch(
+    state: TrainState, forward: Forward, batches: Iterable[BatchIndices], log: Log | None
+) -> float:
     """Trains on what is left of the present epoch, and gives the mean loss of its examples."""
-    position, processes = state.position, state.processes
-    total, examples = 0.0, 0
-    waiting: deque[tuple[SupportsFloat, int]] = deque()
-    for indices in itertools.islice(batches, position.batch, None):
-        own = processes.part(indices, True)
-        with uninterrupted(), shape_check(state.place, indices.source):
-            with state.step(own) as step:
-                waiting.append((forward.train(own, step.work, step.rates, step.seed), indices.size))
-            position.batch += 1
-        examples += indices.size
-        # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
-        if len(waiting) > 2:
-            loss, size = waiting.popleft()
-            total += float(loss) * size
-    total += sum(float(loss) * size for loss, size in waiting)
-    total, count = map(sum, zip(*processes.meet(EPOCH_END, (total, examples)), strict=True))
+    position, processes, losses = state.position, state.processes, _Losses(state, log)
+    left = itertools.islice(batches, position.batch, None)
+    # Only where batches add up does a step need to know that it is the last, by reading ahead.
+    pairs = itertools.pairwise(itertools.chain(left, [None])) if state.accumulate > 1 else None
+    try:
+        for indices, following in pairs or zip(left, itertools.repeat(None)):
+            assert indices is not None
+            own = processes.part(indices, True)
+            with uninterrupted(), shape_check(state.place, indices.source):
+                with state.step(own, following is None) as step:
+                    loss = forward.train(own, step.work, step.rates, step.seed)
+                position.batch += 1
+                losses.waiting.append(_Waiting(loss, indices.size, step))
+            # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
+            losses.read(leaving=2)
+    finally:
+        losses.read(leaving=0)
+    heard = processes.meet(EPOCH_END, (losses.total, losses.examples))
+    total, count = map(sum, zip(*heard, strict=True))
     state.end_epoch()
     return total / count if count else float("nan")
 
 
-def evaluate(state: TrainState, forward: Forward, data: Arrays | Stream) -> dict[str, float]:
-    backend, processes, loss = state.place.backend, state.processes, state.loss
-    total, weights, hits, counted = 0.0, 0, 0, 0
-    check_indices = IndexCheck(state.place)
-    for whole in data.batches(None):
-        processes.meet(EVALUATION)
-        indices = processes.part(whole, False)
-        check_indices(whole.source)
-        with shape_check(state.place, whole.source):
-            mean, logits = forward.evaluate(indices, state.work)
-        if indices.stand_in:
-            continue
-        labels = indices.labels(loss)
-        scored = score(loss, logits, backend.to_numpy(labels) if hasattr(labels, "shape") else None)
-        # Weighting by the targets that count makes the result independent of the batch size.
-        weight = scored[1] if scored else indices.size
-        total, weights = total + mean * weight, weights + weight
-        if scored:
-            hits, counted = hits + scored[0], counted + scored[1]
-    heard = processes.meet(EVALUATION_END, (total, weights, hits, counted))
-    sums = [sum(each) for each in zip(*heard, strict=True)]
-    return {"loss": sums[0] / max(sums[1], 1)} | (
-        {"accuracy": sums[2] / sums[3]} if sums[3] else {}
-    )
+class _Waiting(NamedTuple):
+    loss: SupportsFloat
+    examples: int
+    step: Step
+
+
+class _Losses:
+    def __init__(self, state: TrainState, log: Log | None) -> None:
+        self._state, self._log = state, log
+        self.waiting: deque[_Waiting] = deque()
+        self.total, self.examples = 0.0, 0
+        self._update: list[tuple[float, int]] = []  # the batches since the last one
+
+    def read(self, leaving: int) -> None:
+        while len(self.waiting) > leaving:
+            loss, examples, step = self.waiting.popleft()
+            number = self._state.finiteness.read(step.number, loss)
+            self.total, self.examples = self.total + number * examples, self.examples + examples
+            if self._log:
+                self._update.append((number, examples))
+            if self._log and step.final:
+                batches, self._update = self._update, []
+                mean = sum(n * size for n, size in batches) / sum(size for _, size in batches)
+                figures = {"loss": mean} | dict(zip(["lr"], step.rates, strict=False))
+                self._log.write(step.number + 1, self._state.position.epoch + 1, figures)
 
 
 T = TypeVar("T")

@@ -5,54 +5,110 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._errors import DataError, UnifreezeError, nearest
+from unifreeze._data import reads_labels
+from unifreeze._errors import DataError, UnifreezeError, nearest, warn
+from unifreeze.losses._cross_entropy import IGNORED, CausalLM, CrossEntropy
 
-IGNORED = -100
-_NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "model")
+_NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model")
 
 
-def check_loss(loss: Any) -> None:
+def read_loss(loss: Any) -> Any:
     if isinstance(loss, type) or not (callable(loss) or loss in _NAMES):
         raise UnifreezeError(
             f"There is no loss {loss!r}.{nearest(str(loss), _NAMES)} "
             f"Choose from {', '.join(_NAMES)}, or pass a function (outputs, y)."
         )
+    return CausalLM() if isinstance(loss, str) and loss == "causal_lm" else loss
+
+
+def takes_classes(loss: Any) -> bool:
+    return isinstance(loss, CrossEntropy) or loss == "cross_entropy"
 
 
 def check_target(loss: Any, shape: tuple[int, ...], y: Any) -> None:
     """Some engines would broadcast a wrong shape or clamp a wrong class without a word."""
     given = tuple(getattr(y, "shape", ()))
-    if loss != "cross_entropy":
+    soft = type(loss) is CrossEntropy and given == shape
+    if isinstance(loss, CausalLM) and len(shape) != 3:
+        raise DataError(f"causal_lm needs logits of (batch, tokens, vocabulary), not {shape}.")
+    if not takes_classes(loss):
         if given != shape and (*given, 1) != shape and given != (*shape, 1):
             raise DataError(
                 f'The loss "{loss}" needs targets in the shape of the output, {shape}, '
                 f"not {given}. Reshape them, or change the model's last layer."
             )
-        return
-    if given != shape[:-1]:
+    elif given != shape[:-1] and not soft:
         raise DataError(
             f"For an output of shape {shape}, cross_entropy needs class numbers of shape "
-            f"{shape[:-1]}, not {given}. For one-hot targets, pass y.argmax(-1)."
+            f"{shape[:-1]}, not {given}. For one-hot targets, pass y.argmax(-1), and for "
+            "probabilities use loss=uf.losses.CrossEntropy()."
         )
-    if not isinstance(y, np.ndarray):  # reading a device's array would stall it
-        return
-    if y.dtype.kind not in "biu" and not (y.dtype.kind == "f" and (y == y.round()).all()):
+    if isinstance(y, np.ndarray):  # reading a device's array would stall it
+        _check_numbers(loss, None if soft or not takes_classes(loss) else shape[-1], y)
+
+
+def check_whole_set(loss: Any, shape: tuple[int, ...], y: NDArray[Any]) -> None:
+    """All the targets of a data set, by the output of a batch that may have another length."""
+    if takes_classes(loss):
+        check_target(loss, (*y.shape[: len(shape) - 1], shape[-1]), y)
+    else:
+        _check_numbers(loss, None, y)
+
+
+def _check_numbers(loss: Any, classes: int | None, y: NDArray[Any]) -> None:
+    if y.dtype.kind not in "biu" and not np.isfinite(y).all():
+        at = int(np.flatnonzero(~np.isfinite(y).reshape(len(y), -1).all(1))[0]) if y.ndim else 0
+        raise DataError(f"Target {at} is infinite or NaN. Leave that example out, or mend it.")
+    if classes is None:
+        if loss != "mse" and (wrong := y[(y < 0) | (y > 1)]).size:
+            raise DataError(
+                f"{'cross_entropy' if takes_classes(loss) else loss} needs targets from 0 to 1, "
+                f"not {wrong[0]}. Number two classes as 0 and 1."
+            )
+    elif y.dtype.kind not in "biu" and not (y == y.round()).all():
         raise DataError("cross_entropy needs whole class numbers. Number the classes from 0.")
-    if (wrong := y[((y < 0) & (y != IGNORED)) | (y >= shape[-1])]).size:
+    elif (wrong := y[((y < 0) & (y != IGNORED)) | (y >= classes)]).size:
         raise DataError(
-            f"The class {int(wrong[0])} is outside the model's {shape[-1]} outputs. "
+            f"The class {int(wrong[0])} is outside the model's {classes} outputs. "
             "Number the classes from 0, or replace the head with a wider one."
         )
+
+
+def count_targets(loss: Any, y: NDArray[Any] | None, examples: int, causal: bool) -> float:
+    """What the loss is a mean over. Of a function of the user's, that is taken to be examples."""
+    if y is None or not y.ndim or not (reads_labels(loss) or loss == "model"):
+        return examples
+    if isinstance(loss, CrossEntropy):
+        return loss._count(y)
+    if loss == "model" and causal and y.ndim == 2:  # it shifts them itself
+        y = y[:, 1:]
+    return y.size if loss in ("mse", "binary_cross_entropy") else int((y != IGNORED).sum())
+
+
+def check_not_copying(ids: NDArray[Any], y: NDArray[Any], causal: bool) -> None:
+    """Under the default loss, labels that are the input teach a model to repeat it."""
+    counted = y != IGNORED
+    if not counted.any() or (y[counted] != ids[counted]).any():
+        return
+    said = (
+        "The labels are the input_ids, so cross_entropy would teach the model to copy each token. "
+        'To predict the next one, pass loss="causal_lm".'
+    )
+    if causal:
+        raise DataError(said)
+    warn(said)
 
 
 def score(loss: Any, logits: NDArray[Any] | None, y: NDArray[Any] | None) -> tuple[int, int] | None:
     """How many targets were hit and how many count, or None where accuracy means nothing."""
     if logits is None or y is None or loss == "mse":
         return None
+    if isinstance(loss, CrossEntropy):
+        y = y.argmax(-1) if y.shape == logits.shape else loss._aligned(y)
     if loss == "binary_cross_entropy":
         return int(((logits.ravel() > 0) == (y.ravel() > 0.5)).sum()), y.size
     # A language model shifts its labels itself, so only one class an example can be scored.
     classes = y.dtype.kind in "iu" and logits.shape[-1:] > (1,) and (loss != "model" or y.ndim == 1)
-    if y.shape != logits.shape[:-1] or not (classes or loss == "cross_entropy"):
+    if y.shape != logits.shape[:-1] or not (classes or takes_classes(loss)):
         return None
     return int((logits.argmax(-1) == y).sum()), int((y != IGNORED).sum())

@@ -22,21 +22,25 @@ from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline
 from unifreeze._training._optimizer_state import Saved
+from unifreeze._training._stopping import Best, Copy
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._scan import Entry
 
 FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
 _VERSION = 3
 _POSITION = ("step", "epoch", "batch", "staged")
+_BEST = "best"  # in the place of a unit's number
 
 
-def save_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> None:
-    write_snapshot(snapshot_trainer(train_state), Path(folder) / FILE)
+def save_trainer(train_state: TrainState, folder: str | os.PathLike[str], delta: bool) -> None:
+    write_snapshot(snapshot_trainer(train_state, delta=delta), Path(folder) / FILE)
 
 
-def snapshot_trainer(train_state: TrainState, extra: Mapping[str, Any] | None = None) -> Snapshot:
+def snapshot_trainer(
+    train_state: TrainState, extra: Mapping[str, Any] | None = None, delta: bool = False
+) -> Snapshot:
     """Reads all that a checkpoint of the run holds, and writes nothing."""
-    snapshot = take_snapshot(train_state.place)
+    snapshot = take_snapshot(train_state.place, delta=delta)
     arrays = snapshot.arrays
     units: list[dict[str, Any]] = []
     for saved in train_state.optimizer_state.export():
@@ -50,6 +54,9 @@ def snapshot_trainer(train_state: TrainState, extra: Mapping[str, Any] | None = 
         "optimizer": _optimizer_name(train_state),
         "seed": int(train_state.seed),
         **{name: getattr(train_state.position, name) for name in _POSITION},
+        **{name: getattr(train_state.position, name) for name in ("pending", "weight", "data")},
+        "history": train_state.history,
+        "best": train_state.best and _write_best(train_state.best, arrays),
         "cohorts": units,
         "kernels": dict(train_state.kernels._chosen),
     }
@@ -75,10 +82,15 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
                 "Make the trainer with that optimizer, or take only the values: load_weights.",
             )
         seed = typed(section["seed"], int)
-        position = {name: typed(section[name], int) for name in _POSITION}
+        position: dict[str, Any] = {name: typed(section[name], int) for name in _POSITION}
         if min(seed, *(count + (name == "staged") for name, count in position.items())) < 0:
             raise CorruptFile("has metadata with a negative position")
         units = [_read_unit(weights, *each) for each in enumerate(section["cohorts"])]
+        # Versions 1 and 2 have none of these.
+        unfinished = {"pending": 0, "weight": 0.0, "data": ""}
+        position |= {n: typed(section.get(n, x), type(x)) for n, x in unfinished.items()}
+        history = [_read_epoch(epoch) for epoch in section.get("history", ())]
+        best = section.get("best") and _read_best(section["best"], weights)
         chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
         kernels = {task: typed(name, str) for task, name in chosen.items()}
     keys = match_keys(scope, weights)
@@ -88,6 +100,7 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
     restore_state(scope, manifest, write_values(weights, keys, _same_base), keys.renamed)
     train_state.optimizer_state.adopt(units, train_state.place.scope())
     train_state.seed, train_state.work, train_state.kernels._chosen = seed, None, kernels
+    train_state.history, train_state.best, train_state._source = history, best, None
     for name, count in position.items():
         setattr(train_state.position, name, count)
 
@@ -100,13 +113,33 @@ def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
 def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved:
     path = typed(fields["path"], str)
     rows = None if fields["rows"] is None else read_rows(fields["rows"])
-    if path and path not in weights.arrays:
+    assert weights.manifest is not None
+    if path and path not in weights.manifest.records:
         raise CorruptFile(f'holds optimizer state for "{path}", but not that value')
     state = {name: weights.read(_key(index, name)) for name in fields["state"]}
     return Saved(path, rows, state, read_axis(fields))
 
 
-def _key(index: int, name: str) -> str:
+def _read_epoch(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: typed(x, int if name == "epoch" else float) for name, x in metrics.items()}
+
+
+def _write_best(best: Best, arrays: dict[str, Any]) -> dict[str, Any]:
+    arrays |= {_key(_BEST, path): copy.array for path, copy in best.copies.items()}
+    copies = {path: {"rows": copy.rows, "axis": copy.axis} for path, copy in best.copies.items()}
+    return vars(best) | {"copies": copies}
+
+
+def _read_best(fields: Mapping[str, Any], weights: Weights) -> Best:
+    copies = {}
+    for path, where in fields["copies"].items():
+        rows = None if where["rows"] is None else read_rows(where["rows"])
+        copies[path] = Copy(weights.read(_key(_BEST, path)), rows, read_axis(where))
+    epoch, waited = (typed(fields[name], int) for name in ("epoch", "waited"))
+    return Best(typed(fields["watched"], str), typed(fields["score"], float), epoch, waited, copies)
+
+
+def _key(index: int | str, name: str) -> str:
     return f"{TRAINING_PREFIX}{index}/{name}"
 
 

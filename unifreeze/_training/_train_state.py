@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from unifreeze._data import BatchIndices
+from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._engines import runner_of
 from unifreeze._freeze import changes_for, warn_of_overrides
 from unifreeze._policy._schedule import Schedule
@@ -16,6 +16,8 @@ from unifreeze._state import lift
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._optimizer_state import OptimizerState
+from unifreeze._training._stopping import Best
+from unifreeze._training._vetting import Finiteness, Targets
 from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
@@ -30,6 +32,8 @@ class Step(NamedTuple):
     work: Work
     rates: list[float]  # one for each group
     seed: int
+    number: int  # of the update that it belongs to
+    final: bool  # whether it makes that update
 
 
 @dataclass
@@ -40,6 +44,9 @@ class Position:
     epoch: int = 0  # finished epochs
     batch: int = 0  # batches done in an epoch that was interrupted
     staged: int = -1  # the schedule's stages up to here have applied
+    pending: int = 0  # batches that await their update
+    weight: float = 0.0  # their number of targets
+    data: str = ""  # the fingerprint of what the interrupted epoch was reading
 
 
 class TrainState:
@@ -50,8 +57,15 @@ class TrainState:
         optimizer: Optimizer | None,
         schedule: Schedule | None,
         seed: int,
+        targets: Targets,
+        accumulate: int,
     ) -> None:
-        self.place = place
+        self.place, self.targets, self.accumulate = place, targets, accumulate
+        self.history: list[dict[str, float]] = []
+        self.best: Best | None = None
+        self.finiteness = Finiteness()
+        self._layouts: set[Any] = set()  # the shapes of the batches that have trained
+        self._source: Any = None  # the loader of the interrupted epoch
         self.setup, self.loss, self.kernels = setup, setup.loss, setup.kernels
         self.stepper = runner_of(place.backend).stepper(setup)
         self.processes = ProcessGroup(place.backend, setup.peers)
@@ -73,17 +87,53 @@ class TrainState:
             changes_for(schedule._between(-1, math.inf)._rules, place, scope)
 
     @contextmanager
-    def step(self, indices: BatchIndices) -> Iterator[Step]:
-        """Begins a step by settling the policy, and ends it once the body has run it."""
-        number = self.position.step
-        with uninterrupted(), nullcontext() if number else self._undone_on_error():
-            work = self._prepare(indices)
-            self._check_indices(indices.source)
+    def step(self, indices: BatchIndices, last: bool = False) -> Iterator[Step]:
+        """Begins a step by settling the policy, and ends it once the body has run it.
+
+        `last` says that no batch follows in this epoch, so that an update is due.
+        """
+        position, source = self.position, indices.source
+        parts = (*source.inputs, *source.named.values(), source.target)
+        layout = indices.size, *[getattr(part, "shape", None) for part in parts]
+        # A batch like those that have trained is checked before anything moves.
+        known = layout in self._layouts
+        with uninterrupted(), nullcontext() if known else self._undone_on_error():
+            piles = self.accumulate > 1 or position.pending
+            counts = piles or self.processes.peers is not None
+            work, count = self._prepare(indices, self.targets.count(indices) if counts else 1)
+            if not known:
+                self.targets.vet(indices, work, self.processes.peers is None)
+            self._check_indices(source)
+            number, weight = position.step, position.weight + count
+            final = last or position.pending + 1 >= self.accumulate
+            if piles:
+                self.stepper.accumulate(count / weight if weight else 1.0, final)
             rates = [float(group.rate(number)) for group in work.groups]
-            yield Step(work, rates, zlib.crc32(b"%d %d" % (self.seed, number)) >> 1)
-            self.position.step += 1
+            place = b"%d %d" % (self.seed, number) + b"+" * position.pending
+            yield Step(work, rates, zlib.crc32(place) >> 1, number, final)
+            position.step += final
+            position.pending = 0 if final else position.pending + 1
+            position.weight = 0.0 if final else weight
+            self._layouts.add(layout)
             if self._unmarked:
                 self._mark_trained()
+
+    def begin_fit(self, data: Arrays | Stream) -> None:
+        """An interrupted epoch goes on only over the data that it was reading."""
+        position, fingerprint = self.position, data.fingerprint()
+        source = data.source if isinstance(data, Stream) else None
+        source = None if isinstance(source, list | tuple) else getattr(source, "dataset", source)
+        # An iterator that is passed again has already given up the batches that were done.
+        goes_on = (source is self._source) != isinstance(source, Iterator)
+        other = self._source is not None and not goes_on
+        if other or position.data not in ("", fingerprint):
+            position.batch = 0
+        position.data, self._source = fingerprint, source
+        self._layouts = set()  # its first step also checks all of the targets
+
+    def may_release(self) -> bool:
+        """Whether the carve-out or a stage could still change the policy."""
+        return self.schedule is not None or _needs_carve_out(self.place.scope())
 
     def end_epoch(self) -> None:
         self.position.epoch += 1
@@ -92,11 +142,14 @@ class TrainState:
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        """Bad data shows on the first step, and must leave no carve-out or moved statistic."""
+        """Bad data must leave no carve-out, no stage of the schedule and no moved statistic."""
         entries, staged = self.place.scope().entries, self.position.staged
         records = {entry: entry.record for entry in entries}
-        values = [entry.value for entry in entries if entry.value.nature == "statistic"]
-        statistics = [(value, value.read()) for value in values if value.shape is not None]
+        # The carve-out or a stage may release statistics that are frozen now.
+        buffers = (e for e in entries if e.value.nature == "buffer" and e.value.persistent)
+        moving = [e for e in entries if e.value.nature == "statistic"]
+        moving += [entry for entry in buffers if entry.state.free]
+        statistics = [(e.value, e.value.read()) for e in moving if e.value.shape is not None]
         try:
             yield
         except Exception:
@@ -106,8 +159,11 @@ class TrainState:
             self.position.staged, self.work = staged, None
             raise
 
-    def _prepare(self, indices: BatchIndices) -> Work:
-        """The work of the next step. It is a new object whenever something may have changed."""
+    def _prepare(self, indices: BatchIndices, count: float) -> tuple[Work, float]:
+        """The work of the next step, and its targets in all processes.
+
+        The work is a new object whenever something may have changed.
+        """
         if self.schedule is not None:
             self._apply_due_stages(self.schedule)
         scope = None
@@ -116,22 +172,24 @@ class TrainState:
             if not self.position.step and (lifted := carve_out(scope)):
                 commit(lifted)
         if self.processes.peers is not None:
-            scope = self._agree(indices, scope)
+            scope, count = self._agree(indices, count, scope)
         if scope is not None:
             self._configure(scope)
         assert self.work is not None
-        return self.work
+        return self.work, count
 
-    def _agree(self, indices: BatchIndices, scope: Scope | None) -> Scope | None:
+    def _agree(
+        self, indices: BatchIndices, count: float, scope: Scope | None
+    ) -> tuple[Scope | None, float]:
         """Setting up takes exchanges of its own, so if one process must, all do."""
         if scope is not None:
             self._policy = policy_digest(scope)
-        share, anew = self.processes.share(indices, self.loss, self._policy, scope is not None)
+        share, anew, count = self.processes.share(indices, count, self._policy, scope is not None)
         self.stepper.share(share)
         if anew:
             scope = scope or self.place.scope()
             self.processes.equalise(scope)
-        return scope
+        return scope, count
 
     def _apply_due_stages(self, schedule: Schedule) -> None:
         position = self.position
@@ -145,6 +203,8 @@ class TrainState:
         place = self.place
         scope.require_trainable()
         warn_of_overrides(scope, self._warned)
+        if self.best is not None:
+            self.best.cover(scope)
         options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
         self.work = self.optimizer_state.follow(place.runnable(), scope, options)
         self._check_indices = IndexCheck(place)
@@ -159,10 +219,14 @@ class TrainState:
         self._unchanged = watch(self.place.root)
 
 
+def _needs_carve_out(scope: Scope) -> bool:
+    return not any(e.learnable and e.state.free for e in scope.entries) and scope.was_loaded
+
+
 def carve_out(scope: Scope) -> Changes:
     """Lifts the default, and only the default, where it keeps a loaded block from training."""
     learnable = [entry for entry in scope.entries if entry.learnable]
-    if any(entry.state.free for entry in learnable) or not scope.was_loaded:
+    if not _needs_carve_out(scope):
         return {}
     cause = "a Trainer, which found nothing else to train"
     changes = {entry: lift(entry.record, cause) for entry in scope.entries}

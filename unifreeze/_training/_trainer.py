@@ -1,7 +1,9 @@
 """`Trainer`: the same training on every engine."""
 
+import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -14,15 +16,19 @@ from unifreeze._cache._caching import Caching
 from unifreeze._cache._fast import run_around
 from unifreeze._cache._forward import Forward, Source, forward_for
 from unifreeze._cache._store import Cache
-from unifreeze._data import Arrays, BatchIndices, make_batch, read_data
+from unifreeze._data import Arrays, BatchIndices, Stream, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
-from unifreeze._errors import PolicyError, UnifreezeError, require_whole
+from unifreeze._errors import PolicyError, UnifreezeError, require_whole, warn
 from unifreeze._policy._schedule import Schedule
-from unifreeze._training._distributed import SAVE
-from unifreeze._training._loop import Progress, evaluate, train_epoch
-from unifreeze._training._losses import check_loss, check_target
+from unifreeze._training._distributed import EPOCH_END, SAVE
+from unifreeze._training._evaluation import Measures, evaluate, read_measures
+from unifreeze._training._logs import Log
+from unifreeze._training._loop import Progress, train_epoch
+from unifreeze._training._losses import read_loss
 from unifreeze._training._norms import check_norm_type, named_norms
+from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import TrainState
+from unifreeze._training._vetting import Targets, needs_company
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import Setup
 from unifreeze.optim import AdamW
@@ -39,8 +45,9 @@ class Trainer:
 
     Args:
         block: The model.
-        loss: "cross_entropy", "binary_cross_entropy", "mse", "model" for the output's own
-            `.loss`, or a function `(outputs, y)` in the engine's operations.
+        loss: "cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model" for the
+            output's own `.loss`, one of `uf.losses`, or a function `(outputs, y)` in `uf.ops` or
+            the engine's operations.
         optimizer: One of `uf.optim` (by default `AdamW()`), an Optax transformation, or a
             function from parameters to a torch optimizer or a Gluon trainer.
         schedule: Policies to apply at set epochs or steps.
@@ -54,6 +61,9 @@ class Trainer:
             results, and lets a prefix with dropout be cached.
         seed: With the step, decides the order of the data and dropout.
         device: Where to move the model first. By default the trainer runs where the model is.
+        accumulate: How many batches make one update, which is that of their joined batch. Steps
+            of schedules and rates count updates.
+        metrics: Functions `(outputs, y)` by name, which get NumPy arrays for a whole data set.
     """
 
     def __init__(
@@ -69,13 +79,16 @@ class Trainer:
         frozen_dropout: bool = True,
         seed: int = 0,
         device: str | None = None,
+        accumulate: int = 1,
+        metrics: Measures | None = None,
     ) -> None:
         if not isinstance(block, Block):
             raise UnifreezeError(
                 f"Trainer takes a Block, not a {type(block).__name__}. "
                 "Call uf.wrap on a model, or uf.build on a spec."
             )
-        check_loss(loss)
+        loss, self._measures = read_loss(loss), read_measures(metrics)
+        require_whole("accumulate", accumulate, 1)
         _require_one_of("precision", precision, ("float32", "bfloat16"))
         caching = Caching.of(cache, frozen_dropout)
         require_whole("seed", seed, 0)
@@ -90,11 +103,13 @@ class Trainer:
         place = block._place
         native = None if ours else optimizer
         peers = runner_of(place.backend).peers(start=True)
-        setup = Setup(loss, partial(check_target, loss), native, clip_norm, precision, peers)
+        targets = Targets(place, loss)
+        setup = Setup(loss, targets.check, native, clip_norm, precision, peers)
         self._loss, self._caching, self._frozen_dropout = loss, caching, frozen_dropout
         self._single: dict[Any, Forward] = {}
         self._prefix_notes: Callable[[], list[str]] = list
-        self._train_state = TrainState(place, setup, ours, schedule, seed)
+        self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
+        self._stopping = self._has_fit = False
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
 
@@ -110,17 +125,34 @@ class Trainer:
         steps = [*self._train_state.stepper.notes(), *self._train_state.kernels._notes]
         return "\n".join([counts, *steps, *self._prefix_notes()])
 
+    @property
+    def history(self) -> list[Metrics]:
+        """The metrics of every epoch so far, also after an error or a `restore`."""
+        return [dict(metrics) for metrics in self._train_state.history]
+
+    def stop(self) -> None:
+        """End the running `fit` after this epoch, in all processes. Call it from a callback."""
+        self._stopping = True
+
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
         """Train on one batch, and give its loss without waiting for the device.
 
         `x` is an array, a tuple of them, or a dict of named inputs.
         """
         state, batch = self._train_state, make_batch(x, y, self._loss)
+        if state.schedule and not self._has_fit:
+            self._warn_of_epochs(state.schedule)
         forward, indices = self._single_forward(), BatchIndices(batch)
         with shape_check(state.place, batch), state.step(indices) as step:
             if forward is None:
-                return state.stepper.step(batch, step.rates, step.seed)
-            return forward.train(indices, step.work, step.rates, step.seed)
+                loss = state.stepper.step(batch, step.rates, step.seed)
+            else:
+                loss = forward.train(indices, step.work, step.rates, step.seed)
+        if state.stepper.synchronous:
+            state.finiteness.read(step.number, loss)
+        else:
+            state.finiteness.glance(step.number, loss, batch)
+        return loss
 
     def fit(
         self,
@@ -132,18 +164,28 @@ class Trainer:
         validation: Any = None,
         progress: bool | None = None,
         callbacks: Iterable[Callable[[Metrics], Any]] = (),
+        monitor: str = "val_loss",
+        mode: str | None = None,
+        patience: int | None = None,
+        keep_best: bool = False,
+        log: str | os.PathLike[str] | None = None,
     ) -> list[Metrics]:
         """Train for some more epochs, and give one dict of metrics for each.
 
         Args:
-            data: An `(x, y)` pair of arrays, or any iterable of batches.
+            data: An `(x, y)` pair of arrays, a set of examples, or any iterable of batches.
             epochs: How many passes to make over it.
-            batch_size: For arrays; an iterable makes its own batches.
-            shuffle: For arrays: whether each epoch takes them in a new order.
+            batch_size: For arrays and sets; an iterable makes its own batches.
+            shuffle: For arrays and sets: whether each epoch takes them in a new order.
             validation: More such data, which adds "val_loss" and "val_accuracy" to "epoch"
                 (counted from 1, across calls) and "loss".
             progress: Whether to show progress. By default, only on a terminal.
             callbacks: Functions that get each epoch's metrics. They may change the policy.
+            monitor: The metric that `patience` and `keep_best` follow.
+            mode: "min" or "max". It may be left out for the loss and the accuracy.
+            patience: Stop once so many epochs in a row have not improved on the best.
+            keep_best: End with the values of the best epoch.
+            log: A folder for metrics.csv, and for TensorBoard where that is installed.
         """
         require_whole("epochs", epochs, 0)
         require_whole("batch_size", batch_size, 1)
@@ -152,53 +194,60 @@ class Trainer:
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
         read = partial(read_data, loss=self._loss, batch_size=batch_size, passes=epochs)
         training, held_out = read(data), None if validation is None else read(validation)
-        state, caching, peers = (
-            self._train_state,
-            self._caching_now(),
-            self._train_state.setup.peers,
-        )
-        usage = caching.usage(isinstance(training, Arrays), peers)
-        source = Source(training, usage, caching.frozen_dropout, True, epochs)
-        forward = self._forward(source)
-        scoring = self._forward(replace(source, data=held_out, training=False))
-        shown = Progress(
-            progress if leads(state.place.backend) else False, state.position.epoch + epochs
-        )
-        history = []
-        self._prefix_notes = forward.notes
-        try:
-            for _ in range(epochs):
-                epoch = state.position.epoch + 1
-                order = np.random.default_rng([state.seed, epoch]) if shuffle else None
-                batches = shown.track(training.batches(order), epoch, training.count())
-                metrics = {"epoch": epoch, "loss": train_epoch(state, forward, batches)}
+        state, names = self._train_state, ("loss", "accuracy", *self._measures)
+        known = ["loss", *(f"val_{name}" for name in names if held_out)]
+        watch = Watch.of(monitor, mode, patience, keep_best, known)
+        leading, history = leads(state.place.backend), list[Metrics]()
+        shown = Progress(progress if leading else False, state.position.epoch + epochs)
+        with ExitStack() as stack:
+            book = Log(log, known[1:], state.position.step) if log is not None and leading else None
+            stack.enter_context(closing(book) if book else nullcontext())
+            stack.enter_context(state.targets.expecting(training, held_out))
+            forward, scoring = self._forwards(stack, training, held_out, epochs)
+            state.begin_fit(training)
+            scored_on = (held_out if monitor != "loss" else None) or training
+            state.best = best = watch and watch.tracker(state.best, scored_on.fingerprint())
+            self._stopping, self._has_fit = False, True
+            for epoch in range(state.position.epoch + 1, state.position.epoch + epochs + 1):
+                batches = self._batches(training, epoch, shuffle, shown)
+                metrics = {"epoch": epoch, "loss": train_epoch(state, forward, batches, book)}
                 if held_out:
-                    scores = evaluate(state, scoring, held_out)
+                    scores = evaluate(state, scoring, held_out, self._measures)
                     metrics |= {f"val_{name}": score for name, score in scores.items()}
-                shown.report(metrics)
+                self._report(metrics, shown, book)
                 history.append(metrics)
+                if best:
+                    scope = state.place.scope() if keep_best else None
+                    best.note(watch.score(metrics), epoch, scope)
                 for callback in callbacks:
                     callback(metrics)
+                stopping = self._stopping or bool(best and watch.has_run_out(best))
+                if any(flag for (flag,) in state.processes.meet(EPOCH_END, (stopping,))):
+                    break
                 forward.recheck()
                 scoring.recheck()
-        finally:
-            self._prefix_notes = forward.notes().copy  # which lets go of its copies of weights
+            if best and keep_best and history and best.epoch != state.position.epoch:
+                best.restore(state.place.scope())
         return history
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
-        """The "loss" at inference, and the "accuracy" where targets are classes."""
+        """The "loss" at inference, the "accuracy" where targets are classes, and the `metrics`."""
         require_whole("batch_size", batch_size, 1)
         state, examples = self._train_state, read_data(data, self._loss, batch_size)
         run, caching = run_around(state.place), self._caching_now()
         usage = caching.usage(False, state.setup.peers) if run or not caching.automatic else None
         forward = self._forward(Source(examples, usage, True, False))
-        return evaluate(state, forward, examples)
+        with state.targets.expecting(examples):
+            return evaluate(state, forward, examples, self._measures)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write all that `restore` needs to go on as if the run had never stopped."""
+    def save(self, folder: str | os.PathLike[str], *, delta: bool = False) -> None:
+        """Write all that `restore` needs to go on as if the run had never stopped.
+
+        A delta leaves out what is frozen and as it was loaded, and restores over the same base.
+        """
         from unifreeze._training._resume import save_trainer
 
-        save_trainer(self._train_state, folder)
+        save_trainer(self._train_state, folder, delta)
         self._train_state.processes.meet(SAVE)  # no process reads the folder before it is written
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
@@ -215,6 +264,46 @@ class Trainer:
         norms = self._train_state.stepper.grad_norms(order)
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
+
+    def _forwards(
+        self, stack: ExitStack, training: Arrays | Stream, held_out: Any, epochs: int
+    ) -> tuple[Forward, Forward]:
+        """For the two data sets of a `fit`, which ends when the stack closes."""
+        caching = self._caching_now()
+        usage = caching.usage(isinstance(training, Arrays), self._train_state.setup.peers)
+        source = Source(training, usage, caching.frozen_dropout, True, epochs)
+        forward = self._forward(source)
+        self._prefix_notes = forward.notes
+        # A copy of the notes lets go of its copies of weights.
+        stack.callback(lambda: setattr(self, "_prefix_notes", forward.notes().copy))
+        return forward, self._forward(replace(source, data=held_out, training=False))
+
+    def _batches(
+        self, data: Arrays | Stream, epoch: int, shuffle: bool, shown: Progress
+    ) -> Iterator[BatchIndices]:
+        state = self._train_state
+        if isinstance(data, Arrays) and data.leaves_one:
+            data = replace(data, joins=needs_company(state.place, data, state.may_release()))
+        order = np.random.default_rng([state.seed, epoch]) if shuffle else None
+        return shown.track(data.batches(order), epoch, data.count())
+
+    def _report(self, metrics: Metrics, shown: Progress, log: Log | None) -> None:
+        state = self._train_state
+        state.history.append(dict(metrics))
+        shown.report(metrics)
+        if log:
+            scores = {name: x for name, x in metrics.items() if name.startswith("val_")}
+            scores["epoch_loss"] = metrics["loss"]
+            log.write(state.position.step, state.position.epoch, scores)
+
+    def _warn_of_epochs(self, schedule: Schedule) -> None:
+        self._has_fit = True  # once is enough
+        later = schedule._between(self._train_state.position.epoch, math.inf)._rules
+        if schedule._unit == "epoch" and later:
+            warn(
+                "This schedule goes by epochs, which only fit counts, so its later stages will not "
+                'apply under step. Make it with unit="step", or apply schedule.at(n) yourself.'
+            )
 
     def _forward(self, source: Source) -> Forward:
         state = self._train_state

@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from unifreeze import nn
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
-from unifreeze.backend import Batch, Children, Layer, Ops
+from unifreeze.backend import Batch, Children, Layer, Ops, Wiring
 from unifreeze.nn._containers import Container
 from unifreeze.nn._shapes import Shape, misfit, output_shape
 from unifreeze.nn._spec import Leaf
@@ -69,7 +69,7 @@ class _Unknown(Exception):
 
 @dataclass(frozen=True)
 class _Array:
-    shape: Shape
+    shape: Shape = ()  # on the class too, which is how a walk over inputs knows an array
     indices: NDArray[Any] | None = None
     positions: bool = False
 
@@ -84,8 +84,13 @@ def _run(place: Place, batch: Batch, whole: bool) -> None:
 
     named = {name: seen(x) for name, x in batch.named.items()}
     # Inputs that a wiring does not take fail in the real run too, which says more about them.
-    with suppress(_Unknown, TypeError, AttributeError):
+    # And a Module's own code may do anything that shapes alone cannot follow.
+    try:
         _call(place.runnable(), place.path, whole, tuple(map(seen, batch.inputs)), named)
+    except DataError:
+        raise
+    except Exception:
+        return
 
 
 def _call(layer: Layer, path: str, whole: bool, inputs: Any, named: dict[str, Any]) -> Any:
@@ -125,6 +130,7 @@ def _out_of_range(spec: Leaf, x: _Array) -> str | None:
 class _Members(Children):
     def __init__(self, layer: Layer, path: str, whole: bool) -> None:
         self._layers, self._path, self._whole = layer.children(), path, whole
+        self._layer = layer
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._layers)
@@ -140,6 +146,14 @@ class _Members(Children):
 
     def native(self, name: str) -> Any:
         return None
+
+    def values(self) -> Mapping[str, Any]:
+        return {name: _Array(value.shape or ()) for name, value in self._layer.values().items()}
+
+    def inside(self, name: str) -> tuple[Wiring | None, Children]:
+        layer = self._layers[name]
+        members = _Members(layer, join(self._path, name), self._whole)
+        return getattr(layer.notes.spec, "_wiring", None), members
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         return _call(self._layers[name], join(self._path, name), self._whole, inputs, named)

@@ -4,6 +4,7 @@ It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and ste
 """
 
 from unifreeze._state import Notes, Resolved
+from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
@@ -36,6 +37,7 @@ from unifreeze.backend._view import Layer, Nature, Operation, Value
 
 __all__ = [
     "PROTOCOL_VERSION",
+    "Arrays",
     "Backend",
     "Batch",
     "Builder",

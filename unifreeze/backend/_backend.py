@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
 from unifreeze.backend._view import Layer
@@ -14,13 +15,14 @@ PROTOCOL_VERSION = 1
 
 
 class Backend(ABC):
-    """One engine. A view alone is a usable backend; `builder` and `runner` are optional."""
+    """One engine. A view alone is a usable backend; the other parts are optional."""
 
     name: str
     protocol: int  # the PROTOCOL_VERSION that it was written against
     version = ""  # the engine's own version
     builder: Builder | None = None
     runner: Runner | None = None
+    arrays: Arrays | None = None
 
     @abstractmethod
     def view(self, native: Any, forward: Any = None) -> Layer | None:

@@ -8,14 +8,27 @@ from typing import Any
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
+from unifreeze.backend._arrays import MASKED
+from unifreeze.backend._limited import Limited
 from unifreeze.backend._view import Layer
 
 
 class Ops(ABC):
     """What a `Wiring` may do with an engine's arrays. Sequences are (batch, tokens, width)."""
 
-    # Added to the attention scores of padding. It fits 16-bit floats, and its exponential is 0.
-    MASKED = -1e4
+    MASKED = MASKED  # added to the attention scores of padding
+    plain = False  # `lift` and `lower` would change nothing, and are not called
+
+    def lift(self, array: Any) -> Any:
+        """An array as a `Module`'s own code gets it: with operators, and known to `uf.ops`.
+
+        Without an override, that code can do only what these methods can.
+        """
+        return Limited(self, array) if hasattr(array, "shape") else array
+
+    def lower(self, array: Any) -> Any:
+        """The inverse of `lift`, which also passes whatever `lift` did not make."""
+        return array.array if isinstance(array, Limited) else array
 
     @abstractmethod
     def add(self, a: Any, b: Any) -> Any:
@@ -71,6 +84,14 @@ class Children(ABC):
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         """Run a child."""
 
+    def values(self) -> Mapping[str, Any]:
+        """The layer's own arrays, with PyTorch's names and layouts."""
+        return {}
+
+    def inside(self, name: str) -> "tuple[Wiring | None, Children]":
+        """A child's wiring, if it is a group, and its own children and values."""
+        raise _unsupported("a Module that reaches into its layers")
+
 
 class Wiring(ABC):
     """How a group connects its children: written once in the core, run by every engine."""
@@ -78,6 +99,7 @@ class Wiring(ABC):
     label = "Group"  # what summaries call such a group
     kind: str | None = None
     sequential = False
+    custom = False  # it runs code of the user's, which may read shapes and take any arguments
 
     def inputs(self, children: Children) -> tuple[str, ...]:
         """The names of the group's inputs, its main input first."""
@@ -111,6 +133,10 @@ class Builder(ABC):
     @abstractmethod
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
         """A layer that shares these children and runs `wiring` over them."""
+
+    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+        """Give a group a value of its own: a learnable one, or a buffer."""
+        raise _unsupported("a Module with a Weight")
 
     @abstractmethod
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, SupportsFloat
 
 from numpy.typing import NDArray
 
+from unifreeze._errors import EngineError
 from unifreeze._state import Resolved
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._kernels import Kernels
@@ -102,6 +103,8 @@ class Setup:
 class Stepper(ABC):
     """One trainer's steps and optimizer state. It leaves the model's mode as it found it."""
 
+    synchronous = False  # a step's loss can be read at once, and nothing waits for that
+
     @abstractmethod
     def configure(self, work: Work) -> None:
         """Follow a new policy. State is kept for `work.units` and `work.paused`, by key."""
@@ -132,6 +135,13 @@ class Stepper(ABC):
     def share(self, share: Share) -> None:
         """Comes before each step of a run with peers. The step then joins gradients and losses."""
         raise NotImplementedError
+
+    def accumulate(self, share: float, final: bool) -> None:
+        """Comes before each step of a run that makes one update from several batches.
+
+        The gradients so far keep `1 - share` of their weight. A `final` step then updates.
+        """
+        raise EngineError("This backend cannot accumulate gradients. Use a larger batch.")
 
     def split(self, batch: Batch, request: Request) -> Split | str:
         """The configured model, cut for batches like this one; or in words why it cannot be."""

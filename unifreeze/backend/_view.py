@@ -139,6 +139,16 @@ class Layer(ABC):
         return None
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the inputs that its own code declares."""
+        return ()
+
+    @property
+    def causal(self) -> bool:
+        """Whether it is known to be a language model that predicts each next token."""
+        return False
+
+    @property
     @abstractmethod
     def notes(self) -> Notes:
         """What `keep` last stored, else `Notes()`."""

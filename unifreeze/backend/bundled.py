@@ -4,6 +4,7 @@ import importlib
 import logging
 import sys
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import methodcaller
@@ -13,7 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._errors import EngineError, NothingToTrainError
+from unifreeze._errors import DataError, EngineError, NothingToTrainError
+from unifreeze.backend._arrays import MASKED as MASKED
+from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._peers import Share
 from unifreeze.backend._rest import Rest as Rest
@@ -34,6 +37,7 @@ Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an ou
 # The slots of optimizer state have PyTorch's names, so that a run can move between engines.
 STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
+PILE = "accumulated"  # the mean gradient of the batches that await their update
 
 TRIAL_EXAMPLES = 8  # on which kernels are timed
 
@@ -49,15 +53,41 @@ class BundledStepper(Stepper):
     def __init__(self, setup: Setup, update: Any) -> None:
         self._setup, self._update = setup, update
         self._share: Share | None = None
+        self._portion: tuple[float, bool] | None = None
+        self._pile: dict[str, Any] = {}
+
+    def accumulate(self, share: float, final: bool) -> None:
+        self._portion = share, final
 
     def share(self, share: Share) -> None:
         self._share = share
 
     def read_state(self, key: str) -> dict[str, Any]:
-        return self._update.read(key)
+        pile = {PILE: self._to_host(key, self._pile[key])} if key in self._pile else {}
+        return self._update.read(key) | pile
 
     def write_state(self, key: str, state: Mapping[str, Any]) -> None:
-        self._update.write(key, state)
+        if PILE in state and any(unit.key == key for unit in self._work.units):
+            self._pile[key] = self._from_host(key, state[PILE])
+        self._update.write(key, {name: part for name, part in state.items() if name != PILE})
+
+    def _follow_pile(self) -> None:
+        """A value that stops training gives up its share of the next update."""
+        self._pile = {u.key: self._pile[u.key] for u in self._work.units if u.key in self._pile}
+
+    def _piled(self, grads: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """The gradients of all batches since the last update, and whether the next one is due."""
+        if self._portion is None:
+            return grads, True
+        grads, final = piled(self._pile, grads, self._portion[0]), self._portion[1]
+        self._pile, self._portion = {} if final else grads, None
+        return grads, final
+
+    @abstractmethod
+    def _to_host(self, key: str, array: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _from_host(self, key: str, array: NDArray[Any]) -> Any: ...
 
     def notes(self) -> list[str]:
         rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
@@ -76,6 +106,22 @@ class CuttingStepper(BundledStepper):
         return self._cut(self, self._work, batch, request)
 
 
+def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, Any]:
+    """A running mean, in which a value that one batch did not use has a gradient of zero."""
+    means = {key: grad * share for key, grad in grads.items()}
+    for key, old in pile.items():
+        means[key] = old * (1 - share) + means[key] if key in means else old * (1 - share)
+    return means
+
+
+def lone_example() -> DataError:
+    return DataError(
+        "A batch norm whose statistics move needs more than one number for each channel, and "
+        "this batch gives it one. Use a batch_size that leaves no example alone, or pin the norms: "
+        'block.freeze(uf.role("statistic")).'
+    )
+
+
 def across_examples(shapes: Mapping[T, Sequence[int]], size: int) -> list[T]:
     """Of results that depend on a batch, those that have no room for an axis of its examples."""
     return [node for node, shape in shapes.items() if all(length % size for length in shape)]
@@ -92,7 +138,7 @@ def rebuilt(old: Layer, new: Layer) -> None:
 
 def is_narrow(dtype: Any) -> bool:
     """Whether values of this type train through a master copy."""
-    return str(dtype).endswith("float16")
+    return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).endswith("float16")
 
 
 def array_digest(array: NDArray[Any]) -> bytes:
@@ -112,6 +158,8 @@ def loss_of(
     if setup.named:
         check(tuple(logits_of(output).shape))
         return named(setup.named, logits_of(output), target)
+    if getattr(setup.loss, "_checked", False):
+        check(tuple(logits_of(output).shape))
     return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
 
 

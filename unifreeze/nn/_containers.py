@@ -1,28 +1,41 @@
 """Specs that connect other layers, with the wirings that say how."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from unifreeze._errors import DataError, UnifreezeError, nearest
 from unifreeze.backend import Children, LowRank, Ops, Wiring, main_output
 from unifreeze.nn._spec import Spec, arguments_of, register
+from unifreeze.nn._weight import Weight
 
 
 class Container(Spec):
     """Named parts and their wiring. A part is a spec, a Block or a native layer."""
 
-    def __init__(self, wiring: Wiring, parts: Mapping[str, Any]) -> None:
-        for name in parts:
+    _weights: Mapping[str, Weight] = MappingProxyType({})
+
+    def __init__(
+        self, wiring: Wiring, parts: Mapping[str, Any], weights: Mapping[str, Weight] | None = None
+    ) -> None:
+        for name in (*parts, *(weights or ())):
             if not name or "." in name or name.startswith("_"):
                 raise UnifreezeError(
                     f'A layer cannot be named "{name}". Use no dot and no leading underscore.'
                 )
         self._wiring = wiring
-        self._parts = dict(parts)
+        self._parts = {n: p._described() if isinstance(p, Spec) else p for n, p in parts.items()}
+        if weights:
+            self._weights = dict(weights)
 
     def to_dict(self) -> dict[str, Any]:
+        if self._wiring.custom or self._weights:
+            raise UnifreezeError(
+                f"{self._wiring.label} is a Module, whose code JSON cannot hold. Build the model, "
+                "call block.save(path), and open that with load_weights."
+            )
         for name, part in self._parts.items():
             if not isinstance(part, Spec):
                 raise UnifreezeError(
@@ -31,12 +44,13 @@ class Container(Spec):
                 )
         # A list, because JSON tools may reorder the keys of an object.
         layers = [[name, part.to_dict()] for name, part in self._parts.items()]
-        return {"type": self._wiring.label, **arguments_of(self._wiring), "layers": layers}
+        return {"type": self._wiring.label, **_settings_of(self._wiring), "layers": layers}
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Container)
             and self._wiring == other._wiring
+            and self._weights == other._weights
             and list(self._parts.items()) == list(other._parts.items())
         )
 
@@ -44,8 +58,12 @@ class Container(Spec):
         return hash((self._wiring, *self._parts))
 
     def __repr__(self) -> str:
-        fields = {**arguments_of(self._wiring), **self._parts}
+        fields = {**_settings_of(self._wiring), **self._weights, **self._parts}
         return f"{self._wiring.label}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
+
+
+def _settings_of(wiring: Any) -> dict[str, Any]:
+    return arguments_of(wiring) if is_dataclass(wiring) else dict(wiring.settings)
 
 
 def register_wirings(*wirings: type[Wiring]) -> None:

@@ -22,6 +22,16 @@ class GELU(Leaf):
 
 
 @dataclass(frozen=True)
+class SiLU(Leaf):
+    """`x * sigmoid(x)`."""
+
+
+@dataclass(frozen=True)
+class Sigmoid(Leaf):
+    """`1 / (1 + exp(-x))`."""
+
+
+@dataclass(frozen=True)
 class Tanh(Leaf):
     """The hyperbolic tangent."""
 

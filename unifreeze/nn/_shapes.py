@@ -4,7 +4,15 @@ import math
 
 from unifreeze.nn._plain import AdaptiveAvgPool2d, Flatten, MaxPool2d
 from unifreeze.nn._spec import Leaf
-from unifreeze.nn._weighted import BatchNorm1d, BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear
+from unifreeze.nn._weighted import (
+    BatchNorm1d,
+    BatchNorm2d,
+    Conv2d,
+    Embedding,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+)
 
 Shape = tuple[int, ...]
 
@@ -17,7 +25,9 @@ def misfit(spec: Leaf, shape: Shape) -> str | None:
             other = "put uf.nn.Flatten() before it" if len(shape) == 4 else "change the input"
             wanted = f"{spec.in_features} features on the last axis"
             return f"takes {wanted}, but gets shape {shape}. {fix}, or {other}."
-        case LayerNorm() if shape[-len(spec.normalized_shape) :] != spec.normalized_shape:
+        case LayerNorm() | RMSNorm() if (
+            shape[-len(spec.normalized_shape) :] != spec.normalized_shape
+        ):
             return (
                 f"takes last axes of {spec.normalized_shape}, but gets shape {shape}. Match them."
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,17 @@ class Spec:
     def to_dict(self) -> dict[str, Any]:
         """The spec as JSON data. It holds no values, not even pretrained ones."""
         raise NotImplementedError
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Within a `Module`'s `forward`, an attribute that is a spec stands for its layer."""
+        raise UnifreezeError(
+            f"This {type(self).__name__} is a spec, which computes nothing. Make it an attribute "
+            "of the Module that calls it, or call uf.build(spec, engine=...) on it."
+        )
+
+    def _described(self) -> Spec:
+        """The leaf or the container that is built from it."""
+        return self
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Spec:
@@ -64,13 +75,17 @@ class Slot:
     scale: float = 0.0
     dtype: str = "float32"
     zero_row: int | None = None
+    given: NDArray[Any] | None = dataclasses.field(default=None, compare=False)
 
     def draw(self, rng: np.random.Generator) -> NDArray[Any]:
+        if self.given is not None:
+            return self.given.copy()
         if self.start == "constant":
             return np.full(self.shape, self.scale, self.dtype)
         if self.start == "uniform":
             return rng.uniform(-self.scale, self.scale, self.shape).astype(self.dtype)
         array = rng.standard_normal(self.shape, dtype=np.float32)
+        array *= self.scale or 1
         if self.zero_row is not None:
             array[self.zero_row] = 0
         return array
@@ -79,6 +94,8 @@ class Slot:
 @dataclass(frozen=True)
 class Leaf(Spec):
     """A spec without children."""
+
+    _kind: ClassVar[str | None] = None  # where an engine's own class would not tell
 
     def to_dict(self) -> dict[str, Any]:
         return {"type": type(self).__name__, **arguments_of(self)}

@@ -129,6 +129,25 @@ class LayerNorm(Leaf):
 
 
 @dataclass(frozen=True)
+class RMSNorm(Leaf):
+    """Division by the root of the mean square over the last axes. `eps` is float32's by default."""
+
+    normalized_shape: Any
+    eps: Any = None
+    elementwise_affine: bool = True
+    _kind = "norm"
+
+    def __post_init__(self) -> None:
+        self._sizes("normalized_shape", count=None)
+        if self.eps is None:
+            object.__setattr__(self, "eps", float(np.finfo(np.float32).eps))
+        self._fraction("eps")
+
+    def _slots(self) -> dict[str, Slot]:
+        return {"weight": Slot(self.normalized_shape, scale=1)} if self.elementwise_affine else {}
+
+
+@dataclass(frozen=True)
 class Embedding(Leaf):
     """A table of vectors, looked up by index. The row `padding_idx` gets no gradient."""
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -27,7 +28,7 @@ from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of
 from unifreeze.recipes._targets import Target, linear_maps
 
 
-def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Block:
+def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16, seed: int = 0) -> Block:
     """Add a trainable update of low rank to some linear layers. Returns the block.
 
     Each target becomes `base_layer(x) + alpha / rank * lora_B(lora_A(x))`. `lora_B` starts at
@@ -38,7 +39,9 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
         targets: Selectors, such as `["*.query", "*.value"]`. Every linear layer in them is adapted.
         rank: The width between `lora_A` and `lora_B`.
         alpha: Scales the update by `alpha / rank`.
+        seed: With the path, decides the initial values of `lora_A`.
     """
+    require_whole("seed", seed, 0, PolicyError)
     require_whole("rank", rank, 1, PolicyError)
     if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
         raise PolicyError(f"alpha must be a number above 0, such as 2 * rank, not {alpha!r}.")
@@ -51,14 +54,14 @@ def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16) -> Blo
         for target in linear_maps(targets, place, scope):
             node, form = target.node, target.form
             dtype = main_type([_use(node, form.weight)]) or usual
-            group = _adapted(target, place, rank, float(alpha), dtype)
+            group = _adapted(target, place, rank, float(alpha), dtype, seed)
             if target.name:
                 builder_of(place.backend).attach(node.layer, target.name, group)
                 undo.callback(builder_of(place.backend).attach, node.layer, target.name, None)
                 continue
             groups[node.layer.identity] = group
             if form.activation:
-                blank = assemble(nn.Identity(), place.backend, _start)
+                blank = assemble(nn.Identity(), place.backend, seeded(seed))
                 node.layer.replace(form.activation, blank)
                 undo.callback(node.layer.replace, form.activation, _child(node, form.activation))
         _swap(scope.root, groups, undo)
@@ -105,12 +108,12 @@ def merge(block: Block) -> Block:
     return block
 
 
-def _start(path: str, slot: Slot) -> NDArray[Any]:
+def _start(seed: int, path: str, slot: Slot) -> NDArray[Any]:
     zero = path.endswith("lora_B.weight")
-    return np.zeros(slot.shape, slot.dtype) if zero else seeded(0)(path, slot)
+    return np.zeros(slot.shape, slot.dtype) if zero else seeded(seed)(path, slot)
 
 
-def _adapted(target: Target, place: Place, rank: int, alpha: float, dtype: str) -> Layer:
+def _adapted(target: Target, place: Place, rank: int, alpha: float, dtype: str, seed: int) -> Layer:
     node, form, builder = target.node, target.form, builder_of(place.backend)
     parts = {
         "base_layer": nn.Identity() if target.name else Block(place.at(node.path, node.layer)),
@@ -120,7 +123,8 @@ def _adapted(target: Target, place: Place, rank: int, alpha: float, dtype: str) 
     if form.activation:  # the update belongs before it
         parts["activation"] = _child(node, form.activation).native
     wiring = LowRank(float(alpha / rank), form.flatten_from)
-    group = assemble(Container(wiring, parts), place.backend, _start, join(node.path, target.name))
+    path = join(node.path, target.name)
+    group = assemble(Container(wiring, parts), place.backend, partial(_start, seed), path)
     for name in ("lora_A", "lora_B"):
         if is_narrow(dtype):  # and between the two, nothing is rounded
             builder.bridge(group.children()[name], dtype, back=name == "lora_B")

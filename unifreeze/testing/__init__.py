@@ -2,17 +2,21 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}._{part}" for part in ("build", "step", "view")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}._{part}" for part in ("build", "ops", "step", "view"))
+)
 
 from unifreeze.testing._agreement import assert_engines_agree  # noqa: E402
 from unifreeze.testing._bench import uf_bench  # noqa: E402
 from unifreeze.testing._build import BuildConformance  # noqa: E402
 from unifreeze.testing._fixtures import pytest_addoption, pytest_configure, uf_engine  # noqa: E402
+from unifreeze.testing._ops import OpsConformance  # noqa: E402
 from unifreeze.testing._step import StepConformance  # noqa: E402
 from unifreeze.testing._view import ViewConformance  # noqa: E402
 
 __all__ = [
     "BuildConformance",
+    "OpsConformance",
     "StepConformance",
     "ViewConformance",
     "assert_engines_agree",

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze.backend.bundled import refuse_taken
 from unifreeze_jax._build._group import Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form
@@ -22,6 +24,11 @@ class JaxBuilder(Builder):
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
         return Group(wiring, {name: module_of(child) for name, child in children.items()})
+
+    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+        refuse_taken(layer.native, name, "An NNX module")
+        variable = nnx.Variable if constant else nnx.Param
+        setattr(layer.native, name, variable(jax.device_put(array)))
 
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
         setattr(layer.native, name, getattr(source.native, source_name))

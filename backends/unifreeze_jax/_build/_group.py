@@ -8,10 +8,11 @@ from flax import nnx
 from unifreeze.backend import Children, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze_jax._layout import Built, plain
-from unifreeze_jax._ops import JaxOps
+from unifreeze_jax._ops import JaxOps, LayoutOps
 from unifreeze_jax._view._pins import unpinned_class
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._view import NnxLayer
 
 
 class Group(Built):
@@ -26,15 +27,16 @@ class Group(Built):
         return plain(self.typed(*inputs, **named))
 
     def flow(self, *inputs: Any, **named: Any) -> Any:
-        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        ops = _OPS if self._wiring.custom else _LAYOUT_OPS
+        return self._wiring.forward(ops, _Members(self), *inputs, **named)
 
 
 class _Members(Children):
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Any) -> None:
         self._group = group
 
     def names(self) -> tuple[str, ...]:
-        return self._group._names
+        return vars(self._group).get("_names", ())
 
     def inputs(self, name: str) -> tuple[str, ...]:
         child = getattr(self._group, name)
@@ -47,6 +49,14 @@ class _Members(Children):
     def native(self, name: str) -> Any:
         return getattr(self._group, name)
 
+    def values(self) -> Mapping[str, Any]:
+        held: Any = NnxLayer(self._group).values()
+        return {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in held.items()}
+
+    def inside(self, name: str) -> tuple[Wiring | None, Children]:
+        child = getattr(self._group, name)
+        return vars(child).get("_wiring"), _Members(child)
+
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = getattr(self._group, name)
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
@@ -54,4 +64,4 @@ class _Members(Children):
         return child(*map(plain, inputs), **named)
 
 
-_OPS = JaxOps()
+_OPS, _LAYOUT_OPS = JaxOps(), LayoutOps()

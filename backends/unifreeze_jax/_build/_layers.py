@@ -13,7 +13,8 @@ from jax import lax
 from numpy.typing import NDArray
 
 from unifreeze import nn
-from unifreeze_jax._arrays import get_raw, set_raw
+from unifreeze.backend.bundled import lone_example
+from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
 from unifreeze_jax._layout import Built, ChannelsLast, Filters, Matrix, channels_last, plain
 from unifreeze_jax._view._pins import FREE_ROWS, by_rows
 
@@ -22,6 +23,12 @@ _dropout_seeds = itertools.count()
 
 def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
     return _CLASSES[type(spec)](spec, arrays)
+
+
+def _with_wide(x: Any) -> tuple[Any, Any]:
+    """The input in a floating-point type, and in one of 32 bits or more."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x if is_inexact(x) else wide, wide
 
 
 class _Leaf(Built):
@@ -81,10 +88,12 @@ class BatchNorm(_Leaf):
         return jnp.moveaxis(self._normalised(jnp.moveaxis(plain(x), 1, -1)), -1, 1)
 
     def _normalised(self, x: Any) -> Any:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x, wide = _with_wide(x)
         if self.use_running_average:
             mean, var = self._array("running_mean"), self._array("running_var")
         else:
+            if x.size == x.shape[-1]:
+                raise lone_example()
             axes = tuple(range(x.ndim - 1))
             mean = wide.mean(axes)
             var = jnp.square(wide - mean).mean(axes)
@@ -112,12 +121,21 @@ class LayerNorm(_Leaf):
     def flow(self, x: Any) -> Any:
         x = plain(x)
         axes = tuple(range(-len(self.spec.normalized_shape), 0))
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x, wide = _with_wide(x)
         centred = wide - wide.mean(axes, keepdims=True)
         y = centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + self.spec.eps)
         if self.spec.elementwise_affine:
             y = y * self._array("weight")
         return self._shifted(y).astype(x.dtype)
+
+
+class RMSNorm(_Leaf):
+    def flow(self, x: Any) -> Any:
+        x = plain(x)
+        axes = tuple(range(-len(self.spec.normalized_shape), 0))
+        x, wide = _with_wide(x)
+        y = wide * lax.rsqrt(jnp.square(wide).mean(axes, keepdims=True) + self.spec.eps)
+        return (y * self._array("weight") if self.spec.elementwise_affine else y).astype(x.dtype)
 
 
 class Embedding(_Leaf):
@@ -148,6 +166,16 @@ class Identity(_Elementwise):
 class ReLU(_Elementwise):
     def _each(self, x: Any) -> Any:
         return jax.nn.relu(x)
+
+
+class SiLU(_Elementwise):
+    def _each(self, x: Any) -> Any:
+        return jax.nn.silu(x)
+
+
+class Sigmoid(_Elementwise):
+    def _each(self, x: Any) -> Any:
+        return jax.nn.sigmoid(x)
 
 
 class Tanh(_Elementwise):
@@ -183,7 +211,9 @@ class MaxPool2d(_Leaf):
     def flow(self, x: Any) -> Any:
         spec = self.spec
         padding = [(side, side) for side in spec.padding]
-        return ChannelsLast(nnx.max_pool(channels_last(x), spec.kernel_size, spec.stride, padding))
+        return ChannelsLast(
+            nnx.max_pool(_with_wide(channels_last(x))[0], spec.kernel_size, spec.stride, padding)
+        )
 
 
 class AdaptiveAvgPool2d(_Leaf):
@@ -207,6 +237,9 @@ _CLASSES: dict[type, Any] = {
     nn.Embedding: Embedding,
     nn.Identity: Identity,
     nn.ReLU: ReLU,
+    nn.RMSNorm: RMSNorm,
+    nn.SiLU: SiLU,
+    nn.Sigmoid: Sigmoid,
     nn.Tanh: Tanh,
     nn.GELU: GELU,
     nn.Dropout: Dropout,

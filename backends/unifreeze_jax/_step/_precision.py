@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core.primitives import convert_element_type_p
 
 from unifreeze.backend import Batch, Layer, map_leaves
 from unifreeze_jax._view._tracing import run
@@ -25,9 +26,23 @@ def run_in(
     """`run`, on weights that have been cast already."""
     if precision == "float32":
         return run(layer, arrays, batch, seed, adapt)
-    named = {n: x if n == "labels" else map_leaves(lowered, x) for n, x in batch.named.items()}
-    batch = replace(batch, inputs=map_leaves(lowered, batch.inputs), named=named)
-    return _with_low_products(lambda: run(layer, arrays, batch, seed, adapt))
+
+    def attempt(cast: Callable[[Any], Any]) -> Any:
+        named = {n: x if n == "labels" else map_leaves(cast, x) for n, x in batch.named.items()}
+        fed = replace(batch, inputs=map_leaves(cast, batch.inputs), named=named)
+        return _with_low_products(lambda: run(layer, arrays, fed, seed, adapt))
+
+    try:
+        return attempt(_yielding)
+    except TypeError:  # it calls a `lax` function, which takes one type only
+        return attempt(lowered)
+
+
+def _yielding(leaf: Any) -> Any:
+    """Like a Python number, it is rounded only where it meets bfloat16. Indices stay exact."""
+    if getattr(leaf, "dtype", None) != jnp.float32:
+        return leaf
+    return convert_element_type_p.bind(leaf, new_dtype=leaf.dtype, weak_type=True, sharding=None)
 
 
 def _with_low_products(function: Callable[[], Any]) -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from unifreeze.backend import Batch, Setup, Work
-from unifreeze.backend.bundled import Check, loss_of, require_trained
+from unifreeze.backend.bundled import Check, loss_of, piled, require_trained
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._losses import named_loss
@@ -91,6 +91,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
         frozen: Any,
         numbers: Any,
         seed: Any,
+        pile: Any,
         packed: Packed,
     ) -> Any:
         batch = packed.unpack()
@@ -115,9 +116,15 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
         (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(tensors)
         require_trained(any(used))
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
-        wide = [None if grad is None else widened(grad) for grad in grads]
-        tensors, state = apply(tensors, _clipped(wide, setup.clip_norm), state, numbers)
-        return layout.joined(trainable, tensors), state, moved, loss, Gradients.of(grads, tensors)
+        means = {at: widened(grad) for at, grad in enumerate(grads) if grad is not None}
+        if pile:
+            means, places = piled(pile["means"], means, pile["share"]), enumerate(tensors)
+            grads = [means[i].astype(t.dtype) if i in means else None for i, t in places]
+        if not pile or "final" in pile:
+            wide, means = [means.get(at) for at in range(len(grads))], {}
+            tensors, state = apply(tensors, _clipped(wide, setup.clip_norm), state, numbers)
+        found = Gradients.of(grads, tensors)
+        return layout.joined(trainable, tensors), state, moved, loss, found, means
 
     # `spare` is never read. It only gives the gradients their memory.
     return jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)

@@ -50,6 +50,7 @@ class JaxStepper(CuttingStepper):
         self._frozen = [values[place] for place in layout.frozen]
         self._made: list[Any] = [None] * len(self._variables)
         self._grads = None
+        self._follow_pile()
         tensors = layout.tensors(self.inward(list(map(get_raw, self._variables))))
         self._update.configure(work, tensors)
         # On several devices the compiler chooses how gradients are sharded, so none is reused.
@@ -90,7 +91,7 @@ class JaxStepper(CuttingStepper):
             trainable, moving, frozen = map(parallel.inward, (trainable, moving, frozen))
             packed = parallel.batch(packed, self._share)
         state, numbers = self._update.state, self._update.numbers(rates)
-        self._made, state, moving, loss, self._grads = program(
+        self._made, state, moving, loss, self._grads, means = program(
             packed,
             batch.target,
             trainable,
@@ -100,7 +101,9 @@ class JaxStepper(CuttingStepper):
             frozen,
             numbers,
             np.uint32(seed),
+            self._pile_so_far(),
         )
+        self._pile = {self._keys[at]: mean for at, mean in means.items()}
         if parallel:
             self._made, moving = map(parallel.outward, (self._made, moving), homes)
         self._spent = trainable, self._update.state, self._spare, loss
@@ -154,6 +157,23 @@ class JaxStepper(CuttingStepper):
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         pairs = zip(self._keys, self._grads.each(), strict=True) if self._grads else ()
         return {key: norm(local(grad), norm_type) for key, grad in pairs if grad is not None}
+
+    def _pile_so_far(self) -> Any:
+        """Whether the step is final lies in the keys, so that each form is compiled apart."""
+        if self._portion is None:
+            return None
+        means = {at: self._pile[key] for at, key in enumerate(self._keys) if key in self._pile}
+        (share, final), self._portion = self._portion, None
+        return {"means": means, "share": np.float32(share)} | ({"final": None} if final else {})
+
+    def _to_host(self, key: str, array: Any) -> NDArray[Any]:
+        return self._value_of(key).outward(array)
+
+    def _from_host(self, key: str, array: NDArray[Any]) -> Any:
+        return self._value_of(key).inward(array)
+
+    def _value_of(self, key: str) -> Any:
+        return self._work.units[self._keys.index(key)].item.value
 
     def _check_precision(self, batch: Batch) -> None:
         if self._precision_unchecked and not self._setup.kernels.off:

@@ -68,7 +68,8 @@ class Update:
         options, groups = self._options, [unit.group for unit in self._units]
 
         def apply(values: list[Any], grads: list[Any], state: Any, rates: Any) -> Any:
-            values, moments, counts = list(values), list(state[0]), state[1] + 1
+            counts = state[1] + np.array([grad is not None for grad in grads], np.int32)
+            values, moments = list(values), list(state[0])
             first, second = corrections_at([o.betas for o in options], counts)
             for i, grad in enumerate(grads):
                 if grad is not None:

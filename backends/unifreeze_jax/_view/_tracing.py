@@ -8,7 +8,7 @@ from flax import nnx
 
 from unifreeze.backend import Batch, Layer
 from unifreeze.backend.bundled import array_digest
-from unifreeze_jax._arrays import set_raw
+from unifreeze_jax._arrays import is_array, set_raw
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._view import arrays_among, module_of, modules_in, settings_in, view_module
 
@@ -54,8 +54,17 @@ def run(
         _reseed(model, seed)
     if adapt is not None:
         adapt(model)
-    output = model(*batch.inputs, **batch.named)
+    try:
+        output = model(*batch.inputs, **batch.named)
+    except TypeError as error:  # a `lax` convolution takes no whole numbers, as images may be
+        if "same dtypes" not in str(error):
+            raise
+        output = model(*map(_as_floats, batch.inputs), **batch.named)
     return output, [value.get() for value in values]
+
+
+def _as_floats(x: Any) -> Any:
+    return x.astype("float32") if is_array(x) and x.ndim > 2 and x.dtype.kind in "iu" else x
 
 
 def streams_in(model: Any) -> list[Any]:

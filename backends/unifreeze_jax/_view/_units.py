@@ -25,18 +25,30 @@ def nnx_units(module: Any, kind: str | None, name: str, ndim: int) -> Units:
 
 
 def equinox_units(layer: Any, kind: str | None, name: str, ndim: int) -> Units:
-    if name == "bias" and kind in ("linear", "conv"):  # a convolution's has trailing axes of 1
-        return {"out": 0}
-    return _as_in_torch(kind, ndim, getattr(layer, "groups", 1))
+    """Counted from the end, since `filter_vmap` stacks layers along a new first axis."""
+    if kind not in ("linear", "conv") or not hasattr(layer, "weight"):
+        return None
+    spatial = getattr(layer, "num_spatial_dims", 0)
+    if kind == "conv" and not spatial:  # it was built from a spec
+        return _as_in_torch(kind, ndim, getattr(layer, "groups", 1))
+    if name == "bias":
+        return {"out": -1 - spatial}
+    units = {"out": -2 - spatial, "in": -1 - spatial}
+    return units if getattr(layer, "groups", 1) == 1 else {"out": units["out"]}
 
 
 def tree_units(layer: str, name: str, shapes: Mapping[str, tuple[int, ...]]) -> Units:
-    """Only Flax's name for a weight says how it is laid out."""
+    """Flax's kernels end in their inputs and outputs. One of more axes must bear that out."""
     if name != "kernel" or len(shape := shapes[name]) < 2:
         return None
     if len(shape) == 3 and layer in (*_HEADS, "out"):
         return {"in": 0} if layer in _HEADS else {"out": -1}
-    return _OUTPUTS_LAST if len(shapes.get("bias", ())) < 2 else None
+    if len(shape) == 2 and len(shapes.get("bias", ())) < 2:
+        return _OUTPUTS_LAST
+    if "Transpose" in layer or "General" in layer:
+        return None
+    plain = shapes["bias"] == shape[-1:] if "bias" in shapes else len(shape) > 3
+    return _OUTPUTS_LAST if plain else None
 
 
 def _as_in_torch(kind: str | None, ndim: int, groups: int) -> Units:

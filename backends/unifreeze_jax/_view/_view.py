@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import ismodule
+from inspect import isfunction, ismodule
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze.backend import Layer, Notes, Value
+from unifreeze.backend import Layer, Notes, Value, input_names
 from unifreeze_jax._arrays import get_raw, is_array, watch_forms
 from unifreeze_jax._view import _pins
 from unifreeze_jax._view._kinds import kind_of
@@ -89,6 +89,11 @@ class NnxLayer(Layer):
     @property
     def kind(self) -> str | None:
         return kind_of(self.layer_class)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        call = _pins.vars_of(_pins.unpinned_class(self.native)).get("__call__")
+        return input_names(call) if isfunction(call) else ()
 
     @property
     def notes(self) -> Notes:

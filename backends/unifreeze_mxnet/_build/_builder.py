@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze.backend.bundled import refuse_taken
 from unifreeze_mxnet._build._bridges import bridge
 from unifreeze_mxnet._build._group import Group
 from unifreeze_mxnet._build._layers import make_layer
 from unifreeze_mxnet._build._linears import linear_form
 from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._tensor import SCALAR
 
 
 class MxnetBuilder(Builder):
@@ -21,6 +24,15 @@ class MxnetBuilder(Builder):
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
         return Group(wiring, {name: child.native for name, child in children.items()})
+
+    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+        block, data = layer.native, mx.nd.array(np.atleast_1d(array), dtype="float32")
+        refuse_taken(block, name, "A Gluon block")
+        parameter = block.params.get(name, shape=data.shape, differentiable=not constant)
+        parameter._init_impl(data, [mx.cpu()])
+        vars(parameter).update({} if array.ndim else {SCALAR: True})
+        setattr(block, name, parameter)
+        vars(block).setdefault("_shown", {})[name] = name
 
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
         if name == "num_batches_tracked":  # a number on the host, which cannot be shared

@@ -7,15 +7,16 @@ import mxnet as mx
 from mxnet import gluon
 
 from unifreeze import DataError
-from unifreeze.backend import Children, Wiring, input_names
+from unifreeze.backend import Children, Wiring, input_names, leaves_in
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_mxnet._family import blocks_in, note_parent
+from unifreeze_mxnet._family import blocks_in, is_custom, note_parent
 from unifreeze_mxnet._ops import MxnetOps
+from unifreeze_mxnet._tensor import SCALAR, Tensor
 from unifreeze_mxnet._view._buffers import copies
 
 
 class Group(gluon.HybridBlock):
-    """Hybridized from the start, unless it holds a block of the user's that is not."""
+    """Hybridized from the start, unless it holds code of the user's that is not."""
 
     def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
         super().__init__()
@@ -36,14 +37,15 @@ class Group(gluon.HybridBlock):
         return super().__call__(*inputs, *named.values())
 
     def forward(self, x: Any, *args: Any) -> Any:
-        if self._cached_op is None and isinstance(x, mx.nd.NDArray) and not self._compiles():
-            return self.hybrid_forward(mx.nd, x, *args)
+        if self._cached_op is None and not self._compiles():
+            traced = any(isinstance(leaf, mx.sym.Symbol) for leaf in leaves_in((x, args)))
+            return self.hybrid_forward(mx.sym if traced else mx.nd, x, *args)
         return super().forward(x, *args)
 
-    def hybrid_forward(self, F: Any, *arrays: Any) -> Any:
+    def hybrid_forward(self, F: Any, *arrays: Any, **values: Any) -> Any:
         count = len(arrays) - len(self._named)
         named = dict(zip(self._named, arrays[count:], strict=True))
-        return self._wiring.forward(MxnetOps(F), _Members(self), *arrays[:count], **named)
+        return self._wiring.forward(MxnetOps(F), _Members(self, F), *arrays[:count], **named)
 
     def __getitem__(self, index: int) -> Any:
         return list(self._children.values())[index]
@@ -56,6 +58,7 @@ class Group(gluon.HybridBlock):
         stock = ("mxnet.", "unifreeze_mxnet.")
         return all(
             isinstance(block, gluon.HybridBlock)
+            and not is_custom(block)
             and (block._active or type(block).__module__.startswith(stock))
             for block in blocks_in(self)
         )
@@ -77,6 +80,7 @@ def call_model(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) ->
 
 def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
     """Calls any block with named inputs, which Gluon itself takes only by position."""
+    named = {name: array for name, array in named.items() if array is not None}
     if isinstance(block, Group) or not named:
         return block(*inputs, **named)
     declared = declared_inputs(block)[len(inputs) :]
@@ -90,8 +94,8 @@ def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
 
 
 class _Members(Children):
-    def __init__(self, group: Group) -> None:
-        self._blocks = group._children
+    def __init__(self, group: Any, F: Any = None) -> None:
+        self._group, self._blocks, self._F = group, group._children, F
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._blocks)
@@ -101,6 +105,18 @@ class _Members(Children):
 
     def native(self, name: str) -> Any:
         return self._blocks[name]
+
+    def values(self) -> Mapping[str, Any]:
+        shown = vars(self._group).get("_shown") or {name: name for name in self._group._reg_params}
+        held = {name: self._group._reg_params[attribute] for name, attribute in shown.items()}
+        return {
+            name: Tensor(p.var() if self._F is mx.sym else p.list_data()[0], SCALAR in vars(p))
+            for name, p in held.items()
+        }
+
+    def inside(self, name: str) -> tuple[Wiring | None, Children]:
+        child = self._blocks[name]
+        return vars(child).get("_wiring"), _Members(child, self._F)
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         return call(self._blocks[name], inputs, named)

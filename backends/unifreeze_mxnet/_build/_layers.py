@@ -51,6 +51,19 @@ class LayerNorm(gluon.nn.LayerNorm):
         return F.reshape_like(flat, x)
 
 
+class RMSNorm(gluon.HybridBlock):
+    def __init__(self, spec: Any) -> None:
+        super().__init__()
+        self._spec = spec
+        if spec.elementwise_affine:
+            self.weight = self.params.get("weight", shape=spec.normalized_shape)
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any = None) -> Any:
+        axes = tuple(range(-len(self._spec.normalized_shape), 0))
+        y = F.broadcast_mul(x, F.rsqrt(F.mean(F.square(x), axes, True) + self._spec.eps))
+        return y if weight is None else F.broadcast_mul(y, weight)
+
+
 class Embedding(gluon.nn.Embedding):
     def __init__(self, spec: Any) -> None:
         super().__init__(spec.num_embeddings, spec.embedding_dim)
@@ -73,6 +86,11 @@ class _Plain(gluon.HybridBlock):
 class Identity(_Plain):
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return F.identity(x)
+
+
+class SiLU(_Plain):
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        return x * F.sigmoid(x)
 
 
 class GELU(_Plain):
@@ -129,6 +147,9 @@ _MAKERS: dict[type, Any] = {
     nn.ReLU: lambda spec: gluon.nn.Activation("relu"),
     nn.Tanh: lambda spec: gluon.nn.Activation("tanh"),
     nn.GELU: GELU,
+    nn.RMSNorm: RMSNorm,
+    nn.SiLU: SiLU,
+    nn.Sigmoid: lambda spec: gluon.nn.Activation("sigmoid"),
     nn.Dropout: lambda spec: gluon.nn.Dropout(spec.p),
     nn.Flatten: Flatten,
     nn.MaxPool2d: lambda spec: gluon.nn.MaxPool2D(spec.kernel_size, spec.stride, spec.padding),

@@ -21,7 +21,7 @@ from unifreeze.backend import (
     map_leaves,
     scored_logits,
 )
-from unifreeze.backend.bundled import CuttingStepper, loss_of, norm, require_trained
+from unifreeze.backend.bundled import CuttingStepper, lone_example, loss_of, norm, require_trained
 from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
@@ -52,6 +52,7 @@ class MxnetStepper(CuttingStepper):
         self._free = {getattr(parameter, "name", "") for parameter in free}
         self.tracer = Tracer(self._block, self._setup, self._free)
         self._pairs = {}
+        self._follow_pile()
         self._update.configure(work)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
@@ -134,6 +135,12 @@ class MxnetStepper(CuttingStepper):
         scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())
         return {key: norm(g.asnumpy(), norm_type) / scale for key, (_, g) in self._pairs.items()}
 
+    def _to_host(self, key: str, array: Any) -> NDArray[Any]:
+        return array.asnumpy()
+
+    def _from_host(self, key: str, array: NDArray[Any]) -> Any:
+        return nd.array(array, self.feeder.context, array.dtype)
+
     def _reseed(self, seed: int) -> None:
         mx.random.seed(seed ^ (self._setup.peers.rank if self._setup.peers else 0))
 
@@ -174,6 +181,8 @@ class MxnetStepper(CuttingStepper):
     ) -> Any:
         assert self._binding is not None
         require_trained(used is None or any(self._binding.used(used)))
+        if 1 in counts.values():
+            raise lone_example()
         with self._variances.unbiased(counts, self._binding.norms.twins):
             loss.backward()
         loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
@@ -183,14 +192,16 @@ class MxnetStepper(CuttingStepper):
             )
         else:
             self._pairs = dict(compress(pairs.items(), flags))
-        self._pairs = {key: (value, widened(grad)) for key, (value, grad) in self._pairs.items()}
-        if self._setup.clip_norm is not None:
+        means, final = self._piled({key: widened(grad) for key, (_, grad) in self._pairs.items()})
+        self._pairs, self._clipped_by = {k: (pairs[k][0], grad) for k, grad in means.items()}, None
+        if self._setup.clip_norm is not None and final:
             grads = [grad for _, grad in self._pairs.values()]
             total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
             self._clipped_by = nd.minimum(self._setup.clip_norm / (total + 1e-6), 1)
             for grad in grads:
                 grad *= self._clipped_by.astype(grad.dtype, copy=False)
-        self._update.apply(self._pairs, rates)
+        if final:
+            self._update.apply(self._pairs, rates)
         self._binding.push()
         return Scalar(loss)
 

@@ -11,9 +11,10 @@ from mxnet import autograd, gluon
 from unifreeze import UnifreezeError
 from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_leaves
 from unifreeze_mxnet._build._group import call_model
-from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in
+from unifreeze_mxnet._family import blocks_in, eager_blocks, is_custom, is_stock, parameters_in
 from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._losses import named_loss
+from unifreeze_mxnet._tensor import knowing
 
 TARGET, _INPUT = "unifreeze_target", "unifreeze_input"
 _MOST_CHANGES = 3  # of the graph, in steps in a row, after which compiling it is given up
@@ -69,12 +70,14 @@ class Tracer:
         self._graphs: dict[Any, Traced | str] = {}
         self._earlier: dict[Any, Traced | str] = {}
         self._changes = 0
+        self._sized = any(map(is_custom, blocks_in(block)))  # such code may read shapes
 
     def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
         """The block's graph, or in words why it has none."""
         if not (self.has_code or _equal(self._tables, self._seen)):
             self._graphs, self._seen = {}, [dict(table) for table in self._tables]
-        given = (hasattr(x, "shape") or (x,) for x in leaves_in((batch.inputs, batch.named)))
+        leaves = leaves_in((batch.inputs, batch.named))
+        given = (not self._sized or tuple(x.shape) if hasattr(x, "shape") else (x,) for x in leaves)
         if (key := (purpose, *batch.named, *given)) not in self._graphs:
             earlier = self._earlier.get(key)
             if self._changes >= _MOST_CHANGES or isinstance(earlier, str):
@@ -102,11 +105,13 @@ class Tracer:
         if len(set(names)) < len(names):
             return "two of its parameters have one name"
         inputs: list[str] = []
+        shapes: dict[str, tuple[int, ...]] = {}
 
         def variable(leaf: Any) -> Any:
             if not hasattr(leaf, "shape"):
                 return leaf
             inputs.append(f"{_INPUT}{len(inputs)}")
+            shapes[inputs[-1]] = tuple(leaf.shape)
             return mx.sym.var(inputs[-1])
 
         outputs: list[Any] = []
@@ -120,6 +125,7 @@ class Tracer:
             with (
                 autograd.pause() if purpose == "evaluate" else autograd.record(),
                 self._prefix_mode(purpose),
+                knowing(shapes),
             ):
                 output = call_model(block, *symbols)
         except UnifreezeError:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from unifreeze.backend import Nature, Resolved, Value
 from unifreeze_mxnet._family import retrace
+from unifreeze_mxnet._tensor import SCALAR
 from unifreeze_mxnet._view import _pins
 from unifreeze_mxnet._view._biases import fix_bias
 from unifreeze_mxnet._view._buffers import hold
@@ -37,6 +38,8 @@ class GluonValue(Value):
     @property
     def shape(self) -> tuple[int, ...] | None:
         arrays = self._parameter._data  # a parameter that a symbol loaded may know no shape itself
+        if SCALAR in vars(self._parameter):
+            return ()
         return None if arrays is None else tuple(arrays[0].shape)
 
     @property
@@ -67,10 +70,10 @@ class GluonValue(Value):
         return self.nature == "learnable" or splits
 
     def read(self) -> NDArray[Any]:
-        return self._parameter.list_data()[0].asnumpy()
+        return self._parameter.list_data()[0].asnumpy().reshape(self.shape)
 
     def write(self, array: NDArray[Any]) -> None:
-        parameter, data = self._parameter, mx.nd.array(array, dtype=array.dtype)
+        parameter, data = self._parameter, mx.nd.array(np.atleast_1d(array), dtype=array.dtype)
         if parameter._data is not None:
             parameter.set_data(data)
             return

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet import gluon
 
 from unifreeze import EngineError
-from unifreeze.backend import Layer, Nature, Notes, Value
+from unifreeze.backend import Layer, Nature, Notes, Value, input_names
 from unifreeze_mxnet._family import blocks_in, note_parent, own_parameters, parameters_in, retrace
 from unifreeze_mxnet._view._gradients import attach
 from unifreeze_mxnet._view._kinds import kind_of
@@ -39,6 +39,11 @@ class GluonLayer(Layer):
     @property
     def kind(self) -> str | None:
         return kind_of(self.layer_class)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        cls = type(self._block)
+        return input_names(getattr(cls, "hybrid_forward", cls.forward))
 
     @property
     def notes(self) -> Notes:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
+from unifreeze.backend.bundled import refuse_taken
+from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._build._attention import attach, projections_of
 from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
@@ -25,6 +27,13 @@ class TorchBuilder(Builder):
         keep_adapters_in_saves(LowRankGroup)
         cls = LowRankGroup if isinstance(wiring, LowRank) else Group
         return cls(wiring, {name: child.native for name, child in children.items()})
+
+    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+        refuse_taken(layer.inner, name, "A torch module")
+        if constant:
+            layer.inner.register_buffer(name, to_tensor(array))
+        else:
+            layer.inner.register_parameter(name, torch.nn.Parameter(to_tensor(array)))
 
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
         setattr(layer.inner, name, getattr(source.inner, source_name))

@@ -75,8 +75,8 @@ def _call(layer: Any, x: Any) -> Any:
 
 
 class _Members(Children):
-    def __init__(self, group: Group, direct: bool = False) -> None:
-        self._modules, self._direct = group._modules, direct
+    def __init__(self, group: Any, direct: bool = False) -> None:
+        self._group, self._modules, self._direct = group, group._modules, direct
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._modules)
@@ -89,6 +89,14 @@ class _Members(Children):
 
     def native(self, name: str) -> Any:
         return self._modules[name]
+
+    def values(self) -> Mapping[str, Any]:
+        group = self._group
+        return {name: getattr(group, name) for name in (*group._parameters, *group._buffers)}
+
+    def inside(self, name: str) -> tuple[Wiring | None, Children]:
+        child = unwrap(self._modules[name])
+        return vars(child).get("_wiring"), _Members(child, self._direct)
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = self._modules[name]

@@ -1,5 +1,6 @@
 """torch's linear layers, as LoRA needs them."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -39,6 +40,11 @@ class LowRankGroup(Group):
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer
             state.pop(f"{prefix}weight", None), state.pop(f"{prefix}bias", None)
+        scale, own = float(state.pop(f"{prefix}lora_scale", self._wiring.scale)), self._wiring.scale
+        if not math.isclose(scale, own, rel_tol=1e-6):
+            rest[-1].append(
+                f"{prefix[:-1]} was saved with alpha / rank = {scale:g}, and has {own:g}."
+            )
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __getattr__(self, name: str) -> Any:

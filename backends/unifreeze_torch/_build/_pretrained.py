@@ -8,6 +8,7 @@ import sys
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from unifreeze_torch._build._group import Group
@@ -47,6 +48,7 @@ def _merged(model: Any, low_rank: type) -> dict[str, Any]:
         if adapts and uses.count(id(base.weight)) == 1:
             names = (name for name in ("weight", "bias") if getattr(base, name) is not None)
             merged |= {f"{path}.{name}": getattr(group, name).detach().clone() for name in names}
+            merged[f"{path}.lora_scale"] = torch.tensor(vars(group)["_wiring"].scale)
         elif any(True for _ in group.parameters()):
             lost.append(path)
     if lost:

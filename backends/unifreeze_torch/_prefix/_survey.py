@@ -69,6 +69,7 @@ class Survey:
 
 def _is_stock(module: nn.Module) -> bool:
     ours = type(module).__module__.startswith(("torch.nn.modules.", "unifreeze_torch."))
+    ours = ours and not getattr(vars(module).get("_wiring"), "custom", False)
     hooks = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
     hooked = any(hooks) or (module._forward_pre_hooks and not only_held(module))
     listened = (

@@ -1,5 +1,6 @@
 """A trainer's gradients: taken off the model, narrowed to rows, joined and clipped."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ class Gradients:
             for tensor, grad in pending:
                 tensor.grad = grad
 
-    def compute(self, loss: Any, share: Share | None) -> None:
+    def compute(self, loss: Any, share: Share | None, pile: Callable[[Any], Any]) -> bool:
+        """Whether an update is due. `pile` joins the gradients with those of earlier batches."""
         parallel = self.parallel
         grads = self.of(parallel.weighted(loss, share) if parallel and share else loss)
         for key, grad in grads.items():
@@ -78,9 +80,11 @@ class Gradients:
                 grads[key] = grads[key].float()
         if parallel:
             parallel.average(grads[key] for key in self.sides if key in grads)
-        if self._setup.clip_norm is not None and grads:
+        (grads, final), self._clipped_by = pile(grads), 1.0
+        if self._setup.clip_norm is not None and grads and final:
             self._clip(list(grads.values()), self._setup.clip_norm)
         self.last = grads
+        return final
 
     def norms(self, order: float) -> dict[str, float]:
         return {key: norm(grad, order) / float(self._clipped_by) for key, grad in self.last.items()}

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from unifreeze import EngineError
 from unifreeze.backend import Batch, Layer, Setup, Work, scored_logits
 from unifreeze.backend.bundled import (
     BundledStepper,
@@ -20,8 +21,8 @@ from unifreeze.backend.bundled import (
     loss_of,
     require_trained,
 )
-from unifreeze_torch._arrays import Feeder, host_view, to_numpy
-from unifreeze_torch._shards import settle
+from unifreeze_torch._arrays import Feeder, copy_of, host_view, to_numpy, to_tensor
+from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
 from unifreeze_torch._step._kernels import check_bfloat16
 from unifreeze_torch._step._losses import as_wide_as, named_loss
@@ -67,6 +68,8 @@ class TorchStepper(BundledStepper, SkippingStepper):
         if self._half:
             check_bfloat16(self._setup.kernels, self._model, self._feeder.device)
         self._checks = TargetChecks()
+        self._follow_pile()
+        self.synchronous = self._feeder.device.type == "cpu"
         self._update.configure(work, self._gradients.tensors)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
@@ -76,10 +79,13 @@ class TorchStepper(BundledStepper, SkippingStepper):
             for side in gradients.sides.values():
                 side.pull()
             if isinstance(update, NativeUpdate) and update.needs_closure:
+                if self._portion:
+                    raise EngineError("LBFGS needs whole batches. Leave accumulate= out.")
                 loss = update.search(gradients.tensors, partial(self._probe, backward))
             else:
                 loss = backward()
-                update.apply(gradients.tensors, gradients.last, rates)
+                if self._due:
+                    update.apply(gradients.tensors, gradients.last, rates)
             for side in gradients.sides.values():
                 side.push()
         return loss
@@ -88,9 +94,9 @@ class TorchStepper(BundledStepper, SkippingStepper):
         model = runnable(layer)
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
             self._evaluated = model, layer.watch()
-        fed = Feeder(model)(batch)
+        fed = (feeder := Feeder(model))(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model):
-            output = self.caller.call(model, self._evaluated, fed.inputs, fed.named)
+            output = feeder.feed(partial(self.caller.call, model, self._evaluated), fed)
             loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)
         for module in model.modules():
             settle(module)
@@ -116,13 +122,21 @@ class TorchStepper(BundledStepper, SkippingStepper):
         random = seeded(self._feeder.device, seed)
         with self._modes, self._buffers, self._pruning.now(), random, gradients:
             with self._autocast():
-                output = self.caller.call(self._model, self._work, batch.inputs, batch.named)
+                output = self._feeder.feed(
+                    partial(self.caller.call, self._model, self._work), batch
+                )
                 loss = self._loss(output, batch, check)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)
-            gradients.compute(loss, share)
+            self._due = gradients.compute(loss, share, self._piled)
         parallel = gradients.parallel
         return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
+
+    def _to_host(self, key: str, array: Any) -> NDArray[Any]:
+        return copy_of(array)
+
+    def _from_host(self, key: str, array: NDArray[Any]) -> Any:
+        return shaped_like(self._gradients.tensors[key], to_tensor(array).to(self._feeder.device))
 
     def _autocast(self) -> Any:
         return torch.autocast(self._feeder.device.type, self._half) if self._half else _NOTHING

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -13,7 +14,27 @@ from torch.nn.modules.batchnorm import _NormBase
 _training = attrgetter("training")
 _WANTED = "_unifreeze_mode"  # the mode to return to when the pin is taken out
 _FIXED = "_unifreeze_fixed_rows"  # a mask over the channels of a norm that is pinned in part
+_LISTED = "_unifreeze_listed"
 _MOVING = "running_mean", "running_var"
+
+
+class _Listed:
+    """Lies on a module whose statistics are frozen, so that copies of it are listed too."""
+
+    everyone: ClassVar[WeakSet[Any]] = WeakSet()
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__setstate__({"module": module})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.everyone.add(self)
+
+
+def holder_of(name: str, statistic: Any) -> Any:
+    """The module in which a tensor is a frozen statistic, if there is one."""
+    modules = (listed.module for listed in list(_Listed.everyone))
+    return next((m for m in modules if vars(m).get("_buffers", {}).get(name) is statistic), None)
 
 
 def is_spectral(module: nn.Module, name: str) -> bool:
@@ -57,9 +78,10 @@ def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> 
         fixed = torch.ones(len(module.running_mean), dtype=torch.bool)
         fixed[list(free_rows)] = False
         attributes.update({_FIXED: fixed, "forward": partial(_split_forward, module)})
-    attributes.pop("reset_running_stats", None)
+    attributes.pop("reset_running_stats", None), attributes.pop(_LISTED, None)
     if isinstance(module, _NormBase) and (pinned or free_rows):
         attributes["reset_running_stats"] = partial(_reset_free_rows, module)
+        attributes[_LISTED] = _Listed(module)
     if pinned == is_pinned(module):
         return
     if pinned:

@@ -11,7 +11,7 @@ from torch import nn
 
 from unifreeze.backend import Layer
 from unifreeze.backend.bundled import rebuilt
-from unifreeze_torch._view._pins import keep_mode
+from unifreeze_torch._view._pins import holder_of, keep_mode
 
 # What pruning, and the older weight and spectral norms, make of a tensor.
 _PARTS = "orig", "v", "g", "u", "mask"
@@ -76,9 +76,15 @@ def _new_tensor(view: Callable[[Any], Layer], module: Any, name: str, new: Any) 
 
 
 def _new_buffer(view: Callable[[Any], Layer], module: Any, name: str, new: Any) -> None:
-    """torch makes a buffer of a frozen weight whose parametrisation is removed."""
-    if not torch.compiler.is_compiling():
-        _take_back(view, module, name)
+    if torch.compiler.is_compiling() or new is None:
+        return
+    _take_back(view, module, name)  # torch makes a buffer of a frozen weight that is plain again
+    # A new norm is given an old one's tensors. This one comes last.
+    taken = name == "num_batches_tracked" and name in module._buffers
+    if taken and (old := holder_of(name, new)) not in (None, module):
+        module._buffers[name] = new  # which torch is about to do
+        rebuilt(view(old), view(module))
+        keep_mode(old, module)
 
 
 def _take_back(view: Callable[[Any], Layer], module: Any, name: str) -> None:

@@ -8,13 +8,14 @@ from torch import nn
 
 from unifreeze.backend import map_leaves
 from unifreeze.backend.bundled import Rest
-from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze_torch._arrays import copy_of, to_tensor
 
 _TAG = "__torch__"  # marks a dict that stands for one of torch's objects
 
 
 def rest_of(module: Any) -> Rest | None:
-    return TorchRest(module) if _saves_more(module.__class__) and _others(module) else None
+    may = _saves_more(module.__class__) or module._state_dict_hooks
+    return TorchRest(module) if may and _others(module) else None
 
 
 @cache
@@ -27,7 +28,14 @@ def _others(module: Any) -> dict[str, Any]:
     saved: dict[str, Any] = {}
     module._save_to_state_dict(saved, "", False)
     tensors = {*module._parameters.keys(), *module._buffers.keys()}
-    return {name: part for name, part in saved.items() if name not in tensors}
+    others = {name: part for name, part in saved.items() if name not in tensors}
+    if module._state_dict_hooks:  # which may add entries, or only rename some
+        below = (c.state_dict(prefix=f"{n}.", keep_vars=True) for n, c in module.named_children())
+        known = set(saved).union(*below)
+        held = set(map(id, (*module.parameters(), *module.buffers())))
+        whole = module.state_dict(keep_vars=True).items()
+        others |= {name: part for name, part in whole if name not in known and id(part) not in held}
+    return others
 
 
 class TorchRest(Rest):
@@ -36,6 +44,9 @@ class TorchRest(Rest):
 
     def put(self, tree: Any) -> None:
         module, state = self._owner, dict[str, Any]()
+        if module._state_dict_hooks:
+            module.load_state_dict(module.state_dict() | _native(tree), strict=False)
+            return
         module._save_to_state_dict(state, "", False)
         version = {"version": module._version}
         module._load_from_state_dict(state | _native(tree), "", version, False, [], [], [])
@@ -47,7 +58,7 @@ def _plain(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if not leaf.is_quantized:
-        return {_TAG: "tensor", "data": to_numpy(leaf)}
+        return {_TAG: "tensor", "data": copy_of(leaf)}
     if leaf.qscheme() == torch.per_tensor_affine:
         parts = [leaf.int_repr(), leaf.q_scale(), leaf.q_zero_point()]
         return {_TAG: "per_tensor", "parts": map_leaves(_plain, parts)}

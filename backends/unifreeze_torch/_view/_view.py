@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
@@ -11,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from unifreeze.backend import Layer, Nature, Notes, Resolved, Value
-from unifreeze_torch._arrays import to_numpy, to_tensor
+from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
+from unifreeze_torch._arrays import copy_of, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._view import _buffers, _guards, _pins, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
@@ -78,11 +79,18 @@ class TorchValue(Value):
         return self.nature == "learnable" or splits
 
     def read(self) -> NDArray[Any]:
-        return to_numpy(self.native).copy()
+        return copy_of(self.native)
 
     def write(self, array: NDArray[Any]) -> None:
         if self.shape is None:
             self.native.materialize(array.shape)
+        if (old := self.native).layout is not torch.strided:
+            sparse = to_tensor(array).to(old.device).to_sparse(layout=old.layout)
+            if self.name in self.module._buffers:
+                self.module._buffers[self.name] = sparse
+            else:
+                old.data = sparse
+            return
         with torch.no_grad():
             self.native.copy_(shaped_like(self.native, to_tensor(array)))
 
@@ -156,6 +164,16 @@ class TorchLayer(Layer):
     @property
     def kind(self) -> str | None:
         return kind_of(self.layer_class)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        forward = getattr(self.layer_class, "forward", None)
+        return input_names(forward) if inspect.isfunction(forward) else ()
+
+    @property
+    def causal(self) -> bool:
+        stock = (c.__name__ for c in type(self._module).__mro__ if "transformers" in c.__module__)
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in stock)
 
     @property
     def notes(self) -> Notes:

@@ -96,7 +96,9 @@ def _as_tree(layer: Layer) -> Any:
             "Use equinox.nn.BatchNorm, and equinox.nn.Sequential around it."
         )
     if (wiring := vars(native).get("_wiring")) is not None:
-        bridge = vars(native).get(BRIDGE)
+        if any(value.nature == "buffer" for value in values.values()):
+            raise EngineError("Equinox would train a constant Weight. Compute it in forward.")
+        bridge, parts = vars(native).get(BRIDGE), {n: v.get() for n, v in values.items()} | parts
         return SpecLayer(Plan(layer.type_name, layer.notes.kind, wiring, bridge=bridge), parts)
     axes = tuple((name, value.axes) for name, value in values.items() if value.axes)
     arrays = {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in values.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from unifreeze.backend import Children, Wiring, input_names
+from unifreeze_jax._arrays import is_array
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
 
@@ -40,7 +42,7 @@ class SpecLayer:
 
     def __call__(self, *inputs: Any, key: Any = None, **named: Any) -> Any:
         inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))
-        return self._batched(key, inputs, named)[0]
+        return jax.tree.map(lambda y: y[0], self._batched(key, inputs, named))
 
     def _batched(self, key: Any, inputs: Any, named: Any) -> Any:
         """Specs compute on batches, so inside a spec layer the example is a batch of one."""
@@ -71,7 +73,23 @@ class _Members(Children):
         self._members, self._key = members, key
 
     def names(self) -> tuple[str, ...]:
-        return tuple(self._members)
+        return tuple(name for name in self._members if name not in self.values())
+
+    def values(self) -> Mapping[str, Any]:
+        return {name: member for name, member in self._members.items() if is_array(member)}
+
+    def native(self, name: str) -> Any:
+        return self._members[name]
+
+    def inside(self, name: str) -> tuple[Wiring | None, Children]:
+        child = self._members[name]
+        if not isinstance(child, SpecLayer):
+            return None, _Members(vars(child), self._key_of(name))
+        return child.plan.wiring, _Members(child._members, self._key_of(name))
+
+    def _key_of(self, name: str) -> Any:
+        key = self._key
+        return None if key is None else jax.random.fold_in(key, self.names().index(name))
 
     def inputs(self, name: str) -> tuple[str, ...]:
         child = self._members[name]
@@ -81,10 +99,7 @@ class _Members(Children):
         return wiring.inputs(_Members(child._members, None)) if wiring else ("input",)
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
-        child = self._members[name]
-        key = self._key
-        if key is not None:
-            key = jax.random.fold_in(key, self.names().index(name))
+        child, key = self._members[name], self._key_of(name)
         if isinstance(child, SpecLayer):
             return child._batched(key, inputs, named)
         keys = {"key": key} if "key" in input_names(type(child).__call__) else {}

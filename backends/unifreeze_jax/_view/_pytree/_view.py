@@ -9,6 +9,7 @@ from typing import Any
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Notes, Resolved, Value
 from unifreeze_jax._arrays import watch_forms
+from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._replace import replace_layer
@@ -56,6 +57,10 @@ class TreeLayer(Layer):
     @property
     def kind(self) -> str | None:
         return self._node.kind
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return declared_inputs(self.module())
 
     @property
     def notes(self) -> Notes:

@@ -1,0 +1,36 @@
+"""`uf.ops` on JAX's arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpy.typing import NDArray
+
+from unifreeze.backend.bundled import NumpyArrays
+
+
+class JaxArrays(NumpyArrays):
+    def __init__(self) -> None:
+        super().__init__(jnp)
+        names = "relu", "sigmoid", "silu", "softmax", "log_softmax"
+        vars(self).update({name: getattr(jax.nn, name) for name in names})
+        vars(self)["stop_gradient"] = jax.lax.stop_gradient
+
+    def owns(self, array: Any) -> bool:
+        return isinstance(array, jax.Array)
+
+    def convert(self, array: NDArray[Any], like: Any) -> Any:
+        floats = array.dtype.kind == "f" and jnp.issubdtype(like.dtype, jnp.floating)
+        return jnp.asarray(array, like.dtype if floats else None)
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(jax.dtypes.canonicalize_dtype(dtype))  # which has no 64 bits by default
+
+    def gelu(self, x: Any, approximate: str) -> Any:
+        return jax.nn.gelu(x, approximate=approximate == "tanh")
+
+    def take(self, x: Any, indices: Any, axis: int) -> Any:
+        return jnp.take(x, indices.astype("int32"), axis)
+
+    def take_along_axis(self, x: Any, indices: Any, axis: int) -> Any:
+        return jnp.take_along_axis(x, indices.astype("int32"), axis)

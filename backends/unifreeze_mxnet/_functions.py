@@ -1,0 +1,234 @@
+"""`uf.ops` on NDArrays and on symbols, in MXNet's older operators, which Gluon's layers take."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze import EngineError
+from unifreeze.backend import Arrays, leaves_in, map_leaves
+from unifreeze.backend.bundled import MASKED
+from unifreeze_mxnet._tensor import Tensor, is_array
+
+_UNARY = "abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil logical_not relu "
+_UNARY += "sigmoid stop_gradient"
+# The operator for two arrays, for a number on the right, and for a number on the left.
+_BINARY = {
+    "add": ("add", "plus", "plus"),
+    "subtract": ("sub", "minus", "rminus"),
+    "multiply": ("mul", "mul", "mul"),
+    "divide": ("div", "div", "rdiv"),
+    "pow": ("power", "power", "rpower"),
+    "less": ("lesser", "lesser", "greater"),
+    "less_equal": ("lesser_equal", "lesser_equal", "greater_equal"),
+    "greater": ("greater", "greater", "lesser"),
+    "greater_equal": ("greater_equal", "greater_equal", "lesser_equal"),
+    **{n: (n,) * 3 for n in ("maximum", "minimum", "equal", "not_equal")},
+    **{n: (n,) * 3 for n in ("logical_and", "logical_or")},
+}
+
+
+class MxnetArrays(Arrays):
+    """Gives the engine's own arrays for its own, and a `Tensor` within a `Module`."""
+
+    def owns(self, array: Any) -> bool:
+        return is_array(array)
+
+    def convert(self, array: NDArray[Any], like: Any) -> Any:
+        like = Tensor.of(like)
+        if not array.ndim:
+            return array.item()
+        if like.F is mx.sym:
+            raise EngineError(
+                "A traced Module cannot take a NumPy array. Make it an attribute: "
+                "uf.nn.Weight(array.shape, array, constant=True)."
+            )
+        return mx.nd.array(array, like.raw.context, like.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _UNARY.split():
+            function: Any = partial(_unary, name)
+        elif name in _BINARY:
+            function = partial(_binary, name)
+        elif name in ("sum", "mean", "prod", "max", "min"):
+            function = partial(_reduced, name)
+        elif (function := _OTHERS.get(name)) is None:
+            raise AttributeError(name)
+        return partial(_on_tensors, function)
+
+
+def _on_tensors(function: Callable[..., Tensor], *arguments: Any) -> Any:
+    lifted = any(isinstance(leaf, Tensor) for leaf in leaves_in(arguments))
+    result = function(*map_leaves(lambda x: Tensor.of(x) if is_array(x) else x, arguments))
+    return result if lifted else result.raw
+
+
+def _unary(name: str, x: Tensor, **options: Any) -> Tensor:
+    return Tensor(getattr(x.F, name)(x.raw, **options), x.scalar)
+
+
+def _binary(name: str, a: Any, b: Any) -> Tensor:
+    both, right, left = _BINARY[name]
+    if not isinstance(b, Tensor):
+        operator = getattr(a.F._internal, f"_{right}_scalar")
+        return Tensor(operator(a.raw, scalar=float(b)), a.scalar)
+    if not isinstance(a, Tensor):
+        operator = getattr(b.F._internal, f"_{left}_scalar")
+        return Tensor(operator(b.raw, scalar=float(a)), b.scalar)
+    if a.F is mx.nd and a.dtype != b.dtype:
+        a, b = (astype(x, np.promote_types(a.dtype, b.dtype).name) for x in (a, b))
+    return Tensor(getattr(a.F, f"broadcast_{both}")(a.raw, b.raw), a.scalar and b.scalar)
+
+
+def _reduced(name: str, x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    raw = getattr(x.F, name)(x.raw, keepdims=keepdims, **({} if axes is None else {"axis": axes}))
+    return Tensor(raw, x.scalar or (not keepdims and (axes is None or len(axes) == x.ndim)))
+
+
+def _place(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    if axis is None:
+        return reshape(_place(name, reshape(x, (-1,)), 0, True), (1,) * x.ndim * keepdims)
+    return Tensor(getattr(x.F, name)(x.raw, axis, keepdims), not keepdims and x.ndim == 1)
+
+
+def floor_divide(a: Any, b: Any) -> Tensor:
+    return _unary("floor", _binary("divide", a, b))
+
+
+def remainder(a: Any, b: Any) -> Tensor:
+    return a - floor_divide(a, b) * b
+
+
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """The operator takes three arrays of one shape. Zeros broadcast them, and carry no NaN."""
+    given = [x for x in (condition, a, b) if isinstance(x, Tensor)]
+    zeros = sum((full_like(x, 0) for x in given[1:]), full_like(given[0], 0))
+    raws = [(zeros + x).raw for x in (condition, a, b)]
+    return Tensor(zeros.F.where(*raws), zeros.scalar)
+
+
+def full_like(x: Tensor, number: float) -> Tensor:
+    zeros = _unary("zeros_like", _unary("stop_gradient", x))
+    return zeros + number if number else zeros
+
+
+def astype(x: Tensor, dtype: str) -> Tensor:
+    if dtype == "bfloat16":
+        raise EngineError("MXNet cannot compute in bfloat16. Use float32.")
+    if dtype == "bool":
+        return _binary("not_equal", x, 0)
+    return _unary("cast", x, dtype=dtype) if "float" in dtype else _unary("trunc", x)
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return x / 2 * (1 + _unary("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x / 2 * (1 + _unary("erf", x / math.sqrt(2)))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return Tensor(x.F.reshape(x.raw, tuple(shape) or (1,)), not shape)
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return Tensor(x.raw if x.scalar else x.F.expand_dims(x.raw, axis))
+
+
+def squeeze(x: Tensor, axis: Any) -> Tensor:
+    gone = len(axis) if isinstance(axis, tuple) else 1
+    return Tensor(x.F.squeeze(x.raw, axis=axis), gone == x.ndim)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    padded = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    return padded if padded.shape == shape else Tensor(x.F.broadcast_to(padded.raw, shape))
+
+
+def concat(arrays: Sequence[Tensor], axis: int) -> Tensor:
+    return Tensor(arrays[0].F.concat(*(x.raw for x in arrays), dim=axis))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if b.ndim == 1:
+        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+    if a.ndim == 1:
+        return squeeze(matmul(expand_dims(a, 0), b), -2)
+    if b.ndim == 2:
+        return Tensor(a.F.dot(a.raw, b.raw))
+    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return Tensor(a.F.batch_dot(*(broadcast_to(x, leading + x.shape[-2:]).raw for x in (a, b))))
+
+
+def cumulative_sum(x: Tensor, axis: int) -> Tensor:
+    return Tensor(x.F.cumsum(x.raw, axis=axis % x.ndim))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return Tensor(x.F.take(x.raw, x.F.stop_gradient(indices.raw), axis=axis, mode="wrap"))
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    F, axis = x.F, axis % x.ndim
+    sides = [(*t.shape[:axis], 1, *t.shape[axis + 1 :]) for t in (x, indices)]
+    shared = np.broadcast_shapes(*sides)
+    x, indices = (
+        broadcast_to(t, (*shared[:axis], t.shape[axis], *shared[axis + 1 :])) for t in (x, indices)
+    )
+    picks = (indices._sliced(axis, slice(at, at + 1)) for at in range(indices.shape[axis]))
+    places = (F.stop_gradient(pick.raw) for pick in picks)
+    return concat([Tensor(F.pick(x.raw, at, axis, True, "wrap")) for at in places], axis)
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    context = {"ctx": like.raw.context} if like.F is mx.nd else {}
+    return Tensor(like.F.arange(0, count, **context))
+
+
+def positions(ids: Tensor) -> Tensor:
+    F, raw = ids.F, ids.raw
+    return Tensor(F.broadcast_like(F.expand_dims(F.contrib.arange_like(raw, axis=1), 0), raw))
+
+
+def one_hot(x: Tensor, count: int) -> Tensor:
+    hot = Tensor(x.F.one_hot(x.F.stop_gradient(x.raw), count))
+    return reshape(hot, (count,)) if x.scalar else hot
+
+
+def attention(parts: Sequence[Tensor], heads: Any, padding: Any, *others: Any) -> Tensor:
+    """It reads no shape unless it is causal, so that a hybridized BERT runs."""
+    (mask, causal, scale, dropout), F, swap = others, parts[0].F, (0, 2, 1, 3)
+    q, k, v = (
+        F.transpose(F.reshape(x.raw, (0, 0, heads, -1)), swap) if heads else x.raw for x in parts
+    )
+    scaled = F.contrib.div_sqrt_dim(q) if scale is None else q * scale
+    scores = Tensor(F.batch_dot(scaled, k, transpose_b=True))
+    masks = [mask, None if padding is None else expand_dims(expand_dims(padding, 1), 1)]
+    if causal:
+        queries, keys = (arange(count, scores) for count in scores.shape[-2:])
+        masks.append(keys <= expand_dims(queries, 1))
+    for allowed in (each for each in masks if each is not None):
+        scores = scores + (1 - astype(allowed, "float32")) * MASKED
+    weights = _unary("softmax", scores, axis=-1)
+    mixed = F.batch_dot((dropout(weights) if dropout else weights).raw, v)
+    return Tensor(F.reshape(F.transpose(mixed, swap), (0, 0, -1)) if heads else mixed)
+
+
+_OTHERS: dict[str, Any] = {
+    **{f.__name__: f for f in (floor_divide, remainder, where, full_like, astype, gelu, reshape)},
+    **{f.__name__: f for f in (expand_dims, squeeze, broadcast_to, concat, matmul, cumulative_sum)},
+    **{f.__name__: f for f in (take, take_along_axis, arange, positions, one_hot, attention)},
+    "argmax": partial(_place, "argmax"),
+    "argmin": partial(_place, "argmin"),
+    "isnan": lambda x: x != x,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "silu": lambda x: x * _unary("sigmoid", x),
+    "softmax": lambda x, axis: _unary("softmax", x, axis=axis),
+    "log_softmax": lambda x, axis: _unary("log_softmax", x, axis=axis),
+    "permute_dims": lambda x, axes: _unary("transpose", x, axes=axes),
+    "flip": lambda x, axis: _unary("flip", x, axis=axis % x.ndim),
+    "repeat": lambda x, count, axis: _unary("repeat", x, repeats=count, axis=axis),
+}

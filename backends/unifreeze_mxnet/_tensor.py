@@ -1,0 +1,156 @@
+"""An NDArray or a symbol, as a `Module`'s code sees it: with NumPy's operators, slices and shape.
+
+MXNet has no arrays without axes, so a scalar is one element with a flag. Like Gluon itself, this
+holds indices and truth values as floats.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from unifreeze import EngineError, ops
+
+SCALAR = "_unifreeze_scalar"  # marks a parameter that stands for a scalar
+
+
+class _Inputs(threading.local):
+    shapes: Mapping[str, tuple[int, ...]] = {}
+
+
+_inputs = _Inputs()
+
+
+@contextmanager
+def knowing(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
+    """Within a trace, the shapes of its inputs, from which every other follows."""
+    before, _inputs.shapes = _inputs.shapes, shapes
+    try:
+        yield
+    finally:
+        _inputs.shapes = before
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, mx.nd.NDArray | mx.sym.Symbol | Tensor)
+
+
+def _forward(name: str) -> Any:
+    return lambda self, other: getattr(ops, name)(self, other)
+
+
+def _backward(name: str) -> Any:
+    return lambda self, other: getattr(ops, name)(other, self)
+
+
+class Tensor:
+    __array_ufunc__ = None  # so that NumPy leaves a mixed operation to us
+
+    def __init__(self, raw: Any, scalar: bool = False) -> None:
+        self.raw, self.scalar = raw, scalar
+        self.F = mx.nd if isinstance(raw, mx.nd.NDArray) else mx.sym
+        self._shape: tuple[int, ...] | None = () if scalar else None
+
+    @staticmethod
+    def of(array: Any) -> "Tensor":
+        if isinstance(array, Tensor):
+            return array
+        whole = isinstance(array, mx.nd.NDArray) and np.dtype(array.dtype).kind != "f"
+        return Tensor(array.astype("float32") if whole else array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self._shape is None:
+            self._shape = self.raw.shape if self.F is mx.nd else _inferred(self.raw)
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        if self.F is mx.nd:
+            return np.dtype(self.raw.dtype)
+        return np.dtype(self.raw.infer_type_partial()[1][0] or "float32")
+
+    @property
+    def T(self) -> Any:
+        return ops.permute_dims(self, range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Any:
+        return ops.matrix_transpose(self)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[at] for at in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.raw.asscalar())  # a symbol has no value, and its step then runs eagerly
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        if not all(p is ... or isinstance(p, int | np.integer | slice | None) for p in parts):
+            raise EngineError("A Module cannot index by arrays on every engine. Use uf.ops.take.")
+        result, axis = self, 0
+        for part in parts:
+            if part is ...:
+                axis += self.ndim - sum(p is not None and p is not ... for p in parts)
+            elif part is None:
+                result, axis = ops.expand_dims(result, axis), axis + 1
+            elif isinstance(part, slice):
+                result, axis = result._sliced(axis, part), axis + 1
+            else:
+                picked = self.F.slice_axis(result.raw, axis=axis, begin=part, end=part + 1 or None)
+                result = ops.squeeze(Tensor(picked), axis)
+        return result
+
+    def _sliced(self, axis: int, part: slice) -> "Tensor":
+        if part == slice(None):
+            return self
+        rows = range(self.shape[axis])[part]
+        if not rows:
+            raise EngineError("MXNet has no empty arrays, and this slice is empty.")
+        if rows.step == 1:
+            return Tensor(self.F.slice_axis(self.raw, axis=axis, begin=rows.start, end=rows.stop))
+        return ops.take(self, ops.arange(len(rows), like=self) * rows.step + rows.start, axis=axis)
+
+    __add__, __radd__ = _forward("add"), _backward("add")
+    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
+    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
+    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
+    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _backward("floor_divide")
+    __mod__, __rmod__ = _forward("remainder"), _backward("remainder")
+    __pow__, __rpow__ = _forward("pow"), _backward("pow")
+    __matmul__, __rmatmul__ = _forward("matmul"), _backward("matmul")
+    __and__, __rand__ = _forward("logical_and"), _backward("logical_and")
+    __or__, __ror__ = _forward("logical_or"), _backward("logical_or")
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __lt__, __le__ = _forward("less"), _forward("less_equal")
+    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
+
+    def __neg__(self) -> Any:
+        return ops.negative(self)
+
+    def __abs__(self) -> Any:
+        return ops.abs(self)
+
+    def __invert__(self) -> Any:
+        return ops.logical_not(self)
+
+
+def _inferred(symbol: Any) -> tuple[int, ...]:
+    known = {name: _inputs.shapes[name] for name in symbol.list_inputs() if name in _inputs.shapes}
+    shape = (symbol.infer_shape_partial(**known)[1] or [None])[0]
+    if not shape or 0 in shape:
+        raise EngineError(
+            "This Module needs an array's shape, and the hybridized block around it traces without "
+            "any. Call hybridize(False) on that block, or train it with uf.Trainer."
+        )
+    return tuple(shape)

@@ -1,0 +1,229 @@
+"""`uf.nn.Module`: one piece of code on every engine, with everything else that a model can do."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import unifreeze as uf
+from support import assert_close, changed, values, vectors
+from support.methods import need_mxnet, need_torch
+from unifreeze import nn, ops
+
+IDS = np.random.default_rng(0).integers(0, 11, (12, 5))
+TEXT = {"input_ids": IDS, "labels": IDS}
+X, Y = vectors()
+ANGLES = np.arange(8)[:, None] * [1, 0.1]
+
+
+class Layer(nn.Module):
+    def __init__(self, table):
+        self.norm, self.maps = nn.RMSNorm(8), {name: nn.Linear(8, 8, bias=False) for name in "qkv"}
+        self.mix = nn.Sequential(nn.Linear(8, 8), nn.SiLU())
+        self.angles, self.heads = table, 2
+
+    def turned(self, x):
+        x = ops.permute_dims(ops.reshape(x, (*x.shape[:2], self.heads, -1)), (0, 2, 1, 3))
+        angles, first, second = self.angles[: x.shape[2]], x[..., :2], x[..., 2:]
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        return ops.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    def forward(self, x, gain=1.0):
+        q, k, v = (self.turned(self.maps[name](self.norm(x))) for name in "qkv")
+        mixed = ops.permute_dims(ops.attention(q, k, v, causal=True), (0, 2, 1, 3))
+        return x + gain * self.mix(ops.reshape(mixed, x.shape))
+
+
+class Decoder(nn.Module):
+    """Ties, a buffer, a scalar, lists, dicts, helper methods and rotary positions."""
+
+    def __init__(self):
+        table = nn.Weight(ANGLES.shape, ANGLES, constant=True)
+        self.embed, self.layers = nn.Embedding(11, 8), [Layer(table) for _ in range(2)]
+        self.temperature = nn.Weight((), 0.5)
+
+    def forward(self, input_ids):
+        x = self.embed(input_ids)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, gain=1 / (1 + number))
+        return {"logits": x @ self.embed.weight.T * self.temperature, "last": x[:, -1]}
+
+
+def in_plain_torch(held, ids):
+    torch = need_torch()
+    F, x = torch.nn.functional, held["embed.weight"][ids]
+    turn = torch.polar(torch.ones(5, 2), torch.tensor(ANGLES[:5], dtype=torch.float32))
+    for number in range(2):
+        own = {path[9:]: t for path, t in held.items() if path.startswith(f"layers.{number}.")}
+        normed, parts = F.rms_norm(x, (8,), own["norm.weight"]), []
+        for name in "qkv":
+            heads = (normed @ own[f"maps.{name}.weight"].T).view(-1, 5, 2, 4).transpose(1, 2)
+            turned = torch.complex(*heads.chunk(2, -1)) * turn
+            parts.append(torch.cat([turned.real, turned.imag], -1))
+        mixed = F.scaled_dot_product_attention(*parts, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + F.silu(F.linear(mixed, own["mix.0.weight"], own["mix.0.bias"])) / (1 + number)
+    return x @ held["embed.weight"].T * held["temperature"]
+
+
+def test_a_decoder_trains_as_plain_torch_does(uf_engine):
+    torch, block = need_torch(), uf.build(Decoder(), engine=uf_engine)
+    assert block["layers.0.angles"].aliases == ("layers.1.angles",)
+    assert block["layers.0.angles"].frozen and block["layers.0.angles"].role == "buffer"
+    assert block["temperature"].shape == () and block["layers.1.norm.weight"].role == "norm_weight"
+    held = {p.path: torch.tensor(p.numpy(), requires_grad=True) for p in block.parameters()}
+    ids, optimizer = torch.tensor(IDS), torch.optim.SGD(held.values(), 0.1)
+    trainer = uf.Trainer(block, loss="causal_lm", optimizer=uf.optim.SGD(0.1))
+    for _ in range(3):
+        optimizer.zero_grad()
+        logits = in_plain_torch(held, ids)
+        np.testing.assert_allclose(block.predict(IDS)["logits"], logits.detach(), atol=1e-4)
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        loss.backward(), optimizer.step()
+        assert float(trainer.step(TEXT)) == pytest.approx(loss.item(), abs=1e-5)
+    assert_close(values(block), {path: t.detach().numpy() for path, t in held.items()}, 1e-5)
+    assert np.isfinite(float(trainer.step({"input_ids": IDS[:3, :4], "labels": IDS[:3, :4]})))
+    assert trainer.evaluate(TEXT)["accuracy"] > 0
+
+
+def test_it_takes_lora_the_cache_a_summary_and_checkpoints(uf_engine, tmp_path):
+    def make(**options):
+        block = uf.build(Decoder(), engine=uf_engine, seed=1)
+        block.load_weights(tmp_path / "base")
+        uf.recipes.lora(block, "layers.1.maps.[qv]", rank=2)
+        return block, uf.Trainer(block, loss="causal_lm", optimizer=uf.optim.SGD(0.1), **options)
+
+    uf.build(Decoder(), engine=uf.engines()[0]).save(tmp_path / "base")
+    with pytest.raises(uf.CheckpointError, match="load_weights"):
+        uf.load(tmp_path / "base", engine=uf_engine)
+    assert b"Decoder" not in (tmp_path / "base").read_bytes()
+    (block, cached), (plain, uncached) = make(cache=(cache := uf.Cache())), make(cache="off")
+    with uf.audit(block, fail_on=("moved", "stuck")):
+        for trainer in (cached, uncached):
+            trainer.fit(TEXT, epochs=3, batch_size=6)
+    assert_close(values(block), values(plain), 1e-5)
+    assert cache.hits >= 24 and "Decoder" in str(block.summary())
+    block.save(tmp_path / "delta", delta=True)
+    (other := make()[0]).load_weights(tmp_path / "delta")
+    expected = block.predict(IDS)["logits"]
+    for twin in (copy.deepcopy(other), pickle.loads(pickle.dumps(other)), uf.recipes.merge(other)):
+        np.testing.assert_allclose(twin.predict(IDS)["logits"], expected, atol=1e-4)
+
+
+class Gated(nn.Module):
+    def __init__(self, width, classes):
+        self.gate, self.out = nn.Linear(width, width), nn.Linear(width, classes)
+        self.scale = nn.Weight((width,), init="normal", std=1)
+
+    def forward(self, x):
+        return self.out(x * ops.sigmoid(self.gate(x)) * self.scale)
+
+
+@pytest.mark.parametrize("sort", ["torch-module", "jax-nnx", "jax-equinox", "mxnet-hybrid"])
+def test_it_replaces_a_layer_of_a_wrapped_model_and_trains_in_its_loop(sort, request):
+    from support.natives import Flavour
+    from unifreeze.testing._fixtures import need_engine
+
+    need_engine(sort.partition("-")[0], request.config)
+    flavour = Flavour(sort)
+    block = flavour.wrap(was_loaded=True).replace("head", Gated(6, 3))
+    for how in ("trainer", "built"):
+        before = values(block)
+        flavour.stepper(block, how)(2)
+        assert changed(block, before) == flavour.paths(block, "head") >= {"head.scale"}
+
+
+def test_a_seed_decides_new_layers_and_adapters(uf_engine):
+    def drawn(seed):
+        block = uf.build(nn.Sequential(a=nn.Linear(5, 5), b=nn.Identity()), engine=uf_engine)
+        return uf.recipes.lora(block.replace("b", Gated(5, 2), seed=seed), "a", seed=seed)
+
+    assert not changed(drawn(1), values(drawn(1)))
+    assert changed(drawn(2), values(drawn(1))) >= {"a.lora_A.weight", "b.scale", "b.out.bias"}
+
+
+def test_images_reach_its_code_as_nchw(uf_engine):
+    class Channels(nn.Module):
+        def __init__(self):
+            self.conv, self.act = nn.Conv2d(3, 4, 1), nn.Sigmoid()
+
+        def forward(self, x):
+            return ops.mean(self.act(self.conv(x))[:, 1:], axis=(2, 3))
+
+    block, x = uf.build(Channels(), engine=uf_engine), np.ones((2, 3, 5, 6), "float32")
+    expected = ops.sigmoid(block["conv.weight"].numpy().sum((1, 2, 3)) + block["conv.bias"].numpy())
+    np.testing.assert_allclose(block.predict(x), [expected[1:]] * 2, atol=1e-6)
+
+
+def module(forward, **attributes):
+    made = type("Odd", (nn.Module,), {"forward": forward})()
+    vars(made).update(attributes)
+    return made
+
+
+@pytest.mark.parametrize(
+    "spec, message",
+    [
+        (nn.Module(), "has no forward"),
+        (module(lambda self, x: x, table=np.ones(2)), "Odd.table is a NumPy array"),
+        (module(lambda self, x: x, parts=[nn.ReLU(), None]), "mixes layers with other things"),
+        (module(lambda self, x: setattr(self, "seen", x)), 'forward sets "seen"'),
+        (module(lambda self, x: nn.ReLU()(x)), "ReLU is a spec"),
+    ],
+)
+def test_what_would_be_lost_or_differ_is_refused(uf_engine, spec, message):
+    with pytest.raises(uf.UnifreezeError, match=message):
+        uf.build(spec, engine=uf_engine).predict(X)
+
+
+def test_a_native_layer_as_a_setting_and_json_are_refused():
+    with pytest.raises(uf.EngineError, match=r"Odd\.own holds one of torch's own layers"):
+        uf.build(module(lambda self, x: x, own=[need_torch().nn.Linear(2, 2)]), engine="torch")
+    with pytest.raises(uf.UnifreezeError, match="Gated is a Module"):
+        nn.Sequential(Gated(2, 2)).to_dict()
+    with pytest.raises(uf.UnifreezeError, match="an array of that shape"):
+        nn.Weight((2, 2), np.ones(3))
+
+
+def test_a_token_out_of_range_is_refused(uf_engine):
+    with pytest.raises(uf.DataError, match="index 11 is out of range"):
+        uf.build(Decoder(), engine=uf_engine).predict(IDS + 1)
+
+
+def test_on_mxnet_a_branch_on_data_runs_eagerly_and_a_foreign_trace_has_no_shapes():
+    mx = need_mxnet()
+    branching = module(lambda self, x: self.a(x if ops.sum(x) > 0 else -x), a=nn.Linear(5, 3))
+    trainer = uf.Trainer(uf.build(branching, engine="mxnet"), optimizer=uf.optim.SGD(0.0))
+    assert float(trainer.step(X, Y)) == float(trainer.step(-X, Y)) and "eagerly" in trainer.plan
+    (outer := mx.gluon.nn.HybridSequential()).add(uf.build(Decoder(), engine="mxnet").native)
+    outer.hybridize()
+    with pytest.raises(uf.EngineError, match="needs an array's shape"):
+        outer(mx.nd.array(IDS))
+
+
+def test_a_backend_with_only_the_released_ops_runs_bert_and_refuses_the_rest(monkeypatch, tmp_path):
+    from support.methods import tiny_bert
+    from unifreeze.backend import Ops
+    from unifreeze_torch._build import _group
+
+    torch = need_torch()
+
+    class Released(type(_group._OPS)):
+        plain, lift, lower = False, Ops.lift, Ops.lower
+
+        def positions(self, ids):
+            return torch.arange(ids.shape[1]).expand_as(ids)
+
+        def attend(self, query, key, value, mask, heads, dropout):
+            parts = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                *parts, mask[:, None, None] > 0
+            )
+            return mixed.transpose(1, 2).flatten(2)
+
+    block = uf.load(tiny_bert(tmp_path), engine="torch")
+    expected = block.predict(IDS, IDS > 1)
+    monkeypatch.setattr(_group, "_OPS", Released())
+    np.testing.assert_allclose(block.predict(IDS, IDS > 1), expected, atol=1e-5)
+    with pytest.raises(uf.EngineError, match=r"lacks uf\.ops\.sigmoid"):
+        uf.build(Gated(5, 2), engine="torch").predict(X)

@@ -1,0 +1,79 @@
+"""A set of examples, such as a torch `Dataset`, as arrays that are read when they are indexed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._errors import DataError
+
+
+def is_data_set(data: Any) -> bool:
+    cls = type(data)
+    indexed = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
+    return indexed and not hasattr(cls, "__iter__") and not hasattr(data, "shape")
+
+
+def columns_of(data: Any) -> Any:
+    """The form of one example, with a `Column` in the place of each of its fields."""
+    if not len(data):
+        raise DataError("The data holds no example. Pass at least one.")
+    reader = _Reader(data)
+
+    def columns(part: Any, keys: tuple[Any, ...]) -> Any:
+        # A dict among the labels describes one example, as a detector's does, and stays whole.
+        if isinstance(part, Mapping) and keys in ((), (0,)):
+            return {name: columns(part[name], (*keys, name)) for name in part}
+        if isinstance(part, tuple) or (isinstance(part, list) and not keys):
+            return tuple(columns(each, (*keys, at)) for at, each in enumerate(part))
+        return Column(reader, keys, () if isinstance(part, Mapping) else _numbers(part).shape)
+
+    return columns(data[0], ())
+
+
+class _Reader:
+    """Reads each example once for a batch, so that its fields agree under random augmentation."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._rows: Any = None
+        self._examples: list[Any] = []
+
+    def examples(self, rows: NDArray[Any]) -> list[Any]:
+        if rows is not self._rows:
+            self._examples, self._rows = [self.data[int(row)] for row in rows], rows
+        return self._examples
+
+
+class Column:
+    def __init__(self, reader: _Reader, keys: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+        self._reader, self._keys, self._shape = reader, keys, (len(reader.data), *shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def __getitem__(self, rows: NDArray[Any]) -> Any:
+        fields = self._reader.examples(rows)
+        for key in self._keys:
+            fields = [field[key] for field in fields]
+        if isinstance(fields[0], Mapping):
+            return fields
+        arrays = [_numbers(field) for field in fields]
+        if odd := [at for at, array in enumerate(arrays) if array.shape != arrays[0].shape]:
+            raise DataError(
+                f"Example {rows[0]} has the shape {arrays[0].shape}, and example {rows[odd[0]]} "
+                f"has {arrays[odd[0]].shape}. Pad or resize them, or pass a loader that does."
+            )
+        return np.stack(arrays)
+
+
+def _numbers(field: Any) -> NDArray[Any]:
+    array = field.asnumpy() if hasattr(field, "asnumpy") else np.asarray(field)
+    if array.dtype.kind in "OSUMm":
+        raise DataError(
+            f"An example holds {field!r:.40}, where numbers are needed. Tokenize texts, number the "
+            "classes from 0, and leave out what the model does not take."
+        )
+    return array

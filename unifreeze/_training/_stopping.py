@@ -1,0 +1,121 @@
+"""Following one metric: stopping when it no longer improves, and keeping its best values."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._errors import UnifreezeError, nearest, require_whole, warn
+from unifreeze._tree._scan import Scope
+
+_MODES = {"loss": "min", "val_loss": "min", "val_accuracy": "max"}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A value at the best epoch, or with `rows` only those along an axis."""
+
+    array: NDArray[Any]
+    rows: tuple[int, ...] | None = None
+    axis: int = 0
+
+    def within(self, now: NDArray[Any]) -> NDArray[Any]:
+        if self.rows is None:
+            return self.array
+        np.moveaxis(now, self.axis, 0)[list(self.rows)] = np.moveaxis(self.array, self.axis, 0)
+        return now
+
+
+@dataclass
+class Best:
+    """It runs on across `fit` calls that follow the same metric on the same data."""
+
+    watched: str  # the metric, its mode, and the fingerprint of its data
+    score: float = math.nan  # the lower the better
+    epoch: int = 0
+    waited: int = 0  # epochs since
+    copies: dict[str, Copy] = field(default_factory=dict)
+
+    def note(self, score: float, epoch: int, scope: Scope | None) -> None:
+        """With a scope, the values are kept too."""
+        self.waited += 1
+        if score < self.score or (math.isnan(self.score) and not math.isnan(score)):
+            self.score, self.epoch, self.waited, self.copies = score, epoch, 0, {}
+            if scope is not None:
+                self._copy(scope)
+
+    def cover(self, scope: Scope) -> None:
+        """Comes before a step under a new policy. What it releases is still as it was."""
+        if self.copies:
+            self._copy(scope)
+
+    def restore(self, scope: Scope) -> None:
+        uses = {scope.relative(use.path): use for use in scope.entries.values()}
+        shapes = {path: use.value.shape for path, use in uses.items()}
+        fits = (
+            path in shapes and (copy.rows or copy.array.shape == shapes[path])
+            for path, copy in self.copies.items()
+        )
+        if not all(fits):
+            warn(f"Layers have changed since the best epoch, {self.epoch}, so it is not restored.")
+            return
+        for path, copy in self.copies.items():
+            value = uses[path].value
+            value.write(copy.within(value.read()).astype(value.dtype, copy=False))
+
+    def _copy(self, scope: Scope) -> None:
+        for item in scope.items():
+            state, held = item.state, self.copies.get(item.path)
+            if not state.free or item.value.shape is None or (held and held.rows is None):
+                continue
+            if held is None:
+                array = item.value.read()
+                rows = array.take(state.rows, state.axis) if state.rows else array
+                self.copies[item.path] = Copy(rows, state.rows, state.axis)
+            elif (held.rows, held.axis) != (state.rows, state.axis):
+                self.copies[item.path] = Copy(held.within(item.value.read()))
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The options of one `fit`."""
+
+    monitor: str
+    sign: int
+    patience: int | None
+    keeps: bool
+
+    @staticmethod
+    def of(monitor: Any, mode: Any, patience: Any, keep_best: Any, known: Collection[str]) -> Any:
+        """None if nothing is to be followed."""
+        if patience is None and not keep_best:
+            return None
+        if patience is not None:
+            require_whole("patience", patience, 0)
+        if not isinstance(monitor, str) or monitor not in known:
+            lacks = str(monitor).startswith("val_") and "val_loss" not in known
+            fix = ' Pass validation=, or monitor="loss".' if lacks else nearest(str(monitor), known)
+            raise UnifreezeError(f"This fit has no metric {monitor!r} to monitor.{fix}")
+        if (mode := mode or _MODES.get(monitor)) not in ("min", "max"):
+            raise UnifreezeError(f'Say which way "{monitor}" improves: mode="min" or mode="max".')
+        return Watch(monitor, 1 if mode == "min" else -1, patience, bool(keep_best))
+
+    def tracker(self, earlier: Best | None, data: str) -> Best:
+        watched = f"{self.monitor} {self.sign} {self.keeps} {data}"
+        best = earlier if earlier and earlier.watched == watched else Best(watched)
+        if self.has_run_out(best):  # it has stopped once, and is asked to go on
+            best.waited = 0
+        return best
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        if self.monitor not in metrics:
+            raise UnifreezeError(
+                f'These targets give no "{self.monitor}". Monitor one of: {", ".join(metrics)}.'
+            )
+        return self.sign * metrics[self.monitor]
+
+    def has_run_out(self, best: Best) -> bool:
+        return self.patience is not None and best.waited >= max(self.patience, 1)

@@ -1,0 +1,104 @@
+"""Cross-entropy, written once in `uf.ops`."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze import ops
+from unifreeze._errors import DataError, UnifreezeError
+from unifreeze.backend import logits_of
+from unifreeze.backend.bundled import is_narrow
+
+IGNORED = -100
+
+
+class CrossEntropy:
+    """PyTorch's cross-entropy, with the classes on the last axis. Call it as `loss(outputs, y)`.
+
+    Targets are class numbers, of which -100 is ignored, or probabilities in the output's shape.
+
+    Args:
+        weight: One number for each class, by which its examples count.
+        label_smoothing: The share of each target that is spread evenly over all classes.
+    """
+
+    _checked = True  # a stepper hands the trainer its output's shape, to check the targets by
+
+    def __init__(self, weight: Any = None, label_smoothing: float = 0.0) -> None:
+        if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
+            raise UnifreezeError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
+        self._smoothing: float = float(label_smoothing)
+        self._weight: NDArray[Any] | None = _class_weights(weight)
+
+    def __call__(self, outputs: Any, y: Any) -> Any:
+        logits = logits_of(outputs)
+        classes, soft = logits.shape[-1], tuple(y.shape) == tuple(logits.shape)
+        if self._weight is not None and len(self._weight) != classes:
+            raise DataError(
+                f"CrossEntropy has {len(self._weight)} weights, and the model {classes} outputs. "
+                "Give one weight for each class."
+            )
+        logits = ops.astype(logits, "float32") if is_narrow(logits.dtype) else logits
+        logs = ops.log_softmax(ops.reshape(logits, (-1, classes)))
+        weighted = logs if self._weight is None else ops.multiply(logs, self._weight)
+        if soft:
+            given = ops.reshape(y, (-1, classes))
+            targets = given * (1 - self._smoothing) + self._smoothing / classes
+            return -ops.mean(ops.sum(ops.multiply(weighted, targets), axis=-1))
+        y = ops.reshape(self._aligned(y), (-1, 1))
+        counted = ops.not_equal(y, IGNORED)
+        y = ops.where(counted, y, 0)
+        each = ops.take_along_axis(weighted, y) * (1 - self._smoothing)
+        if self._smoothing:
+            each = each + ops.mean(weighted, axis=-1, keepdims=True) * self._smoothing
+        shares = ops.astype(counted, "float32")
+        if self._weight is not None:
+            shares = shares * ops.take_along_axis(self._weight[None], y)
+        total = ops.sum(shares)
+        return -ops.sum(ops.where(counted, each, 0)) / ops.where(ops.greater(total, 0), total, 1)
+
+    def __repr__(self) -> str:
+        weight = None if self._weight is None else self._weight.tolist()
+        return f"CrossEntropy(weight={weight}, label_smoothing={self._smoothing})"
+
+    def _aligned(self, y: Any) -> Any:
+        """The class that each output should give."""
+        return y
+
+    def _count(self, y: NDArray[Any]) -> float:
+        """What the loss is a mean over."""
+        if _are_probabilities(y):
+            return float(y.size // y.shape[-1])
+        classes = (aligned := self._aligned(y))[aligned != IGNORED].astype(int)
+        weight = self._weight
+        return float(classes.size if weight is None else weight.take(classes, mode="clip").sum())
+
+
+class CausalLM(CrossEntropy):
+    """The named loss "causal_lm": each token's output should give the next label."""
+
+    def _aligned(self, y: Any) -> Any:
+        # The labels move, not the logits, which are thousands of times larger.
+        return ops.concat([y[:, 1:], ops.full_like(y[:, :1], IGNORED)], axis=1)
+
+    def __repr__(self) -> str:
+        return "causal_lm"
+
+
+def _are_probabilities(y: NDArray[Any]) -> bool:
+    floats = y.dtype.kind not in "biu" and y.ndim > 1
+    return bool(floats and (y >= 0).all() and np.allclose(y.sum(-1), 1, atol=1e-2))
+
+
+def _class_weights(weight: Any) -> NDArray[Any] | None:
+    if weight is None:
+        return None
+    try:
+        array = np.array(weight.tolist() if hasattr(weight, "tolist") else weight, "float32")
+    except (TypeError, ValueError):
+        array = np.empty(0, "float32")
+    if array.ndim != 1 or not array.size or not (np.isfinite(array) & (array >= 0)).all():
+        raise UnifreezeError(f"weight takes a number from 0 up for each class, not {weight!r:.60}.")
+    return array

@@ -1,0 +1,202 @@
+"""`Module`: a layer whose code runs on every engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from unifreeze._errors import EngineError, UnifreezeError
+from unifreeze._policy._selectors import Selectable
+from unifreeze.backend import Children, Ops, Wiring, input_names, map_leaves
+from unifreeze.nn._containers import Container
+from unifreeze.nn._spec import Spec, register
+from unifreeze.nn._weight import Weight
+
+_BOUND = "_uf_bound"  # marks the stand-in for a module that its forward gets as `self`
+
+
+class Module(Spec):
+    """A spec with code of its own. Derive from it, set attributes, and write `forward`.
+
+    Attributes are specs, Blocks, `Weight`s, lists and dicts of those, and plain settings. In
+    `forward` the first two are layers to call, and a `Weight` is an array.
+    """
+
+    _kind: ClassVar[str | None] = None
+    _stored: ClassVar[Mapping[str, Any] | None] = None  # of ours: each setting's meaning and test
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        """The output, computed with the attributes, operators and `uf.ops`."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._described().to_dict()
+
+    def _described(self) -> Spec:
+        cls, held = type(self), vars(self)
+        if cls.forward is Module.forward:
+            raise UnifreezeError(f"{cls.__name__} has no forward. Write one: def forward(self, x).")
+        parts, weights = _sorted_out(held, cls.__name__)
+        settings = {n: value for n, value in held.items() if n not in parts and n not in weights}
+        lists = [name for name in parts if isinstance(held[name], list | tuple | dict)]
+        return Container(Code(cls, settings, lists), parts, weights)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _BOUND in vars(self):
+            raise EngineError(
+                f'{type(self).__name__}.forward sets "{name}", which would be lost: some engines '
+                "run that code only once. Return the value instead."
+            )
+        super().__setattr__(name, value)
+
+
+class Code(Wiring):
+    """A module's class and settings, which run over the layers and values that were built."""
+
+    def __init__(self, module: type[Module], settings: Mapping[str, Any], lists: Any = ()) -> None:
+        self.module, self.settings, self.lists = module, dict(settings), frozenset(lists)
+
+    label = property(lambda self: self.module.__name__)
+    kind = property(lambda self: self.module._kind)
+    names = property(lambda self: input_names(self.module.forward))
+    custom = property(lambda self: "_stored" not in vars(self.module))
+
+    def inputs(self, children: Children) -> tuple[str, ...]:
+        return self.names
+
+    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+        if ops.plain:
+            return self.bind(ops, children).forward(*inputs, **named)
+        inputs, named = map_leaves(ops.lift, (inputs, named))
+        return map_leaves(ops.lower, self.bind(ops, children).forward(*inputs, **named))
+
+    def bind(self, ops: Ops, children: Children) -> Any:
+        bound = object.__new__(self.module)
+        bound.__dict__.update(self.settings)
+        bound.__dict__.update(_members(ops, children, self.lists), _uf_bound=True)
+        return bound
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            same = isinstance(other, Code) and self.module is other.module
+            return same and self.settings == getattr(other, "settings", None)
+        except ValueError:  # a setting holds an array
+            return self is other
+
+    def __hash__(self) -> int:
+        return hash(self.module)
+
+    def __repr__(self) -> str:
+        return f"{self.label}({self.settings})"
+
+
+@dataclass(frozen=True)
+class Listed(Wiring):
+    """Holds the members of a list or a dict, and is never called."""
+
+    keyed: bool = False
+    label = "ModuleList"
+
+    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+        raise EngineError("This is a Module's list of layers, which only that Module can run.")
+
+
+class _Layer:
+    """A child, as `forward` sees it."""
+
+    __slots__ = "_children", "_name", "_ops"
+
+    def __init__(self, ops: Ops, children: Children, name: str) -> None:
+        self._ops, self._children, self._name = ops, children, name
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        ops = self._ops
+        if ops.plain:
+            return self._children.call(self._name, *inputs, **named)
+        inputs, named = map_leaves(ops.lower, (inputs, named))
+        return map_leaves(ops.lift, self._children.call(self._name, *inputs, **named))
+
+    def __getattr__(self, name: str) -> Any:
+        wiring, inside = self._children.inside(self._name)
+        if isinstance(wiring, Code):
+            return getattr(wiring.bind(self._ops, inside), name)
+        if name not in (members := _members(self._ops, inside, ())):
+            raise AttributeError(
+                f'In a forward, "{self._name}" has only its layers and values '
+                f'({", ".join(members) or "none"}), and no "{name}".'
+            )
+        return members[name]
+
+    def _native(self) -> Any:
+        return self._children.native(self._name)
+
+
+def layers_of(bound: Module) -> dict[str, Any]:
+    """In a `forward`, the module's layers in their order."""
+    return {name: member for name, member in vars(bound).items() if isinstance(member, _Layer)}
+
+
+def _members(ops: Ops, children: Children, lists: Any) -> dict[str, Any]:
+    members: dict[str, Any] = dict(children.values())
+    if members and not ops.plain:
+        members = {name: ops.lift(array) for name, array in members.items()}
+    for name in children.names():
+        members[name] = (_listed if name in lists else _Layer)(ops, children, name)
+    return members
+
+
+def _listed(ops: Ops, children: Children, name: str) -> Any:
+    wiring, inside = children.inside(name)
+    if not isinstance(wiring, Listed):
+        return _Layer(ops, children, name)
+    members = _members(ops, inside, inside.names())
+    return members if wiring.keyed else [members[str(at)] for at in range(len(members))]
+
+
+def _sorted_out(members: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], dict[str, Weight]]:
+    parts, weights = dict[str, Any](), dict[str, Weight]()
+    for name, member in members.items():
+        if isinstance(member, Weight):
+            weights[name] = member
+        elif isinstance(member, Spec | Selectable):
+            parts[name] = member
+        elif isinstance(member, np.ndarray):
+            raise UnifreezeError(
+                f"{owner}.{name} is a NumPy array, which would be neither saved nor moved. "
+                "Use uf.nn.Weight(array.shape, array, constant=True)."
+            )
+        elif isinstance(member, list | tuple | dict):
+            keyed = member.items() if isinstance(member, dict) else enumerate(member)
+            inner = _sorted_out({str(key): each for key, each in keyed}, f"{owner}.{name}")
+            if 0 < sum(map(len, inner)) < len(member):
+                raise UnifreezeError(
+                    f"{owner}.{name} mixes layers with other things. Keep those apart, and put "
+                    "uf.nn.Identity() where there is no layer."
+                )
+            if any(inner):
+                parts[name] = Container(Listed(isinstance(member, dict)), *inner)
+    return parts, weights
+
+
+def register_modules(*modules: type[Module]) -> None:
+    """Lets a file name some of the library's own modules."""
+    for module in modules:
+        register(module.__name__, partial(_from_file, module))
+
+
+def _from_file(module: type[Module], /, layers: Any = (), **settings: Any) -> Container:
+    known = module._stored or {}
+    if settings.keys() != known.keys():
+        raise ValueError(f"it takes the settings {sorted(known)}, not {sorted(settings)!r:.80}")
+    for name, (meaning, fits) in known.items():
+        if not fits(settings[name]):
+            raise ValueError(f"{name} must be {meaning}, not {settings[name]!r:.40}")
+    return Container(Code(module, settings), dict(layers))
+
+
+def released_wiring(name: str, module: type[Module]) -> type:
+    """The class that pickles of release 0.1 name for a module, with its settings as attributes."""
+    members = {"module": module, "settings": property(vars), "lists": frozenset()}
+    return type(name, (Code,), members | {"__module__": module.__module__})
