@@ -52,7 +52,7 @@ class MxnetArrays(Arrays):
     def __getattr__(self, name: str) -> Any:
         if name in _UNARY.split():
             function: Any = partial(_unary, name)
-        elif name in _BINARY:
+        elif name in _BINARY and name not in _OTHERS:
             function = partial(_binary, name)
         elif name in ("sum", "mean", "prod", "max", "min"):
             function = partial(_reduced, name)
@@ -93,6 +93,14 @@ def _place(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
         return reshape(_place(name, reshape(x, (-1,)), 0, True), (1,) * x.ndim * keepdims)
     return Tensor(getattr(x.F, name)(x.raw, axis, keepdims), not keepdims and x.ndim == 1)
+
+
+def power(a: Any, b: Any) -> Tensor:
+    """MXNet's gradient for the exponent is NaN at a base of 0, where PyTorch's is 0."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return _binary("pow", a, b)
+    zero = _unary("stop_gradient", a == 0)
+    return where(zero, _binary("pow", a, _unary("stop_gradient", b)), _binary("pow", a + zero, b))
 
 
 def floor_divide(a: Any, b: Any) -> Tensor:
@@ -168,7 +176,14 @@ def cumulative_sum(x: Tensor, axis: int) -> Tensor:
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return Tensor(x.F.take(x.raw, x.F.stop_gradient(indices.raw), axis=axis, mode="wrap"))
+    taken = Tensor(x.F.take(x.raw, x.F.stop_gradient(indices.raw), axis=axis, mode="wrap"))
+    after = x.ndim - 1 - axis % x.ndim
+    return taken + _nan_outside(reshape(indices, indices.shape + (1,) * after), x.shape[axis])
+
+
+def _nan_outside(indices: Tensor, count: int) -> Tensor:
+    """A graph cannot raise. NaN, which JAX gives too, at least makes a loss warn."""
+    return _unary("stop_gradient", 0 / ((indices < count) * (indices >= -count)))
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -180,7 +195,8 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     )
     picks = (indices._sliced(axis, slice(at, at + 1)) for at in range(indices.shape[axis]))
     places = (F.stop_gradient(pick.raw) for pick in picks)
-    return concat([Tensor(F.pick(x.raw, at, axis, True, "wrap")) for at in places], axis)
+    taken = concat([Tensor(F.pick(x.raw, at, axis, True, "wrap")) for at in places], axis)
+    return taken + _nan_outside(indices, x.shape[axis])
 
 
 def arange(count: int, like: Tensor) -> Tensor:
@@ -199,8 +215,11 @@ def one_hot(x: Tensor, count: int) -> Tensor:
 
 
 def attention(parts: Sequence[Tensor], heads: Any, padding: Any, *others: Any) -> Tensor:
-    """It reads no shape unless it is causal, so that a hybridized BERT runs."""
+    """In BERT's form it reads no shape, so that a hybridized one runs."""
     (mask, causal, scale, dropout), F, swap = others, parts[0].F, (0, 2, 1, 3)
+    if not heads:
+        leading = np.broadcast_shapes(*(x.shape[:-2] for x in parts))
+        parts = [broadcast_to(x, leading + x.shape[-2:]) for x in parts]
     q, k, v = (
         F.transpose(F.reshape(x.raw, (0, 0, heads, -1)), swap) if heads else x.raw for x in parts
     )
@@ -221,6 +240,7 @@ _OTHERS: dict[str, Any] = {
     **{f.__name__: f for f in (floor_divide, remainder, where, full_like, astype, gelu, reshape)},
     **{f.__name__: f for f in (expand_dims, squeeze, broadcast_to, concat, matmul, cumulative_sum)},
     **{f.__name__: f for f in (take, take_along_axis, arange, positions, one_hot, attention)},
+    "pow": power,
     "argmax": partial(_place, "argmax"),
     "argmin": partial(_place, "argmin"),
     "isnan": lambda x: x != x,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import mxnet as mx
 
 _IMPURE = ("_random", "_sample", "_shuffle", "_npi_", "Custom", "_foreach", "_while_loop", "_cond")
+_FLAT = re.compile("BlockGrad|argm(ax|in)|equal|greater|lesser|logical|one_hot|(zeros|ones)_like")
 
 
 class Wire(NamedTuple):
@@ -34,6 +36,11 @@ class Node:
         """Whether it applies dropout in training."""
         default = {"Dropout": "0.5", "RNN": "0"}.get(self.op)
         return default is not None and float(self.attrs.get("p", default)) > 0
+
+    @property
+    def flat(self) -> bool:
+        """Whether no gradient passes through it."""
+        return bool(_FLAT.search(self.op))
 
     @property
     def impure(self) -> bool:

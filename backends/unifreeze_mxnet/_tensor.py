@@ -46,6 +46,15 @@ def _backward(name: str) -> Any:
     return lambda self, other: getattr(ops, name)(other, self)
 
 
+def _logical(name: str) -> Any:
+    def operator(self: Any, other: Any) -> Any:
+        if type(other) is int:
+            raise EngineError("MXNet cannot compute with the bits of a number. Use % and //.")
+        return getattr(ops, name)(self, other)
+
+    return operator
+
+
 class Tensor:
     __array_ufunc__ = None  # so that NumPy leaves a mixed operation to us
 
@@ -129,14 +138,17 @@ class Tensor:
     __mod__, __rmod__ = _forward("remainder"), _backward("remainder")
     __pow__, __rpow__ = _forward("pow"), _backward("pow")
     __matmul__, __rmatmul__ = _forward("matmul"), _backward("matmul")
-    __and__, __rand__ = _forward("logical_and"), _backward("logical_and")
-    __or__, __ror__ = _forward("logical_or"), _backward("logical_or")
+    __and__, __rand__ = _logical("logical_and"), _logical("logical_and")
+    __or__, __ror__ = _logical("logical_or"), _logical("logical_or")
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
 
     def __neg__(self) -> Any:
         return ops.negative(self)
+
+    def __pos__(self) -> Any:
+        return self
 
     def __abs__(self) -> Any:
         return ops.abs(self)

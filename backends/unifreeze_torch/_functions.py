@@ -99,7 +99,10 @@ class TorchArrays(Arrays):
         return x.index_select(axis, _from_the_start(indices, x.shape[axis]))
 
     def take_along_axis(self, x: Any, indices: Any, axis: int) -> Any:
-        return torch.take_along_dim(x, _from_the_start(indices, x.shape[axis]), axis)
+        # take_along_dim would broadcast these itself, but it wraps an index that is too large.
+        sizes = [max(pair) for pair in zip(x.shape, indices.shape, strict=True)]
+        sizes[axis] = -1
+        return x.expand(sizes).gather(axis, _from_the_start(indices, x.shape[axis]).expand(sizes))
 
     def arange(self, count: int, like: Any) -> Any:
         return torch.arange(count, device=like.device)

@@ -227,3 +227,79 @@ def test_a_backend_with_only_the_released_ops_runs_bert_and_refuses_the_rest(mon
     np.testing.assert_allclose(block.predict(IDS, IDS > 1), expected, atol=1e-5)
     with pytest.raises(uf.EngineError, match=r"lacks uf\.ops\.sigmoid"):
         uf.build(Gated(5, 2), engine="torch").predict(X)
+
+
+def test_one_spec_in_two_places_and_a_bound_method_are_refused():
+    class Holder(nn.Module):
+        def __init__(self, **members):
+            vars(self).update(members)
+
+        def forward(self, x):
+            return x
+
+    layer, act = nn.Linear(2, 2), nn.ReLU()
+    uf.build(Holder(a=act, b=act, c=layer, d=nn.Linear(2, 2)), engine=uf.engines()[0])
+    for members, message in (
+        ({"a": layer, "b": layer}, "Holder.a and Holder.b are one spec"),
+        ({"a": [Holder(b=layer)] * 2}, "Holder.a.0.b and Holder.a.1.b"),
+        ({"a": Holder().forward}, "bound method"),
+    ):
+        with pytest.raises(uf.UnifreezeError, match=message):
+            uf.build(Holder(**members), engine=uf.engines()[0])
+
+
+class Computing(nn.Module):
+    def __init__(self, function):
+        self.function, self.a, self.b = function, nn.Linear(5, 3), nn.Linear(5, 3)
+        self.power = nn.Weight((1,), 3.0)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize("cut", [ops.stop_gradient, lambda x: ops.astype(x > 0, "float32")])
+def test_a_layer_that_no_gradient_reaches_does_not_decay(uf_engine, cut):
+    block = uf.build(Computing(lambda m, x: m.a(x) - cut(m.b(x))), engine=uf_engine)
+    before = values(block)
+    uf.Trainer(block, optimizer=uf.optim.AdamW(0.1, weight_decay=0.5)).step(X, Y)
+    assert set(changed(block, before)) == {"a.weight", "a.bias"}
+
+
+def test_an_exponent_trains_over_a_base_of_zero(uf_engine):
+    block = uf.build(Computing(lambda m, x: ops.relu(x) ** m.power), engine=uf_engine)
+    uf.Trainer(block, loss=lambda out, y: ops.sum(out), optimizer=uf.optim.SGD(1.0)).step(X, Y)
+    slope = (X[X > 0] ** 3 * np.log(X[X > 0])).sum()
+    np.testing.assert_allclose(block["power"].numpy(), 3 - slope, rtol=1e-5)
+
+
+@pytest.mark.parametrize("take", [ops.take, lambda x, at, axis: ops.take_along_axis(x, at[None])])
+def test_an_index_out_of_range_gives_no_number(uf_engine, take):
+    spec = Computing(lambda m, x: take(x, ops.arange(2, like=x) + 4, axis=1))
+    block = uf.build(spec, engine=uf_engine)
+    if uf_engine == "torch":
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            block.predict(X)
+    else:
+        np.testing.assert_array_equal(block.predict(X), np.c_[X[:, 4], X[:, 0] * np.nan])
+
+
+def test_attention_broadcasts_one_head_of_keys(uf_engine):
+    def mixed(m, x):
+        return ops.attention(x, x[:, :1], x[:, 1:], causal=True)
+
+    x = np.random.default_rng(0).normal(size=(2, 2, 3, 4)).astype("float32")
+    outputs = uf.build(Computing(mixed), engine=uf_engine).predict(x)
+    np.testing.assert_allclose(outputs, mixed(None, x), atol=1e-5)
+
+
+def test_mxnet_warns_of_a_norm_that_is_called_twice():
+    class Twice(nn.Module):
+        def __init__(self):
+            self.norm = nn.BatchNorm1d(5)
+
+        def forward(self, x):
+            return self.norm(x) + self.norm(3 * x)
+
+    need_mxnet()
+    with pytest.warns(UserWarning, match="called twice"):
+        uf.Trainer(uf.build(Twice(), engine="mxnet")).step(X, Y)

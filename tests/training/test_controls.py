@@ -223,3 +223,30 @@ def test_a_small_save_leaves_out_the_base_and_resumes_exactly(uf_engine, tmp_pat
     blocks[1]["b.bias"].assign(np.zeros(300))
     with pytest.raises(uf.CheckpointError, match="another base"):
         second.restore(tmp_path / "run")
+
+
+def test_a_loss_follows_the_numbers_that_it_reads(uf_engine):
+    def annealed(outputs, y):
+        return weight * uf.losses.CrossEntropy()(ops.multiply(outputs, scales), y)
+
+    block, weight, scales = net(uf_engine).freeze("a"), 1.0, np.ones(3, "float32")
+    trainer = uf.Trainer(block, loss=annealed, optimizer=uf.optim.SGD(0.0))
+    first, weight = trainer.fit((X, Y), epochs=2)[0]["loss"], 10.0
+    assert trainer.fit((X, Y))[0]["loss"] == pytest.approx(10 * first, rel=1e-5)
+    assert trainer.evaluate((X, Y))["loss"] == pytest.approx(10 * first, rel=1e-5)
+    scales = np.zeros(3, "float32")
+    assert float(trainer.step(X, Y)) == pytest.approx(10 * np.log(3), rel=1e-5)
+
+
+def test_the_best_does_not_carry_over_to_an_edited_model(uf_engine):
+    block, options = net(uf_engine).freeze("a"), {"validation": (X, Y), "keep_best": True}
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.5))
+    trainer.fit((X, Y), epochs=3, **options)
+    block["a.weight"].assign(-block["a.weight"].numpy())
+    best = min(epoch["val_loss"] for epoch in trainer.fit((X, (Y + 1) % 3), epochs=3, **options))
+    assert trainer.evaluate((X, Y))["loss"] == pytest.approx(best, rel=1e-5)
+
+
+def test_smoothing_refuses_a_class_without_weight():
+    with pytest.raises(uf.UnifreezeError, match="label -100"):
+        uf.losses.CrossEntropy([1, 5, 0], 0.1)

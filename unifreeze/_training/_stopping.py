@@ -1,7 +1,7 @@
 """Following one metric: stopping when it no longer improves, and keeping its best values."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,13 @@ class Best:
             self.score, self.epoch, self.waited, self.copies = score, epoch, 0, {}
             if scope is not None:
                 self._copy(scope)
+
+    def is_of(self, val_loss: float, history: Sequence[Mapping[str, float]]) -> bool:
+        """Whether a model with this loss is as the last `fit` left it, and not edited since."""
+        ends = [*history[-1:], *(epoch for epoch in history if epoch["epoch"] == self.epoch)]
+        return any(
+            math.isclose(val_loss, end.get("val_loss", math.nan), rel_tol=1e-4) for end in ends
+        )
 
     def cover(self, scope: Scope) -> None:
         """Comes before a step under a new policy. What it releases is still as it was."""

@@ -206,6 +206,9 @@ class Trainer:
             forward, scoring = self._forwards(stack, training, held_out, epochs)
             state.begin_fit(training)
             scored_on = (held_out if monitor != "loss" else None) or training
+            if watch and state.best and held_out and not state.position.batch:
+                now = evaluate(state, scoring, held_out, {})["loss"]
+                state.best = state.best if state.best.is_of(now, state.history) else None
             state.best = best = watch and watch.tracker(state.best, scored_on.fingerprint())
             self._stopping, self._has_fit = False, True
             for epoch in range(state.position.epoch + 1, state.position.epoch + epochs + 1):

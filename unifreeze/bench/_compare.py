@@ -22,6 +22,7 @@ from unifreeze.bench._result import (
 )
 from unifreeze.bench._statistics import require_share
 from unifreeze.bench._timing import Question, sampler, time_interleaved, warm_up
+from unifreeze.nn import Spec
 
 _SECONDS_PER_POLICY = 10.0
 # Variants need names that no policy can have.
@@ -153,7 +154,7 @@ def _owners(block: Block) -> set[Hashable]:
 
 
 def _check(make_block: Any, policies: Any) -> None:
-    if not callable(make_block):
+    if isinstance(make_block, Spec) or not callable(make_block):
         raise UnifreezeError(
             f"make_block must be a function, not a {type(make_block).__name__}, "
             'as in lambda: uf.load(source, engine="torch").'

@@ -31,6 +31,11 @@ class CrossEntropy:
             raise UnifreezeError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
         self._smoothing: float = float(label_smoothing)
         self._weight: NDArray[Any] | None = _class_weights(weight)
+        if self._smoothing and self._weight is not None and not self._weight.all():
+            raise UnifreezeError(
+                "With label_smoothing, a batch of classes whose weight is 0 has a loss and nothing "
+                "to divide it by. To leave a class out, give its examples the label -100."
+            )
 
     def __call__(self, outputs: Any, y: Any) -> Any:
         logits = logits_of(outputs)

@@ -11,7 +11,7 @@ from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Children, Ops, Wiring, input_names, map_leaves
 from unifreeze.nn._containers import Container
-from unifreeze.nn._spec import Spec, register
+from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
 
 _BOUND = "_uf_bound"  # marks the stand-in for a module that its forward gets as `self`
@@ -38,6 +38,8 @@ class Module(Spec):
         cls, held = type(self), vars(self)
         if cls.forward is Module.forward:
             raise UnifreezeError(f"{cls.__name__} has no forward. Write one: def forward(self, x).")
+        if "_stored" not in vars(cls):
+            _refuse_ambiguous(self, cls.__name__, {})
         parts, weights = _sorted_out(held, cls.__name__)
         settings = {n: value for n, value in held.items() if n not in parts and n not in weights}
         lists = [name for name in parts if isinstance(held[name], list | tuple | dict)]
@@ -153,6 +155,37 @@ def _listed(ops: Ops, children: Children, name: str) -> Any:
         return _Layer(ops, children, name)
     members = _members(ops, inside, inside.names())
     return members if wiring.keyed else [members[str(at)] for at in range(len(members))]
+
+
+def _refuse_ambiguous(member: Any, path: str, seen: dict[int, str]) -> None:
+    """PyTorch would share a layer that is held twice, and `Sequential` builds it twice."""
+    if isinstance(getattr(member, "__self__", None), Module):
+        raise UnifreezeError(
+            f"{path} is a bound method, which sees no built layer. Call the method itself."
+        )
+    inner: Any = ()
+    if isinstance(member, Module) and "_stored" not in vars(type(member)):
+        inner = vars(member).items()
+    elif isinstance(member, list | tuple | dict):
+        inner = member.items() if isinstance(member, dict) else enumerate(member)
+    elif (
+        isinstance(member, Spec)
+        and _has_values(member)
+        and seen.setdefault(id(member), path) != path
+    ):
+        raise UnifreezeError(
+            f"{seen[id(member)]} and {path} are one spec. For two layers, make a spec for each. "
+            "To share one, keep it in one attribute and call that twice."
+        )
+    for name, each in inner:
+        _refuse_ambiguous(each, f"{path}.{name}", seen)
+
+
+def _has_values(spec: Any) -> bool:
+    spec = spec._described() if isinstance(spec, Spec) else spec
+    if isinstance(spec, Container):
+        return any(map(_has_values, spec._parts.values()))
+    return isinstance(spec, Leaf) and bool(spec._slots())
 
 
 def _sorted_out(members: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], dict[str, Weight]]:

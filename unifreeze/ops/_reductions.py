@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from unifreeze._errors import DataError
 from unifreeze.ops import _elementwise as each
 from unifreeze.ops._dispatch import run
 
@@ -10,6 +11,8 @@ Axes = int | tuple[int, ...] | None
 
 
 def _several(axis: Any) -> Any:
+    if axis in ((), []):
+        raise DataError("Engines differ on an empty tuple of axes. Name one, or None for all.")
     return axis if axis is None else tuple(axis) if isinstance(axis, tuple | list) else (axis,)
 
 

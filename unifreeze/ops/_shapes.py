@@ -48,9 +48,11 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
 
 
-def flip(x: Any, /, *, axis: int) -> Any:
-    """`x` in reverse order along an axis."""
-    return run("flip", (x,), axis)
+def flip(x: Any, /, *, axis: int | tuple[int, ...]) -> Any:
+    """`x` in reverse order along some axes."""
+    for one in axis if isinstance(axis, tuple | list) else (axis,):
+        x = run("flip", (x,), one)
+    return x
 
 
 def repeat(x: Any, repeats: int, /, *, axis: int) -> Any:

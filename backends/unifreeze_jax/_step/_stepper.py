@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from unifreeze_jax._step._checked import Checked
 from unifreeze_jax._step._gradients import is_large
 from unifreeze_jax._step._kernels import check_bfloat16
 from unifreeze_jax._step._losses import named_loss
+from unifreeze_jax._step._own_loss import OwnLoss
 from unifreeze_jax._step._parallel import Parallel, alone
 from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Forward, Layout, make_step
@@ -29,6 +31,8 @@ from unifreeze_jax._view._tracing import run, structure, values_in
 class JaxStepper(CuttingStepper):
     def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
         native = setup.native_optimizer
+        if callable(setup.loss) and not getattr(setup.loss, "_checked", False):
+            setup = replace(setup, loss=OwnLoss(setup.loss))
         super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
         # The same for the last few models that fit has cut: a dict of halves for each key.

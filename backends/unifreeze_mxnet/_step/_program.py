@@ -1,5 +1,6 @@
 """A traced model, compiled for one policy and one shape of batch."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from math import prod
@@ -43,7 +44,8 @@ class Program:
         self.structure = trace.structure
         known = {name: array.shape for name, array in {**bound, **inputs}.items()}
         nodes = nodes_of(trace.outputs)
-        self.used = {node.name for node in nodes if node.op == "null"}
+        flat = {wire[:2] for node in nodes for wire in node.inputs if wire.node.flat}
+        self.used = {node.name for node in nodes_of(trace.outputs, flat) if node.op == "null"}
         graph = {node: [wire.node for wire in node.inputs] for node in nodes}
         norms = [n for n in nodes if n.op in BATCH_NORMS and not n.flag("use_global_stats")]
         changing = [
@@ -72,6 +74,12 @@ class Program:
             // known[n.inputs[4].node.name][0]
             for n in norms
         }
+        if len(self.counts) < len(norms):
+            warnings.warn(
+                "A batch norm that trains is called twice in one step, and MXNet then moves its "
+                "statistics otherwise than PyTorch and JAX. Join the inputs into one call.",
+                stacklevel=2,
+            )
         size = next(iter(inputs.values())).shape[:1]
         mixed = {wire.node for wire in wires if request and shape_of[wire][:1] != size}
         data = [node for node in nodes if node.op == "null" and node.name in trace.inputs]
