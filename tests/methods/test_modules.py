@@ -246,6 +246,8 @@ def test_one_spec_in_two_places_and_a_bound_method_are_refused():
     ):
         with pytest.raises(uf.UnifreezeError, match=message):
             uf.build(Holder(**members), engine=uf.engines()[0])
+    with pytest.raises(uf.UnifreezeError, match="Make a Module for each"):
+        nn.Sequential(*[Holder(a=layer, b=nn.Weight(2))] * 2)
 
 
 class Computing(nn.Module):

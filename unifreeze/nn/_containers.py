@@ -27,6 +27,13 @@ class Container(Spec):
                 )
         self._wiring = wiring
         self._parts = {n: p._described() if isinstance(p, Spec) else p for n, p in parts.items()}
+        first: dict[int, str] = {}
+        for name, part in parts.items():
+            if first.setdefault(id(part), name) != name and _holds_weights(self._parts[name]):
+                raise UnifreezeError(
+                    f'"{first[id(part)]}" and "{name}" are one Module, whose Weights would be tied '
+                    "while its layers are not. Make a Module for each."
+                )
         if weights:
             self._weights = dict(weights)
 
@@ -60,6 +67,13 @@ class Container(Spec):
     def __repr__(self) -> str:
         fields = {**_settings_of(self._wiring), **self._weights, **self._parts}
         return f"{self._wiring.label}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
+
+
+def _holds_weights(part: Any) -> bool:
+    if not isinstance(part, Container):
+        return False
+    learns = any(not weight.constant for weight in part._weights.values())
+    return learns or any(map(_holds_weights, part._parts.values()))
 
 
 def _settings_of(wiring: Any) -> dict[str, Any]:
@@ -114,7 +128,7 @@ class Chain(Wiring):
     def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
         names = children.names()
         wanted = [children.inputs(name) if named or len(inputs) > 1 else () for name in names]
-        if named:
+        if named and not (inputs and wanted and all(n in wanted[0][1:] for n in named)):
             inputs = _checked(self.inputs(children), inputs, named)
         if len(inputs) > 1:  # later children want a mask that came by position, too
             named |= dict(zip(wanted[0][1:], inputs[1:], strict=False))

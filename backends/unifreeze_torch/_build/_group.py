@@ -48,8 +48,8 @@ def _chain(group: Group, given: Any) -> Any:
     return x
 
 
-def _call(layer: Any, x: Any) -> Any:
-    """`layer(x)`, without `Module.__call__` where that would only run the class's `forward`.
+def _call(layer: Any, x: Any, /, *more: Any, **named: Any) -> Any:
+    """`layer(x, ...)`, without `Module.__call__` where that would only run the class's `forward`.
 
     The detour costs ResNet-18's and MiniLM's small steps 1 to 2%. A tracer's input is no Tensor.
     """
@@ -63,15 +63,24 @@ def _call(layer: Any, x: Any) -> Any:
         or "_compiled_call_impl" in own
         or cls.__call__ is not nn.Module.__call__
     ):
-        return layer(x)
-    if "forward" not in own:
-        if cls is Group and own["_wiring"].sequential:
+        return layer(x, *more, **named)
+    if "forward" in own:
+        return layer.forward(x, *more, **named)
+    if cls is Group:
+        if own["_wiring"].sequential and not (more or named):
             return _chain(layer, x)
-        if cls is nn.Linear and "weight" in (held := own["_parameters"]) and "bias" in held:
+        return own["_wiring"].forward(_OPS, _Members(layer, True), x, *more, **named)
+    if not (more or named):
+        held = own["_parameters"]
+        if cls is nn.Linear and "weight" in held and "bias" in held:
             return nn.functional.linear(x, held["weight"], held["bias"])
-        if cls is nn.Dropout and not (layer.p and layer.training):
+        if cls is nn.LayerNorm and "weight" in held and "bias" in held:
+            return torch.layer_norm(
+                x, own["normalized_shape"], held["weight"], held["bias"], own["eps"]
+            )
+        if cls is nn.Dropout and not (own["p"] and own["training"]):
             return x
-    return layer.forward(x)
+    return layer.forward(x, *more, **named)
 
 
 class _Members(Children):
@@ -92,7 +101,8 @@ class _Members(Children):
 
     def values(self) -> Mapping[str, Any]:
         group = self._group
-        return {name: getattr(group, name) for name in (*group._parameters, *group._buffers)}
+        names = *group._parameters, *group._buffers
+        return {name: getattr(group, name) for name in names} if names else {}
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = unwrap(self._modules[name])
@@ -100,8 +110,9 @@ class _Members(Children):
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
         child = self._modules[name]
-        direct = self._direct and len(inputs) == 1 and not named
-        return _call(child, inputs[0]) if direct else child(*inputs, **named)
+        return (
+            _call(child, *inputs, **named) if self._direct and inputs else child(*inputs, **named)
+        )
 
 
 _OPS = TorchOps()
