@@ -5,7 +5,7 @@ from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._cache._fast import fast
 from unifreeze._cache._store import Cache
-from unifreeze._create import build, load, wrap
+from unifreeze._create import build, wrap
 from unifreeze._engines import engines
 from unifreeze._errors import (
     CheckpointError,
@@ -17,10 +17,11 @@ from unifreeze._errors import (
     SelectionError,
     UnifreezeError,
 )
+from unifreeze._load import load
 from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
-from unifreeze._policy._selectors import kind, role, select, through
+from unifreeze._policy._selectors import kind, last_blocks, role, select, through
 from unifreeze._training._norms import grad_norms
 from unifreeze._training._trainer import Trainer
 from unifreeze.backend import bundled as _bundled
@@ -56,6 +57,7 @@ __all__ = [
     "fast",
     "grad_norms",
     "kind",
+    "last_blocks",
     "load",
     "losses",
     "nn",

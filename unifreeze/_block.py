@@ -14,6 +14,7 @@ from unifreeze._checkpoint._key_matching import LoadReport
 from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
 from unifreeze._errors import SelectionError
+from unifreeze._export._folders import export
 from unifreeze._matching import find, match, require_order
 from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy, rules_of
@@ -194,6 +195,14 @@ class Block(Selectable):
         and opens only over the same base.
         """
         save_block(self._place, path, delta=delta)
+
+    def export(self, folder: str | os.PathLike[str], format: str = "transformers") -> None:
+        """Write a folder for another library, with the base's tokenizer or preprocessor.
+
+        "transformers" gives a whole model, with LoRA merged into the copy. "peft" gives an adapter,
+        with new heads and trained tokens. The block stays as it is.
+        """
+        export(self._place, folder, format)
 
     def __repr__(self) -> str:
         return f"<Block {self._place.scope().title} on {self.engine}>"

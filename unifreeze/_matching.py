@@ -9,6 +9,7 @@ from unifreeze._errors import SelectionError, listing, nearest, warn
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable, Selector
 from unifreeze._tree._place import Place
+from unifreeze._tree._repeats import repeated_blocks
 from unifreeze._tree._scan import Entry, Node, Scope, Use
 
 # Each picked value, with the use through which it was picked.
@@ -98,6 +99,8 @@ class _Matcher:
                 return inside + [use for use in scope.uses if use.kind in parts]
             case "through":
                 return self.through(parts[0])
+            case "last_blocks":
+                return self.last_blocks(parts[0])
             case "object":
                 return self.by_object(parts[0])
             case "any":
@@ -154,6 +157,19 @@ class _Matcher:
             ends.update([*part.walk(), *part.all_uses()] if isinstance(part, Node) else [part])
         last = max(index for index, part in enumerate(order) if part in ends)
         return (part for part in order[: last + 1] if isinstance(part, Use))
+
+    def last_blocks(self, count: int) -> Iterable[Use]:
+        scope = self.scope
+        require_order(all(node.layer.ordered for node in scope.nodes), scope.title)
+        if len(blocks := repeated_blocks(scope)) < count:
+            raise SelectionError(
+                f"{scope.title} has {len(blocks)} repeated blocks, so it has no last {count}. "
+                f"Ask for fewer, or select by path.{_SEE_PATHS}"
+            )
+        nodes = list(scope.nodes)
+        start = nodes.index(blocks[-count])
+        earlier = {use.entry for node in nodes[:start] for use in node.uses}
+        return (use for node in nodes[start:] for use in node.uses if use.entry not in earlier)
 
 
 def _below(parts: Iterable[Node | Use]) -> list[Use]:

@@ -69,6 +69,7 @@ class Notes:
     spec: Any = field(
         default=None, hash=False
     )  # the uf.nn spec that built it, without its children
+    origin: str = ""  # in JSON, what an export needs to know of the files that it was loaded from
 
 
 _FREE, _FIXED = Resolved(True), Resolved(False)

@@ -19,8 +19,9 @@ from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join, scan
 from unifreeze._tree._types import fit_types, type_near
-from unifreeze.backend import Backend, Layer, LowRank, leaves_in
+from unifreeze.backend import Backend, Builder, Layer, LinearForm, LowRank, leaves_in
 from unifreeze.nn._containers import Container
+from unifreeze.nn._module import Module, module_of
 from unifreeze.nn._spec import Leaf, Slot, Spec
 from unifreeze.nn._weight import OwnWeights, Weight
 
@@ -103,14 +104,34 @@ def spec_of(node: Node) -> Spec | None:
     if isinstance(spec, Leaf):
         return spec._resized({use.name: use.value.shape or () for use in node.uses})
     parts = {name: spec_of(child) for name, child in node.children.items()}
-    known = isinstance(spec, Container) and not spec._wiring.custom and not node.uses
-    return Container(spec._wiring, parts) if known and None not in parts.values() else None
+    known = isinstance(spec, Container) and not spec._wiring.custom
+    if not known or None in parts.values() or (node.uses and module_of(node.layer) is Module):
+        return None
+    return Container(spec._wiring, parts, {use.name: Weight(use.value.shape) for use in node.uses})
 
 
 def low_rank_of(node: Node) -> LowRank | None:
     spec = node.layer.notes.spec
     wiring = spec._wiring if isinstance(spec, Container) else None
     return wiring if isinstance(wiring, LowRank) else None
+
+
+def linear_form(builder: Builder, layer: Layer) -> LinearForm | None:
+    if module_of(layer)._transposed:
+        inputs, outputs = layer.values()["weight"].shape or ()
+        return LinearForm("weight", inputs, outputs, transposed=True)
+    return builder.linear(layer)
+
+
+def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
+    """`weight`, with a LoRA layer's update added to it in place."""
+    wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
+    assert wiring is not None
+    a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
+    update = wiring.scale * (a.T @ b.T if form.transposed else b @ a)
+    rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
+    rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
+    return weight
 
 
 def _refuse_native_settings(wiring: Any, backend: Backend) -> None:

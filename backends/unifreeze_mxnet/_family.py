@@ -40,9 +40,9 @@ def is_stock(block: Any) -> bool:
     return ours and not isinstance(block, gluon.nn.HybridLambda | gluon.nn.Lambda)
 
 
-def is_custom(block: Any) -> bool:
-    """Whether it was built from a `Module` of the user's."""
-    return bool(getattr(vars(block).get("_wiring"), "custom", False))
+def reads_shapes(block: Any) -> bool:
+    """Whether it was built from a `Module` whose code may."""
+    return bool(getattr(vars(block).get("_wiring"), "shaped", False))
 
 
 def eager_blocks(block: Any) -> Iterator[Any]:

@@ -228,7 +228,7 @@ def attention(parts: Sequence[Tensor], heads: Any, padding: Any, *others: Any) -
     masks = [mask, None if padding is None else expand_dims(expand_dims(padding, 1), 1)]
     if causal:
         queries, keys = (arange(count, scores) for count in scores.shape[-2:])
-        masks.append(keys <= expand_dims(queries, 1))
+        masks.append(2 * (keys <= expand_dims(queries, 1)) - 1)
     for allowed in (each for each in masks if each is not None):
         scores = scores + (1 - astype(allowed, "float32")) * MASKED
     weights = _unary("softmax", scores, axis=-1)

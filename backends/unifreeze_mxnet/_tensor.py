@@ -18,20 +18,20 @@ SCALAR = "_unifreeze_scalar"  # marks a parameter that stands for a scalar
 
 
 class _Inputs(threading.local):
-    shapes: Mapping[str, tuple[int, ...]] = {}
+    arrays: Mapping[str, Any] = {}
 
 
 _inputs = _Inputs()
 
 
 @contextmanager
-def knowing(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
-    """Within a trace, the shapes of its inputs, from which every other follows."""
-    before, _inputs.shapes = _inputs.shapes, shapes
+def knowing(arrays: Mapping[str, Any]) -> Iterator[None]:
+    """Within a trace, its inputs, from whose shapes and types every other follows."""
+    before, _inputs.arrays = _inputs.arrays, arrays
     try:
         yield
     finally:
-        _inputs.shapes = before
+        _inputs.arrays = before
 
 
 def is_array(leaf: Any) -> bool:
@@ -84,7 +84,9 @@ class Tensor:
     def dtype(self) -> Any:
         if self.F is mx.nd:
             return np.dtype(self.raw.dtype)
-        return np.dtype(self.raw.infer_type_partial()[1][0] or "float32")
+        narrow = {name: x.dtype == np.float16 for name, x in _read_by(self.raw).items()}
+        types = {name: np.float16 if half else np.float32 for name, half in narrow.items()}
+        return np.dtype(self.raw.infer_type_partial(**types)[1][0] or "float32")
 
     @property
     def T(self) -> Any:
@@ -157,8 +159,12 @@ class Tensor:
         return ops.logical_not(self)
 
 
+def _read_by(symbol: Any) -> dict[str, Any]:
+    return {name: _inputs.arrays[name] for name in symbol.list_inputs() if name in _inputs.arrays}
+
+
 def _inferred(symbol: Any) -> tuple[int, ...]:
-    known = {name: _inputs.shapes[name] for name in symbol.list_inputs() if name in _inputs.shapes}
+    known = {name: tuple(array.shape) for name, array in _read_by(symbol).items()}
     shape = (symbol.infer_shape_partial(**known)[1] or [None])[0]
     if not shape or 0 in shape:
         raise EngineError(

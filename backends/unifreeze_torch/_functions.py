@@ -123,7 +123,7 @@ class TorchArrays(Arrays):
         masks = [] if padding is None else [padding[:, None, None]]
         masks += [] if mask is None else [mask]
         if causal and masks:
-            masks.append(parts[0].new_ones(parts[0].shape[-2], parts[1].shape[-2]).tril())
+            masks.append(2 * parts[0].new_ones(parts[0].shape[-2], parts[1].shape[-2]).tril() - 1)
         biases = [(allowed.type_as(parts[0]) - 1) * -MASKED for allowed in masks]
         mixed = functional.scaled_dot_product_attention(
             parts[0],

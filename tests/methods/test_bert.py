@@ -10,6 +10,7 @@ import unifreeze as uf
 from support import assert_close, values
 from support.methods import MINILM, NO_DROPOUT, classifier, need_torch, tiny_bert, tokens
 from unifreeze._models._bert import bert
+from unifreeze._models._published import Published
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +127,7 @@ def test_a_variant_that_would_compute_something_else_is_refused(uf_engine, optio
 def test_token_types_are_still_taken_when_the_embeddings_were_replaced(uf_engine):
     sizes = {"hidden_size": 4, "num_attention_heads": 2, "intermediate_size": 6, "vocab_size": 9}
     config = {"model_type": "bert", "num_hidden_layers": 1, "max_position_embeddings": 6} | sizes
-    spec = bert(config, {"embeddings.word_embeddings.weight": (9, 4)}).spec
+    spec = bert(Published(config, {"embeddings.word_embeddings.weight": (9, 4)})).spec
     net = uf.build(spec, engine=uf_engine).replace("embeddings", uf.nn.Embedding(9, 4))
     ids = np.array([[1, 2, 3]])
     np.testing.assert_allclose(

@@ -146,7 +146,7 @@ def test_a_spec_comes_back_from_json(name, args, options, shape):
         ({"type": "Liner"}, "Nearest: Linear"),
         ({"type": "Linear", "in_features": 2}, "invalid Linear"),
         ({"type": "LoRA", "scale": "x"}, "invalid LoRA"),
-        ({"type": "BertSelfAttention", "heads": 0}, "attention heads"),
+        ({"type": "BertSelfAttention", "heads": 0}, "heads must be"),
         ([], 'with a "type"'),
     ],
 )

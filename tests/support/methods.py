@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 import unifreeze as uf
 from support import values
 from unifreeze._models._bert import bert
+from unifreeze._models._published import Published
 from unifreeze._surgery import leaves
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,7 +79,7 @@ def tiny_bert(folder, **options):
     rng = np.random.default_rng(0)
     arrays = {
         f"{path}.{name}": rng.normal(0, 0.5, slot.shape).astype("float32")
-        for path, leaf in leaves(bert(config, {}).spec)
+        for path, leaf in leaves(bert(Published(config, {})).spec)
         for name, slot in leaf._slots().items()
     }
     folder.mkdir(exist_ok=True)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
-from unifreeze._checkpoint._weights import Weights
+from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, adapter_error
 from unifreeze._errors import CheckpointError, listing
+from unifreeze._models._published import Published
 from unifreeze._models._registry import Architecture, recognise
 from unifreeze._surgery import leaves
 from unifreeze._tree._scan import join
@@ -14,10 +15,19 @@ from unifreeze._tree._scan import join
 _MAX_SHARING = 100  # how many times its file's size a model may be, through ties
 
 
-def architecture_of(source: str, files: Files, weights: Weights) -> Architecture:
+def architecture_of(
+    source: str, files: Files, weights: Weights, task: str | None = None, classes: int | None = None
+) -> Architecture:
     manifest = weights.manifest
     if manifest is None:
-        return recognise(source, files.config(), weights.shapes)
+        if not (config := files.config()) and files.beside(ADAPTER_CONFIG):
+            raise adapter_error(source)
+        return recognise(source, Published(config, weights.shapes, task, classes))
+    if task:
+        raise CheckpointError(
+            f'"{source}" was saved with its layers, so task= cannot choose them. Leave it out, and '
+            "give it another head with block.replace."
+        )
     if manifest.spec is None:
         raise CheckpointError(
             f'"{source}" holds a wrapped model, whose layers only its own code can make. '
@@ -28,7 +38,7 @@ def architecture_of(source: str, files: Files, weights: Weights) -> Architecture
         raise CheckpointError(
             f'The spec and the values of "{source}" disagree on {listing(odd)}. Save it again.'
         )
-    return Architecture(manifest.spec, manifest.ties)
+    return Architecture(manifest.spec, manifest.ties, ties=manifest.ties)
 
 
 def check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -37,6 +47,7 @@ def check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, 
         (model.stored_as.get(join(path, name), join(path, name)), slot.shape)
         for path, leaf in leaves(model.spec)
         for name, slot in leaf._slots().items()
+        if not model.is_new(path)
     ]
     faults = {
         "Missing": [p for p, _ in wanted if p not in shapes and not p.endswith(COUNTER)],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -93,11 +93,19 @@ def _grows_into(shape: tuple[int, ...], kept: Kept) -> bool:
 def _open_base(delta: Path, source: str) -> Weights:
     if not source:
         raise CheckpointError(f'"{delta}" is a delta that does not name its base. {_BY_HAND}')
-    path = Path(source)
-    if path.is_absolute() and not path.exists() and (delta.parent / path.name).exists():
-        source = str(delta.parent / path.name)  # the two were moved together
+    path = PureWindowsPath(source)  # which splits at both kinds of slash
+    if path.anchor and not Path(source).exists():
+        near = delta.parent / path.name, delta.parent / path.parent.name / path.name
+        # The two were moved together.
+        source = next((str(base) for base in near if base.exists() and base != delta), source)
     try:
-        return Weights(locate(source).weights)
+        try:
+            return Weights(locate(source).weights)
+        except CheckpointError:
+            if path.anchor or "@" not in source:
+                raise
+            # Another commit may hold the same weights, which the digests then show.
+            return Weights(locate(source.partition("@")[0]).weights)
     except CheckpointError as error:
         raise CheckpointError(
             f'"{delta}" is a delta, and its base cannot be opened. {error} Or: {_BY_HAND}'

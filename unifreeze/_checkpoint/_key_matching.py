@@ -12,6 +12,7 @@ import numpy as np
 from unifreeze._checkpoint._adapters import adapters_in, is_fused, merged_names, saved_scales
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, listing, nearest
+from unifreeze._models._renames import other_names
 from unifreeze._tree._decide import sibling_statistics
 from unifreeze._tree._scan import REST, Entry, Scope, Use, join
 from unifreeze.backend import Value
@@ -238,7 +239,8 @@ def _guesses(name: str, rules: Mapping[str, str]) -> list[str]:
             spellings += [plainer for each in spellings for plainer in _spellings(each)[1:]]
             break
     cuts = (spelling.rpartition(".") for spelling in spellings)
-    return spellings + [join(head, _SYNONYMS[last]) for head, _, last in cuts if last in _SYNONYMS]
+    synonyms = [join(head, _SYNONYMS[last]) for head, _, last in cuts if last in _SYNONYMS]
+    return spellings + synonyms + [other for each in spellings for other in other_names(each)]
 
 
 def _is_path(prefix: str) -> bool:

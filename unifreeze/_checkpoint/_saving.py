@@ -17,6 +17,7 @@ from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensor
 from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
+from unifreeze._checkpoint._origins import write_origins
 from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
 from unifreeze._surgery import spec_of
@@ -91,7 +92,7 @@ def take_snapshot(
         records=records,
         ties={alias: item.path for item in items for alias in item.aliases},
         new_layers=tuple(scope.relative(n.path) for n in scope.nodes if not n.layer.notes.loaded),
-        extra=extra or {},
+        extra={**write_origins(scope), **(extra or {})},
         kept=kept,
         adapters=adapters_in(scope),
     )

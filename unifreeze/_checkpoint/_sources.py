@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ WEIGHT_NAMES = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".params")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([0-9a-f]{40}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,24 @@ class Files:
     @property
     def source(self) -> str:
         """What finds these files again, from any working directory."""
-        return self.hub_id or str(self.weights.resolve())
+        if self.hub_id:
+            return f"{self.hub_id}@{self.weights.parent.name}"
+        # An index may be a link, and its shards lie beside the link.
+        index = self.weights.name.endswith(".index.json")
+        return str(
+            self.weights.parent.resolve() / self.weights.name if index else self.weights.resolve()
+        )
 
-    def config(self, name: str = "config.json") -> Mapping[str, Any]:
+    def beside(self, name: str) -> Path | None:
         path = self.weights.parent / name
         if self.hub_id and not path.is_file():
             from unifreeze._checkpoint._hub import fetch_beside  # slow to import
 
-            path = fetch_beside(self.hub_id, name) or path
-        if not path.is_file():
+            return fetch_beside(self.hub_id, name, self.weights.parent.name)
+        return path if path.is_file() else None
+
+    def config(self, name: str = "config.json") -> Mapping[str, Any]:
+        if (path := self.beside(name)) is None:
             return {}
         try:
             with path.open("rb") as file:
@@ -47,29 +56,36 @@ class Files:
             raise CheckpointError(f'Cannot read "{path}" as JSON: {error}. Fix the file.') from None
 
 
-def locate(source: str | os.PathLike[str]) -> Files:
+def locate(
+    source: str | os.PathLike[str], revision: str | None = None, names: Sequence[str] = WEIGHT_NAMES
+) -> Files:
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(f"Name a file, a folder or a Hugging Face id, not {source!r:.60}.")
     path = Path(source).expanduser()
     try:
+        if revision is not None and path.exists():
+            raise CheckpointError(f'"{source}" is a local path, which has no revision=. Drop that.')
         if path.is_dir():
-            return Files(_weights_in(path))
+            return Files(_weights_in(path, names))
         if path.is_file():
             return Files(path)
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    except CheckpointError:
+        raise
     except (OSError, ValueError) as error:
         raise CheckpointError(f'Cannot read "{source}": {error}. Check the path.') from None
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix not in _SUFFIXES:
+    found = isinstance(source, str) and _HUB_ID.fullmatch(source)
+    if found and path.suffix not in _SUFFIXES:
         from unifreeze._checkpoint._hub import fetch_weights  # slow to import
 
-        return Files(fetch_weights(source, WEIGHT_NAMES), source)
+        return Files(fetch_weights(found[1], names, revision or found[2]), found[1])
     raise CheckpointError(
         f'There is no file or folder "{source}".{nearest(path.name, siblings)} Check the path.'
     )
 
 
-def _weights_in(folder: Path) -> Path:
-    for name in WEIGHT_NAMES:
+def _weights_in(folder: Path, wanted: Sequence[str]) -> Path:
+    for name in wanted:
         if (folder / name).is_file():
             return folder / name
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))

@@ -27,6 +27,7 @@ from unifreeze._checkpoint._formats._torch import read_torch_archive, read_torch
 from unifreeze._checkpoint._manifest import TRAINING_PREFIX, read_manifest
 from unifreeze._errors import CheckpointError, UnifreezeError
 
+ADAPTER_CONFIG = "adapter_config.json"
 # How parsers fail on bytes that are not what the format says.
 _MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, EOFError),
@@ -74,6 +75,13 @@ def faults_of(path: Path, fault: type[UnifreezeError] = CheckpointError) -> Iter
     except _MALFORMED as error:
         cause = f"{type(error).__name__}: {error!s:.120}"
         raise fault(f'"{path}" is damaged ({cause}). {CorruptFile.fix}') from None
+
+
+def adapter_error(source: str) -> CheckpointError:
+    return CheckpointError(
+        f'"{source}" is a PEFT adapter, not a model. Load the base that its {ADAPTER_CONFIG} '
+        "names, then call uf.recipes.load_adapter(block, source)."
+    )
 
 
 def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str, str]]:

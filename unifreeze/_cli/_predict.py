@@ -10,9 +10,9 @@ import numpy as np
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._tables import print_table
-from unifreeze._create import load
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError, DataError
+from unifreeze._load import load
 
 _BATCH_SIZE = 32
 _SHOWN = 3

@@ -1,17 +1,25 @@
 """What every architecture gives `load`, and the parts of a config that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from unifreeze import nn
-from unifreeze._errors import CheckpointError
+from unifreeze._errors import CheckpointError, DataError, require_whole
 
+Config = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
+Setting = tuple[str, Callable[[Any], bool]]
+
+COUNT: Setting = "a whole number above 0", lambda n: type(n) is int and n > 0
+NUMBER: Setting = "a number", lambda x: type(x) in (int, float)
+TOKEN: Setting = "a token's id, or null", lambda n: n is None or type(n) is int
 
 _ACTIVATIONS = {
     "relu": nn.ReLU(),
     "tanh": nn.Tanh(),
     "gelu": nn.GELU(),
+    **dict.fromkeys(("silu", "swish"), nn.SiLU()),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), nn.GELU("tanh")),
 }
 
@@ -21,17 +29,57 @@ class Architecture:
     """A spec, and how the published weights fit it."""
 
     spec: nn.Spec
-    stored_as: Mapping[str, str] = field(
-        default_factory=dict
-    )  # paths that the file spells otherwise
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # paths that the file spells apart
     unused: frozenset[str] = frozenset()  # what the file holds that the model rightly leaves out
+    ties: Mapping[str, str] = field(default_factory=dict)  # each alias, and the value's own path
+    new: tuple[str, ...] = ()  # the layers that the file does not fill
+    name: str = ""  # the class of transformers that computes the same
+
+    def is_new(self, path: str) -> bool:
+        return any(f"{path}.".startswith(f"{layer}.") for layer in self.new)
+
+
+def refuse(what: str) -> NoReturn:
+    raise CheckpointError(
+        f"This model {what}, which uf.load cannot build. "
+        "Load it with transformers and call uf.wrap(model, was_loaded=True)."
+    )
+
+
+def require(config: Config, **only: Any) -> None:
+    """Refuses options that are set to anything else."""
+    for name, value in only.items():
+        if (given := config.get(name)) is not None and given != value:
+            refuse(f"has {name}={given!r:.60}")
 
 
 def activation(name: str) -> nn.Spec:
     """The spec for a config's `hidden_act`."""
     if name not in _ACTIVATIONS:
-        raise CheckpointError(
-            f'This model uses the activation "{name}", which uf.load cannot build. '
-            "Load it with transformers and call uf.wrap(model, was_loaded=True)."
-        )
+        refuse(f'uses the activation "{name}"')
     return _ACTIVATIONS[name]
+
+
+def heads_of(config: Config, heads: str, width: str) -> int:
+    require_whole(heads, config[heads], 1, CheckpointError)
+    if config[width] % config[heads]:
+        raise ValueError(f"{heads} does not divide {width}")
+    return config[heads]
+
+
+def require_sequences(input_ids: Any, attention_mask: Any = None, most: int | None = None) -> None:
+    if len(shape := tuple(input_ids.shape)) != 2:
+        raise DataError(
+            f"The model takes token ids of shape (batch, tokens), not {shape}. "
+            "For one sequence, pass ids[None]."
+        )
+    if attention_mask is not None and tuple(attention_mask.shape) != shape:
+        raise DataError(
+            f"The model takes an attention_mask of shape {shape}, not "
+            f"{tuple(attention_mask.shape)}. Give one number for each token."
+        )
+    if most is not None and shape[1] > most:
+        raise DataError(
+            f"The model has {most} positions, but the sequences have {shape[1]} tokens. "
+            f"Cut them, as with tokenizer(..., truncation=True, max_length={most})."
+        )

@@ -1,19 +1,23 @@
 """BERT encoders, in transformers' naming."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from unifreeze import nn, ops
-from unifreeze._errors import CheckpointError, DataError, require_whole
-from unifreeze._models._architecture import Architecture, Shapes, activation
+from unifreeze._errors import DataError, warn
+from unifreeze._models._architecture import (
+    COUNT,
+    Architecture,
+    Config,
+    activation,
+    heads_of,
+    refuse,
+)
+from unifreeze._models._published import TASKS, Published
 from unifreeze.backend import Children, Ops
 from unifreeze.nn._containers import Chain, Container, register_wirings
 from unifreeze.nn._module import register_modules, released_wiring
 from unifreeze.ops._shapes import positions
-
-Config = Mapping[str, Any]
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Bert(Chain):
 
 
 class BertEmbeddings(nn.Module):
+    _shapeless = True
     _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
@@ -48,6 +53,7 @@ class BertEmbeddings(nn.Module):
 
 
 class BertLayer(nn.Module):
+    _shapeless = True
     _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
@@ -63,6 +69,7 @@ class BertLayer(nn.Module):
 
 
 class BertAttention(nn.Module):
+    _shapeless = True
     _stored: ClassVar = {}
     _kind = "attention"
 
@@ -75,14 +82,13 @@ class BertAttention(nn.Module):
 
 
 class BertSelfAttention(nn.Module):
-    _stored: ClassVar = {
-        "heads": ("a number of attention heads", lambda n: type(n) is int and n > 0)
-    }
+    _shapeless = True
+    _stored: ClassVar = {"heads": COUNT}
     _kind = "attention"
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, bias: bool = True) -> None:
         self.heads, width = config["num_attention_heads"], config["hidden_size"]
-        self.query = self.key = self.value = nn.Linear(width, width)
+        self.query = self.key = self.value = nn.Linear(width, width, bias)
         self.dropout = nn.Dropout(config.get("attention_probs_dropout_prob", 0.1))
 
     def forward(self, input: Any, attention_mask: Any = None) -> Any:
@@ -91,6 +97,7 @@ class BertSelfAttention(nn.Module):
 
 
 class BertOutput(nn.Module):
+    _shapeless = True
     _stored: ClassVar = {}
 
     def __init__(self, config: Config, width: int) -> None:
@@ -110,47 +117,51 @@ SelfAttention = released_wiring("SelfAttention", BertSelfAttention)
 Output = released_wiring("Output", BertOutput)
 
 
-def bert(config: Config, shapes: Shapes) -> Architecture | None:
+def bert(file: Published) -> Architecture:
     """A classifier gives logits; any other checkpoint gives the last hidden state."""
-    if config.get("model_type") != "bert":
-        return None
-    if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
-        raise CheckpointError(
-            "This BERT is a decoder or has relative positions, which uf.load cannot build. "
-            "Load it with transformers and call uf.wrap(model, was_loaded=True)."
-        )
-    width = config["hidden_size"]
-    require_whole("num_attention_heads", config["num_attention_heads"], 1, CheckpointError)
-    if width % config["num_attention_heads"]:
-        raise ValueError("num_attention_heads does not divide hidden_size")
-    layers = [BertLayer(config) for _ in range(config["num_hidden_layers"])]
-    body: dict[str, nn.Spec] = {
-        "embeddings": BertEmbeddings(config),
-        "encoder": nn.Sequential(layer=nn.Sequential(*layers)),
-    }
+    config, width = file.config, file.config["hidden_size"]
+    task, classes = file.head(sequence="classifier.weight", token="classifier.weight")
+    pooled = file.has("pooler.") or file.has("bert.pooler.")
+    if task and not (file.task or file.named_task()):
+        task = _guess(config, pooled)
     head: dict[str, nn.Spec] = {}
-    if "classifier.weight" in shapes:
-        rate = config.get("classifier_dropout")
-        head["dropout"] = _dropout(config) if rate is None else nn.Dropout(rate)
-        head["classifier"] = nn.Linear(width, shapes["classifier.weight"][0])
-        if "BertForTokenClassification" not in (config.get("architectures") or ()):
-            dense = nn.Linear(width, width)
-            body["pooler"] = nn.Sequential(first=nn.Pool("first"), dense=dense, act=nn.Tanh())
-    spec: nn.Spec = Container(Bert(), body)
-    if any(path.startswith("bert.") for path in shapes):
-        spec = nn.Sequential(bert=spec, **head)
-    # The hidden state does not pass through these, so they could never get a gradient.
-    spare = ("cls.",) if "pooler" in body else ("cls.", "pooler.", "bert.pooler.")
-    return Architecture(
-        spec,
-        stored_as={
-            path.removesuffix(old) + new: path
-            for path in shapes
-            for old, new in _OLD_NAMES.items()
-            if path.endswith(old)
-        },
-        unused=frozenset(p for p in shapes if p.startswith(spare) or p.endswith(".position_ids")),
+    if task:
+        head = {"dropout": head_dropout(config), "classifier": nn.Linear(width, classes)}
+    name = "Bert" + TASKS.get(task or "", "Model")
+    if task != "sequence":
+        body = encoder(config, BertEmbeddings(config))
+        return file.model(name, "bert", body, head, spare=("cls.", "pooler."))
+    pooler = nn.Sequential(first=nn.Pool("first"), dense=nn.Linear(width, width), act=nn.Tanh())
+    body = encoder(config, BertEmbeddings(config), pooler=pooler)
+    model = file.model(name, "bert", body, head, spare=("cls.",))
+    return replace(model, new=(*model.new, "bert.pooler")) if model.new and not pooled else model
+
+
+def encoder(config: Config, embeddings: nn.Spec, **after: nn.Spec) -> nn.Spec:
+    if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
+        refuse("is a decoder or has relative positions")
+    heads_of(config, "num_attention_heads", "hidden_size")
+    layers = nn.Sequential(*(BertLayer(config) for _ in range(config["num_hidden_layers"])))
+    return Container(
+        Bert(), {"embeddings": embeddings, "encoder": nn.Sequential(layer=layers), **after}
     )
+
+
+def head_dropout(config: Config) -> nn.Spec:
+    rate = config.get("classifier_dropout")
+    return _dropout(config) if rate is None else nn.Dropout(rate)
+
+
+def _guess(config: Config, pooled: bool) -> str:
+    """Older token classifiers hold a pooler too, and then only their labels tell them apart."""
+    labels = config.get("id2label") or {}
+    if not pooled or any(str(label).startswith(("B-", "I-")) for label in labels.values()):
+        return "token"
+    warn(
+        "The config does not say whether this BERT classifies sequences or tokens, and its weights "
+        'fit both. It is built for sequences. To choose, pass task="sequence" or task="token".'
+    )
+    return "sequence"
 
 
 def _norm(config: Config) -> nn.Spec:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from unifreeze import nn
-from unifreeze._models._architecture import Shapes, activation
+from unifreeze._errors import warn
+from unifreeze._models._architecture import Architecture, Shapes, activation
+from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._containers import Chain, Container, register_wirings
 from unifreeze.nn._module import layers_of, register_modules, released_wiring
 
@@ -23,6 +25,7 @@ class ResNet(Chain):
 class ResNetBlock(nn.Module):
     """`last(main(x) + skip(x))`, where the main path is every other layer, in order."""
 
+    _shapeless = True
     _stored: ClassVar = {
         "skip": ("a layer's name, or null", lambda name: isinstance(name, str | None)),
         "last": ("a layer's name", lambda name: isinstance(name, str)),
@@ -45,8 +48,9 @@ register_modules(ResNetBlock)
 Shortcut = released_wiring("Shortcut", ResNetBlock)
 
 
-def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
+def timm_resnet(file: Published) -> Architecture | None:
     """The depth and widths come from the weights, since timm's config gives only a name."""
+    config, shapes = file.config, file.shapes
     plain = (
         "model_type" not in config
         and _PLAIN_TIMM.fullmatch(str(config.get("architecture", "resnet0")))
@@ -55,7 +59,14 @@ def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
     )
     if not plain or "conv1.weight" not in shapes or "layer1.0.conv1.weight" not in shapes:
         return None
-    width, channels = shapes["conv1.weight"][:2]
+    if "architecture" not in config:
+        warn(
+            "These weights have no config.json beside them, so they are built as a plain ResNet. "
+            "A dilated one, or one with another activation, has the same weights and would give "
+            "wrong outputs. To confirm, put timm's config.json there, or save the model with "
+            "block.save."
+        )
+    (width, channels), (task, classes) = shapes["conv1.weight"][:2], file.head(image="fc.weight")
     parts: dict[str, nn.Spec] = {
         "conv1": _conv(channels, width, 7, 2),
         "bn1": nn.BatchNorm2d(width),
@@ -69,10 +80,12 @@ def timm_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
             blocks.append(block)
         parts[f"layer{stage}"] = nn.Sequential(*blocks)
     parts["global_pool"] = nn.Sequential(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
-    parts["fc"] = (
-        nn.Linear(width, shapes["fc.weight"][0]) if "fc.weight" in shapes else nn.Identity()
+    parts["fc"] = nn.Linear(width, classes) if task else nn.Identity()
+    if not file.classes:
+        return Architecture(Container(ResNet(), parts))
+    return Architecture(
+        Container(ResNet(), parts), {}, frozenset({"fc.weight", "fc.bias"}), new=("fc",)
     )
-    return Container(ResNet(), parts)
 
 
 def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[nn.Spec, int]:
@@ -92,10 +105,9 @@ def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[n
     return ResNetBlock(parts, skip, f"act{count}"), channels
 
 
-def transformers_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | None:
+def transformers_resnet(file: Published) -> Architecture:
     """A classifier gives logits; a bare `ResNetModel` gives its pooled features."""
-    if config.get("model_type") != "resnet":
-        return None
+    config, (task, classes) = file.config, file.head(image="classifier.1.weight")
     act, width = activation(config.get("hidden_act", "relu")), config.get("embedding_size", 64)
     stem = _conv_layer(config.get("num_channels", 3), width, 7, 2, act)
     embedder = nn.Sequential(embedder=stem, pooler=nn.MaxPool2d(3, 2, 1))
@@ -111,11 +123,12 @@ def transformers_resnet(config: Mapping[str, Any], shapes: Shapes) -> nn.Spec | 
         "encoder": nn.Sequential(stages=nn.Sequential(*stages)),
         "pooler": nn.AdaptiveAvgPool2d(1),
     }
-    if not any(path.startswith("resnet.") for path in shapes):
-        return Container(ResNet(), body)
-    head = shapes.get("classifier.1.weight")
-    classifier = nn.Sequential(nn.Flatten(), nn.Linear(width, head[0]) if head else nn.Identity())
-    return Container(ResNet(), {"resnet": nn.Sequential(**body), "classifier": classifier})
+    if not (task or file.has("resnet.")):
+        return Architecture(Container(ResNet(), body), name="ResNetModel")
+    last = nn.Linear(width, classes) if task else nn.Identity()
+    inner, head = nn.Sequential(**body), {"classifier": nn.Sequential(nn.Flatten(), last)}
+    model = file.model("ResNet" + TASKS["image"], "resnet", inner, head)
+    return replace(model, spec=Container(ResNet(), {"resnet": inner, **head}))
 
 
 def _transformers_block(

@@ -13,7 +13,7 @@ from typing import Any
 from unifreeze._atomic import replacing
 from unifreeze._errors import PolicyError, SelectionError, nearest, require_whole
 from unifreeze._policy._rules import Rows, Rule, parse_axis, parse_rows
-from unifreeze._policy._selectors import Selector, kind, role, select, through
+from unifreeze._policy._selectors import Selector, kind, last_blocks, role, select, through
 
 
 def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
@@ -91,15 +91,21 @@ def _inline(value: Any) -> str:
 
 
 VERSION = 2
-_FORMS = ("regex", "role", "kind", "through", "all", "not")
+_FORMS = ("regex", "role", "kind", "through", "last_blocks", "all", "not")
 _BOUNDS = ("start", "stop", "step")
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
     # The lowest version that holds the rules, so that an earlier release opens what it can.
-    version = 2 if any(rule.axis is not None for rule in rules) else 1
+    version = 2 if any(rule.axis is not None or _is_new(rule.selector) for rule in rules) else 1
     return {"version": version, "rule": [_write_rule(rule) for rule in rules]}
+
+
+def _is_new(selector: Any) -> bool:
+    if not isinstance(selector, Selector):
+        return False
+    return selector._form == "last_blocks" or any(map(_is_new, selector._parts))
 
 
 def read_rules(data: Any) -> list[Rule]:
@@ -144,6 +150,8 @@ def _write(selector: Selector | None) -> Any:
         return parts[0]
     if form in ("role", "kind"):
         return {form: parts[0] if len(parts) == 1 else list(parts)}
+    if form == "last_blocks":
+        return {form: parts[0]}
     if form in ("through", "not"):
         return {form: _write(parts[0])}
     if form in ("any", "all"):
@@ -195,6 +203,8 @@ def _read(data: Any) -> Selector:
         return (role if form == "role" else kind)(*(str(name).strip().lower() for name in several))
     if form == "regex":
         return select(_compiled(value, flags))
+    if form == "last_blocks":
+        return last_blocks(value)
     if form == "all":
         if not several:
             raise PolicyError('"all" is empty. List the selectors that must all match.')

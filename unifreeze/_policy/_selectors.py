@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from unifreeze._errors import SelectionError, nearest
+from unifreeze._errors import SelectionError, nearest, require_whole
 from unifreeze._roles import KINDS, ROLES
 
-Form = Literal["path", "regex", "role", "kind", "through", "object", "any", "all", "not"]
+Form = Literal[
+    "path", "regex", "role", "kind", "through", "last_blocks", "object", "any", "all", "not"
+]
 
 
 class Selectable:
@@ -46,7 +48,7 @@ class Selector:
 
     def __repr__(self) -> str:
         texts = [_text(part) for part in self._parts]
-        if self._form in ("role", "kind", "through"):
+        if self._form in ("role", "kind", "through", "last_blocks"):
             return f"{self._form}({', '.join(texts)})"
         if self._form == "any":
             more = f", and {len(texts) - 4} more" if len(texts) > 4 else ""
@@ -75,6 +77,12 @@ def kind(*kinds: str) -> Selector:
 def through(selector: Any) -> Selector:
     """Everything from the start of the model to the end of the selected block."""
     return Selector("through", (select(selector),))
+
+
+def last_blocks(n: int) -> Selector:
+    """The last `n` repeated blocks and all after them, less what is tied to an earlier value."""
+    require_whole("The number of blocks", n, 1, SelectionError)
+    return Selector("last_blocks", (int(n),))
 
 
 def _named(form: Form, names: tuple[str, ...], known: tuple[str, ...]) -> Selector:

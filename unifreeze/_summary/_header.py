@@ -120,7 +120,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     root = _Level(ordered=manifest is not None or spec is not None)
     records, ties = (manifest.records, manifest.ties) if manifest else ({}, {})
     if spec is not None:
-        described = _lay_out(root, spec, "")
+        described, ties = _lay_out(root, spec, ""), model.ties
     values = {path: _Listed(*described[path], path) for path in described if path not in ties}
     kept: dict[_Level, dict[str, Record]] = {}
     for path in described if spec else [*(records or described), *ties]:

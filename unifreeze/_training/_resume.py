@@ -60,7 +60,9 @@ def snapshot_trainer(
         "cohorts": units,
         "kernels": dict(train_state.kernels._chosen),
     }
-    manifest = replace(snapshot.manifest, extra={**(extra or {}), "trainer": section})
+    manifest = replace(
+        snapshot.manifest, extra={**snapshot.manifest.extra, **(extra or {}), "trainer": section}
+    )
     return replace(snapshot, manifest=manifest)
 
 

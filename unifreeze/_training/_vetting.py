@@ -23,6 +23,7 @@ from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Work
 from unifreeze.backend.bundled import lone_example
 from unifreeze.losses._cross_entropy import CausalLM
+from unifreeze.nn._module import module_of
 
 _UNREAD_LOSSES = 32
 
@@ -32,7 +33,7 @@ class Targets:
 
     def __init__(self, place: Place, loss: Any) -> None:
         self._place, self._loss = place, loss
-        self._causal = any(layer.causal for layer in layers_in(place.layer()))
+        self._causal = any(x.causal or module_of(x)._causal for x in layers_in(place.layer()))
         self._sets: list[NDArray[Any]] = []
         self._may_copy = takes_classes(loss) and not isinstance(loss, CausalLM)
 

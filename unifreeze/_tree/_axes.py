@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from unifreeze._errors import SelectionError, warn
 from unifreeze._policy._rules import Axis
 from unifreeze._tree._scan import Use
+from unifreeze.nn._module import module_of
 
 
 def axis_of(use: Use, axis: Axis) -> int | None:
@@ -40,6 +41,8 @@ def axis_of(use: Use, axis: Axis) -> int | None:
 
 def _units(use: Use) -> Mapping[str, int]:
     """What the backend knows, or else what the shapes leave no doubt about."""
+    if module_of(use.node.layer)._transposed and use.name == "weight":
+        return {"in": 0, "out": 1}
     if (known := use.value.units) is not None:
         return known
     shape = use.value.shape or ()

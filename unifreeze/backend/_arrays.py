@@ -110,7 +110,8 @@ class NumpyArrays(Arrays):
         q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) if heads else x for x in parts)
         scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.swapaxes(-1, -2)
         scores = scores.astype(self.xp.promote_types(scores.dtype, "float32"))
-        earlier = np.tri(*scores.shape[-2:]) if causal else None
+        # Later keys are masked twice, so that a query among left padding does not see them either.
+        earlier = 2 * np.tri(*scores.shape[-2:]) - 1 if causal else None
         for allowed in (None if padding is None else padding[:, None, None], mask, earlier):
             if allowed is not None:
                 scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED

@@ -99,7 +99,8 @@ class Wiring(ABC):
     label = "Group"  # what summaries call such a group
     kind: str | None = None
     sequential = False
-    custom = False  # it runs code of the user's, which may read shapes and take any arguments
+    custom = False  # it runs code of the user's, which no file can name
+    shaped = False  # its code may read shapes, and take any arguments
 
     def inputs(self, children: Children) -> tuple[str, ...]:
         """The names of the group's inputs, its main input first."""

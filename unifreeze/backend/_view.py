@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -147,6 +148,14 @@ class Layer(ABC):
     def causal(self) -> bool:
         """Whether it is known to be a language model that predicts each next token."""
         return False
+
+    def published(self) -> tuple[dict[str, Any], str] | None:
+        """For a model of transformers: its config, and the folder or id that it came from."""
+        return None
+
+    def publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+        """Have that library save such a model with these values, of which tied ones come once."""
+        raise NotImplementedError
 
     @property
     @abstractmethod

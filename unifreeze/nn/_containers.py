@@ -38,7 +38,7 @@ class Container(Spec):
             self._weights = dict(weights)
 
     def to_dict(self) -> dict[str, Any]:
-        if self._wiring.custom or self._weights:
+        if self._wiring.custom:
             raise UnifreezeError(
                 f"{self._wiring.label} is a Module, whose code JSON cannot hold. Build the model, "
                 "call block.save(path), and open that with load_weights."
@@ -51,15 +51,21 @@ class Container(Spec):
                 )
         # A list, because JSON tools may reorder the keys of an object.
         layers = [[name, part.to_dict()] for name, part in self._parts.items()]
-        return {"type": self._wiring.label, **_settings_of(self._wiring), "layers": layers}
+        data = {"type": self._wiring.label, **_settings_of(self._wiring), "layers": layers}
+        shapes = [[name, list(weight.shape)] for name, weight in self._weights.items()]
+        return data | {"weights": shapes} if shapes else data
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Container)
             and self._wiring == other._wiring
-            and self._weights == other._weights
+            and self._compared() == other._compared()
             and list(self._parts.items()) == list(other._parts.items())
         )
+
+    def _compared(self) -> dict[str, Any]:
+        ours = not self._wiring.custom  # whose values come from a file
+        return {name: weight.shape if ours else weight for name, weight in self._weights.items()}
 
     def __hash__(self) -> int:
         return hash((self._wiring, *self._parts))

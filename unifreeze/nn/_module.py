@@ -9,7 +9,7 @@ import numpy as np
 
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
-from unifreeze.backend import Children, Ops, Wiring, input_names, map_leaves
+from unifreeze.backend import Children, Layer, Ops, Wiring, input_names, map_leaves
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
@@ -26,6 +26,9 @@ class Module(Spec):
 
     _kind: ClassVar[str | None] = None
     _stored: ClassVar[Mapping[str, Any] | None] = None  # of ours: each setting's meaning and test
+    _shapeless: ClassVar[bool] = False  # of ours: it needs no more than the methods of `Ops`
+    _causal: ClassVar[bool] = False  # each token sees only those before it
+    _transposed: ClassVar[bool] = False  # a linear layer whose weight is (inputs, outputs)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         """The output, computed with the attributes, operators and `uf.ops`."""
@@ -64,6 +67,7 @@ class Code(Wiring):
     kind = property(lambda self: self.module._kind)
     names = property(lambda self: input_names(self.module.forward))
     custom = property(lambda self: "_stored" not in vars(self.module))
+    shaped = property(lambda self: "_shapeless" not in vars(self.module))
 
     def inputs(self, children: Children) -> tuple[str, ...]:
         return self.names
@@ -133,6 +137,11 @@ class _Layer:
 
     def _native(self) -> Any:
         return self._children.native(self._name)
+
+
+def module_of(layer: Layer) -> type[Module]:
+    """The class that a layer was built from, or else `Module` itself."""
+    return getattr(getattr(layer.notes.spec, "_wiring", None), "module", Module)
 
 
 def layers_of(bound: Module) -> dict[str, Any]:
@@ -219,14 +228,17 @@ def register_modules(*modules: type[Module]) -> None:
         register(module.__name__, partial(_from_file, module))
 
 
-def _from_file(module: type[Module], /, layers: Any = (), **settings: Any) -> Container:
+def _from_file(
+    module: type[Module], /, layers: Any = (), weights: Any = (), **settings: Any
+) -> Container:
     known = module._stored or {}
     if settings.keys() != known.keys():
         raise ValueError(f"it takes the settings {sorted(known)}, not {sorted(settings)!r:.80}")
     for name, (meaning, fits) in known.items():
         if not fits(settings[name]):
             raise ValueError(f"{name} must be {meaning}, not {settings[name]!r:.40}")
-    return Container(Code(module, settings), dict(layers))
+    own = {name: Weight(shape) for name, shape in weights}
+    return Container(Code(module, settings), dict(layers), own)
 
 
 def released_wiring(name: str, module: type[Module]) -> type:

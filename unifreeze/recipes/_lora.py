@@ -15,12 +15,12 @@ from unifreeze._block import Block
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
 from unifreeze._state import choose, expose
-from unifreeze._surgery import assemble, low_rank_of, seeded
+from unifreeze._surgery import assemble, linear_form, low_rank_of, merged_weight, seeded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze._tree._types import main_type
-from unifreeze.backend import Builder, Layer, LinearForm, LowRank
+from unifreeze.backend import Builder, Layer, LowRank
 from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Slot
@@ -97,7 +97,7 @@ def merge(block: Block) -> Block:
     for key, node in nodes.items():
         base, form = targets[key].node, targets[key].form
         weight = _use(base, form.weight)
-        weight.value.write(_merged(node, form, weight.value.read()))
+        weight.value.write(merged_weight(node, form, weight.value.read()))
         # It no longer is what was loaded, so a delta checkpoint must hold it.
         changes[weight.entry] = expose(weight.entry.record)
         if targets[key].name:
@@ -146,7 +146,7 @@ def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None
 
 def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
     base, *factors = (node.children[name] for name in ("base_layer", "lora_A", "lora_B"))
-    form = fused.form if fused else builder.linear(base.layer)
+    form = fused.form if fused else linear_form(builder, base.layer)
     if form is None or any(not builder.linear(f.layer) or len(f.uses) > 1 for f in factors):
         raise PolicyError(
             f'A part of "{node.path}" was replaced, so its update is no longer a matrix that can '
@@ -161,16 +161,6 @@ def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
             "change too. Keep this adapter, and call merge on the sub-blocks that hold the others."
         )
     return target
-
-
-def _merged(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
-    wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
-    assert wiring is not None
-    a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
-    update = wiring.scale * (a.T @ b.T if form.transposed else b @ a)
-    rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
-    rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
-    return weight
 
 
 def _child(node: Node, name: str) -> Layer:

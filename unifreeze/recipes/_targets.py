@@ -8,7 +8,7 @@ from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, PolicyError, SelectionError, listing, warn
 from unifreeze._matching import _Matcher, match
 from unifreeze._policy._selectors import Selector, select
-from unifreeze._surgery import low_rank_of
+from unifreeze._surgery import linear_form, low_rank_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.backend import LinearForm
@@ -118,7 +118,7 @@ def _form(use: Use, place: Place) -> LinearForm:
         )
     if any(other.value.shape is None for other in node.uses):
         raise EngineError(f'"{node.path}" has no shape yet. Run the model once, then add LoRA.')
-    form = builder_of(place.backend).linear(node.layer)
+    form = linear_form(builder_of(place.backend), node.layer)
     if form is None:
         raise EngineError(
             f'"{node.path}" ({node.layer.type_name}) does not multiply its last axes by one plain '

@@ -27,7 +27,7 @@ class Group(Built):
         return plain(self.typed(*inputs, **named))
 
     def flow(self, *inputs: Any, **named: Any) -> Any:
-        ops = _OPS if self._wiring.custom else _LAYOUT_OPS
+        ops = _OPS if self._wiring.shaped else _LAYOUT_OPS
         return self._wiring.forward(ops, _Members(self), *inputs, **named)
 
 

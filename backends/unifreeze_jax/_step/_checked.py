@@ -15,15 +15,15 @@ class Checked:
 
     def __init__(self, setup: Setup, make: Any) -> None:
         self._setup, self._checks = setup, TargetChecks()
-        self._make, self._version = make, -1
         self._check_output: Any = None
+        self._make = partial(make, lambda shape: self._check_output(shape))
+        self._function, self._version, self._compiled = self._make(), 0, set[Any]()
 
     def __call__(self, packed: Packed, target: Any, *args: Any) -> Any:
         """`target` is this process's own, while `packed` may be the joined batch of all."""
         sizes, loss = packed.sizes(), self._setup.loss
         if (version := loss.version() if isinstance(loss, OwnLoss) else 0) != self._version:
-            self._function = self._make(lambda shape: self._check_output(shape))
-            self._version, self._compiled = version, set[Any]()
+            self._function, self._version, self._compiled = self._make(), version, set()
         self._check_output = self._checks.begin(sizes, partial(self._check, target))
         with nullcontext() if sizes in self._compiled else compiling("Compiling"):
             result = self._function(*args, packed)  # returns once it is compiled and queued

@@ -1,5 +1,6 @@
 """A block that runs one of the core's wirings over its children."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from mxnet import gluon
 from unifreeze import DataError
 from unifreeze.backend import Children, Wiring, input_names, leaves_in
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_mxnet._family import blocks_in, is_custom, note_parent
+from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes
 from unifreeze_mxnet._ops import MxnetOps
 from unifreeze_mxnet._tensor import SCALAR, Tensor
 from unifreeze_mxnet._view._buffers import copies
@@ -37,10 +38,14 @@ class Group(gluon.HybridBlock):
         return super().__call__(*inputs, *named.values())
 
     def forward(self, x: Any, *args: Any) -> Any:
-        if self._cached_op is None and not self._compiles():
+        if self._cached_op is not None:
+            return super().forward(x, *args)
+        if not self._compiles():
             traced = any(isinstance(leaf, mx.sym.Symbol) for leaf in leaves_in((x, args)))
             return self.hybrid_forward(mx.sym if traced else mx.nd, x, *args)
-        return super().forward(x, *args)
+        with warnings.catch_warnings():  # Pool("first") rightly ignores its mask
+            warnings.filterwarnings("ignore", ".* input to HybridBlock is not used")
+            return super().forward(x, *args)
 
     def hybrid_forward(self, F: Any, *arrays: Any, **values: Any) -> Any:
         count = len(arrays) - len(self._named)
@@ -58,7 +63,7 @@ class Group(gluon.HybridBlock):
         stock = ("mxnet.", "unifreeze_mxnet.")
         return all(
             isinstance(block, gluon.HybridBlock)
-            and not is_custom(block)
+            and not reads_shapes(block)
             and (block._active or type(block).__module__.startswith(stock))
             for block in blocks_in(self)
         )

@@ -11,7 +11,7 @@ from mxnet import autograd, gluon
 from unifreeze import UnifreezeError
 from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_leaves
 from unifreeze_mxnet._build._group import call_model
-from unifreeze_mxnet._family import blocks_in, eager_blocks, is_custom, is_stock, parameters_in
+from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in, reads_shapes
 from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._tensor import knowing
@@ -70,7 +70,7 @@ class Tracer:
         self._graphs: dict[Any, Traced | str] = {}
         self._earlier: dict[Any, Traced | str] = {}
         self._changes = 0
-        self._sized = any(map(is_custom, blocks_in(block)))  # such code may read shapes
+        self._sized = any(map(reads_shapes, blocks_in(block)))  # such code may read shapes
 
     def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
         """The block's graph, or in words why it has none."""
@@ -105,13 +105,13 @@ class Tracer:
         if len(set(names)) < len(names):
             return "two of its parameters have one name"
         inputs: list[str] = []
-        shapes: dict[str, tuple[int, ...]] = {}
+        arrays: dict[str, Any] = {}
 
         def variable(leaf: Any) -> Any:
             if not hasattr(leaf, "shape"):
                 return leaf
             inputs.append(f"{_INPUT}{len(inputs)}")
-            shapes[inputs[-1]] = tuple(leaf.shape)
+            arrays[inputs[-1]] = leaf
             return mx.sym.var(inputs[-1])
 
         outputs: list[Any] = []
@@ -125,7 +125,7 @@ class Tracer:
             with (
                 autograd.pause() if purpose == "evaluate" else autograd.record(),
                 self._prefix_mode(purpose),
-                knowing(shapes),
+                knowing(arrays),
             ):
                 output = call_model(block, *symbols)
         except UnifreezeError:

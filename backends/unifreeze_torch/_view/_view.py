@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
 from unifreeze_torch._arrays import copy_of, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
-from unifreeze_torch._view import _buffers, _guards, _pins, _rebuilds
+from unifreeze_torch._view import _buffers, _guards, _pins, _published, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
 from unifreeze_torch._view._kinds import kind_of
 from unifreeze_torch._view._rest import rest_of
@@ -174,6 +175,12 @@ class TorchLayer(Layer):
     def causal(self) -> bool:
         stock = (c.__name__ for c in type(self._module).__mro__ if "transformers" in c.__module__)
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in stock)
+
+    def published(self) -> tuple[dict[str, Any], str] | None:
+        return _published.published(self._module)
+
+    def publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+        _published.publish(self._module, folder, config, arrays)
 
     @property
     def notes(self) -> Notes:

@@ -1,0 +1,64 @@
+"""Finding the same base again: by commit, through links, and from another system's path."""
+
+import json
+import shutil
+
+import huggingface_hub as hub
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import unifreeze as uf
+from support import changed, values
+from support.families import stock
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A cached, sharded model whose files are links, as the hub's client leaves them. Offline."""
+    home = tmp_path / "hub/models--someone--tiny"
+    stock(tmp_path / "made", "gpt2", "causal").save_pretrained(home / "blobs", max_shard_size=20000)
+    (snapshot := home / "snapshots" / OLD).mkdir(parents=True)
+    for number, file in enumerate(sorted((home / "blobs").iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(file.with_name(str(number))))
+    (home / "refs").mkdir(), (home / "refs/main").write_text(OLD)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    return home
+
+
+def tuned(source, path, **options):
+    block = uf.load(source, engine="torch", task="sequence", classes=2, **options)
+    block.save(path, delta=True)
+    return values(block)
+
+
+def test_a_delta_keeps_its_commit_when_main_moves(repository, tmp_path):
+    before = tuned("someone/tiny", tmp_path / "delta")
+    (repository / "snapshots" / NEW).mkdir(), (repository / "refs/main").write_text(NEW)
+    with pytest.warns(UserWarning, match=f'revision="{OLD}"'):
+        tuned("someone/tiny", tmp_path / "again")
+    stock(repository / "snapshots" / NEW, "gpt2", "causal", n_layer=1)
+    assert not changed(uf.load(tmp_path / "delta", engine="torch"), before)
+    assert tuned("someone/tiny", tmp_path / "again", revision=OLD).keys() == before.keys()
+    assert tuned("someone/tiny", tmp_path / "again").keys() < before.keys()
+
+
+def test_a_delta_finds_a_sharded_snapshot(repository, tmp_path):
+    assert (repository / "snapshots" / OLD / "model.safetensors.index.json").is_symlink()
+    before = tuned(repository / "snapshots" / OLD, tmp_path / "delta")
+    assert not changed(uf.load(tmp_path / "delta", engine="torch"), before)
+
+
+def test_a_delta_from_windows_finds_the_base_beside_it(tmp_path):
+    stock(tmp_path / "made", "gpt2", "causal")
+    before = tuned(tmp_path / "made", delta := tmp_path / "delta")
+    with safe_open(delta, "np") as file:
+        manifest = json.loads(file.metadata()["unifreeze"])
+    for kept in manifest["kept"].values():
+        kept["source"] = r"C:\models\base\model.safetensors"
+    save_file(load_file(delta), tmp_path / "moved", {"unifreeze": json.dumps(manifest)})
+    shutil.move(tmp_path / "made", tmp_path / "base")
+    assert not changed(uf.load(tmp_path / "moved", engine="torch"), before)

@@ -1,0 +1,1 @@
+"""`Block.export`: a model in the folders that transformers and PEFT open."""

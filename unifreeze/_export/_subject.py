@@ -1,0 +1,97 @@
+"""The model to export, as transformers would hold it: without LoRA, and with a config that fits."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from unifreeze._checkpoint._origins import origin_of
+from unifreeze._errors import CheckpointError
+from unifreeze._models._published import TASKS, Published
+from unifreeze._models._registry import recognise
+from unifreeze._surgery import low_rank_of, spec_of
+from unifreeze._tree._scan import Node, Scope, Use, join
+from unifreeze.backend import LowRank
+from unifreeze.nn._containers import Container
+
+_KEEP = "Export the part that was loaded, or keep the whole with block.save."
+
+
+@dataclass(frozen=True)
+class Subject:
+    scope: Scope
+    config: dict[str, Any]
+    source: str  # where its tokenizer is, and an adapter's base
+    values: dict[str, Use]  # by the paths that they would have without LoRA
+    adapters: dict[str, Node]  # by the paths of the layers that they adapt
+
+    @property
+    def name(self) -> str:
+        return self.config["architectures"][0]
+
+
+def subject_of(scope: Scope) -> Subject:
+    adapters = {scope.relative(node.path): node for node in scope.nodes if low_rank_of(node)}
+    factors = {
+        use
+        for node in adapters.values()
+        for name in ("lora_A", "lora_B")
+        for use in node.children[name].uses
+    }
+    values = {
+        scope.relative(use.path).replace(".base_layer.", "."): use
+        for use in scope.uses
+        if use not in factors and use.value.persistent
+    }
+    origin = origin_of(scope.node) if scope.whole else {}
+    if "config" in origin:
+        config = _fitted(origin["config"], values)
+        _require_stock(scope, config, values)
+        return Subject(scope, config, origin["source"], values, adapters)
+    if scope.whole and (published := scope.node.layer.published()):
+        return Subject(scope, *published, values, adapters)
+    raise CheckpointError(
+        f"{scope.title} is neither a model of transformers nor one that uf.load built from such a "
+        f"model's files. For a head that can be exported, pass task= to uf.load. {_KEEP}"
+    )
+
+
+def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
+    """With the sizes that `grow` and `replace` may have changed."""
+    uses = list(values.values())
+    config |= {name: uses[0].value.dtype for name in ("dtype", "torch_dtype") if name in config}
+    if "vocab_size" in config and uses[0].kind == "embedding":
+        config["vocab_size"] = (uses[0].value.shape or ())[0]
+    if config["architectures"][0].endswith(tuple(TASKS.values())):
+        count, known = (uses[-1].value.shape or ())[0], origin_of(uses[-1].node).get("labels", [])
+        labels = [*known, *(f"LABEL_{at}" for at in range(len(known), count))][:count]
+        config["id2label"] = {str(at): label for at, label in enumerate(labels)}
+        config["label2id"] = {label: at for at, label in enumerate(labels)}
+    if "lm_head.weight" in values:
+        config["tie_word_embeddings"] = values["lm_head.weight"].entry is uses[0].entry
+    return config
+
+
+def _require_stock(scope: Scope, config: dict[str, Any], values: dict[str, Use]) -> None:
+    """The model must be the one that its own export would load as."""
+    shapes = {path: use.value.shape or () for path, use in values.items()}
+    stock = recognise(scope.title, Published(config, shapes)).spec._described()
+    if (path := _first_change(scope.node, stock, "")) is not None:
+        raise CheckpointError(
+            f'"{path}" is not the layer that a {config["architectures"][0]} has there, so the '
+            f"export would compute something else. {_KEEP}"
+        )
+
+
+def _first_change(node: Node, stock: Any, path: str) -> str | None:
+    own = node.layer.notes.spec
+    if isinstance(own, Container) and isinstance(own._wiring, LowRank):
+        return _first_change(node.children["base_layer"], stock, path)
+    if not (isinstance(own, Container) and isinstance(stock, Container) and node.children):
+        return None if spec_of(node) == stock else path
+    for name, theirs in zip_longest(node.children, stock._parts):
+        if name != theirs:
+            return join(path, name or theirs)
+        found = _first_change(node.children[name], stock._parts[name], join(path, name))
+        if found is not None:
+            return found
+    return None if own._wiring == stock._wiring else path

@@ -1,0 +1,129 @@
+"""`load`: a Block from published weights, or from a file that `save` wrote."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._block import Block
+from unifreeze._checkpoint._architectures import architecture_of, check_fit
+from unifreeze._checkpoint._deltas import baseline_from, complete
+from unifreeze._checkpoint._digests import with_baseline
+from unifreeze._checkpoint._loading import Arrival, check_trainable, restore_state
+from unifreeze._checkpoint._origins import note_origin, read_origins
+from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._engines import backend_named, builder_of
+from unifreeze._errors import CheckpointError, require_whole
+from unifreeze._models._architecture import Architecture
+from unifreeze._models._published import TASKS
+from unifreeze._state import Baseline, Record, lift
+from unifreeze._surgery import assemble, seeded
+from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Scope
+from unifreeze.nn._spec import Slot
+
+_HEAD_SPREAD = 0.02  # of a new head's weights, as in transformers
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    engine: str,
+    trainable: bool | Literal["saved"] = False,
+    device: str | None = None,
+    revision: str | None = None,
+    task: str | None = None,
+    classes: int | Sequence[str] | None = None,
+) -> Block:
+    """A pretrained model from a Hugging Face id, a local folder or a file that `save` wrote.
+
+    What is loaded starts frozen. A delta is opened over the base that it names.
+
+    Args:
+        source: The id or the path.
+        engine: The engine to build it on.
+        trainable: True lifts the default that loaded values are frozen, and "saved" restores the
+            state that the file recorded.
+        device: Where to put the model.
+        revision: For an id, a branch, a tag or a commit.
+        task: "sequence", "token" or "image": which of transformers' heads the model is to have.
+        classes: Their number or their names, for a new head. Without it the head is the file's.
+    """
+    backend, (count, labels) = backend_named(engine), _read_classes(task, classes)
+    files = locate(source, revision)
+    weights = Weights(files.weights)
+    check_trainable(trainable, weights)
+    model = architecture_of(str(source), files, weights, task, count)
+    weights, manifest = complete(weights), weights.manifest
+    check_fit(str(source), model, weights.shapes)
+    with faults_of(files.weights):
+        origins = read_origins(manifest) if manifest else {}
+    arrivals: dict[str, Arrival] = {}
+
+    def read(path: str, slot: Slot) -> NDArray[Any]:
+        name = model.stored_as.get(path, path)
+        if model.is_new(path) and len(slot.shape) > 1:
+            return seeded(0)(path, replace(slot, start="normal", scale=_HEAD_SPREAD))
+        if model.is_new(path):
+            return np.zeros(slot.shape, slot.dtype)
+        if name not in weights.arrays:
+            arrivals[path] = Arrival(name, Baseline())
+            return np.zeros(slot.shape, slot.dtype)
+        array = weights.read(name).astype(slot.dtype, copy=False)
+        arrivals[path] = Arrival(name, baseline_from(weights, files.source, name, array))
+        return array
+
+    layer = assemble(model.spec, backend, read, loaded=True)
+    place = Place(backend, layer, "", layer)
+    _tie(place, model.ties)
+    if device is not None:
+        builder_of(backend).place(layer, str(device))
+    scope = place.scope()
+    arrived = {e: arrivals[use.path] for e, use in scope.entries.items() if use.path in arrivals}
+    if manifest is not None and trainable == "saved":
+        restore_state(scope, manifest, arrived)
+    else:
+        cause = "load(trainable=True)" if trainable else ""
+        commit({e: with_baseline(lift(e.record, cause), a.baseline) for e, a in arrived.items()})
+    _mark_new(scope, model)
+    if manifest is None:
+        home = files.source if files.hub_id else str(files.weights.parent.resolve())
+        note_origin(scope, model, home, files.config(), labels)
+    for node in (node for node in scope.nodes if node.path in origins):
+        annotate(node.layer, origin=origins[node.path])
+    return Block(place)
+
+
+def _read_classes(task: Any, classes: Any) -> tuple[int | None, list[str] | None]:
+    if task not in (None, *TASKS) or (task is None and classes is not None):
+        raise CheckpointError(
+            f'Name the head with task="sequence", "token" or "image", not {task!r}.'
+        )
+    if classes is None:
+        return None, None
+    if isinstance(classes, str) or not np.ndim(classes):
+        require_whole("classes, if it is no list of names,", classes, 1, CheckpointError)
+        return int(classes), None
+    labels = [str(label) for label in classes]
+    if not labels or len(set(labels)) < len(labels):
+        raise CheckpointError(f"classes must name each class once, not be {labels!r:.80}.")
+    return len(labels), labels
+
+
+def _mark_new(scope: Scope, model: Architecture) -> None:
+    commit({entry: Record(True) for entry, use in scope.entries.items() if model.is_new(use.path)})
+    for node in scope.nodes if model.new else ():
+        if any(model.is_new(use.path) for use in node.all_uses()):
+            annotate(node.layer, loaded=False)
+
+
+def _tie(place: Place, ties: Mapping[str, str]) -> None:
+    uses = {use.path: use for use in place.scope().uses}
+    for alias, path in ties.items():
+        use, source = uses[alias], uses[path]
+        builder_of(place.backend).tie(use.node.layer, use.name, source.node.layer, source.name)

@@ -1,0 +1,107 @@
+"""DistilBERT: BERT's layers under other names, without token types or a pooler."""
+
+from typing import Any, ClassVar
+
+from unifreeze import nn, ops
+from unifreeze._models._architecture import (
+    COUNT,
+    Architecture,
+    Config,
+    activation,
+    heads_of,
+    require_sequences,
+)
+from unifreeze._models._published import TASKS, Published
+from unifreeze.nn._module import register_modules
+from unifreeze.ops._shapes import positions
+
+_EPS = 1e-12
+
+
+class DistilBert(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config) -> None:
+        layers = [DistilBertLayer(config) for _ in range(config["n_layers"])]
+        self.embeddings = DistilBertEmbeddings(config)
+        self.transformer = nn.Sequential(layer=nn.Sequential(*layers))
+
+    def forward(self, input_ids: Any, attention_mask: Any = None) -> Any:
+        require_sequences(input_ids, attention_mask)
+        return self.transformer(self.embeddings(input_ids), attention_mask=attention_mask)
+
+
+class DistilBertEmbeddings(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config) -> None:
+        width, padding = config["dim"], config.get("pad_token_id", 0)
+        self.word_embeddings = nn.Embedding(config["vocab_size"], width, padding)
+        self.position_embeddings = nn.Embedding(config.get("max_position_embeddings", 512), width)
+        self.LayerNorm, self.dropout = nn.LayerNorm(width, _EPS), _dropout(config)
+
+    def forward(self, input_ids: Any) -> Any:
+        x = self.word_embeddings(input_ids) + self.position_embeddings(positions(input_ids))
+        return self.dropout(self.LayerNorm(x))
+
+
+class DistilBertLayer(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config) -> None:
+        width, inner = config["dim"], config["hidden_dim"]
+        self.attention, self.sa_layer_norm = DistilBertAttention(config), nn.LayerNorm(width, _EPS)
+        self.ffn = nn.Sequential(
+            lin1=nn.Linear(width, inner),
+            activation=activation(config.get("activation", "gelu")),
+            lin2=nn.Linear(inner, width),
+            dropout=_dropout(config),
+        )
+        self.output_layer_norm = nn.LayerNorm(width, _EPS)
+
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        x = self.sa_layer_norm(self.attention(input, attention_mask=attention_mask) + input)
+        return self.output_layer_norm(self.ffn(x) + x)
+
+
+class DistilBertAttention(nn.Module):
+    _stored: ClassVar = {"heads": COUNT}
+    _kind = "attention"
+
+    def __init__(self, config: Config) -> None:
+        self.heads, width = heads_of(config, "n_heads", "dim"), config["dim"]
+        self.q_lin = self.k_lin = self.v_lin = self.out_lin = nn.Linear(width, width)
+        self.dropout = nn.Dropout(config.get("attention_dropout", 0.1))
+
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        parts = self.q_lin(input), self.k_lin(input), self.v_lin(input)
+        return self.out_lin(
+            ops.attention(*parts, heads=self.heads, padding=attention_mask, dropout=self.dropout)
+        )
+
+
+register_modules(DistilBert, DistilBertEmbeddings, DistilBertLayer, DistilBertAttention)
+
+
+def distilbert(file: Published) -> Architecture:
+    config, width = file.config, file.config["dim"]
+    task, classes = file.head(token="classifier.weight", sequence="classifier.weight")
+    if task and not file.task and file.has("pre_classifier."):
+        task = "sequence"
+    head: dict[str, nn.Spec] = {}
+    if task == "token":
+        head = {"dropout": _dropout(config), "classifier": nn.Linear(width, classes)}
+    elif task == "sequence":
+        head = {
+            "first": nn.Pool("first"),
+            "pre_classifier": nn.Linear(width, width),
+            "activation": nn.ReLU(),
+            "dropout": nn.Dropout(config.get("seq_classif_dropout", 0.2)),
+            "classifier": nn.Linear(width, classes),
+        }
+    name = "DistilBert" + TASKS.get(task or "", "Model")
+    return file.model(name, "distilbert", DistilBert(config), head, spare=("vocab_",))
+
+
+def _dropout(config: Config) -> nn.Spec:
+    return nn.Dropout(config.get("dropout", 0.1))

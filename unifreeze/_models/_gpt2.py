@@ -1,0 +1,119 @@
+"""GPT-2: a causal transformer with learned positions, and a norm before each half of a layer."""
+
+from typing import Any, ClassVar
+
+from unifreeze import nn, ops
+from unifreeze._models._architecture import (
+    COUNT,
+    NUMBER,
+    Architecture,
+    Config,
+    activation,
+    heads_of,
+    require,
+    require_sequences,
+)
+from unifreeze._models._published import TASKS, Published
+from unifreeze.nn._module import register_modules
+from unifreeze.ops._shapes import positions
+
+
+class GPT2(nn.Module):
+    _stored: ClassVar = {}
+    _causal = True
+
+    def __init__(self, config: Config) -> None:
+        self.wte = nn.Embedding(config["vocab_size"], config["n_embd"])
+        self.wpe = nn.Embedding(config.get("n_positions", 1024), config["n_embd"])
+        self.drop = nn.Dropout(config.get("embd_pdrop", 0.1))
+        self.h = nn.Sequential(*(GPT2Layer(config, depth) for depth in range(config["n_layer"])))
+        self.ln_f = _norm(config)
+
+    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+        require_sequences(input_ids, attention_mask)
+        x = self.wte(input_ids)
+        x = x + self.wpe(positions(input_ids) if position_ids is None else position_ids)
+        return self.ln_f(self.h(self.drop(x), attention_mask=attention_mask))
+
+
+class GPT2Layer(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config, depth: int) -> None:
+        width = config["n_embd"]
+        inner = config.get("n_inner") or 4 * width
+        self.ln_1, self.attn, self.ln_2 = _norm(config), GPT2Attention(config, depth), _norm(config)
+        self.mlp = nn.Sequential(
+            c_fc=Conv1D(width, inner),
+            act=activation(config.get("activation_function", "gelu_new")),
+            c_proj=Conv1D(inner, width),
+            dropout=nn.Dropout(config.get("resid_pdrop", 0.1)),
+        )
+
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        x = input + self.attn(self.ln_1(input), attention_mask=attention_mask)
+        return x + self.mlp(self.ln_2(x))
+
+
+class GPT2Attention(nn.Module):
+    _stored: ClassVar = {"heads": COUNT, "scale": NUMBER}
+    _kind = "attention"
+
+    def __init__(self, config: Config, depth: int) -> None:
+        self.heads, width = heads_of(config, "n_head", "n_embd"), config["n_embd"]
+        self.scale = (width / self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1
+        if config.get("scale_attn_by_inverse_layer_idx"):
+            self.scale /= depth + 1
+        self.c_attn, self.c_proj = Conv1D(width, 3 * width), Conv1D(width, width)
+        self.attn_dropout = nn.Dropout(config.get("attn_pdrop", 0.1))
+        self.resid_dropout = nn.Dropout(config.get("resid_pdrop", 0.1))
+
+    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+        fused, width = self.c_attn(input), input.shape[-1]
+        mixed = ops.attention(
+            *(fused[..., at * width : (at + 1) * width] for at in range(3)),
+            heads=self.heads,
+            padding=attention_mask,
+            causal=True,
+            scale=self.scale,
+            dropout=self.attn_dropout,
+        )
+        return self.resid_dropout(self.c_proj(mixed))
+
+
+class Conv1D(nn.Module):
+    """A linear layer whose weight is (inputs, outputs), as GPT-2's files hold it."""
+
+    _stored: ClassVar = {}
+    _kind = "linear"
+    _transposed = True
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self.weight, self.bias = nn.Weight((inputs, outputs), "normal"), nn.Weight(outputs)
+
+    def forward(self, input: Any) -> Any:
+        return input @ self.weight + self.bias
+
+
+register_modules(GPT2, GPT2Layer, GPT2Attention, Conv1D)
+
+
+def gpt2(file: Published) -> Architecture:
+    config, width = file.config, file.config["n_embd"]
+    require(config, add_cross_attention=False)
+    task, classes = file.head(sequence="score.weight", token="classifier.weight")
+    if task == "sequence":
+        return file.last_token_model("GPT2", "transformer", GPT2(config), width)
+    if task == "token":
+        rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
+        dropout = nn.Dropout(next(rate for rate in rates if rate is not None))
+        head = {"dropout": dropout, "classifier": nn.Linear(width, classes)}
+        return file.model("GPT2" + TASKS[task], "transformer", GPT2(config), head)
+    tied = config.get("tie_word_embeddings", True)
+    if "GPT2Model" in (config.get("architectures") or ()):
+        return file.model("GPT2Model", "transformer", GPT2(config), {})
+    return file.language_model("GPT2LMHeadModel", "transformer", GPT2(config), "wte.weight", tied)
+
+
+def _norm(config: Config) -> nn.Spec:
+    return nn.LayerNorm(config["n_embd"], config.get("layer_norm_epsilon", 1e-5))

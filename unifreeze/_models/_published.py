@@ -1,0 +1,138 @@
+"""A checkpoint of transformers: which head it has or is to get, and where its body lies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from unifreeze import nn, ops
+from unifreeze._errors import CheckpointError, listing
+from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes
+from unifreeze.nn._module import layers_of, register_modules
+
+TASKS = {
+    "sequence": "ForSequenceClassification",
+    "token": "ForTokenClassification",
+    "image": "ForImageClassification",
+}
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# The layers of any family's heads, which give way to a new one.
+_HEADS = "classifier.", "pre_classifier.", "score.", "lm_head.", "qa_outputs."
+# Older files hold these constants.
+_CONSTANTS = ".position_ids", ".token_type_ids", ".attn.bias", ".masked_bias", ".inv_freq"
+
+
+@dataclass(frozen=True)
+class Published:
+    """With `classes`, the head for `task` is new. Otherwise it is the file's."""
+
+    config: Config
+    shapes: Shapes
+    task: str | None = None
+    classes: int | None = None
+
+    def head(self, **weights: str) -> tuple[str | None, int]:
+        """The task and its number of classes, given the weight that ends each task's head."""
+        if self.task and self.task not in weights:
+            family = self.config.get("model_type", "resnet")
+            raise CheckpointError(
+                f'A "{family}" model has no head for task="{self.task}". '
+                f"Its tasks are {listing(list(weights))}."
+            )
+        if self.task and self.classes:
+            return self.task, self.classes
+        task = (
+            self.task
+            or self.named_task()
+            or next((t for t in weights if self.has(weights[t])), None)
+        )
+        if task in weights and self.has(weights[task]):
+            return task, self.shapes[weights[task]][0]
+        if self.task:
+            raise CheckpointError(f'This file has no head for task="{task}". Pass classes= too.')
+        return None, 0
+
+    def named_task(self) -> str | None:
+        names = self.config.get("architectures") or ()
+        return next((t for t, end in TASKS.items() for name in names if name.endswith(end)), None)
+
+    def has(self, start: str) -> bool:
+        return any(path.startswith(start) for path in self.shapes)
+
+    def model(
+        self,
+        name: str,
+        prefix: str,
+        body: nn.Spec,
+        head: Mapping[str, nn.Spec],
+        spare: tuple[str, ...] = (),
+    ) -> Architecture:
+        """`spare` begins the paths that the output does not pass through, so they cannot train."""
+        nested = self.has(f"{prefix}.")
+        added = f"{prefix}." if head and not nested else ""
+        spare += tuple(f"{prefix}.{start}" for start in spare) + _HEADS * bool(self.classes)
+        unused = {p for p in self.shapes if p.startswith(spare) or p.endswith(_CONSTANTS)}
+        own = tuple(f"{layer}." for layer in head)
+        stored_as = {
+            ("" if path.startswith(own) else added) + _modern(path): path
+            for path in self.shapes.keys() - unused
+        }
+        return Architecture(
+            nn.Sequential(**{prefix: body}, **head) if head or nested else body,
+            stored_as,
+            frozenset(unused),
+            new=tuple(head) if self.classes else (),
+            name=name,
+        )
+
+    def last_token_model(self, name: str, prefix: str, body: nn.Spec, width: int) -> Architecture:
+        """`body` with the sequence classifier that all causal families share."""
+        classes = self.head(sequence="score.weight")[1]
+        head = {"score": nn.Linear(width, classes, bias=False)}
+        spec = LastToken({prefix: body, **head}, self.config.get("pad_token_id"))
+        return replace(self.model(name + TASKS["sequence"], prefix, body, head), spec=spec)
+
+    def language_model(
+        self, name: str, prefix: str, body: nn.Spec, table: str, tied: bool
+    ) -> Architecture:
+        """`body` with an output layer. `table` is the path of its embedding."""
+        rows, width = self.shapes.get(f"{prefix}.{table}") or self.shapes[table]
+        model = self.model(name, prefix, body, {"lm_head": nn.Linear(width, rows, bias=False)})
+        if not tied:
+            return model
+        return replace(
+            model,
+            stored_as={**model.stored_as, "lm_head.weight": model.stored_as[f"{prefix}.{table}"]},
+            unused=model.unused | {"lm_head.weight"},
+            ties={"lm_head.weight": f"{prefix}.{table}"},
+        )
+
+
+class LastToken(nn.Module):
+    """Classifies a sequence by its last token that is no padding, which has seen all others."""
+
+    _stored: ClassVar = {"padding": TOKEN}
+
+    def __init__(self, layers: Mapping[str, nn.Spec], padding: int | None) -> None:
+        self.padding = padding
+        vars(self).update(layers)
+
+    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+        body, score = layers_of(self).values()
+        x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
+        real = attention_mask if self.padding is None else input_ids != self.padding
+        if real is None:
+            return score(x[:, -1])
+        last = ops.argmax(ops.arange(x.shape[1], like=x) * real, axis=1)
+        return score(
+            ops.sum(x * ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)[..., None], axis=1)
+        )
+
+
+register_modules(LastToken)
+
+
+def _modern(path: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        if path.endswith(old):
+            return path.removesuffix(old) + new
+    return path

@@ -1,0 +1,34 @@
+"""transformers 5 holds ViT's and DINOv2's layers under other names than their files do."""
+
+import re
+
+# In files, and in memory.
+_ATTENTION = {
+    "attention.attention.query.": "attention.q_proj.",
+    "attention.attention.key.": "attention.k_proj.",
+    "attention.attention.value.": "attention.v_proj.",
+    "attention.output.dense.": "attention.o_proj.",
+}
+_VIT = _ATTENTION | {
+    "encoder.layer.": "layers.",
+    "intermediate.dense.": "mlp.fc1.",
+    "output.dense.": "mlp.fc2.",
+}
+_TABLES = {"vit": _VIT, "dinov2": _ATTENTION}
+
+
+def in_memory(path: str, family: str) -> str:
+    return _renamed(path, _TABLES.get(family, {}))
+
+
+def other_names(path: str) -> list[str]:
+    """What else a value may be called, in either direction."""
+    tables = [*_TABLES.values(), *({b: a for a, b in table.items()} for table in _TABLES.values())]
+    return [name for table in tables if (name := _renamed(path, table)) != path]
+
+
+def _renamed(path: str, table: dict[str, str]) -> str:
+    for old, new in table.items():
+        if old in path:
+            path = re.sub(rf"(?<![^.]){re.escape(old)}", new, path)
+    return path

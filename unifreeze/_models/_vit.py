@@ -1,0 +1,121 @@
+"""The Vision Transformer: an image as a sequence of patches, led by a class token."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from unifreeze import nn, ops
+from unifreeze._errors import DataError
+from unifreeze._models._architecture import COUNT, Architecture, Config, activation, heads_of
+from unifreeze._models._bert import BertSelfAttention
+from unifreeze._models._published import TASKS, Published
+from unifreeze.nn._module import register_modules
+
+
+class ViT(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(
+        self, config: Config, layer: Callable[[Config, float], nn.Spec], eps: float
+    ) -> None:
+        layers = [layer(config, eps) for _ in range(config["num_hidden_layers"])]
+        self.embeddings = ViTEmbeddings(config)
+        self.encoder = nn.Sequential(layer=nn.Sequential(*layers))
+        self.layernorm = nn.LayerNorm(config["hidden_size"], eps)
+
+    def forward(self, pixel_values: Any) -> Any:
+        return self.layernorm(self.encoder(self.embeddings(pixel_values)))
+
+
+class ViTEmbeddings(nn.Module):
+    """Positions were learned on a grid of `rows` by `columns`, and are resized for any other."""
+
+    _stored: ClassVar = {"rows": COUNT, "columns": COUNT}
+
+    def __init__(self, config: Config) -> None:
+        width, channels = config["hidden_size"], config.get("num_channels", 3)
+        image, patch = _pair(config.get("image_size", 224)), _pair(config["patch_size"])
+        self.rows, self.columns = image[0] // patch[0], image[1] // patch[1]
+        self.cls_token = nn.Weight((1, 1, width))
+        self.position_embeddings = nn.Weight((1, 1 + self.rows * self.columns, width))
+        self.patch_embeddings = nn.Sequential(projection=nn.Conv2d(channels, width, patch, patch))
+        self.dropout = _dropout(config)
+
+    def forward(self, pixel_values: Any) -> Any:
+        if len(shape := tuple(pixel_values.shape)) != 4:
+            raise DataError(
+                f"The model takes images of shape (batch, channels, height, width), not {shape}. "
+                "For one image, pass x[None]."
+            )
+        grid = self.patch_embeddings(pixel_values)
+        batch, width, rows, columns = grid.shape
+        patches = ops.matrix_transpose(ops.reshape(grid, (batch, width, rows * columns)))
+        x = ops.concat([ops.broadcast_to(self.cls_token, (batch, 1, width)), patches], axis=1)
+        return self.dropout(x + self._positions(self.position_embeddings, rows, columns))
+
+    def _positions(self, table: Any, rows: int, columns: int) -> Any:
+        if (rows, columns) == (self.rows, self.columns):
+            return table
+        grid = _bicubic(self.rows, rows, table) @ ops.reshape(table[:, 1:], (self.rows, -1))
+        grid = _bicubic(self.columns, columns, table) @ ops.reshape(grid, (rows, self.columns, -1))
+        return ops.concat([table[:, :1], ops.reshape(grid, (1, rows * columns, -1))], axis=1)
+
+
+class ViTLayer(nn.Module):
+    _stored: ClassVar = {}
+
+    def __init__(self, config: Config, eps: float) -> None:
+        width, inner = config["hidden_size"], config["intermediate_size"]
+        act = activation(config.get("hidden_act", "gelu"))
+        self.attention = ViTAttention(config)
+        self.intermediate = nn.Sequential(dense=nn.Linear(width, inner), intermediate_act_fn=act)
+        self.output = nn.Sequential(dense=nn.Linear(inner, width), dropout=_dropout(config))
+        self.layernorm_before = self.layernorm_after = nn.LayerNorm(width, eps)
+
+    def forward(self, input: Any) -> Any:
+        x = input + self.attention(self.layernorm_before(input))
+        return x + self.output(self.intermediate(self.layernorm_after(x)))
+
+
+class ViTAttention(nn.Module):
+    _stored: ClassVar = {}
+    _kind = "attention"
+
+    def __init__(self, config: Config) -> None:
+        heads_of(config, "num_attention_heads", "hidden_size")
+        width, rate = config["hidden_size"], {"attention_probs_dropout_prob": 0.0}
+        self.attention = BertSelfAttention({**rate, **config}, config.get("qkv_bias", True))
+        self.output = nn.Sequential(dense=nn.Linear(width, width), dropout=_dropout(config))
+
+    def forward(self, input: Any) -> Any:
+        return self.output(self.attention(input))
+
+
+register_modules(ViT, ViTEmbeddings, ViTLayer, ViTAttention)
+
+
+def vit(file: Published) -> Architecture:
+    config, eps = {"patch_size": 16, **file.config}, file.config.get("layer_norm_eps", 1e-12)
+    task, classes = file.head(image="classifier.weight")
+    head: dict[str, nn.Spec] = {}
+    if task:
+        head = {"first": nn.Pool("first"), "classifier": nn.Linear(config["hidden_size"], classes)}
+    name, body = "ViT" + TASKS.get(task or "", "Model"), ViT(config, ViTLayer, eps)
+    return file.model(name, "vit", body, head, spare=("pooler.", "embeddings.mask_token"))
+
+
+def _dropout(config: Config) -> nn.Spec:
+    return nn.Dropout(config.get("hidden_dropout_prob", 0.0))
+
+
+def _bicubic(old: int, new: int, like: Any) -> Any:
+    """The (new, old) matrix of PyTorch's bicubic resizing: Keys' kernel with a = -0.75."""
+    centres = (ops.astype(ops.arange(new, like=like), "float32") + 0.5) * (old / new) - 0.5
+    taps = ops.floor(centres)[:, None] + (ops.arange(4, like=like) - 1)
+    d = ops.abs(centres[:, None] - taps)
+    weights = ops.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    sources = ops.one_hot(ops.astype(ops.clip(taps, 0.0, old - 1.0), "int32"), old)
+    return ops.astype(ops.sum(weights[..., None] * sources, axis=1), like.dtype)
+
+
+def _pair(size: Any) -> tuple[int, ...]:
+    return (size, size) if isinstance(size, int) else tuple(size)
