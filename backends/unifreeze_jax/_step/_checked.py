@@ -13,9 +13,10 @@ from unifreeze_jax._step._own_loss import OwnLoss
 class Checked:
     """A compiled function that learns its output's shape while it is traced, and checks targets."""
 
+    _check_output: Any  # of the call that is running
+
     def __init__(self, setup: Setup, make: Any) -> None:
         self._setup, self._checks = setup, TargetChecks()
-        self._check_output: Any = None
         self._make = partial(make, lambda shape: self._check_output(shape))
         self._function, self._version, self._compiled = self._make(), 0, set[Any]()
 
