@@ -149,6 +149,13 @@ def _with_new_head(net: uf.Block, job: Job) -> tuple[uf.Block, str]:
             f'"{job.model}" does not take images of {channels} channels, so finetune cannot use '
             "it. Name an image model, or train this one from Python with uf.Trainer."
         )
+    if (
+        any(p.path.endswith("embeddings.cls_token") for p in net.parameters())
+        and "classifier" not in net.children()
+    ):
+        return uf.load(
+            job.model, engine=net.engine, task="image", classes=job.classes
+        ), "classifier"
     if len(shapes[last]) == 2 and (path := last.rpartition(".")[0]):
         return net.replace(path, uf.nn.Linear(shapes[last][1], len(job.classes))), path
     features = net.predict(job.training[0][np.arange(1)]).size  # it was published without a head
