@@ -22,7 +22,7 @@ CORE = [
     ["_freeze", "_surgery", "_matching", "_parameter", "_predict"],
     ["_tree", "_models"],
     ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
-    ["backend", "_atomic"],
+    ["backend", "_atomic", "_html"],
     ["_state", "_errors", "_roles", "_machine"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]

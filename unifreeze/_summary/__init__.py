@@ -3,11 +3,14 @@
 import sys
 from collections.abc import Sequence
 from typing import Any
+from xml.etree.ElementTree import Element
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from unifreeze._errors import require_whole
+from unifreeze._html._elements import markup
+from unifreeze._html._page import page
 from unifreeze._summary import _html
 from unifreeze._summary._folding import fold
 from unifreeze._summary._parts import Part, snapshot
@@ -55,10 +58,13 @@ class Summary:
         yield Text("\n").join(Text.assemble(*row) for row in rows)
 
     def _repr_html_(self) -> str:
+        return markup(self._element())
+
+    def _element(self) -> Element:
         return _html.fragment(self._page)
 
     def _document(self) -> str:
-        return _html.document(self._page)
+        return page(self._page.title, self._element(), heading=False)
 
 
 @collector_paused()

@@ -1,9 +1,9 @@
 """A summary as collapsible HTML, with no script and nothing to fetch."""
 
-import html
-from collections.abc import Iterable
+from xml.etree.ElementTree import Element
 
 from unifreeze._errors import listing
+from unifreeze._html._elements import Content, element
 from unifreeze._summary._folding import Line
 from unifreeze._summary._wording import HEADS, Page, description, printable
 
@@ -38,79 +38,68 @@ _STYLE = """
 .uf-summary .uf-bar > span { display: block; height: 100%; background: #2da44e }
 .uf-summary .uf-note { border-left: 3px solid #c47f00; padding-left: 1ch; margin-top: .5em }
 """
-_SIGNS = {"trainable": "&#9679;", "frozen": "&#9675;", "mixed": "&#9680;", "free": "&#9671;"}
+_SIGNS = {"trainable": "●", "frozen": "○", "mixed": "◐", "free": "◇"}
 
 
-def fragment(page: Page) -> str:
+def fragment(page: Page) -> Element:
     """For a notebook, or any page that has its own theme."""
     state, *numbers, why = HEADS
     heads = [_span("", ""), _span("", state), *(_span("number", n) for n in numbers)]
-    pieces = [
-        # The other classes keep notebooks from typesetting a name that holds dollar signs.
-        f'<div class="uf-summary tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>',
-        f'<p class="uf-title"><b>{_text(page.title)}</b></p>',
-        *(f'<p><b class="uf-lead">{name}</b> {_text(text)}</p>' for name, text in page.headline),
-        f'<div class="uf-tree"><div class="uf-row uf-dim">{" ".join(heads)} {_span("", why)}</div>',
-        *_block(page, page.tree, 0),
-        "</div>",
-        *(f"<p>{_span('dim', mark)} {_text(reason)}</p>" for mark, reason in page.legend),
-        *(f'<p class="uf-note">{_text(note)}</p>' for note in page.notes),
-        "</div>",
+    head = element("div", *_spaced(*heads, _span("", why)), class_="uf-row uf-dim")
+    parts = [
+        element("style", _STYLE),
+        element("p", element("b", printable(page.title)), class_="uf-title"),
+        *(_led(element("b", name, class_="uf-lead"), text) for name, text in page.headline),
+        element("div", head, "\n", _block(page, page.tree, 0), class_="uf-tree"),
+        *(_led(_span("dim", mark), reason) for mark, reason in page.legend),
+        *(element("p", printable(note), class_="uf-note") for note in page.notes),
     ]
-    return "\n".join(pieces)
+    # The other classes keep notebooks from typesetting a name that holds dollar signs.
+    return element("div", *_spaced(*parts), class_="uf-summary tex2jax_ignore mathjax_ignore")
 
 
-def document(page: Page) -> str:
-    """A whole file, which follows the reader's light or dark theme."""
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        '<meta name="color-scheme" content="light dark">\n'
-        f'<title>{_text(page.title)}</title>\n<body style="margin: 1.5em">\n'
-        f"{fragment(page)}\n</body>\n</html>\n"
-    )
-
-
-def _block(page: Page, line: Line, level: int) -> Iterable[str]:
-    row = f'class="uf-row" style="--uf-level: {level}">{_cells(page, line)}'
+def _block(page: Page, line: Line, level: int) -> Element:
+    tag, cells = "summary" if line.children else "div", _spaced(*_cells(page, line))
+    row = element(tag, *cells, class_="uf-row", style=f"--uf-level: {level}")
     if not line.children:
-        yield f"<div {row}</div>"
-        return
-    yield f"<details{' open' * line.open}><summary {row}</summary>"
-    for child in line.children:
-        yield from _block(page, child, level + 1)
-    yield "</details>"
+        return row
+    children = (_block(page, child, level + 1) for child in line.children)
+    return element("details", *_spaced(row, *children), open="" if line.open else None)
 
 
-def _cells(page: Page, line: Line) -> str:
+def _cells(page: Page, line: Line) -> list[Element]:
     state, trains, total, share, why = page.cells(line)
     part, tally = line.sample, line.tally
-    name = _text(line.label or part.type_name)
+    name: list[Content] = [printable(line.label or part.type_name)]
     if line.repeats > 1:
-        name += f" <b>&times;{line.repeats:,}</b>"
+        name.append(element("b", f"\N{MULTIPLICATION SIGN}{line.repeats:,}"))
     if line.label:
         kind = f" {part.facts.dtype} {part.facts.role}" if part.facts else ""
-        name += " " + _span("dim", description(line) + kind)
+        name.append(_span("dim", description(line) + kind))
     paths = listing([each.path for each in line.parts])
-    bar = ""
+    bar = []
     if share:
         percent = max(100 * tally.share, 2 * bool(tally.trainable))  # a sliver stays in sight
-        bar = f'<span class="uf-bar"><span style="width: {percent:.0f}%"></span></span>'
-    cells = [
-        f'<span class="uf-name" title="{_text(paths)}">{name}</span>',
-        f'<span class="uf-state uf-{part.state}">{_SIGNS[part.state]} {_text(state)}</span>',
+        bar = [element("span", element("span", style=f"width: {percent:.0f}%"), class_="uf-bar")]
+    return [
+        element("span", *_spaced(*name), class_="uf-name", title=printable(paths)),
+        _span(f"state uf-{part.state}", f"{_SIGNS[part.state]} {state}"),
         _span("number", trains, f"{tally.trainable:,}"),
         _span("number", total, f"{tally.total:,}"),
-        f'<span class="uf-number">{bar}{_text(share)}</span>',
+        element("span", *bar, share, class_="uf-number"),
         _span("dim", why, listing(page.reasons_of(line))),
     ]
-    return " ".join(cells)
 
 
-def _span(kind: str, text: str, title: str = "") -> str:
-    attributes = f' class="uf-{kind}"' * bool(kind) + f' title="{_text(title)}"' * bool(title)
-    return f"<span{attributes}>{_text(text)}</span>"
+def _span(kind: str, text: str, title: str = "") -> Element:
+    kinds = f"uf-{kind}" if kind else None
+    return element("span", printable(text), class_=kinds, title=printable(title) or None)
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def _led(lead: Element, text: str) -> Element:
+    return element("p", lead, " ", printable(text))
+
+
+def _spaced(*parts: Content) -> list[Content]:
+    """So that the words stay apart where the text is copied, or shown without the style."""
+    return [each for part in parts for each in (" ", part)][1:]

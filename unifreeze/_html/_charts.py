@@ -1,0 +1,141 @@
+"""Line and scatter charts, as SVG within a page."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from unifreeze._html._elements import element
+
+_WIDTH, _HEIGHT = 400, 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 385, 12, 226  # the edges of the plot
+_COLOURS = 6  # in the page's style
+# Shapes tell the series apart for a reader whom colours do not.
+_SHAPES = (
+    "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
+    "M-3.6-3.6h7.2v7.2h-7.2z",
+    "M0-5 4.8 3.6H-4.8z",
+    "M0-5 5 0 0 5-5 0z",
+    "M0 5 4.8-3.6H-4.8z",
+)
+_WIDE_RANGE = 50  # from this ratio on, an axis is logarithmic
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    label: str = ""  # beside it
+
+
+Series = Mapping[str, Sequence[Point | tuple[float, float]]]
+
+
+def line_chart(title: str, series: Series, *, x: str, y: str) -> Element:
+    """`x` and `y` name the axes. A point that is not finite leaves a gap."""
+    return _chart(title, series, x, y, joined=True)
+
+
+def scatter_chart(title: str, series: Series, *, x: str, y: str) -> Element:
+    """The x axis, which is a cost, begins at 0. A point that is not finite is left out."""
+    return _chart(title, series, x, y, joined=False)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    ticks: Sequence[float]
+    start: float
+    end: float
+    logarithmic: bool = False
+
+    @staticmethod
+    def over(values: Sequence[float], start: float, end: float) -> "_Axis":
+        """Round numbers that enclose the values, and whole ones if those are all integers."""
+        low, high = min(values, default=0), max(values, default=1)
+        whole = all(isinstance(value, int) for value in values)
+        if low > 0 and high > _WIDE_RANGE * low and not whole:
+            first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+            stride = math.ceil((last - first) / 6)
+            return _Axis([10.0**n for n in range(first, last + stride, stride)], start, end, True)
+        if math.isclose(low, high, rel_tol=1e-4):
+            margin = 1 if whole else abs(low) / 10 or 1
+            low, high = low - margin * bool(low), high + margin
+        least = max((high - low) / 5, whole)
+        unit = 10.0 ** math.floor(math.log10(least))
+        step = next(n * unit for n in (1, 2, 5, 10) if n * unit >= least)
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        return _Axis([n * step for n in range(first, last + 1)], start, end)
+
+    def place(self, value: float) -> float:
+        scale = math.log10 if self.logarithmic else float
+        low, high, at = map(scale, (self.ticks[0], self.ticks[-1], value))
+        return self.start + (self.end - self.start) * (at - low) / (high - low)
+
+    def named(self, name: str) -> str:
+        return name + " (log scale)" * self.logarithmic
+
+
+def _chart(title: str, given: Series, x: str, y: str, joined: bool) -> Element:
+    series = {name: [Point(*point) for point in points] for name, points in given.items()}
+    shown = [point for points in series.values() for point in points if _is_finite(point)]
+    across = _Axis.over([point.x for point in shown] + [0] * (not joined), _LEFT, _RIGHT)
+    up = _Axis.over([point.y for point in shown], _BOTTOM, _TOP)
+    parts, legend, taken = list(_frame(across, up, x, y)), [], list[tuple[float, float, float]]()
+    for number, (name, points) in enumerate(series.items()):
+        shape, colour = _SHAPES[number % len(_SHAPES)], f"series-{number % _COLOURS}"
+        drawn = []
+        for run in (list(run) for finite, run in groupby(points, _is_finite) if finite):
+            places = [(across.place(point.x), up.place(point.y)) for point in run]
+            if joined:
+                corners = " ".join(f"{left:.1f},{top:.1f}" for left, top in places)
+                drawn.append(element("polyline", points=corners, class_="curve"))
+            size = 1 if not joined else 0.8 if len(run) <= 30 else 0.3
+            for point, (left, top) in zip(run, places, strict=True):
+                words = ", ".join(filter(None, (name, point.label)))
+                tip = element("title", f"{words}: {x} {point.x:.4g}, {y} {point.y:.4g}")
+                moved = f"translate({left:.1f} {top:.1f}) scale({size})"
+                drawn.append(element("path", tip, d=shape, transform=moved))
+                drawn += _label(point.label, left, top, taken)
+        parts.append(element("g", *drawn, class_=colour))
+        sign = element("svg", element("path", d=shape), viewBox="-5 -5 10 10", class_=colour)
+        legend.append(element("li", sign, name))
+    box = f"0 0 {_WIDTH} {_HEIGHT}"
+    plot = element("svg", *parts, viewBox=box, class_="chart", role="img", aria_label=title)
+    caption = element("figcaption", title)
+    return element("figure", caption, plot, element("ul", *legend, class_="legend"))
+
+
+def _frame(across: _Axis, up: _Axis, x: str, y: str) -> Iterator[Element]:
+    for tick in up.ticks:
+        top = up.place(tick)
+        yield element("line", x1=_LEFT, x2=_RIGHT, y1=top, y2=top, class_="grid")
+        yield element("text", f"{tick:,.6g}", x=_LEFT - 6, y=top + 4, text_anchor="end")
+    for tick in across.ticks:
+        left = across.place(tick)
+        yield element("line", x1=left, x2=left, y1=_BOTTOM, y2=_BOTTOM + 4, class_="axes")
+        yield element("text", f"{tick:,.6g}", x=left, y=_BOTTOM + 17, text_anchor="middle")
+    yield element("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}", class_="axes")
+    middle = (_LEFT + _RIGHT) / 2
+    yield element("text", across.named(x), x=middle, y=_HEIGHT - 8, text_anchor="middle")
+    turned = f"translate(10 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
+    yield element("text", up.named(y), transform=turned, text_anchor="middle")
+
+
+def _label(
+    text: str, left: float, top: float, taken: list[tuple[float, float, float]]
+) -> list[Element]:
+    """To the right of its point, or else to the left. With no room, only the tooltip has it."""
+    width = 7 * len(text)
+    for start, anchor in ((left + 8, "start"), (left - 8 - width, "end")) if text else ():
+        end = start + width
+        free = all(abs(top - y) > 11 or end < a or start > b for a, b, y in taken)
+        if free and start >= _LEFT and end <= _WIDTH:
+            taken.append((start, end, top))
+            at = start if anchor == "start" else end
+            return [element("text", text, x=at, y=top + 4, text_anchor=anchor)]
+    return []
+
+
+def _is_finite(point: Point) -> bool:
+    return abs(point.x) < 1e200 and abs(point.y) < 1e200  # beyond that, the ticks would overflow

@@ -1,0 +1,81 @@
+"""HTML as a tree of elements. A string in it is always text, so it needs no escaping by hand."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from xml.etree.ElementTree import Element, tostring
+
+Content = Element | str
+
+# Control codes, and the halves of pairs that stand for undecodable bytes in a file's name.
+_UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def element(tag: str, *content: Content, **attributes: str | float | None) -> Element:
+    """`class_` gives the attribute "class", and `aria_label` "aria-label". None is left out."""
+    made = Element(tag)
+    for name, value in attributes.items():
+        if value is not None:
+            text = _shown(value) if isinstance(value, str) else f"{value:.5g}"
+            made.set(name.rstrip("_").replace("_", "-"), text)
+    for part in content:
+        if isinstance(part, Element):
+            made.append(part)
+        elif len(made):
+            made[-1].tail = (made[-1].tail or "") + _shown(part)
+        else:
+            made.text = (made.text or "") + _shown(part)
+    return made
+
+
+def markup(root: Element) -> str:
+    return tostring(root, encoding="unicode", method="html")
+
+
+def section(title: str, *content: Content) -> Element:
+    return element("section", element("h2", title), *content)
+
+
+def paragraph(*content: Content) -> Element:
+    return element("p", *content)
+
+
+def preformatted(text: str) -> Element:
+    return element("pre", text)
+
+
+def side_by_side(*parts: Element) -> Element:
+    """As many to a line as the screen has room for."""
+    return element("div", *parts, class_="beside")
+
+
+def image(encoded: bytes, description: str, kind: str = "png") -> Element:
+    """The bytes of a "png" or "jpeg" file, held in the page itself."""
+    source = f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
+    return element("img", src=source, alt=description)
+
+
+def table(
+    heads: Sequence[str], rows: Iterable[Sequence[Content]], *, words: int = 1, marked: int = -1
+) -> Element:
+    """Its first `words` columns hold words, and the others numbers. The row `marked` stands out."""
+
+    def row(tag: str, cells: Sequence[Content], kind: str | None = None) -> Element:
+        made = [c if isinstance(c, Element) and c.tag == tag else element(tag, c) for c in cells]
+        for cell in made[words:]:
+            cell.set("class", "number")
+        return element("tr", *made, class_=kind)
+
+    body = (row("td", cells, "marked" if at == marked else None) for at, cells in enumerate(rows))
+    whole = element("table", element("thead", row("th", heads)), element("tbody", *body))
+    return element("div", whole, class_="scrolls")
+
+
+def shaded(text: str, share: float) -> Element:
+    """A cell for `table`, the darker the nearer `share` is to 1. Its text stays readable."""
+    opacity = 0.65 * min(share, 1) if share > 0 else 0
+    return element("td", text, style=f"background: rgb(47 129 247 / {opacity:.2f})")
+
+
+def _shown(text: str) -> str:
+    return _UNSHOWABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
