@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,13 @@ _FOR_TEXTS = (
 )
 
 
-def export(place: Place, folder: str | os.PathLike[str], form: str) -> None:
+def export(
+    place: Place,
+    folder: str | os.PathLike[str],
+    form: str,
+    own_inputs: Callable[[dict[str, Any], Arrays], Mapping[str, str]] | None = None,
+) -> None:
+    """`own_inputs` may amend the config and arrays, and gives files in place of the base's."""
     if form not in tuple(_FORMATS):
         raise CheckpointError(f'format takes "transformers" or "peft", not {form!r:.40}.')
     target, model = Path(folder).expanduser(), subject_of(place.scope())
@@ -49,6 +56,7 @@ def export(place: Place, folder: str | os.PathLike[str], form: str) -> None:
     for path, use in model.values.items():
         require_memory(path, use.value)
     config, arrays = as_adapter(model) if form == "peft" else _merged(model, place)
+    texts = own_inputs(config, arrays) if own_inputs else {}
     if not leads(place.backend):
         return
     with ExitStack() as stack:
@@ -64,7 +72,9 @@ def export(place: Place, folder: str | os.PathLike[str], form: str) -> None:
         else:
             draft(config_name).write_text(json.dumps(config, indent=2), encoding="utf-8")
             write_safetensors(draft(weights_name), arrays, {"format": "pt"})
-        for file in _companions(model):
+        for name, text in texts.items():
+            draft(name).write_text(text, encoding="utf-8")
+        for file in () if own_inputs else _companions(model):
             if not (target / file.name).exists():  # as a tokenizer with new tokens may
                 shutil.copyfile(file, draft(file.name))
 
