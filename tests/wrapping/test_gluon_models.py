@@ -199,3 +199,21 @@ def test_a_trainer_mends_a_bias_that_a_helper_function_adds():
     block = uf.wrap(model).freeze("weight")
     uf.Trainer(block, loss="mse", optimizer=uf.optim.SGD(lr=1.0)).step(X, np.ones((8, 3)))
     np.testing.assert_allclose(block["bias"].numpy(), 2 / 3, atol=1e-6)
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+def test_statistics_are_read_after_the_backward_pass_that_moves_them(own_loop):
+    block, (x, y) = uf.wrap(make()[0]), vectors()
+
+    def backward(x, y):
+        with autograd.record():
+            loss = block.native(mx.nd.array(x)).sum()
+        loss.backward()
+
+    step = backward if own_loop else uf.Trainer(block).step
+    x, y, mean = np.tile(x, (500, 1)), np.tile(y, 500), block["bn.running_mean"]
+    for _ in range(30):
+        step(x, y)
+        at_once = mean.numpy() if own_loop else mean.native.data().asnumpy()
+        mx.nd.waitall()
+        np.testing.assert_array_equal(at_once, mean.numpy())

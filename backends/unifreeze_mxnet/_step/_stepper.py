@@ -185,6 +185,10 @@ class MxnetStepper(CuttingStepper):
             raise lone_example()
         with self._variances.unbiased(counts, self._binding.norms.twins):
             loss.backward()
+        for statistic in self._binding.statistics:
+            # The backward pass moves it without telling the engine, so a later read could come
+            # first. A write waits for that pass, and every read waits for the write.
+            statistic *= 1
         loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
         if isinstance(peers := self._setup.peers, MxnetPeers) and self._share:
             loss, self._pairs = join(

@@ -70,6 +70,8 @@ class GluonValue(Value):
         return self.nature == "learnable" or splits
 
     def read(self) -> NDArray[Any]:
+        if self.nature == "statistic":  # a user's backward pass may be moving it unannounced
+            mx.nd.waitall()
         return self._parameter.list_data()[0].asnumpy().reshape(self.shape)
 
     def write(self, array: NDArray[Any]) -> None:
