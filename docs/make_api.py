@@ -17,6 +17,8 @@ RESULTS = {
     "uf.audit(...) as report": "unifreeze._audit:AuditReport",
     "block.load_weights(...)": "unifreeze._checkpoint._key_matching:LoadReport",
     "uf.bench.compare(...)": "unifreeze.bench._result:Result",
+    "uf.search(...)": "unifreeze._search._result:SearchResult",
+    "uf.search(...).best": "unifreeze._search._result:Trial",
 }
 INTERNAL = ("rows", "machine")  # of a benchmark's result; `to_dict` is their public form
 INTRO = """# API reference
@@ -73,7 +75,7 @@ def page() -> str:
     for call, home in RESULTS.items():
         module, _, name = home.partition(":")
         cls = getattr(importlib.import_module(module), name)
-        fields = [field for field in inspect.get_annotations(cls) if field not in INTERNAL]
+        fields = [f for f in inspect.get_annotations(cls) if f not in INTERNAL and f[0] != "_"]
         lines.append(f"\n### `{call}`\n\n{inspect.getdoc(cls)}")
         lines += [f"\nFields: {', '.join(f'`{field}`' for field in fields)}."] if fields else []
         if rows := list(members("", cls)):

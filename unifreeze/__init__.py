@@ -22,6 +22,7 @@ from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import kind, last_blocks, role, select, through
+from unifreeze._search import search
 from unifreeze._training._norms import grad_norms
 from unifreeze._training._trainer import Trainer
 from unifreeze.backend import bundled as _bundled
@@ -65,6 +66,7 @@ __all__ = [
     "optim",
     "recipes",
     "role",
+    "search",
     "select",
     "through",
     "wrap",

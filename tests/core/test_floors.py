@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 CORE = [
     ["__main__", "_cli", "testing"],
     [""],
-    ["bench"],
+    ["bench", "_search"],
     ["_training", "hosted"],
     ["_cache", "optim", "recipes", "_audit", "_create", "_load"],
     ["_block"],

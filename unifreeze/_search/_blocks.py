@@ -1,0 +1,72 @@
+"""A block for each trial: one of its own, which starts where the others started."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from unifreeze._block import Block
+from unifreeze._errors import UnifreezeError
+from unifreeze._tree._scan import Use
+from unifreeze.backend.bundled import array_digest
+
+_ANEW = "Load, build or deep-copy the model inside make_block"
+
+
+def made_by(make_block: Any) -> Block:
+    if not callable(make_block) or hasattr(make_block, "parameters"):
+        raise UnifreezeError(
+            f"make_block takes a function that makes the model, not a {type(make_block).__name__}, "
+            "since each trial needs its own. Pass one such as lambda: uf.load(...)."
+        )
+    if not isinstance(block := make_block(), Block):
+        raise UnifreezeError(
+            f"make_block must return a Block, not a {type(block).__name__}. "
+            "Call uf.wrap on a model, or uf.build on a spec."
+        )
+    return block
+
+
+class FreshBlocks:
+    """`trained` has the paths of the values that some trial changes."""
+
+    def __init__(
+        self, make_block: Callable[[], Block], first: Block, trained: Collection[str]
+    ) -> None:
+        self._make_block, uses = make_block, _uses(first)
+        self._shapes = {path: use.value.shape for path, use in uses.items()}
+        held = {p: use for p, use in uses.items() if use.value.shape is not None}
+        new = (path for path, use in held.items() if not use.entry.record.loaded)
+        self._starts = {path: held[path].value.read() for path in new}
+        loaded = (path for path in held if path in trained and path not in self._starts)
+        self._digests = {path: array_digest(held[path].value.read()) for path in loaded}
+        # Only while these live is their identity their own. The rest of the model can go.
+        self._first = {path: use.value for path, use in uses.items() if path in trained}
+
+    def next(self) -> Block:
+        uses = _uses(block := made_by(self._make_block))
+        taken = {value.identity for value in self._first.values()}
+        if shared := [path for path, use in uses.items() if use.value.identity in taken]:
+            raise UnifreezeError(
+                f'make_block gave the same "{shared[0]}" twice, so one trial would go on from '
+                f"where another ended. {_ANEW}."
+            )
+        self._first = {}
+        shapes = {path: use.value.shape for path, use in uses.items()}
+        other = sorted(path for path, _ in shapes.items() ^ self._shapes.items()) or [
+            path
+            for path, digest in self._digests.items()
+            if array_digest(uses[path].value.read()) != digest
+        ]
+        if other:
+            raise UnifreezeError(
+                f'make_block gave another "{other[0]}" than the first time, so the trials cannot '
+                f"be compared. {_ANEW}, from the same weights, and share no memory with them."
+            )
+        # An engine's own layers draw other values at each call, which would pass for a difference.
+        for path, start in self._starts.items():
+            if array_digest(uses[path].value.read()) != array_digest(start):
+                uses[path].value.write(start)
+        return block
+
+
+def _uses(block: Block) -> dict[str, Use]:
+    return {use.path: use for use in block._place.scope().entries.values()}
