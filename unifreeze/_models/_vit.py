@@ -50,14 +50,8 @@ class ViTEmbeddings(nn.Module):
         batch, width, rows, columns = grid.shape
         patches = ops.matrix_transpose(ops.reshape(grid, (batch, width, rows * columns)))
         x = ops.concat([ops.broadcast_to(self.cls_token, (batch, 1, width)), patches], axis=1)
-        return self.dropout(x + self._positions(self.position_embeddings, rows, columns))
-
-    def _positions(self, table: Any, rows: int, columns: int) -> Any:
-        if (rows, columns) == (self.rows, self.columns):
-            return table
-        grid = _bicubic(self.rows, rows, table) @ ops.reshape(table[:, 1:], (self.rows, -1))
-        grid = _bicubic(self.columns, columns, table) @ ops.reshape(grid, (rows, self.columns, -1))
-        return ops.concat([table[:, :1], ops.reshape(grid, (1, rows * columns, -1))], axis=1)
+        table = _resized(self.position_embeddings, (self.rows, self.columns), (rows, columns))
+        return self.dropout(x + table)
 
 
 class ViTLayer(nn.Module):
@@ -101,6 +95,24 @@ def vit(file: Published) -> Architecture:
         head = {"first": nn.Pool("first"), "classifier": nn.Linear(config["hidden_size"], classes)}
     name, body = "ViT" + TASKS.get(task or "", "Model"), ViT(config, ViTLayer, eps)
     return file.model(name, "vit", body, head, spare=("pooler.", "embeddings.mask_token"))
+
+
+def resize_positions(config: dict[str, Any], arrays: dict[str, Any], size: tuple[int, int]) -> None:
+    """Makes a model's config and arrays those of one that computes the same at this size alone."""
+    image, patch = _pair(config.get("image_size", 224)), _pair(config.get("patch_size", 16))
+    old, new = ((height // patch[0], width // patch[1]) for height, width in (image, size))
+    [path] = (path for path in arrays if path.endswith("embeddings.position_embeddings"))
+    arrays[path] = _resized(arrays[path], old, new).astype(arrays[path].dtype)
+    config["image_size"] = size[0] if size[0] == size[1] else list(size)
+
+
+def _resized(table: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
+    """Positions for another grid of patches."""
+    if old == new:
+        return table
+    grid = _bicubic(old[0], new[0], table) @ ops.reshape(table[:, 1:], (old[0], -1))
+    grid = _bicubic(old[1], new[1], table) @ ops.reshape(grid, (new[0], old[1], -1))
+    return ops.concat([table[:, :1], ops.reshape(grid, (1, new[0] * new[1], -1))], axis=1)
 
 
 def _dropout(config: Config) -> nn.Spec:
