@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -45,6 +45,7 @@ class Cache:
         self._lock = threading.RLock()
         self._hits = self._misses = 0
         self._last_asked: dict[bytes, int] = {}  # for each recipe, by the count of examples
+        self._ends: set[Hashable] = set()
 
     @property
     def hits(self) -> int:
@@ -107,7 +108,7 @@ class Usage(Store):
     """`finite` says that the data is an array, whose examples are sure to come again."""
 
     def __init__(self, cache: Cache, automatic: bool, finite: bool, processes: int) -> None:
-        self._cache, self.automatic = cache, automatic
+        self._cache, self.automatic, self.ends = cache, automatic, cache._ends
         self._limit, self._on_trial = cache._limit(processes), automatic and not finite
         self.hits = self.misses = 0
         self._full = ""
@@ -119,6 +120,10 @@ class Usage(Store):
             if recipe in cache._last_asked or any(entry is not None for entry in found):
                 cache._last_asked[recipe] = cache._hits + cache._misses
             return found
+
+    def peek(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
+        with self._cache._lock:
+            return self._cache._shelf.get(recipe, examples)
 
     def keep(self, recipe: bytes, examples: Sequence[bytes], entries: Sequence[bytes]) -> None:
         if not entries:

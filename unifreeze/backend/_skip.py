@@ -1,7 +1,7 @@
 """Skipping frozen work while the user's code runs, as an eager engine can."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -31,10 +31,15 @@ class Store(ABC):
 
     automatic: bool  # the user did not ask for it, so it should be left where it does not pay
     hits: int
+    ends: set[Hashable]  # hints at where the stored recipes end, shared by all users of the cache
 
     @abstractmethod
     def find(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
         """Each example's entry, or None."""
+
+    @abstractmethod
+    def peek(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
+        """Like `find`, for entries that help to compute others, and should give way to them."""
 
     @abstractmethod
     def keep(self, recipe: bytes, examples: Sequence[bytes], entries: Sequence[bytes]) -> None:

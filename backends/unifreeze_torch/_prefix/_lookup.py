@@ -4,6 +4,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -99,6 +100,8 @@ class Lookup:
         missing = tuple(place for place, entry in enumerate(entries) if entry is None)
         if missing:
             rows = missing if len(missing) < self._batch else None
+            if not self._store.automatic:  # which judges its worth by the time of the whole work
+                self._recall_part(self._store, target, rows)
             computed = self._compute(target, rows)
             made = list(map(bytes, examples_of(computed, target.form.axis, len(missing))))
             self._store.keep(recipe, [examples[place] for place in missing], made)
@@ -108,11 +111,41 @@ class Lookup:
         self._missed.update(missing)
         self.booked += time.perf_counter() - start - (self.worked - worked)
 
+    def _recall_part(self, store: Store, target: Node, rows: tuple[int, ...] | None) -> None:
+        """Lets the work go on from the entries of a shorter prefix, as another policy has left."""
+        if len(store.ends) >= _REMEMBERED:
+            store.ends.clear()
+        store.ends.add(own := _end_of(target))
+        if not (others := store.ends - {own}):
+            return
+
+        @cache
+        def recalled(node: Node) -> bool:
+            if node.value is not None or not (node.step and node.form and node.worth):
+                return node.value is not None
+            if _end_of(node) not in others:  # a digest for every node would take quadratic time
+                return False
+            order, places = ancestry(node), rows or range(self._batch)
+            recipe = digest_of(b"".join(_parts(order, self._batch)))
+            examples = _examples(order, self._batch)
+            entries = store.peek(recipe, [examples[place] for place in places])
+            if None not in entries:
+                form = node.form.resized(self._batch, len(places))
+                node.value, node.rows = from_examples(entries, form), rows
+            return node.value is not None
+
+        ancestry(target, recalled)
+
     def _compute(self, node: Node, rows: tuple[int, ...] | None = None) -> Any:
         start = time.perf_counter()
         value = self._computer.value(node, self._batch, rows)
         self.worked += time.perf_counter() - start
         return value
+
+
+def _end_of(node: Node) -> Any:
+    assert node.step is not None
+    return node.weight, node.step.text
 
 
 def _kind_of(node: Node, part: bytes) -> Any:
