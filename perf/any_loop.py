@@ -83,7 +83,7 @@ class _OwnLoop(Contender):
         return self._timed(self.run, repeats) / EPOCHS
 
 
-def _stock_model(name: str) -> tuple[Any, str]:
+def stock_model(name: str) -> tuple[Any, str]:
     """A `transformers` classifier as it comes, and the path of its new head."""
     import transformers
 
@@ -104,7 +104,7 @@ def _stock(name: str) -> Group:
     data, job = _data(name, STOCK[name][2]), Job(name, {}, bool, FIT_LR)
 
     def make(who: str, what: str) -> Contender:
-        model, head = _stock_model(name)
+        model, head = stock_model(name)
         if who == "expert":
             # Inference mode gives the losses of cache="inference", and spares it the dropout.
             model.eval().base_model.requires_grad_(False)
@@ -134,7 +134,7 @@ def _backward(name: str) -> Group:
     batches, top = [_data(source, 1)], tuple(f"model.layers.{n}." for n in range(26, 30))
 
     def make(who: str, what: str) -> Contender:
-        model, _ = _stock_model(source)
+        model, _ = stock_model(source)
         for path, value in model.named_parameters():
             value.requires_grad_(path.endswith(".bias") or path.startswith((*top, "score")))
         if name == "checkpointing":

@@ -100,6 +100,7 @@ def _any_loop(engine: str) -> Iterator[Case]:
     yield Case("torch/biases/own-loop", "fast/biases", "expert/biases", 1.05, 2, 1e-4, 1 / 5)
     yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4, None)
     yield Case("torch/scale/10-times", "20/head", "2/head", 10 * 1.05, losses=0)
+    yield Case("torch/search/vit", "search/nine", "expert/nine", 1 / 3.5, 9, 1e-3)
 
 
 def _gate(engine: str) -> Iterator[Case]:

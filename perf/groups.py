@@ -49,9 +49,9 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return lora(folder, fault)
     if name.startswith(("fit", "gate")):
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
-    from perf import any_loop  # which imports torch, for its DataLoader
+    from perf import any_loop, searching  # which import torch
 
-    return any_loop.group_named(name, engine, folder)
+    return searching.group() if name == "search" else any_loop.group_named(name, engine, folder)
 
 
 def steps(workload: Workload, engine: str, fault: str | None = None) -> Group:

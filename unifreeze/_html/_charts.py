@@ -81,7 +81,8 @@ def _chart(title: str, given: Series, x: str, y: str, joined: bool) -> Element:
     shown = [point for points in series.values() for point in points if _is_finite(point)]
     across = _Axis.over([point.x for point in shown] + [0] * (not joined), _LEFT, _RIGHT)
     up = _Axis.over([point.y for point in shown], _BOTTOM, _TOP)
-    parts, legend, taken = list(_frame(across, up, x, y)), [], list[tuple[float, float, float]]()
+    parts, legend = list(_frame(across, up, x, y)), []
+    taken = [(across.place(p.x) - 5, across.place(p.x) + 5, up.place(p.y)) for p in shown]
     for number, (name, points) in enumerate(series.items()):
         shape, colour = _SHAPES[number % len(_SHAPES)], f"series-{number % _COLOURS}"
         drawn = []
@@ -126,7 +127,7 @@ def _label(
     text: str, left: float, top: float, taken: list[tuple[float, float, float]]
 ) -> list[Element]:
     """To the right of its point, or else to the left. With no room, only the tooltip has it."""
-    width = 7 * len(text)
+    width = 6 * len(text)
     for start, anchor in ((left + 8, "start"), (left - 8 - width, "end")) if text else ():
         end = start + width
         free = all(abs(top - y) > 11 or end < a or start > b for a, b, y in taken)

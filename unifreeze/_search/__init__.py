@@ -10,13 +10,14 @@ from unifreeze._block import Block
 from unifreeze._engines import leads
 from unifreeze._errors import UnifreezeError
 from unifreeze._policy._policy import Policy
-from unifreeze._search._blocks import FreshBlocks, made_by
+from unifreeze._search._blocks import FreshBlocks, cheap_collections, made_by
 from unifreeze._search._policies import default_policies, read_policies, trained_under
 from unifreeze._search._progress import Progress
 from unifreeze._search._result import SearchResult, Trial
 from unifreeze._search._trials import Trials
 
 
+@cheap_collections()
 def search(
     make_block: Callable[[], Block],
     data: Any,

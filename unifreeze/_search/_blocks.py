@@ -1,6 +1,8 @@
 """A block for each trial: one of its own, which starts where the others started."""
 
-from collections.abc import Callable, Collection
+import gc
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from unifreeze._block import Block
@@ -9,6 +11,19 @@ from unifreeze._tree._scan import Use
 from unifreeze.backend.bundled import array_digest
 
 _ANEW = "Load, build or deep-copy the model inside make_block"
+
+
+@contextmanager
+def cheap_collections() -> Iterator[None]:
+    """A collection after each trial would else visit every object of every imported engine."""
+    if ours := not gc.get_freeze_count():
+        gc.collect()
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()
 
 
 def made_by(make_block: Any) -> Block:

@@ -1,7 +1,6 @@
 """The memory of a trial, counted. A process's size would follow the cache and the trials' order."""
 
 from functools import partial
-from itertools import islice
 
 from unifreeze._cache._forward import Source
 from unifreeze._cache._store import Usage
@@ -25,7 +24,7 @@ def kept_for_backward(trainer: Trainer, data: Arrays | Stream) -> int | None:
     processes = state.setup.peers.size if state.setup.peers else 1
     usage = _Uncounted(caching.cache, False, True, processes) if caching.cache else None
     forward = trainer._forward(Source(data, usage, caching.frozen_dropout, True))
-    step = partial(train_epoch, state, forward, islice(data.batches(None), 1), None)
+    step = partial(train_epoch, state, forward, [next(data.batches(None))], None)
     return meter.profile(state.place.runnable().native, step).activation_bytes
 
 
