@@ -104,7 +104,7 @@ def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, m
     def make_block():
         return uf.wrap(copy.deepcopy(model), was_loaded=True, new=new)
 
-    monkeypatch.setenv("UNIFREEZE_KERNELS", "plain")
+    monkeypatch.setattr(Computer, "_try", lambda *_: None)  # the choice of kernels is no such work
     monkeypatch.setattr(Computer, "_run", counted)
     result = search(make_block, data=data, validation=None, monitor="loss", lrs=[1e-3])
     first_block = [path for path in computed if ".0." in path and "stages.1" not in path]
@@ -230,6 +230,8 @@ def test_new_values_start_alike_even_if_they_are_drawn_anew(maker):
     policies = {"one": HEAD["head"], "two": HEAD["head"]}
     result = search(lambda: load().replace("fc", torch.nn.Linear(8, 3)), policies=policies)
     assert result.trials[0].history == result.trials[1].history
+    lazy = search(lambda: load().replace("fc", torch.nn.LazyLinear(3)), policies=HEAD)
+    assert "fc.weight, fc.bias, are drawn anew" in lazy.to_dict()["notes"][0]
 
 
 def test_a_trial_is_released_before_the_next_is_made(uf_engine, maker):

@@ -58,6 +58,7 @@ def search(
     schedule, leading = trainer_options.get("schedule"), leads(first._place.backend)
     trained = {name: trained_under(name, each, first, schedule) for name, each in named.items()}
     blocks = FreshBlocks(make_block, first, set().union(*trained.values()))
+    notes += blocks.notes
     del first
     done: dict[tuple[str, float], Trial] = {}
 

@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._errors import UnifreezeError
+from unifreeze._errors import UnifreezeError, listing
 from unifreeze._tree._scan import Use
 from unifreeze.backend.bundled import array_digest
 
 _ANEW = "Load, build or deep-copy the model inside make_block"
+_LAZY = (
+    "Values without a shape yet, here {}, are drawn anew in each trial, which adds noise to the "
+    "scores. Run the model once inside make_block."
+)
 
 
 @contextmanager
@@ -53,6 +57,8 @@ class FreshBlocks:
         self._starts = {path: held[path].value.read() for path in new}
         loaded = (path for path in held if path in trained and path not in self._starts)
         self._digests = {path: array_digest(held[path].value.read()) for path in loaded}
+        lazy = [path for path in uses if path not in held]
+        self.notes = [_LAZY.format(listing(lazy, 2))] * bool(lazy)
         # Only while these live is their identity their own. The rest of the model can go.
         self._first = {path: use.value for path, use in uses.items() if path in trained}
 
