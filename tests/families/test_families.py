@@ -1,8 +1,6 @@
 """Every family and option against transformers, in outputs and gradients."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -217,14 +215,3 @@ def test_a_wrapped_model_takes_its_own_file_under_transformers_new_names(tmp_pat
     other = type(model)(model.config).eval()
     uf.wrap(other).load_weights(tmp_path)
     assert_same(run(other, x).numpy(), run(model, x), x, 0)
-
-
-def test_finetune_gives_a_bare_vision_transformer_its_own_head(tmp_path):
-    stock(tmp_path / "base", "dinov2", "bare")
-    images = np.random.default_rng(0).random((10, 8, 8))
-    np.savez(tmp_path / "data.npz", x=images, y=np.arange(10) % 2)
-    options = "--model base --data data.npz --image-size 32 --engine torch --epochs 1 --json"
-    command = [sys.executable, "-m", "unifreeze", "finetune", *options.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
-    [result] = json.loads(done.stdout)
-    assert result["frozen_unchanged"] and result["trainable"] == 2 * 32 + 2

@@ -57,6 +57,20 @@ def stock(folder, family, head, **options):
     return model
 
 
+def tiny_text_model(folder, family="bert", head="bare", **options):
+    """With a tokenizer of its family's kind, which knows a few words."""
+    stock(folder, family, head, **options)
+    if "roberta" in family:
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *"\u0120abdgloyu", "ba", "go"]
+        vocab, merges = {piece: at for at, piece in enumerate(pieces)}, [("b", "a"), ("g", "o")]
+        tokenizer = library().RobertaTokenizer(vocab=vocab, merges=merges)
+    else:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "dull", "a", "day"]
+        tokenizer = library().BertTokenizer(vocab={word: at for at, word in enumerate(words)})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def inputs(family, side="right", size=(12, 12), tokens=20):
     rng = np.random.default_rng(0)
     if family in ("vit", "dinov2", "resnet"):

@@ -1,5 +1,6 @@
 """Small files and models for the tests of checkpoints and of the command line."""
 
+import csv
 import json
 import os
 import subprocess
@@ -20,6 +21,7 @@ from unifreeze._cli import main
 TESTS = Path(__file__).parents[1]
 FIXTURES = TESTS / "fixtures"
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
+MOODS = {"glad": "good", "sad": "bad", "bored": "dull"}
 
 
 def some_engine():
@@ -106,6 +108,26 @@ def tiny_resnet(folder, seed=0, head=True):
 def photo(colour, seed=0, size=(24, 20)):
     noise = np.random.default_rng(seed).integers(-20, 20, (*size[::-1], 3))
     return Image.fromarray((noise + COLOURS[colour]).clip(0, 255).astype("uint8"))
+
+
+def some_texts(counts=(10, 10)):
+    """Rows of a text and its label, in the words of `tiny_text_model`."""
+    rng, rows = np.random.default_rng(0), []
+    for count, (label, word) in zip(counts, MOODS.items(), strict=False):
+        for _ in range(count):
+            rows.append((" ".join([word, *rng.choice(["a", "day", word], rng.integers(6))]), label))
+    return rows
+
+
+def write_csv(path, rows, header=("text", "label")):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def photo_folder(root, count=5):

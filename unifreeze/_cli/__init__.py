@@ -1,13 +1,16 @@
 """The `unifreeze` command. Each subcommand is the `command` of the module that has its name."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
 
+from unifreeze._cli._terminal import say
 from unifreeze._errors import UnifreezeError
 
-_COMMANDS = ("finetune", "predict", "show", "diff", "bench", "engines")
+_COMMANDS = ("search", "finetune", "predict", "export", "show", "diff", "bench", "engines")
 
 
 class _Commands(click.Group):
@@ -20,10 +23,15 @@ class _Commands(click.Group):
         return importlib.import_module(f"{__name__}._{cmd_name}").command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(
+            sys.stdout, io.TextIOWrapper
+        ):  # a name may hold what the terminal cannot show
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except UnifreezeError as error:
-            click.echo(f"{type(error).__name__}: {error}", err=True)
+            for line in f"{type(error).__name__}: {error}".split("\n"):
+                say(line)
             ctx.exit(2)
 
 

@@ -13,7 +13,7 @@ from unifreeze._checkpoint._deltas import complete
 from unifreeze._checkpoint._key_matching import plain_names
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
-from unifreeze._cli._tables import print_table
+from unifreeze._cli._terminal import print_table
 
 
 @dataclass(frozen=True)

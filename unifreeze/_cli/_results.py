@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 import click
 
-from unifreeze._cli._tables import print_table
+from unifreeze._cli._terminal import print_table
 
 
 @dataclass(frozen=True)
 class Result:
     engine: str
     accuracy: float
+    balanced_accuracy: float
+    epoch: int  # that the scores and the saved model are of
     trainable: int
     frozen: int
     moved: Sequence[str]  # the frozen values that the audit saw change
@@ -23,7 +25,8 @@ def print_results(results: Sequence[Result], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([_as_data(result) for result in results], indent=2))
     else:
-        header = ("engine", "held-out accuracy", "trainable", "frozen", "time", "frozen bits")
+        scores = "held-out accuracy", "balanced"
+        header = ("engine", *scores, "trainable", "frozen", "time", "frozen bits")
         print_table(header, [_as_row(result) for result in results])
 
 
@@ -31,6 +34,7 @@ def _as_data(result: Result) -> dict[str, object]:
     return {
         "engine": result.engine,
         "accuracy": result.accuracy,
+        "balanced_accuracy": result.balanced_accuracy,
         "trainable": result.trainable,
         "frozen": result.frozen,
         "frozen_unchanged": not result.moved,
@@ -42,6 +46,7 @@ def _as_row(result: Result) -> tuple[str, ...]:
     return (
         result.engine,
         f"{result.accuracy:.3f}",
+        f"{result.balanced_accuracy:.3f}",
         f"{result.trainable:,}",
         f"{result.frozen:,}",
         f"{result.seconds:.1f} s",

@@ -1,6 +1,14 @@
-"""Tables on standard output, in which names from files stay text."""
+"""Tables and notes for the terminal, in which names from files stay text."""
 
 from collections.abc import Iterable, Sequence
+
+import click
+
+
+def say(text: str) -> None:
+    from unifreeze._summary._wording import printable  # rich is slow to import
+
+    click.echo(printable(text), err=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:

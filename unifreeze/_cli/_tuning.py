@@ -1,126 +1,176 @@
-"""One run of `finetune` on one engine: a new head, training under an audit, and saving."""
+"""One run of `finetune` on one engine: training under an audit, saving and resuming."""
 
 import hashlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import unifreeze as uf
-from unifreeze._checkpoint._manifest import require_version
+from unifreeze._checkpoint._manifest import require_version, typed
 from unifreeze._checkpoint._saving import save_block, write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
-from unifreeze._cli._data._preprocessing import SECTION, Classifier, Preprocessing
+from unifreeze._cli._classifier import SECTION, Classifier, Steps, classifier_in
+from unifreeze._cli._data._tokenizing import Tokenizing
+from unifreeze._cli._job import MONITOR, Job, balanced_accuracy
+from unifreeze._cli._report import save_report
 from unifreeze._cli._results import Result
+from unifreeze._cli._terminal import say
+from unifreeze._engines import leads
 from unifreeze._training._resume import FILE, snapshot_trainer
 
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, REPORT_FILE = "model.safetensors", "report.html"
 _HEAD_RATE = 1e-2
+_NEW_RATE = 1e-3  # of adapters and a head's inner layers
 _LOADED_RATE = 1e-4  # the head's rate would wreck pretrained features
-_BATCH_SIZE = 32
-_RUN, _RUN_VERSION = "finetune", 1
+_RUN, _RUN_VERSION = "finetune", 2
 
 
 @dataclass(frozen=True)
-class Job:
-    """What is the same on every engine."""
+class Recipe:
+    """The options that `finetune` has and `search` has not."""
 
-    model: str
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    training: tuple[Any, Any]
-    held_out: tuple[Any, Any]
-    data_digest: str
+    last: int | None
     policy: uf.Policy
     unfreeze: tuple[str, ...]
     epochs: int
+    patience: int | None
     lr: float | None
-    out: Path | None
 
 
 class Interrupted(Exception):
     """Ctrl-C stopped a run, and the run was saved."""
 
 
-def tune(job: Job, engine: str, say: Callable[[str], None]) -> Result:
+def require_free(folder: Path, resume: bool) -> None:
+    saved = [name for name in (FILE, MODEL_FILE) if (folder / name).exists()]
+    if saved and not (resume and FILE in saved):
+        fix = "Pass --resume to go on with it, or" if FILE in saved else "Remove it, or"
+        raise uf.CheckpointError(f'"{folder}" holds an earlier run. {fix} choose another --out.')
+
+
+def saved_steps(folders: Iterable[Path]) -> Steps | None:
+    runs = (folder / FILE for folder in folders if (folder / FILE).exists())
+    return next((found.steps for run in runs if (found := classifier_in(Weights(run)))), None)
+
+
+def tune(job: Job, recipe: Recipe, engine: str, folder: Path | None) -> Result:
     start = time.perf_counter()
-    net, head = _with_new_head(uf.load(job.model, engine=engine), job)
-    net.apply_policy(job.policy)
-    if job.unfreeze:
-        net.unfreeze(*job.unfreeze)
-    rates = (_LOADED_RATE, _HEAD_RATE) if job.lr is None else (job.lr, job.lr)
-    optimizer = uf.optim.AdamW(lr=rates[0], groups={head: {"lr": rates[1]}})
-    run = _Run(job, net, uf.Trainer(net, optimizer=optimizer))
+    run = _Run(job, recipe, engine, folder)
     # Resuming inside the audit also checks the saved frozen values against the pretrained ones.
-    with uf.audit(net, fail_on=()) as report:
-        if done := run.resume():
-            say(f"{engine}: resuming after {done} steps.")
-        accuracy = run.train()
-    learnable = [p for p in net.parameters() if p.role not in ("statistic", "buffer")]
-    trainable = sum(map(_trainable_size, learnable))
-    frozen = sum(p.size for p in learnable) - trainable
-    return Result(engine, accuracy, trainable, frozen, report.moved, time.perf_counter() - start)
+    with uf.audit(run.net, fail_on=()) as report:
+        run.resume()
+        epoch, logits = run.train()
+    counts, labels = run.net.summary(0).to_dict(), job.held_out[1]
+    accuracy = float(np.mean(logits.argmax(-1) == labels))
+    result = Result(
+        *(engine, accuracy, balanced_accuracy(logits, labels), epoch),
+        *(counts["trainable"], counts["frozen"], report.moved, time.perf_counter() - start),
+    )
+    if folder is not None and leads(run.net._place.backend):
+        save_report(folder / REPORT_FILE, job, result, run.net, run.trainer.history, logits)
+        say(f"{engine}: saved {folder / MODEL_FILE}. See {folder / REPORT_FILE}.")
+    return result
 
 
 class _Run:
-    def __init__(self, job: Job, net: uf.Block, trainer: uf.Trainer) -> None:
-        self._job, self._net, self._trainer = job, net, trainer
-        self._folder = job.out and job.out / net.engine
-        self._classifier = Classifier(job.classes, job.preprocessing, net.engine).to_dict()
-        # A resumed run must have these in common with the saved one.
+    def __init__(self, job: Job, recipe: Recipe, engine: str, folder: Path | None) -> None:
+        self._job, self._recipe, self._folder = job, recipe, folder
+        version, self._saved_options = _saved_run(folder)
+        # A run of version 1 keeps the layers that it began with, and so stays one.
+        self._version = version or _RUN_VERSION
+        self.net, head = job.make_block(engine, recipe.last, stock=self._version > 1)
+        self.net.apply_policy(recipe.policy)
+        if recipe.unfreeze:
+            self.net.unfreeze(*recipe.unfreeze)
+        self.trainer = uf.Trainer(
+            self.net,
+            optimizer=_optimizer(self.net, head, recipe.lr),
+            metrics={MONITOR.removeprefix("val_"): self._score},
+            **job.trainer_options(),
+        )
+        self._state = self.trainer._train_state
+        classifier = Classifier(job.data.classes, job.steps, engine, job.model.saved)
+        self._extra = {SECTION: classifier.to_dict()}
+        self._latest: NDArray[Any] | None = None  # the logits of the held-out examples
+        self._kept: NDArray[Any] | None = None  # those of the epoch to end with
+        steps = job.steps
+        # A resumed run must have these in common with the saved one. Version 1 lacks most.
         self._options = {
-            "--data": job.data_digest,
-            "--model": _digest(net),
-            "--image-size": job.preprocessing.size,
-            "--lr": job.lr,
-            "--unfreeze or --policy": net.get_trainable(),
+            "--data": job.data.digest(),
+            "--model": _digest(self.net),
+            "--image-size": None if isinstance(steps, Tokenizing) else steps.size[0],
+            "--max-length": steps.length if isinstance(steps, Tokenizing) else None,
+            "--lr": recipe.lr,
+            "--batch-size": job.batch_size,
+            "--seed": job.seed or None,
+            "--augment": job.augment or None,
+            "--balance": job.balance or None,
+            "--lora": job.lora,
+            "--last": recipe.last,
+            "--unfreeze or --policy": self.net.get_trainable(),
         }
 
-    def resume(self) -> int:
-        """Takes up the saved run, if there is one, and gives the number of its steps."""
-        if self._folder is None or not (path := self._folder / FILE).exists():
-            return 0
-        manifest = Weights(path).manifest
-        with faults_of(path):
-            section = (manifest.extra if manifest else {})[_RUN]
-            require_version(section, _RUN_VERSION, _RUN)
-            other = [name for name, now in self._options.items() if section["options"][name] != now]
-        if other:
+    def resume(self) -> None:
+        """Takes up the saved run, if there is one."""
+        if self._folder is None or (saved := self._saved_options) is None:
+            return
+        if other := [name for name, now in self._options.items() if saved.get(name) != now]:
             raise uf.CheckpointError(
                 f'The run in "{self._folder}" had another {other[0]}. Resume it with the options '
                 "that it began with, or start anew with another --out."
             )
-        self._trainer.restore(self._folder)
-        return self._trainer._train_state.position.step
+        self.trainer.restore(self._folder)
+        say(f"{self.net.engine}: resuming after {self._state.position.step} steps.")
 
-    def train(self) -> float:
-        """Trains the epochs that are left, and gives the held-out accuracy."""
-        job, trainer = self._job, self._trainer
-        left = job.epochs - trainer._train_state.position.epoch
-        if left <= 0:
-            self._save()  # the process may have died between its two files
-            return trainer.evaluate(job.held_out)["accuracy"]
-        # A norm cannot take statistics from a last batch of one image.
-        count = len(job.training[1])
-        size = next(size for size in range(_BATCH_SIZE, 2 * _BATCH_SIZE) if count % size != 1)
+    def train(self) -> tuple[int, NDArray[Any]]:
+        """Trains the epochs that are left. Gives the one that it ends with, and its logits."""
+        job, state, patience = self._job, self._state, self._recipe.patience
+        left = self._recipe.epochs - state.position.epoch
+        if left > 0 and not (patience and state.best and state.best.waited >= patience):
+            self._fit(left)
+        elif patience and state.best:
+            state.best.restore(state.place.scope())
+        epoch = state.best.epoch if patience and state.best else state.position.epoch
+        if patience:
+            say(f"{self.net.engine}: keeping epoch {epoch} of {state.position.epoch}, the best.")
+        if self._kept is None:  # an earlier process trained it, and may have died between its files
+            self.trainer.evaluate(job.held_out, batch_size=job.batch())
+            self._keep()
+        assert self._kept is not None
+        return epoch, self._kept
+
+    def _fit(self, epochs: int) -> None:
+        job, patience = self._job, self._recipe.patience
         try:
-            history = trainer.fit(
+            self.trainer.fit(
                 job.training,
-                epochs=left,
-                batch_size=size,
+                epochs=epochs,
+                batch_size=job.batch(),
                 validation=job.held_out,
                 callbacks=[self._finish_epoch],
+                monitor=MONITOR,
+                mode="max",
+                patience=patience,
+                keep_best=patience is not None,
+                log=self._folder,
             )
         except KeyboardInterrupt:
             if self._folder is None:
                 raise
-            self._save()
+            self._save_run()
+            if self._state.best is None or not self._state.best.epoch:
+                self._keep()
             raise Interrupted(self._folder) from None
-        return history[-1]["val_accuracy"]
+
+    def _score(self, logits: NDArray[Any], labels: NDArray[Any]) -> float:
+        self._latest = logits
+        return balanced_accuracy(logits, labels)
 
     def _finish_epoch(self, metrics: Mapping[str, float]) -> None:
         if not math.isfinite(metrics["val_loss"]):
@@ -128,51 +178,42 @@ class _Run:
                 f"The loss became {metrics['val_loss']} in epoch {metrics['epoch']}, which was "
                 "not saved. Pass a lower --lr."
             )
-        self._save()
+        self._save_run()
+        if self._state.best is None or self._state.best.epoch == metrics["epoch"]:
+            self._keep()
 
-    def _save(self) -> None:
+    def _save_run(self) -> None:
         if self._folder is not None:
-            extra = {SECTION: self._classifier}
-            run = {_RUN: {"version": _RUN_VERSION, "options": self._options}}
-            snapshot = snapshot_trainer(self._trainer._train_state, extra | run)
-            write_snapshot(snapshot, self._folder / FILE)
-            save_block(self._net._place, self._folder / MODEL_FILE, extra)
+            run = {_RUN: {"version": self._version, "options": self._options}}
+            write_snapshot(snapshot_trainer(self._state, self._extra | run), self._folder / FILE)
+
+    def _keep(self) -> None:
+        """The model as it is now becomes the run's result."""
+        self._kept = self._latest
+        if self._folder is not None:
+            save_block(self.net._place, self._folder / MODEL_FILE, self._extra)
 
 
-def _with_new_head(net: uf.Block, job: Job) -> tuple[uf.Block, str]:
-    """The model with a head for the job's classes, and the path of that head."""
-    shapes = {p.path: p.shape or () for p in net.parameters() if p.role == "weight"}
-    first, last = next(iter(shapes.values()), ()), next(reversed(shapes), "")
-    channels = len(job.preprocessing.mean)
-    if len(first) != 4 or first[1] != channels:
-        raise uf.CheckpointError(
-            f'"{job.model}" does not take images of {channels} channels, so finetune cannot use '
-            "it. Name an image model, or train this one from Python with uf.Trainer."
-        )
-    if (
-        any(p.path.endswith("embeddings.cls_token") for p in net.parameters())
-        and "classifier" not in net.children()
-    ):
-        return uf.load(
-            job.model, engine=net.engine, task="image", classes=job.classes
-        ), "classifier"
-    if len(shapes[last]) == 2 and (path := last.rpartition(".")[0]):
-        return net.replace(path, uf.nn.Linear(shapes[last][1], len(job.classes))), path
-    features = net.predict(job.training[0][np.arange(1)]).size  # it was published without a head
-    head = uf.nn.Linear(features, len(job.classes))
-    if "fc" in net.children():
-        return net.replace("fc", head), "fc"
-    return uf.build(uf.nn.Sequential(base=net, flatten=uf.nn.Flatten(), head=head)), "head"
+def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, Any] | None]:
+    """Its version and its options."""
+    if folder is None or not (path := folder / FILE).exists():
+        return None, None
+    manifest = Weights(path).manifest
+    with faults_of(path):
+        section = (manifest.extra if manifest else {})[_RUN]
+        require_version(section, _RUN_VERSION, _RUN)
+        return section["version"], typed(section["options"], dict)
+
+
+def _optimizer(net: uf.Block, head: str, lr: float | None) -> Any:
+    groups: dict[Any, Any] = {head: {"lr": lr or _HEAD_RATE}}
+    inner = (p for p in net.parameters() if not p.path.startswith(f"{head}."))
+    if new := tuple(p.path for p in inner if p.trainable and not p.was_loaded):
+        groups[new] = {"lr": lr or _NEW_RATE}
+    return uf.optim.AdamW(lr=lr or _LOADED_RATE, groups=groups)
 
 
 def _digest(net: uf.Block) -> str:
     """Of the pretrained values, so that the model may have moved to another folder."""
     baselines = (entry.record.baseline for entry in net._place.scope().entries)
     return hashlib.sha256(b"".join(each.digests for each in baselines if each)).hexdigest()
-
-
-def _trainable_size(parameter: uf.Parameter) -> int:
-    rows, shape = parameter.trainable_rows, parameter.shape or ()
-    if rows is None or not parameter.trainable:
-        return parameter.size * parameter.trainable
-    return parameter.size // shape[parameter.trainable_axis or 0] * len(rows)

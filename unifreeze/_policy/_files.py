@@ -15,15 +15,24 @@ from unifreeze._errors import PolicyError, SelectionError, nearest, require_whol
 from unifreeze._policy._rules import Rows, Rule, parse_axis, parse_rows
 from unifreeze._policy._selectors import Selector, kind, last_blocks, role, select, through
 
+_MAX_BYTES = 4 * 2**20
+
 
 def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
     path = Path(file).expanduser()
     try:
-        text = _decoded(path.read_bytes())
+        with path.open("rb") as opened:
+            raw = opened.read(_MAX_BYTES + 1)
     except OSError as error:
         raise PolicyError(
             f'Cannot read the policy "{path}": {error.strerror}. Check the path.'
         ) from None
+    if len(raw) > _MAX_BYTES:
+        raise PolicyError(
+            f'The policy "{path}" is larger than {_MAX_BYTES // 2**20} MiB, which is the limit. '
+            "Check the path, or select with globs and slices of rows in place of long lists."
+        )
+    text = _decoded(raw)
     # No TOML file starts with a brace, so the content decides, whatever the file is called.
     is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     try:
@@ -45,8 +54,14 @@ def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
         raise PolicyError(f'"{file}" does not say its format. End the name in .toml or .json.')
     data = write_rules(rules)
     text = json.dumps(data, indent=2, ensure_ascii=False) if suffix == ".json" else _toml(data)
+    raw = f"{text}\n".replace("\u00a0", "\\u00a0").encode()
+    if len(raw) > _MAX_BYTES:
+        raise PolicyError(
+            f'"{file}" would be larger than {_MAX_BYTES // 2**20} MiB, the limit for a policy. '
+            "Select with globs and slices of rows in place of long lists."
+        )
     with replacing(file, PolicyError) as draft:
-        draft.write_bytes(f"{text}\n".replace("\u00a0", "\\u00a0").encode())
+        draft.write_bytes(raw)
 
 
 def _decoded(raw: bytes) -> str:

@@ -1,1 +1,1 @@
-"""Labelled images for the command line, from folders and arrays."""
+"""Labelled images and texts for the command line, from folders, tables and arrays."""

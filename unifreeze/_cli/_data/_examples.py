@@ -1,39 +1,44 @@
-"""Labelled images, and their split into those that train and those that are held out."""
+"""Labelled examples, and their split into those that train and those that are held out."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._cli._data._images import Images, Opener
-from unifreeze._cli._data._preprocessing import Preprocessing
 from unifreeze._errors import DataError, listing
 
-HELD_OUT_NAMES = ("val", "valid", "validation", "dev", "test")  # the most wanted first
+Kind = Literal["image", "text"]
+
+# The most wanted first.
+HELD_OUT_NAMES = ("val", "valid", "validation", "dev", "test", "testing", "eval", "evaluation")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     label: str
     key: str  # tells it from other examples, wherever the data set is kept
-    open: Opener
+    content: Any  # a text, or a `Picture`
+    place: str  # where the user finds it
 
 
 @dataclass(frozen=True)
 class DataSet:
+    kind: Kind
     classes: tuple[str, ...]
     training: Sequence[Example]
     held_out: Sequence[Example]
     notes: Sequence[str] = ()  # what was passed over or assumed
 
-    def arrays(
-        self, examples: Sequence[Example], preprocessing: Preprocessing
-    ) -> tuple[Images, NDArray[np.int64]]:
+    def labels(self, examples: Sequence[Example]) -> NDArray[np.int64]:
         numbers = {name: number for number, name in enumerate(self.classes)}
-        labels = np.array([numbers[example.label] for example in examples], np.int64)
-        return Images([example.open for example in examples], preprocessing), labels
+        return np.array([numbers[example.label] for example in examples], np.int64)
+
+    def counts(self) -> NDArray[np.intp]:
+        """How many examples of each class train."""
+        return np.bincount(self.labels(self.training))
 
     def digest(self) -> str:
         parts = [[(e.label, e.key) for e in part] for part in (self.training, self.held_out)]
@@ -42,6 +47,7 @@ class DataSet:
 
 def make_data_set(
     source: str,
+    kind: Kind,
     training: Sequence[Example],
     held_out: Sequence[Example] | None,
     order: Sequence[str],
@@ -51,20 +57,27 @@ def make_data_set(
     present = {example.label for example in training}
     classes = tuple(label for label in dict.fromkeys(order) if label in present)
     if len(classes) < 2:
+        found = f"only the class {classes[0]}" if classes else "0 classes"
         raise DataError(
-            f'"{source}" has images of {len(classes)} classes to train on, and needs two or more. '
-            "Give a folder with one folder of images for each class, or an .npz with x and y."
+            f'"{source}" has {found} to train on, and needs two or more. Give a folder with one '
+            "folder of images for each class, a table with a column of labels, or an .npz with x "
+            "and y."
         )
     if not held_out:
         training, held_out = _split(training)
     if not held_out:
-        raise DataError(f'No class in "{source}" has an image to hold out. Give each two or more.')
+        raise DataError(
+            f'No class in "{source}" has an example to hold out. Give each two or more. '
+            f"The classes are {listing(classes)}."
+        )
     if unseen := sorted({example.label for example in held_out} - present):
         raise DataError(
-            f'"{source}" holds out images of {listing(unseen)}, but has none to train on. '
+            f'"{source}" holds out {kind}s of {listing(unseen)}, but has none to train on. '
             "Spell the classes alike in both parts."
         )
-    return DataSet(classes, training, held_out, notes)
+    if unscored := sorted(present - {example.label for example in held_out}):
+        notes = [*notes, f"No {kind} of {listing(unscored)} is held out, so the scores omit them."]
+    return DataSet(kind, classes, training, held_out, notes)
 
 
 def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:

@@ -40,7 +40,7 @@ def read_arrays(path: Path) -> DataSet:
         disk = Disk(path)
         if not zipfile.is_zipfile(disk.file):
             raise UnsupportedFile(
-                "is no whole .npz file", "Give one, or a folder of class folders."
+                "is no whole .npz file", "Give one, a .csv or .tsv table, or a folder of images."
             )
         archive = Archive(disk)
         names = {name.removesuffix(".npy").lower(): name for name in archive.sizes}
@@ -97,12 +97,17 @@ def _data_set(source: str, pairs: list[tuple[Array, Array]], classes: list[str] 
         names = {value: classes[value] for value in names}
     training, *held_out = (
         [
-            Example(names[label], str(zlib.crc32(row.tobytes())), partial(_open, row, black, white))
-            for row, label in zip(x, y.tolist(), strict=True)
+            Example(names[label], _key(row), partial(_open, row, black, white), f"image {at}")
+            for at, (row, label) in enumerate(zip(x, y.tolist(), strict=True))
         ]
         for x, y in pairs
     )
-    return make_data_set(source, training, next(iter(held_out), None), [*names.values()], notes)
+    held = next(iter(held_out), None)
+    return make_data_set(source, "image", training, held, [*names.values()], notes)
+
+
+def _key(pixels: Array) -> str:
+    return str(zlib.crc32(pixels.tobytes()))
 
 
 def _channels_last(source: str, x: Array) -> Array:

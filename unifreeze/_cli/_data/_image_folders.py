@@ -1,69 +1,135 @@
 """A data set from a folder of class folders, with or without `train/` and `val/` above them."""
 
+import re
 import unicodedata
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from unifreeze._cli._data._examples import HELD_OUT_NAMES, DataSet, Example, make_data_set
-from unifreeze._cli._data._images import SUFFIXES, check_image, open_image
+from unifreeze._cli._data._columns import Columns
+from unifreeze._cli._data._examples import HELD_OUT_NAMES, DataSet, Example, Kind, make_data_set
+from unifreeze._cli._data._images import is_image
+from unifreeze._cli._data._table_examples import read_labelled
 from unifreeze._errors import DataError, listing
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 _TRAINING_NAMES = ("train", "training")
+_FILLER = re.compile(r"(set|data|dataset|images?|imgs?|split|labels)s?$")  # as in "training_set"
+_LABELS = ("labels", "metadata", "annotations")  # what a table of them is called
 
 
-def read_folder(root: Path) -> DataSet:
-    try:
-        return _read(root)
-    except OSError as error:
-        raise DataError(f'Cannot read "{error.filename}": {error.strerror}. Check it.') from None
+def read_folder(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
+    with _readable():
+        return _read(root, columns, wanted)
 
 
-def _read(root: Path) -> DataSet:
-    splits = {folder.name.lower(): folder for folder in _folders(root)}
-    training = next((splits[name] for name in _TRAINING_NAMES if _is_split(splits, name)), None)
-    if training is None and len(splits) == 1:
-        (only,) = splits.values()
-        if len(_folders(only)) > 1:  # unpacking an archive often adds a level
-            return _read(only)
-    held_out = next((splits[name] for name in HELD_OUT_NAMES if _is_split(splits, name)), None)
-    others: list[Path] = []
-    faults: list[str] = []
-    examples = _examples(training or root, others, faults)
-    held = _examples(held_out, others, faults) if training and held_out else None
-    if faults:
-        more = [f"And {len(faults) - 20} more."] * (len(faults) > 20)
-        raise DataError("\n".join(faults[:20] + more))
-    notes = []
-    if others:
-        names = listing([str(path.relative_to(root)) for path in others], 3)
-        notes.append(f"Passed over, as no images of a class: {names}.")
-    return make_data_set(str(root), examples, held, sorted({e.label for e in examples}), notes)
+def images_below(folder: Path) -> tuple[list[Path], list[str]]:
+    """With a note on the other files."""
+    with _readable():
+        files = list(_files(folder, frozenset()))
+    if not (images := [file for file in files if is_image(file.name)]):
+        raise DataError(f'"{folder}" holds no image. Check the path.')
+    return images, _passed_over("no images", [f for f in files if not is_image(f.name)], folder)
 
 
-def _is_split(splits: dict[str, Path], name: str) -> bool:
-    # A folder of photos of trains is a class.
-    return name in splits and len(_folders(splits[name])) > (name in _TRAINING_NAMES)
+def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
+    folders = _folders(root)
+    training, held_out = _parts(folders)
+    classes = _classes_in(training) if training else [f for f in folders if f not in held_out]
+    if len(classes) < 2 and (table := _table_in(root)):
+        data = read_labelled(table, columns, wanted or ("image" if training else None))
+        rest = [*held_out, *(path for path in _tables(root) if path != table)]
+        notes = [f"The labels are those of {table.name}, and a fifth of each class is held out."]
+        return replace(data, notes=[*notes, *_passed_over("not in it", rest, root), *data.notes])
+    if training is None and len(folders) == 1 and (_folders(folders[0]) or _tables(folders[0])):
+        return _read(folders[0], columns, wanted)  # unpacking an archive often adds a level
+    if training and not classes:
+        raise DataError(
+            f'"{root}" is divided into {listing([folder.name for folder in folders])}, but '
+            f'"{training.name}" has no folder for each class. Sort its images into such folders, '
+            "or pass a table of files and labels as --data."
+        )
+    labelled = next(filter(_classes_in, held_out), None)
+    home = classes[0].parent if classes else root
+    others = [entry for entry in _entries(home) if not entry.is_dir()]
+    examples = _examples(root, classes, others)
+    held = _examples(root, _classes_in(labelled), others) if labelled else None
+    flat = [folder for folder in held_out if not _classes_in(folder)]
+    unused = [f for f in folders if f not in (training, labelled, *classes, *flat)]
+    notes = [
+        *_passed_over("no images of a class", others, root),
+        *_passed_over("it has no folder for each class", flat, root),
+        *_passed_over("neither the training part nor the held-out one", unused, root),
+        f"The images in {labelled.name} are held out." if labelled and held else "",
+    ]
+    order = sorted({example.label for example in examples})
+    return make_data_set(str(root), "image", examples, held, order, [*filter(None, notes)])
 
 
-def _examples(folder: Path, others: list[Path], faults: list[str]) -> list[Example]:
+def _parts(folders: Sequence[Path]) -> tuple[Path | None, list[Path]]:
+    """The part to train on, and those that could be held out. A photo of a train has a class."""
+    nested = [folder for folder in folders if len(_classes_in(folder)) > 1]
+    loosely = _named(nested, _TRAINING_NAMES, loose=True)
+    held_out = _named(folders, HELD_OUT_NAMES, loose=bool(loosely))
+    for folder in _named(folders, _TRAINING_NAMES, loose=False):
+        if folder in nested or held_out or len(folders) == 1:
+            return folder, held_out
+    if loosely and (held_out or len(folders) == 1):  # as in "seg_train"
+        return loosely[0], [folder for folder in held_out if folder != loosely[0]]
+    names = {_name(folder) for folder in folders}
+    return None, [f for f in held_out if names & {_name(inner) for inner in _classes_in(f)}]
+
+
+def _named(paths: Sequence[Path], names: Sequence[str], loose: bool) -> list[Path]:
+    """Those that have one of the names, in that order. `loose` allows other words beside it."""
+
+    def words(path: Path) -> list[str]:
+        name = path.name if path.is_dir() else path.stem
+        found = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
+        return [*filter(None, (word if word in names else _FILLER.sub("", word) for word in found))]
+
+    ordered = sorted(paths, key=lambda path: len(path.name))
+    found = (p for n in names for p in ordered if (n in words(p) if loose else words(p) == [n]))
+    return list(dict.fromkeys(found))
+
+
+def _classes_in(part: Path) -> list[Path]:
+    inner = _folders(part)
+    if len(inner) == 1 and (inner[0].name == part.name or len(_folders(inner[0])) > 1):
+        return _classes_in(inner[0]) if not inner[0].is_symlink() else inner
+    return inner
+
+
+def _table_in(root: Path) -> Path | None:
+    tables = _tables(root)
+    named = _named(tables, (*_TRAINING_NAMES, *_LABELS), loose=False)
+    if len(tables) > 1 and not named:
+        raise DataError(
+            f'"{root}" holds {listing([table.name for table in tables])}. '
+            "Pass the one with the labels as --data."
+        )
+    return next(iter(named or tables), None)
+
+
+def _tables(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.suffix.lower() in (".csv", ".tsv")]
+
+
+def _examples(root: Path, classes: Sequence[Path], others: list[Path]) -> list[Example]:
     examples = []
-    for entry in _entries(folder):
-        files = list(_files(entry, frozenset())) if entry.is_dir() else []
-        if not files:
-            others.append(entry)
-        for path in files:
-            if path.suffix.lower() not in SUFFIXES:
-                others.append(path)
-                continue
-            try:
-                check_image(path)
-                key = f"{_name(path)} {path.stat().st_size}"
-                examples.append(Example(_name(entry), key, partial(open_image, path)))
-            except DataError as error:
-                faults.append(str(error))
+    for folder in classes:
+        files = list(_files(folder, frozenset()))
+        others += [file for file in files if not is_image(file.name)] if files else [folder]
+        for path in (file for file in files if is_image(file.name)):
+            key = f"{_name(path)} {path.stat().st_size}"
+            examples.append(Example(_name(folder), key, path, str(path.relative_to(root))))
     return examples
+
+
+def _passed_over(why: str, paths: Sequence[Path], root: Path) -> list[str]:
+    names = listing([str(path.relative_to(root)) for path in paths], 3)
+    return [f"Passed over, as {why}: {names}."] * bool(paths)
 
 
 def _files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -87,3 +153,11 @@ def _entries(folder: Path) -> list[Path]:
 def _name(path: Path) -> str:
     """macOS spells accents otherwise than other systems, and a name may be no UTF-8 at all."""
     return unicodedata.normalize("NFC", path.name.encode(errors="backslashreplace").decode())
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f'Cannot read "{error.filename}": {error.strerror}. Check it.') from None

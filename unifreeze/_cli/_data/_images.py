@@ -1,9 +1,10 @@
 """Image files as a viewer shows them, and a set of images that is decoded batch by batch."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,61 +14,100 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from unifreeze._cli._data._preprocessing import Preprocessing
 from unifreeze._errors import DataError
 
-SUFFIXES = {
+SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm"),
-}
+)
 # Not all that Pillow knows: it hands PostScript to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _MEMORY = 2**29  # bytes of resized images to keep, so that each is decoded once
+_MAX_PIXELS = 300_000_000
+_SENSOR_DEPTHS = (1, 255, 1023, 4095, 16383, 65535)  # 10 to 14 bits are stored in 16
+_LEAST_AREA = 0.6  # that an augmented image shows
 
-Opener = Callable[[], Image.Image]
+# Pillow refuses twice this, and by default a 200-megapixel phone's photos with it.
+Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
+
+Picture = Path | Callable[[], Image.Image]
 
 
 class Images:
-    """Looks like an array of preprocessed images, and reads only the rows that are asked for."""
+    """Looks like an array of preprocessed images, and reads only the rows that are asked for.
 
-    def __init__(self, openers: Sequence[Opener], preprocessing: Preprocessing) -> None:
-        self._openers, self._preprocessing = openers, preprocessing
-        size, channels = preprocessing.size, len(preprocessing.mean)
-        self.shape = (len(openers), channels, size, size)
+    With the seed `augment`, each read crops and mirrors them at random.
+    """
+
+    def __init__(
+        self, pictures: Sequence[Picture], preprocessing: Preprocessing, augment: int | None = None
+    ) -> None:
+        self._pictures, self._preprocessing, self._augment = pictures, preprocessing, augment
+        self.shape = (len(pictures), len(preprocessing.mean), *preprocessing.size)
         self.dtype = np.dtype(np.float32)
-        self._room = _MEMORY // (channels * size * size)
-        self._squares: dict[int, NDArray[np.uint8]] = {}
+        self._room = _MEMORY // (4 * math.prod(preprocessing.size))
+        self._kept: dict[int, Image.Image] = {}
 
     def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        images = self.cut(numbers := np.asarray(rows).tolist())
+        if self._augment is not None:
+            # Each epoch deals other batches, and a resumed run the same ones as an unbroken run.
+            rng = np.random.default_rng([self._augment, *numbers])
+            images = [_augmented(image, rng) for image in images]
+        return self._preprocessing.normalise(images)
+
+    def cut(self, rows: Iterable[int]) -> list[Image.Image]:
         with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # odd EXIF data does no harm here
-            squares = list(pool.map(self._square, np.asarray(rows).tolist()))
-        return self._preprocessing.normalise(np.stack(squares))
+            return list(pool.map(self._cut, rows))
 
-    def _square(self, row: int) -> NDArray[np.uint8]:
-        if (square := self._squares.get(row)) is None:
-            square = self._preprocessing.square(self._openers[row]())
-            if len(self._squares) < self._room:
-                self._squares[row] = square
-        return square
+    def _cut(self, row: int) -> Image.Image:
+        if (image := self._kept.get(row)) is None:
+            picture, steps = self._pictures[row], self._preprocessing
+            image = steps.cut(picture() if callable(picture) else open_image(picture, steps.white))
+            if len(self._kept) < self._room:
+                self._kept[row] = image
+        return image
 
 
-def open_image(path: Path) -> Image.Image:
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def open_image(path: Path, white: float | None) -> Image.Image:
     """The image upright, in 8 bits, and over white where it is transparent."""
-    with _opened(path) as file:
-        file.load()
+    with _opened(path) as image:
+        image.load()
+        with suppress(SyntaxError, ValueError, TypeError):  # viewers pass over damaged EXIF data
+            ImageOps.exif_transpose(image, in_place=True)
+        if not _is_deep(image):
+            return opaque(image)
+        pixels = _levels(image)
+        if white is None:
+            white = 65535 if image.mode.startswith("I;16") else full_scale(float(pixels.max()))
+        return Image.fromarray(to_bytes(pixels, 0, white))
+
+
+def check_images(pictures: Iterable[object]) -> list[Path]:
+    """Reads only headers, so that most bad files are named before any work. Gives the deep ones."""
+    faults, deep = list[str](), list[Path]()
+    for path in (picture for picture in pictures if isinstance(picture, Path)):
         try:
-            image = ImageOps.exif_transpose(file)
-        except (SyntaxError, ValueError, TypeError):  # viewers show it in spite of its EXIF data
-            image = file.copy()
-        if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-            pixels = np.asarray(image, np.float32)
-            top = 65535 if image.mode.startswith("I;16") else full_scale(float(pixels.max()))
-            image = Image.fromarray(to_bytes(pixels, 0, top))
-        return opaque(image)
+            with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+                deep += [path] * _is_deep(image)
+        except DataError as error:
+            faults.append(str(error))
+    if faults:
+        more = [f"And {len(faults) - 20} more."] * (len(faults) > 20)
+        raise DataError("\n".join(faults[:20] + more))
+    return deep
 
 
-def check_image(path: Path) -> None:
-    """Reads only the header, so that most bad files are named before training starts."""
-    with warnings.catch_warnings(action="ignore"), _opened(path):
-        pass
+def white_of(deep: Sequence[Path]) -> float | None:
+    """One scale for all files of over 8 bits a pixel, so that a dark image stays darker."""
+    brightest = 0.0
+    for path in deep:
+        with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+            brightest = max(brightest, float(_levels(image).max()))
+    return full_scale(brightest, _SENSOR_DEPTHS) if deep else None
 
 
 def opaque(image: Image.Image) -> Image.Image:
@@ -76,14 +116,32 @@ def opaque(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def full_scale(brightest: float) -> float:
+def full_scale(brightest: float, scales: Sequence[int] = (1, 255, 65535)) -> float:
     """What stands for white among pixels that reach this value."""
-    return next((top for top in (1, 255, 65535) if brightest <= top * 1.001), brightest)
+    return float(next((top for top in scales if brightest <= top * 1.001), brightest))
 
 
 def to_bytes(pixels: NDArray[np.generic], black: float, white: float) -> NDArray[np.uint8]:
     scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
     return np.rint(scaled.clip(0, 255)).astype(np.uint8)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Pillow would clip such an image at 255."""
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _levels(image: Image.Image) -> NDArray[np.float32]:
+    return np.nan_to_num(np.asarray(image, np.float32), posinf=0)
+
+
+def _augmented(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    area, shape = rng.uniform(_LEAST_AREA, 1), (4 / 3) ** rng.uniform(-1, 1)
+    shares = np.minimum(np.sqrt([area * shape, area / shape]), 1)
+    starts = rng.uniform(0, 1 - shares)
+    left, top, right, bottom = np.clip([starts, starts + shares], 0, 1).ravel() * (image.size * 2)
+    image = image.resize(image.size, Image.Resampling.BILINEAR, (left, top, right, bottom))
+    return ImageOps.mirror(image) if rng.random() < 0.5 else image
 
 
 @contextmanager
@@ -96,4 +154,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, UnidentifiedImageError):
             cause = "it is empty, damaged or in an unknown format"
+        if isinstance(error, Image.DecompressionBombError):
+            cause = f"it has over {_MAX_PIXELS // 10**6} megapixels, which is the limit"
         raise DataError(f'Cannot read the image "{path}": {cause}. Replace or remove it.') from None

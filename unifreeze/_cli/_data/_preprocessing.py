@@ -1,140 +1,220 @@
-"""How a model wants its images: read from its config, and stored in what `finetune` saves."""
+"""How a model wants its images: as the config of timm or of a transformers processor says."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from unifreeze._checkpoint._manifest import require_version, typed
+from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
-from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._errors import CheckpointError
 
 MAX_SIZE = 4096
-SECTION = "classifier"
-_VERSION = 1
+_MOST_RESIZED = 2**25  # pixels; a long, thin image would become larger than that
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+# What each of transformers' processors does where its config is silent.
+_VIT: dict[str, Any] = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5}
+_CLIP: dict[str, Any] = {
+    **{"size": 224, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_DEFAULTS = {
+    "ViT": _VIT,
+    "DeiT": _VIT | {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "ConvNext": _VIT | {"size": 384, "resample": 3, "crop_pct": 0.875},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+}
+_USUAL = {"resnet": "ConvNext", "dinov2": "Bit"}
+
+Size = tuple[int, int]  # height and width
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side to `size / crop`, cut out the middle square, and normalise."""
+    """Resize, cut `size` out of the middle, and normalise."""
 
-    size: int
-    crop: float
+    size: Size
+    resized: int | Size | None  # the shorter side, both sides, or as the image is
     interpolation: str
     mean: tuple[float, ...]  # one for each channel, of pixels from 0 to 1
     std: tuple[float, ...]
+    white: float | None = None  # in files of more than 8 bits a pixel
+    rounds: bool = False  # as version 1 did: it cuts around the rounded middle, while resizing
 
     def __post_init__(self) -> None:
-        sized = 0 < self.size <= MAX_SIZE and 0.1 <= self.crop <= 1
+        resized = (self.resized,) if isinstance(self.resized, int) else self.resized or ()
+        sized = len(self.size) == 2 and all(0 < side <= MAX_SIZE for side in self.size)
+        sized &= all(0 < side <= 10 * MAX_SIZE for side in resized)
         channels = len(self.mean) == len(self.std) and len(self.std) in (1, 3) and min(self.std) > 0
-        if not (sized and channels and self.interpolation.upper() in Image.Resampling.__members__):
+        known = self.interpolation.upper() in Image.Resampling.__members__
+        if not (sized and channels and known and (self.white is None or self.white > 0)):
             raise ValueError(f"{self} is not valid")
 
-    def square(self, image: Image.Image) -> NDArray[np.uint8]:
-        """The pixels that the model sees, as (channels, size, size)."""
-        image = image.convert("RGB" if len(self.mean) == 3 else "L")
-        short, shortest = int(self.size / self.crop), min(image.size)
-        width, height = (int(short * side / shortest) for side in image.size)
-        left, top = (round((side - self.size) / 2) for side in (width, height))
-        # Resizing only the part that stays keeps a long, thin image from becoming huge.
-        x, y = image.width / width, image.height / height
-        right, bottom = (left + self.size) * x, (top + self.size) * y
-        box = (left * x, top * y, min(right, image.width), min(bottom, image.height))
-        kernel = Image.Resampling[self.interpolation.upper()]
-        pixels = np.asarray(image.resize((self.size, self.size), kernel, box))
-        return np.atleast_3d(pixels).transpose(2, 0, 1)
+    def at(self, side: int | None) -> Preprocessing:
+        """For squares of another size, which show as much of an image."""
+        if side is None or self.size == (side, side):
+            return self
+        resized, (height, width) = self.resized, self.size
+        if isinstance(resized, tuple):
+            resized = round(resized[0] * side / height), round(resized[1] * side / width)
+        elif resized is not None:
+            resized = round(resized * side / min(self.size))
+        return replace(self, size=(side, side), resized=resized)
 
-    def normalise(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def cut(self, image: Image.Image) -> Image.Image:
+        """The pixels that the model sees."""
+        mode = "RGB" if len(self.mean) == 3 else "L"
+        image = image if image.mode == mode else image.convert(mode)  # which would copy it
+        height, width = self._resized(image.height, image.width)
+        rows, columns = self.size
+        top, left = (
+            round(spare / 2) if self.rounds else spare // 2
+            for spare in (height - rows, width - columns)
+        )
+        kernel = Image.Resampling[self.interpolation.upper()]
+        if min(top, left) < 0 or (height * width <= _MOST_RESIZED and not self.rounds):
+            return image.resize((width, height), kernel).crop(
+                (left, top, left + columns, top + rows)
+            )
+        x, y = image.width / width, image.height / height
+        right, bottom = min((left + columns) * x, image.width), min((top + rows) * y, image.height)
+        return image.resize((columns, rows), kernel, (left * x, top * y, right, bottom))
+
+    def normalise(self, images: list[Image.Image]) -> NDArray[np.float32]:
         mean, std = (np.array(part, np.float32)[:, None, None] for part in (self.mean, self.std))
-        batch = squares.astype(np.float32, order="C")
+        pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+        batch = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         batch -= 255 * mean
         batch /= 255 * std
         return batch
 
-
-@dataclass(frozen=True)
-class Classifier:
-    """What it takes to use a saved model on image files."""
-
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    engine: str  # the one that trained it
-
     def to_dict(self) -> dict[str, Any]:
-        steps = self.preprocessing
-        return {
-            "version": _VERSION,
-            "classes": list(self.classes),
-            "engine": self.engine,
-            "size": steps.size,
-            "crop": steps.crop,
-            "interpolation": steps.interpolation,
-            "mean": list(steps.mean),
-            "std": list(steps.std),
-        }
+        return dict(vars(self))
 
-
-def classifier_in(weights: Weights) -> Classifier | None:
-    if weights.manifest is None or SECTION not in weights.manifest.extra:
-        return None
-    with faults_of(weights.path):
-        data = weights.manifest.extra[SECTION]
-        require_version(data, _VERSION, SECTION)
-        mean, std = (tuple(map(float, data[name])) for name in ("mean", "std"))
-        return Classifier(
-            tuple(typed(name, str) for name in data["classes"]),
-            Preprocessing(typed(data["size"], int), data["crop"], data["interpolation"], mean, std),
-            typed(data["engine"], str),
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> Preprocessing:
+        resized = data["resized"]
+        return Preprocessing(
+            _pair(data["size"]),
+            _pair(resized) if isinstance(resized, list) else resized and typed(resized, int),
+            data["interpolation"],
+            *_statistics(data["mean"], data["std"]),
+            data["white"] and float(data["white"]),
+            typed(data["rounds"], bool),
         )
+
+    @staticmethod
+    def from_version_1(data: Mapping[str, Any]) -> Preprocessing:
+        side, statistics = typed(data["size"], int), _statistics(data["mean"], data["std"])
+        resized = int(side / data["crop"])
+        return Preprocessing((side, side), resized, data["interpolation"], *statistics, rounds=True)
+
+    def files(self) -> dict[str, str]:
+        """For transformers, whose BiT processor can take every one of these steps."""
+        sides, resized = ("height", "width"), self.resized or self.size
+        size = {"shortest_edge": resized} if isinstance(resized, int) else None
+        config = {
+            "image_processor_type": "BitImageProcessor",
+            "do_convert_rgb": len(self.mean) == 3,
+            "do_resize": self.resized is not None,
+            "size": size or dict(zip(sides, np.ravel(resized).tolist(), strict=True)),
+            "resample": Image.Resampling[self.interpolation.upper()].value,
+            "do_center_crop": True,
+            "crop_size": dict(zip(sides, self.size, strict=True)),
+            "do_rescale": True,
+            "rescale_factor": 1 / 255,
+            "do_normalize": True,
+            "image_mean": self.mean,
+            "image_std": self.std,
+        }
+        return {"preprocessor_config.json": json.dumps(config, indent=2)}
+
+    def _resized(self, height: int, width: int) -> Size:
+        if not isinstance(self.resized, int):
+            return self.resized or (height, width)
+        shortest = min(height, width)
+        return int(self.resized * height / shortest), int(self.resized * width / shortest)
 
 
 def preprocessing_of(files: Files) -> Preprocessing | None:
-    """The model's own, from what `finetune`, timm or transformers wrote. None if none did."""
-    if classifier := classifier_in(Weights(files.weights)):
-        return classifier.preprocessing
+    """The model's own, from what timm or transformers wrote. None if neither did."""
+    config = files.config()
     try:
-        if timm := files.config().get("pretrained_cfg"):
+        if timm := config.get("pretrained_cfg"):
             return _from_timm(timm)
         processor = files.config("preprocessor_config.json")
-        return _from_transformers(processor) if processor else None
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        return _from_transformers(processor, config) if processor else None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise CheckpointError(
             f'Cannot read the preprocessing in "{files.weights.parent}": {error}. Fix its config.'
         ) from None
 
 
 def imagenet_preprocessing() -> Preprocessing:
-    return Preprocessing(224, 0.875, "bilinear", *_IMAGENET)
+    return Preprocessing((224, 224), 256, "bilinear", *_IMAGENET)
 
 
 def _from_timm(config: Mapping[str, Any]) -> Preprocessing:
+    side = int(config.get("input_size", [224])[-1])
+    resized = int(side / min(float(config.get("crop_pct", 0.875)), 1.0))
     return Preprocessing(
-        int(config.get("input_size", [224])[-1]),
-        min(float(config.get("crop_pct", 0.875)), 1.0),
+        (side, side),
+        (resized, resized) if config.get("crop_mode") == "squash" else resized,
         config.get("interpolation", "bicubic"),
-        tuple(map(float, config.get("mean", _IMAGENET[0]))),
-        tuple(map(float, config.get("std", _IMAGENET[1]))),
+        *_statistics(config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])),
     )
 
 
-def _from_transformers(config: Mapping[str, Any]) -> Preprocessing:
-    size = _side(config.get("size", 224))
-    crop = float(config.get("crop_pct") or 1) if size < 384 else 1.0
-    if config.get("do_center_crop") and config.get("crop_size"):
-        size, crop = _side(config["crop_size"]), min(_side(config["crop_size"]) / size, 1.0)
-    mean, std = config.get("image_mean", _IMAGENET[0]), config.get("image_std", _IMAGENET[1])
-    if not config.get("do_normalize", True):
-        mean, std = (0.0,) * 3, (1.0,) * 3
-    kernel = Image.Resampling(config.get("resample", 2)).name.lower()
-    return Preprocessing(size, crop, kernel, tuple(map(float, mean)), tuple(map(float, std)))
+def _from_transformers(given: Mapping[str, Any], model: Mapping[str, Any]) -> Preprocessing:
+    name = given.get("image_processor_type") or given.get("feature_extractor_type")
+    name = name or _USUAL.get(model.get("model_type", ""), "ViT")
+    family = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
+    if family not in _DEFAULTS:
+        raise ValueError(f"it is a {name}, and only those of {', '.join(_DEFAULTS)} are known")
+    config = _DEFAULTS[family] | {key: x for key, x in given.items() if x is not None}
+    resized = _size(config["size"], square=family in ("ViT", "DeiT"))
+    size = _size(resized, square=True)
+    if family == "ConvNext" and isinstance(resized, int):
+        resized = int(resized / config["crop_pct"]) if resized < 384 else size
+    if config.get("do_center_crop"):
+        size = _size(config["crop_size"], square=True)
+    # Without a crop, images of any size can share a batch only if they are resized.
+    stays = config.get("do_center_crop") and not config.get("do_resize", True)
+    normalised = config.get("do_normalize", True)
+    mean, std = (config["image_mean"], config["image_std"]) if normalised else (0, 1)
+    top = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    channels = model.get("num_channels", 3)
+    return Preprocessing(
+        _pair(size),
+        None if stays else resized,
+        Image.Resampling(config["resample"]).name.lower(),
+        *_statistics(*(np.broadcast_to(part, channels) / top for part in (mean, std))),
+    )
 
 
-def _side(size: Any) -> int:
-    return int((size.get("shortest_edge") or size["height"]) if isinstance(size, Mapping) else size)
+def _size(size: Any, square: bool) -> int | Size:
+    """The shorter side, or both."""
+    if not isinstance(size, Mapping):
+        return _pair(size) if np.ndim(size) else (int(size),) * 2 if square else int(size)
+    given = {name: side for name, side in size.items() if side is not None}
+    if given.keys() not in ({"shortest_edge"}, {"height", "width"}):
+        raise ValueError(f"its size, {given}, is neither a shortest edge nor a height and width")
+    return int(given["shortest_edge"]) if len(given) == 1 else (given["height"], given["width"])
+
+
+def _pair(sides: Any) -> Size:
+    height, width = sides
+    return typed(height, int), typed(width, int)
+
+
+def _statistics(mean: Any, std: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    return tuple(map(float, mean)), tuple(map(float, std))

@@ -1,0 +1,132 @@
+"""CSV and TSV files: reading them as people save them, and writing one that stays text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from unifreeze._errors import DataError
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+MAX_BYTES = 256 * 2**20
+MAX_ROWS = 1_000_000
+_MAX_CELL = 1_000_000  # characters
+_HEADER_WITHIN = 50  # rows
+_SEPARATORS = "\t,;|"  # a tab first, so that a single column may hold commas
+_FORMULA = re.compile(r"(?!-?[\d.]+\Z)(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r\n])")
+
+Row = tuple[int, list[str]]  # its number, as a spreadsheet shows it, and its cells
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    rows: list[Row]
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+
+
+def read_table(path: Path, rate: Callable[[list[str]], int]) -> Table:
+    """`rate` counts the wanted columns that a row names. The header is the row that names most.
+
+    That finds the separator too, and passes over any title above the table.
+    """
+    lines = _lines(path)
+    csv.field_size_limit(_MAX_CELL)
+    found = [(separator, *row) for separator in _SEPARATORS for row in _first(lines, separator)]
+    if not found:
+        raise DataError(
+            f'"{path}" is empty. Give a table with a header and a row for each example.'
+        )
+    separator, number, end, header = max(found, key=lambda f: (rate(f[3]), len(f[3]), -f[1]))
+    if not rate(header):  # the caller will name the columns that there are
+        return Table(path, header, [])
+    rows = None
+    if separator == "\t":  # which some programs write with quotes, and others without
+        with suppress(DataError):
+            rows = _rows(path, lines[end:], number, header, separator, csv.QUOTE_MINIMAL)
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    return Table(path, header, rows or _rows(path, lines[end:], number, header, separator, quoting))
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(map(_as_text, row) for row in (header, *rows))
+
+
+def _as_text(cell: str | float) -> str | float:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
+    except OSError as error:
+        raise DataError(f'Cannot read "{path}": {error.strerror}. Check the path.') from None
+    if raw is None or len(raw) > MAX_BYTES:
+        raise DataError(
+            f'"{path}" is larger than {MAX_BYTES // 2**20} MiB, the limit for a table. '
+            "Use a part of it."
+        )
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, or what a byte-order mark says
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f'Line {line} of "{path}" is not UTF-8. Save the table as "CSV UTF-8".'
+        ) from None
+    return list(io.StringIO(text, newline=None))
+
+
+def _first(lines: list[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
+    """The rows that may be the header: each one's number, its last line, and its cells."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):  # under the wrong separator, a quote may seem never to end
+        for number, row in enumerate(islice(reader, _HEADER_WITHIN), 1):
+            if cells := _trimmed(row):
+                yield number, reader.line_num, cells
+
+
+def _rows(
+    path: Path, lines: list[str], above: int, header: list[str], separator: str, quoting: int
+) -> list[Row]:
+    options = {"delimiter": separator, "skipinitialspace": True, "quoting": quoting}
+    rows, number = list[Row](), above
+    try:
+        for number, row in enumerate(csv.reader(lines, strict=True, **options), above + 1):  # type: ignore[arg-type]
+            if len(cells := _trimmed(row)) > len(header):
+                raise DataError(
+                    f'Row {number} of "{path}" has {len(cells)} cells, and its header '
+                    f"{len(header)}. Put quotes around a text that holds {separator!r}, and name "
+                    "every column."
+                )
+            if cells and cells != header:  # tables that were joined repeat their header
+                rows.append((number, cells + [""] * (len(header) - len(cells))))
+            if len(rows) > MAX_ROWS:
+                raise DataError(
+                    f'"{path}" has over {MAX_ROWS:,} rows, the limit for a table. Use a part of it.'
+                )
+    except csv.Error as error:
+        raise DataError(
+            f'Cannot read row {number + 1} of "{path}": {error}. A cell that starts with a quote '
+            f"must end with one, double those inside it, and stay within {_MAX_CELL:,} characters."
+        ) from None
+    return rows
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

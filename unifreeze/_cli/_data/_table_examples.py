@@ -1,0 +1,105 @@
+"""Examples from the rows of a table: texts or image files, and their labels."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from unifreeze._cli._data._columns import Columns
+from unifreeze._cli._data._csv import Table
+from unifreeze._cli._data._examples import DataSet, Example, Kind, make_data_set
+from unifreeze._cli._data._images import SUFFIXES
+from unifreeze._errors import DataError, listing
+
+_WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets write whole numbers
+_SAMPLE = 20  # rows, by which the folder of the images is found
+
+
+def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
+    table = columns.read(path, labelled=True)
+    label_at = columns.find(table, "label")
+    kind, at = columns.inputs(table, wanted)
+    if at == label_at:
+        raise DataError(f'"{table.header[at]}" cannot hold both {kind}s and labels. Name another.')
+    contents, labels = inputs_in(table, kind, at), _labels(table, label_at)
+    examples = [
+        Example(label, _key(content), content, f"row {number}")
+        for (number, _), content, label in zip(table.rows, contents, labels, strict=True)
+        if content
+    ]
+    notes = []
+    if empty := [str(number) for number, cells in table.rows if not cells[at]]:
+        notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
+    order = sorted(set(labels))
+    if all(map(_WHOLE.fullmatch, order)):
+        order.sort(key=lambda label: float(label.replace(",", ".")))
+    return make_data_set(str(path), kind, examples, None, order, notes)
+
+
+def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
+    if not any(cells[at] for _, cells in table.rows):
+        raise DataError(
+            f'"{table.path}" has nothing below "{table.header[at]}". Give each {kind} a row.'
+        )
+    if kind == "text":
+        return [_clean(cells[at]) for _, cells in table.rows]
+    names = [cells[at] for _, cells in table.rows]
+    home, stem = table.path.parent, table.path.stem
+    below = (stem, f"{stem}_images", f"{stem}/{stem}", "images", "train")
+    folders = [home, *(home / name for name in below), Path()]
+    folder = max(folders, key=lambda f: sum(bool(_file(f, name)) for name in names[:_SAMPLE]))
+    files = [_file(folder, name) for name in names]
+    missing = [
+        f'"{cells[at]:.200}" in row {number}'
+        for (number, cells), file in zip(table.rows, files, strict=True)
+        if file is None
+    ]
+    if missing:
+        raise DataError(
+            f'"{table.path}" names files that are not in "{folder}": {listing(missing)}. '
+            "Give paths from the table's own folder, or remove those rows."
+        )
+    return [file for file in files if file]
+
+
+def _file(folder: Path, name: str) -> Path | None:
+    paths = (folder / spelling for spelling in _spellings(name))
+    return next(filter(os.path.isfile, paths), None) if name else None  # which never raises
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Windows turns its slashes, macOS splits its accents, and ids often lack their suffix."""
+    yield name
+    name = name.replace("\\", "/")
+    yield from (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    yield from (name + suffix for suffix in SUFFIXES)
+
+
+def _labels(table: Table, at: int) -> list[str]:
+    if empty := [str(number) for number, cells in table.rows if not cells[at]]:
+        raise DataError(
+            f'"{table.path}" has no label in row{"s" * (len(empty) > 1)} {listing(empty)}. '
+            f'Fill in "{table.header[at]}" there, or remove what has no label.'
+        )
+    labels = [_clean(cells[at]) for _, cells in table.rows]
+    if all(map(_WHOLE.fullmatch, set(labels))):
+        labels = [_WHOLE.sub(r"\1", label) for label in labels]
+    first: dict[str, tuple[str, int]] = {}
+    for label, (number, _) in zip(labels, table.rows, strict=True):
+        likeness = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+        other, row = first.setdefault(likeness, (label, number))
+        if other != label:
+            raise DataError(
+                f'"{table.path}" has the label "{other}" in row {row}, and "{label}" in row '
+                f"{number}. Spell them alike, or if they are two classes, further apart."
+            )
+    return labels
+
+
+def _clean(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
+
+
+def _key(content: str | Path) -> str:
+    return content if isinstance(content, str) else f"{content.name} {content.stat().st_size}"

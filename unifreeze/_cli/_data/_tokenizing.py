@@ -1,0 +1,160 @@
+"""How a model wants its texts: its own tokenizer, and the most tokens that it is to read."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, implementations, normalizers, processors
+
+from unifreeze._checkpoint._manifest import typed
+from unifreeze._checkpoint._sources import Files
+from unifreeze._errors import CheckpointError
+
+_MAX_BYTES = 64 * 2**20  # of a tokenizer's JSON
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_AT_ONCE = 1024  # texts, since the tokenizer also keeps all that it cuts off
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    definition: str  # the tokenizer's JSON
+    length: int  # longer texts are cut
+    side: str  # on which they are
+    padding: int  # its token
+
+    def __post_init__(self) -> None:
+        if self.length < self.fewest:
+            raise ValueError(f"{self.length} tokens leave no room for a text")
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        try:
+            tokenizer = Tokenizer.from_str(self.definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(error) from None
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(self.length, direction=self.side)
+        return tokenizer
+
+    @property
+    def fewest(self) -> int:
+        """One token of a text, and those that are put around it."""
+        return self._tokenizer.num_special_tokens_to_add(False) + 1
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        parts = (list(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE))
+        encode = self._tokenizer.encode_batch
+        return [np.array(each.ids, np.int32) for part in parts for each in encode(part)]
+
+    def padded(self, texts: Sequence[Tokens], length: int) -> tuple[Tokens, Tokens]:
+        """The ids and the attention mask."""
+        mask = np.arange(length) < np.array([len(text) for text in texts])[:, None]
+        ids = np.full(mask.shape, self.padding, np.int32)
+        ids[mask] = np.concatenate(texts)
+        return ids, mask.astype(np.int32)
+
+    @cached_property
+    def _packed(self) -> str:
+        return base64.b64encode(zlib.compress(self.definition.encode())).decode()
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {"length": self.length, "side": self.side, "padding": self.padding}
+        return settings | {"tokenizer": self._packed}
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> Tokenizing:
+        text = zlib.decompressobj().decompress(base64.b64decode(data["tokenizer"]), _MAX_BYTES)
+        return Tokenizing(
+            text.decode(), typed(data["length"], int), data["side"], typed(data["padding"], int)
+        )
+
+    def files(self) -> dict[str, str]:
+        """For transformers, whose plainest class takes the tokenizer as it is."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": self.length,
+            "truncation_side": self.side,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **({"pad_token": added[self.padding].content} if self.padding in added else {}),
+        }
+        return {
+            "tokenizer.json": self.definition,
+            "tokenizer_config.json": json.dumps(config, indent=2),
+        }
+
+
+def tokenizing_of(source: str, files: Files, model: Mapping[str, Any]) -> Tokenizing:
+    """As transformers would read the files beside a model with this config."""
+    config = {**files.config("special_tokens_map.json"), **files.config("tokenizer_config.json")}
+    try:
+        tokenizer = _tokenizer_in(source, files, config)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+            tokenizer.normalizer.lowercase = config.get(
+                "do_lower_case", tokenizer.normalizer.lowercase
+            )
+        length = int(min(most_tokens(model), config.get("model_max_length") or math.inf))
+        side = config.get("truncation_side", "right")
+        return Tokenizing(tokenizer.to_str(), length, side, _padding(model))
+    except CheckpointError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(
+            f'Cannot read the tokenizer of "{source}": {error}. Download or save it again.'
+        ) from None
+
+
+def most_tokens(model: Mapping[str, Any]) -> int:
+    skipped = (_padding(model) + 1) * _is_roberta(model)  # its positions follow the padding's id
+    return model.get("max_position_embeddings", 512) - skipped
+
+
+def _padding(model: Mapping[str, Any]) -> int:
+    return int(_is_roberta(model)) if model.get("pad_token_id") is None else model["pad_token_id"]
+
+
+def _is_roberta(model: Mapping[str, Any]) -> bool:
+    return "roberta" in model.get("model_type", "")
+
+
+def _tokenizer_in(source: str, files: Files, config: Mapping[str, Any]) -> Tokenizer:
+    if whole := files.beside("tokenizer.json"):
+        if whole.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MAX_BYTES // 2**20} MiB")
+        return Tokenizer.from_file(str(whole))
+    named = {role: config[role] for role in _ROLES if config.get(role)}
+    named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}
+    if words := files.beside("vocab.txt"):
+        made: Any = implementations.BertWordPieceTokenizer(
+            str(words),
+            strip_accents=config.get("strip_accents"),
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            **{role: named[role] for role in _ROLES[2:] if role in named},
+        )
+    elif (pieces := files.beside("vocab.json")) and (merges := files.beside("merges.txt")):
+        spaced = config.get("add_prefix_space", False)
+        made = implementations.ByteLevelBPETokenizer(str(pieces), str(merges), spaced)
+        last, first = ((token, made.token_to_id(token)) for token in ("</s>", "<s>"))
+        made.post_processor = processors.RobertaProcessing(last, first, add_prefix_space=spaced)
+        made.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
+    else:
+        raise CheckpointError(
+            f'"{source}" has no tokenizer.json, vocab.txt or vocab.json, so it cannot read texts. '
+            "Save its tokenizer beside it, with AutoTokenizer's save_pretrained."
+        )
+    added = files.config("added_tokens.json")
+    made.add_tokens(sorted(added, key=added.__getitem__))
+    return Tokenizer.from_str(made.to_str())

@@ -1,0 +1,67 @@
+"""`unifreeze export`."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._weights import Weights
+from unifreeze._cli._options import PATH
+from unifreeze._cli._terminal import say
+from unifreeze._engines import first_working
+from unifreeze._errors import CheckpointError
+from unifreeze._export._folders import export
+from unifreeze._load import load
+from unifreeze._models._vit import resize_positions
+from unifreeze._training._resume import FILE
+
+if TYPE_CHECKING:
+    from unifreeze._cli._classifier import Classifier
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["transformers", "peft"]),
+    default="transformers",
+    show_default=True,
+    help="A whole model, or the adapter of a run with --lora.",
+)
+@click.option("--engine", metavar="NAME", help="[default: the one that trained it, if it works]")
+def command(checkpoint: str, folder: Path, form: str, engine: str | None) -> None:
+    """Write a folder that transformers or PEFT opens, with its tokenizer or preprocessing."""
+    from unifreeze._cli._classifier import classifier_in  # slow to import
+
+    path = locate(checkpoint).weights
+    weights = Weights(path)
+    classifier = classifier_in(weights)
+    own = folder / "model.safetensors"
+    if (folder / FILE).exists() or (own.exists() and own.samefile(path)):
+        raise CheckpointError(f'"{folder}" holds a checkpoint. Export to another folder.')
+    if form == "peft" and classifier and classifier.continued:
+        raise CheckpointError(
+            f'"{checkpoint}" went on from another checkpoint, whose changes an adapter over the '
+            "published model would lack. Use --format transformers."
+        )
+    engine = engine or first_working([classifier.engine] if classifier else [])
+    # An adapter holds what was trainable.
+    net = load(checkpoint, engine=engine, trainable="saved" if weights.manifest else False)
+    export(net._place, folder, form, partial(_own_inputs, classifier) if classifier else None)
+    say(f"Exported to {folder}.")
+
+
+def _own_inputs(
+    classifier: "Classifier", config: dict[str, Any], arrays: dict[str, Any]
+) -> Mapping[str, str]:
+    """The files that prepare inputs as training did, and a model that takes those."""
+    if config.get("model_type") == "vit":  # which in transformers takes one size only
+        resize_positions(config, arrays, classifier.steps.size)  # type: ignore[union-attr]
+    if "problem_type" in config:  # the base's may ask for a sigmoid
+        config["problem_type"] = "single_label_classification"
+    return classifier.steps.files()

@@ -1,0 +1,80 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+MODELS = {"image": "timm/resnet18.a1_in1k", "text": "sentence-transformers/all-MiniLM-L6-v2"}
+DIGITS_SIZE = 96
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(1)
+RATE = click.FloatRange(0, 1e30, min_open=True)
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _together(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+input_columns = _together(
+    click.option("--text-column", metavar="NAME", help="The table's column of texts."),
+    click.option("--image-column", metavar="NAME", help="The table's column of image files."),
+)
+device = click.option("--device", metavar="NAME", help="Such as cuda.  [default: the engine's]")
+model_and_data = _together(
+    click.option(
+        "--model",
+        metavar="ID",
+        help="A Hugging Face id, a local folder or a saved checkpoint.  "
+        f"[default: {MODELS['image']} for images, {MODELS['text']} for texts]",
+    ),
+    click.option(
+        "--data",
+        type=PATH,
+        help="A folder of class folders of images, a CSV or TSV of texts or image files, or an "
+        ".npz.  [default: scikit-learn's digits]",
+    ),
+    input_columns,
+    click.option("--label-column", metavar="NAME", help="The table's column of classes."),
+    click.option(
+        "--image-size",
+        type=click.IntRange(1, 4096),
+        metavar="N",
+        help=f"Pixels a side.  [default: the model's own; {DIGITS_SIZE} for the digits]",
+    ),
+    click.option(
+        "--max-length",
+        type=COUNT,
+        metavar="N",
+        help="Cut texts to so many tokens.  [default: the model's limit]",
+    ),
+    click.option(
+        "--augment",
+        is_flag=True,
+        help="Crop and mirror training images at random. This turns the cache off.",
+    ),
+    click.option(
+        "--balance", is_flag=True, help="Weight the loss so that all classes count alike."
+    ),
+    click.option(
+        "--lora", type=COUNT, metavar="RANK", help="Train LoRA adapters of this rank too."
+    ),
+    click.option("--batch-size", type=COUNT, metavar="N", help="[default: 32]"),
+    device,
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**31 - 1),
+        default=0,
+        show_default=True,
+        metavar="N",
+        help="For new values, the order of the data, dropout and augmentation.",
+    ),
+)
