@@ -113,6 +113,7 @@ def test_a_policy_file_and_a_model_without_a_head(finetune, tmp_path):
         (("--data", "nowhere"), "no file or folder"),
         (("--resume",), "--out"),
         (("--max-length", 9), "does not apply to images"),
+        (("--label-column", "kind"), "is no table"),
         (("--device", "abacus"), "abacus"),
         (("--out", FIXTURES / "README.md" / "run"), "Cannot write to"),
         (("--model", FIXTURES / "full-v1.safetensors"), "does not take images"),

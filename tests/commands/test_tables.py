@@ -56,6 +56,8 @@ def test_a_tsv_may_leave_its_quotes_bare(tmp_path):
     data = read(tmp_path, 'sentence\tlabel\n"So" good\t10.0\n"open\t2\nb\t2\nc\t10\n')
     assert data.classes == ("2", "10")
     assert rows_of(data) == {('"So" good', "10"), ('"open', "2"), ("b", "2"), ("c", "10")}
+    data = read(tmp_path, 'text\tlabel\n"a\tEU\nb"\tNA\nc\tNA\n')
+    assert rows_of(data) == {('"a', "EU"), ('b"', "NA"), ("c", "NA")}
 
 
 def test_other_columns_are_taken_by_name_and_empty_texts_noted(tmp_path):
@@ -72,6 +74,7 @@ REFUSED = {
     'several columns that may hold the texts: "review", "comment"': "review,comment,label\na,b,c\n",
     "no label in row 7": "Title\n" + CLEAN + "5,alone\n",
     '"no" in row 3, and "No." in row 6': CLEAN + "5,x,No.\n",
+    "no label in rows 3, 4": "text,label\na,1\nb,NA\nc,#DIV/0!\nd,0\n",
     "Row 6 .* has 4 cells": CLEAN + "5,one, two,no\n",
     "read row 6 .* starts with a quote": CLEAN + '5,"open,no\n6,x,no\n',
     "Line 2 .* is not UTF-8": CLEAN.encode("cp1252"),

@@ -132,9 +132,10 @@ def balanced_accuracy(logits: NDArray[Any], y: NDArray[Any]) -> float:
 def _read(path: Path | None, columns: Columns, wanted: Kind | None) -> DataSet:
     if path is not None and is_table(path):
         return read_labelled(path, columns, wanted)
-    if path is None:
-        return read_digits()
-    return read_folder(path, columns, wanted) if path.is_dir() else read_arrays(path)
+    if path is not None and path.is_dir():
+        return read_folder(path, columns, wanted)
+    columns.require_none(path or "digits")
+    return read_digits() if path is None else read_arrays(path)
 
 
 def _for_images(

@@ -10,7 +10,7 @@ MODELS = {"image": "timm/resnet18.a1_in1k", "text": "sentence-transformers/all-M
 DIGITS_SIZE = 96
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(1)
-RATE = click.FloatRange(0, 1e30, min_open=True)
+RATE = click.FloatRange(0, min_open=True)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -36,6 +36,14 @@ class Columns:
         if self.text is not None and self.image is not None:
             raise DataError("A model reads texts or images. Drop --text-column or --image-column.")
 
+    @property
+    def given(self) -> bool:
+        return self != Columns()
+
+    def require_none(self, source: object) -> None:
+        if self.given:
+            raise DataError(f'"{source}" is no table, so it has no columns to name. Check --data.')
+
     def read(self, path: Path, labelled: bool) -> Table:
         def rate(row: list[str]) -> int:
             inputs = self._matches(row, "text") or self._matches(row, "image")

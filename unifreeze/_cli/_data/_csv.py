@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -27,6 +28,7 @@ Row = tuple[int, list[str]]  # its number, as a spreadsheet shows it, and its ce
 class Table:
     path: Path
     header: list[str]
+    start: int  # the header's row
     rows: list[Row]
 
 
@@ -48,13 +50,16 @@ def read_table(path: Path, rate: Callable[[list[str]], int]) -> Table:
         )
     separator, number, end, header = max(found, key=lambda f: (rate(f[3]), len(f[3]), -f[1]))
     if not rate(header):  # the caller will name the columns that there are
-        return Table(path, header, [])
-    rows = None
-    if separator == "\t":  # which some programs write with quotes, and others without
-        with suppress(DataError):
-            rows = _rows(path, lines[end:], number, header, separator, csv.QUOTE_MINIMAL)
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-    return Table(path, header, rows or _rows(path, lines[end:], number, header, separator, quoting))
+        return Table(path, header, number, [])
+    rows = partial(_rows, path, lines[end:], number, header, separator)
+    if separator != "\t":
+        return Table(path, header, number, rows(csv.QUOTE_MINIMAL))
+    # Some programs write a TSV with quotes, and others without. There, two would swallow rows.
+    with suppress(DataError):
+        quoted = rows(csv.QUOTE_MINIMAL)
+        if not any("\t" in cell and "\n" in cell for _, cells in quoted for cell in cells):
+            return Table(path, header, number, quoted)
+    return Table(path, header, number, rows(csv.QUOTE_NONE))
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:

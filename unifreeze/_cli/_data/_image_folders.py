@@ -37,13 +37,14 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     folders = _folders(root)
     training, held_out = _parts(folders)
     classes = _classes_in(training) if training else [f for f in folders if f not in held_out]
-    if len(classes) < 2 and (table := _table_in(root)):
+    if (len(classes) < 2 or columns.given) and (table := _table_in(root)):
         data = read_labelled(table, columns, wanted or ("image" if training else None))
         rest = [*held_out, *(path for path in _tables(root) if path != table)]
         notes = [f"The labels are those of {table.name}, and a fifth of each class is held out."]
         return replace(data, notes=[*notes, *_passed_over("not in it", rest, root), *data.notes])
     if training is None and len(folders) == 1 and (_folders(folders[0]) or _tables(folders[0])):
         return _read(folders[0], columns, wanted)  # unpacking an archive often adds a level
+    columns.require_none(root)
     if training and not classes:
         raise DataError(
             f'"{root}" is divided into {listing([folder.name for folder in folders])}, but '

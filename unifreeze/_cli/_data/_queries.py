@@ -58,6 +58,8 @@ def _rows(path: Path, kind: Kind, columns: Columns) -> Iterator[Query]:
             f'"{table.header[at]}" in "{path}" holds {found}s, and this model classifies {kind}s. '
             f"Name another column with --{kind}-column."
         )
+    if table.start > 1:
+        say(f'Row {table.start} of "{path}" is taken as its header.')
     keys = [(name, table.header[:n].count(name)) for n, name in enumerate(table.header)]
     for (_, cells), content in zip(table.rows, inputs_in(table, kind, at), strict=True):
         yield Query(content, dict(zip(keys, cells, strict=True)))

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
@@ -13,6 +14,9 @@ from unifreeze._cli._data._images import SUFFIXES
 from unifreeze._errors import DataError, listing
 
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets write whole numbers
+# What pandas, databases and spreadsheets put in an empty cell. "NA" may be a class among words.
+_MISSING = re.compile(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]")
+_MISSING_NUMBER = ("na", "n/a", "none", "null", "inf")
 _SAMPLE = 20  # rows, by which the folder of the images is found
 
 
@@ -22,15 +26,16 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     kind, at = columns.inputs(table, wanted)
     if at == label_at:
         raise DataError(f'"{table.header[at]}" cannot hold both {kind}s and labels. Name another.')
+    notes = []
+    empty = [str(number) for number, cells in table.rows if not cells[at]]
+    if kind == "text" and 0 < len(empty) < len(table.rows):
+        notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
+        table = replace(table, rows=[row for row in table.rows if row[1][at]])
     contents, labels = inputs_in(table, kind, at), _labels(table, label_at)
     examples = [
-        Example(label, _key(content), content, f"row {number}")
+        Example(label, _key(content), content, f"row\u00a0{number}")
         for (number, _), content, label in zip(table.rows, contents, labels, strict=True)
-        if content
     ]
-    notes = []
-    if empty := [str(number) for number, cells in table.rows if not cells[at]]:
-        notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
     order = sorted(set(labels))
     if all(map(_WHOLE.fullmatch, order)):
         order.sort(key=lambda label: float(label.replace(",", ".")))
@@ -77,17 +82,19 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 def _labels(table: Table, at: int) -> list[str]:
-    if empty := [str(number) for number, cells in table.rows if not cells[at]]:
+    labels = [_clean(cells[at]) for _, cells in table.rows]
+    missing = set(filter(_MISSING.fullmatch, set(labels)))
+    vague = {label for label in set(labels) if label.lower() in _MISSING_NUMBER}
+    if (rest := set(labels) - missing - vague) and all(map(_WHOLE.fullmatch, rest)):
+        labels, missing = [_WHOLE.sub(r"\1", label) for label in labels], missing | vague
+    if empty := [str(number) for number, cells in table.rows if cells[at] in missing]:
         raise DataError(
             f'"{table.path}" has no label in row{"s" * (len(empty) > 1)} {listing(empty)}. '
-            f'Fill in "{table.header[at]}" there, or remove what has no label.'
+            f'Put a class under "{table.header[at]}" there, or remove what has none.'
         )
-    labels = [_clean(cells[at]) for _, cells in table.rows]
-    if all(map(_WHOLE.fullmatch, set(labels))):
-        labels = [_WHOLE.sub(r"\1", label) for label in labels]
     first: dict[str, tuple[str, int]] = {}
     for label, (number, _) in zip(labels, table.rows, strict=True):
-        likeness = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+        likeness = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split())
         other, row = first.setdefault(likeness, (label, number))
         if other != label:
             raise DataError(
