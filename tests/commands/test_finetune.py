@@ -103,6 +103,9 @@ def test_a_policy_file_and_a_model_without_a_head(finetune, tmp_path):
     model = tiny_resnet(tmp_path / "bare", head=False)
     result = finetune("--model", model, "--policy", tmp_path / "policy.toml", "--json")
     assert json.loads(result.stdout)[0]["trainable"] == 15 + 4
+    (tmp_path / "policy.toml").write_text("[[rule]]\nfreeze = true\n")
+    result = finetune("--policy", tmp_path / "policy.toml", "--last", 1, "--json")
+    assert json.loads(result.stdout)[0]["trainable"] == 15 + 2 * 4 * 4 * 9 + 4 * 4 + 3 * 8
 
 
 @pytest.mark.parametrize(

@@ -48,14 +48,12 @@ class Job:
     def make_block(
         self, engine: str, last: int | None = None, stock: bool = True
     ) -> tuple[uf.Block, str]:
-        """The model, and the path of its head's last layer. `last` is how many blocks learn."""
+        """The model, and the path of its head's last layer. `last` blocks get adapters."""
         classes, inputs = self.data.classes, self.training[0]
         net, head = self.model.with_head(engine, classes, self.seed, inputs, stock)
         if self.lora:
             targets = _adaptable(net) & uf.last_blocks(last) if last else _adaptable(net)
             uf.recipes.lora(net, targets, rank=self.lora, alpha=2 * self.lora, seed=self.seed)
-        elif last:
-            net.unfreeze(uf.last_blocks(last))
         return net, head
 
     def trainer_options(self) -> dict[str, Any]:

@@ -85,7 +85,8 @@ def command(
     given = [*_given(options), "--engine", name, "--policy", str(best_file)]
     again = shlex.join(["unifreeze", "finetune", *given, "--lr", f"{result.best.lr:g}"])
     say(f"See {out / _PAGE_FILE}. To train the best trial's model:")
-    say(f"  {again} --patience 3 --out {shlex.quote(str(out))}")
+    # With so much patience, it cannot stop before the trial's best epoch.
+    say(f"  {again} --epochs {2 * epochs} --patience {epochs} --out {shlex.quote(str(out))}")
 
 
 def _depth(blocks: int) -> tuple[str, uf.Policy]:

@@ -85,9 +85,7 @@ class _Run:
         # A run of version 1 keeps the layers that it began with, and so stays one.
         self._version = version or _RUN_VERSION
         self.net, head = job.make_block(engine, recipe.last, stock=self._version > 1)
-        self.net.apply_policy(recipe.policy)
-        if recipe.unfreeze:
-            self.net.unfreeze(*recipe.unfreeze)
+        _choose_values(self.net, recipe, adapted=bool(job.lora))
         self.trainer = uf.Trainer(
             self.net,
             optimizer=_optimizer(self.net, head, recipe.lr),
@@ -203,6 +201,19 @@ def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, Any] | None]:
         section = (manifest.extra if manifest else {})[_RUN]
         require_version(section, _RUN_VERSION, _RUN)
         return section["version"], typed(section["options"], dict)
+
+
+def _choose_values(net: uf.Block, recipe: Recipe, adapted: bool) -> None:
+    """Flags come after the policy, which may begin by freezing everything."""
+    net.apply_policy(recipe.policy)
+    if recipe.last and not adapted:
+        net.unfreeze(uf.last_blocks(recipe.last))
+    if recipe.unfreeze:
+        net.unfreeze(*recipe.unfreeze)
+    if adapted and not any(p.trainable for p in net.parameters() if ".lora_" in p.path):
+        raise uf.PolicyError(
+            '--policy freezes every adapter of --lora. Drop one, or add --unfreeze "*.lora_*".'
+        )
 
 
 def _optimizer(net: uf.Block, head: str, lr: float | None) -> Any:
