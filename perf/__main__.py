@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+import numpy as np
 
-from perf import cases, predicting
+from perf import cases, language, predicting
 from perf.faults import FAULTS
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError
@@ -108,6 +109,27 @@ def predict(engines: Sequence[str]) -> None:
             f"{many / 1e6:.0f} MB for {sizes[1]}, a ratio of {many / few:.2f}"
         )
     sys.exit(EXIT_CODES["regression" if grew else "pass"])
+
+
+@main.command()
+@click.option("--engine", "engines", multiple=True, type=click.Choice(cases.ENGINES))
+def load(engines: Sequence[str]) -> None:
+    """The memory of loading SmolLM2, and of its weights in each dtype."""
+    failed = False
+    for engine in engines or cases.ENGINES:
+        dtypes = ("float32", "auto")[: 1 if engine == "mxnet" else 2]
+        runs = [language.loaded(engine, dtype) for dtype in dtypes]
+        for dtype, (weights, peak, logits) in zip(dtypes, runs, strict=True):
+            if peak is None:
+                raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+            share, gap = weights / runs[0].weights, np.abs(logits - runs[0].logits).max()
+            failed |= peak > weights * language.LOAD_PEAK or gap > 1e-4
+            failed |= dtype == "auto" and share > 0.5
+            click.echo(
+                f"{engine}, {dtype}: {weights / 1e6:.0f} MB of weights, {share:.2f} of float32's. "
+                f"Loading took {peak / weights:.2f} times that. The logits differ by {gap:.1g}."
+            )
+    sys.exit(EXIT_CODES["regression" if failed else "pass"])
 
 
 @main.command()

@@ -27,6 +27,7 @@ class Case:
     loss_gap: float = 1e-3
     # The share of the reference's activation bytes that it may keep; None for no bar on memory.
     activations: float | None = 1.0
+    joint_work: bool = False  # some gradients are worked out in the forward pass, so both add up
 
     @property
     def engine(self) -> str:
@@ -112,6 +113,10 @@ def _gate(engine: str) -> Iterator[Case]:
 
 def _methods(engine: str) -> Iterator[Case]:
     yield Case(f"{engine}/rows/vs-mask", "unifreeze/rows", "mask/rows", 1 / 10, loss_gap=1e-4)
+    if engine != "mxnet":
+        name, ours = f"{engine}/language", "float32/lora"
+        yield Case(f"{name}/vs-peft", ours, "peft/lora", 1.0, activations=1 / 1.4, joint_work=True)
+        yield Case(f"{name}/auto", "auto/lora", ours, None, loss_gap=1e-4)
     if engine == "torch":
         yield Case(f"{engine}/rows/vs-peft", "unifreeze/rows", "peft/rows", 1 / 5, loss_gap=1e-4)
         yield Case(f"{engine}/lora/vs-peft", "unifreeze/lora", "peft/lora", 1.0, loss_gap=1e-4)

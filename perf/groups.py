@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import unifreeze as uf
-from perf import workloads
+from perf import language, workloads
 from perf.baselines import Job, loop_for, numbered
 from perf.cases import CAP
 from perf.contenders import (
@@ -47,6 +47,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return rows(engine, fault)
     if name == "lora":
         return lora(folder, fault)
+    if name == "language":
+        return language.steps(engine)
     if name.startswith(("fit", "gate")):
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
     from perf import any_loop, searching  # which import torch

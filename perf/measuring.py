@@ -74,21 +74,22 @@ def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None)
         faults = counts.faults()
         if baseline := warmed[case.reference].runs.cost():
             theirs = baseline[0].work
-            faults += _beyond(counts, *baseline, case.activations)
+            faults += _beyond(counts, *baseline, case)
     subject = Side(case.subject, work=None if counts is None else counts.work)
     reference = Side(case.reference, work=theirs)
     row = Row(case.name, group.setting, subject, reference, case.limit, counts=counts)
     return replace(row, faults=tuple(faults))
 
 
-def _beyond(counts: Counts, cost: Cost, profile: Profile, share: float | None) -> list[str]:
-    """The counts in which unifreeze exceeds plain code, or that `share` of its activations."""
+def _beyond(counts: Counts, cost: Cost, profile: Profile, case: Case) -> list[str]:
+    """The counts in which unifreeze exceeds plain code, or the case's share of its activations."""
+    share, spared = case.activations, max(cost.work - counts.work, 0) * case.joint_work
     kept = profile.activation_bytes and int(profile.activation_bytes * (share or 1))
     # On JAX a Trainer keeps the gradients for grad_norms, which plain code may write over.
     spare_peak = _SPARE_BYTES + counts.gradient_bytes
     bars = (
         (counts.unit, counts.work, cost.work, _SPARE_OPERATORS),
-        ("forward FLOPs", counts.forward_work, profile.forward_work, 0),
+        ("forward FLOPs", counts.forward_work, profile.forward_work, spared),
         ("activation bytes", counts.activation_bytes, kept, _SPARE_BYTES),
         ("peak tensor bytes", counts.peak_tensor_bytes, profile.peak_tensor_bytes, spare_peak),
     )

@@ -17,14 +17,16 @@ from unifreeze._checkpoint._origins import note_origin, read_origins
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._engines import backend_named, builder_of
-from unifreeze._errors import CheckpointError, require_whole
+from unifreeze._errors import CheckpointError, require_whole, warn
 from unifreeze._models._architecture import Architecture
 from unifreeze._models._published import TASKS
 from unifreeze._state import Baseline, Record, lift
-from unifreeze._surgery import assemble, seeded
+from unifreeze._surgery import assemble, leaves, seeded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Scope
+from unifreeze._tree._scan import Scope, join
+from unifreeze.backend import Backend
+from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._spec import Slot
 
 _HEAD_SPREAD = 0.02  # of a new head's weights, as in transformers
@@ -36,6 +38,7 @@ def load(
     engine: str,
     trainable: bool | Literal["saved"] = False,
     device: str | None = None,
+    dtype: Literal["float32", "auto"] = "float32",
     revision: str | None = None,
     task: str | None = None,
     classes: int | Sequence[str] | None = None,
@@ -50,17 +53,23 @@ def load(
         trainable: True lifts the default that loaded values are frozen, and "saved" restores the
             state that the file recorded.
         device: Where to put the model.
+        dtype: "auto" keeps the 16-bit values of a file as they are, in half the memory. The
+            model computes in float32 either way.
         revision: For an id, a branch, a tag or a commit.
         task: "sequence", "token" or "image": which of transformers' heads the model is to have.
         classes: Their number or their names, for a new head. Without it the head is the file's.
     """
     backend, (count, labels) = backend_named(engine), _read_classes(task, classes)
+    if dtype not in ("float32", "auto"):
+        raise CheckpointError(f'dtype takes "float32" or "auto", not {dtype!r:.40}.')
     files = locate(source, revision)
     weights = Weights(files.weights)
     check_trainable(trainable, weights)
     model = architecture_of(str(source), files, weights, task, count)
     weights, manifest = complete(weights), weights.manifest
     check_fit(str(source), model, weights.shapes)
+    keeps = dtype == "auto" and trainable in (False, "saved")
+    narrow = _narrow_types(model, weights, backend) if keeps else {}
     with faults_of(files.weights):
         origins = read_origins(manifest) if manifest else {}
     arrivals: dict[str, Arrival] = {}
@@ -69,12 +78,12 @@ def load(
         name = model.stored_as.get(path, path)
         if model.is_new(path) and len(slot.shape) > 1:
             return seeded(0)(path, replace(slot, start="normal", scale=_HEAD_SPREAD))
-        if model.is_new(path):
-            return np.zeros(slot.shape, slot.dtype)
+        if model.is_new(path) or path in model.ties:
+            return np.zeros(slot.shape, narrow.get(path, slot.dtype))
         if name not in weights.arrays:
             arrivals[path] = Arrival(name, Baseline())
             return np.zeros(slot.shape, slot.dtype)
-        array = weights.read(name).astype(slot.dtype, copy=False)
+        array = weights.read(name).astype(narrow.get(path, slot.dtype), copy=False)
         arrivals[path] = Arrival(name, baseline_from(weights, files.source, name, array))
         return array
 
@@ -84,7 +93,11 @@ def load(
     if device is not None:
         builder_of(backend).place(layer, str(device))
     scope = place.scope()
-    arrived = {e: arrivals[use.path] for e, use in scope.entries.items() if use.path in arrivals}
+    for node in scope.nodes:
+        if any(use.path in narrow for use in node.uses):
+            builder_of(backend).widen(node.layer)
+            annotate(node.layer, widens=True)
+    arrived = {use.entry: arrivals[use.path] for use in scope.uses if use.path in arrivals}
     if manifest is not None and trainable == "saved":
         restore_state(scope, manifest, arrived)
     else:
@@ -93,7 +106,7 @@ def load(
     _mark_new(scope, model)
     if manifest is None:
         home = files.source if files.hub_id else str(files.weights.parent.resolve())
-        note_origin(scope, model, home, files.config(), labels)
+        note_origin(scope, model, home, labels)
     for node in (node for node in scope.nodes if node.path in origins):
         annotate(node.layer, origin=origins[node.path])
     return Block(place)
@@ -113,6 +126,25 @@ def _read_classes(task: Any, classes: Any) -> tuple[int | None, list[str] | None
     if not labels or len(set(labels)) < len(labels):
         raise CheckpointError(f"classes must name each class once, not be {labels!r:.80}.")
     return len(labels), labels
+
+
+def _narrow_types(model: Architecture, weights: Weights, backend: Backend) -> dict[str, str]:
+    """By path. A batch norm is left out, since its statistics could not move in 16 bits."""
+    paths = (
+        join(path, name)
+        for path, leaf in leaves(model.spec)
+        if not (model.is_new(path) or "running_mean" in leaf._slots())
+        for name in leaf._slots()
+    )
+    types = {path: weights.arrays[model.stored_as.get(path, path)].dtype.name for path in paths}
+    narrow = {path: name for path, name in types.items() if is_narrow(name)}
+    if narrow and not builder_of(backend).widens:
+        warn(
+            f'{backend.name} cannot compute with 16-bit values in float32, so dtype="auto" holds '
+            "them as float32 here. The outputs are the same, and no memory is saved."
+        )
+        return {}
+    return narrow
 
 
 def _mark_new(scope: Scope, model: Architecture) -> None:

@@ -70,6 +70,7 @@ class Notes:
         default=None, hash=False
     )  # the uf.nn spec that built it, without its children
     origin: str = ""  # in JSON, what an export needs to know of the files that it was loaded from
+    widens: bool = False  # it stores 16 bits and computes in float32
 
 
 _FREE, _FIXED = Resolved(True), Resolved(False)

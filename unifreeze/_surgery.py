@@ -20,10 +20,12 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join, scan
 from unifreeze._tree._types import fit_types, type_near
 from unifreeze.backend import Backend, Builder, Layer, LinearForm, LowRank, leaves_in
+from unifreeze.backend.bundled import form_like
 from unifreeze.nn._containers import Container
 from unifreeze.nn._module import Module, module_of
 from unifreeze.nn._spec import Leaf, Slot, Spec
 from unifreeze.nn._weight import OwnWeights, Weight
+from unifreeze.nn._weighted import Conv2d, Embedding
 
 # Gives the array for a value's path and slot.
 Source = Callable[[str, Slot], NDArray[Any]]
@@ -120,7 +122,13 @@ def linear_form(builder: Builder, layer: Layer) -> LinearForm | None:
     if module_of(layer)._transposed:
         inputs, outputs = layer.values()["weight"].shape or ()
         return LinearForm("weight", inputs, outputs, transposed=True)
+    if isinstance(spec := layer.notes.spec, Conv2d | Embedding):
+        return form_like(spec._resized({"weight": layer.values()["weight"].shape or ()}))
     return builder.linear(layer)
+
+
+def is_table(form: LinearForm) -> bool:
+    return isinstance(form.like, Embedding)
 
 
 def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
@@ -128,7 +136,9 @@ def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray
     wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
     assert wiring is not None
     a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
-    update = wiring.scale * (a.T @ b.T if form.transposed else b @ a)
+    update = wiring.scale * np.tensordot(b.reshape(b.shape[:2]), a.T if is_table(form) else a, 1)
+    if form.transposed:
+        update = update.transpose(*range(2, update.ndim), 1, 0)
     rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
     rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
     return weight

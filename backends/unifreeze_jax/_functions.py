@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import NDArray
 
-from unifreeze.backend.bundled import NumpyArrays
+from unifreeze.backend.bundled import NumpyArrays, is_narrow
+from unifreeze_jax._widened import widened_product
 
 
 class JaxArrays(NumpyArrays):
@@ -25,6 +26,10 @@ class JaxArrays(NumpyArrays):
 
     def astype(self, x: Any, dtype: str) -> Any:
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))  # which has no 64 bits by default
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        mixed = b.ndim == 2 and is_narrow(b.dtype) and a.dtype == jnp.float32
+        return widened_product(a, b) if mixed else jnp.matmul(a, b)
 
     def gelu(self, x: Any, approximate: str) -> Any:
         return jax.nn.gelu(x, approximate=approximate == "tanh")

@@ -5,9 +5,11 @@ from typing import Any
 import jax
 from flax import nnx
 
+from unifreeze.backend.bundled import is_narrow
 from unifreeze_jax._arrays import is_array, is_inexact
 
 BRIDGE = "_unifreeze_bridge"
+WIDENS = "_unifreeze_widens"  # marks a layer that computes in float32 with its 16-bit values
 
 
 class ChannelsLast:
@@ -53,6 +55,9 @@ class Built(nnx.Module):
 
     def flow(self, x: Any) -> Any:
         raise NotImplementedError
+
+    def widened(self, array: Any) -> Any:
+        return array.astype("float32") if WIDENS in vars(self) and is_narrow(array.dtype) else array
 
 
 class Matrix(nnx.Param):

@@ -21,7 +21,9 @@ class JaxOps(Ops):
         return a + b
 
     def add_update(self, x: Any, update: Any) -> Any:
-        return (x + update.reshape(x.shape)).astype(x.dtype)
+        if isinstance(x, ChannelsLast):
+            return ChannelsLast(self.add_update(x.array, channels_last(update)))
+        return (x + plain(update).reshape(x.shape)).astype(x.dtype)
 
     def scale(self, x: Any, factor: float) -> Any:
         return plain(x) * factor

@@ -68,6 +68,8 @@ def _on_tensors(function: Callable[..., Tensor], *arguments: Any) -> Any:
 
 
 def _unary(name: str, x: Tensor, **options: Any) -> Tensor:
+    if name == "stop_gradient" and x.F is mx.nd:  # the operator would keep what led to `x`
+        return Tensor(x.raw.detach(), x.scalar)
     return Tensor(getattr(x.F, name)(x.raw, **options), x.scalar)
 
 

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from unifreeze.backend import Batch, leaves_in, map_leaves
 from unifreeze.backend.bundled import lone_example
 from unifreeze_torch._shards import whole
+from unifreeze_torch._widened import WIDENS, wide
 
 _TYPE_FAULT = re.compile("dtype|scalar type|Input type|not implemented for")
 _COUNT = "num_batches_tracked"  # a batch norm raises it before it looks at its input
@@ -142,7 +143,9 @@ def _is_pixels(leaf: Any) -> bool:
 
 def _own_parameters(module: Any) -> Iterator[Any]:
     """Without those of the layers that cast their inputs themselves."""
-    if BRIDGE not in vars(module):
+    if WIDENS in vars(module):  # these stand for the type in which it computes
+        yield from (wide(tensor.new_empty([0] * tensor.ndim)) for tensor in module.parameters())
+    elif BRIDGE not in vars(module):
         yield from (tensor for tensor in module._parameters.values() if tensor is not None)
         for child in module.children():
             yield from _own_parameters(child)

@@ -13,12 +13,13 @@ from unifreeze import EngineError
 from unifreeze.backend import Arrays
 from unifreeze.backend.bundled import MASKED
 from unifreeze_torch._arrays import to_tensor
+from unifreeze_torch._widened import is_narrow, widened_linear
 
 _SAME = "abs exp expm1 log log1p sqrt sin cos tanh sign floor ceil isnan isfinite logical_not "
 _SAME += "relu sigmoid reshape broadcast_to squeeze full_like softmax log_softmax"
 _OPERATORS = {
     **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "pow": "pow"},
-    **{"negative": "neg", "matmul": "matmul"},
+    **{"negative": "neg"},
     **{"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt"},
     "greater_equal": "ge",
 }
@@ -41,6 +42,10 @@ class TorchArrays(Arrays):
     def convert(self, array: NDArray[Any], like: Any) -> Any:
         floats = like.dtype if like.is_floating_point() else torch.float32
         return to_tensor(array).to(like.device, floats if array.dtype.kind == "f" else None)
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        mixed = isinstance(b, torch.Tensor) and b.ndim == 2 and is_narrow(b) and not is_narrow(a)
+        return widened_linear(a, b.T) if mixed else a @ b
 
     def floor_divide(self, a: Any, b: Any) -> Any:
         return torch.div(*_tensors(a, b), rounding_mode="floor")  # `//` has no gradient
@@ -120,6 +125,10 @@ class TorchArrays(Arrays):
             raise EngineError("The dropout inside attention must be a Dropout or an Identity.")
         if heads:
             parts = [torch.unflatten(x, -1, (heads, -1)).transpose(1, 2) for x in parts]
+        grouped = not heads and parts[0].ndim == 4 and parts[0].shape[1] > parts[1].shape[1]
+        if grouped and not parts[0].is_cpu:  # where the lean kernels take no groups in float32
+            share, grouped = parts[0].shape[1] // parts[1].shape[1], False
+            parts = [parts[0], *(x.repeat_interleave(share, 1) for x in parts[1:])]
         masks = [] if padding is None else [padding[:, None, None]]
         masks += [] if mask is None else [mask]
         if causal and masks:
@@ -133,8 +142,11 @@ class TorchArrays(Arrays):
             dropout_p=getattr(layer, "p", 0.0) if layer.training else 0.0,
             is_causal=causal and not masks,
             scale=scale,
+            enable_gqa=grouped,
         )
         return mixed.transpose(1, 2).flatten(2) if heads else mixed
+
+    vars(attention)["groups"] = True  # it takes keys of fewer heads, and keeps no copies of them
 
 
 def _all(x: Any, axes: Any) -> Any:

@@ -22,6 +22,27 @@ _UNDECAYED = "bias", "norm_weight", "norm_bias"
 _hosts: WeakSet["Host"] = WeakSet()
 
 
+class HostCallback:
+    def __init__(
+        self,
+        block: Block,
+        schedule: Schedule | None = None,
+        cache: str | Cache = "auto",
+        audit: bool = True,
+    ) -> None:
+        self._host = Host(block, schedule, cache, audit)
+
+    @property
+    def plan(self) -> str:
+        """What the fast paths have done in the last run."""
+        return self._host.run.plan
+
+    @property
+    def report(self) -> Any:
+        """What the audit has found in the last run, or None without one."""
+        return self._host.run.report
+
+
 class Host:
     def __init__(
         self, block: Block, schedule: Schedule | None, cache: str | Cache, audit: bool

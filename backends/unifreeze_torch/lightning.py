@@ -8,13 +8,12 @@ try:
 except ModuleNotFoundError:  # the same code is also published under this name
     from pytorch_lightning import Callback
 
-from unifreeze import Block, Cache, Schedule
-from unifreeze_torch._hosting import Host
+from unifreeze_torch._hosting import HostCallback
 
 __all__ = ["FreezeCallback"]
 
 
-class FreezeCallback(Callback):
+class FreezeCallback(HostCallback, Callback):
     """Trains a block under Lightning by its policy, with the fast paths and an audit.
 
     It applies the schedule, hands released values to the optimizer and to DDP, and keeps the
@@ -26,25 +25,6 @@ class FreezeCallback(Callback):
         cache: As for `uf.fast`.
         audit: Whether to raise `FreezeViolation` at the end if a frozen value has moved.
     """
-
-    def __init__(
-        self,
-        block: Block,
-        schedule: Schedule | None = None,
-        cache: str | Cache = "auto",
-        audit: bool = True,
-    ) -> None:
-        self._host = Host(block, schedule, cache, audit)
-
-    @property
-    def plan(self) -> str:
-        """What the fast paths have done in the last run."""
-        return self._host.run.plan
-
-    @property
-    def report(self) -> Any:
-        """What the audit has found in the last run, or None without one."""
-        return self._host.run.report
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero and "MultiProcessing" in type(trainer.strategy.launcher).__name__:

@@ -4,15 +4,14 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from unifreeze import Block, Cache, Schedule
-from unifreeze_torch._hosting import Host
+from unifreeze_torch._hosting import HostCallback
 
 __all__ = ["FreezeCallback"]
 _PEFTS = "modules_to_save", "trainable_tokens", "prompt_encoder"  # beside its adapters
 _KEY = "unifreeze"  # in trainer_state.json. The Trainer would rebuild a class of this name.
 
 
-class FreezeCallback(TrainerCallback):
+class FreezeCallback(HostCallback, TrainerCallback):
     """Trains a block under a `Trainer` by its policy, with the fast paths and an audit.
 
     It applies the schedule, hands released values to the optimizer and to DDP, and keeps the
@@ -24,25 +23,6 @@ class FreezeCallback(TrainerCallback):
         cache: As for `uf.fast`.
         audit: Whether to raise `FreezeViolation` at the end if a frozen value has moved.
     """
-
-    def __init__(
-        self,
-        block: Block,
-        schedule: Schedule | None = None,
-        cache: str | Cache = "auto",
-        audit: bool = True,
-    ) -> None:
-        self._host = Host(block, schedule, cache, audit)
-
-    @property
-    def plan(self) -> str:
-        """What the fast paths have done in the last run."""
-        return self._host.run.plan
-
-    @property
-    def report(self) -> Any:
-        """What the audit has found in the last run, or None without one."""
-        return self._host.run.report
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if (saved := state.stateful_callbacks.get(_KEY)) is not None:

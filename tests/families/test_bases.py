@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 import unifreeze as uf
 from support import changed, values
 from support.families import stock
+from support.files import tiny_resnet
+from support.methods import need_torch
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -62,3 +64,17 @@ def test_a_delta_from_windows_finds_the_base_beside_it(tmp_path):
     save_file(load_file(delta), tmp_path / "moved", {"unifreeze": json.dumps(manifest)})
     shutil.move(tmp_path / "made", tmp_path / "base")
     assert not changed(uf.load(tmp_path / "moved", engine="torch"), before)
+
+
+def test_a_resnet_without_a_config_is_judged_by_the_name_in_its_file(tmp_path):
+    torch, file = need_torch(), tmp_path / "model.pth"
+    weights = load_file(tiny_resnet(tmp_path / "made") / "model.safetensors")
+    weights = {name: torch.tensor(array) for name, array in weights.items()}
+    torch.save({"state_dict": weights}, file)
+    with pytest.warns(UserWarning, match="built as a plain ResNet"):
+        plain = values(uf.load(file, engine="torch"))
+    torch.save({"state_dict": weights, "arch": "resnet18"}, file)
+    assert not changed(uf.load(file, engine="torch"), plain)
+    torch.save({"state_dict": weights, "arch": "resnetblur18"}, file)
+    with pytest.raises(uf.CheckpointError, match='"resnetblur18" model'):
+        uf.load(file, engine="torch")

@@ -28,8 +28,7 @@ def shaken(block):
 
 def opened(head, folder):
     model, report = auto(head).from_pretrained(folder, output_loading_info=True)
-    assert not {key for key in report["missing_keys"] if "mask_token" not in key}
-    assert not report["unexpected_keys"]
+    assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 
 
@@ -45,6 +44,8 @@ def opened(head, folder):
         ("qwen3", "causal", "token", "*.q_proj"),
         ("vit", "image", "image", "*.query"),
         ("dinov2", "bare", "image", "*.output.dense"),
+        ("resnet", "image", "image", "*.stages.1"),
+        ("bert", "bare", "token", "*.word_embeddings"),
     ],
 )
 def test_a_new_head_and_lora_open_in_both_libraries(tmp_path, family, base, task, targets):
@@ -132,16 +133,23 @@ def test_a_wrapped_model_exports(tmp_path, family, head, targets):
             "causal",
             {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"1\.self_attn.q_proj": 1}},
         ),
+        ("qwen2", "sequence", {"target_modules": ["embed_tokens", "v_proj"], "lora_dropout": 0.5}),
+        ("resnet", "image", {"target_modules": ["convolution"]}),
         ("roberta", "sequence", {"task_type": "SEQ_CLS", "bias": "all"}),
         ("vit", "image", {"target_modules": ["q_proj", "fc2"], "modules_to_save": ["classifier"]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:::peft")
 def test_an_adapter_of_pefts_gives_its_outputs(tmp_path, family, head, options):
     tuned, x = adapted(tmp_path, family, head, **options), inputs(family)
     block = uf.recipes.load_adapter(
         uf.load(tmp_path / "base", engine="torch"), tmp_path / "adapter"
     )
     assert_same(predict(block, x), run(tuned, x), x)
+    if "bias" not in options:
+        block.export(tmp_path / "again", format="peft")
+        config = json.loads((tmp_path / "again/adapter_config.json").read_text())
+        assert config["lora_dropout"] == options.get("lora_dropout", 0)
 
 
 def adapted(folder, family, head, **options):
@@ -204,3 +212,21 @@ def test_what_a_format_cannot_hold_is_refused_by_path(tmp_path):
     refused(block, r"layer\.0\.attention\.self\.query", format="peft")
     refused(block.replace("bert.pooler.act", nn.ReLU()), "bert.pooler.act")
     refused(uf.wrap(model).replace("classifier", nn.Linear(16, 5)), '"classifier"')
+
+
+@pytest.mark.parametrize("family", ["bert", "vit"])
+def test_a_pooler_that_was_left_out_is_exported_as_the_base_has_it(tmp_path, family):
+    base = stock(tmp_path / "base", family, "bare")
+    uf.load(tmp_path / "base", engine="torch").export(tmp_path / "out")
+    assert opened("bare", tmp_path / "out").pooler.dense.weight.equal(base.pooler.dense.weight)
+
+
+def test_a_resnet_of_timms_becomes_one_of_transformers(tmp_path):
+    block = uf.load("timm/resnet18.a1_in1k", engine="torch", task="image", classes=["a", "b"])
+    x = inputs("resnet", size=(40, 40))
+    shaken(uf.recipes.lora(block, "layer4", rank=2)).export(tmp_path)
+    assert_same(predict(block, x), run(model := opened("image", tmp_path), x), x, 1e-3)
+    assert model.config.id2label == {0: "a", 1: "b"}
+    assert json.loads((tmp_path / "preprocessor_config.json").read_text())["crop_pct"] == 0.95
+    with pytest.raises(uf.CheckpointError, match="no class of transformers"):
+        block.export(tmp_path / "adapter", format="peft")

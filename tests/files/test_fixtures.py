@@ -128,3 +128,13 @@ def test_a_callbacks_state_of_version_1():
     assert net.get_trainable() == {"weight": [1], "bias": False}
     with pytest.raises(uf.CheckpointError, match=r"version 2.*upgrade"):
         callback.load_state_dict(saved | {"version": 2})
+
+
+def test_a_language_model_with_an_origin_of_version_1(uf_engine, tmp_path):
+    net = uf.load(FIXTURES / "origin-v1.safetensors", engine=uf_engine)
+    # Every value is 1, so the last norm gives its bias, which each of three words sums up.
+    assert net.predict(np.zeros((1, 1), int)).tolist() == [[[2, 2, 2]]]
+    net.export(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == [
+        "GPT2LMHeadModel"
+    ]

@@ -91,7 +91,7 @@ def test_a_recipe_without_values_of_its_own_is_an_error(uf_engine):
     ("targets", "options", "message"),
     [
         (["hidden", "typo"], {}, "matches nothing"),
-        (["hidden", "stem"], {}, '"stem" holds no linear layer'),
+        (["hidden", "stem.bn"], {}, '"stem.bn" holds no linear layer'),
         ("conv", {}, r'write "\*\.conv"'),
         ([], {}, "matches nothing"),
         ("hidden", {"rank": 0}, "rank"),

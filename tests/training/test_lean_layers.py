@@ -1,5 +1,7 @@
 """Kind V: what training the biases keeps, beside what training everything keeps."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,30 @@ def test_only_what_the_backward_pass_needs_is_kept(uf_engine):
     share = 1 if uf_engine == "mxnet" else 0.2  # its operators keep their inputs in any case
     assert biases.activation_bytes <= share * everything.activation_bytes
     assert biases.forward_work == everything.forward_work
+
+
+def test_a_gated_product_keeps_two_arrays_and_gives_the_same_gradients():
+    torch = pytest.importorskip("torch")
+
+    class Gated(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.silu(super().forward(x)) * (x + 1)
+
+    block, found = uf.wrap(Gated(256, 256)).freeze(), []
+    x = torch.randn(256, 256, requires_grad=True)
+    for context in (uf.fast(block, cache="off"), contextlib.nullcontext()):
+        kept = set()
+
+        def keep(tensor, kept=kept):
+            kept.add(tensor.data_ptr())
+            return tensor
+
+        with context, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            y = block.native(x)
+        count, (first,) = len(kept), torch.autograd.grad(y.sum(), x, create_graph=True)
+        found.append((count, first, *torch.autograd.grad(first.square().sum(), x)))
+    assert found[0][0] == found[1][0] - 1 and found[0][1].equal(found[1][1])
+    torch.testing.assert_close(found[0][2], found[1][2])
 
 
 def test_the_values_are_those_of_a_plain_torch_loop(uf_engine):

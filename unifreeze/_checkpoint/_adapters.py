@@ -18,7 +18,7 @@ def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
     for node in scope.nodes:
         own = dict(node.layer.adapters())
         if (wiring := low_rank_of(node)) and (uses := node.children["lora_B"].uses):
-            own[_LAST] = (uses[0].value.shape or (0,))[-1], float(wiring.scale)
+            own[_LAST] = (uses[0].value.shape or (0,))[:2][-1], float(wiring.scale)
         found |= {scope.relative(join(node.path, path)): each for path, each in own.items()}
     return {path: each for path, each in found.items() if path in scope.paths}
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
@@ -22,7 +23,9 @@ def architecture_of(
     if manifest is None:
         if not (config := files.config()) and files.beside(ADAPTER_CONFIG):
             raise adapter_error(source)
-        return recognise(source, Published(config, weights.shapes, task, classes))
+        config = config or ({"architecture": weights.architecture} if weights.architecture else {})
+        model = recognise(source, Published(config, weights.shapes, task, classes))
+        return replace(model, config=config)
     if task:
         raise CheckpointError(
             f'"{source}" was saved with its layers, so task= cannot choose them. Leave it out, and '

@@ -1,7 +1,7 @@
 """What a loaded model remembers for an export: its config and files, and its head's labels."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from unifreeze._checkpoint._manifest import Manifest, require_version, typed
@@ -11,24 +11,23 @@ from unifreeze._tree._commit import annotate
 from unifreeze._tree._scan import Node, Scope
 
 _VERSION = 1
-_LABELS = "id2label", "label2id", "num_labels", "_num_labels"
+_LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names"
 
 
 def note_origin(
-    scope: Scope,
-    model: Architecture,
-    source: str,
-    config: Mapping[str, Any],
-    labels: Sequence[str] | None,
+    scope: Scope, model: Architecture, source: str, labels: Sequence[str] | None
 ) -> None:
     """The labels lie on the head itself, so that they go when it is replaced."""
     if not model.name:
         return
+    config = model.config
     own = {name: x for name, x in config.items() if name not in _LABELS}
     origin = {"source": source, "config": own | {"architectures": [model.name]}}
     annotate(scope.node.layer, origin=json.dumps(origin))
     if model.name.endswith(tuple(TASKS.values())):
-        known = {} if model.new else config.get("id2label") or {}
+        names = config.get("label_names")  # as timm lists them
+        listed = {str(at): name for at, name in enumerate(names)} if type(names) is list else {}
+        known = {} if model.new else config.get("id2label") or listed
         labels = labels or [known.get(str(at), f"LABEL_{at}") for at in range(len(known))]
         annotate(scope.uses[-1].node.layer, origin=json.dumps({"labels": list(labels)}))
 

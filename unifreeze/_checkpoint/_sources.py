@@ -84,6 +84,12 @@ def locate(
     )
 
 
+def without_commit(source: str) -> tuple[str, str | None]:
+    """A source, and the commit that it names if it is an id."""
+    found = _HUB_ID.fullmatch(source)
+    return (found[1], found[2]) if found else (source, None)
+
+
 def _weights_in(folder: Path, wanted: Sequence[str]) -> Path:
     for name in wanted:
         if (folder / name).is_file():

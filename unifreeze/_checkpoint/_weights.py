@@ -44,6 +44,7 @@ class Weights:
             arrays, metadata = _open(path)
             self.arrays = {n: a for n, a in arrays.items() if not n.startswith(TRAINING_PREFIX)}
             self.optimizer = {name: arrays[name] for name in arrays.keys() - self.arrays.keys()}
+            self.architecture = metadata.get("architecture") or metadata.get("arch")
             self.manifest = read_manifest(metadata, self.shapes)
             if not self.arrays and self.manifest is None:
                 raise UnsupportedFile(
@@ -96,7 +97,7 @@ def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str,
         pickles = (name for name in archive.sizes if name.split("/")[1:] == ["data.pkl"])
         name = next(pickles, None)
         if name is not None:
-            return read_torch_archive(archive, name), {}
+            return read_torch_archive(archive, name)
         arrays = read_npz(archive, archive.sizes)
         return {n: array for n, array in arrays.items() if array.dtype.kind not in "SUMm"}, {}
     is_pickle = head[0] == 0x80 and head[1:2] in b"\x02\x03\x04\x05"
@@ -106,7 +107,7 @@ def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str,
     if head.startswith(_params.MAGIC):
         return _params.read_params(disk), {}
     if is_pickle:
-        return read_torch_legacy(disk), {}
+        return read_torch_legacy(disk)
     if head.startswith(b"version https://git-lfs"):
         raise UnsupportedFile("is a Git LFS pointer, not the weights", "Run `git lfs pull`.")
     if disk.size <= 8:

@@ -12,10 +12,11 @@ from typing import Any
 from unifreeze._atomic import replacing
 from unifreeze._checkpoint._formats._safetensors import write_safetensors
 from unifreeze._checkpoint._key_matching import require_memory
-from unifreeze._checkpoint._sources import Files, locate
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG
 from unifreeze._engines import builder_of, leads
-from unifreeze._errors import CheckpointError, warn
+from unifreeze._errors import CheckpointError
+from unifreeze._export import _timm
+from unifreeze._export._base import PREPROCESSOR, base_of, companions, left_out
 from unifreeze._export._peft import Arrays, as_adapter
 from unifreeze._export._subject import Subject, subject_of
 from unifreeze._surgery import linear_form, merged_weight
@@ -30,12 +31,6 @@ _FORMATS = {
     ),
     "peft": (ADAPTER_CONFIG, "adapter_model.safetensors", ("config.json",)),
 }
-_FOR_IMAGES = ("preprocessor_config.json",)
-_FOR_TEXTS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model"),
-    *("chat_template.jinja", "generation_config.json"),
-)
 
 
 def export(
@@ -55,7 +50,18 @@ def export(
         raise CheckpointError(f'"{target}" holds another model\'s {rival}. Name another folder.')
     for path, use in model.values.items():
         require_memory(path, use.value)
+    converts = _timm.is_timm(model.config)
+    if converts and form == "peft":
+        raise CheckpointError(
+            'PEFT knows a ResNet of timm\'s by no class of transformers. Use format="transformers".'
+        )
     config, arrays = as_adapter(model) if form == "peft" else _merged(model, place)
+    if converts:
+        config = _timm.config_of(config, {path: array.shape for path, array in arrays.items()})
+        arrays = {_timm.renamed(path, "fc.weight" in arrays): x for path, x in arrays.items()}
+    base = base_of(model, quiet=bool(own_inputs))
+    if base and form == "transformers" and model.scope.node.layer.notes.origin:
+        arrays |= left_out(model, base)
     texts = own_inputs(config, arrays) if own_inputs else {}
     if not leads(place.backend):
         return
@@ -72,11 +78,13 @@ def export(
         else:
             draft(config_name).write_text(json.dumps(config, indent=2), encoding="utf-8")
             write_safetensors(draft(weights_name), arrays, {"format": "pt"})
+        if converts and not own_inputs and (settings := model.config.get("pretrained_cfg")):
+            base, texts = None, {PREPROCESSOR: json.dumps(_timm.preprocessor_of(settings))}
         for name, text in texts.items():
             draft(name).write_text(text, encoding="utf-8")
-        for file in () if own_inputs else _companions(model):
-            if not (target / file.name).exists():  # as a tokenizer with new tokens may
-                shutil.copyfile(file, draft(file.name))
+        if base and not own_inputs:
+            for name, data in companions(model, base, target):
+                draft(name).write_bytes(data)
 
 
 def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
@@ -90,7 +98,7 @@ def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
                 continue
             config["tie_word_embeddings"] = False
         seen.add(use.entry)
-        arrays[path] = use.value.read()
+        arrays[path] = model.read(path)
         if node := adapted.pop(path, None):
             form = linear_form(builder_of(place.backend), use.node.layer)
             assert form is not None
@@ -101,17 +109,3 @@ def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
             f'The LoRA of "{path}" has no weight of its own. Call uf.recipes.merge first.'
         )
     return config, arrays
-
-
-def _companions(model: Subject) -> list[Path]:
-    """The base's tokenizer or preprocessor."""
-    names = _FOR_TEXTS if "vocab_size" in model.config else _FOR_IMAGES
-    if not model.source:
-        return []
-    try:
-        local = Path(model.source).is_dir()
-        files = Files(Path(model.source, "config.json")) if local else locate(model.source)
-        return [path for name in names if (path := files.beside(name))]
-    except CheckpointError as error:
-        warn(f"The export has no tokenizer or preprocessor, so save one into it. {error}")
-        return []

@@ -6,8 +6,10 @@ from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import keep
 from unifreeze._checkpoint._digests import baseline_of
+from unifreeze._checkpoint._sources import without_commit
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._subject import Subject
+from unifreeze._models._published import LanguageModel
 from unifreeze._models._renames import in_memory
 from unifreeze._surgery import low_rank_of
 from unifreeze.nn._module import module_of
@@ -22,30 +24,39 @@ def as_adapter(model: Subject) -> tuple[dict[str, Any], Arrays]:
     if not model.adapters:
         raise CheckpointError(f"{model.scope.title} holds no LoRA of uf.recipes. {_INSTEAD}")
     arrays: Arrays = {}
-    sizes = {}
+    sizes, dropout = {}, 0.0
     for path, node in model.adapters.items():
-        for name in ("lora_A", "lora_B"):
-            arrays[f"{path}.{name}.weight"] = node.children[name].uses[0].value.read()
-        rank, wiring = len(arrays[f"{path}.lora_A.weight"]), low_rank_of(node)
+        first, last = (node.children[name].uses[0] for name in ("lora_A", "lora_B"))
+        if first.kind == "embedding":
+            arrays[f"{path}.lora_embedding_A"] = first.value.read().T
+            arrays[f"{path}.lora_embedding_B"] = last.value.read()
+        else:
+            arrays[f"{path}.lora_A.weight"] = first.value.read()
+            arrays[f"{path}.lora_B.weight"] = last.value.read()
+        rank, wiring = (last.value.shape or ())[1], low_rank_of(node)
         assert wiring is not None
         sizes[_name(model, path)] = rank, wiring.scale * rank
+        if dropping := node.children.get("lora_dropout"):
+            dropout = max(dropout, getattr(dropping.layer.notes.spec, "p", 0.0))
     layers, tokens = _changes(model)
-    for path, use in model.values.items():
+    for path in model.values:
         if (layer := path.rpartition(".")[0]) in layers:
-            arrays[path] = use.value.read()
+            arrays[path] = model.read(path)
         elif layer in tokens:
-            arrays[f"{layer}.{TOKENS}"] = use.value.read()[tokens[layer]]
-    (rank, alpha), (base, _, commit) = next(iter(sizes.values())), model.source.partition("@")
-    causal = model.name.endswith(("ForCausalLM", "LMHeadModel"))
+            arrays[f"{layer}.{TOKENS}"] = model.read(path)[tokens[layer]]
+    (rank, alpha), (base, commit) = next(iter(sizes.values())), without_commit(model.source)
+    root = model.scope.node.layer
+    causal = root.causal or module_of(root) is LanguageModel
     bases = (node.children["base_layer"].layer for node in model.adapters.values())
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if causal else None,
         "auto_mapping": {"base_model_class": model.name, "parent_library": "transformers"},
-        "base_model_name_or_path": base if len(commit) == 40 else model.source,
-        "revision": commit if len(commit) == 40 else None,
+        "base_model_name_or_path": base,
+        "revision": commit,
         "r": rank,
         "lora_alpha": alpha,
+        "lora_dropout": dropout,
         "rank_pattern": {path: r for path, (r, _) in sizes.items() if r != rank},
         "alpha_pattern": {path: a for path, (_, a) in sizes.items() if a != alpha},
         "target_modules": list(sizes),
@@ -76,7 +87,7 @@ def _changes(model: Subject) -> tuple[list[str], dict[str, list[int]]]:
     beyond = [
         path for path in layers if path in model.adapters or not path or owners[path].children
     ]
-    if beyond := beyond + [path for path in tokens if path in layers]:
+    if beyond := beyond + [path for path in tokens if path in layers or path in model.adapters]:
         raise CheckpointError(
             f"The own values of {listing(beyond)} train or have changed. An adapter cannot hold "
             f"those of a layer that has LoRA or other layers in it. {_INSTEAD}"

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from numpy.typing import NDArray
+
 from unifreeze._checkpoint._origins import origin_of
 from unifreeze._errors import CheckpointError
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._registry import recognise
 from unifreeze._surgery import low_rank_of, spec_of
 from unifreeze._tree._scan import Node, Scope, Use, join
+from unifreeze._tree._types import computed_type
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
 
@@ -27,6 +30,11 @@ class Subject:
     @property
     def name(self) -> str:
         return self.config["architectures"][0]
+
+    def read(self, path: str) -> NDArray[Any]:
+        """In the type that the model computes in."""
+        use = self.values[path]
+        return use.value.read().astype(computed_type(use), copy=False)
 
 
 def subject_of(scope: Scope) -> Subject:
@@ -58,7 +66,7 @@ def subject_of(scope: Scope) -> Subject:
 def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
     """With the sizes that `grow` and `replace` may have changed."""
     uses = list(values.values())
-    config |= {name: uses[0].value.dtype for name in ("dtype", "torch_dtype") if name in config}
+    config |= {name: computed_type(uses[0]) for name in ("dtype", "torch_dtype") if name in config}
     if "vocab_size" in config and uses[0].kind == "embedding":
         config["vocab_size"] = (uses[0].value.shape or ())[0]
     if config["architectures"][0].endswith(tuple(TASKS.values())):
@@ -74,6 +82,7 @@ def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
 def _require_stock(scope: Scope, config: dict[str, Any], values: dict[str, Use]) -> None:
     """The model must be the one that its own export would load as."""
     shapes = {path: use.value.shape or () for path, use in values.items()}
+    config = {"architecture": "resnet0"} | config  # a file without one has been warned of
     stock = recognise(scope.title, Published(config, shapes)).spec._described()
     if (path := _first_change(scope.node, stock, "")) is not None:
         raise CheckpointError(

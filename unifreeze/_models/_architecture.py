@@ -34,6 +34,7 @@ class Architecture:
     ties: Mapping[str, str] = field(default_factory=dict)  # each alias, and the value's own path
     new: tuple[str, ...] = ()  # the layers that the file does not fill
     name: str = ""  # the class of transformers that computes the same
+    config: Config = field(default_factory=dict)
 
     def is_new(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{layer}.") for layer in self.new)

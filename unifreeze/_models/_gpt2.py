@@ -92,7 +92,7 @@ class Conv1D(nn.Module):
         self.weight, self.bias = nn.Weight((inputs, outputs), "normal"), nn.Weight(outputs)
 
     def forward(self, input: Any) -> Any:
-        return input @ self.weight + self.bias
+        return ops.matmul(input, self.weight) + self.bias
 
 
 register_modules(GPT2, GPT2Layer, GPT2Attention, Conv1D)
@@ -105,9 +105,7 @@ def gpt2(file: Published) -> Architecture:
     if task == "sequence":
         return file.last_token_model("GPT2", "transformer", GPT2(config), width)
     if task == "token":
-        rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
-        dropout = nn.Dropout(next(rate for rate in rates if rate is not None))
-        head = {"dropout": dropout, "classifier": nn.Linear(width, classes)}
+        head = {"dropout": file.token_dropout(), "classifier": nn.Linear(width, classes)}
         return file.model("GPT2" + TASKS[task], "transformer", GPT2(config), head)
     tied = config.get("tie_word_embeddings", True)
     if "GPT2Model" in (config.get("architectures") or ()):

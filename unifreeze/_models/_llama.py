@@ -125,8 +125,6 @@ class LlamaAttention(nn.Module):
         query = _turned(self.q_norm(self._by_head(self.q_proj(input))), cos, sin)
         key = _turned(self.k_norm(self._by_head(self.k_proj(input))), cos, sin)
         value = self._by_head(self.v_proj(input))
-        if (share := query.shape[1] // key.shape[1]) > 1:
-            key, value = (ops.repeat(x, share, axis=1) for x in (key, value))
         mixed = ops.attention(
             query, key, value, padding=attention_mask, causal=True, dropout=self.dropout
         )
@@ -163,12 +161,9 @@ def llama(file: Published) -> Architecture:
     family, body = _FAMILIES[config["model_type"]], Llama(config)
     task, classes = file.head(sequence="score.weight", token="score.weight")
     if task == "token" or (task and not file.task and file.has("score.bias")):
-        rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
-        dropout = nn.Dropout(next(rate for rate in rates if rate is not None))
         score = nn.Linear(width, classes, config.get("token_classification_bias", True))
-        return file.model(
-            family + TASKS["token"], "model", body, {"dropout": dropout, "score": score}
-        )
+        head = {"dropout": file.token_dropout(), "score": score}
+        return file.model(family + TASKS["token"], "model", body, head)
     if task:
         return file.last_token_model(family, "model", body, width)
     if f"{family}Model" in (config.get("architectures") or ()):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes
+from unifreeze.losses._causal import unprojected
 from unifreeze.nn._module import layers_of, register_modules
 
 TASKS = {
@@ -84,6 +85,11 @@ class Published:
             name=name,
         )
 
+    def token_dropout(self) -> nn.Spec:
+        """Before the token classifier of any causal family."""
+        rates = self.config.get("classifier_dropout"), self.config.get("hidden_dropout"), 0.1
+        return nn.Dropout(next(rate for rate in rates if rate is not None))
+
     def last_token_model(self, name: str, prefix: str, body: nn.Spec, width: int) -> Architecture:
         """`body` with the sequence classifier that all causal families share."""
         classes = self.head(sequence="score.weight")[1]
@@ -96,7 +102,9 @@ class Published:
     ) -> Architecture:
         """`body` with an output layer. `table` is the path of its embedding."""
         rows, width = self.shapes.get(f"{prefix}.{table}") or self.shapes[table]
-        model = self.model(name, prefix, body, {"lm_head": nn.Linear(width, rows, bias=False)})
+        head = {"lm_head": nn.Linear(width, rows, bias=False)}
+        model = self.model(name, prefix, body, head)
+        model = replace(model, spec=LanguageModel({prefix: body, **head}))
         if not tied:
             return model
         return replace(
@@ -105,6 +113,20 @@ class Published:
             unused=model.unused | {"lm_head.weight"},
             ties={"lm_head.weight": f"{prefix}.{table}"},
         )
+
+
+class LanguageModel(nn.Module):
+    """Gives each token's logits for the next one."""
+
+    _stored: ClassVar = {}
+
+    def __init__(self, layers: Mapping[str, nn.Spec]) -> None:
+        vars(self).update(layers)
+
+    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+        body, head = layers_of(self).values()
+        x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
+        return unprojected(x, head) or head(x)
 
 
 class LastToken(nn.Module):
@@ -128,7 +150,7 @@ class LastToken(nn.Module):
         )
 
 
-register_modules(LastToken)
+register_modules(LanguageModel, LastToken)
 
 
 def _modern(path: str) -> str:

@@ -61,10 +61,10 @@ def timm_resnet(file: Published) -> Architecture | None:
         return None
     if "architecture" not in config:
         warn(
-            "These weights have no config.json beside them, so they are built as a plain ResNet. "
-            "A dilated one, or one with another activation, has the same weights and would give "
-            "wrong outputs. To confirm, put timm's config.json there, or save the model with "
-            "block.save."
+            "Nothing in or beside these weights names their model, so they are built as a plain "
+            "ResNet. A blurred or dilated one, or one with another activation, has the same "
+            "weights and would give wrong outputs. To confirm, put timm's config.json there, or "
+            "save the model with block.save."
         )
     (width, channels), (task, classes) = shapes["conv1.weight"][:2], file.head(image="fc.weight")
     parts: dict[str, nn.Spec] = {
@@ -81,11 +81,11 @@ def timm_resnet(file: Published) -> Architecture | None:
         parts[f"layer{stage}"] = nn.Sequential(*blocks)
     parts["global_pool"] = nn.Sequential(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
     parts["fc"] = nn.Linear(width, classes) if task else nn.Identity()
+    name = "ResNet" + TASKS["image"] if task else "ResNetModel"
+    model = Architecture(Container(ResNet(), parts), name=name)
     if not file.classes:
-        return Architecture(Container(ResNet(), parts))
-    return Architecture(
-        Container(ResNet(), parts), {}, frozenset({"fc.weight", "fc.bias"}), new=("fc",)
-    )
+        return model
+    return replace(model, unused=frozenset({"fc.weight", "fc.bias"}), new=("fc",))
 
 
 def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[nn.Spec, int]:

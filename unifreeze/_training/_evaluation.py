@@ -11,11 +11,12 @@ from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._training._distributed import EVALUATION, EVALUATION_END
-from unifreeze._training._losses import score
+from unifreeze._training._losses import score, wanted_of
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch, leaves_in, map_leaves
 from unifreeze.losses import CrossEntropy
+from unifreeze.losses._causal import in_parts
 from unifreeze.losses._cross_entropy import IGNORED
 
 Measures = Mapping[str, Callable[[Any, Any], Any]]
@@ -36,13 +37,14 @@ def evaluate(
     backend, processes, loss = state.place.backend, state.processes, state.loss
     total, weights, hits, counted = 0.0, 0.0, 0, 0
     check_indices, kept = IndexCheck(state.place), list[Any]()
+    wanted = None if measures else wanted_of(loss, state.place, False)  # metrics get the logits
     for whole in data.batches(None):
         processes.meet(EVALUATION)
         indices = processes.part(whole, False)
         if not indices.size:
             raise DataError("The batch holds no example. Pass at least one.")
         check_indices(whole.source)
-        with shape_check(state.place, whole.source):
+        with shape_check(state.place, whole.source), in_parts(wanted):
             mean, logits = forward.evaluate(indices, state.work)
         labels = indices.labels(loss)
         y = map_leaves(lambda x: backend.to_numpy(x) if hasattr(x, "shape") else x, labels)

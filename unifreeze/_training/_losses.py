@@ -7,7 +7,11 @@ from numpy.typing import NDArray
 
 from unifreeze._data import reads_labels
 from unifreeze._errors import DataError, UnifreezeError, nearest, warn
-from unifreeze.losses._cross_entropy import IGNORED, CausalLM, CrossEntropy
+from unifreeze._models._published import LanguageModel
+from unifreeze._tree._place import Place
+from unifreeze.losses._causal import CausalLM, Wanted
+from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
+from unifreeze.nn._module import module_of
 
 _NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model")
 
@@ -19,6 +23,16 @@ def read_loss(loss: Any) -> Any:
             f"Choose from {', '.join(_NAMES)}, or pass a function (outputs, y)."
         )
     return CausalLM() if isinstance(loss, str) and loss == "causal_lm" else loss
+
+
+def wanted_of(loss: Any, place: Place, training: bool) -> Wanted | None:
+    """What to ask of a model that can leave its logits to the loss, or None for any other."""
+    if not isinstance(loss, CausalLM) or module_of(place.layer()) is not LanguageModel:
+        return None
+    scope = place.scope()
+    head = set(scope.node.children["lm_head"].all_uses())
+    trained = {use in head for use in scope.uses if use.entry.learnable and use.entry.state.free}
+    return Wanted(False in trained, True in trained) if training else Wanted()
 
 
 def takes_classes(loss: Any) -> bool:
@@ -103,6 +117,8 @@ def score(loss: Any, logits: NDArray[Any] | None, y: NDArray[Any] | None) -> tup
     """How many targets were hit and how many count, or None where accuracy means nothing."""
     if logits is None or y is None or loss == "mse":
         return None
+    if isinstance(loss, CausalLM) and logits.shape == y.shape:  # the likeliest tokens themselves
+        return int((logits == (y := loss._aligned(y))).sum()), int((y != IGNORED).sum())
     if isinstance(loss, CrossEntropy):
         y = y.argmax(-1) if y.shape == logits.shape else loss._aligned(y)
     if loss == "binary_cross_entropy":

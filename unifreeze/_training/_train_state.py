@@ -15,6 +15,7 @@ from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
+from unifreeze._training._losses import wanted_of
 from unifreeze._training._optimizer_state import OptimizerState
 from unifreeze._training._stopping import Best
 from unifreeze._training._vetting import Finiteness, Targets
@@ -23,6 +24,7 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze._tree._shape_check import IndexCheck
 from unifreeze.backend import Setup, Work
+from unifreeze.losses._causal import Wanted, in_parts
 from unifreeze.optim._optimizers import Optimizer
 
 
@@ -76,6 +78,7 @@ class TrainState:
         self.optimizer_state = OptimizerState(self.stepper)
         self.work: Work | None = None
         self._unchanged: Callable[[], bool] = lambda: False
+        self._asked: tuple[Work | None, Wanted | None] = None, None  # of a language model
         self._unmarked = False
         self._policy = 0
         self._warned: set[str] = set()
@@ -110,7 +113,10 @@ class TrainState:
                 self.stepper.accumulate(count / weight if weight else 1.0, final)
             rates = [float(group.rate(number)) for group in work.groups]
             place = b"%d %d" % (self.seed, number) + b"+" * position.pending
-            yield Step(work, rates, zlib.crc32(place) >> 1, number, final)
+            if work is not self._asked[0]:
+                self._asked = work, wanted_of(self.loss, self.place, True)
+            with in_parts(self._asked[1]) if self._asked[1] else nullcontext():
+                yield Step(work, rates, zlib.crc32(place) >> 1, number, final)
             position.step += final
             position.pending = 0 if final else position.pending + 1
             position.weight = 0.0 if final else weight

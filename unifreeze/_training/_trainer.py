@@ -207,7 +207,7 @@ class Trainer:
             state.begin_fit(training)
             scored_on = (held_out if monitor != "loss" else None) or training
             if watch and state.best and held_out and not state.position.batch:
-                now = evaluate(state, scoring, held_out, {})["loss"]
+                now = evaluate(state, scoring, held_out, self._measures)["loss"]
                 state.best = state.best if state.best.is_of(now, state.history) else None
             state.best = best = watch and watch.tracker(state.best, scored_on.fingerprint())
             self._stopping, self._has_fit = False, True

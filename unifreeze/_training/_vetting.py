@@ -22,7 +22,7 @@ from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Work
 from unifreeze.backend.bundled import lone_example
-from unifreeze.losses._cross_entropy import CausalLM
+from unifreeze.losses._causal import CausalLM
 from unifreeze.nn._module import module_of
 
 _UNREAD_LOSSES = 32

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterable
 
 from unifreeze._tree._scan import Node, Use
 from unifreeze.backend import Backend, Builder
+from unifreeze.backend.bundled import is_narrow
 
 _COMPUTED_IN = ("float16", "bfloat16", "float32", "float64")
 
@@ -23,8 +24,13 @@ def main_type(uses: Iterable[Use]) -> str | None:
     sizes = Counter[str]()
     for use in uses:
         if use.entry.learnable and use.value.dtype in _COMPUTED_IN:
-            sizes[use.value.dtype] += math.prod(use.value.shape or ())
+            sizes[computed_type(use)] += math.prod(use.value.shape or ())
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def computed_type(use: Use) -> str:
+    widened = use.node.layer.notes.widens and is_narrow(use.value.dtype)
+    return "float32" if widened else use.value.dtype
 
 
 def fit_types(backend: Backend, new: Node, dtype: str, old: Iterable[Use]) -> None:
@@ -35,7 +41,7 @@ def fit_types(backend: Backend, new: Node, dtype: str, old: Iterable[Use]) -> No
 
 def _fit(builder: Builder, node: Node, dtype: str, old: Collection[Hashable]) -> None:
     floats = [use for use in node.all_uses() if use.value.dtype in _COMPUTED_IN]
-    odd = [u for u in floats if u.value.identity not in old and u.value.dtype != dtype]
+    odd = [u for u in floats if u.value.identity not in old and computed_type(u) != dtype]
     if not any(use.value.nature != "buffer" for use in odd):
         return
     if len(odd) < len(floats) or len({use.value.dtype for use in odd}) > 1:

@@ -88,6 +88,10 @@ class Children(ABC):
         """The layer's own arrays, with PyTorch's names and layouts."""
         return {}
 
+    def matrix(self, name: str) -> Any:
+        """The weight of a child that only multiplies by it, if no hook sees that or the group."""
+        return None
+
     def inside(self, name: str) -> "tuple[Wiring | None, Children]":
         """A child's wiring, if it is a group, and its own children and values."""
         raise _unsupported("a Module that reaches into its layers")
@@ -113,19 +117,22 @@ class Wiring(ABC):
 
 @dataclass(frozen=True)
 class LinearForm:
-    """How a native layer multiplies by a matrix."""
+    """How a native layer multiplies by a matrix. A convolution and an embedding do so too."""
 
     weight: str  # the name of the value that holds it
     inputs: int
     outputs: int
-    transposed: bool = False  # it is stored as (inputs, outputs)
+    transposed: bool = False  # it is stored as (inputs, outputs), and a convolution's as HWIO
     flatten_from: int = -1  # the axes of the input from this one on count as one
     activation: str | None = None  # the child that the layer applies to the result
     first: int = 0  # of a fused map: the row of `weight` at which it begins
+    like: Any = None  # of a convolution or an embedding: the spec that computes the same
 
 
 class Builder(ABC):
     """Makes native layers. Their views have PyTorch's value names and layouts."""
+
+    widens = False  # `leaf` and `hold` keep 16-bit arrays as they are, and `widen` works
 
     @abstractmethod
     def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
@@ -148,7 +155,7 @@ class Builder(ABC):
         """Move a model to a device, such as "cpu" or "cuda:0"."""
 
     def linear(self, layer: Layer) -> LinearForm | None:
-        """The form of a built or wrapped linear layer, or None if LoRA cannot adapt it."""
+        """The form of a built or wrapped layer, or None if LoRA cannot adapt it."""
         return None
 
     def fused(self, layer: Layer) -> Mapping[str, LinearForm]:
@@ -160,7 +167,11 @@ class Builder(ABC):
         raise _unsupported("LoRA on fused projections")
 
     def cast(self, layer: Layer, dtype: str) -> None:  # noqa: B027
-        """Convert a layer that was just built to a wider type, where the engine needs that."""
+        """Convert a built layer to a wider type, where the engine needs that or it widens."""
+
+    def widen(self, layer: Layer) -> None:
+        """Let a built layer compute in float32 with its own 16-bit values."""
+        raise _unsupported("16-bit values in float32")
 
     def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:  # noqa: B027
         """Let a layer work in a model of the type `dtype`, and keep its own.

@@ -10,7 +10,10 @@ from unifreeze.backend._build import Children, Ops, Wiring
 
 @dataclass(frozen=True)
 class LowRank(Wiring):
-    """`activation(base_layer(x) + scale * lora_B(lora_A(x)))`, where `activation` is optional."""
+    """`activation(base_layer(x) + scale * lora_B(lora_A(x)))`, where `activation` is optional.
+
+    So is a `lora_dropout` before `lora_A`.
+    """
 
     scale: float
     flatten_from: int = -1
@@ -23,7 +26,9 @@ class LowRank(Wiring):
     def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
         output = children.call("base_layer", input, **named)
         flat = input if self.flatten_from == -1 else ops.flatten(input, self.flatten_from)
+        if "lora_dropout" in (names := children.names()):
+            flat = children.call("lora_dropout", flat)
         # Scaling is cheapest between the two, where there are only `rank` numbers a token.
         narrow = ops.scale(children.call("lora_A", flat), self.scale)
         output = ops.add_update(output, children.call("lora_B", narrow))
-        return children.call("activation", output) if "activation" in children.names() else output
+        return children.call("activation", output) if "activation" in names else output

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
 from unifreeze.backend._arrays import MASKED as MASKED
 from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
+from unifreeze.backend._build import LinearForm
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._peers import Share
 from unifreeze.backend._rest import Rest as Rest
@@ -114,6 +115,14 @@ def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, 
     return means
 
 
+def form_like(spec: Any, weight: str = "weight", **options: Any) -> LinearForm | None:
+    """The form of a layer that computes what an `Embedding` or a `Conv2d` spec does."""
+    if hasattr(spec, "num_embeddings"):
+        return LinearForm(weight, spec.num_embeddings, spec.embedding_dim, True, like=spec)
+    form = LinearForm(weight, spec.in_channels, spec.out_channels, like=spec, **options)
+    return form if spec.groups == 1 else None
+
+
 def lone_example() -> DataError:
     return DataError(
         "A batch norm whose statistics move needs more than one number for each channel, and "
@@ -159,7 +168,7 @@ def loss_of(
         check(tuple(logits_of(output).shape))
         return named(setup.named, logits_of(output), target)
     if getattr(setup.loss, "_checked", False):
-        check(tuple(logits_of(output).shape))
+        check(setup.loss._logits_shape(output))  # type: ignore[union-attr]
     return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
 
 

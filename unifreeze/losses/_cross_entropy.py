@@ -45,8 +45,7 @@ class CrossEntropy:
                 f"CrossEntropy has {len(self._weight)} weights, and the model {classes} outputs. "
                 "Give one weight for each class."
             )
-        logits = ops.astype(logits, "float32") if is_narrow(logits.dtype) else logits
-        logs = ops.log_softmax(ops.reshape(logits, (-1, classes)))
+        logs = ops.log_softmax(ops.reshape(widened(logits), (-1, classes)))
         weighted = logs if self._weight is None else ops.multiply(logs, self._weight)
         if soft:
             given = ops.reshape(y, (-1, classes))
@@ -68,6 +67,9 @@ class CrossEntropy:
         weight = None if self._weight is None else self._weight.tolist()
         return f"CrossEntropy(weight={weight}, label_smoothing={self._smoothing})"
 
+    def _logits_shape(self, outputs: Any) -> tuple[int, ...]:
+        return tuple(logits_of(outputs).shape)
+
     def _aligned(self, y: Any) -> Any:
         """The class that each output should give."""
         return y
@@ -81,15 +83,8 @@ class CrossEntropy:
         return float(classes.size if weight is None else weight.take(classes, mode="clip").sum())
 
 
-class CausalLM(CrossEntropy):
-    """The named loss "causal_lm": each token's output should give the next label."""
-
-    def _aligned(self, y: Any) -> Any:
-        # The labels move, not the logits, which are thousands of times larger.
-        return ops.concat([y[:, 1:], ops.full_like(y[:, :1], IGNORED)], axis=1)
-
-    def __repr__(self) -> str:
-        return "causal_lm"
+def widened(x: Any) -> Any:
+    return ops.astype(x, "float32") if is_narrow(x.dtype) else x
 
 
 def _are_probabilities(y: NDArray[Any]) -> bool:

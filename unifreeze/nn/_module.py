@@ -135,6 +135,10 @@ class _Layer:
             )
         return members[name]
 
+    def _matrix(self) -> Any:
+        matrix = self._children.matrix(self._name)
+        return matrix if matrix is None or self._ops.plain else self._ops.lift(matrix)
+
     def _native(self) -> Any:
         return self._children.native(self._name)
 

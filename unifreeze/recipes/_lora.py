@@ -1,11 +1,12 @@
-"""Putting low-rank adapters on linear layers, and folding them in again."""
+"""Putting low-rank adapters on layers, and folding them in again."""
 
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,46 +16,69 @@ from unifreeze._block import Block
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
 from unifreeze._state import choose, expose
-from unifreeze._surgery import assemble, linear_form, low_rank_of, merged_weight, seeded
-from unifreeze._tree._commit import annotate, commit
+from unifreeze._surgery import assemble, is_table, linear_form, low_rank_of, merged_weight, seeded
+from unifreeze._tree._commit import Changes, annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze._tree._types import main_type
-from unifreeze.backend import Builder, Layer, LowRank
+from unifreeze.backend import Builder, Layer, LinearForm, LowRank
 from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
-from unifreeze.nn._spec import Slot
+from unifreeze.nn._spec import Leaf, Slot
 from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of
 from unifreeze.recipes._targets import Target, linear_maps
 
 
-def lora(block: Block, targets: Any, *, rank: int = 8, alpha: float = 16, seed: int = 0) -> Block:
-    """Add a trainable update of low rank to some linear layers. Returns the block.
+class _Options(NamedTuple):
+    rank: int
+    scale: float
+    dropout: float
+    seed: int
 
-    Each target becomes `base_layer(x) + alpha / rank * lora_B(lora_A(x))`. `lora_B` starts at
+
+def lora(
+    block: Block,
+    targets: Any,
+    *,
+    rank: int = 8,
+    alpha: float = 16,
+    dropout: float = 0.0,
+    rslora: bool = False,
+    seed: int = 0,
+) -> Block:
+    """Add a trainable update of low rank to some layers. Returns the block.
+
+    Each target becomes `base_layer(x) + alpha / rank * lora_B(lora_A(x))`. The update starts at
     zero, so outputs stay as they were. What was loaded is frozen, and a new head goes on training.
 
     Args:
         block: The model.
-        targets: Selectors, such as `["*.query", "*.value"]`. Every linear layer in them is adapted.
+        targets: Selectors, such as `["*.query", "*.value"]`. Every linear layer in them is adapted,
+            and in one that holds no linear layer, every convolution and embedding.
         rank: The width between `lora_A` and `lora_B`.
         alpha: Scales the update by `alpha / rank`.
-        seed: With the path, decides the initial values of `lora_A`.
+        dropout: The share of `lora_A`'s input that training drops. An embedding's is never dropped.
+        rslora: Scale by `alpha / sqrt(rank)` instead, which suits high ranks better.
+        seed: With the path, decides the initial values.
     """
     require_whole("seed", seed, 0, PolicyError)
     require_whole("rank", rank, 1, PolicyError)
     if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
         raise PolicyError(f"alpha must be a number above 0, such as 2 * rank, not {alpha!r}.")
+    if not isinstance(dropout, Real) or not 0 <= float(dropout) < 1:
+        raise PolicyError(f"dropout must be from 0 to below 1, such as 0.05, not {dropout!r}.")
+    scale = float(alpha) / (math.sqrt(rank) if rslora else int(rank))
+    options = _Options(rank, scale, float(dropout), seed)
     scope, place = scope_of(block), block._place
     changes = fixed(base_of(scope), "lora")
     groups: dict[Hashable, Layer] = {}
     before = {node.layer.identity for node in scope.root.walk()}
     usual = main_type(scope.root.all_uses()) or "float32"
     with ExitStack() as undo:
-        for target in linear_maps(targets, place, scope):
+        for target in linear_maps(targets, place, scope, bool(dropout)):
             node, form = target.node, target.form
             dtype = main_type([_use(node, form.weight)]) or usual
-            group = _adapted(target, place, rank, float(alpha), dtype, seed)
+            group = _adapted(target, place, options, dtype)
             if target.name:
                 builder_of(place.backend).attach(node.layer, target.name, group)
                 undo.callback(builder_of(place.backend).attach, node.layer, target.name, None)
@@ -93,10 +117,13 @@ def merge(block: Block) -> Block:
     with ExitStack() as undo:
         _swap(scope.root, {k: t.node.layer for k, t in targets.items() if not t.name}, undo)
         undo.pop_all()
-    changes = {}
+    changes: Changes = {}
     for key, node in nodes.items():
         base, form = targets[key].node, targets[key].form
         weight = _use(base, form.weight)
+        if base.layer.notes.widens:  # 16 bits would round most of the update away
+            builder.cast(base.layer, "float32")
+            changes |= {use.entry: expose(use.entry.record) for use in base.uses}
         weight.value.write(merged_weight(node, form, weight.value.read()))
         # It no longer is what was loaded, so a delta checkpoint must hold it.
         changes[weight.entry] = expose(weight.entry.record)
@@ -108,23 +135,36 @@ def merge(block: Block) -> Block:
     return block
 
 
-def _start(seed: int, path: str, slot: Slot) -> NDArray[Any]:
-    zero = path.endswith("lora_B.weight")
-    return np.zeros(slot.shape, slot.dtype) if zero else seeded(seed)(path, slot)
+def factors_of(form: LinearForm, rank: int) -> dict[str, Leaf]:
+    if isinstance(form.like, nn.Conv2d):
+        first = replace(form.like, out_channels=rank, bias=False)
+        return {"lora_A": first, "lora_B": nn.Conv2d(rank, form.outputs, 1, bias=False)}
+    last = nn.Linear(rank, form.outputs, bias=False)
+    if is_table(form):
+        return {"lora_A": replace(form.like, embedding_dim=rank), "lora_B": last}
+    return {"lora_A": nn.Linear(form.inputs, rank, bias=False), "lora_B": last}
 
 
-def _adapted(target: Target, place: Place, rank: int, alpha: float, dtype: str, seed: int) -> Layer:
+def _start(seed: int, table: bool, path: str, slot: Slot) -> NDArray[Any]:
+    """As in PEFT. Of an embedding it is `lora_A` that is zero, so that unseen tokens never move."""
+    if path.endswith("lora_A.weight" if table else "lora_B.weight"):
+        return np.zeros(slot.shape, slot.dtype)
+    return seeded(seed)(path, replace(slot, start="normal", scale=1) if table else slot)
+
+
+def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Layer:
     node, form, builder = target.node, target.form, builder_of(place.backend)
-    parts = {
+    parts: dict[str, Any] = {
         "base_layer": nn.Identity() if target.name else Block(place.at(node.path, node.layer)),
-        "lora_A": nn.Linear(form.inputs, rank, bias=False),
-        "lora_B": nn.Linear(rank, form.outputs, bias=False),
+        **factors_of(form, options.rank),
     }
+    if options.dropout and not is_table(form):
+        parts["lora_dropout"] = nn.Dropout(options.dropout)
     if form.activation:  # the update belongs before it
         parts["activation"] = _child(node, form.activation).native
-    wiring = LowRank(float(alpha / rank), form.flatten_from)
-    path = join(node.path, target.name)
-    group = assemble(Container(wiring, parts), place.backend, partial(_start, seed), path)
+    spec = Container(LowRank(options.scale, form.flatten_from), parts)
+    start = partial(_start, options.seed, is_table(form))
+    group = assemble(spec, place.backend, start, join(node.path, target.name))
     for name in ("lora_A", "lora_B"):
         if is_narrow(dtype):  # and between the two, nothing is rounded
             builder.bridge(group.children()[name], dtype, back=name == "lora_B")
@@ -147,7 +187,7 @@ def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None
 def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
     base, *factors = (node.children[name] for name in ("base_layer", "lora_A", "lora_B"))
     form = fused.form if fused else linear_form(builder, base.layer)
-    if form is None or any(not builder.linear(f.layer) or len(f.uses) > 1 for f in factors):
+    if form is None or any(not linear_form(builder, f.layer) or len(f.uses) > 1 for f in factors):
         raise PolicyError(
             f'A part of "{node.path}" was replaced, so its update is no longer a matrix that can '
             "be merged. Keep the model as it is."

@@ -16,9 +16,10 @@ from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._export._peft import PREFIX, TOKENS
 from unifreeze._models._renames import other_names
+from unifreeze._surgery import is_table
 from unifreeze._tree._scan import Scope, Use
 from unifreeze.recipes._base import scope_of
-from unifreeze.recipes._lora import lora
+from unifreeze.recipes._lora import factors_of, lora
 from unifreeze.recipes._targets import linear_maps
 
 _FILES = "adapter_model.safetensors", "adapter_model.bin"
@@ -42,6 +43,12 @@ class _Contents:
     factors: dict[str, NDArray[Any]] = field(default_factory=dict)
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     rows: dict[str, tuple[list[int], NDArray[Any]]] = field(default_factory=dict)
+    dropout: float = 0.0
+
+    def sizes(self) -> dict[str, int]:
+        """How many rows values need, which new tokens make more than they have."""
+        needed = {path: max(rows) + 1 for path, (rows, _) in self.rows.items()}
+        return needed | {path: len(array) for path, array in self.values.items() if array.ndim}
 
 
 def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
@@ -57,26 +64,29 @@ def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
         _require_plain(config, source)
         found = _read(weights, config, scope)
     _require_fit(found, block, scope)
+    grown = {path for path, size in found.sizes().items() if _grow(block[path], size)}
     for (rank, alpha), paths in found.groups.items():
-        lora(block, paths, rank=rank, alpha=alpha)
+        lora(block, paths, rank=rank, alpha=alpha, dropout=found.dropout)
     for path, array in found.factors.items():
         _parameter(block, path).assign(array)
     for path, array in found.values.items():
         value = _parameter(block, path)
-        if extra := len(array) - value.shape[0] if array.ndim else 0:
-            value.grow(extra)
-        elif not np.array_equal(value.numpy(), array) and value.role != "statistic":
+        if not (path in grown or value.role == "statistic" or np.array_equal(value.numpy(), array)):
             value.unfreeze()
         value.assign(array)
     for path, (rows, array) in found.rows.items():
         value = _parameter(block, path)
-        if (extra := max(rows) + 1 - value.shape[0]) > 0:
-            value.grow(extra)
         table = value.numpy()
         table[rows] = array
         value.assign(table)
         value.unfreeze(rows=rows)
     return block
+
+
+def _grow(value: Any, size: int) -> bool:
+    if (extra := size - value.shape[0]) > 0:
+        value.grow(extra)
+    return bool(extra > 0)
 
 
 def _require_plain(config: Mapping[str, Any], source: Any) -> None:
@@ -90,15 +100,18 @@ def _require_plain(config: Mapping[str, Any], source: Any) -> None:
 
 
 def _read(weights: Weights, config: Mapping[str, Any], scope: Scope) -> _Contents:
-    found = _Contents()
+    found = _Contents(dropout=float(config.get("lora_dropout") or 0))
+    if not 0 <= found.dropout < 1:
+        raise ValueError(f"lora_dropout is {found.dropout}")
     for stored in weights.arrays:
         if ".original_module." in stored:  # the base's own, beside a saved layer
             continue
         name, array = stored.removeprefix(PREFIX), weights.read(stored)
-        if parts := re.fullmatch(r"(.+)\.(lora_[AB]\.weight)", name):
+        if parts := re.fullmatch(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))", name):
             layer = _path(f"{parts[1]}.weight", scope).removesuffix(".weight")
-            found.factors[f"{layer}.{parts[2]}"] = array
-            if parts[2] == "lora_A.weight":
+            factor = parts[2] or parts[3]
+            found.factors[f"{layer}.lora_{factor}.weight"] = array.T if parts[3] == "A" else array
+            if factor == "A":
                 rank, alpha = len(array), float(_alpha(config, parts[1]))
                 alpha *= math.sqrt(rank) if config.get("use_rslora") else 1
                 found.groups.setdefault((rank, alpha), []).append(layer)
@@ -142,10 +155,13 @@ def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
     for (rank, alpha), paths in found.groups.items():
         if not 0 < alpha < math.inf:
             raise CheckpointError(f"The adapter has lora_alpha={alpha}. It must be above 0.")
-        for target in linear_maps(paths, block._place, scope):
-            layer = scope.relative(target.node.path)
-            wanted[f"{layer}.lora_A.weight"] = rank, target.form.inputs
-            wanted[f"{layer}.lora_B.weight"] = target.form.outputs, rank
+        for target in linear_maps(paths, block._place, scope, bool(found.dropout)):
+            layer, form = scope.relative(target.node.path), target.form
+            for name, spec in factors_of(form, rank).items():
+                wanted[f"{layer}.{name}.weight"] = spec._slots()["weight"].shape
+            if is_table(form):
+                tokens = max(form.inputs, found.sizes().get(f"{layer}.weight", 0))
+                wanted[f"{layer}.lora_A.weight"] = tokens, rank
     given = {path: array.shape for path, array in (found.factors | found.values).items()}
     for path, array in found.values.items():
         use = _use(scope, path)

@@ -1,4 +1,4 @@
-"""From LoRA's `targets` to the linear layers that it adapts."""
+"""From LoRA's `targets` to the layers that it adapts."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Target:
     name: str = ""
 
 
-def linear_maps(targets: Any, place: Place, scope: Scope) -> list[Target]:
+def linear_maps(targets: Any, place: Place, scope: Scope, drops: bool = False) -> list[Target]:
     """Each once. Every selector must hold one, and no matrix is passed over in silence."""
     adapted = {
         below.layer.identity: node
@@ -37,9 +37,11 @@ def linear_maps(targets: Any, place: Place, scope: Scope) -> list[Target]:
         fused = list(_fused(selector, uses, place, scope))
         layers = [use for use in uses if use.kind == "linear"]
         if not (layers or fused):
+            layers = [use for use in uses if use.kind in ("conv", "embedding")]
+        if not (layers or fused):
             raise SelectionError(
-                f"{selector!r} holds no linear layer in {scope.title}, and LoRA adapts only those. "
-                'List them with block.parameters(uf.kind("linear")).'
+                f"{selector!r} holds no linear layer, convolution or embedding in {scope.title}, "
+                'and LoRA adapts only those. List them with block.parameters(uf.kind("linear")).'
             )
         holders = [adapted.get(use.node.layer.identity) for use in layers]
         holders += [target.node.children.get(target.name) for target in fused]
@@ -51,6 +53,8 @@ def linear_maps(targets: Any, place: Place, scope: Scope) -> list[Target]:
         for target in (*fused, *(Target(use.node, _form(use, place)) for use in layers)):
             found.setdefault((target.node.layer.identity, target.name), target)
         covered += uses
+    if drops:
+        _require_called(found.values(), place, scope)
     _warn_of_the_rest(covered, found.values(), scope)
     return list(found.values())
 
@@ -62,6 +66,18 @@ def _fused(selector: Selector, uses: list[Use], place: Place, scope: Scope) -> I
     for use in uses if widened == selector else _Matcher(place, scope).uses(widened):
         forms = fused(use.node.layer).items()
         yield from (Target(use.node, form, name) for name, form in forms if form.weight == use.name)
+
+
+def _require_called(targets: Iterable[Target], place: Place, scope: Scope) -> None:
+    """A layer that fuses its maps computes with their weights, so no dropout can come between."""
+    fusing = (node for node in scope.root.walk() if builder_of(place.backend).fused(node.layer))
+    inside = {below.layer.identity: node for node in fusing for below in node.walk()}
+    for target in targets:
+        if node := inside.get(target.node.layer.identity):
+            raise PolicyError(
+                f'"{node.path}" ({node.layer.type_name}) calls no layer for its projections, so '
+                "their LoRA can have no dropout. Adapt it in another call, without dropout=."
+            )
 
 
 def _widened(selector: Selector) -> Selector:
@@ -83,9 +99,9 @@ def _warn_of_the_rest(covered: list[Use], found: Iterable[Target], scope: Scope)
     ]
     if left:
         warn(
-            f"LoRA adapts linear maps only, so these matrices among its targets get no adapter: "
-            f"{listing(list(dict.fromkeys(left)))}. Narrow the targets, as with "
-            '& uf.kind("linear"), or unfreeze them.'
+            f"These matrices among LoRA's targets get no adapter: "
+            f"{listing(list(dict.fromkeys(left)))}. Name a convolution or an embedding in a target "
+            'of its own, narrow the targets with & uf.kind("linear"), or unfreeze them.'
         )
 
 
@@ -119,6 +135,12 @@ def _form(use: Use, place: Place) -> LinearForm:
     if any(other.value.shape is None for other in node.uses):
         raise EngineError(f'"{node.path}" has no shape yet. Run the model once, then add LoRA.')
     form = linear_form(builder_of(place.backend), node.layer)
+    if form is None and use.kind != "linear":
+        raise EngineError(
+            f'LoRA cannot adapt "{node.path}" ({node.layer.type_name}). It takes plain embeddings, '
+            "and plain convolutions in two dimensions with even zero padding and no groups, but "
+            "none of Equinox's. Leave it out of the targets."
+        )
     if form is None:
         raise EngineError(
             f'"{node.path}" ({node.layer.type_name}) does not multiply its last axes by one plain '

@@ -8,22 +8,26 @@ from flax import nnx
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_jax._build._group import Group
+from unifreeze_jax._build._group import AdaptedConv, Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form
-from unifreeze_jax._layout import BRIDGE, Built
+from unifreeze_jax._layout import BRIDGE, WIDENS, Built
 from unifreeze_jax._view._tracing import values_in
 from unifreeze_jax._view._view import module_of
 
 
 class JaxBuilder(Builder):
+    widens = True
+
     def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         return make_layer(spec, arrays)
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
-        return Group(wiring, {name: module_of(child) for name, child in children.items()})
+        modules = {name: module_of(child) for name, child in children.items()}
+        adapts = isinstance(wiring, LowRank) and isinstance(modules["base_layer"], nnx.Conv)
+        return (AdaptedConv if adapts else Group)(wiring, modules)
 
     def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
         refuse_taken(layer.native, name, "An NNX module")
@@ -45,6 +49,13 @@ class JaxBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def widen(self, layer: Layer) -> None:
+        setattr(layer.native, WIDENS, True)
+
+    def cast(self, layer: Layer, dtype: str) -> None:
+        for value in values_in(layer).values() if layer.notes.widens else ():
+            value.set(value.get().astype(dtype))
 
     def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
         # Built layers cast their inputs in any case, and the engine's own promote them.

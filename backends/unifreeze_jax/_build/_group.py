@@ -7,7 +7,8 @@ from flax import nnx
 
 from unifreeze.backend import Children, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_jax._layout import Built, plain
+from unifreeze_jax._build._layers import Linear
+from unifreeze_jax._layout import Built, ChannelsLast, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
 from unifreeze_jax._view._pins import unpinned_class
 from unifreeze_jax._view._pytree._calls import declared_inputs
@@ -51,7 +52,16 @@ class _Members(Children):
 
     def values(self) -> Mapping[str, Any]:
         held: Any = NnxLayer(self._group).values()
-        return {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in held.items()}
+        arrays = {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in held.items()}
+        # `ops.matmul` widens a linear layer's matrix, and keeps no copy.
+        if isinstance(self._group, Group) and self._group._wiring.kind != "linear":
+            return {name: self._group.widened(array) for name, array in arrays.items()}
+        return arrays
+
+    def matrix(self, name: str) -> Any:
+        child = getattr(self._group, name)
+        plain = type(child) is Linear and "bias" not in vars(child)
+        return _Members(child).values()["weight"] if plain else None
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = getattr(self._group, name)
@@ -62,6 +72,20 @@ class _Members(Children):
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
             return child.typed(*inputs, **named)
         return child(*map(plain, inputs), **named)
+
+
+class AdaptedConv(Group):
+    """LoRA on NNX's own convolution, which takes and gives NHWC."""
+
+    def flow(self, *inputs: Any, **named: Any) -> Any:
+        return self._wiring.forward(_OPS, _ConvMembers(self), ChannelsLast(*inputs), **named).array
+
+
+class _ConvMembers(_Members):
+    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+        if name == "base_layer":
+            return ChannelsLast(self.native(name)(inputs[0].array, **named))
+        return super().call(name, *inputs, **named)
 
 
 _OPS, _LAYOUT_OPS = JaxOps(), LayoutOps()

@@ -13,10 +13,11 @@ from jax import lax
 from numpy.typing import NDArray
 
 from unifreeze import nn
-from unifreeze.backend.bundled import lone_example
+from unifreeze.backend.bundled import is_narrow, lone_example
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
-from unifreeze_jax._layout import Built, ChannelsLast, Filters, Matrix, channels_last, plain
+from unifreeze_jax._layout import WIDENS, Built, ChannelsLast, Filters, Matrix, channels_last, plain
 from unifreeze_jax._view._pins import FREE_ROWS, by_rows
+from unifreeze_jax._widened import widened_product
 
 _dropout_seeds = itertools.count()
 
@@ -40,10 +41,10 @@ class _Leaf(Built):
             variable = {"weight": self.weight_type, "bias": nnx.Param}.get(name, nnx.BatchStat)
             if hasattr(variable, "stored_axes"):
                 array = array.transpose(np.argsort(variable.stored_axes))
-            setattr(self, name, variable(jax.device_put(np.asarray(array, order="C"))))
+            setattr(self, name, variable(jax.device_put(array)))
 
     def _array(self, name: str) -> Any:
-        return get_raw(vars(self)[name])
+        return self.widened(get_raw(vars(self)[name]))
 
     def _shifted(self, x: Any) -> Any:
         return x + self._array("bias") if "bias" in vars(self) else x
@@ -53,9 +54,11 @@ class Linear(_Leaf):
     weight_type = Matrix
 
     def flow(self, x: Any) -> Any:
-        weight = self._array("weight")
-        x = plain(x).astype(weight.dtype)
-        return self._shifted(x @ (weight if isinstance(self.weight, Matrix) else weight.T))
+        weight = get_raw(self.weight)
+        weight = weight if isinstance(self.weight, Matrix) else weight.T
+        if WIDENS in vars(self) and is_narrow(weight.dtype):
+            return self._shifted(widened_product(plain(x).astype("float32"), weight))
+        return self._shifted(plain(x).astype(weight.dtype) @ weight)
 
 
 class Conv(_Leaf):
@@ -147,8 +150,8 @@ class Embedding(_Leaf):
         return jnp.where(padding, lax.stop_gradient(vectors), vectors)
 
     def look_up(self, ids: Any) -> Any:
-        table = self._array("weight")
-        return jnp.take(table.T if isinstance(self.weight, Matrix) else table, ids, axis=0)
+        table = get_raw(self.weight)
+        return self.widened(jnp.take(table.T if isinstance(self.weight, Matrix) else table, ids, 0))
 
 
 class _Elementwise(_Leaf):

@@ -1,11 +1,14 @@
-"""The linear layers of NNX and Equinox, as LoRA needs them."""
+"""The layers of NNX and Equinox, as LoRA needs them."""
 
 import math
+from typing import Any
 
+import numpy as np
 from flax import nnx
 
-from unifreeze import EngineError
+from unifreeze import EngineError, UnifreezeError, nn
 from unifreeze.backend import Layer, LinearForm
+from unifreeze.backend.bundled import form_like
 from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._view._pytree._index import is_equinox
@@ -19,6 +22,10 @@ def linear_form(layer: Layer) -> LinearForm | None:
     if isinstance(module, Linear):
         outputs, inputs = layer.values()["weight"].shape or (0, 0)
         return LinearForm("weight", inputs, outputs)
+    if type(module) is nnx.Embed:
+        return form_like(nn.Embedding(*get_raw(module.embedding).shape), "embedding")
+    if type(module) is nnx.Conv:
+        return _convolution_form(module)
     if not isinstance(module, nnx.Linear | nnx.LinearGeneral):
         return None
     shape, axes = get_raw(module.kernel).shape, tuple(getattr(module, "axis", (-1,)))
@@ -30,6 +37,21 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return None
     sizes = math.prod(shape[:count]), math.prod(shape[count:])
     return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count)
+
+
+def _convolution_form(module: Any) -> LinearForm | None:
+    *kernel, inputs, outputs = get_raw(module.kernel).shape
+    padding = module.padding.lower() if isinstance(module.padding, str) else module.padding
+    if isinstance(padding, tuple | list):
+        padding = [-1 if np.ptp(sides) else np.max(sides) for sides in padding]
+    if module.mask is not None or np.max(module.input_dilation or 1) > 1:
+        return None
+    groups = module.feature_group_count
+    sizes = kernel, module.strides or 1, padding, module.kernel_dilation or 1, groups
+    try:
+        return form_like(nn.Conv2d(inputs * groups, outputs, *sizes), "kernel", transposed=True)
+    except UnifreezeError:  # no spec has such sizes
+        return None
 
 
 def _equinox_form(layer: TreeLayer) -> LinearForm | None:

@@ -119,6 +119,14 @@ class _Members(Children):
             for name, p in held.items()
         }
 
+    def matrix(self, name: str) -> Any:
+        child = self._blocks[name]
+        plain = type(child) is gluon.nn.Dense and child.bias is None and child.act is None
+        seen = child._forward_hooks or child._forward_pre_hooks or self._group._forward_hooks
+        if not plain or seen or child._flatten or "forward" in vars(child):
+            return None
+        return _Members(child, self._F).values()["weight"].raw
+
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = self._blocks[name]
         return vars(child).get("_wiring"), _Members(child, self._F)

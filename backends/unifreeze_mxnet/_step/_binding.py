@@ -54,8 +54,11 @@ class Binding:
         """Fits a graph to the policy. Gives its arrays, and the names of the trainable ones."""
         bound = self.arrays | (self.norms.bind(nodes_of(trace.outputs)) if training else {})
         nodes, rows = nodes_of(trace.outputs), (k for k, s in self._sides.items() if not s.axis)
+        given = {wire.node.name for wire in trace.outputs}  # a loss may read a table itself
         lookups = {key: lookups_of(nodes, self._ready[key].name) for key in rows}
-        self._short = {key for key, found in lookups.items() if found}
+        self._short = {
+            key for key, found in lookups.items() if found and self._ready[key].name not in given
+        }
         trainable = set()
         for key, parameter in self._ready.items():
             if key in self._short:

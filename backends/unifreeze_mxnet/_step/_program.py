@@ -98,7 +98,14 @@ class Program:
         self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
         stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
         _shield_sums(cut.rest, stops, trainable)
-        self._rest = Compiled(write_symbol(trace.outputs, stops), bound)
+        # The backward pass of a graph fails if one of its outputs is an input without a gradient.
+        self._passed = [
+            stops.get(w[:2]) or (w.node.name if w.node.op == "null" else None)
+            for w in trace.outputs
+        ]
+        computed = [w for w, name in zip(trace.outputs, self._passed, strict=True) if not name]
+        self._rest = Compiled(write_symbol(computed, stops), bound) if computed else None
+        self._bound = {name: bound[name] for name in self._passed if name and name in bound}
         self._computed = [wire for wire in self._edge if wire.node.op != "null"]
         self._making = (
             write_symbol(self._computed) if self._computed else None,
@@ -122,7 +129,9 @@ class Program:
         return [inputs[w.node.name] if w.node.op == "null" else next(computed) for w in self._edge]
 
     def rest(self, features: Sequence[Any], others: Mapping[str, Any]) -> Sequence[Any]:
-        return self._rest(dict(zip(self._names, features, strict=True)) | dict(others))
+        given = dict(zip(self._names, features, strict=True)) | dict(others)
+        computed, known = iter(self._rest(given) if self._rest else ()), self._bound | given
+        return [known[name] if name else next(computed) for name in self._passed]
 
 
 def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Collection[str]) -> None:

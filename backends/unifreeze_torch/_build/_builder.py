@@ -16,10 +16,13 @@ from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._layers import make_layer
 from unifreeze_torch._build._linears import LowRankGroup, linear_form
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._build._widening import widen
 from unifreeze_torch._view._ddp_check import check_under_ddp
 
 
 class TorchBuilder(Builder):
+    widens = True
+
     def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         return make_layer(spec, arrays)
 
@@ -59,6 +62,9 @@ class TorchBuilder(Builder):
 
     def cast(self, layer: Layer, dtype: str) -> None:
         layer.native.to(getattr(torch, dtype))
+
+    def widen(self, layer: Layer) -> None:
+        widen(layer.inner)
 
     def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
         bridge(layer.inner, dtype, back)

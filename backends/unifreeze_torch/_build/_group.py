@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unifreeze.backend import Children, Wiring, input_names, main_output
+from unifreeze.backend import Children, Wiring, input_names, main_output, map_leaves
 from unifreeze.backend.bundled import refuse_taken
+from unifreeze_torch._build._widening import Linear
 from unifreeze_torch._ops import TorchOps
 from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
+from unifreeze_torch._widened import WIDENS, wide
 
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
@@ -102,7 +104,18 @@ class _Members(Children):
     def values(self) -> Mapping[str, Any]:
         group = self._group
         names = *group._parameters, *group._buffers
-        return {name: getattr(group, name) for name in names} if names else {}
+        values = {name: getattr(group, name) for name in names} if names else {}
+        if values and WIDENS in vars(group) and isinstance(group, Group):
+            # `ops.matmul` widens a linear layer's matrix, and keeps no copy.
+            return values if group._wiring.kind == "linear" else map_leaves(wide, values)
+        return values
+
+    def matrix(self, name: str) -> Any:
+        child = self._modules[name]
+        plain = type(child) in (nn.Linear, Linear) and child.bias is None
+        hooks = (vars(m)[f"_{kind}_hooks"] for m in (child, self._group) for kind in _HOOKS)
+        seen = any(hooks) or any(GLOBAL_HOOKS) or "forward" in vars(child)
+        return child.weight if plain and not seen else None
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = unwrap(self._modules[name])

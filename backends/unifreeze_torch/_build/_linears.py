@@ -1,11 +1,13 @@
-"""torch's linear layers, as LoRA needs them."""
+"""torch's linear layers, convolutions and embeddings, as LoRA needs them."""
 
 import math
 from typing import Any
 
 from torch import nn
 
+import unifreeze as uf
 from unifreeze.backend import Layer, LinearForm, LowRank
+from unifreeze.backend.bundled import form_like
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
 from unifreeze_torch._view._kinds import is_conv1d
@@ -14,12 +16,26 @@ from unifreeze_torch._view._kinds import is_conv1d
 def linear_form(layer: Layer) -> LinearForm | None:
     module = layer.inner
     weight = module._parameters.get("weight")
-    if weight is None or weight.ndim != 2 or not weight.is_floating_point():
+    if weight is None or not weight.is_floating_point():
+        return None
+    if type(module).forward is nn.Embedding.forward and module.max_norm is None:
+        return form_like(uf.nn.Embedding(len(weight), weight.shape[1], module.padding_idx))
+    if type(module).forward is nn.Conv2d.forward:
+        return _convolution_form(module)
+    if weight.ndim != 2:
         return None
     rows, columns = weight.shape
     if is_conv1d(module):
         return LinearForm("weight", rows, columns, transposed=True)
     return LinearForm("weight", columns, rows) if isinstance(module, nn.Linear) else None
+
+
+def _convolution_form(module: Any) -> LinearForm | None:
+    left, right, top, bottom = module._reversed_padding_repeated_twice
+    if (left, top) != (right, bottom) or (module.padding_mode != "zeros" and (left or top)):
+        return None
+    sizes = module.kernel_size, module.stride, (top, left), module.dilation, module.groups
+    return form_like(uf.nn.Conv2d(module.in_channels, module.out_channels, *sizes))
 
 
 class LowRankGroup(Group):
@@ -33,9 +49,12 @@ class LowRankGroup(Group):
 
     def updated(self, weight: Any, transposed: bool = False) -> Any:
         """A weight with this adapter's update, summed in the adapter's type."""
-        first, second = self._modules["lora_B"].weight, self._modules["lora_A"].weight
+        down = self._modules["lora_A"]
+        first, second = self._modules["lora_B"].weight.flatten(1), down.weight.flatten(1)
         factors = (second.T, first.T) if transposed else (first, second)
-        return weight.to(first.dtype).addmm(*factors, alpha=self._wiring.scale).to(weight.dtype)
+        factors = (second, first.T) if isinstance(down, nn.Embedding) else factors
+        total = weight.flatten(1).to(first.dtype).addmm(*factors, alpha=self._wiring.scale)
+        return total.to(weight.dtype).view_as(weight)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer

@@ -46,7 +46,7 @@ def _merged(model: Any, low_rank: type) -> dict[str, Any]:
         base: Any = group._modules.get("base_layer")
         adapts = isinstance(group, low_rank) and not isinstance(base, nn.Identity)
         if adapts and uses.count(id(base.weight)) == 1:
-            names = (name for name in ("weight", "bias") if getattr(base, name) is not None)
+            names = (name for name in ("weight", "bias") if getattr(base, name, None) is not None)
             merged |= {f"{path}.{name}": getattr(group, name).detach().clone() for name in names}
             merged[f"{path}.lora_scale"] = torch.tensor(vars(group)["_wiring"].scale)
         elif any(True for _ in group.parameters()):

@@ -14,6 +14,7 @@ from unifreeze_torch._prefix._contents import content_digest
 from unifreeze_torch._prefix._folding import KERNELS, Convolutions, Fold, folds_in
 from unifreeze_torch._prefix._recipes import Node, Slot, Step, ancestry, swapped
 from unifreeze_torch._step._kernels import PLAIN, LayerKernels, platform_of, trial_of, why_plain
+from unifreeze_torch._widened import widened_linear
 
 Rows = tuple[int, ...] | None
 
@@ -105,7 +106,7 @@ class Computer:
     def _apply(self, step: Step, operands: list[Any], spare: bool) -> Any:
         if step.writes and not spare:
             operands = [operands[0].clone(), *operands[1:]]
-        if step.func is torch.nn.functional.linear:
+        if step.func in (torch.nn.functional.linear, widened_linear):
             operands = [_aligned(operands[0]), *operands[1:]]
         if step.func in self._layers.FUNCTIONS and not step.autocast:
             args, kwargs = swapped(step.arguments, Slot, operands.__getitem__)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unifreeze_torch._prefix import _axes
+from unifreeze_torch._widened import widened_linear
 
 
 class Known(NamedTuple):
@@ -110,6 +111,7 @@ def _table() -> dict[Any, Known]:
     for name, rule in _FUNCTIONAL.items():
         add(functional, name, rule)
     add(torch, "einsum", _axes.einsum, views=True)
+    table[widened_linear] = Known("widened_linear", _axes.last(1), False, False)
     table[Tensor.T.__get__] = Known("Tensor.T", _axes.reverse, True, False)
     table[Tensor.mT.__get__] = Known("Tensor.mT", _axes.transpose, True, False)
     table[Tensor.data.__get__] = Known("Tensor.data", None, True, False)

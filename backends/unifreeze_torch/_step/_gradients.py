@@ -8,9 +8,9 @@ from torch import nn
 
 from unifreeze.backend import Setup, Share, Work
 from unifreeze_torch._shards import is_sharded, whole
-from unifreeze_torch._step._masters import is_narrow
 from unifreeze_torch._step._parallel import Parallel
 from unifreeze_torch._step._rows import SideTable
+from unifreeze_torch._widened import is_narrow
 
 
 class Gradients:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from unifreeze.backend import Kernels
 from unifreeze.backend.bundled import TRIAL_EXAMPLES
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._widened import wide, widened_linear
 
 PLAIN = "plain"
 # Below these sizes a call is so short that the test for which kernel to take would show.
@@ -67,7 +68,7 @@ def check_bfloat16(kernels: Kernels, model: nn.Module, device: torch.device) -> 
 class LayerKernels:
     """Takes the faster kernel for frozen linear maps and for poolings."""
 
-    FUNCTIONS = frozenset([nn.functional.linear, nn.functional.max_pool2d])
+    FUNCTIONS = frozenset([nn.functional.linear, widened_linear, nn.functional.max_pool2d])
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -78,6 +79,8 @@ class LayerKernels:
         if args and is_constant(args[0]) and not why_plain(self._kernels):
             if func is nn.functional.linear:
                 return self._linear(*args, **kwargs)
+            if func is widened_linear:
+                return self._linear(*map(wide, args))
             return self._pool(args[0], partial(_with, func, args[1:], kwargs))
         return func(*args, **kwargs)
 

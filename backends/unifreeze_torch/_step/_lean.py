@@ -18,21 +18,27 @@ aten = torch.ops.aten
 _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 _RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False}
 _RELUS |= {torch.relu_: True, Tensor.relu_: True}  # whether each works in place
+_GATING = functional.silu, Tensor.mul
 _SMALLEST_MASK = 2**16  # elements, after a linear map; below it the detour would show in a step
 
 
 class Lean:
     """For one call of a model."""
 
-    FUNCTIONS = frozenset([*_CONVOLUTIONS, *_RELUS, functional.batch_norm, functional.linear])
+    FUNCTIONS = frozenset(
+        [*_CONVOLUTIONS, *_RELUS, functional.batch_norm, functional.linear, *_GATING]
+    )
 
     def __init__(self) -> None:
         self.uses = 0
         # A layer that trains keeps its input anyway, so a mask pays only among frozen ones.
         self._mask_from: float = float("inf")
+        self._gate: Any = None  # the last SiLU's node in the graph, and its input
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or None where torch's own operation should run."""
+        if func is Tensor.mul and not (self._gate and args[0].grad_fn is self._gate[0]):
+            return None
         if not args or not all(
             is_ordinary(a) for a in (*args, *kwargs.values()) if torch.is_tensor(a)
         ):
@@ -41,7 +47,17 @@ class Lean:
             frozen = len(args) > 1 and not args[1].requires_grad
             self._mask_from = _SMALLEST_MASK if frozen else float("inf")
             return None
-        if func is functional.batch_norm:
+        if func is functional.silu:
+            large = args[0].requires_grad and args[0].numel() >= self._mask_from
+            opened = func(*args) if large and not kwargs.get("inplace") else None
+            self._gate = None if opened is None else (opened.grad_fn, args[0])
+            return opened
+        if func is Tensor.mul:
+            (_, gate), self._gate, other = self._gate, None, args[-1]
+            fits = torch.is_tensor(other) and other.requires_grad and not kwargs
+            fits = fits and (other.shape, other.dtype) == (gate.shape, gate.dtype)
+            result = _Gated.apply(args[0], other, gate) if fits else None
+        elif func is functional.batch_norm:
             result = _norm(*args, **kwargs)
         elif func in _RELUS:
             masks = args[0].requires_grad and args[0].numel() >= self._mask_from
@@ -147,6 +163,20 @@ class _Norm(Function):
             None,
             None,
         )
+
+
+class _Gated(Function):
+    """`silu(gate) * other`. SiLU keeps the gate anyway, so its result need not be kept too."""
+
+    @staticmethod
+    def forward(ctx: Any, opened: Any, other: Any, gate: Any) -> Any:
+        ctx.save_for_backward(other, gate)
+        return opened * other
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        other, gate = ctx.saved_tensors
+        return grad * other, grad * functional.silu(gate), None
 
 
 class _Relu(Function):

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from unifreeze.backend import leaves_in, map_leaves
-from unifreeze_torch._step._masters import is_narrow
+from unifreeze_torch._widened import is_narrow
 
 
 def as_wide_as(target: Any, output: Any) -> Any:

@@ -6,12 +6,7 @@ from typing import Any
 import torch
 
 from unifreeze.backend.bundled import MASTER
-
-_NARROW = torch.float16, torch.bfloat16
-
-
-def is_narrow(tensor: Any) -> bool:
-    return tensor.dtype in _NARROW
+from unifreeze_torch._widened import is_narrow
 
 
 def master_of(tensor: Any, state: dict[str, Any]) -> Any:
@@ -42,7 +37,7 @@ class Masters:
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._after(optimizer)  # in case the last step has failed
         groups = [group["params"] for group in optimizer.param_groups]
-        narrow = [(g, at, t) for g in groups for at, t in enumerate(g) if t.dtype in _NARROW]
+        narrow = [(g, at, t) for g in groups for at, t in enumerate(g) if is_narrow(t)]
         if not narrow:
             return None
         if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:

@@ -6,8 +6,9 @@ import torch
 
 from unifreeze.backend import Feed, Item, Options
 from unifreeze.backend.bundled import MASTER
-from unifreeze_torch._step._masters import Masters, is_narrow
+from unifreeze_torch._step._masters import Masters
 from unifreeze_torch._step._update import can_fuse
+from unifreeze_torch._widened import is_narrow
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 

@@ -22,7 +22,8 @@ from unifreeze.backend.bundled import (
 )
 from unifreeze_torch._arrays import is_dense, to_numpy, to_tensor
 from unifreeze_torch._shards import is_sharded, shaped_like
-from unifreeze_torch._step._masters import is_narrow, master_of
+from unifreeze_torch._step._masters import master_of
+from unifreeze_torch._widened import is_narrow
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -109,7 +109,9 @@ class _Contents:
         return Stored(shape, dtype, read)
 
 
-def read_torch_archive(archive: Archive, pickle_name: str) -> dict[str, Stored]:
+def read_torch_archive(
+    archive: Archive, pickle_name: str
+) -> tuple[dict[str, Stored], dict[str, str]]:
     folder = pickle_name.removesuffix("data.pkl")
     if f"{folder}constants.pkl" in archive.sizes:
         raise UnsupportedFile(
@@ -134,10 +136,10 @@ def read_torch_archive(archive: Archive, pickle_name: str) -> dict[str, Stored]:
     for key, storage in contents.storages.items():
         if storage.bytes > archive.sizes.get(f"{folder}data/{key}", 0):
             raise CorruptFile("claims a size for a tensor that its data does not have")
-    return _weights_in(saved)
+    return _weights_in(saved), _metadata_in(saved)
 
 
-def read_torch_legacy(disk: Disk) -> dict[str, Stored]:
+def read_torch_legacy(disk: Disk) -> tuple[dict[str, Stored], dict[str, str]]:
     starts: dict[str, int] = {}
     contents = _Contents(
         lambda key, start, count, dtype: disk.array_at(starts[key] + start, (count,), dtype).read()
@@ -162,7 +164,13 @@ def read_torch_legacy(disk: Disk) -> dict[str, Stored]:
     disk.require(at)
     if starts.keys() != contents.storages.keys():
         raise CorruptFile("lacks the data of a tensor")
-    return _weights_in(saved)
+    return _weights_in(saved), _metadata_in(saved)
+
+
+def _metadata_in(saved: Any) -> dict[str, str]:
+    """The training scripts of timm and torchvision name the model beside its weights."""
+    name = saved.get("arch") if isinstance(saved, dict) else None
+    return {"arch": name} if isinstance(name, str) else {}
 
 
 def _weights_in(saved: Any) -> dict[str, Stored]:
