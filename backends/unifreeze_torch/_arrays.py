@@ -91,7 +91,9 @@ class Feeder:
                 return leaf
             leaf = to_tensor(np.asarray(leaf))
         like = self._like
-        return leaf.to(like.device, dtype or like.dtype if leaf.is_floating_point() else None)
+        dtype = dtype or like.dtype if leaf.is_floating_point() else None
+        # CUDA orders such a copy before the kernels that follow, so the host need not wait for it.
+        return leaf.to(like.device, dtype, like.is_cuda)
 
     def __call__(self, batch: Batch) -> Batch:
         named = {

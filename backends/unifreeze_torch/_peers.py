@@ -32,6 +32,11 @@ class TorchPeers(Peers):
         return [each.numpy().tobytes() for each in heard]
 
 
+def group_for(tensor: Any) -> Any:
+    """A process group that was made without a backend serves only the host's accelerator."""
+    return _host_group(distributed.group.WORLD) if tensor.is_cpu else None
+
+
 @cache
 def _host_group(world: Any) -> Any:
     """Messages go between the hosts, so that they never wait for a GPU."""

@@ -33,7 +33,8 @@ def train_epoch(
                 position.batch += 1
                 losses.waiting.append(_Waiting(loss, indices.size, step))
             # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
-            losses.read(leaving=2)
+            if len(losses.waiting) > state.stepper.unread:
+                losses.read(leaving=2)
     finally:
         losses.read(leaving=0)
     heard = processes.meet(EPOCH_END, (losses.total, losses.examples))

@@ -104,6 +104,7 @@ class Stepper(ABC):
     """One trainer's steps and optimizer state. It leaves the model's mode as it found it."""
 
     synchronous = False  # a step's loss can be read at once, and nothing waits for that
+    unread = 0  # how many losses a fit should let pile up, where reading one stalls the engine
 
     @abstractmethod
     def configure(self, work: Work) -> None:

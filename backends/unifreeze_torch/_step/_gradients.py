@@ -37,6 +37,7 @@ class Gradients:
                 unit.rows
                 and not unit.axis
                 and "weight" in layer._parameters
+                and (layer.weight.is_cpu or layer.weight.is_cuda)  # others lack sparse tensors
                 and not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
             )
         }

@@ -75,7 +75,7 @@ class _Follower:
 def _fitted(moment: Any, tensor: Any) -> Any:
     dtype = torch.float32 if is_narrow(tensor) else tensor.dtype
     if moment.shape == tensor.shape:
-        return moment.to(dtype)
+        return moment.to(tensor.device, dtype)
     shared = tuple(slice(min(sizes)) for sizes in zip(moment.shape, tensor.shape, strict=True))
     fitted = torch.zeros_like(tensor, dtype=dtype)
     fitted[shared] = moment[shared]

@@ -8,6 +8,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from unifreeze.backend import Peers, Share, Work
+from unifreeze_torch._peers import group_for
 from unifreeze_torch._shards import is_sharded
 
 
@@ -29,9 +30,10 @@ class Parallel:
         """The loss whose backward pass gives every process the gradient of the joined batch."""
         if self._tensors and self._ddp is None:
             unused = torch.tensor([float(not _reaches(loss, self._tensors))], device=loss.device)
-            distributed.all_reduce(unused)
+            distributed.all_reduce(unused, group=group_for(unused))
             self._ddp = DistributedDataParallel(
                 _Holder(self._tensors),
+                process_group=group_for(loss),
                 init_sync=False,
                 find_unused_parameters=self._tolerant or bool(unused),
             )
@@ -41,14 +43,14 @@ class Parallel:
     def average(self, grads: Iterable[Any]) -> None:
         """For side tables, so that the gradients of frozen rows are not sent."""
         for grad in grads:
-            distributed.all_reduce(grad.div_(self._size))
+            distributed.all_reduce(grad.div_(self._size), group=group_for(grad))
 
     def joined_loss(self, loss: Any, share: Share) -> Any:
         """The loss of the joined batch. Moving statistics are averaged in the same message."""
         part = share.sizes[distributed.get_rank()] / sum(share.sizes)
         parts = [loss.reshape(1) * share.weight, *(t.flatten() * part for t in self._statistics)]
         flat = torch.cat([each.float() for each in parts])
-        distributed.all_reduce(flat)
+        distributed.all_reduce(flat, group=group_for(flat))
         total, *means = flat.split([len(each) for each in parts])
         for tensor, rows, mean in zip(self._statistics, self._rows, means, strict=True):
             tensor[rows] = mean.view_as(tensor)[rows].to(tensor.dtype)

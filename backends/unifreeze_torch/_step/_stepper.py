@@ -32,6 +32,7 @@ from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import Modes, in_mode
 
 _NOTHING = nullcontext()
+_UNREAD = 32  # losses. Reading any one of them waits for all that the device has been given.
 
 
 class Caller(Protocol):
@@ -70,6 +71,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         self._checks = TargetChecks()
         self._follow_pile()
         self.synchronous = self._feeder.device.type == "cpu"
+        self.unread = 0 if self.synchronous else _UNREAD
         self._update.configure(work, self._gradients.tensors)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
@@ -158,9 +160,10 @@ class TorchStepper(BundledStepper, SkippingStepper):
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Gives the body its own random numbers, and leaves the user's where they were."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
+    generators: list[Any] = [torch.default_generator]
+    if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "manual_seed"):
+        listed = getattr(module, "default_generators", None)
+        generators.append(listed[device.index] if listed else _Generator(module, device))
     before = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)
@@ -169,6 +172,15 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, before, strict=True):
             generator.set_state(state)
+
+
+class _Generator:
+    """Of a device whose module, like `torch.mps`, shows it only through functions."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self.manual_seed = module.manual_seed
+        self.get_state = partial(module.get_rng_state, device=device)
+        self.set_state = partial(module.set_rng_state, device=device)
 
 
 def runnable(layer: Layer) -> Any:

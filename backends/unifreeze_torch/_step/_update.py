@@ -36,6 +36,7 @@ class Update:
         self._groups: list[tuple[int, Options, list[str]]] = []
         self._settled = False
         self._narrow: set[str] = set()
+        self._fused: dict[str, bool] = {}
 
     def configure(self, work: Work, tensors: Tensors) -> None:
         self.states = living_on(self.states, work)
@@ -46,6 +47,10 @@ class Update:
         self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
         self._settled = False
         self._narrow = {key for key, tensor in tensors.items() if is_narrow(tensor)}
+        self._fused = {}
+        for keys in batches.values():
+            fused = can_fuse([tensors[key] for key in keys], masters=True)
+            self._fused |= dict.fromkeys(keys, fused)
 
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
         self._settle(tensors)
@@ -58,7 +63,8 @@ class Update:
                         master_of(value, state) if key in narrow else value
                         for key, value, state in zip(keys, values, states, strict=True)
                     ]
-                _kernel(options, rates[group], values, [grads[key] for key in keys], states)
+                found = [grads[key] for key in keys]
+                _kernel(options, rates[group], values, found, states, self._fused[keys[0]])
                 for key in narrow:
                     tensors[key].copy_(self.states[key][MASTER])
 
@@ -83,18 +89,24 @@ class Update:
                 state.pop(MASTER, None)
             for name, value in state.items():
                 if name == STEP:
-                    state[name] = torch.as_tensor(value).to(like.device)
+                    state[name] = torch.as_tensor(value).to(self._step_device(key, like))
                 elif isinstance(value, torch.Tensor) and value.shape == like.shape:
                     same = (value.dtype, value.device) == (dtype, like.device)
                     if not same or value.stride() != like.stride() or is_sharded(like):
                         empty = torch.empty_like(like, dtype=dtype)
                         state[name] = empty.copy_(shaped_like(like, value))
+                elif isinstance(value, torch.Tensor):  # such as Adafactor's sums of rows
+                    state[name] = value.to(like.device)
+
+    def _step_device(self, key: str, like: Any) -> Any:
+        """Only a fused kernel counts on the device. The others would read the count back."""
+        return like.device if self._fused.get(key) else "cpu"
 
     def _start(self, key: str, tensor: torch.Tensor, options: Options) -> dict[str, Any]:
         dtype = _training_type(tensor)
         state = {name: torch.zeros_like(tensor, dtype=dtype) for name in moment_names(options)}
         if options.algorithm != "sgd":
-            state[STEP] = torch.zeros((), device=tensor.device)
+            state[STEP] = torch.zeros((), device=self._step_device(key, tensor))
         self.states[key] = state
         return state
 
@@ -103,16 +115,16 @@ def _training_type(tensor: Any) -> Any:
     return torch.float32 if is_narrow(tensor) else tensor.dtype
 
 
-def can_fuse(tensors: Sequence[Any]) -> bool:
+def can_fuse(tensors: Sequence[Any], masters: bool = False) -> bool:
     # The CPU's fused SGD skips elements in 16-bit types, so only full precision goes there.
-    return all(
-        t.dtype is torch.float32 and (t.is_cpu or t.is_cuda) and is_dense(t) for t in tensors
+    types = {_training_type(tensor) if masters else tensor.dtype for tensor in tensors}
+    return types <= {torch.float32} and all(
+        (t.is_cpu or t.is_cuda) and is_dense(t) for t in tensors
     )
 
 
-def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any) -> None:
-    shared = {"lr": lr, "weight_decay": options.weight_decay, "maximize": False}
-    shared["fused"] = can_fuse(values)
+def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any, fused: bool) -> None:
+    shared = {"lr": lr, "weight_decay": options.weight_decay, "maximize": False, "fused": fused}
     if options.algorithm == "sgd":
         buffers = [state.get(MOMENTUM) for state in states]
         own = {"momentum": options.momentum, "dampening": 0.0, "nesterov": options.nesterov}
@@ -188,6 +200,12 @@ class NativeUpdate(Update):
             tensor.grad, state = None, self.optimizer.state.get(tensor, {})
             self.states[key] = state | {MASTER: tensor.detach()} if key in self._narrow else state
         return loss
+
+    def _step_device(self, key: str, like: Any) -> Any:
+        """As `Optimizer.load_state_dict` has it."""
+        groups = (g for g in self.optimizer.param_groups if g.get("fused") or g.get("capturable"))
+        on_device = any(self._stepped[key] is tensor for g in groups for tensor in g["params"])
+        return like.device if on_device else "cpu"
 
     def _push(self, tensors: Tensors) -> None:
         for key in self._narrow:

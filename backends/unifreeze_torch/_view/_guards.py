@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -16,13 +17,13 @@ from torch.optim.optimizer import (
 
 from unifreeze.backend import Resolved
 from unifreeze_torch._arrays import is_dense
-from unifreeze_torch._shards import local_rows
+from unifreeze_torch._shards import is_sharded, local_rows
 from unifreeze_torch._view._gradient_checkpointing import keep_gradients_under_checkpointing
 
 _ROWS = "_unifreeze_rows"
 _RENORMED = "_unifreeze_renormed"
 _live_guards: weakref.WeakSet[RowGuard] = weakref.WeakSet()
-_held: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any, Any]]] = weakref.WeakKeyDictionary()
+_held: weakref.WeakKeyDictionary[Any, list[Callable[[], Any]]] = weakref.WeakKeyDictionary()
 
 
 def guard(module: nn.Module, name: str, state: Resolved) -> None:
@@ -57,6 +58,7 @@ class RowGuard:
     def __setstate__(self, state: Any) -> None:
         self._module, self._name, tensor, self._frozen, self._later_free, *axis = state
         self.axis: int = axis[0] if axis else 0  # release 0.1 pickled none
+        self._placed: Any = None, None
         self._arm(tensor)
         _live_guards.add(self)
         install()
@@ -71,11 +73,20 @@ class RowGuard:
 
     def frozen(self) -> torch.Tensor:
         """A mask over the rows that the value has now."""
+        return self._on_device()[0]
+
+    def free(self) -> torch.Tensor:
+        """The numbers of the other rows."""
+        return self._on_device()[1]
+
+    def _on_device(self) -> Any:
+        """Kept, since a copy to a device waits for it."""
         tensor, mask = self.tensor, self._frozen
-        if len(mask) != (count := tensor.shape[self.axis]):
+        if self._placed[0] != (key := (count := tensor.shape[self.axis], tensor.device)):
             extra = mask.new_full((max(count - len(mask), 0),), not self._later_free)
             mask = torch.cat([mask, extra])[:count]
-        return mask.to(tensor.device)
+            self._placed = key, (mask.to(tensor.device), (~mask).nonzero()[:, 0].to(tensor.device))
+        return self._placed[1]
 
     def disarm(self) -> None:
         _live_guards.discard(self)
@@ -122,19 +133,35 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not whole and not _live_guards:
         return
     tensors = {id(t): t for group in optimizer.param_groups for t in group["params"]}
-    fixed = [
-        local_rows(rows.tensor, rows.frozen(), rows.axis)
-        for rows in _live_guards
-        if id(rows.tensor) in tensors
-    ]
+    guards = (rows for rows in _live_guards if id(rows.tensor) in tensors)
+    stock = type(optimizer).__module__.startswith("torch.optim.")
+    undo = _held[optimizer] = [_protect(rows, stock) for rows in guards]
     if whole:
-        fixed += [(t, ...) for t in tensors.values() if not t.requires_grad and t.grad is None]
-    _held[optimizer] = [(tensor, index, tensor.data[index].clone()) for tensor, index in fixed]
+        fixed = (t for t in tensors.values() if not t.requires_grad and t.grad is None)
+        undo += [partial(tensor.data.copy_, tensor.data.clone()) for tensor in fixed]
+
+
+def _protect(rows: RowGuard, stock: bool) -> Callable[[], Any]:
+    """torch's own optimizers get a copy to write to, of which only the free rows are kept.
+
+    Another may write through an older view of the tensor, so its frozen rows are put back.
+    """
+    tensor, axis, free = rows.tensor, rows.axis, rows.free()
+    if is_sharded(tensor) or not stock:
+        part, frozen = local_rows(tensor, rows.frozen(), axis)
+        return partial(part.__setitem__, frozen, part[frozen].clone())
+    own = tensor.data
+    tensor.data = own.clone()
+
+    def keep() -> None:
+        tensor.data = own.index_copy_(axis, free, tensor.data.index_select(axis, free))
+
+    return keep
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    for tensor, index, saved in _held.pop(optimizer, ()):
-        tensor.data[index] = saved
+    for undo in reversed(_held.pop(optimizer, ())):
+        undo()
 
 
 # An Embedding with max_norm rewrites the rows that it looks up. TorchScript compiles these two

@@ -8,6 +8,7 @@ from typing import IO, Any
 from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
 
 MAX_STEPS = 2_000_000
+_MAX_ARGUMENTS = 16
 _CONSTANTS: dict[str, Callable[[], Any]] = {
     "NONE": lambda: None,
     "NEWTRUE": lambda: True,
@@ -33,8 +34,16 @@ class Name:
     name: str
 
 
+@dataclass(eq=False)
+class Unbuilt:
+    """An object that only running `name` could make, and the data that it would be given."""
+
+    name: str
+    parts: list[Any]
+
+
 def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) -> Any:
-    """The next pickle of a file in memory. `known` has a stand-in for each name it may use.
+    """The next pickle of a file in memory. `known` has stand-ins for some names.
 
     `pickle.Unpickler` with its own `find_class` would still let a few bytes ask for a memo of
     gigabytes, or hash a tuple so deep that the interpreter crashes.
@@ -64,24 +73,41 @@ def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) ->
             count = {"APPEND": 1, "SETITEM": 2}.get(op) or int(op[-1])
             _gather(op, [stack.pop() for _ in range(count)][::-1], stack)
         elif op == "GLOBAL":
-            stack.append(_name(str(argument).replace(" ", "."), known))
+            stack.append(Name(str(argument).replace(" ", ".")))
         elif op == "STACK_GLOBAL":
             name = stack.pop()
-            stack.append(_name(str.join(".", (stack.pop(), name)), known))
-        elif op in ("REDUCE", "NEWOBJ"):
-            arguments = stack.pop()
-            stack.append(known[stack.pop().name](*arguments))
+            stack.append(Name(str.join(".", (stack.pop(), name))))
+        elif op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+            arguments = (stack.pop(), stack.pop()) if op == "NEWOBJ_EX" else stack.pop()
+            stack.append(call(known, stack.pop(), arguments))
         elif op == "BINPERSID":
             stack.append(persistent(stack.pop()))
         elif op == "BUILD":
-            stack.pop()  # attributes, such as a state dict's _metadata, hold no weights
+            # Other attributes, such as a state dict's _metadata, hold no weights.
+            if isinstance(stack[-2], Unbuilt):
+                stack[-2].parts.append(stack[-1])
+            stack.pop()
+        elif op == "POP":  # this and the next undo a tuple that holds itself
+            stack.pop()
+        elif op == "POP_MARK":
+            stack = below.pop()
         elif op not in ("PROTO", "FRAME", "STOP"):
-            raise _refusal(f"the operation {op}")
+            raise refusal(f"the operation {op}")
     return stack.pop()
 
 
+def call(known: Known, maker: Any, arguments: Any) -> Any:
+    if not (isinstance(maker, Name) and maker.name in known):
+        return Unbuilt(maker.name, [arguments])
+    if len(arguments) > _MAX_ARGUMENTS:
+        raise CorruptFile("calls a function with more arguments than any takes")
+    return known[maker.name](*arguments)
+
+
 def _gather(op: str, items: list[Any], stack: list[Any]) -> None:
-    if op.startswith("SETITEM"):
+    if not op.startswith(("TUPLE", "FROZENSET")) and isinstance(stack[-1], Unbuilt):
+        stack[-1].parts.append(items)
+    elif op.startswith("SETITEM"):
         pairs = zip(items[::2], items[1::2], strict=True)
         dict.update(stack[-1], text_keys(pairs))
     elif op.startswith(("APPEND", "ADDITEMS")):
@@ -95,15 +121,9 @@ def text_keys(pairs: Any = ()) -> dict[str, Any]:
     return {str(key): value for key, value in pairs if type(key) in (str, int)}
 
 
-def _name(name: str, known: Known) -> Name:
-    if name not in known:
-        raise _refusal(name[:100])
-    return Name(name)
-
-
-def _refusal(what: str) -> UnsupportedFile:
+def refusal(what: str) -> UnsupportedFile:
     return UnsupportedFile(
-        f"is a pickle that would run code ({what}), so it is refused",
+        f"is a pickle that would run code ({what:.100}), so it is refused",
         "If you trust it, open it with torch and save its weights alone: "
         "torch.save(model.state_dict(), path).",
     )

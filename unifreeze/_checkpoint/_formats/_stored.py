@@ -2,6 +2,7 @@
 
 import math
 import os
+import struct
 import weakref
 import zipfile
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ MAX_AXES = 16
 _MAX_AXIS = 2**31
 _MAX_DEFLATION = 1100  # the deflate algorithm cannot do better than 1032 to 1
 _CHUNK = 2**20
+BYTE = np.dtype("uint8")
 
 
 class CorruptFile(Exception):
@@ -91,8 +93,29 @@ class Archive:
             if member.file_size > member.compress_size * most.get(member.compress_type, 0):
                 raise CorruptFile(f'claims an absurd size or compression for "{member.filename}"')
 
+            if not member.CRC:  # torch can be told to write none, and zipfile then checks none
+                del member.CRC
+        self._checked: set[str] = set()
+
     def open(self, name: str) -> IO[bytes]:
         return self._zip.open(name)
+
+    def is_seekable(self, name: str) -> bool:
+        return self._zip.getinfo(name).compress_type == zipfile.ZIP_STORED
+
+    def part(self, name: str, start: int, count: int) -> NDArray[Any]:
+        """Some bytes of a member. zipfile would read all before them again for each part."""
+        if not start and count == self.sizes[name]:
+            with self.open(name) as file:
+                return fill(file, (count,), BYTE)
+        if name not in self._checked:
+            with self.open(name) as file:
+                while file.read(_CHUNK):
+                    pass
+            self._checked.add(name)
+        header = self._zip.getinfo(name).header_offset
+        start += header + 30 + sum(struct.unpack("<HH", self._disk.bytes_at(header + 26, 4)))
+        return self._disk.array_at(start, (count,), BYTE).read()
 
 
 def fill(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
