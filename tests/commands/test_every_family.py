@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from support.families import auto, library, stock, tiny_text_model
-from support.files import cli, photo_folder, read_csv, some_texts, write_csv
+from support.files import cli, photo_folder, read_csv, some_texts, tiny_resnet, write_csv
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._data._tokenizing import tokenizing_of
 
@@ -48,6 +48,15 @@ def assert_pipeline_agrees(run, folder):
     assert_same(on_texts(run), classify(TEXTS, truncation=True))
 
 
+def assert_image_pipeline_agrees(folder, *options):
+    run, new = folder / "run", folder / "new.png"
+    result = finetune(run, folder / "model", photo_folder(folder / "data", 2), *options)
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (31, 47, 3), "uint8")).save(new)
+    classify = library().pipeline("image-classification", exported(run, folder / "out"))
+    assert_same(predicted(run, new), classify([str(new)]))
+    return result
+
+
 @pytest.fixture
 def moods(tmp_path):
     return write_csv(tmp_path / "moods.csv", some_texts())
@@ -76,14 +85,13 @@ def test_the_pipeline_gives_what_predict_gives_for_texts(tmp_path, moods, family
 def test_the_pipeline_gives_what_predict_gives_for_images(tmp_path, family, head):
     stock(tmp_path / "model", family, head)
     (tmp_path / "model" / "preprocessor_config.json").write_text('{"size": 12, "crop_size": 12}')
-    data = photo_folder(tmp_path / "data", 2)
-    finetune(tmp_path / "run", tmp_path / "model", data, "--image-size", 20)
-    noise = np.random.default_rng(0).integers(0, 256, (31, 47, 3), dtype="uint8")
-    Image.fromarray(noise).save(new := tmp_path / "new.png")
-    classify = library().pipeline(
-        "image-classification", exported(tmp_path / "run", tmp_path / "o")
-    )
-    assert_same(predicted(tmp_path / "run", new), classify([str(new)]))
+    assert_image_pipeline_agrees(tmp_path, "--image-size", 20)
+
+
+def test_the_pipeline_gives_what_predict_gives_for_timms_resnet_with_lora(tmp_path):
+    tiny_resnet(tmp_path / "model")
+    result = assert_image_pipeline_agrees(tmp_path, "--lora", 1, "--last", 1, "--lr", 0.1)
+    assert result["trainable"] == 15 + 2 * (4 * 9 + 4) + (4 + 4)
 
 
 def test_lora_exports_whole_and_as_an_adapter(tmp_path, moods):
