@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from support.families import auto, library, stock, tiny_text_model
-from support.files import cli, photo_folder, read_csv, some_texts, tiny_resnet, write_csv
+from support.files import FIXTURES, cli, photo_folder, read_csv, some_texts, tiny_resnet, write_csv
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._data._tokenizing import tokenizing_of
 
@@ -37,10 +37,11 @@ def exported(run, folder, *more):
     return str(folder)
 
 
-def assert_same(ours, answers):
+def assert_same(ours, answers, tolerance=1e-5):
     assert len(ours) == len(answers) > 0
     for chances, answer in zip(ours, answers, strict=True):
-        assert chances == pytest.approx({each["label"]: each["score"] for each in answer}, abs=1e-5)
+        theirs = {each["label"]: each["score"] for each in answer}
+        assert chances == pytest.approx(theirs, abs=tolerance)
 
 
 def assert_pipeline_agrees(run, folder):
@@ -92,6 +93,12 @@ def test_the_pipeline_gives_what_predict_gives_for_timms_resnet_with_lora(tmp_pa
     tiny_resnet(tmp_path / "model")
     result = assert_image_pipeline_agrees(tmp_path, "--lora", 1, "--last", 1, "--lr", 0.1)
     assert result["trainable"] == 15 + 2 * (4 * 9 + 4) + (4 + 4)
+
+
+def test_a_checkpoint_of_version_1_is_exported(tmp_path):
+    run, files = FIXTURES / "finetune-v1", sorted(photo_folder(tmp_path / "data", 1).glob("*/*"))
+    classify = library().pipeline("image-classification", exported(run, tmp_path / "out"))
+    assert_same(predicted(run, *files), classify(list(map(str, files))), 1e-3)
 
 
 def test_lora_exports_whole_and_as_an_adapter(tmp_path, moods):

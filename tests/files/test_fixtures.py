@@ -60,9 +60,16 @@ def test_a_classifier_of_version_1(uf_engine, tmp_path, colour):
     assert json.loads(cli("predict", *arguments, "--json").stdout)[0]["class"] == colour
 
 
-def test_a_finetune_run_of_version_1(tmp_path):
+def test_a_text_classifier_of_version_2():
+    arguments = "--text", "Good", "--text", "BAD", "--json"
+    answers = json.loads(cli("predict", FIXTURES / "texts-v2.safetensors", *arguments).stdout)
+    assert [answer["class"] for answer in answers] == ["glad", "sad"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_finetune_run(tmp_path, version):
     pytest.importorskip("torch")
-    out = shutil.copytree(FIXTURES / "finetune-v1", tmp_path / "out")
+    out = shutil.copytree(FIXTURES / f"finetune-v{version}", tmp_path / "out")
     inputs = "--model", tiny_resnet(tmp_path / "model"), "--data", photo_folder(tmp_path / "data")
     result = cli("finetune", *inputs, "--epochs", 21, "--lr", 0.1, "--out", out, "--resume")
     assert result.exit_code == 0 and "resuming after 20 steps" in result.stderr

@@ -1,5 +1,6 @@
 """`unifreeze export`."""
 
+import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unifreeze._block import Block
+from unifreeze._checkpoint._origins import origin_of
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._options import PATH
@@ -17,6 +20,7 @@ from unifreeze._export._folders import export
 from unifreeze._load import load
 from unifreeze._models._vit import resize_positions
 from unifreeze._training._resume import FILE
+from unifreeze._tree._commit import annotate
 
 if TYPE_CHECKING:
     from unifreeze._cli._classifier import Classifier
@@ -52,8 +56,22 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None) -> Non
     engine = engine or first_working([classifier.engine] if classifier else [])
     # An adapter holds what was trainable.
     net = load(checkpoint, engine=engine, trainable="saved" if weights.manifest else False)
+    if classifier and not origin_of(net._place.scope().node):
+        _give_origin(net, classifier, checkpoint)
     export(net._place, folder, form, partial(_own_inputs, classifier) if classifier else None)
     say(f"Exported to {folder}.")
+
+
+def _give_origin(net: Block, classifier: "Classifier", checkpoint: str) -> None:
+    """Version 1 stored no config. A ResNet of timm's needs none, since its weights say it all."""
+    if not {"conv1", "fc"} <= net.children().keys():
+        raise CheckpointError(
+            f'"{checkpoint}" holds no config for transformers. To get a checkpoint that does, run '
+            "finetune again with the published model as --model."
+        )
+    config = {"architectures": ["ResNetForImageClassification"]}
+    annotate(net._place.layer(), origin=json.dumps({"source": "", "config": config}))
+    annotate(net["fc"]._place.layer(), origin=json.dumps({"labels": classifier.classes}))
 
 
 def _own_inputs(
