@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ MODULES += ["unifreeze_jax", "unifreeze.backend"]
 # Classes that users get back from calls, but never import or make.
 RESULTS = {
     "block.summary()": "unifreeze._summary:Summary",
+    "uf.fast(...) as run": "unifreeze._cache._fast:Run",
     "uf.audit(...) as report": "unifreeze._audit:AuditReport",
     "block.load_weights(...)": "unifreeze._checkpoint._key_matching:LoadReport",
     "uf.bench.compare(...)": "unifreeze.bench._result:Result",
@@ -23,8 +26,10 @@ RESULTS = {
 INTERNAL = ("rows", "machine")  # of a benchmark's result; `to_dict` is their public form
 INTRO = """# API reference
 
-Every public name. All else is private and may change. `python docs/make_api.py` writes this page
-from the docstrings, which `help()` shows in full."""
+Every public name. All else is private and may change. Each part lists its names, and then explains
+the arguments of those that have several. The examples assume `import numpy as np` and
+`import unifreeze as uf`. `python docs/make_api.py` writes this page from the docstrings."""
+_HOSTS = ("on_", "state_dict", "load_state_dict")  # methods that only another trainer calls
 
 
 def signature(thing: Any) -> str:
@@ -44,27 +49,49 @@ def row(name: str, thing: Any) -> str:
     return f"| `{name}{signature(thing)}` | {summary.replace('|', '&#124;')} |"
 
 
-def members(label: str, cls: type) -> Iterator[str]:
+def details(name: str, thing: Any) -> Iterator[str]:
+    """The rest of a docstring, if it has arguments or an example."""
+    _, *parts = (inspect.getdoc(thing) or "").split("\n\n")
+    if not any(part.startswith(("Args:", "Example:")) for part in parts):
+        return
+    yield f"\n### `{name}`"
+    for part in parts:
+        head, _, body = part.partition("\n")
+        if head == "Args:":
+            yield "\n| Argument | Meaning |\n|---|---|"
+            for entry in re.split(r"\n(?=\S)", textwrap.dedent(body)):
+                argument, _, meaning = entry.partition(": ")
+                yield f"| `{argument}` | {' '.join(meaning.split())} |"
+        elif head == "Example:":
+            yield f"\n```pycon\n{textwrap.dedent(body)}\n```"
+        else:
+            yield f"\n{' '.join(part.split())}"
+
+
+def members(label: str, cls: type) -> Iterator[tuple[str, Any]]:
     own = [base for base in reversed(cls.__mro__) if base.__module__.startswith("unifreeze")]
     for name, member in {n: m for base in own for n, m in vars(base).items()}.items():
         described = inspect.isroutine(member) or isinstance(member, property)
         # Every spec has the methods of Spec, and a conformance suite's tests are not its interface.
         shared = label != "Spec" and name in ("to_dict", "from_dict") and hasattr(cls, "from_dict")
-        if described and not (name.startswith(("_", "test_")) or shared):
-            yield row(f"{label}.{name}", getattr(cls, name))
+        if described and not (name.startswith(("_", "test_", *_HOSTS)) or shared):
+            yield f"{label}.{name}", getattr(cls, name)
 
 
 def section(module: Any) -> Iterator[str]:
     yield f"\n## {module.__name__}\n\n| Name | |\n|---|---|"
+    explained: list[str] = []
     for name in module.__all__:
         thing = getattr(module, name)
         if inspect.isclass(thing) or inspect.isroutine(inspect.unwrap(thing)):
-            yield row(name, inspect.unwrap(thing))
+            inside = members(name, thing) if inspect.isclass(thing) else ()
+            for pair in ((name, inspect.unwrap(thing)), *inside):
+                yield row(*pair)
+                explained += details(*pair)
         elif not inspect.ismodule(thing):
             shown = str(thing).removeprefix("typing.") if name != "backend" else "the entry point"
             yield f"| `{name}` | {shown if name == 'backend' else f'`{shown}`'} |"
-        if inspect.isclass(thing):
-            yield from members(name, thing)
+    yield from explained
 
 
 def page() -> str:
@@ -78,7 +105,7 @@ def page() -> str:
         fields = [f for f in inspect.get_annotations(cls) if f not in INTERNAL and f[0] != "_"]
         lines.append(f"\n### `{call}`\n\n{inspect.getdoc(cls)}")
         lines += [f"\nFields: {', '.join(f'`{field}`' for field in fields)}."] if fields else []
-        if rows := list(members("", cls)):
+        if rows := [row(*pair) for pair in members("", cls)]:
             lines += ["\n| Name | |\n|---|---|", *rows]
     return "\n".join(lines) + "\n"
 

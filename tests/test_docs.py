@@ -4,15 +4,25 @@ import doctest
 import importlib
 import re
 import runpy
+import sys
+from importlib.metadata import EntryPoint
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
 import pytest
 
 import unifreeze as uf
+from unifreeze.testing import StepConformance
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WITH_EXAMPLES = [
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted((ROOT / "unifreeze").rglob("*.py"))
+    if ">>> " in file.read_text()
+]
 
 
 @pytest.mark.parametrize(
@@ -41,14 +51,32 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize(
-    "module",
-    ["unifreeze._policy._policy", "unifreeze.optim._layer_decay", "unifreeze.optim._rates"],
-)
-def test_docstring_examples_run(module):
-    result = doctest.testmod(importlib.import_module(module))
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_docstring_examples_run(module, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    result = doctest.testmod(importlib.import_module(module), extraglobs={"uf": uf, "np": np})
     assert result.attempted
     assert not result.failed
+
+
+class TestTheManualsBackend(StepConformance):
+    engine = "toy"
+
+    @pytest.fixture(autouse=True)
+    def _engine_works(self, monkeypatch):
+        toy, point = ModuleType("toy"), EntryPoint("toy", "toy:backend", "unifreeze.backends")
+        exec("\n".join(BLOCK.findall((ROOT / "docs/backends.md").read_text())), vars(toy))
+        monkeypatch.setitem(sys.modules, "toy", toy)
+        monkeypatch.setattr("unifreeze._engines.registered", lambda: {"toy": point})
+        monkeypatch.setattr("unifreeze._engines.probe", lambda name: toy.backend)
+
+    def make_model(self):
+        inner = uf.nn.Residual(uf.nn.Sequential(uf.nn.Linear(3, 3), uf.nn.Tanh()))
+        return uf.build(uf.nn.Sequential(inner, uf.nn.Linear(3, 2)), engine="toy").native
+
+    def make_inputs(self):
+        return np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
 
 
 def test_the_public_surface_is_the_documented_one():

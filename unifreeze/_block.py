@@ -34,6 +34,12 @@ class Block(Selectable):
     """A live view of an engine's own model, never a copy. Get one from `wrap`, `build` or `load`.
 
     Sub-blocks share state with the whole, and take paths relative to themselves.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> net["body"].freeze("bias")["bias"].path
+        'body.bias'
     """
 
     __iter__ = None  # or Python would iterate by calling __getitem__ until it fails
@@ -107,13 +113,31 @@ class Block(Selectable):
     def freeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
         """Fix the selected values, or all, in the native model at once. Returns the block.
 
-        `rows` narrows that to some rows of each value. They lie along `axis`: a number, or "out"
-        or "in" for a layer's output or input units. By default it is the first stored axis.
+        Args:
+            selectors: Paths, globs such as "*.bias", or the likes of `uf.role` and `uf.kind`.
+            rows: Only these rows of each value: indices, a range, a slice or a mask.
+            axis: Along which they lie: a number, or "out" or "in" for a layer's output or input
+                units. By default it is the first stored axis.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.freeze("body")["body.weight"].frozen
+            True
         """
         return self._apply((Rule.of(False, selectors, rows, axis),))
 
     def unfreeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
-        """Release the selected values, or all, in the native model at once. Returns the block."""
+        """Release the selected values, or all, in the native model at once. Returns the block.
+
+        It takes the arguments of `freeze`.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.freeze().unfreeze("head", rows=[1], axis="out")["head.bias"].trainable_rows
+            [1]
+        """
         return self._apply((Rule.of(True, selectors, rows, axis),))
 
     def apply_policy(self, policy: Policy) -> Block:
@@ -139,7 +163,16 @@ class Block(Selectable):
     def replace(self, path: str, spec_or_native: Any, *, seed: int = 0) -> Block:
         """Swap a layer for a spec, a Block or a native layer. Returns the block.
 
-        A spec's initial values depend on `seed` and the path alone.
+        Args:
+            path: The layer to take out.
+            spec_or_native: What takes its place. Its new values are trainable.
+            seed: With the path, decides a spec's initial values.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.freeze().replace("head", uf.nn.Linear(8, 5))["head.weight"].trainable
+            True
         """
         replace_layer(self._place, path, spec_or_native, seed)
         return self
@@ -149,6 +182,12 @@ class Block(Selectable):
 
         With `batch_size=n` it runs so many examples at a time, unless the model declares an input
         of that name. It also takes a data set or a loader, whose targets it leaves out.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.predict(np.zeros((100, 4)), batch_size=32).shape
+            (100, 2)
         """
         return predict(self._place, inputs, named)
 
@@ -158,7 +197,17 @@ class Block(Selectable):
         return self
 
     def summary(self, depth: int | None = None) -> Summary:
-        """What trains and what is frozen, for terminals, notebooks, logs and programs."""
+        """What trains and what is frozen, for terminals, notebooks, logs and programs.
+
+        Args:
+            depth: How many levels of each path to open. By default, as many as fit on a screen.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.freeze("body").summary().to_dict()["trainable"]
+            18
+        """
         from unifreeze._summary import summarise  # rich is slow to import
 
         return summarise(self._place, depth)
@@ -191,16 +240,27 @@ class Block(Selectable):
     def save(self, path: str | os.PathLike[str], *, delta: bool = False) -> None:
         """Write the values, their state and the model's spec to one safetensors file.
 
-        A delta holds only the values and rows that are new, trainable or changed since the load,
-        and opens only over the same base.
+        Args:
+            path: The file. An old one is replaced only once the new one is whole.
+            delta: Store only the values and rows that are new, trainable or changed since the
+                load. Such a file opens only over the same base.
+
+        Example:
+            >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+            >>> net = uf.build(spec, engine="torch")
+            >>> net.save("net.safetensors")
+            >>> uf.load("net.safetensors", engine="torch").was_loaded
+            True
         """
         save_block(self._place, path, delta=delta)
 
     def export(self, folder: str | os.PathLike[str], format: str = "transformers") -> None:
         """Write a folder for another library, with the base's tokenizer or preprocessor.
 
-        "transformers" gives a whole model, with LoRA merged into the copy. "peft" gives an adapter,
-        with new heads and trained tokens. The block stays as it is.
+        Args:
+            folder: Where to write. The block itself stays as it is.
+            format: "transformers" gives a whole model, with LoRA merged into the copy. "peft" gives
+                an adapter, with new heads and trained tokens.
         """
         export(self._place, folder, format)
 

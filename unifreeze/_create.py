@@ -36,6 +36,13 @@ def wrap(
         forward: What a `Trainer` calls for a pytree: a Linen module or a function
             `(tree, *inputs)`.
         kinds: The kinds of layer classes that are not recognised, such as `{MyNorm: "norm"}`.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        >>> block = uf.wrap(model, was_loaded=True, new="1")
+        >>> model[0].weight.requires_grad, model[1].weight.requires_grad
+        (False, True)
     """
     if isinstance(native, Block):
         raise EngineError("This is a Block already. Use it as it is, or wrap block.native.")
@@ -76,8 +83,17 @@ def build(
 ) -> Block:
     """Make an engine's own layers from a `uf.nn` spec.
 
-    One seed gives the same values on every engine. `engine` may be left out where the spec
-    holds a Block, which the result shares.
+    Args:
+        spec: The layers. A Block among them is shared, not copied.
+        engine: "torch", "jax" or "mxnet". It may be left out where the spec holds a Block.
+        seed: Decides the initial values, which are the same on every engine.
+        device: Where to put the model, such as "cuda:0".
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> net["head.weight"].shape
+        (2, 8)
     """
     if not isinstance(spec, Spec):
         raise EngineError(

@@ -58,6 +58,11 @@ def load(
         revision: For an id, a branch, a tag or a commit.
         task: "sequence", "token" or "image": which of transformers' heads the model is to have.
         classes: Their number or their names, for a new head. Without it the head is the file's.
+
+    Example:
+        >>> net = uf.load("timm/resnet18.a1_in1k", engine="torch", task="image", classes=3)
+        >>> [value.path for value in net.parameters() if value.trainable]
+        ['fc.weight', 'fc.bias']
     """
     backend, (count, labels) = backend_named(engine), _read_classes(task, classes)
     if dtype not in ("float32", "auto"):

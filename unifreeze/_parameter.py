@@ -21,7 +21,15 @@ from unifreeze._tree._scan import Use
 
 
 class Parameter(Selectable):
-    """One value of a model: a weight, a statistic or a buffer. Get it from a `Block`."""
+    """One value of a model: a weight, a statistic or a buffer. Get it from a `Block`.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> bias = net.freeze("body")["body.bias"]
+        >>> bias.shape, bias.role, bias.frozen
+        ((8,), 'bias', True)
+    """
 
     def __init__(self, place: Place, use: Use) -> None:
         self._place: Place = place.at(use.node.path, use.node.layer)
@@ -116,7 +124,17 @@ class Parameter(Selectable):
         commit({self._use.entry: expose(self._use.entry.record)})
 
     def grow(self, n: int, *, axis: int | str | None = None) -> Parameter:
-        """Append `n` trainable rows along `axis`, each the mean of the old ones. Ties are kept."""
+        """Append `n` trainable rows along `axis`, each the mean of the old ones. Ties are kept.
+
+        Args:
+            n: How many to add.
+            axis: As for `Block.freeze`. "out" adds classes to a head. An embedding needs none.
+
+        Example:
+            >>> table = uf.build(uf.nn.Embedding(5, 2), engine="torch").freeze()["weight"]
+            >>> table.grow(2).trainable_rows
+            [5, 6]
+        """
         shape = self._known_shape()
         if not shape or not self._use.entry.learnable:
             raise DataError(f'"{self.path}" cannot grow: only learnable values with rows can.')

@@ -50,8 +50,20 @@ def audit(
     """Watch the training code in a `with`, and report `moved`, `stuck` and `overridden` values.
 
     Values are hashed on entry, on exit and when their state changes, so steps cost nothing extra.
-    On exit it raises `FreezeViolation` for the lists that `fail_on` names, and warns if something
-    was trainable and nothing at all changed. An exception of the body passes through unchanged.
+    On exit it warns if something was trainable and nothing at all changed. An exception of the
+    body passes through unchanged.
+
+    Args:
+        block: The model to watch.
+        fail_on: The findings for which it raises `FreezeViolation` on exit.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> with uf.audit(net.freeze(), fail_on=()) as report:
+        ...     net["head.bias"].assign(np.ones(2))
+        >>> report.moved
+        ['head.bias']
     """
     if not isinstance(block, Block):
         raise PolicyError(

@@ -65,6 +65,15 @@ def fast(
             A `Cache` may be shared and kept. "inference" is "auto" with `frozen_dropout=False`.
         frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
             results, and lets a prefix with dropout be cached.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        >>> with uf.fast(uf.wrap(model).freeze("0")) as run:
+        ...     for epoch in range(3):
+        ...         model(torch.eye(4)).sum().backward()
+        >>> "8 examples hit and 4 missed" in run.plan
+        True
     """
     if not isinstance(block, Block):
         raise UnifreezeError(

@@ -30,6 +30,15 @@ class Cache:
         limit_mb: The most that it may take. By default that is a quarter of the memory of the
             machine or container, or of the free space for the folder. Memory is divided among
             the training processes of a host.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> x, y = np.eye(4), np.array([0, 1, 0, 1])
+        >>> cache = uf.Cache(folder="features")
+        >>> history = uf.Trainer(net.freeze("body"), cache=cache).fit((x, y), epochs=3)
+        >>> cache.hits, cache.misses
+        (8, 4)
     """
 
     def __init__(

@@ -72,7 +72,7 @@ def export(
 
         if form == "transformers" and not model.scope.node.layer.notes.origin:
             made = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            model.scope.node.layer.publish(made, config, arrays)
+            model.scope.node.layer._publish(made, config, arrays)
             for file in made.iterdir():
                 shutil.move(file, draft(file.name))
         else:

@@ -55,7 +55,7 @@ def subject_of(scope: Scope) -> Subject:
         config = _fitted(origin["config"], values)
         _require_stock(scope, config, values)
         return Subject(scope, config, origin["source"], values, adapters)
-    if scope.whole and (published := scope.node.layer.published()):
+    if scope.whole and (published := scope.node.layer._published()):
         return Subject(scope, *published, values, adapters)
     raise CheckpointError(
         f"{scope.title} is neither a model of transformers nor one that uf.load built from such a "

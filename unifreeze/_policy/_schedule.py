@@ -14,6 +14,20 @@ class Schedule:
     """Policies by the epoch, or with `unit="step"` the step, at whose start each applies.
 
     A `Trainer` applies each stage once, so a manual call stands until a stage overrides it.
+
+    Args:
+        stages: The policy that applies at the start of each of these epochs, counted from
+            0.
+        unit: "epoch", or "step" to count updates instead.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> x, y = np.eye(4), np.array([0, 1, 0, 1])
+        >>> stages = {0: uf.Policy().freeze("body"), 2: uf.Policy().unfreeze("body")}
+        >>> history = uf.Trainer(net, schedule=uf.Schedule(stages)).fit((x, y), epochs=2)
+        >>> net["body.weight"].frozen
+        True
     """
 
     def __init__(self, stages: Mapping[int, Policy], *, unit: str = "epoch") -> None:
@@ -36,7 +50,14 @@ class Schedule:
     def unfreezing(
         cls, selectors: Iterable[Any], *, start: int = 0, every: int = 1, unit: str = "epoch"
     ) -> Schedule:
-        """Freeze the listed selectors, then release them in that order, one at a time."""
+        """Freeze the listed selectors, then release them in that order, one at a time.
+
+        Args:
+            selectors: What to release, the first first.
+            start: When the first is released.
+            every: How long after it each next one is.
+            unit: "epoch" or "step".
+        """
         listed = list(selectors) if isinstance(selectors, Iterable) else []
         if isinstance(selectors, str) or not listed:
             raise PolicyError('unfreezing takes a list of selectors, as in ["layer4", "layer3"].')

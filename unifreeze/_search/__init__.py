@@ -49,6 +49,15 @@ def search(
         mode: "min" or "max". It may be left out for the loss and the accuracy.
         progress: Whether to show progress. By default, only on a terminal.
         trainer_options: For each `Trainer`, such as `loss`, `metrics`, `cache` and `seed`.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> data = np.eye(4), np.array([0, 1, 0, 1])
+        >>> make = lambda: uf.build(spec, engine="torch")
+        >>> policies = {"head": uf.Policy().freeze("body"), "all": uf.Policy()}
+        >>> best = uf.search(make, data, validation=data, policies=policies).best
+        >>> best.name, best.lr
+        ('all', 0.01)
     """
     rates, given = _read_rates(lrs), read_policies(policies)
     trials = Trials(data, validation, epochs, batch_size, monitor, mode, trainer_options)

@@ -64,6 +64,15 @@ class Trainer:
         accumulate: How many batches make one update, which is that of their joined batch. Steps
             of schedules and rates count updates.
         metrics: Functions `(outputs, y)` by name, which get NumPy arrays for a whole data set.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> x, y = np.eye(4), np.array([0, 1, 0, 1])
+        >>> trainer = uf.Trainer(net.freeze("body"), optimizer=uf.optim.AdamW(lr=0.1))
+        >>> history = trainer.fit((x, y), epochs=30)
+        >>> trainer.evaluate((x, y))["accuracy"]
+        1.0
     """
 
     def __init__(
@@ -137,7 +146,9 @@ class Trainer:
     def step(self, x: Any, y: Any = None) -> SupportsFloat:
         """Train on one batch, and give its loss without waiting for the device.
 
-        `x` is an array, a tuple of them, or a dict of named inputs.
+        Args:
+            x: An array, a tuple of them, or a dict of named inputs.
+            y: The targets. They may be left out if `x` is a dict that holds "labels".
         """
         state, batch = self._train_state, make_batch(x, y, self._loss)
         if state.schedule and not self._has_fit:
@@ -246,7 +257,9 @@ class Trainer:
     def save(self, folder: str | os.PathLike[str], *, delta: bool = False) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped.
 
-        A delta leaves out what is frozen and as it was loaded, and restores over the same base.
+        Args:
+            folder: Gets one file, which replaces that of an earlier save.
+            delta: Leave out what is frozen and as it was loaded. It restores over the same base.
         """
         from unifreeze._training._resume import save_trainer
 

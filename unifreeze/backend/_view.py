@@ -149,11 +149,11 @@ class Layer(ABC):
         """Whether it is known to be a language model that predicts each next token."""
         return False
 
-    def published(self) -> tuple[dict[str, Any], str] | None:
+    def _published(self) -> tuple[dict[str, Any], str] | None:
         """For a model of transformers: its config, and the folder or id that it came from."""
         return None
 
-    def publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    def _publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         """Have that library save such a model with these values, of which tied ones come once."""
         raise NotImplementedError
 

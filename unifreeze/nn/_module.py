@@ -22,6 +22,16 @@ class Module(Spec):
 
     Attributes are specs, Blocks, `Weight`s, lists and dicts of those, and plain settings. In
     `forward` the first two are layers to call, and a `Weight` is an array.
+
+    Example:
+        >>> class Scaled(uf.nn.Module):
+        ...     def __init__(self):
+        ...         self.scale = uf.nn.Weight((2,), init=3.0)
+        ...
+        ...     def forward(self, x):
+        ...         return uf.ops.relu(x) * self.scale
+        >>> uf.build(Scaled(), engine="torch").predict(np.array([[-1.0, 2.0]])).tolist()
+        [[0.0, 6.0]]
     """
 
     _kind: ClassVar[str | None] = None

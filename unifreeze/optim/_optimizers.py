@@ -102,7 +102,10 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with PyTorch's defaults and arithmetic."""
+    """Stochastic gradient descent, with PyTorch's defaults and arithmetic.
+
+    `lr`, `groups`, `no_decay` and `lr_scale` are as for `AdamW`.
+    """
 
     _names = ("lr", "momentum", "nesterov", "weight_decay")
 
@@ -122,7 +125,10 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, with PyTorch's defaults and arithmetic. Weight decay is added to the gradient."""
+    """Adam, with PyTorch's defaults and arithmetic. Weight decay is added to the gradient.
+
+    It takes the arguments of `AdamW`.
+    """
 
     _names = ("lr", "betas", "eps", "weight_decay")
 
@@ -142,7 +148,25 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay, with PyTorch's defaults and arithmetic."""
+    """Adam with decoupled weight decay, with PyTorch's defaults and arithmetic.
+
+    Args:
+        lr: A number, or a function of the step such as `cosine_decay` gives.
+        betas: How slowly the two moments follow the gradient.
+        eps: Added to the divisor.
+        weight_decay: The share by which a value shrinks in a step, for a rate of 1.
+        groups: Other options for some values, by selector. Later ones override earlier
+            ones.
+        no_decay: Selects the values that never decay, whatever the groups say.
+        lr_scale: A number, or a function of the step, that multiplies every group's rate.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> optimizer = uf.optim.AdamW(1e-4, groups={"head": {"lr": 1e-2}})
+        >>> optimizer.options(net)["head.weight"]["lr"]
+        0.01
+    """
 
     _names = Adam._names
 

@@ -60,6 +60,13 @@ def lora(
         dropout: The share of `lora_A`'s input that training drops. An embedding's is never dropped.
         rslora: Scale by `alpha / sqrt(rank)` instead, which suits high ranks better.
         seed: With the path, decides the initial values.
+
+    Example:
+        >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
+        >>> net = uf.build(spec, engine="torch")
+        >>> net = uf.recipes.lora(net, "body", rank=2)
+        >>> [value.path for value in net.parameters() if value.trainable]
+        ['body.lora_A.weight', 'body.lora_B.weight']
     """
     require_whole("seed", seed, 0, PolicyError)
     require_whole("rank", rank, 1, PolicyError)

@@ -55,6 +55,10 @@ def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
     """Add the LoRA that PEFT saved in a folder or on Hugging Face. Returns the block.
 
     The adapter's new heads and tokens come along. All of it is trainable, as after `lora`.
+
+    Args:
+        block: The base that the adapter was made for, without LoRA.
+        source: The adapter's folder, or its Hugging Face id.
     """
     scope, files = scope_of(block), locate(source, names=_FILES)
     if not (config := files.config(ADAPTER_CONFIG)):

@@ -176,10 +176,10 @@ class TorchLayer(Layer):
         stock = (c.__name__ for c in type(self._module).__mro__ if "transformers" in c.__module__)
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in stock)
 
-    def published(self) -> tuple[dict[str, Any], str] | None:
+    def _published(self) -> tuple[dict[str, Any], str] | None:
         return _published.published(self._module)
 
-    def publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    def _publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         _published.publish(self._module, folder, config, arrays)
 
     @property
