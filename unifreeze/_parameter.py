@@ -18,6 +18,7 @@ from unifreeze._tree._commit import Changes, commit
 from unifreeze._tree._decide import decide, turned
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Use
+from unifreeze._tree._types import make_room
 
 
 class Parameter(Selectable):
@@ -119,6 +120,7 @@ class Parameter(Selectable):
                 f'"{self.path}" takes numbers of shape {shape}, '
                 f"not {array.dtype} of shape {array.shape}."
             )
+        make_room(self._use.entry, array)
         self._use.value.write(array.astype(self.dtype, copy=False))
         # The commit also stops a running fit from using what it computed from the old value.
         commit({self._use.entry: expose(self._use.entry.record)})

@@ -131,19 +131,6 @@ def is_table(form: LinearForm) -> bool:
     return isinstance(form.like, Embedding)
 
 
-def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
-    """`weight`, with a LoRA layer's update added to it in place."""
-    wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
-    assert wiring is not None
-    a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
-    update = wiring.scale * np.tensordot(b.reshape(b.shape[:2]), a.T if is_table(form) else a, 1)
-    if form.transposed:
-        update = update.transpose(*range(2, update.ndim), 1, 0)
-    rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
-    rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
-    return weight
-
-
 def _refuse_native_settings(wiring: Any, backend: Backend) -> None:
     for name, setting in getattr(wiring, "settings", {}).items():
         if any(callable(x) and backend.view(x) is not None for x in leaves_in(setting)):

@@ -19,7 +19,7 @@ CORE = [
     ["_cache", "optim", "recipes", "_audit", "_create", "_load"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
-    ["_freeze", "_surgery", "_matching", "_parameter", "_predict"],
+    ["_freeze", "_surgery", "_matching", "_parameter", "_predict", "_merging"],
     ["_tree", "_models"],
     ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
     ["backend", "_atomic", "_html"],

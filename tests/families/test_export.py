@@ -45,7 +45,7 @@ def opened(head, folder):
         ("vit", "image", "image", "*.query"),
         ("dinov2", "bare", "image", "*.output.dense"),
         ("resnet", "image", "image", "*.stages.1"),
-        ("bert", "bare", "token", "*.word_embeddings"),
+        ("roberta", "bare", "token", uf.kind("embedding")),
     ],
 )
 def test_a_new_head_and_lora_open_in_both_libraries(tmp_path, family, base, task, targets):
@@ -135,6 +135,8 @@ def test_a_wrapped_model_exports(tmp_path, family, head, targets):
         ),
         ("qwen2", "sequence", {"target_modules": ["embed_tokens", "v_proj"], "lora_dropout": 0.5}),
         ("resnet", "image", {"target_modules": ["convolution"]}),
+        ("bert", "sequence", {"task_type": "SEQ_CLS", "bias": "all"}),
+        ("bert", "bare", {"target_modules": "all-linear"}),
         ("roberta", "sequence", {"task_type": "SEQ_CLS", "bias": "all"}),
         ("vit", "image", {"target_modules": ["q_proj", "fc2"], "modules_to_save": ["classifier"]}),
     ],
@@ -230,3 +232,46 @@ def test_a_resnet_of_timms_becomes_one_of_transformers(tmp_path):
     assert json.loads((tmp_path / "preprocessor_config.json").read_text())["crop_pct"] == 0.95
     with pytest.raises(uf.CheckpointError, match="no class of transformers"):
         block.export(tmp_path / "adapter", format="peft")
+
+
+def test_a_new_head_does_not_keep_the_old_ones_problem_type(tmp_path):
+    stock(tmp_path / "base", "bert", "sequence", problem_type="multi_label_classification")
+    for options, kind in (({}, "multi_label_classification"), ({"classes": 1}, None)):
+        uf.load(tmp_path / "base", engine="torch", task="sequence", **options).export(
+            tmp_path / "a"
+        )
+        assert opened("sequence", tmp_path / "a").config.problem_type == kind
+
+
+def test_an_adapter_from_a_tuned_file_holds_all_that_differs_from_the_base(tmp_path):
+    base, x = stock(tmp_path / "base", "bert", "sequence"), inputs("bert")
+    block = uf.recipes.lora(uf.load(tmp_path / "base", engine="torch"), "*.query")
+    shaken(block.unfreeze("classifier")).save(tmp_path / "tuned")
+    uf.load(tmp_path / "tuned", engine="torch").export(tmp_path / "adapter", format="peft")
+    tuned = peft().PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert tuned.peft_config["default"].modules_to_save == ["classifier"]
+    assert_same(predict(block, x), run(tuned, x), x)
+
+
+def test_dinov2s_gated_layers_go_out_by_their_names_or_are_refused(tmp_path):
+    base, x = stock(tmp_path / "base", "dinov2", "bare", use_swiglu_ffn=True), inputs("dinov2")
+    block = shaken(uf.recipes.lora(uf.load(tmp_path / "base", engine="torch"), "*.weights_out"))
+    block.export(tmp_path / "out", format="peft")
+    assert_same(
+        predict(block, x), run(peft().PeftModel.from_pretrained(base, tmp_path / "out"), x), x
+    )
+    with pytest.raises(uf.CheckpointError, match=r"weights_in.* as two layers"):
+        uf.recipes.lora(block, "*.weights_in").export(tmp_path / "out", format="peft")
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_new_tokens_come_in_with_lora_on_both_tables(tmp_path):
+    model, x = stock(tmp_path / "base", "llama", "causal"), inputs("llama", tokens=22)
+    model.resize_token_embeddings(22, mean_resizing=False)
+    options = {"target_modules": ["embed_tokens", "lm_head"], "init_lora_weights": False}
+    tuned = peft().get_peft_model(model, peft().LoraConfig(r=2, **options)).eval()
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    block = uf.recipes.load_adapter(
+        uf.load(tmp_path / "base", engine="torch"), tmp_path / "adapter"
+    )
+    assert_same(predict(block, x), run(tuned, x), x, 1e-4)

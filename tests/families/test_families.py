@@ -7,7 +7,7 @@ import pytest
 
 import unifreeze as uf
 from support import values
-from support.families import assert_same, auto, inputs, predict, run, stock
+from support.families import assert_same, auto, inputs, library, predict, run, stock
 from support.methods import need_torch
 from unifreeze._models._renames import in_memory
 
@@ -120,6 +120,13 @@ def test_an_option_that_is_not_built_is_refused_by_name(tmp_path, family, option
     stock(tmp_path, family, "bare")
     rewrite(tmp_path, **options)
     with pytest.raises(uf.CheckpointError, match=message):
+        uf.load(tmp_path, engine="torch")
+
+
+def test_a_head_that_is_not_built_is_refused_by_name(tmp_path):
+    config = stock(tmp_path, "qwen3", "bare").config
+    library().AutoModelForQuestionAnswering.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(uf.CheckpointError, match="answering questions"):
         uf.load(tmp_path, engine="torch")
 
 

@@ -74,16 +74,27 @@ def test_a_step_keeps_no_wide_copy_of_a_frozen_weight(tmp_path, engine):
 
 
 @pytest.mark.parametrize("engine", WIDENING)
-def test_a_released_value_adds_up_steps_below_its_resolution(tmp_path, engine):
-    narrow(tmp_path, "bert", "sequence", num_hidden_layers=1)
-    moved = []
-    for dtype in ("float32", "auto"):
-        block = uf.load(tmp_path, engine=engine, dtype=dtype).unfreeze("classifier.weight")
-        before, trainer = values(block), uf.Trainer(block, optimizer=uf.optim.Adam(1e-4))
-        trainer.fit((inputs("bert"), np.zeros(3, int)), epochs=100)
-        moved.append(np.float32(block["classifier.weight"].numpy()) - before["classifier.weight"])
-    assert abs(moved[0]).mean() > 5e-3
-    np.testing.assert_allclose(moved[1], moved[0], atol=2e-3)
+def test_nothing_that_was_tuned_is_rounded(tmp_path, engine):
+    narrow(tmp_path / "base", "bert", "sequence", num_hidden_layers=1)
+    x, tuned = inputs("bert"), []
+
+    def load(dtype):
+        return uf.load(tmp_path / "base", engine=engine, dtype=dtype)
+
+    for dtype in ("auto", "float32"):
+        block = load(dtype).unfreeze("classifier.weight")
+        uf.Trainer(block, optimizer=uf.optim.Adam(1e-5)).step(x, np.zeros(3, int))
+        tuned.append(block["classifier.weight"].numpy())
+    np.testing.assert_allclose(*tuned, atol=1e-7)
+    block.save(tmp_path / "delta", delta=True), block.save(tmp_path / "whole")
+    for write in (
+        lambda other: other.load_weights(tmp_path / "delta"),
+        lambda other: other.load_weights(tmp_path / "whole"),
+        lambda other: other["classifier.weight"].assign(tuned[1]),
+    ):
+        write(other := load("auto"))
+        assert [v.path for v in other.parameters() if v.dtype == "float32"] == ["classifier.weight"]
+        np.testing.assert_array_equal(other["classifier.weight"].numpy(), tuned[1])
 
 
 def test_what_is_not_kept_narrow(tmp_path):

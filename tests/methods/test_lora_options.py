@@ -1,5 +1,7 @@
 """LoRA's dropout and scale, and its adapters on convolutions and embeddings."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -101,3 +103,54 @@ def test_a_token_that_the_adapter_lacks_is_refused(uf_engine):
     block["layer.base_layer.weight"].grow(1)
     with pytest.raises(uf.DataError, match="lora_A"):
         block.predict(np.array([[7]]))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.table, self.mix = nn.Embedding(7, 5), nn.Linear(5, 5)
+
+    def forward(self, ids):
+        x = self.table(ids) @ uf.ops.matrix_transpose(self.mix.weight) + self.mix.bias
+        return x @ uf.ops.matrix_transpose(self.table.weight)
+
+
+def shaken(block):
+    for value in block.parameters("*.lora_*"):
+        value.assign(RNG.normal(0, 0.2, value.shape))
+    return block
+
+
+def test_a_module_that_reads_weights_computes_as_after_a_merge(uf_engine):
+    block = shaken(lora(uf.build(Tied(), engine=uf_engine), ["table", "mix"], rank=2))
+    np.testing.assert_allclose(block.predict(IDS), merge(block).predict(IDS), atol=1e-4)
+
+
+def test_nnxs_embedding_attends_as_after_a_merge():
+    pytest.importorskip("flax")
+    block, query = shaken(lora(wrapped("jax", "embedding")[0], "layers.0")), np.ones((1, 5), "f")
+    before = block.native.layers[0].attend(query)
+    np.testing.assert_allclose(before, merge(block).native.layers[0].attend(query), atol=1e-5)
+
+
+@pytest.mark.parametrize("gain", [1, 0.25])
+def test_a_linear_layer_with_code_of_its_own_merges_only_if_that_is_right(gain):
+    layers = need_torch().nn
+
+    class Own(layers.Linear):
+        def forward(self, x):
+            return x @ self.weight.T * gain + self.bias
+
+    block = shaken(lora(uf.wrap(layers.Sequential(Own(8, 3))), "0"))
+    before = block.predict(IMAGES)
+    refused = pytest.raises(uf.PolicyError, match="more than multiply")
+    with contextlib.nullcontext() if gain == 1 else refused:
+        merge(block)
+    np.testing.assert_allclose(block.predict(IMAGES), before, atol=1e-5)
+
+
+def test_a_merge_that_rounds_the_update_away_says_so():
+    layers = need_torch().nn
+    block = lora(uf.wrap(layers.Sequential(layers.Linear(8, 8)).bfloat16()), "0")
+    block["0.lora_B.weight"].assign(np.full((8, 8), 1e-4))
+    with pytest.warns(UserWarning, match="rounded much of their update away"):
+        merge(block)

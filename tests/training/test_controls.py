@@ -250,3 +250,12 @@ def test_the_best_does_not_carry_over_to_an_edited_model(uf_engine):
 def test_smoothing_refuses_a_class_without_weight():
     with pytest.raises(uf.UnifreezeError, match="label -100"):
         uf.losses.CrossEntropy([1, 5, 0], 0.1)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_epochs_loss_is_the_mean_over_the_targets_that_count(uf_engine, accumulate):
+    block = uf.build(uf.nn.Linear(4, 3), engine=uf_engine)
+    data = np.eye(4, dtype="float32"), np.array([0, -100, 1, 2])
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(1e-9), accumulate=accumulate)
+    [epoch] = trainer.fit(data, batch_size=2, shuffle=False, validation=data)
+    assert epoch["loss"] == pytest.approx(epoch["val_loss"], rel=1e-5)

@@ -19,6 +19,7 @@ from unifreeze._errors import CheckpointError, PolicyError, listing, warn
 from unifreeze._state import Baseline, Record, mark_loaded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._scan import Entry, Scope
+from unifreeze._tree._types import make_room
 
 Trainable = bool | Literal["saved"]
 # Gives a value's baseline from its entry, its name in the file, and its old and new array.
@@ -88,7 +89,8 @@ def write_values(weights: Weights, keys: KeyMatch, track: Tracker) -> dict[Entry
         for entry, name in sorted(keys.names.items(), key=lambda pair: pair[0] in lazy):
             old = None if entry in lazy else entry.value.read()
             if name in kept and old is not None:
-                new = fill_in(weights, name, kept[name], old.copy()).astype(old.dtype, copy=False)
+                make_room(entry, new := fill_in(weights, name, kept[name], old.copy()))
+                new = new.astype(entry.value.dtype, copy=False)
             else:
                 new = lazy[entry] if old is None else _read(weights, keys, entry)
             arrivals[entry] = Arrival(name, track(entry, name, old, new))
@@ -131,6 +133,7 @@ def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[Any]:
                 f'"{name}" and "{other}" are tied in the model, but differ in "{weights.path}". '
                 "Untie them in the model, or rename one away and pass strict=False."
             )
+    make_room(entry, array)
     dtype = np.dtype(entry.value.dtype)
     try:
         with np.errstate(over="raise", invalid="ignore"):

@@ -11,7 +11,7 @@ from unifreeze._tree._commit import annotate
 from unifreeze._tree._scan import Node, Scope
 
 _VERSION = 1
-_LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names"
+_LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names", "problem_type"
 
 
 def note_origin(
@@ -29,7 +29,8 @@ def note_origin(
         listed = {str(at): name for at, name in enumerate(names)} if type(names) is list else {}
         known = {} if model.new else config.get("id2label") or listed
         labels = labels or [known.get(str(at), f"LABEL_{at}") for at in range(len(known))]
-        annotate(scope.uses[-1].node.layer, origin=json.dumps({"labels": list(labels)}))
+        kind = {} if model.new else {"problem_type": config.get("problem_type")}
+        annotate(scope.uses[-1].node.layer, origin=json.dumps({"labels": list(labels)} | kind))
 
 
 def origin_of(node: Node) -> dict[str, Any]:

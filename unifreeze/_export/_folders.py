@@ -19,7 +19,8 @@ from unifreeze._export import _timm
 from unifreeze._export._base import PREPROCESSOR, base_of, companions, left_out
 from unifreeze._export._peft import Arrays, as_adapter
 from unifreeze._export._subject import Subject, subject_of
-from unifreeze._surgery import linear_form, merged_weight
+from unifreeze._merging import merged_weight, require_linear
+from unifreeze._surgery import linear_form
 from unifreeze._tree._place import Place
 
 # Each format's config and weights, and the files that would be opened in their place.
@@ -90,6 +91,7 @@ def export(
 def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
     """A tied value is stored once, unless LoRA on one of its layers makes them differ."""
     arrays, config, seen = dict[str, Any](), dict(model.config), set[Any]()
+    bases = []
     adapted = {f"{path}.weight": node for path, node in model.adapters.items()}
     apart = {model.values[path].entry for path in adapted if path in model.values}
     for path, use in model.values.items():
@@ -103,6 +105,8 @@ def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
             form = linear_form(builder_of(place.backend), use.node.layer)
             assert form is not None
             arrays[path] = merged_weight(node, form, arrays[path])
+            bases.append((use.node, form))
+    require_linear(place, bases)
     if adapted:
         path = next(iter(adapted)).removesuffix(".weight")
         raise CheckpointError(

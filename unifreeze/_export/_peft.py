@@ -1,16 +1,20 @@
 """A PEFT adapter: LoRA's factors, the layers that changed whole, and the rows of new tokens."""
 
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import keep
-from unifreeze._checkpoint._digests import baseline_of
-from unifreeze._checkpoint._sources import without_commit
+from unifreeze._checkpoint._digests import baseline_of, digests_of
+from unifreeze._checkpoint._sources import locate, without_commit
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._subject import Subject
 from unifreeze._models._published import LanguageModel
-from unifreeze._models._renames import in_memory
+from unifreeze._models._renames import JOINED, in_memory, modern, other_names
+from unifreeze._state import Baseline
 from unifreeze._surgery import low_rank_of
 from unifreeze.nn._module import module_of
 
@@ -39,6 +43,8 @@ def as_adapter(model: Subject) -> tuple[dict[str, Any], Arrays]:
         if dropping := node.children.get("lora_dropout"):
             dropout = max(dropout, getattr(dropping.layer.notes.spec, "p", 0.0))
     layers, tokens = _changes(model)
+    if joined := [path for path in (*model.adapters, *layers) if path.endswith(JOINED)]:
+        raise CheckpointError(f"transformers holds {listing(joined)} as two layers. {_INSTEAD}")
     for path in model.values:
         if (layer := path.rpartition(".")[0]) in layers:
             arrays[path] = model.read(path)
@@ -72,11 +78,19 @@ def _changes(model: Subject) -> tuple[list[str], dict[str, list[int]]]:
     """The layers to store whole, and for embeddings the rows to store."""
     layers, tokens = dict[str, None](), dict[str, list[int]]()
     paths = {use: path for path, use in model.values.items()}
+    base = cache(lambda: Weights(locate(model.source).weights))
     for entry, item in zip(model.scope.entries, model.scope.items(), strict=True):
         if not (holders := [paths[use].rpartition(".")[0] for use in entry.uses if use in paths]):
             continue
         array = entry.value.read()
-        kept = keep(array, baseline_of(entry.record, array, entry.value.nature), item.state)
+        baseline = baseline_of(entry.record, array, entry.value.nature)
+        if baseline.source and model.source not in (
+            baseline.source,
+            str(Path(baseline.source).parent),
+        ):
+            # It was loaded from a tuned file, and PEFT will start from the base.
+            baseline = _in_base(base(), paths[next(u for u in entry.uses if u in paths)], array)
+        kept = keep(array, baseline, item.state)
         if kept and kept.rows and entry.uses[0].kind == "embedding":
             tokens[holders[0]] = list(kept.rows)
         elif not kept or kept.rows:
@@ -93,6 +107,16 @@ def _changes(model: Subject) -> tuple[list[str], dict[str, list[int]]]:
             f"those of a layer that has LoRA or other layers in it. {_INSTEAD}"
         )
     return list(layers), tokens
+
+
+def _in_base(base: Weights, path: str, array: NDArray[Any]) -> Baseline:
+    """A base with a head and one without differ in a prefix."""
+    names = {modern(name): name for name in base.arrays}
+    names = {name.partition(".")[2]: stored for name, stored in names.items()} | names
+    spellings = (x for name in (path, *other_names(path)) for x in (name, name.partition(".")[2]))
+    if (found := next((names[x] for x in spellings if "." in x and x in names), None)) is None:
+        return Baseline()
+    return Baseline(digests_of(base.read(found).astype(array.dtype)))
 
 
 def _name(model: Subject, path: str) -> str:

@@ -74,6 +74,8 @@ def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
         labels = [*known, *(f"LABEL_{at}" for at in range(len(known), count))][:count]
         config["id2label"] = {str(at): label for at, label in enumerate(labels)}
         config["label2id"] = {label: at for at, label in enumerate(labels)}
+        if kind := origin_of(uses[-1].node).get("problem_type"):
+            config["problem_type"] = kind
     if "lm_head.weight" in values:
         config["tie_word_embeddings"] = values["lm_head.weight"].entry is uses[0].entry
     return config

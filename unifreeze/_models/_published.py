@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, listing
-from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes
+from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes, refuse
+from unifreeze._models._renames import modern
 from unifreeze.losses._causal import unprojected
 from unifreeze.nn._module import layers_of, register_modules
 
@@ -15,7 +16,6 @@ TASKS = {
     "token": "ForTokenClassification",
     "image": "ForImageClassification",
 }
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # The layers of any family's heads, which give way to a new one.
 _HEADS = "classifier.", "pre_classifier.", "score.", "lm_head.", "qa_outputs."
 # Older files hold these constants.
@@ -74,7 +74,7 @@ class Published:
         unused = {p for p in self.shapes if p.startswith(spare) or p.endswith(_CONSTANTS)}
         own = tuple(f"{layer}." for layer in head)
         stored_as = {
-            ("" if path.startswith(own) else added) + _modern(path): path
+            ("" if path.startswith(own) else added) + modern(path): path
             for path in self.shapes.keys() - unused
         }
         return Architecture(
@@ -101,6 +101,8 @@ class Published:
         self, name: str, prefix: str, body: nn.Spec, table: str, tied: bool
     ) -> Architecture:
         """`body` with an output layer. `table` is the path of its embedding."""
+        if self.has("qa_outputs."):
+            refuse("has a head for answering questions")
         rows, width = self.shapes.get(f"{prefix}.{table}") or self.shapes[table]
         head = {"lm_head": nn.Linear(width, rows, bias=False)}
         model = self.model(name, prefix, body, head)
@@ -151,10 +153,3 @@ class LastToken(nn.Module):
 
 
 register_modules(LanguageModel, LastToken)
-
-
-def _modern(path: str) -> str:
-    for old, new in _OLD_NAMES.items():
-        if path.endswith(old):
-            return path.removesuffix(old) + new
-    return path

@@ -1,4 +1,4 @@
-"""transformers 5 holds ViT's and DINOv2's layers under other names than their files do."""
+"""Where transformers 5 holds a layer under another name than its file does."""
 
 import re
 
@@ -14,7 +14,16 @@ _VIT = _ATTENTION | {
     "intermediate.dense.": "mlp.fc1.",
     "output.dense.": "mlp.fc2.",
 }
-_TABLES = {"vit": _VIT, "dinov2": _ATTENTION}
+_TABLES = {"vit": _VIT, "dinov2": _ATTENTION | {"mlp.weights_out.": "mlp.down_proj."}}
+JOINED = "mlp.weights_in"  # in memory, this is gate_proj and up_proj
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def modern(path: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        if path.endswith(old):
+            return path.removesuffix(old) + new
+    return path
 
 
 def in_memory(path: str, family: str) -> str:

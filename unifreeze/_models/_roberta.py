@@ -19,7 +19,8 @@ class RobertaEmbeddings(BertEmbeddings):
         self.position_embeddings = nn.Embedding(rows, config["hidden_size"], self.padding)
 
     def forward(self, input_ids: Any, token_type_ids: Any = None) -> Any:
-        rows = self.position_embeddings.weight.shape[0]  # type: ignore[attr-defined]
+        table: Any = getattr(self.position_embeddings, "base_layer", self.position_embeddings)
+        rows = table.weight.shape[0]
         require_sequences(input_ids, most=rows - self.padding - 1)
         types = input_ids * 0 if token_type_ids is None else token_type_ids
         x = self.word_embeddings(input_ids) + self.token_type_embeddings(types)

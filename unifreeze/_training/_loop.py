@@ -18,7 +18,7 @@ from unifreeze._tree._shape_check import shape_check
 def train_epoch(
     state: TrainState, forward: Forward, batches: Iterable[BatchIndices], log: Log | None
 ) -> float:
-    """Trains on what is left of the present epoch, and gives the mean loss of its examples."""
+    """Trains on what is left of the present epoch, and gives the mean loss of its targets."""
     position, processes, losses = state.position, state.processes, _Losses(state, log)
     left = itertools.islice(batches, position.batch, None)
     # Only where batches add up does a step need to know that it is the last, by reading ahead.
@@ -31,7 +31,7 @@ def train_epoch(
                 with state.step(own, following is None) as step:
                     loss = forward.train(own, step.work, step.rates, step.seed)
                 position.batch += 1
-                losses.waiting.append(_Waiting(loss, indices.size, step))
+                losses.waiting.append(_Waiting(loss, _weight(state, indices, step), step))
             # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
             if len(losses.waiting) > state.stepper.unread:
                 losses.read(leaving=2)
@@ -40,12 +40,21 @@ def train_epoch(
     heard = processes.meet(EPOCH_END, (losses.total, losses.examples))
     total, count = map(sum, zip(*heard, strict=True))
     state.end_epoch()
-    return total / count if count else float("nan")
+    return total / count if count else 0.0 if losses.seen else float("nan")
+
+
+def _weight(state: TrainState, indices: BatchIndices, step: Step) -> float:
+    """What a batch's loss is a mean over, unless finding that out would stall a device."""
+    if step.targets is not None:
+        return step.targets
+    labels = indices.source.named.get("labels", indices.source.target)
+    on_device = state.stepper.unread and not getattr(labels, "is_cpu", True)
+    return indices.size if on_device else state.targets.count(indices)
 
 
 class _Waiting(NamedTuple):
     loss: SupportsFloat
-    examples: int
+    examples: float  # or targets
     step: Step
 
 
@@ -53,19 +62,22 @@ class _Losses:
     def __init__(self, state: TrainState, log: Log | None) -> None:
         self._state, self._log = state, log
         self.waiting: deque[_Waiting] = deque()
-        self.total, self.examples = 0.0, 0
-        self._update: list[tuple[float, int]] = []  # the batches since the last one
+        self.total, self.examples, self.seen = 0.0, 0.0, False
+        self._update: list[tuple[float, float]] = []  # the batches since the last one
 
     def read(self, leaving: int) -> None:
         while len(self.waiting) > leaving:
             loss, examples, step = self.waiting.popleft()
             number = self._state.finiteness.read(step.number, loss)
             self.total, self.examples = self.total + number * examples, self.examples + examples
+            self.seen = True
             if self._log:
                 self._update.append((number, examples))
             if self._log and step.final:
                 batches, self._update = self._update, []
-                mean = sum(n * size for n, size in batches) / sum(size for _, size in batches)
+                mean = sum(n * size for n, size in batches) / (
+                    sum(size for _, size in batches) or 1
+                )
                 figures = {"loss": mean} | dict(zip(["lr"], step.rates, strict=False))
                 self._log.write(step.number + 1, self._state.position.epoch + 1, figures)
 

@@ -36,6 +36,7 @@ class Step(NamedTuple):
     seed: int
     number: int  # of the update that it belongs to
     final: bool  # whether it makes that update
+    targets: float | None  # in all processes, if they had to be counted
 
 
 @dataclass
@@ -116,7 +117,8 @@ class TrainState:
             if work is not self._asked[0]:
                 self._asked = work, wanted_of(self.loss, self.place, True)
             with in_parts(self._asked[1]) if self._asked[1] else nullcontext():
-                yield Step(work, rates, zlib.crc32(place) >> 1, number, final)
+                seed = zlib.crc32(place) >> 1
+                yield Step(work, rates, seed, number, final, count if counts else None)
             position.step += final
             position.pending = 0 if final else position.pending + 1
             position.weight = 0.0 if final else weight

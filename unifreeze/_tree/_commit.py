@@ -7,6 +7,7 @@ from typing import Any
 
 from unifreeze._state import Record
 from unifreeze._tree._scan import Entry, collector_paused
+from unifreeze._tree._types import make_room
 from unifreeze.backend import Layer
 
 Changes = dict[Entry, Record]
@@ -30,6 +31,8 @@ def commit(changes: Mapping[Entry, Record], arrived: bool = False) -> None:
     layers: dict[Hashable, tuple[Layer, dict[str, Record]]] = {}
     for entry, record in changes.items():
         state = entry.resolve(record)
+        if state.free and state.rows is None:
+            make_room(entry)
         for use in entry.uses:
             use.value.apply(state)
             layer = use.node.layer

@@ -3,8 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
+from typing import Any
 
-from unifreeze._tree._scan import Node, Use
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze._tree._scan import Entry, Node, Use
 from unifreeze.backend import Backend, Builder
 from unifreeze.backend.bundled import is_narrow
 
@@ -31,6 +35,18 @@ def main_type(uses: Iterable[Use]) -> str | None:
 def computed_type(use: Use) -> str:
     widened = use.node.layer.notes.widens and is_narrow(use.value.dtype)
     return "float32" if widened else use.value.dtype
+
+
+def make_room(entry: Entry, array: NDArray[Any] | None = None) -> None:
+    """A value that is narrow only to save memory is widened, before that would round an update.
+
+    With `array`, that is only if it cannot hold those numbers.
+    """
+    if not (entry.uses[0].node.layer.notes.widens and is_narrow(entry.value.dtype)):
+        return
+    with np.errstate(all="ignore"):
+        if array is None or (array.astype(entry.value.dtype).astype(array.dtype) != array).any():
+            entry.value.widen()
 
 
 def fit_types(backend: Backend, new: Node, dtype: str, old: Iterable[Use]) -> None:

@@ -167,7 +167,7 @@ class Builder(ABC):
         raise _unsupported("LoRA on fused projections")
 
     def cast(self, layer: Layer, dtype: str) -> None:  # noqa: B027
-        """Convert a built layer to a wider type, where the engine needs that or it widens."""
+        """Convert a layer that was just built to a wider type, where the engine needs that."""
 
     def widen(self, layer: Layer) -> None:
         """Let a built layer compute in float32 with its own 16-bit values."""

@@ -98,6 +98,10 @@ class Value(ABC):
         """Like `write`, for an array with more rows. Called for each use of a tied value."""
         raise EngineError("This engine cannot add rows to a value. Replace the layer instead.")
 
+    def widen(self) -> None:
+        """Store a 16-bit value as float32 from now on. Only one of a layer that widens is asked."""
+        raise NotImplementedError
+
     def stash(self) -> Callable[[], None]:
         """Remember a pending gradient. The result puts it back after a temporary freeze."""
         return lambda: None

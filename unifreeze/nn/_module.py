@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from unifreeze import ops as uf_ops
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
-from unifreeze.backend import Children, Layer, Ops, Wiring, input_names, map_leaves
+from unifreeze.backend import Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
@@ -138,7 +139,11 @@ class _Layer:
         wiring, inside = self._children.inside(self._name)
         if isinstance(wiring, Code):
             return getattr(wiring.bind(self._ops, inside), name)
-        if name not in (members := _members(self._ops, inside, ())):
+        members = _members(self._ops, inside, ())
+        if isinstance(wiring, LowRank) and name not in members:
+            own = getattr(members["base_layer"], name)
+            return _updated(own, members, wiring.scale) if name == "weight" else own
+        if name not in members:
             raise AttributeError(
                 f'In a forward, "{self._name}" has only its layers and values '
                 f'({", ".join(members) or "none"}), and no "{name}".'
@@ -151,6 +156,21 @@ class _Layer:
 
     def _native(self) -> Any:
         return self._children.native(self._name)
+
+
+def _updated(weight: Any, adapter: Mapping[str, Any], scale: float) -> Any:
+    """Code that reads an adapted layer's weight gets what a merge would make of it."""
+    down, up = adapter["lora_A"].weight, adapter["lora_B"].weight
+    up, rank = uf_ops.reshape(up, up.shape[:2]), up.shape[1]
+    table = tuple(down.shape) == (weight.shape[0], rank) and up.shape[0] == weight.shape[1]
+    if table == (tuple(down.shape) == (rank, *weight.shape[1:]) and up.shape[0] == weight.shape[0]):
+        raise EngineError("A forward cannot read this weight under LoRA. Call the layer instead.")
+    if table:
+        return weight + uf_ops.matmul(down, uf_ops.permute_dims(up, (1, 0))) * scale
+    return (
+        weight
+        + uf_ops.reshape(uf_ops.matmul(up, uf_ops.reshape(down, (rank, -1))), weight.shape) * scale
+    )
 
 
 def module_of(layer: Layer) -> type[Module]:

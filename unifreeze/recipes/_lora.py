@@ -14,19 +14,22 @@ from numpy.typing import NDArray
 from unifreeze import nn
 from unifreeze._block import Block
 from unifreeze._engines import builder_of
-from unifreeze._errors import PolicyError, SelectionError, listing, require_whole
+from unifreeze._errors import PolicyError, SelectionError, listing, require_whole, warn
+from unifreeze._merging import merged_weight, require_linear
 from unifreeze._state import choose, expose
-from unifreeze._surgery import assemble, is_table, linear_form, low_rank_of, merged_weight, seeded
+from unifreeze._surgery import assemble, is_table, linear_form, low_rank_of, seeded
 from unifreeze._tree._commit import Changes, annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
-from unifreeze._tree._types import main_type
+from unifreeze._tree._types import main_type, make_room
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank
 from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Slot
 from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of
 from unifreeze.recipes._targets import Target, linear_maps
+
+_ROUNDED = 0.25  # the share of an update that a merge may lose without a word
 
 
 class _Options(NamedTuple):
@@ -121,17 +124,22 @@ def merge(block: Block) -> Block:
         if name in parent.children
     }
     targets = {key: _mergeable(node, builder, fused.get(key)) for key, node in nodes.items()}
+    require_linear(block._place, [(t.node, t.form) for t in targets.values() if not t.name])
     with ExitStack() as undo:
         _swap(scope.root, {k: t.node.layer for k, t in targets.items() if not t.name}, undo)
         undo.pop_all()
     changes: Changes = {}
+    rounded: list[str] = []
     for key, node in nodes.items():
         base, form = targets[key].node, targets[key].form
         weight = _use(base, form.weight)
-        if base.layer.notes.widens:  # 16 bits would round most of the update away
-            builder.cast(base.layer, "float32")
-            changes |= {use.entry: expose(use.entry.record) for use in base.uses}
-        weight.value.write(merged_weight(node, form, weight.value.read()))
+        make_room(weight.entry)
+        old = weight.value.read()
+        weight.value.write(merged := merged_weight(node, form, old.copy()))
+        if is_narrow(old.dtype):
+            exact = merged_weight(node, form, old.astype("float32"))
+            lost = np.abs(merged - exact).sum() > _ROUNDED * np.abs(exact - old).sum()
+            rounded += [base.path] * bool(lost)
         # It no longer is what was loaded, so a delta checkpoint must hold it.
         changes[weight.entry] = expose(weight.entry.record)
         if targets[key].name:
@@ -139,6 +147,11 @@ def merge(block: Block) -> Block:
         if form.activation:
             base.layer.replace(form.activation, _child(node, "activation"))
     commit(changes)
+    if rounded:
+        warn(
+            f"The 16-bit weights of {listing(rounded)} have rounded much of their update away. "
+            "To keep all of it, leave the adapters unmerged, or make the model float32 first."
+        )
     return block
 
 

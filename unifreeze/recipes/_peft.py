@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._export._peft import PREFIX, TOKENS
-from unifreeze._models._renames import other_names
+from unifreeze._models._renames import JOINED, other_names
 from unifreeze._surgery import is_table
 from unifreeze._tree._scan import Scope, Use
 from unifreeze.recipes._base import scope_of
@@ -105,12 +105,15 @@ def _require_plain(config: Mapping[str, Any], source: Any) -> None:
 
 def _read(weights: Weights, config: Mapping[str, Any], scope: Scope) -> _Contents:
     found = _Contents(dropout=float(config.get("lora_dropout") or 0))
+    loaded = bool(scope.node.layer.notes.origin)
     if not 0 <= found.dropout < 1:
         raise ValueError(f"lora_dropout is {found.dropout}")
     for stored in weights.arrays:
         if ".original_module." in stored:  # the base's own, beside a saved layer
             continue
         name, array = stored.removeprefix(PREFIX), weights.read(stored)
+        if "pooler.dense." in name and loaded and not any("pooler." in p for p in scope.paths):
+            continue  # `load` has left it out, since the output does not pass through it
         if parts := re.fullmatch(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))", name):
             layer = _path(f"{parts[1]}.weight", scope).removesuffix(".weight")
             factor = parts[2] or parts[3]
@@ -128,7 +131,9 @@ def _read(weights: Weights, config: Mapping[str, Any], scope: Scope) -> _Content
         else:
             found.values[
                 _path(
-                    re.sub(r"\.(token_adapter|base_layer|modules_to_save\.\w+)(?=\.)", "", name),
+                    re.sub(
+                        r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)", "", name
+                    ),
                     scope,
                 )
             ] = array
@@ -148,6 +153,13 @@ def _path(name: str, scope: Scope) -> str:
         for path in (spelling, f"{first}.{spelling}", spelling.partition(".")[2]):
             if isinstance(scope.paths.get(path), Use):
                 return path
+    if name.endswith(("gate_proj.weight", "up_proj.weight")) and any(
+        JOINED in p for p in scope.paths
+    ):
+        raise CheckpointError(
+            f'The adapter holds "{name}", which is half of a layer in {scope.title}. '
+            "Merge it with PEFT's merge_and_unload, and load the merged model."
+        )
     raise CheckpointError(
         f'The adapter holds "{name}", which {scope.title} lacks. Load the base that it was made '
         "for, with no LoRA on it, and for a head with task= and classes=."
@@ -161,11 +173,16 @@ def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
             raise CheckpointError(f"The adapter has lora_alpha={alpha}. It must be above 0.")
         for target in linear_maps(paths, block._place, scope, bool(found.dropout)):
             layer, form = scope.relative(target.node.path), target.form
+            paths_of = (scope.relative(u.path) for u in _use(scope, f"{layer}.weight").entry.uses)
+            tokens = max(found.sizes().get(path, 0) for path in paths_of)
+            if is_table(form):
+                form = replace(
+                    form, like=replace(form.like, num_embeddings=max(tokens, form.inputs))
+                )
+            elif layer == "lm_head":
+                form = replace(form, outputs=max(tokens, form.outputs))
             for name, spec in factors_of(form, rank).items():
                 wanted[f"{layer}.{name}.weight"] = spec._slots()["weight"].shape
-            if is_table(form):
-                tokens = max(form.inputs, found.sizes().get(f"{layer}.weight", 0))
-                wanted[f"{layer}.lora_A.weight"] = tokens, rank
     given = {path: array.shape for path, array in (found.factors | found.values).items()}
     for path, array in found.values.items():
         use = _use(scope, path)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_jax._build._group import AdaptedConv, Group
+from unifreeze_jax._build._group import AdaptedConv, AdaptedEmbed, Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form
 from unifreeze_jax._layout import BRIDGE, WIDENS, Built
@@ -26,8 +26,8 @@ class JaxBuilder(Builder):
 
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
         modules = {name: module_of(child) for name, child in children.items()}
-        adapts = isinstance(wiring, LowRank) and isinstance(modules["base_layer"], nnx.Conv)
-        return (AdaptedConv if adapts else Group)(wiring, modules)
+        base = type(modules["base_layer"]) if isinstance(wiring, LowRank) else None
+        return {nnx.Conv: AdaptedConv, nnx.Embed: AdaptedEmbed}.get(base, Group)(wiring, modules)
 
     def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
         refuse_taken(layer.native, name, "An NNX module")
@@ -52,10 +52,6 @@ class JaxBuilder(Builder):
 
     def widen(self, layer: Layer) -> None:
         setattr(layer.native, WIDENS, True)
-
-    def cast(self, layer: Layer, dtype: str) -> None:
-        for value in values_in(layer).values() if layer.notes.widens else ():
-            value.set(value.get().astype(dtype))
 
     def bridge(self, layer: Layer, dtype: str, back: bool = True) -> None:
         # Built layers cast their inputs in any case, and the engine's own promote them.

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from unifreeze.backend import Children, Wiring, input_names
+from unifreeze.backend import Children, LowRank, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._layout import Built, ChannelsLast, plain
@@ -79,6 +79,18 @@ class AdaptedConv(Group):
 
     def flow(self, *inputs: Any, **named: Any) -> Any:
         return self._wiring.forward(_OPS, _ConvMembers(self), ChannelsLast(*inputs), **named).array
+
+
+class AdaptedEmbed(Group):
+    """LoRA on NNX's own embedding, which also serves as a tied output layer."""
+
+    _wiring: LowRank
+
+    def attend(self, query: Any) -> Any:
+        down, up = (_Members(self).inside(n)[1].values()["weight"] for n in ("lora_A", "lora_B"))
+        return _OPS.add_update(
+            self.base_layer.attend(query), query @ up * self._wiring.scale @ down.T
+        )
 
 
 class _ConvMembers(_Members):

@@ -77,6 +77,9 @@ class JaxValue(Value):
         new = np.array(self.inward(array), dtype=old.dtype, order="C")
         self.set(jax.device_put(new, old.sharding if getattr(old, "committed", False) else None))
 
+    def widen(self) -> None:
+        self.set(self.get().astype("float32"))
+
     def resize(self, array: NDArray[Any]) -> None:
         self.write(array)
 

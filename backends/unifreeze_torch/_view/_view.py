@@ -95,6 +95,9 @@ class TorchValue(Value):
         with torch.no_grad():
             self.native.copy_(shaped_like(self.native, to_tensor(array)))
 
+    def widen(self) -> None:
+        self.native.data = self.native.data.float()
+
     def resize(self, array: NDArray[Any]) -> None:
         tensor = self.native
         if tensor.shape != array.shape:
