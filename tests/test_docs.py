@@ -17,6 +17,7 @@ from unifreeze.testing import StepConformance
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASED = sorted((ROOT / "tests/fixtures/manual-v1").iterdir())
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_EXAMPLES = [
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -26,7 +27,7 @@ WITH_EXAMPLES = [
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())] + RELEASED, ids=lambda p: p.name
 )
 @pytest.mark.filterwarnings("ignore:::lightning")  # its advice on so small a run
 def test_the_examples_run(page, tmp_path, monkeypatch):

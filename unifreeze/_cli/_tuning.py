@@ -85,7 +85,17 @@ class _Run:
         # A run of version 1 keeps the layers that it began with, and so stays one.
         self._version = version or _RUN_VERSION
         self.net, head = job.make_block(engine, recipe.last, stock=self._version > 1)
-        _choose_values(self.net, recipe, adapted=bool(job.lora))
+        try:
+            _choose_values(self.net, recipe, adapted=bool(job.lora))
+        except uf.SelectionError as error:
+            if version or job.model.config.get("architectures") != ["ResNetModel"]:
+                raise
+            # Release 0.1 held such a model under "base", and its users' selectors say so.
+            (self.net, head), self._version = job.make_block(engine, recipe.last, stock=False), 1
+            try:
+                _choose_values(self.net, recipe, adapted=bool(job.lora))
+            except uf.SelectionError:
+                raise error from None
         self.trainer = uf.Trainer(
             self.net,
             optimizer=_optimizer(self.net, head, recipe.lr),
