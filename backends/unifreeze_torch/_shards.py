@@ -21,8 +21,9 @@ def shaped_like(like: Any, full: Any) -> Any:
     """A whole tensor that every process holds, sharded as `like` is. Nothing is sent."""
     if not is_sharded(like) or is_sharded(full):
         return full
-    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
-    return distribute(full.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+    module, mesh = sys.modules["torch.distributed.tensor"], like.device_mesh
+    copies = module.DTensor.from_local(full.to(like.device), mesh, [module.Replicate()] * mesh.ndim)
+    return copies.redistribute(mesh, like.placements)
 
 
 def local_rows(tensor: Any, mask: torch.Tensor, axis: int) -> tuple[Any, torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from unifreeze.backend import Options, Work
@@ -132,9 +133,9 @@ def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any, f
         return
     first, second, steps = ([s[name] for s in states] for name in (*MOMENTS, STEP))
     own = {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
-    own["decoupled_weight_decay"] = options.algorithm == "adamw"
     own["has_complex"] = not shared["fused"] and any(value.is_complex() for value in values)
-    adam(values, grads, first, second, [], steps, amsgrad=False, **shared, **own)
+    step = adamw if options.algorithm == "adamw" else adam
+    step(values, grads, first, second, [], steps, amsgrad=False, **shared, **own)
 
 
 class NativeUpdate(Update):
