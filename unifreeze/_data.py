@@ -135,7 +135,7 @@ class Arrays:
         shapes = [tuple(array.shape) for array in arrays_in(self.whole)]
         return joined_digest([str((self.batch_size, shapes)), *map(array_digest, sampled)]).hex()
 
-    def batches(self, order: np.random.Generator | None) -> Iterator[BatchIndices]:
+    def batches(self, order: "np.random.Generator | None") -> Iterator[BatchIndices]:
         rows = np.arange(self.size) if order is None else order.permutation(self.size)
         starts = range(0, self.size, self.batch_size)[: self.count()]
         for at, end in zip(starts, [*starts[1:], self.size], strict=True):
@@ -160,7 +160,7 @@ class Stream:
         held = (leaf for leaf in leaves_in(listed) if isinstance(leaf, np.ndarray))
         return joined_digest([str(self.count()), *map(array_digest, held)]).hex()
 
-    def batches(self, order: np.random.Generator | None) -> Iterator[BatchIndices]:
+    def batches(self, order: "np.random.Generator | None") -> Iterator[BatchIndices]:
         empty = True
         for batch in self.source:
             empty = False

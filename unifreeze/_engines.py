@@ -3,16 +3,20 @@
 import sys
 from collections.abc import Collection
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unifreeze._errors import EngineError, nearest
 from unifreeze.backend import PROTOCOL_VERSION, Backend, Builder, Layer, Runner
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 
 @cache
-def registered() -> dict[str, EntryPoint]:
+def registered() -> "dict[str, EntryPoint]":
     """Every backend that is installed, whether or not its engine is."""
+    from importlib.metadata import entry_points  # slow to import
+
     points = entry_points(group="unifreeze.backends")
     return {point.name: point for point in sorted(points, key=lambda point: point.name)}
 

@@ -5,7 +5,6 @@ import platform
 import re
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 # The variables that cap the instruction set or the threads of the engines' libraries.
@@ -32,6 +31,8 @@ def cpu_flags() -> list[str]:
 @cache
 def fingerprint() -> str:
     """Equal where a timing carries over. Virtual machines of one name differ in their flags."""
+    from importlib.metadata import version  # slow to import
+
     features = [_processor().get(key) for key in ("model", "flags", "CPU part", "Features")]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = sorted(item for item in os.environ.items() if _SETTINGS.search(item[0]))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import DataError, SelectionError, require_whole
 from unifreeze._policy._rules import Rule, parse_axis
 from unifreeze._policy._selectors import Selectable
@@ -54,7 +54,7 @@ class Parameter(Selectable):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The element type."""
-        return np.dtype(self._live().value.dtype)
+        return numpy_type(self._live().value.dtype)
 
     @property
     def size(self) -> int:

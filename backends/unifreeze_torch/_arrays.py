@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of these types)
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.parameter import is_lazy
 
 from unifreeze.backend import Batch, leaves_in, map_leaves
-from unifreeze.backend.bundled import lone_example
+from unifreeze.backend.bundled import lone_example, numpy_type
 from unifreeze_torch._shards import whole
 from unifreeze_torch._widened import WIDENS, wide
 
@@ -24,12 +23,20 @@ BRIDGE = "_unifreeze_bridge"  # marks a module that has another type than its mo
 _CARRIERS = {"bfloat16": "int16"} | {n: "uint8" for n in dir(torch) if n.startswith("float8_")}
 
 
+def type_name(tensor: torch.Tensor) -> str:
+    """The name of its type, which NumPy then knows if it can hold that type at all."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name in _CARRIERS:
+        numpy_type(name)
+    return name
+
+
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """The tensor's data, shared where it is on the CPU."""
     tensor = whole(tensor.detach()).cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if (name := str(tensor.dtype).removeprefix("torch.")) in _CARRIERS:
+    if (name := type_name(tensor)) in _CARRIERS:
         return tensor.view(getattr(torch, _CARRIERS[name])).numpy().view(name)
     return tensor.numpy()
 

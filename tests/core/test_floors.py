@@ -23,7 +23,7 @@ CORE = [
     ["_tree", "_models"],
     ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
     ["backend", "_atomic", "_html"],
-    ["_state", "_errors", "_roles", "_machine"],
+    ["_state", "_errors", "_roles", "_machine", "_dtypes"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_patches", "_functions", "_tensor", "_widened"]

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import unifreeze as uf
 from support import conv_spec, images, values, vectors
-from support.files import bits, mlp, some_engine, state
+from support.files import bits, mlp, output_of, some_engine, state
 from unifreeze import nn
 
 
@@ -76,6 +76,23 @@ def test_every_format_loads_in_every_width(uf_engine, tmp_path, write, dtype):
     assert report.loaded == list(arrays)
     np.testing.assert_equal(values(net), {p: a.astype("float32") for p, a in arrays.items()})
     assert net.was_loaded and not any(net.get_trainable().values())
+
+
+@pytest.mark.parametrize("write", [write_npz, write_torch, write_old_torch, write_params])
+def test_bfloat16_is_read_in_a_process_that_has_imported_nothing_else(tmp_path, write):
+    path = write({"w": np.array([1.5, -2], "bfloat16")}, tmp_path)
+    code = """import pathlib, sys
+from unifreeze._checkpoint._weights import Weights
+array = Weights(pathlib.Path(sys.argv[1])).read("w")
+print(array.dtype, array.tolist())"""
+    assert output_of(code, path) == "bfloat16 [1.5, -2.0]\n"
+
+
+def test_a_torch_models_bfloat16_is_read_in_a_process_that_has_imported_nothing_else():
+    pytest.importorskip("torch")
+    code = """import torch, unifreeze as uf
+print(uf.wrap(torch.nn.LayerNorm(2).bfloat16())["weight"].numpy().dtype)"""
+    assert output_of(code) == "bfloat16\n"
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unifreeze._cache._store import Usage
 from unifreeze._data import BatchIndices, size_of, take
+from unifreeze._dtypes import numpy_type
 from unifreeze.backend import Batch, Peers, Split, leaves_in, map_leaves
 from unifreeze.backend.bundled import array_digest, digest_of, joined_digest
 
@@ -181,7 +182,7 @@ def _packed(features: Features, places: Sequence[int]) -> list[bytes]:
 
 def _unpacked(entries: Sequence[Any], layout: Layout) -> list[NDArray[Any]]:
     table = np.frombuffer(b"".join(entries), np.uint8).reshape(len(entries), -1)
-    ends = accumulate(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout)
+    ends = accumulate(prod(shape) * numpy_type(dtype).itemsize for shape, dtype in layout)
     return [
         np.ascontiguousarray(columns).view(dtype).reshape(len(entries), *shape)
         for columns, (shape, dtype) in zip(np.hsplit(table, list(ends)[:-1]), layout, strict=True)

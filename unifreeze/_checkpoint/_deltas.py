@@ -13,6 +13,7 @@ from unifreeze._checkpoint._formats._stored import Stored
 from unifreeze._checkpoint._manifest import Kept
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline, Resolved
 
@@ -65,7 +66,7 @@ def complete(delta: Weights, unnamed: Weights | None = None) -> Weights:
                 f'"{delta.path}" is a delta over another base: "{base.path}" does not hold '
                 f'its "{part.name or path}". {_BY_HAND}'
             )
-        whole.arrays[path] = Stored(part.shape, np.dtype(part.dtype), _filler(delta, path, base))
+        whole.arrays[path] = Stored(part.shape, numpy_type(part.dtype), _filler(delta, path, base))
     return whole
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from unifreeze._checkpoint._adapters import adapters_in, is_fused, merged_names, saved_scales
 from unifreeze._checkpoint._weights import Weights
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError, listing, nearest
 from unifreeze._models._renames import other_names
 from unifreeze._tree._decide import sibling_statistics
@@ -74,7 +75,7 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
     manifest = weights.manifest
     kept = manifest.kept if manifest else {}
     layouts = {name: (stored.shape, stored.dtype) for name, stored in weights.arrays.items()}
-    layouts |= {name: (part.shape, np.dtype(part.dtype)) for name, part in kept.items()}
+    layouts |= {name: (part.shape, numpy_type(part.dtype)) for name, part in kept.items()}
     homes = {name: name for name in layouts} | dict(manifest.ties if manifest else {})
     uses = {scope.relative(use.path): use for use in scope.uses}
     meant = match_names(homes, {path: use.value.native for path, use in uses.items()}, rename)
@@ -163,7 +164,7 @@ def _fits(entry: Entry, shape: tuple[int, ...], dtype: np.dtype[np.generic], kep
     ours = entry.value.shape
     if ours is None and kept:
         return False
-    sorts = [_sort(each) for each in (dtype, np.dtype(entry.value.dtype))]
+    sorts = [_sort(each) for each in (dtype, numpy_type(entry.value.dtype))]
     # Integers in place of weights are quantised, and mean nothing without their scales.
     convertible = sorts[0] == sorts[1] or (not entry.learnable and "complex" not in sorts)
     return convertible and ours in (shape, None)

@@ -15,6 +15,7 @@ from unifreeze._checkpoint._key_matching import KeyMatch, LoadReport, match_keys
 from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError, PolicyError, listing, warn
 from unifreeze._state import Baseline, Record, mark_loaded
 from unifreeze._tree._commit import annotate, commit
@@ -134,7 +135,7 @@ def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[Any]:
                 "Untie them in the model, or rename one away and pass strict=False."
             )
     make_room(entry, array)
-    dtype = np.dtype(entry.value.dtype)
+    dtype = numpy_type(entry.value.dtype)
     try:
         with np.errstate(over="raise", invalid="ignore"):
             return array.astype(dtype, copy=False)

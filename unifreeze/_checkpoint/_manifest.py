@@ -15,6 +15,7 @@ from unifreeze._checkpoint._formats._stored import (
     UnsupportedFile,
     checked_shape,
 )
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Record
 from unifreeze.nn import Spec
@@ -175,7 +176,7 @@ def _read_kept(fields: Mapping[str, Any]) -> Kept:
         raise CorruptFile(f"has metadata with the unknown type {fields['dtype']!r:.40}")
     return Kept(
         shape=checked_shape(fields["shape"]),
-        dtype=fields["dtype"],
+        dtype=numpy_type(fields["dtype"]).name,
         rows=read_rows(fields["rows"]),
         digest=typed(fields["digest"], str),
         source=typed(fields["source"], str),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Resolved
 from unifreeze.backend._view import Nature, Value
@@ -91,6 +92,6 @@ def _made(part: Any, left: list[memoryview]) -> Any:
     [(form, held)] = part.items()
     if form != "array":
         return {"dict": dict, "tuple": tuple}[form](_made(held, left))
-    array = np.frombuffer(left[0], held[0], int(np.prod(held[1]))).reshape(held[1])
+    array = np.frombuffer(left[0], numpy_type(held[0]), int(np.prod(held[1]))).reshape(held[1])
     left[0] = left[0][array.nbytes :]
     return array.copy()

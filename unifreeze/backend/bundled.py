@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._dtypes import numpy_type as numpy_type
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
 from unifreeze.backend._arrays import MASKED as MASKED
 from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
@@ -147,7 +148,7 @@ def rebuilt(old: Layer, new: Layer) -> None:
 
 def is_narrow(dtype: Any) -> bool:
     """Whether values of this type train through a master copy."""
-    return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).endswith("float16")
+    return str(numpy_type(dtype) if isinstance(dtype, type) else dtype).endswith("float16")
 
 
 def array_digest(array: NDArray[Any]) -> bytes:

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 from unifreeze._block import Block
+from unifreeze._dtypes import numpy_type
 from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import EngineError
 from unifreeze._training._train_state import TrainState
@@ -114,7 +113,7 @@ def count(
     step()  # a plain one, after whatever came before
     cost, profile = meter.observe(trained.native, step), meter.profile(trained.native, step)
     trainable = {p.path: p for p in block.parameters() if p.trainable}
-    allowed = sum(p.size * np.dtype(p.dtype).itemsize for p in trainable.values())
+    allowed = sum(p.size * numpy_type(p.dtype).itemsize for p in trainable.values())
     given = cost.gradient_bytes if cost.gradients is None else _total(cost.gradients)
     read = train_state.stepper.read_state
     held, wasted = sum(array.nbytes for array in read("").values()), 0

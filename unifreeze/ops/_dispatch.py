@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
+from unifreeze._dtypes import numpy_type
 from unifreeze._engines import probe, registered
 from unifreeze._errors import DataError, EngineError
 from unifreeze.backend import Arrays, Backend
@@ -45,7 +45,7 @@ def run(name: str, operands: Any, *options: Any) -> Any:
 def type_name(dtype: Any) -> str:
     """Of a name, or of any engine's type."""
     try:
-        return np.dtype(dtype if isinstance(dtype, type) else str(dtype).split(".")[-1]).name
+        return numpy_type(dtype if isinstance(dtype, type) else str(dtype).split(".")[-1]).name
     except TypeError:
         raise DataError(
             f'{dtype!r} is no type. Give a name such as "float32", or x.dtype.'

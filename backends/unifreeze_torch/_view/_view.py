@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
-from unifreeze_torch._arrays import copy_of, to_tensor
+from unifreeze_torch._arrays import copy_of, to_tensor, type_name
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._view import _buffers, _guards, _pins, _published, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
@@ -57,7 +57,7 @@ class TorchValue(Value):
 
     @property
     def dtype(self) -> str:
-        return str(self.native.dtype).removeprefix("torch.")
+        return type_name(self.native)
 
     @property
     def flag(self) -> bool | None:

@@ -16,6 +16,7 @@ from unifreeze._checkpoint._formats._stored import (
     checked_shape,
     fill,
 )
+from unifreeze._dtypes import numpy_type
 
 
 def read_npz(archive: Archive, members: Iterable[str]) -> dict[str, Stored]:
@@ -53,4 +54,4 @@ def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.d
             f'holds "{name}" as records', "Save each field as an array of its own."
         )
     # NumPy writes bfloat16, a type that it does not know, as two raw bytes.
-    return shape, fortran, np.dtype("bfloat16") if dtype.kind == "V" else dtype
+    return shape, fortran, numpy_type("bfloat16") if dtype.kind == "V" else dtype

@@ -4,8 +4,6 @@ import math
 import struct
 from typing import Any
 
-import numpy as np
-
 from unifreeze._checkpoint._formats._stored import (
     MAX_AXES,
     CorruptFile,
@@ -16,6 +14,7 @@ from unifreeze._checkpoint._formats._stored import (
     require_count,
     require_header,
 )
+from unifreeze._dtypes import numpy_type
 
 MAGIC = (0x112).to_bytes(8, "little")
 _WIDE_SHAPES, _STORAGE_TYPES, _SCALARS = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # what each added
@@ -66,6 +65,6 @@ def _array(cursor: _Cursor) -> Stored | None:
         return None  # an array that was never given data
     shape = checked_shape(cursor.numbers(f"{axes}{'q' if wide else 'I'}"))
     _, _, code = cursor.numbers("iiI")  # the first two name the device
-    stored = cursor.disk.array_at(cursor.at, shape, np.dtype(_DTYPES[code]))
+    stored = cursor.disk.array_at(cursor.at, shape, numpy_type(_DTYPES[code]))
     cursor.at += math.prod(shape) * stored.dtype.itemsize
     return stored

@@ -19,6 +19,7 @@ from unifreeze._checkpoint._formats._stored import (
     require_count,
     require_header,
 )
+from unifreeze._dtypes import numpy_type
 
 DTYPES = {
     "BOOL": "bool",
@@ -48,7 +49,7 @@ def read_safetensors(disk: Disk) -> tuple[dict[str, Stored], dict[str, str]]:
             raise UnsupportedFile(
                 f'holds "{name}" in the type {entry["dtype"]}', "Save it as floats."
             )
-        shape, dtype = checked_shape(entry["shape"]), np.dtype(DTYPES[entry["dtype"]])
+        shape, dtype = checked_shape(entry["shape"]), numpy_type(DTYPES[entry["dtype"]])
         end = reached + math.prod(shape) * dtype.itemsize
         if entry["data_offsets"] != [reached, end]:
             raise CorruptFile(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +19,7 @@ MAX_AXES = 16
 _MAX_AXIS = 2**31
 _MAX_DEFLATION = 1100  # the deflate algorithm cannot do better than 1032 to 1
 _CHUNK = 2**20
-BYTE = np.dtype("uint8")
+BYTE = np.dtype(np.uint8)
 
 
 class CorruptFile(Exception):

@@ -17,6 +17,7 @@ from unifreeze._checkpoint._formats._stored import (
     UnsupportedFile,
     checked_shape,
 )
+from unifreeze._dtypes import numpy_type
 
 _MAX_EXPANDED = 2**20  # elements of a tensor that repeats its data, as `expand` makes
 _MAX_SPARSE = 2**28  # elements of a sparse tensor, once it is dense
@@ -90,7 +91,7 @@ class Tensors:
         tag, kind, key, _, count, *view = reference
         if tag != "storage" or type(key) is not str or type(count) is not int or any(view):
             raise CorruptFile("names its data in a way that torch.save does not")
-        dtype = np.dtype(_TYPES[kind.name])
+        dtype = numpy_type(_TYPES[kind.name])
         return self.storages.setdefault(key, Storage(key, dtype, max(count, 0) * dtype.itemsize))
 
     def _typed_by_storage(self, *given: Any) -> Stored:
@@ -107,7 +108,7 @@ class Tensors:
     ) -> Stored:
         if kind is not None and kind.name not in _TYPES:
             return _unread(f"a tensor of {kind.name:.80}", sizes)
-        dtype = storage.dtype if kind is None else np.dtype(_TYPES[kind.name])
+        dtype = storage.dtype if kind is None else numpy_type(_TYPES[kind.name])
         shape, strides = checked_shape(sizes), checked_shape(steps)
         count = math.prod(shape)
         span = count and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
@@ -144,7 +145,7 @@ def _unread(what: str, shape: Any) -> Stored:
     def read() -> NoReturn:
         raise UnsupportedFile(f"holds {what} among its weights", "Save it as a plain tensor.")
 
-    return Stored(checked_shape(shape), np.dtype("float32"), read)
+    return Stored(checked_shape(shape), np.dtype(np.float32), read)
 
 
 def _sparse(layout: Any, parts: Any) -> Stored:
