@@ -124,7 +124,12 @@ class Handle:
         self.reference: weakref.ref[Any] | None = weakref.ref(tensor)
 
     def tensor(self) -> Any:
-        return None if self.reference is None else self.reference()
+        tensor = None if self.reference is None else self.reference()
+        if tensor is not None:
+            # Where only C++ held it, older releases of torch must be told that Python holds it
+            # again. Otherwise they free it while it is in use.
+            tensor._fix_weakref()
+        return tensor
 
 
 class Node:
