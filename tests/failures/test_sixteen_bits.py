@@ -79,7 +79,9 @@ def test_float32_adapters_generate_scale_copy_and_merge(dtype):
     assert logits.dtype == model.dtype == getattr(torch, dtype)
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, logits)
     assert copy.deepcopy(model).float()(ids).logits.dtype == torch.float32
-    assert {p.dtype.name for p in recipes.merge(block).parameters("*_proj")} == {dtype}
+    with pytest.warns(UserWarning, match="rounded much of their update"):  # of three tiny steps
+        recipes.merge(block)
+    assert {p.dtype.name for p in block.parameters("*_proj")} == {dtype}
 
 
 @pytest.mark.parametrize("how", ["trainer", "native", "built", "closure"])
