@@ -4,6 +4,7 @@ import argparse
 import collections
 import fractions
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -63,8 +64,9 @@ def test_a_tensor_without_plain_numbers_is_refused_only_if_it_is_wanted(tmp_path
             weights.read(name)
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
-def test_objects_beside_the_weights_are_passed_over(tmp_path, protocol):
+@pytest.mark.parametrize(("protocol", "zipped"), [(2, True), (4, True), (2, False)])
+def test_objects_beside_the_weights_are_passed_over(tmp_path, protocol, zipped):
+    save = partial(torch.save, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     model, loop = torch.nn.Linear(3, 2), []
     loop.append((loop,))
     beside = {
@@ -73,12 +75,18 @@ def test_objects_beside_the_weights_are_passed_over(tmp_path, protocol):
     }
     expected = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     for saved in ({"state_dict": model.state_dict(), "ema": model}, model.state_dict()):
-        torch.save(saved | beside, tmp_path / "w.ckpt", pickle_protocol=protocol)
+        save(saved | beside, tmp_path / "w.ckpt")
         np.testing.assert_equal(read(tmp_path / "w.ckpt"), expected)
     for saved in (model, {"model": model, "best": MATRIX}):
-        torch.save(saved, tmp_path / "w.ckpt", pickle_protocol=protocol)
+        save(saved, tmp_path / "w.ckpt")
         with pytest.raises(uf.CheckpointError, match=r"run code \(torch.nn.modules.linear.Linear"):
             read(tmp_path / "w.ckpt")
+
+
+def test_a_choice_between_two_sets_of_weights_is_told(tmp_path):
+    torch.save({"model": {"w": -MATRIX}, "state_dict": {"w": MATRIX}}, tmp_path / "w.pt")
+    with pytest.warns(UserWarning, match='both "state_dict" and "model"'):
+        np.testing.assert_equal(read(tmp_path / "w.pt"), {"w": MATRIX.numpy()})
 
 
 def test_a_file_without_checksums(tmp_path):

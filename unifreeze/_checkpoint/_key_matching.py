@@ -268,7 +268,7 @@ def _checked(rename: Mapping[str, str] | None, names: Collection[str]) -> dict[s
         if all(_after(old, each) is None for name in names for each in _spellings(name)):
             prefixes = {head for name in names for head, _ in _cuts(name)}
             raise CheckpointError(
-                f'No name in the file starts with "{old}".{nearest(old, prefixes)} '
+                f'No name among the file\'s weights starts with "{old}".{nearest(old, prefixes)} '
                 "rename maps the file's prefixes to the block's."
             )
     return dict(sorted(rules.items(), key=lambda rule: -len(rule[0])))

@@ -85,9 +85,9 @@ class Tensors:
             "collections.defaultdict": lambda *_: {},
         }
 
-    def storage(self, reference: Any) -> Storage | None:
-        if reference[0] == "module":  # the source of a pickled model's class
-            return None
+    def storage(self, reference: Any) -> Any:
+        if reference[0] == "module":  # a pickled model's class, with its source
+            return reference[1]
         tag, kind, key, _, count, *view = reference
         if tag != "storage" or type(key) is not str or type(count) is not int or any(view):
             raise CorruptFile("names its data in a way that torch.save does not")

@@ -17,6 +17,7 @@ from unifreeze._checkpoint._formats._stored import (
     require_header,
 )
 from unifreeze._checkpoint._formats._tensors import Tensors
+from unifreeze._errors import warn
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_NESTING = 32
@@ -92,10 +93,9 @@ def _metadata_in(saved: Any) -> dict[str, str]:
 def _weights_in(saved: Any) -> dict[str, Stored]:
     """The tensors of the state dict in whatever was saved, by their dotted names."""
     for _ in range(_MAX_NESTING):
-        inner = [saved[key] for key in _NESTS if key in saved] if isinstance(saved, dict) else []
-        if not (nests := [nest for nest in inner if isinstance(nest, dict) and nest]):
+        if not isinstance(saved, dict) or (key := _nest_in(saved)) is None:
             break
-        saved = nests[0]
+        saved = saved[key]
     found: dict[str, Stored] = {}
     unbuilt = [saved] if isinstance(saved, Unbuilt) else []
     level, seen = [("", saved)] if isinstance(saved, dict) else [], 0
@@ -116,6 +116,17 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
     if culprit := next((x for x in unbuilt if not found or _holds_tensors(x, visited)), None):
         raise refusal(culprit.name)
     return found
+
+
+def _nest_in(saved: dict[str, Any]) -> str | None:
+    keys = [key for key in _NESTS if isinstance(saved.get(key), dict) and saved[key]]
+    for other in keys[1:]:
+        if any(isinstance(saved[other].get(name), Stored) for name in saved[keys[0]]):
+            warn(
+                f'The file holds weights under both "{keys[0]}" and "{other}", and the first are '
+                "read. For the others, save them in a file of their own."
+            )
+    return next(iter(keys), None)
 
 
 def _holds_tensors(unbuilt: Unbuilt, visited: set[int]) -> bool:
