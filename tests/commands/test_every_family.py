@@ -105,6 +105,16 @@ def test_the_pipeline_gives_what_predict_gives_for_timms_resnet_with_lora(tmp_pa
     assert result["trainable"] == 15 + 2 * (4 * 9 + 4) + (4 + 4)
 
 
+def test_an_export_replaces_weights_only_when_told_and_another_model_never(tmp_path, moods):
+    finetune(run := tmp_path / "run", own := tiny_text_model(tmp_path / "own"), moods)
+    other = tiny_text_model(tmp_path / "other", "distilbert")
+    before = {file: file.read_bytes() for file in tmp_path.glob("o*/*")}
+    assert "--overwrite" in cli("export", run, own).stderr
+    assert "model_type is distilbert" in cli("export", run, other, "--overwrite").stderr
+    assert before == {file: file.read_bytes() for file in tmp_path.glob("o*/*")}
+    exported(run, exported(run, tmp_path / "new"), "--overwrite")
+
+
 def test_a_checkpoint_of_version_1_is_exported(tmp_path):
     run, files = FIXTURES / "finetune-v1", sorted(photo_folder(tmp_path / "data", 1).glob("*/*"))
     classify = library().pipeline("image-classification", exported(run, tmp_path / "out"))

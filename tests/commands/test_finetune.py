@@ -247,6 +247,7 @@ def test_the_best_trial_of_a_search_is_the_run_that_it_suggests(finetune, tmp_pa
         (name, diverged) for name in ("new values", "last block") for diverged in (False, True)
     ]
     assert "<svg" in (tmp_path / "a b" / "search.html").read_text(encoding="utf-8")
+    assert "would overwrite" in cli("search", *inputs, "--out", tmp_path / "a b").stderr
     suggested = shlex.split(result.stderr.splitlines()[-1])[1:]
     [row] = json.loads(cli(*suggested, "--epochs", 3, "--json").stdout)
     assert (row["balanced_accuracy"], row["trainable"]) == (
@@ -266,6 +267,14 @@ def test_show_works_where_the_terminal_is_not_utf_8(tmp_path):
 def test_predict_names_what_it_cannot_use(tmp_path):
     assert "gone.png" in cli("predict", FIXTURES / "finetune-v1", tmp_path / "gone.png").stderr
     assert "no class names" in cli("predict", FIXTURES / "full-v1.safetensors", "a.png").stderr
+
+
+def test_predict_says_when_images_are_on_a_larger_scale(finetune, tmp_path):
+    for name, level in {"data/red/deep": 4095, "same": 4000, "brighter": 60000}.items():
+        Image.fromarray(np.full((8, 8), level, "uint16")).save(tmp_path / f"{name}.png")
+    finetune("--out", tmp_path / "run")
+    assert not cli("predict", tmp_path / "run", tmp_path / "same.png").stderr
+    assert "4095 as white" in cli("predict", tmp_path / "run", tmp_path / "brighter.png").stderr
 
 
 def test_diff_measures_changes_across_formats(tmp_path):

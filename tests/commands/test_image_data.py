@@ -150,6 +150,7 @@ def test_augmentation_differs_by_batch_and_repeats_by_seed():
         ("seg_train/seg_train", "seg_test/seg_test"),
         ("Training", "Testing"),
         ("zip/TrainData", "zip/eval"),
+        ("trn", "tst"),
         ("", "val"),
     ],
 )
@@ -168,6 +169,25 @@ def test_parts_that_are_not_used_are_named(tmp_path):
     assert [note.rpartition(": ")[2] for note in read_folder(tmp_path).notes] == [
         *("val.", "eval.", "The images in test are held out.")
     ]
+
+
+def test_parts_are_not_taken_for_classes_without_a_word(tmp_path):
+    for part in ("held/val", "held/test", "sites/north", "sites/south"):
+        photo_folder(tmp_path / part, 2)
+    with pytest.raises(uf.DataError, match="test, val, which are parts of a set"):
+        read_folder(tmp_path / "held")
+    assert "has the folders blue, green, red" in read_folder(tmp_path / "sites").notes[0]
+
+
+@pytest.mark.parametrize("turn", range(2, 9))
+def test_an_uncompressed_tiff_is_turned_as_a_png_is(tmp_path, turn):
+    exif = Image.Exif()
+    exif[0x0112] = turn
+    image = Image.fromarray(np.arange(24, dtype="uint8").reshape(4, 6))
+    for name in ("a.png", "a.tif"):
+        image.save(tmp_path / name, exif=exif)
+    png, tiff = (_images.open_image(tmp_path / name, None) for name in ("a.png", "a.tif"))
+    np.testing.assert_array_equal(tiff, png)
 
 
 def test_flat_parts_take_their_labels_from_the_table_beside_them(tmp_path):

@@ -66,6 +66,23 @@ def test_other_columns_are_taken_by_name_and_empty_texts_noted(tmp_path):
     assert rows_of(data) == EXPECTED and data.notes[0].endswith("no text: rows 6.")
 
 
+def test_a_column_may_say_which_rows_are_held_out(tmp_path):
+    rows = "a,x,Train\nb,y,train\nc,x,dev\nd,y,dev\ne,,test\n"
+    data = read(tmp_path, "text,label,Split\n" + rows)
+    assert [[e.content for e in part] for part in (data.training, data.held_out)] == [
+        *(["a", "b"], ["c", "d"])
+    ]
+    assert '"dev" under "Split"' in data.notes[0] and data.notes[1].endswith('"test".')
+    folds = read(tmp_path, "text,label,split\na,x,0\nb,y,0\nc,x,1\nd,y,1\n")
+    assert len(rows_of(folds)) == 4 and '"split" is not used' in folds.notes[0]
+
+
+def test_rows_between_stray_quotes_are_named(tmp_path):
+    assert not read(tmp_path, CLEAN).notes
+    glued = read(tmp_path, CLEAN + '5,"Fine,sí\n6,bad,no\n7,it is 5",no\n')
+    assert "several rows, in row 6." in glued.notes[0]
+
+
 REFUSED = {
     "is empty": "",
     "nothing below": "text,label\n",

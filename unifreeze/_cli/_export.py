@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     help="A whole model, or the adapter of a run with --lora.",
 )
 @click.option("--engine", metavar="NAME", help="[default: the one that trained it, if it works]")
-def command(checkpoint: str, folder: Path, form: str, engine: str | None) -> None:
+@click.option("--overwrite", is_flag=True, help="Replace the weights that DIR holds.")
+def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwrite: bool) -> None:
     """Write a folder that transformers or PEFT opens, with its tokenizer or preprocessing."""
     from unifreeze._cli._classifier import classifier_in  # slow to import
 
@@ -48,6 +49,12 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None) -> Non
     own = folder / "model.safetensors"
     if (folder / FILE).exists() or (own.exists() and own.samefile(path)):
         raise CheckpointError(f'"{folder}" holds a checkpoint. Export to another folder.')
+    there = [file.name for pattern in ("*.safetensors", "*.bin") for file in folder.glob(pattern)]
+    if there and not overwrite:
+        raise CheckpointError(
+            f'"{folder}" holds a model already, in {there[0]}. Name another folder, or pass '
+            "--overwrite."
+        )
     if form == "peft" and classifier and classifier.continued:
         raise CheckpointError(
             f'"{checkpoint}" went on from another checkpoint, whose changes an adapter over the '

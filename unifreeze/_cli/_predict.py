@@ -61,7 +61,8 @@ def command(
             f'"{path}" holds no class names or preprocessing. '
             "Give a model that `unifreeze finetune --out DIR` saved."
         )
-    queries = read_queries(classifier.kind, paths, texts, Columns(text_column, image_column))
+    columns, white = Columns(text_column, image_column), getattr(classifier.steps, "white", None)
+    queries = read_queries(classifier.kind, paths, texts, columns, white)
     read = (path, *paths, *(query.content for query in queries if classifier.kind == "image"))
     if sheet and sheet.exists() and any(map(sheet.samefile, read)):
         raise DataError(f'--csv would overwrite "{sheet}". Name a new file, such as results.csv.')

@@ -55,8 +55,10 @@ def command(
 
     policies = dict(map(_depth, last)) | {str(file): uf.Policy.load(file) for file in policy}
     best_file = out and out / _POLICY_FILE
-    if best_file and best_file.exists() and any(map(best_file.samefile, policy)):
-        raise uf.PolicyError(f'The search would overwrite "{best_file}". Choose another --out.')
+    if best_file and best_file.exists():
+        raise uf.PolicyError(
+            f'The search would overwrite "{best_file}". Remove it, or choose another --out.'
+        )
     name = backend_named(engine).name if engine else first_working()
     job = make_job(**options)
     with claimed(out, name) if out else nullcontext():

@@ -12,7 +12,7 @@ from typing import Any
 from unifreeze._atomic import replacing
 from unifreeze._checkpoint._formats._safetensors import write_safetensors
 from unifreeze._checkpoint._key_matching import require_memory
-from unifreeze._checkpoint._weights import ADAPTER_CONFIG
+from unifreeze._checkpoint._weights import ADAPTER_CONFIG, faults_of
 from unifreeze._engines import builder_of, leads
 from unifreeze._errors import CheckpointError
 from unifreeze._export import _timm
@@ -32,6 +32,7 @@ _FORMATS = {
     ),
     "peft": (ADAPTER_CONFIG, "adapter_model.safetensors", ("config.json",)),
 }
+_IDENTITY = ("model_type", "hidden_size", "num_hidden_layers", "base_model_name_or_path")
 
 
 def export(
@@ -60,6 +61,7 @@ def export(
     if converts:
         config = _timm.config_of(config, {path: array.shape for path, array in arrays.items()})
         arrays = {_timm.renamed(path, "fc.weight" in arrays): x for path, x in arrays.items()}
+    _require_same_model(target / config_name, config)
     base = base_of(model, quiet=bool(own_inputs))
     if base and form == "transformers" and model.scope.node.layer.notes.origin:
         arrays |= left_out(model, base)
@@ -86,6 +88,20 @@ def export(
         if base and not own_inputs:
             for name, data in companions(model, base, target):
                 draft(name).write_bytes(data)
+
+
+def _require_same_model(file: Path, config: Mapping[str, Any]) -> None:
+    """A later export may replace an earlier one. Another model's tokenizer would outlive it."""
+    if not file.exists():
+        return
+    with faults_of(file):
+        there = dict(json.loads(file.read_bytes()))
+    for key in _IDENTITY:
+        if key in there and key in config and there[key] != config[key]:
+            raise CheckpointError(
+                f'"{file.parent}" holds another model, whose {key} is {there[key]!s:.80}. '
+                "Name another folder."
+            )
 
 
 def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:

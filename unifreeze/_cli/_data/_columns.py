@@ -22,6 +22,7 @@ _NAMES = {
     ),
     "label": ("label", "labels", "class", "classname", "category", "target", "sentiment", "intent"),
 }
+_PARTS = ("split", "set", "subset")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Columns:
             names = listing([f'"{name:.40}"' for name in table.header], 20)
             fault = f'no column named "{given or role}". Its columns seem to be {names}'
         raise DataError(f'"{table.path}" has {fault}. Name the right one with --{role}-column.')
+
+    def parts(self, table: Table) -> int | None:
+        """The column that may say which rows train and which are held out."""
+        return next((at for at, name in enumerate(table.header) if _plain(name) in _PARTS), None)
 
     def _matches(self, row: list[str], role: str) -> list[int]:
         given = getattr(self, role)

@@ -12,8 +12,11 @@ from unifreeze._errors import DataError, listing
 
 Kind = Literal["image", "text"]
 
-# The most wanted first.
-HELD_OUT_NAMES = ("val", "valid", "validation", "dev", "test", "testing", "eval", "evaluation")
+TRAINING_NAMES = ("train", "training", "trn")
+HELD_OUT_NAMES = (  # the most wanted first
+    *("val", "valid", "validation", "dev"),
+    *("test", "testing", "tst", "eval", "evaluation"),
+)
 
 
 @dataclass(frozen=True, slots=True)

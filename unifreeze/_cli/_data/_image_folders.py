@@ -8,14 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
-from unifreeze._cli._data._examples import HELD_OUT_NAMES, DataSet, Example, Kind, make_data_set
+from unifreeze._cli._data._examples import (
+    HELD_OUT_NAMES,
+    TRAINING_NAMES,
+    DataSet,
+    Example,
+    Kind,
+    make_data_set,
+)
 from unifreeze._cli._data._images import is_image
 from unifreeze._cli._data._table_examples import read_labelled
 from unifreeze._errors import DataError, listing
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
-_TRAINING_NAMES = ("train", "training")
 _FILLER = re.compile(r"(set|data|dataset|images?|imgs?|split|labels)s?$")  # as in "training_set"
+_PARTS = (*TRAINING_NAMES, *HELD_OUT_NAMES)
 _LABELS = ("labels", "metadata", "annotations")  # what a table of them is called
 
 
@@ -51,6 +58,12 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
             f'"{training.name}" has no folder for each class. Sort its images into such folders, '
             "or pass a table of files and labels as --data."
         )
+    if len(classes) > 1 and set(classes) == set(_named(classes, _PARTS, loose=False)):
+        raise DataError(
+            f'"{classes[0].parent}" is divided into {listing([part.name for part in classes])}, '
+            'which are parts of a set and no classes. Name the part to train on "train", or pass '
+            "it as --data."
+        )
     labelled = next(filter(_classes_in, held_out), None)
     home = classes[0].parent if classes else root
     others = [entry for entry in _entries(home) if not entry.is_dir()]
@@ -62,18 +75,30 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         *_passed_over("no images of a class", others, root),
         *_passed_over("it has no folder for each class", flat, root),
         *_passed_over("neither the training part nor the held-out one", unused, root),
+        _alike_inside(classes),
         f"The images in {labelled.name} are held out." if labelled and held else "",
     ]
     order = sorted({example.label for example in examples})
     return make_data_set(str(root), "image", examples, held, order, [*filter(None, notes)])
 
 
+def _alike_inside(classes: Sequence[Path]) -> str:
+    """A note where the classes may be the parts of the set, or hold them."""
+    inside = {tuple(map(_name, _folders(folder))) for folder in classes}
+    if len(inside) != 1 or len(names := inside.pop()) < 2:
+        return ""
+    return (
+        f"Every class has the folders {listing(names)}, and their images are pooled. If those are "
+        "the classes, or parts to keep apart, lay the set out as train/CLASS and val/CLASS."
+    )
+
+
 def _parts(folders: Sequence[Path]) -> tuple[Path | None, list[Path]]:
     """The part to train on, and those that could be held out. A photo of a train has a class."""
     nested = [folder for folder in folders if len(_classes_in(folder)) > 1]
-    loosely = _named(nested, _TRAINING_NAMES, loose=True)
+    loosely = _named(nested, TRAINING_NAMES, loose=True)
     held_out = _named(folders, HELD_OUT_NAMES, loose=bool(loosely))
-    for folder in _named(folders, _TRAINING_NAMES, loose=False):
+    for folder in _named(folders, TRAINING_NAMES, loose=False):
         if folder in nested or held_out or len(folders) == 1:
             return folder, held_out
     if loosely and (held_out or len(folders) == 1):  # as in "seg_train"
@@ -104,7 +129,7 @@ def _classes_in(part: Path) -> list[Path]:
 
 def _table_in(root: Path) -> Path | None:
     tables = _tables(root)
-    named = _named(tables, (*_TRAINING_NAMES, *_LABELS), loose=False)
+    named = _named(tables, (*TRAINING_NAMES, *_LABELS), loose=False)
     if len(tables) > 1 and not named:
         raise DataError(
             f'"{root}" holds {listing([table.name for table in tables])}. '

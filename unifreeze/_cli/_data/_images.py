@@ -147,8 +147,10 @@ def _augmented(image: Image.Image, rng: np.random.Generator) -> Image.Image:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        # Given a path, Pillow maps an uncompressed TIFF, and garbles one that is to be turned.
+        with path.open("rb") as file, Image.open(file, formats=formats) as image:
             yield image
     except Exception as error:  # decoders fail in many ways
         cause = getattr(error, "strerror", None) or error

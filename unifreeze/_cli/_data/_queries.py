@@ -9,7 +9,7 @@ from unifreeze._cli._data._columns import Columns
 from unifreeze._cli._data._csv import is_table
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._image_folders import images_below
-from unifreeze._cli._data._images import check_images
+from unifreeze._cli._data._images import check_images, white_of
 from unifreeze._cli._data._table_examples import inputs_in
 from unifreeze._cli._terminal import say
 from unifreeze._errors import DataError
@@ -28,8 +28,9 @@ class Query:
 
 
 def read_queries(
-    kind: Kind, paths: Sequence[Path], texts: Sequence[str], columns: Columns
+    kind: Kind, paths: Sequence[Path], texts: Sequence[str], columns: Columns, white: float | None
 ) -> list[Query]:
+    """`white` is the scale on which the model learnt images of more than 8 bits."""
     fix = f"This model classifies {kind}s. Give it {_FORMS[kind]}."
     if not (paths or texts) or (texts and kind == "image"):
         raise DataError(fix)
@@ -46,7 +47,12 @@ def read_queries(
             queries += [Query(file, {("image", 0): str(file)}) for file in files]
             for note in notes:
                 say(note)
-    check_images(query.content for query in queries)
+    deep = check_images(query.content for query in queries)
+    if white and (theirs := white_of(deep) or 0) > white:
+        say(
+            f"The model learnt with {white:g} as white, and these images go up to {theirs:g}. "
+            "All that is brighter counts as white, so bring them to the scale of the training set."
+        )
     return queries
 
 

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
 from unifreeze._cli._data._csv import Table
-from unifreeze._cli._data._examples import DataSet, Example, Kind, make_data_set
+from unifreeze._cli._data._examples import (
+    HELD_OUT_NAMES,
+    TRAINING_NAMES,
+    DataSet,
+    Example,
+    Kind,
+    make_data_set,
+)
 from unifreeze._cli._data._images import SUFFIXES
 from unifreeze._errors import DataError, listing
 
@@ -17,6 +24,7 @@ _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets wr
 # What pandas, databases and spreadsheets put in an empty cell. "NA" may be a class among words.
 _MISSING = re.compile(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]")
 _MISSING_NUMBER = ("na", "n/a", "none", "null", "inf")
+_SEPARATOR = re.compile(r"[,;|\t]")
 _SAMPLE = 20  # rows, by which the folder of the images is found
 
 
@@ -26,20 +34,21 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     kind, at = columns.inputs(table, wanted)
     if at == label_at:
         raise DataError(f'"{table.header[at]}" cannot hold both {kind}s and labels. Name another.')
-    notes = []
+    table, held, notes = _divided(table, columns.parts(table))
     empty = [str(number) for number, cells in table.rows if not cells[at]]
     if kind == "text" and 0 < len(empty) < len(table.rows):
         notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
         table = replace(table, rows=[row for row in table.rows if row[1][at]])
     contents, labels = inputs_in(table, kind, at), _labels(table, label_at)
-    examples = [
-        Example(label, _key(content), content, f"row\u00a0{number}")
-        for (number, _), content, label in zip(table.rows, contents, labels, strict=True)
-    ]
+    notes += _glued(table, set(labels))
+    training, held_out = list[Example](), list[Example]()
+    for (number, _), content, label in zip(table.rows, contents, labels, strict=True):
+        part = held_out if number in held else training
+        part.append(Example(label, _key(content), content, f"row\u00a0{number}"))
     order = sorted(set(labels))
     if all(map(_WHOLE.fullmatch, order)):
         order.sort(key=lambda label: float(label.replace(",", ".")))
-    return make_data_set(str(path), kind, examples, None, order, notes)
+    return make_data_set(str(path), kind, training, held_out, order, notes)
 
 
 def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
@@ -66,6 +75,39 @@ def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
             "Give paths from the table's own folder, or remove those rows."
         )
     return [file for file in files if file]
+
+
+def _divided(table: Table, at: int | None) -> tuple[Table, set[int], list[str]]:
+    """The rows to use, the numbers of those among them that are held out, and notes."""
+    if at is None:
+        return table, set(), []
+    column, parts = table.header[at], {number: cells[at].lower() for number, cells in table.rows}
+    found = set(parts.values())
+    held = next((name for name in HELD_OUT_NAMES if name in found), None)
+    if held is None or found.isdisjoint(TRAINING_NAMES):
+        note = f'"{column}" is not used, as it does not mark rows as "train" and "val" or "test".'
+        return table, set(), [note]
+    notes = [f'The rows with "{held}" under "{column}" are held out.']
+    if unused := found - {held, *TRAINING_NAMES}:
+        names = listing([f'"{name}"' for name in sorted(unused)])
+        notes.append(f"Passed over, as neither the training part nor the held-out one: {names}.")
+    rows = [row for row in table.rows if parts[row[0]] not in unused]
+    return replace(table, rows=rows), {n for n, part in parts.items() if part == held}, notes
+
+
+def _glued(table: Table, labels: set[str]) -> list[str]:
+    """Two stray quotes make one cell of all the rows between them, with their labels."""
+
+    def holds_rows(cell: str) -> bool:
+        lines = [_SEPARATOR.split(line) for line in cell.split("\n") if line]
+        rows = sum(len(line) > 1 and not labels.isdisjoint(map(str.strip, line)) for line in lines)
+        return rows >= max(len(lines) - 1, 1)
+
+    found = [str(n) for n, cells in table.rows if any("\n" in c and holds_rows(c) for c in cells)]
+    return [
+        f"A cell seems to hold several rows, in row {listing(found)}. If a text there starts with "
+        "a quote of its own, put quotes around the text, and double those inside it."
+    ] * bool(found)
 
 
 def _file(folder: Path, name: str) -> Path | None:
