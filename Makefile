@@ -10,6 +10,7 @@ demo: $(VENV)/.run
 
 # Pass more options like this: make test ARGS="-k rows --uf-require=torch"
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q unifreeze backends  # once, and not in each process of a test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.lint

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -8,7 +9,12 @@ import pytest
 # Test processes run side by side, and engines that each take every core slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tiny models spend their time in XLA's code generator. Its passes over the graph still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -16,6 +22,14 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _homes = itertools.count()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def less_collecting():
+    """The engines keep millions of objects, which Python's collector would walk again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
