@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import pytest
@@ -22,6 +23,16 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _homes = itertools.count()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """MXNet's threads read the environment, and can crash while pytest changes it between tests."""
+    try:
+        return (yield)
+    finally:
+        if mx := sys.modules.get("mxnet"):
+            mx.nd.waitall()
 
 
 @pytest.fixture(autouse=True, scope="module")
