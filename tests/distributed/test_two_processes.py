@@ -25,6 +25,8 @@ def launched(tmp_path_factory):
         engine, _, wrapper = name.partition("-")
         if engine not in uf.engines():
             pytest.skip(f"{engine} does not work here")
+        if wrapper == "fsdp" and pytest.importorskip("torch").__version__ < "2.7":
+            pytest.skip("torch's FSDP2 runs on a CPU from 2.7 on")
         if name in runs:
             return runs[name] or pytest.fail("the launch failed in an earlier test")
         runs[name], folder = None, tmp_path_factory.mktemp(name)
