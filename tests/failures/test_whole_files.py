@@ -5,6 +5,8 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import safetensors
+from packaging.version import Version
 
 import unifreeze as uf
 from support import changed, mlp_spec, values, vectors
@@ -99,11 +101,15 @@ def test_float8_makes_the_round_trip_from_both_formats(file, name):
     torch = need_torch()
     first, second, third = (torch.nn.Linear(4, 4).to(getattr(torch, name)) for _ in range(3))
     block = uf.wrap(first, was_loaded=True)
+    torch.save(first.state_dict(), file), uf.wrap(second).load_weights(file)
+    assert torch.equal(second.weight.view(torch.uint8), first.weight.view(torch.uint8))
+    if name.endswith("fnuz") and Version(safetensors.__version__) < Version("0.8"):
+        with pytest.raises(uf.CheckpointError, match=rf"too old.*{name}.*safetensors>=0\.8"):
+            block.save(file)
+        return
     with uf.audit(block):
-        block.save(file), uf.wrap(second).load_weights(file)
-    torch.save(first.state_dict(), file), uf.wrap(third).load_weights(file)
-    for other in (second, third):
-        assert torch.equal(other.weight.view(torch.uint8), first.weight.view(torch.uint8))
+        block.save(file), uf.wrap(third).load_weights(file)
+    assert torch.equal(third.weight.view(torch.uint8), first.weight.view(torch.uint8))
 
 
 def test_a_model_on_the_meta_device_is_refused_until_it_has_memory(file):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from unifreeze._checkpoint._formats._stored import (
@@ -20,6 +21,7 @@ from unifreeze._checkpoint._formats._stored import (
     require_header,
 )
 from unifreeze._dtypes import numpy_type
+from unifreeze._errors import CheckpointError
 
 DTYPES = {
     "BOOL": "bool",
@@ -64,5 +66,13 @@ def write_safetensors(
 ) -> None:
     path.touch()
     mode = path.stat().st_mode
-    save_file({n: np.asarray(a, order="C") for n, a in arrays.items()}, str(path), metadata)
+    try:
+        save_file({n: np.asarray(a, order="C") for n, a in arrays.items()}, str(path), metadata)
+    except SafetensorError as error:
+        if "is not covered" not in str(error):
+            raise
+        raise CheckpointError(
+            f"The installed safetensors is too old for this model: {error}. "
+            'Run: pip install "safetensors>=0.8"'
+        ) from None
     path.chmod(mode)  # the library may make the file private, whatever the umask
