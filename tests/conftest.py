@@ -31,8 +31,8 @@ def pytest_runtest_call():
     try:
         return (yield)
     finally:
-        if mx := sys.modules.get("mxnet"):
-            mx.nd.waitall()
+        if nd := sys.modules.get("mxnet.ndarray"):
+            nd.waitall()
 
 
 @pytest.fixture(autouse=True, scope="module")
