@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from unifreeze.backend.bundled import NumpyArrays, is_narrow
 from unifreeze_jax._widened import widened_product
 
+_LONG = 256  # queries
+
 
 class JaxArrays(NumpyArrays):
     def __init__(self) -> None:
@@ -39,3 +41,23 @@ class JaxArrays(NumpyArrays):
 
     def take_along_axis(self, x: Any, indices: Any, axis: int) -> Any:
         return jnp.take_along_axis(x, indices.astype("int32"), axis)
+
+    def _mixed(self, q: Any, k: Any, v: Any, masks: list[Any], causal: bool, dropout: Any) -> Any:
+        """A long causal text goes in halves, since the first needs no keys of the second.
+
+        Quarters gain little more, and take nearly twice as long to compile.
+        """
+        queries, keys = q.shape[-2], k.shape[-2]
+        if not causal or queries < _LONG:
+            return super()._mixed(q, k, v, masks, causal, dropout)
+        masks = [jnp.broadcast_to(m, (*m.shape[:-2], queries, keys)) for m in masks]
+        found = []
+        for start, stop in (0, queries // 2), (queries // 2, queries):
+            seen = [m[..., start:stop, :stop] for m in masks]
+            scores = self._scores(q[..., start:stop, :], k[..., :stop, :], seen)
+            # Dividing the product, and not the weights, keeps one array of their size less.
+            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+            kept = (dropout(weights) if dropout else weights).astype(v.dtype)
+            product = jnp.matmul(kept, v[..., :stop, :], preferred_element_type=scores.dtype)
+            found.append((product / weights.sum(-1, keepdims=True)).astype(v.dtype))
+        return jnp.concatenate(found, -2)

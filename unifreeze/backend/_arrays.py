@@ -108,13 +108,20 @@ class NumpyArrays(Arrays):
     ) -> Any:
         # jax.nn.dot_product_attention takes no dropout, and XLA fuses these lines as it does those.
         q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) if heads else x for x in parts)
-        scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.swapaxes(-1, -2)
-        scores = scores.astype(self.xp.promote_types(scores.dtype, "float32"))
+        q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
         # Later keys are masked twice, so that a query among left padding does not see them either.
-        earlier = 2 * np.tri(*scores.shape[-2:]) - 1 if causal else None
-        for allowed in (None if padding is None else padding[:, None, None], mask, earlier):
-            if allowed is not None:
-                scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
-        weights = self.softmax(scores, -1).astype(v.dtype)
-        mixed = (dropout(weights) if dropout else weights) @ v
+        earlier = 2 * np.tri(q.shape[-2], k.shape[-2]) - 1 if causal else None
+        masks = None if padding is None else padding[:, None, None], mask, earlier
+        mixed = self._mixed(q, k, v, [m for m in masks if m is not None], causal, dropout)
         return mixed.swapaxes(1, 2).reshape(*parts[0].shape[:2], -1) if heads else mixed
+
+    def _mixed(self, q: Any, k: Any, v: Any, masks: list[Any], causal: bool, dropout: Any) -> Any:
+        weights = self.softmax(self._scores(q, k, masks), -1).astype(v.dtype)
+        return (dropout(weights) if dropout else weights) @ v
+
+    def _scores(self, q: Any, k: Any, masks: list[Any]) -> Any:
+        scores = q @ k.swapaxes(-1, -2)
+        scores = scores.astype(self.xp.promote_types(scores.dtype, "float32"))
+        for allowed in masks:
+            scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
+        return scores

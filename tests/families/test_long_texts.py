@@ -1,0 +1,71 @@
+"""Causal attention over hundreds of tokens, which JAX works out in halves."""
+
+import numpy as np
+import pytest
+
+import unifreeze as uf
+from support import values
+from support.families import stock
+from support.methods import need_torch
+from unifreeze import nn, ops
+
+RNG = np.random.default_rng(0)
+IDS = RNG.integers(2, 20, (3, 261))
+PADDING = np.array([np.arange(261) >= 0, np.arange(261) < 100, np.arange(261) >= 150], int)
+
+
+def test_loss_and_gradients_are_those_of_transformers(uf_engine, tmp_path):
+    torch, model = need_torch(), stock(tmp_path, "llama", "causal", max_position_embeddings=512)
+    x = {"input_ids": IDS, "attention_mask": PADDING}
+    labels = np.where(PADDING * np.roll(PADDING, 1, axis=1), IDS, -100)
+    loss = model(**{name: torch.tensor(a) for name, a in (x | {"labels": labels}).items()}).loss
+    loss.backward()
+    block = uf.load(tmp_path, engine=uf_engine).unfreeze("model.layers")
+    before, trainer = values(block), uf.Trainer(block, loss="causal_lm", optimizer=uf.optim.SGD(1))
+    assert float(trainer.step(x, labels)) == pytest.approx(loss.item(), rel=1e-5)
+    for value in block.parameters():
+        expected = model.get_parameter(value.path).grad.numpy() * value.trainable
+        np.testing.assert_allclose(before[value.path] - value.numpy(), expected, 1e-3, 1e-5)
+
+
+def test_the_frozen_layers_are_cached(uf_engine, tmp_path):
+    stock(tmp_path, "llama", "causal", max_position_embeddings=512)
+    losses, cache = [], uf.Cache()
+    for each in "off", cache:
+        block = uf.load(tmp_path, engine=uf_engine).unfreeze("model.layers.1")
+        trainer = uf.Trainer(block, loss="causal_lm", cache=each)
+        losses.append([float(trainer.step(ids, ids)) for ids in (IDS, IDS[::-1], IDS[[1, 0, 2]])])
+    assert cache.hits >= len(IDS)
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+@pytest.mark.parametrize("keys, mask_shape", [(100, (100,)), (200, (261, 1)), (300, (2, 261, 300))])
+@pytest.mark.parametrize("dtype, rounding", [("float32", 1e-5), ("float16", 5e-3)])
+def test_jax_agrees_with_numpy(keys, mask_shape, dtype, rounding):
+    jnp, rng = pytest.importorskip("jax.numpy"), np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(1, 2, n, 4)).astype(dtype) for n in (261, keys, keys))
+    # Values so large that their plain sum does not fit 16 bits
+    v = (v + 4.0) * 1e3
+    mask = (rng.random(mask_shape) < 0.8) | (np.arange(mask_shape[-1]) == 0)
+    got = ops.attention(*map(jnp.asarray, (q, k, v)), mask=mask, causal=True)
+    expected = ops.attention(*(x.astype("float64") for x in (q, k, v)), mask=mask, causal=True)
+    assert got.dtype == dtype
+    np.testing.assert_allclose(got, expected, rtol=rounding, atol=1000 * rounding)
+
+
+def test_dropout_takes_weights_out_after_they_are_made_to_sum_to_one(uf_engine):
+    class Mean(nn.Module):
+        def __init__(self):
+            self.dropout, self.gain = nn.Dropout(0.5), nn.Weight(1, init=1.0)
+
+        def forward(self, x):
+            return self.gain * ops.attention(x, x, x, causal=True, dropout=self.dropout)
+
+    def variance(output, y):
+        return ops.mean((output[:, :, 64:] - 1) ** 2)
+
+    x = np.ones((16, 1, 261, 1), "float32")
+    trainer = uf.Trainer(uf.build(Mean(), engine=uf_engine), loss=variance)
+    # The mean of n numbers that are 0 or 2 varies by 1 / n.
+    expected = np.mean(1 / np.arange(65, 262))
+    assert float(trainer.step(x, x)) == pytest.approx(expected, rel=0.15)
