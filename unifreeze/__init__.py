@@ -1,6 +1,9 @@
 """One way to say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
 
-from unifreeze import bench, losses, nn, ops, optim, recipes
+import importlib as _importlib
+import typing as _typing
+
+from unifreeze import losses, nn, ops, optim, recipes
 from unifreeze._audit import audit
 from unifreeze._block import Block
 from unifreeze._cache._fast import fast
@@ -22,10 +25,32 @@ from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import kind, last_blocks, role, select, through
-from unifreeze._search import search
-from unifreeze._training._norms import grad_norms
-from unifreeze._training._trainer import Trainer
 from unifreeze.backend import bundled as _bundled
+
+# A program with its own loop needs none of these, so each is imported when it is first asked for.
+_ON_FIRST_USE = {
+    "Trainer": "_training._trainer",
+    "bench": "bench",
+    "grad_norms": "_training._norms",
+    "search": "_search",
+}
+
+if _typing.TYPE_CHECKING:
+    from unifreeze import bench
+    from unifreeze._search import search
+    from unifreeze._training._norms import grad_norms
+    from unifreeze._training._trainer import Trainer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+        return globals().setdefault(name, module if name == "bench" else getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_FIRST_USE})
+
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {

@@ -57,6 +57,14 @@ def test_importing_loads_only_numpy_and_two_small_packages():
     assert not loaded & {"numpy.random", "importlib.metadata"}
 
 
+@pytest.mark.parametrize("name", ["Trainer", "bench", "grad_norms", "search"])
+def test_what_an_own_loop_does_not_need_is_loaded_on_first_use(name):
+    listed = f"import unifreeze as uf; assert {name!r} in dir(uf) and not hasattr(uf, 'other')"
+    later = {"unifreeze._training._trainer", "unifreeze.bench", "unifreeze._search"}
+    assert not loaded_by(listed) & later
+    loaded_by(f"from unifreeze import {name}; assert {name}.__name__.endswith({name!r})")
+
+
 def test_help_loads_nothing_heavy():
     loaded = loaded_by("from unifreeze._cli import main; main(['--help'], standalone_mode=False)")
     assert "unifreeze" in loaded
