@@ -3,12 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from unifreeze import losses, nn, ops, optim, recipes
-from unifreeze._audit import audit
-from unifreeze._block import Block
-from unifreeze._cache._fast import fast
-from unifreeze._cache._store import Cache
-from unifreeze._create import build, wrap
+from unifreeze import nn, ops
 from unifreeze._engines import engines
 from unifreeze._errors import (
     CheckpointError,
@@ -20,33 +15,49 @@ from unifreeze._errors import (
     SelectionError,
     UnifreezeError,
 )
-from unifreeze._load import load
-from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import kind, last_blocks, role, select, through
 from unifreeze.backend import bundled as _bundled
 
-# A program with its own loop needs none of these, so each is imported when it is first asked for.
+# The module of each name that is imported on first use, so that a program pays only for its own.
 _ON_FIRST_USE = {
+    "Block": "_block",
+    "Cache": "_cache._store",
+    "Parameter": "_parameter",
     "Trainer": "_training._trainer",
+    "audit": "_audit",
     "bench": "bench",
+    "build": "_create",
+    "fast": "_cache._fast",
     "grad_norms": "_training._norms",
+    "load": "_load",
+    "losses": "losses",
+    "optim": "optim",
+    "recipes": "recipes",
     "search": "_search",
+    "wrap": "_create",
 }
 
 if _typing.TYPE_CHECKING:
-    from unifreeze import bench
+    from unifreeze import bench, losses, optim, recipes
+    from unifreeze._audit import audit
+    from unifreeze._block import Block
+    from unifreeze._cache._fast import fast
+    from unifreeze._cache._store import Cache
+    from unifreeze._create import build, wrap
+    from unifreeze._load import load
+    from unifreeze._parameter import Parameter
     from unifreeze._search import search
     from unifreeze._training._norms import grad_norms
     from unifreeze._training._trainer import Trainer
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _ON_FIRST_USE:
+        if (home := _ON_FIRST_USE.get(name)) is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
-        return globals().setdefault(name, module if name == "bench" else getattr(module, name))
+        module = _importlib.import_module(f"{__name__}.{home}")
+        return globals().setdefault(name, module if home == name else getattr(module, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_ON_FIRST_USE})

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import unifreeze as uf
+
 ROOT = Path(__file__).parents[2]
 ENGINES = {"torch", "jax", "flax", "optax", "equinox", "mxnet"}
 BACKENDS = {"unifreeze_torch", "unifreeze_jax", "unifreeze_mxnet"}
@@ -51,18 +53,31 @@ def loaded_by(code):
 
 
 def test_importing_loads_only_numpy_and_two_small_packages():
-    loaded = loaded_by("import unifreeze") - loaded_by("import numpy")
+    loaded = loaded_by("from unifreeze import *") - loaded_by("import numpy")
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages == {"unifreeze", "numpy", "safetensors", "xxhash"}
     assert not loaded & {"numpy.random", "importlib.metadata"}
 
 
-@pytest.mark.parametrize("name", ["Trainer", "bench", "grad_norms", "search"])
-def test_what_an_own_loop_does_not_need_is_loaded_on_first_use(name):
-    listed = f"import unifreeze as uf; assert {name!r} in dir(uf) and not hasattr(uf, 'other')"
-    later = {"unifreeze._training._trainer", "unifreeze.bench", "unifreeze._search"}
-    assert not loaded_by(listed) & later
+def test_the_bare_import_lists_every_name_and_leaves_most_for_their_first_use():
+    loaded = loaded_by(
+        "import unifreeze as uf\n"
+        "assert set(uf.__all__) <= set(dir(uf)) and not hasattr(uf, 'other')"
+    )
+    assert not loaded & {f"unifreeze.{home}" for home in uf._ON_FIRST_USE.values()}
+
+
+@pytest.mark.parametrize("name", uf._ON_FIRST_USE)
+def test_any_name_can_be_the_first_that_a_program_uses(name):
     loaded_by(f"from unifreeze import {name}; assert {name}.__name__.endswith({name!r})")
+
+
+def test_a_stored_spec_of_a_family_opens_before_anything_else_was_used():
+    block = {"type": "ResNetBlock", "depth": 3}
+    loaded_by(
+        "import pytest; from unifreeze import CheckpointError, nn\n"
+        f"with pytest.raises(CheckpointError, match='settings'): nn.Spec.from_dict({block})"
+    )
 
 
 def test_help_loads_nothing_heavy():

@@ -37,6 +37,8 @@ class Spec:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Spec:
         """The spec that `to_dict` described."""
+        import unifreeze._models._registry  # noqa: F401 - the families register their modules
+
         return _read(data, 0)
 
 
