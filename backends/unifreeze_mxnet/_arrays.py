@@ -7,6 +7,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from unifreeze import DataError
 from unifreeze.backend import Batch, map_leaves
 from unifreeze.backend.bundled import array_digest
 from unifreeze_mxnet._family import parameters_in, unbridged_parameters
@@ -27,7 +28,12 @@ class Feeder:
             return leaf.as_in_context(self.context)
         if not hasattr(leaf, "__array__"):
             return leaf
-        array = np.asarray(leaf)
+        array = np.atleast_1d(np.asarray(leaf))  # to MXNet, no axes means an unknown shape
+        if array.dtype.kind == "c":
+            raise DataError(
+                "The data is complex, and MXNet has no such type. Pass its real and imaginary "
+                "parts as features, as with np.concatenate([x.real, x.imag], -1)."
+            )
         # Half precision can hold neither large indices nor targets.
         rounds = array.dtype.kind == "f" and not exact
         dtype = self._dtype if rounds else np.promote_types(self._dtype, "float32")

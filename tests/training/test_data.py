@@ -7,7 +7,7 @@ import pytest
 
 import unifreeze as uf
 from support import assert_close, changed, conv_spec, images, mlp_spec, values, vectors
-from support.methods import need_torch
+from support.methods import need_mxnet, need_torch
 from support.natives import PLAIN, flavour, on  # noqa: F401
 from unifreeze import nn, ops
 
@@ -281,3 +281,19 @@ def test_batched_predict_holds_its_result_once_and_little_else(uf_engine):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert outputs.shape == x.shape and min(peaks) < 1.2 * outputs.nbytes
+
+
+def test_a_batch_may_be_one_example_without_its_axis(uf_engine):
+    spec = nn.Sequential(a=nn.Linear(5, 4), fc=nn.Linear(4, 3))
+    ones = [(x[None], y[None]) for x, y in zip(X, Y, strict=True)]
+    bare = trained(uf_engine, list(zip(X, Y, strict=True)), spec)
+    assert_close(bare, trained(uf_engine, ones, spec), 1e-6)
+
+
+def test_mxnet_does_not_drop_the_imaginary_part():
+    need_mxnet()
+    block = uf.build(mlp_spec(), engine="mxnet")
+    before = values(block)
+    with pytest.raises(uf.DataError, match="complex"):
+        uf.Trainer(block).fit((X * 1j, Y))
+    assert not changed(block, before)
