@@ -42,9 +42,19 @@ class FreezeCallback(HostCallback, Callback):
         self._host.advance(trainer.current_epoch, trainer.global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._host.end()
+        # Later callbacks and the module may still write weights, as an average of them does.
+        # The strategy's turn comes after theirs, and before the model leaves its device.
+        strategy, earlier = trainer.strategy, trainer.strategy.on_train_end
+
+        def last() -> None:
+            vars(strategy).pop("on_train_end", None)
+            earlier()
+            self._host.end()
+
+        strategy.on_train_end = last
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        vars(trainer.strategy).pop("on_train_end", None)
         self._host.end(failed=True)
 
     def state_dict(self) -> dict[str, Any]:

@@ -102,6 +102,15 @@ def test_a_frozen_value_that_moves_fails_the_run_and_leaves_nothing_behind(host,
 
 
 @quietly
+def test_so_does_one_that_a_later_callback_moves_as_training_ends(tmp_path):
+    callbacks = pytest.importorskip("lightning.pytorch.callbacks")
+    block = uf.wrap(hosts.Net(), was_loaded=True, new="head")
+    late = callbacks.LambdaCallback(on_train_end=lambda *_: block.native.upper.bias.data.add_(1))
+    with pytest.raises(uf.FreezeViolation, match=r"upper\.bias"):
+        hosts.lightning(tmp_path, block.native, callback_of("lightning", block), more=[late])
+
+
+@quietly
 def test_loading_the_best_weights_at_the_end_is_no_fault(tmp_path):
     pytest.importorskip("transformers")
     block = uf.wrap(hosts.Net(), was_loaded=True, new="head")
