@@ -89,6 +89,11 @@ def test_a_choice_between_two_sets_of_weights_is_told(tmp_path):
         np.testing.assert_equal(read(tmp_path / "w.pt"), {"w": MATRIX.numpy()})
 
 
+def test_settings_under_one_of_those_names_are_not_taken_for_the_weights(tmp_path):
+    torch.save({"model": {"depth": 3}, "net": {"w": MATRIX}}, tmp_path / "w.pt")
+    np.testing.assert_equal(read(tmp_path / "w.pt"), {"w": MATRIX.numpy()})
+
+
 def test_a_file_without_checksums(tmp_path):
     torch.serialization.set_crc32_options(False)
     try:

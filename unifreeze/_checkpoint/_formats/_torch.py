@@ -120,6 +120,7 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
 
 def _nest_in(saved: dict[str, Any]) -> str | None:
     keys = [key for key in _NESTS if isinstance(saved.get(key), dict) and saved[key]]
+    keys = [key for key in keys if _holds_tensors(saved[key], set())]  # "model" may be a config
     for other in keys[1:]:
         if any(isinstance(saved[other].get(name), Stored) for name in saved[keys[0]]):
             warn(
@@ -129,8 +130,8 @@ def _nest_in(saved: dict[str, Any]) -> str | None:
     return next(iter(keys), None)
 
 
-def _holds_tensors(unbuilt: Unbuilt, visited: set[int]) -> bool:
-    stack: list[Any] = [unbuilt]
+def _holds_tensors(whole: Any, visited: set[int]) -> bool:
+    stack = [whole]
     while stack:
         if isinstance(part := stack.pop(), Stored):
             return True
