@@ -275,3 +275,14 @@ def test_new_tokens_come_in_with_lora_on_both_tables(tmp_path):
         uf.load(tmp_path / "base", engine="torch"), tmp_path / "adapter"
     )
     assert_same(predict(block, x), run(tuned, x), x, 1e-4)
+
+
+def test_an_untied_output_layer_must_grow_with_the_embedding(uf_engine, tmp_path):
+    stock(tmp_path / "base", "llama", "causal", tie_word_embeddings=False)
+    block, x = uf.load(tmp_path / "base", engine=uf_engine), inputs("llama", tokens=22)
+    block["model.embed_tokens.weight"].grow(2)
+    with pytest.raises(uf.CheckpointError, match=r'22 tokens, and "lm_head" has 20\. Grow'):
+        block.export(tmp_path / "whole")
+    block["lm_head.weight"].grow(2, axis="out")
+    shaken(block).export(tmp_path / "whole")
+    assert_same(predict(block, x), run(opened("causal", tmp_path / "whole"), x), x)

@@ -78,6 +78,12 @@ def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
             config["problem_type"] = kind
     if "lm_head.weight" in values:
         config["tie_word_embeddings"] = values["lm_head.weight"].entry is uses[0].entry
+        outputs = (values["lm_head.weight"].value.shape or ())[0]
+        if outputs != config.get("vocab_size", outputs):
+            raise CheckpointError(
+                f'The embedding has {config["vocab_size"]} tokens, and "lm_head" has {outputs}. '
+                'Grow both alike, as with net["lm_head.weight"].grow(n, axis="out").'
+            )
     return config
 
 
