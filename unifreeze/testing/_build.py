@@ -1,8 +1,10 @@
 """The build part of the conformance suite."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pytest
 
 import unifreeze as uf
 from unifreeze import nn
@@ -51,3 +53,35 @@ class BuildConformance(Suite):
     def test_a_new_layer_is_trainable_and_leaves_the_rest(self) -> None:
         block = self._built().freeze().replace("fc", nn.Linear(3, 7))
         assert [p.shape for p in block.parameters() if not p.frozen] == [(7, 3), (7,)]
+
+    def test_the_layers_compute_what_pytorchs_do(self) -> None:
+        block, rng = self._built(), np.random.default_rng(0)
+        if block._place.backend.runner is None:
+            pytest.skip("It takes the step part to run a model.")
+        for value in block.parameters():
+            if value.shape:
+                value.assign(rng.uniform(0.5, 1.5, value.shape))
+        x, held = rng.normal(size=(6, 2, 4, 5)).astype("float32"), arrays_of(block)
+        h = np.einsum("nchw,ochw->no", x, held["body.conv.weight"])
+        h = (h - held["body.bn.running_mean"]) / np.sqrt(held["body.bn.running_var"] + 1e-5)
+        h = h * held["body.bn.weight"] + held["body.bn.bias"]
+        h = (h - h.mean(1, keepdims=True)) / np.sqrt(h.var(1, keepdims=True) + 1e-5)
+        h = h * held["norm.weight"] + held["norm.bias"]
+        expected = h @ held["fc.weight"].T + held["fc.bias"]
+        np.testing.assert_allclose(block.predict(x), expected, atol=1e-3)
+
+    def test_a_weight_that_is_held_twice_is_one_value(self) -> None:
+        try:
+            block = uf.build(_Tied(), engine=self.engine)
+        except uf.EngineError as error:  # `Builder.hold` is optional
+            pytest.skip(str(error))
+        block["first"].assign(np.array([3, 4]))
+        assert block["second"].numpy().tolist() == [3, 4]
+
+
+class _Tied(nn.Module):
+    def __init__(self) -> None:
+        self.first = self.second = nn.Weight((2,))
+
+    def forward(self, x: Any) -> Any:
+        return x * self.first + self.second
