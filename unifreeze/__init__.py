@@ -19,6 +19,10 @@ from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import kind, last_blocks, role, select, through
 from unifreeze.backend import bundled as _bundled
+from unifreeze.nn import _spec
+
+# A stored spec may name a family's modules, which register themselves when they are imported.
+_spec.REGISTRARS.append(lambda: _importlib.import_module(f"{__name__}._models._registry"))
 
 # The module of each name that is imported on first use, so that a program pays only for its own.
 _ON_FIRST_USE = {

@@ -14,6 +14,7 @@ from unifreeze._errors import CheckpointError, UnifreezeError, nearest
 
 _MAX_DEPTH = 64
 _MAKERS: dict[str, Callable[..., Spec]] = {}
+REGISTRARS: list[Callable[[], object]] = []  # call `register` for the specs of higher floors
 
 
 class Spec:
@@ -37,8 +38,8 @@ class Spec:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Spec:
         """The spec that `to_dict` described."""
-        import unifreeze._models._registry  # noqa: F401 - the families register their modules
-
+        for registrar in REGISTRARS:
+            registrar()
         return _read(data, 0)
 
 
