@@ -237,3 +237,21 @@ def test_stacked_and_transposed_layers_of_equinox_and_linen():
     general = linen.DenseGeneral((2, 3), use_bias=False)
     with pytest.raises(uf.SelectionError, match="No one axis"):
         uf.wrap(general.init(keys[0], X), forward=general).freeze(rows=[0], axis="out")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("change", ["replace", "assign"])
+def test_rows_hold_in_the_step_in_which_an_optimizer_takes_in_their_value(change, dtype):
+    torch = need_torch()
+    kind = getattr(torch, dtype)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.Linear(6, 3)).to(kind)
+    block = uf.wrap(model).freeze("1", rows=[0, 2])
+    optimizer = SGD.build(block)
+    if change == "replace":
+        block.replace("1", torch.nn.Linear(6, 3).to(kind)).freeze("1", rows=[0, 2])
+    else:
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    before = model[1].weight.detach().float().numpy().copy()
+    model(torch.tensor(X, dtype=kind)).sum().backward()
+    optimizer.step()
+    assert moved_rows(before, model[1].weight.detach().float().numpy()) == [1]

@@ -8,6 +8,7 @@ from unifreeze.backend import Feed, Item, Options
 from unifreeze.backend.bundled import MASTER
 from unifreeze_torch._step._masters import Masters
 from unifreeze_torch._step._update import can_fuse
+from unifreeze_torch._view._guards import regrouping
 from unifreeze_torch._widened import is_narrow
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -41,7 +42,8 @@ class _Follower:
 
     def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._feed.changed():
-            self._follow(optimizer, self._feed.read()[1])
+            with regrouping(optimizer):
+                self._follow(optimizer, self._feed.read()[1])
         # The count lives in a group, so that state_dict() saves it.
         step = optimizer.param_groups[0].get("unifreeze_step", 0)
         optimizer.param_groups[0]["unifreeze_step"] = step + 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -162,6 +163,14 @@ def _protect(rows: RowGuard, stock: bool) -> Callable[[], Any]:
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     for undo in reversed(_held.pop(optimizer, ())):
         undo()
+
+
+@contextmanager
+def regrouping(optimizer: Any) -> Iterator[None]:
+    """For an optimizer's own hook that changes its members. Those hooks run after the guards."""
+    _after_step(optimizer, (), {})
+    yield
+    _before_step(optimizer, (), {})
 
 
 # An Embedding with max_norm rewrites the rows that it looks up. TorchScript compiles these two
