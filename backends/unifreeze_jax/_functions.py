@@ -33,6 +33,11 @@ class JaxArrays(NumpyArrays):
         mixed = b.ndim == 2 and is_narrow(b.dtype) and a.dtype == jnp.float32
         return widened_product(a, b) if mixed else jnp.matmul(a, b)
 
+    def pow(self, a: Any, b: Any) -> Any:
+        """JAX's gradient for the base is NaN at 0 ** 0, unless the exponent is a Python int."""
+        both = self.owns(a) and not isinstance(b, int) and jnp.issubdtype(a.dtype, jnp.floating)
+        return jnp.pow(a + ((a == 0) & (b == 0)) if both else a, b)
+
     def gelu(self, x: Any, approximate: str) -> Any:
         return jax.nn.gelu(x, approximate=approximate == "tanh")
 

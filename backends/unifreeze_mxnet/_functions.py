@@ -54,7 +54,7 @@ class MxnetArrays(Arrays):
             function: Any = partial(_unary, name)
         elif name in _BINARY and name not in _OTHERS:
             function = partial(_binary, name)
-        elif name in ("sum", "mean", "prod", "max", "min"):
+        elif name in ("sum", "mean", "max", "min"):
             function = partial(_reduced, name)
         elif (function := _OTHERS.get(name)) is None:
             raise AttributeError(name)
@@ -64,7 +64,7 @@ class MxnetArrays(Arrays):
 def _on_tensors(function: Callable[..., Tensor], *arguments: Any) -> Any:
     lifted = any(isinstance(leaf, Tensor) for leaf in leaves_in(arguments))
     result = function(*map_leaves(lambda x: Tensor.of(x) if is_array(x) else x, arguments))
-    return result if lifted else result.raw
+    return result if lifted else result.bare()
 
 
 def _unary(name: str, x: Tensor, **options: Any) -> Tensor:
@@ -98,11 +98,21 @@ def _place(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def power(a: Any, b: Any) -> Tensor:
-    """MXNet's gradient for the exponent is NaN at a base of 0, where PyTorch's is 0."""
+    """At a base of 0, MXNet's gradient is NaN for the exponent, and for the base if that is 0."""
+    if isinstance(a, Tensor) and (isinstance(b, Tensor) or b == 0):
+        a = a + _unary("stop_gradient", (a == 0) * (b == 0))
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return _binary("pow", a, b)
     zero = _unary("stop_gradient", a == 0)
     return where(zero, _binary("pow", a, _unary("stop_gradient", b)), _binary("pow", a + zero, b))
+
+
+def prod(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    """MXNet's gradient divides by each factor, so the zeros are multiplied in apart."""
+    zero = _unary("stop_gradient", x == 0)
+    count, zeros = (_reduced("sum", part, axes, keepdims) for part in (zero, where(zero, x, 0)))
+    others = _reduced("prod", where(zero, 1, x), axes, keepdims)
+    return others * ((count == 0) + (count == 1) * zeros)
 
 
 def floor_divide(a: Any, b: Any) -> Tensor:
@@ -243,6 +253,7 @@ _OTHERS: dict[str, Any] = {
     **{f.__name__: f for f in (expand_dims, squeeze, broadcast_to, concat, matmul, cumulative_sum)},
     **{f.__name__: f for f in (take, take_along_axis, arange, positions, one_hot, attention)},
     "pow": power,
+    "prod": prod,
     "argmax": partial(_place, "argmax"),
     "argmin": partial(_place, "argmin"),
     "isnan": lambda x: x != x,

@@ -68,7 +68,15 @@ class Tensor:
         if isinstance(array, Tensor):
             return array
         whole = isinstance(array, mx.nd.NDArray) and np.dtype(array.dtype).kind != "f"
-        return Tensor(array.astype("float32") if whole else array)
+        return Tensor(array.astype("float32") if whole else array, isinstance(array, BareScalar))
+
+    def bare(self) -> Any:
+        """The engine's own array, from which `of` tells again whether it is a scalar."""
+        if self.F is mx.sym or self.scalar == isinstance(self.raw, BareScalar):
+            return self.raw
+        fresh = mx.nd.identity(self.raw)
+        fresh.__class__ = BareScalar if self.scalar else mx.nd.NDArray
+        return fresh
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,6 +165,19 @@ class Tensor:
 
     def __invert__(self) -> Any:
         return ops.logical_not(self)
+
+
+class BareScalar(mx.nd.NDArray):
+    """What `uf.ops` gives outside a `Module`, as in a loss, for a result without axes."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _forward("add"), _backward("add")
+    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
+    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
+    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
+    __pow__, __rpow__ = _forward("pow"), _backward("pow")
+    __neg__, __abs__ = Tensor.__neg__, Tensor.__abs__
 
 
 def _read_by(symbol: Any) -> dict[str, Any]:

@@ -305,3 +305,37 @@ def test_mxnet_warns_of_a_norm_that_is_called_twice():
     need_mxnet()
     with pytest.warns(UserWarning, match="called twice"):
         uf.Trainer(uf.build(Twice(), engine="mxnet")).step(X, Y)
+
+
+class Factors(nn.Module):
+    def __init__(self, start, function):
+        self.w, self.function = nn.Weight((3,), np.array(start, "float32")), function
+
+    def forward(self, x):
+        return self.function(x * self.w)
+
+
+@pytest.mark.parametrize(
+    ("start", "function", "gradient"),
+    [
+        ([0, 2, 3], lambda h: ops.prod(h, axis=-1), [6, 0, 0]),
+        ([0, 0, 3], lambda h: ops.prod(h, axis=-1), [0, 0, 0]),
+        ([0, 2, 3], lambda h: h**0 + h, [1, 1, 1]),
+        ([0, 2, 3], lambda h: ops.pow(h, ops.full_like(h, 0)) + h, [1, 1, 1]),
+    ],
+)
+def test_a_zero_in_a_product_or_a_power_has_its_gradient(uf_engine, start, function, gradient):
+    block = uf.build(Factors(start, function), engine=uf_engine)
+    trainer = uf.Trainer(block, loss=lambda out, y: ops.sum(out), optimizer=uf.optim.SGD(1.0))
+    trainer.step(np.ones((1, 3), "float32"), np.zeros(1, "float32"))
+    np.testing.assert_allclose(start - block["w"].numpy(), gradient, atol=1e-6)
+
+
+def test_a_loss_weighs_a_stack_of_scalars(uf_engine):
+    def loss(out, y):
+        terms = ops.stack([ops.mean(out * out), 2 * ops.mean(out) - ops.max(out), -ops.sum(out)])
+        return ops.sum(ops.multiply(terms, np.array([1, 0.1, 0.01], "float32")))
+
+    block, (x, y) = uf.build(nn.Linear(5, 3), engine=uf_engine), vectors()
+    expected = loss(block.predict(x), y)
+    assert float(uf.Trainer(block, loss=loss).step(x, y)) == pytest.approx(expected, rel=1e-5)
