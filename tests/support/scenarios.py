@@ -149,18 +149,28 @@ def torch_extras(make, wrapper, rank):
 def bytes_sent(make):
     """What torch hands to its collectives in one step, by policy."""
     import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    sent = {}
+    sent, sizes = {}, []
+
+    class Counting(TorchDispatchMode):
+        """Sees each call as it is made. A profiler may stop before gloo's thread has told it."""
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.c10d.allreduce_.default:
+                sizes.extend(tensor.nbytes for tensor in args[0])
+            return function(*args, **(kwargs or {}))
+
     policies = {"all": uf.Policy(), "head": uf.Policy().freeze().unfreeze("fc")}
     policies["rows"] = uf.Policy().freeze().unfreeze("embed", rows=[1, 7])
     for name, policy in policies.items():
         trainer = trainer_for(make().apply_policy(policy))
         for _ in range(2):  # DDP settles its buckets in its first steps
             trainer.step(IDS, LABELS)
-        with torch.profiler.profile(record_shapes=True) as profile:
+        sizes.clear()
+        with Counting():
             trainer.step(IDS, LABELS)
-        events = [event for event in profile.events() if event.name == "gloo:all_reduce"]
-        sent[name] = sum(4 * int(np.prod(event.input_shapes[0])) for event in events)
+        sent[name] = sum(sizes)
     return sent
 
 
