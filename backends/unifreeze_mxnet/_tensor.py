@@ -55,7 +55,23 @@ def _logical(name: str) -> Any:
     return operator
 
 
-class Tensor:
+class _Arithmetic:
+    __slots__ = ()
+
+    __add__, __radd__ = _forward("add"), _backward("add")
+    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
+    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
+    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
+    __pow__, __rpow__ = _forward("pow"), _backward("pow")
+
+    def __neg__(self) -> Any:
+        return ops.negative(self)
+
+    def __abs__(self) -> Any:
+        return ops.abs(self)
+
+
+class Tensor(_Arithmetic):
     __array_ufunc__ = None  # so that NumPy leaves a mixed operation to us
 
     def __init__(self, raw: Any, scalar: bool = False) -> None:
@@ -140,13 +156,8 @@ class Tensor:
             return Tensor(self.F.slice_axis(self.raw, axis=axis, begin=rows.start, end=rows.stop))
         return ops.take(self, ops.arange(len(rows), like=self) * rows.step + rows.start, axis=axis)
 
-    __add__, __radd__ = _forward("add"), _backward("add")
-    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
-    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
-    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
     __floordiv__, __rfloordiv__ = _forward("floor_divide"), _backward("floor_divide")
     __mod__, __rmod__ = _forward("remainder"), _backward("remainder")
-    __pow__, __rpow__ = _forward("pow"), _backward("pow")
     __matmul__, __rmatmul__ = _forward("matmul"), _backward("matmul")
     __and__, __rand__ = _logical("logical_and"), _logical("logical_and")
     __or__, __ror__ = _logical("logical_or"), _logical("logical_or")
@@ -154,30 +165,17 @@ class Tensor:
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
 
-    def __neg__(self) -> Any:
-        return ops.negative(self)
-
     def __pos__(self) -> Any:
         return self
-
-    def __abs__(self) -> Any:
-        return ops.abs(self)
 
     def __invert__(self) -> Any:
         return ops.logical_not(self)
 
 
-class BareScalar(mx.nd.NDArray):
+class BareScalar(_Arithmetic, mx.nd.NDArray):
     """What `uf.ops` gives outside a `Module`, as in a loss, for a result without axes."""
 
     __slots__ = ()
-
-    __add__, __radd__ = _forward("add"), _backward("add")
-    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
-    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
-    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
-    __pow__, __rpow__ = _forward("pow"), _backward("pow")
-    __neg__, __abs__ = Tensor.__neg__, Tensor.__abs__
 
 
 def _read_by(symbol: Any) -> dict[str, Any]:
