@@ -119,8 +119,8 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
 
 
 def _nest_in(saved: dict[str, Any]) -> str | None:
-    keys = [key for key in _NESTS if isinstance(saved.get(key), dict) and saved[key]]
-    keys = [key for key in keys if _holds_tensors(saved[key], set())]  # "model" may be a config
+    nests = (key for key in _NESTS if isinstance(saved.get(key), dict))
+    keys = [key for key in nests if _holds_tensors(saved[key], set())]  # "model" may be a config
     for other in keys[1:]:
         if any(isinstance(saved[other].get(name), Stored) for name in saved[keys[0]]):
             warn(
