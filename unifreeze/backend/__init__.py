@@ -6,8 +6,9 @@ It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and ste
 from unifreeze._state import Notes, Resolved
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
+from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
-from unifreeze.backend._cut import Cut, Purpose, Request, Split, downstream, find_cut
+from unifreeze.backend._cut import Cut, Purpose, Request, Split, find_cut
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
@@ -40,7 +41,9 @@ __all__ = [
     "Arrays",
     "Backend",
     "Batch",
+    "Boundary",
     "Builder",
+    "Cause",
     "Children",
     "Cost",
     "Cut",
@@ -67,10 +70,12 @@ __all__ = [
     "Share",
     "Split",
     "Stepper",
+    "Stop",
     "Unit",
     "Value",
     "Wiring",
     "Work",
+    "boundary_of",
     "downstream",
     "find_cut",
     "input_names",

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, SupportsFloat, TypeVar
 
 from numpy.typing import NDArray
 
+from unifreeze.backend._boundary import Boundary, downstream
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._structure import Batch
 
@@ -23,15 +24,6 @@ class Cut(Generic[N]):
     prefix: list[N]
     edge: list[N]
     rest: list[N]
-
-
-def downstream(graph: Mapping[N, Sequence[N]], sources: Iterable[N]) -> set[N]:
-    """The sources and all that depends on them. A graph maps nodes, in order, to their inputs."""
-    reached = set(sources)
-    for node, inputs in graph.items():
-        if not reached.isdisjoint(inputs):
-            reached.add(node)
-    return reached
 
 
 def find_cut(
@@ -87,6 +79,10 @@ class Split(ABC):
     def serves(self, batch: Batch) -> bool:
         """Gets ready for this batch. False if the whole model must run on it."""
 
+    def boundary(self) -> Boundary | None:
+        """Where the prefix ends for the batch that `serves` has just accepted, for `plan`."""
+        return None
+
     def current(self) -> bool:
         """False if other code has changed a setting or a frozen value that the cut relies on."""
         return True
@@ -94,13 +90,14 @@ class Split(ABC):
     def recipe(self, batch: Batch) -> bytes | None:
         """A digest of the prefix for such batches: its operations, constants and frozen values.
 
-        Entries of the cache are found by it. Without one, they serve this split alone.
+        Entries of the cache are found by it, so batches of other sizes share entries if it leaves
+        out the size. Without one, they serve this split alone.
         """
         return None
 
     @abstractmethod
     def features(self, batch: Batch) -> list[Any]:
-        """The arrays at the edge, each with one row for each example."""
+        """The arrays at the edge, each with a row for each example that no other one affects."""
 
     @abstractmethod
     def step(
