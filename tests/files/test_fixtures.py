@@ -1,14 +1,19 @@
 """Files that earlier releases and other libraries wrote. Every release must open them."""
 
 import json
+import os
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import unifreeze as uf
-from support import cast, values
+from support import assert_close, cast, changed, images, mlp_spec, values, vectors
 from support.files import COLOURS, FIXTURES, cli, output_of, photo, photo_folder, tiny_resnet
+from unifreeze import nn
+from unifreeze.backend import Kernels, _kernels
 
 WEIGHT, BIAS = [[0, 1, 2], [3, 4, 5]], [-1, 1]
 FOREIGN = ["linear.pt", "linear-legacy.pt", "linear.params", "linear.npz"]
@@ -53,10 +58,11 @@ def test_a_run_of_version_1(uf_engine):
     assert net["bias"].numpy().tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("colour", COLOURS)
-def test_a_classifier_of_version_1(uf_engine, tmp_path, colour):
+def test_a_classifier_of_images(uf_engine, tmp_path, colour, version):
     photo(colour, seed=99).save(tmp_path / "new.png")
-    arguments = FIXTURES / "finetune-v1", tmp_path / "new.png", "--engine", uf_engine
+    arguments = FIXTURES / f"finetune-v{version}", tmp_path / "new.png", "--engine", uf_engine
     assert json.loads(cli("predict", *arguments, "--json").stdout)[0]["class"] == colour
 
 
@@ -145,3 +151,104 @@ def test_a_language_model_with_an_origin_of_version_1(uf_engine, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == [
         "GPT2LMHeadModel"
     ]
+
+
+def test_a_delta_of_version_2(uf_engine):
+    net = uf.load(FIXTURES / "delta-v2.safetensors", engine=uf_engine, trainable="saved")
+    assert net["a.base_layer.weight"].numpy().tolist() == [[1, 1, 1], [9, 9, 9]]
+    assert net.get_trainable()["a.base_layer.weight"] == [1]
+    # A row's sum, the bias of 1, and 9 from the adapter.
+    x = np.ones((1, 3), "float32")
+    assert net.predict(x).tolist() == [[13, 37]]
+    before = values(net)
+    uf.Trainer(net, loss=lambda out, y: out.sum(), optimizer=uf.optim.SGD(1.0)).step(x, None)
+    assert changed(net, before) == {"a.base_layer.weight"}
+    assert net["a.base_layer.weight"].numpy().tolist() == [[1, 1, 1], [8, 8, 8]]
+
+
+def test_a_policy_of_version_2_in_json():
+    expected = uf.Policy().freeze().unfreeze(uf.last_blocks(1)).unfreeze("a", rows=[2], axis="in")
+    assert uf.Policy.load(FIXTURES / "policy-v2.json") == expected
+
+
+def test_a_baseline_of_version_2_judges_all_its_counts(uf_engine):
+    def run(*trainable):
+        return uf.bench.compare(
+            lambda: uf.build(mlp_spec(), engine=uf_engine).freeze().unfreeze(*trainable),
+            vectors(),
+            {"head": uf.Policy()},
+            timing=False,
+            baseline=FIXTURES / f"bench-v2-{uf_engine}.json",
+            tolerance=0.2,  # JAX's FLOPs vary with its version
+        )
+
+    same = run("fc")
+    assert same.verdict == "pass"
+    assert "The baseline has no" not in str(same)
+    assert run("b", "fc").verdict == "regression"
+
+
+def test_a_cache_folder_of_version_1_changes_no_result(uf_engine, tmp_path, caplog):
+    """It holds this very run's features. They may miss, since their keys name versions."""
+
+    def trained(cache):
+        net = uf.load(FIXTURES / "full-v2.safetensors", engine=uf_engine).unfreeze("*lora_B*")
+        data = np.arange(24, dtype="float32").reshape(8, 3) / 24, np.arange(8) % 2
+        uf.Trainer(net, cache=cache).fit(data, epochs=2, batch_size=4)
+        return values(net)
+
+    cache = uf.Cache(shutil.copytree(FIXTURES / "cache-v1", tmp_path / "cache"))
+    assert_close(trained(cache), trained("off"), 1e-6)
+    assert not caplog.records
+
+
+def test_a_timing_of_version_1_gives_its_fastest_kernel_or_is_taken_again():
+    timing = FIXTURES / "kernels-v1.json"
+    # The fixture's fastest is "packed", and when these tests time kernels the last one wins.
+    trials = dict.fromkeys(["plain", "packed", "channels-last", "folded"], lambda: lambda: None)
+    assert Kernels().choose("task", 4, trials) == "folded"
+    # A timing's name depends on the machine, so the fixture takes the place of the one just made.
+    [file] = Path(os.environ["UNIFREEZE_HOME"], "kernels").iterdir()
+    shutil.copy(timing, file)
+    _kernels._timings.clear()
+    assert Kernels().choose("task", 4, trials) in ("packed", "folded")
+
+
+def test_a_run_of_version_3_with_a_best_epoch_and_a_choice_of_kernels():
+    pytest.importorskip("torch")
+    spec = nn.Sequential(
+        conv=nn.Conv2d(3, 4, 3, padding=1, bias=False),
+        bn=nn.BatchNorm2d(4),
+        act=nn.ReLU(),
+        pool=nn.AdaptiveAvgPool2d(2),
+        flat=nn.Flatten(),
+        fc=nn.Linear(16, 3),
+    )
+    net = uf.build(spec, engine="torch", seed=1)
+    trainer = uf.Trainer(net, optimizer=uf.optim.AdamW(0.01))
+    trainer.restore(FIXTURES / "kernels-run-v3")
+    assert [path for path, trains in net.get_trainable().items() if trains] == [
+        "fc.weight",
+        "fc.bias",
+    ]
+    trainer.fit(images(64), batch_size=4, validation=images(8, seed=1), keep_best=True)
+    # What release 0.2 gave without a break. The first epoch stays the best.
+    losses = [epoch["val_loss"] for epoch in trainer.history]
+    assert losses == pytest.approx([1.0961117, 1.1541462, 1.1426170], abs=1e-5)
+    best = [0.1364598, 0.1438508, -0.1636977]
+    np.testing.assert_allclose(net["fc.bias"].numpy(), best, atol=1e-6)
+
+
+# A pickle puts a string's length before it, so no delimiter tells where a path begins.
+ROOTS = "home|Users|root|work|workspace|tmp|private|var|opt|usr|mnt|srv"
+PATH = re.compile(rf"/(?:{ROOTS})/[\w.-]+|site-packages|[A-Z]:\\+Users".encode())
+
+
+def test_no_fixture_holds_a_path_of_a_machine():
+    files = [file for file in FIXTURES.rglob("*") if file.is_file()]
+    found = {(file.name, path) for file in files for path in PATH.findall(file.read_bytes())}
+    # `finetune` recorded its model's folder in these two, and a fixture is never rewritten.
+    assert found == {
+        ("trainer.safetensors", b"/tmp/fixture"),
+        ("texts-v2.safetensors", b"/tmp/fixture"),
+    }

@@ -82,9 +82,3 @@ def test_a_policy_a_schedule_and_an_optimizer_open():
     before = values(net)
     uf.Trainer(net, optimizer=opened("optimizer"), schedule=opened("schedule")).step(*vectors())
     assert changed(net, before) == {"a.weight", "fc.weight"}  # the biases have a rate of zero
-
-
-def test_the_pickles_hold_no_path_of_a_machine():
-    files = [file for file in PICKLES.rglob("*") if file.is_file()]
-    assert len(files) == len(MODELS) + 5 + 6
-    assert not [file for file in files if re.search(rb"(/[\w.-]{3,}){2}", file.read_bytes())]
