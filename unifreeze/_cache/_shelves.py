@@ -1,29 +1,44 @@
 """Where a cache's entries lie: in memory, or in a folder."""
 
-import logging
+import os
 import shutil
-import sqlite3
+import time
+import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from xxhash import xxh3_64_digest
 
+from unifreeze._cache._sqlite import Database, Statement
 from unifreeze._errors import UnifreezeError
 
 OVERHEAD = 128  # bytes that an entry takes besides its features, in a dict or in a table
 
 _FILE = "features-v1.sqlite"  # another version gets another file, so that both can share a folder
-_SCHEMA = """
-    PRAGMA trusted_schema = OFF;
-    PRAGMA synchronous = OFF;
-    CREATE TABLE IF NOT EXISTS entries (
+_SCHEMA = (
+    """CREATE TABLE IF NOT EXISTS entries (
         recipe BLOB, example BLOB, checksum BLOB, features BLOB, UNIQUE (recipe, example)
-    );
+    )""",
+    # Release 0.2 neither makes nor reads this table.
+    """CREATE TABLE IF NOT EXISTS leases (
+        recipe BLOB, holder BLOB, renewed REAL, PRIMARY KEY (recipe, holder)
+    ) WITHOUT ROWID""",
+)
+# It jumps through the index from recipe to recipe, where DISTINCT would visit every entry.
+_RECIPES = """
+    WITH RECURSIVE found (recipe) AS (
+        SELECT min(recipe) FROM entries
+        UNION ALL
+        SELECT (SELECT min(recipe) FROM entries WHERE recipe > found.recipe)
+        FROM found WHERE recipe IS NOT NULL
+    )
+    SELECT recipe FROM found WHERE recipe IS NOT NULL
 """
-_DAMAGED = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
-_BUSY_SECONDS = 10
+_LEASE_SECONDS = 15 * 60
+_RENEWAL_SECONDS = 60
+# Hosts that share a folder may disagree on the time, so a lease from the far future is void too.
+_IS_VALID = f"abs(renewed - ?) < {_LEASE_SECONDS}"
 
 
 class MemoryShelf:
@@ -41,12 +56,13 @@ class MemoryShelf:
             self._bytes += len(entries[example])
             self._count += 1
 
-    def drop(self, recipe: bytes) -> None:
+    def drop(self, recipe: bytes) -> bool:
         held = self._recipes.pop(recipe)
         self._bytes -= sum(map(len, held.values()))
         self._count -= len(held)
+        return True
 
-    def recipes(self) -> list[bytes]:
+    def droppable(self) -> list[bytes]:
         return list(self._recipes)
 
     def nbytes(self) -> int:
@@ -63,70 +79,97 @@ class FolderShelf:
     """One SQLite file, whose transactions make it safe under a kill and under several writers.
 
     It is not synced to the disk, since each entry has a checksum. Whatever goes wrong is a miss.
+
+    A shelf holds a lease on each recipe that it uses, and no other shelf drops that recipe. The
+    lease ends with the shelf, or runs out if its process is killed or stops using the recipe.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._file = folder / _FILE
+        file = folder / _FILE
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not self._file.is_file():
-                self._file.open("ab").close()
+            if not file.is_file():
+                file.open("ab").close()
         except OSError as error:
             raise UnifreezeError(
                 f'Cannot keep a cache in "{folder}": {error.strerror}. Choose another folder.'
             ) from None
+        self._database = Database(file, _SCHEMA)
+        self._holder = os.urandom(16)
+        self._renewed: dict[bytes, float] = {}  # when each of its leases was last written
+        weakref.finalize(self, _end_leases, self._database, self._holder, os.getpid())
 
     def room(self) -> int:
-        return shutil.disk_usage(self._file.parent).free + self.taken()
+        """The bytes that it takes or could take. A deleted folder is judged by those above it."""
+        for folder in self._database.file.parents:
+            with suppress(OSError):
+                return shutil.disk_usage(folder).free + self.taken()
+        return 0
 
     def get(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
         query = "SELECT example, checksum, features FROM entries WHERE recipe = ? AND example = ?"
+        rows = self._database.read("entries", query, [(recipe, each) for each in examples])
         found = {
             example: features
-            for example, checksum, features in self._run(query, [(recipe, e) for e in examples])
+            for example, checksum, features in rows
             if type(example) is type(features) is bytes
             and checksum == _checksum(recipe, example, features)
         }
+        in_use = bool(found) or recipe in self._renewed
+        if in_use and abs(time.time() - self._renewed.get(recipe, 0)) > _RENEWAL_SECONDS:
+            self._write_with_lease(recipe)
         return list(map(found.get, examples))
 
     def put(self, recipe: bytes, entries: Mapping[bytes, bytes]) -> None:
         rows = [(recipe, key, _checksum(recipe, key, data), data) for key, data in entries.items()]
-        self._run("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+        self._write_with_lease(recipe, ("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows))
 
-    def drop(self, recipe: bytes) -> None:
-        self._run("DELETE FROM entries WHERE recipe = ?", [(recipe,)])
+    def drop(self, recipe: bytes) -> bool:
+        """Ends its lease, and deletes the entries unless another holds one. False if it cannot."""
+        release = "DELETE FROM leases WHERE recipe = ? AND holder = ?"
+        leases = f"SELECT 1 FROM leases WHERE recipe = ? AND {_IS_VALID}"
+        delete = f"DELETE FROM entries WHERE recipe = ? AND NOT EXISTS ({leases})"
+        written = self._database.write(
+            (release, [(recipe, self._holder)]), (delete, [(recipe, recipe, time.time())])
+        )
+        if written:
+            self._renewed.pop(recipe, None)
+        return written
 
-    def recipes(self) -> list[bytes]:
-        return [row[0] for row in self._run("SELECT DISTINCT recipe FROM entries")]
+    def droppable(self) -> list[bytes]:
+        """The recipes that it uses itself, and those that nobody uses."""
+        query = f"SELECT recipe FROM leases WHERE {_IS_VALID}"
+        leased = {row[0] for row in self._database.read("leases", query, [(time.time(),)])}
+        recipes = [row[0] for row in self._database.read("entries", _RECIPES)]
+        return [recipe for recipe in recipes if recipe in self._renewed or recipe not in leased]
 
     def nbytes(self) -> int:
-        return int(sum(row[0] for row in self._run("SELECT total(length(features)) FROM entries")))
+        return self._number("SELECT total(length(features)) FROM entries")
 
     def taken(self) -> int:
         """The file's size, less the pages that are free to be used again."""
         pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
-        rows = self._run(f"SELECT (page_count - freelist_count) * page_size FROM {pages}")
-        return int(sum(row[0] for row in rows))
+        return self._number(f"SELECT (page_count - freelist_count) * page_size FROM {pages}")
 
     def clear(self) -> None:
-        self._run("DELETE FROM entries")
-        self._run("VACUUM")
+        self._database.empty(["entries", "leases"])
+        self._renewed.clear()
 
-    def _run(self, statement: str, rows: Sequence[tuple[bytes, ...]] = ((),)) -> list[Any]:
-        """Runs a statement for each row, in one transaction.
+    def _number(self, query: str) -> int:
+        rows = self._database.read("entries", query)
+        return int(rows[0][0]) if rows else 0
 
-        The file is opened each time, so a fork, a thread and a deleted folder need no care.
-        """
-        try:
-            with closing(sqlite3.connect(self._file, _BUSY_SECONDS)) as table, table:
-                table.executescript(_SCHEMA)
-                return [found for row in rows for found in table.execute(statement, row)]
-        except (sqlite3.Error, UnicodeDecodeError) as error:
-            logging.getLogger("unifreeze").warning('The cache "%s": %s.', self._file, error)
-            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 255 in _DAMAGED:
-                with suppress(OSError):
-                    self._file.unlink()
-            return []
+    def _write_with_lease(self, recipe: bytes, *statements: Statement) -> None:
+        now = time.time()
+        tidy = f"DELETE FROM leases WHERE NOT {_IS_VALID}", [(now,)]
+        renew = "INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", [(recipe, self._holder, now)]
+        if self._database.write(*statements, tidy, renew):
+            self._renewed[recipe] = now
+
+
+def _end_leases(database: Database, holder: bytes, process: int) -> None:
+    if os.getpid() == process:  # the end of a forked worker is not the end of the run
+        database.write_in_passing("DELETE FROM leases WHERE holder = ?", (holder,))
 
 
 def _checksum(recipe: bytes, example: bytes, features: bytes) -> bytes:

@@ -99,15 +99,17 @@ class Cache:
         """Drops recipes that have gone out of use, and gives the bytes that are free then.
 
         Epochs come round again, so dropping the oldest entries for the newest would never hit.
+        For the same reason, a folder keeps the recipes that other live runs use.
         """
         if (free := limit - self._shelf.taken()) >= needed:
             return free
         # Unused for as long as it would take to fill the cache twice.
         before = self._hits + self._misses - 2 * limit / size
-        for recipe in sorted(self._shelf.recipes(), key=lambda r: self._last_asked.get(r, -1)):
+        for recipe in sorted(self._shelf.droppable(), key=lambda r: self._last_asked.get(r, -1)):
             if free >= needed or self._last_asked.get(recipe, -math.inf) >= before:
                 break
-            self._shelf.drop(recipe)
+            if not self._shelf.drop(recipe):
+                break
             self._last_asked.pop(recipe, None)
             free = limit - self._shelf.taken()
         return free
