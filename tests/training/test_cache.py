@@ -13,8 +13,8 @@ import pytest
 import unifreeze as uf
 from support import assert_close, changed, mlp_spec, values, vectors
 from unifreeze import _machine, nn
-from unifreeze._cache import _store
-from unifreeze._cache._store import Usage
+from unifreeze._cache import _session
+from unifreeze._cache._session import Usage
 
 DATA, ENTRY = vectors(10), 8 * 4
 
@@ -126,7 +126,7 @@ def test_training_and_validation_share_one_limit(uf_engine):
 
 
 def test_auto_stores_little_of_an_iterable_until_it_hits(uf_engine, monkeypatch):
-    monkeypatch.setattr(_store, "_UNTIL_FIRST_HIT", 5 * (ENTRY + 128))
+    monkeypatch.setattr(_session, "_UNTIL_FIRST_HIT", 5 * (ENTRY + 128))
     trainer, loader = trainer_for(probe(uf_engine), "auto"), batches(np.arange(10), 5)
     trainer.fit(loader)
     assert "until an example comes again" in trainer.plan
@@ -221,7 +221,7 @@ def test_a_damaged_folder_misses_and_mends(damage, tmp_path):
 
 WRITER = """
 import itertools, sys, unifreeze as uf
-from unifreeze._cache._store import Usage
+from unifreeze._cache._session import Usage
 usage = Usage(uf.Cache(sys.argv[1]), False, True, 1)
 for start in itertools.count(0, 8):
     keys = [b"%d" % n for n in range(start, start + 8)]

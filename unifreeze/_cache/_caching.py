@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from unifreeze._cache._store import Cache, Usage
+from unifreeze._cache._session import Usage
+from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
 from unifreeze.backend import Peers
 

@@ -11,21 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._cache._store import Usage
+from unifreeze._cache._session import Usage
 from unifreeze._data import BatchIndices, size_of, take
 from unifreeze._dtypes import numpy_type
 from unifreeze.backend import Batch, Peers, Split, leaves_in, map_leaves
+from unifreeze.backend._skip import Features
 from unifreeze.backend.bundled import array_digest, digest_of, joined_digest
 
-Features = Sequence[NDArray[Any]]
 Layout = list[tuple[list[int], str]]  # the shape and type of each of an example's features
 
-# Every size of batch is compared with this one, and shares its entries if the two agree.
-_TRIAL_SIZE = 5
-_MIXES = "the frozen prefix gives an example another output in another batch"
-_NO_TRIAL = (
-    "the model does not take other sizes of batch, so nothing shows that it keeps examples apart"
-)
+_LAYOUT = b"layout"  # an entry beside the examples, with which a later run computes nothing at all
 
 
 class FeatureCache:
@@ -34,6 +29,7 @@ class FeatureCache:
     Args:
         ahead: The data set, if its examples may be read out of turn to fill up a batch.
         joint: The processes that compute each batch together, if there are any.
+        half: Whether some of the prefix may compute in 16 bits.
     """
 
     def __init__(
@@ -43,42 +39,44 @@ class FeatureCache:
         to_numpy: Callable[[Any], Any],
         ahead: Batch | None,
         joint: Peers | None,
+        half: bool,
     ) -> None:
-        self._split, self._usage, self._to_numpy, self._ahead = (
-            split,
-            usage,
-            to_numpy,
-            None if joint else ahead,
-        )
-        self._joint = joint
+        self._split, self._usage, self._to_numpy = split, usage, to_numpy
+        self._ahead = None if joint else ahead
+        self._joint, self._half = joint, half
         self._unseen = np.ones(size_of(self._ahead) if self._ahead else 0, bool)
         self._name = os.urandom(16)
-        self._verdicts: dict[bytes, tuple[bytes, Layout] | None] = {}
+        self._layouts: dict[bytes, Layout] = {}
         self.refusal = ""
 
     def features(self, indices: BatchIndices) -> Sequence[Any]:
-        """Of a batch that the split has just been made ready for."""
-        batch, computed = indices.batch, None
-        inputs = self._on_host(batch)
-        exact = self._recipe(batch)
-        if exact not in self._verdicts and self._in_any(not self._recall(exact)):
-            computed = self._compute(batch)
-            self._verdicts[exact] = self._judge(exact, inputs, computed)
-        if (verdict := self._verdicts[exact]) is None:
-            return computed or self._split.features(batch)
-        (recipe, layout), examples = verdict, _examples(inputs)
-        entries = self._usage.find(recipe, examples)
+        """The features of a batch that the split has just been made ready for."""
+        batch = indices.batch
+        recipe, examples = self._recipe(batch), _examples(self._on_host(batch))
+        layout = self._layout(recipe)
+        entries = self._usage.find(recipe, examples) if layout else [None] * len(examples)
+        found = [place for place, entry in enumerate(entries) if entry is not None]
         missing = [place for place, entry in enumerate(entries) if entry is None]
-        self._usage.count(len(entries) - len(missing), len(missing))
+        self._usage.count(len(found), len(missing))
         if indices.rows is not None and self._ahead:
             self._unseen[indices.rows] = False
-        if missing and not computed and len(missing) < len(entries) and self._unseen.any():
+        unchecked = self._usage.unchecked(recipe, examples) and bool(found)
+        if not self._in_any(bool(missing) or unchecked):
+            return _unpacked(entries, layout)
+        if found and not unchecked and self._unseen.any():
             self._fill_up(indices, missing, recipe, entries)
-        elif self._in_any(bool(missing)):
-            computed = computed or self._compute(batch)
-            self._usage.keep(recipe, [examples[i] for i in missing], _packed(computed, missing))
+            return _unpacked(entries, layout)
+        computed = self._compute(batch)
+        if not all(_has_rows(array, len(examples)) for array in computed):
+            self.refusal = "an input that has no row for each example reaches past the prefix"
             return computed
-        return _unpacked(entries, layout)
+        if unchecked:
+            stored = _unpacked([entries[place] for place in found], layout)
+            self._usage.check(recipe, stored, [array[found] for array in computed], self._half)
+        if not layout:
+            self._keep_layout(recipe, computed)
+        self._usage.keep(recipe, [examples[place] for place in missing], _packed(computed, missing))
+        return computed
 
     def _fill_up(
         self, indices: BatchIndices, missing: list[int], recipe: bytes, entries: list[Any]
@@ -104,34 +102,15 @@ class FeatureCache:
         forms = (getattr(leaf, "shape", leaf) for leaf in leaves_in((batch.inputs, batch.named)))
         return joined_digest([self._name, *map(repr, forms)])
 
-    def _recall(self, exact: bytes) -> bool:
-        """A verdict is kept in the cache too, so that a later run computes nothing at all."""
-        if (entry := self._usage.find(exact, [b"verdict"])[0]) is not None:
-            recipe, layout = json.loads(entry)
-            self._verdicts[exact] = bytes.fromhex(recipe), layout
-        return entry is not None
+    def _layout(self, recipe: bytes) -> Layout:
+        """How the entries of a recipe are laid out. Empty if none was ever computed."""
+        if recipe not in self._layouts and (entry := self._usage.peek(recipe, [_LAYOUT])[0]):
+            self._layouts[recipe] = json.loads(entry)
+        return self._layouts.get(recipe, [])
 
-    def _judge(
-        self, exact: bytes, inputs: Batch, features: Features
-    ) -> tuple[bytes, Layout] | None:
-        """Computes two of the examples again, among others of other values and in other places."""
-        size = size_of(inputs)
-        if not all(_has_rows(array, size) for array in features):
-            self.refusal = "an input that has no row for each example reaches past the prefix"
-            return None
-        trial = map_leaves(lambda leaf: _trial_of(leaf) if _has_rows(leaf, size) else leaf, inputs)
-        try:
-            served = self._split.serves(trial)
-            again, recipe = (self._compute(trial), self._recipe(trial)) if served else ([], b"")
-        except Exception:  # a model that fixes its batch's size fails in any way on another
-            served = False
-        self._split.serves(inputs)
-        if not served or not _agree([a[[-1, 0]] for a in features], [a[1:3] for a in again]):
-            self.refusal = _MIXES if served else _NO_TRIAL
-            return None
-        layout = [(list(array.shape[1:]), str(array.dtype)) for array in features]
-        self._usage.keep(exact, [b"verdict"], [json.dumps([recipe.hex(), layout]).encode()])
-        return recipe, layout
+    def _keep_layout(self, recipe: bytes, features: Features) -> None:
+        self._layouts[recipe] = [(list(array.shape[1:]), str(array.dtype)) for array in features]
+        self._usage.keep(recipe, [_LAYOUT], [json.dumps(self._layouts[recipe]).encode()])
 
     def _compute(self, batch: Batch) -> list[NDArray[Any]]:
         return [self._to_numpy(array) for array in self._split.features(batch)]
@@ -145,17 +124,6 @@ class FeatureCache:
 
 def _has_rows(leaf: Any, size: int) -> bool:
     return getattr(leaf, "shape", ())[:1] == (size,)
-
-
-def _trial_of(array: NDArray[Any]) -> NDArray[Any]:
-    """The others get new extremes where they can. An index must stay valid, so it becomes 0."""
-    trial = array[np.resize([0, -1], _TRIAL_SIZE)]
-    if array.dtype.kind in "biu":
-        trial[[0, 3]] = 0
-    else:
-        with np.errstate(all="ignore"):
-            trial[0], trial[3] = 4 * abs(trial[0]) + 3, -4 * abs(trial[3]) - 3
-    return trial
 
 
 def _examples(inputs: Batch) -> list[bytes]:
@@ -187,17 +155,3 @@ def _unpacked(entries: Sequence[Any], layout: Layout) -> list[NDArray[Any]]:
         np.ascontiguousarray(columns).view(dtype).reshape(len(entries), *shape)
         for columns, (shape, dtype) in zip(np.hsplit(table, list(ends)[:-1]), layout, strict=True)
     ]
-
-
-def _agree(left: Features, right: Features) -> bool:
-    """Whether two computations of the same features differ by rounding at most."""
-    if [(a.shape, a.dtype) for a in left] != [(b.shape, b.dtype) for b in right]:
-        return False
-    for a, b in zip(left, right, strict=True):
-        tolerance = 0 if a.dtype.kind in "biu" else 2e-2 if a.dtype.itemsize == 2 else 2e-5
-        a, b = a.astype(np.float64), b.astype(np.float64)
-        # Masks hold infinities, or the largest numbers that there are.
-        scale = np.abs(a[np.abs(a) < 1e8]).max(initial=0)
-        if not np.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
-            return False
-    return True

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._cache._features import FeatureCache
-from unifreeze._cache._store import Usage
+from unifreeze._cache._session import Usage
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in, reads_labels
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Purpose, Request, Setup, Split, Stepper, Work
-from unifreeze.backend.bundled import NO_PREFIX, Reuse, SkippingStepper, array_digest
+from unifreeze.backend.bundled import NO_PREFIX, Reuse, SkippingStepper, array_digest, is_narrow
 
 Scores = tuple[float, NDArray[Any] | None]  # the loss, and the logits if there are any
 
@@ -188,7 +188,9 @@ class CutForward(Forward):
         if (usage := self._source.usage) is not None:
             peers, to_numpy = self._setup.peers, self._place.backend.to_numpy
             joint = peers if peers and peers.shards_batches and self._source.training else None
-            self._cache = FeatureCache(split, usage, to_numpy, self._in_memory, joint)
+            half = self._setup.precision != "float32"
+            half = half or any(is_narrow(item.value.dtype) for item in work.items)
+            self._cache = FeatureCache(split, usage, to_numpy, self._in_memory, joint, half)
 
     def _cut(self, indices: BatchIndices, work: Work) -> Split | str:
         source, peers = self._source, self._setup.peers

@@ -3,19 +3,17 @@
 import math
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from unifreeze._cache._shelves import OVERHEAD, FolderShelf, MemoryShelf
+from unifreeze._cache._shelves import FolderShelf, MemoryShelf
 from unifreeze._errors import UnifreezeError
 from unifreeze._machine import memory_size
-from unifreeze.backend._skip import Store
 
 LIMIT_VARIABLE = "UNIFREEZE_CACHE_MB"
-_UNTIL_FIRST_HIT = 256e6  # bytes; augmented data would else fill the whole budget for nothing
 
 
 class Cache:
@@ -55,6 +53,7 @@ class Cache:
         self._hits = self._misses = 0
         self._last_asked: dict[bytes, int] = {}  # for each recipe, by the count of examples
         self._ends: set[Hashable] = set()
+        self._met: set[int] = set()  # hashes of examples that were computed, to explain misses
 
     @property
     def hits(self) -> int:
@@ -77,6 +76,7 @@ class Cache:
             self._shelf.clear()
             self._hits = self._misses = 0
             self._last_asked.clear()
+            self._met.clear()
 
     def __repr__(self) -> str:
         where = "memory" if self._folder is None else f'"{self._folder}"'
@@ -113,62 +113,6 @@ class Cache:
             self._last_asked.pop(recipe, None)
             free = limit - self._shelf.taken()
         return free
-
-
-class Usage(Store):
-    """`finite` says that the data is an array, whose examples are sure to come again."""
-
-    def __init__(self, cache: Cache, automatic: bool, finite: bool, processes: int) -> None:
-        self._cache, self.automatic, self.ends = cache, automatic, cache._ends
-        self._limit, self._on_trial = cache._limit(processes), automatic and not finite
-        self.hits = self.misses = 0
-        self._full = ""
-
-    def find(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
-        cache = self._cache
-        with cache._lock:
-            found = cache._shelf.get(recipe, examples)
-            if recipe in cache._last_asked or any(entry is not None for entry in found):
-                cache._last_asked[recipe] = cache._hits + cache._misses
-            return found
-
-    def peek(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
-        with self._cache._lock:
-            return self._cache._shelf.get(recipe, examples)
-
-    def keep(self, recipe: bytes, examples: Sequence[bytes], entries: Sequence[bytes]) -> None:
-        if not entries:
-            return
-        cache, size = self._cache, len(entries[0]) + OVERHEAD
-        on_trial = self._on_trial and not cache._hits and self._limit > _UNTIL_FIRST_HIT
-        limit = _UNTIL_FIRST_HIT if on_trial else self._limit
-        with cache._lock:
-            free = cache._make_room(size * len(entries), limit, size)
-            fitting = int(min(max(free, 0) / size, len(entries)))
-            if fitting:
-                cache._shelf.put(recipe, dict(zip(examples[:fitting], entries, strict=False)))
-                cache._last_asked[recipe] = cache._hits + cache._misses
-        if fitting < len(entries):
-            self._full = f"It is full at {limit / 1e6:,.1f} MB, " + (
-                'which is all that "auto" stores until an example comes again. Pass a uf.Cache.'
-                if on_trial
-                else f"which is its limit. Set {LIMIT_VARIABLE}, or pass uf.Cache(limit_mb=...)."
-            )
-        elif not on_trial and '"auto"' in self._full:
-            self._full = ""
-
-    def count(self, hits: int, misses: int) -> None:
-        with self._cache._lock:
-            self.hits, self.misses = self.hits + hits, self.misses + misses
-            self._cache._hits += hits
-            self._cache._misses += misses
-
-    def notes(self) -> list[str]:
-        if not self.hits + self.misses:
-            return []
-        counts = f"{self.hits:,} examples hit and {self.misses:,} missed"
-        held = f"The cache holds {self._cache.nbytes / 1e3:,.0f} kB."
-        return [f"The frozen prefix is cached: {counts}. {held} {self._full}".strip()]
 
 
 def _memory_limit() -> float:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from unifreeze._cache._forward import Source
-from unifreeze._cache._store import Usage
+from unifreeze._cache._session import Usage
 from unifreeze._data import Arrays, Stream
 from unifreeze._engines import runner_of
 from unifreeze._training._loop import train_epoch

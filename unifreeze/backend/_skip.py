@@ -6,10 +6,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import NDArray
 from xxhash import xxh3_128, xxh3_128_digest
 
 from unifreeze.backend._kernels import Kernels
+from unifreeze.backend._observed import Miss
 from unifreeze.backend._view import Layer
+
+Features = Sequence[NDArray[Any]]
 
 # 128 bits at the speed of memory, so that every step can look at all the frozen values.
 digest_of = xxh3_128_digest
@@ -44,6 +48,21 @@ class Store(ABC):
     @abstractmethod
     def keep(self, recipe: bytes, examples: Sequence[bytes], entries: Sequence[bytes]) -> None:
         """Stores as many as there is room for."""
+
+    @abstractmethod
+    def unchecked(self, recipe: bytes, batch: Sequence[bytes]) -> bool:
+        """Whether some hits of this batch should be computed again, and handed to `check`."""
+
+    @abstractmethod
+    def check(self, recipe: bytes, stored: Features, computed: Features, half: bool) -> bool:
+        """Whether hits equal what was computed again. If not, the recipe is cached no more.
+
+        `half` says that some of the work was done in 16 bits.
+        """
+
+    @abstractmethod
+    def why_missed(self, recipe: bytes, examples: Sequence[bytes]) -> list[Miss]:
+        """The reason for each example that was not found."""
 
     @abstractmethod
     def count(self, hits: int, misses: int) -> None:
