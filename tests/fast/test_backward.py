@@ -56,6 +56,31 @@ def test_the_backward_pass_starts_at_the_first_trainable_layer(way, reentrant):
     assert "leaves out the gradient" in run.plan
 
 
+@pytest.mark.parametrize("cache", ["auto", "off"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_under_checkpointing_gets_the_plain_gradients_at_a_real_width(cache, reentrant):
+    transformers = pytest.importorskip("transformers")
+    ids = torch.arange(64).view(2, 32) % 20
+
+    def run(context):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 1024, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=2, **sizes)
+        model = transformers.LlamaForCausalLM(config).train()
+        block = uf.recipes.lora(uf.wrap(model), ["*.q_proj", "*.v_proj"], rank=2)
+        for value in block.parameters("*.lora_*"):
+            nn.init.normal_(value.native)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.disable_input_require_grads()
+        with context(block):
+            model(ids, labels=ids, use_cache=False).loss.backward()
+        return gradients(model)
+
+    expected = run(nullcontext)
+    assert len(expected) == 8
+    torch.testing.assert_close(run(partial(uf.fast, cache=cache)), expected)
+
+
 def test_a_trainer_notices_checkpointing_that_begins_later():
     model, block = llama(False)
     model.gradient_checkpointing_disable(), model.disable_input_require_grads()

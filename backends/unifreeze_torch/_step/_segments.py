@@ -1,5 +1,6 @@
 """Segments of gradient checkpointing, whose second run must do just what the first did."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -69,8 +70,11 @@ def _reentrant(apply: Any) -> Any:
 
 
 def _not_reentrant(generator: Any) -> Any:
+    signature = inspect.signature(generator)
+
     def watched(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        special = len(args) > 1 and args[1] is not checkpoint.noop_context_fn
+        given = signature.bind(fn, *args, **kwargs).arguments
+        special = given.get("context_fn") not in (None, checkpoint.noop_context_fn)
         with _inside():
             yield from generator(_second_run(fn, special, 0), *args, **kwargs)
 
@@ -78,4 +82,8 @@ def _not_reentrant(generator: Any) -> Any:
 
 
 _REENTRANT = Patch(checkpoint.CheckpointFunction, "apply", _reentrant)
-_NOT_REENTRANT = Patch(checkpoint, "_checkpoint_without_reentrant_generator", _not_reentrant)
+# From torch 2.14 the shorter name is still there, but `checkpoint` no longer calls it.
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+if hasattr(checkpoint, f"{_GENERATOR}_impl"):
+    _GENERATOR += "_impl"
+_NOT_REENTRANT = Patch(checkpoint, _GENERATOR, _not_reentrant)
