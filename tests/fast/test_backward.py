@@ -35,27 +35,6 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("way", ["fast", "trainer"])
-def test_the_backward_pass_starts_at_the_first_trainable_layer(way, reentrant):
-    def step_of(model):
-        return lambda: (model.zero_grad(), model(IDS, labels=IDS).loss.backward())
-
-    (model, block), (by_hand, its_block) = llama(reentrant), llama(False)
-    whole = counts_of(step_of(model), block).work
-    by_hand.disable_input_require_grads()
-    needed = counts_of(step_of(by_hand), its_block).work
-    if way == "fast":
-        with uf.fast(block) as run:
-            work = counts_of(step_of(model), block).work
-        torch.testing.assert_close(gradients(model), gradients(by_hand))
-    else:
-        run = uf.Trainer(block, loss="model")
-        work = counts_of(lambda: run.step({"input_ids": IDS, "labels": IDS}), block).work
-    assert work == needed < whole / 2
-    assert "leaves out the gradient" in run.plan
-
-
 @pytest.mark.parametrize("cache", ["auto", "off"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_under_checkpointing_gets_the_plain_gradients_at_a_real_width(cache, reentrant):
@@ -79,18 +58,6 @@ def test_lora_under_checkpointing_gets_the_plain_gradients_at_a_real_width(cache
     expected = run(nullcontext)
     assert len(expected) == 8
     torch.testing.assert_close(run(partial(uf.fast, cache=cache)), expected)
-
-
-def test_a_trainer_notices_checkpointing_that_begins_later():
-    model, block = llama(False)
-    model.gradient_checkpointing_disable(), model.disable_input_require_grads()
-    trainer, batch = uf.Trainer(block, loss="model"), {"input_ids": IDS, "labels": IDS}
-    for _ in range(3):
-        trainer.step(batch)
-    assert "leaves out" not in trainer.plan
-    model.gradient_checkpointing_enable()
-    trainer.step(batch)
-    assert "leaves out" in trainer.plan
 
 
 @pytest.mark.parametrize(
@@ -124,9 +91,9 @@ def test_a_gradient_that_someone_could_see_is_computed(listener):
             loss.backward()
         return seen + [each.grad for each in held], gradients(net), run
 
-    (*expected, _), (*got, fast) = run(nullcontext), run(uf.fast)
+    (*expected, _), (*got, _) = run(nullcontext), run(uf.fast)
     torch.testing.assert_close(got, expected)
-    assert len(got[0]) == bool(listener) and ("leaves out" in fast.plan) == (listener is None)
+    assert len(got[0]) == bool(listener)
 
 
 def test_a_custom_backward_pass_may_train_a_layer_that_the_graph_does_not_show():

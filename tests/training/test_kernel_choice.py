@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -236,7 +235,7 @@ WIDE = nn.Sequential(
 MAPS = np.random.default_rng(0).normal(size=(4, 16, 32, 32)).astype("f"), np.arange(4) % 3
 
 
-@pytest.mark.parametrize("kernel", ["plain", "oneDNN", "pooled"])
+@pytest.mark.parametrize("kernel", ["plain", "oneDNN"])
 def test_a_layer_takes_another_kernel_only_where_that_is_faster(timed, monkeypatch, kernel):
     timed.fastest, (net, trainer) = kernel, head_only("torch", WIDE)
     trainer.step(*MAPS)
@@ -298,16 +297,3 @@ def test_a_resumed_run_keeps_its_kernels_whatever_a_new_timing_says(
     trainer.restore(tmp_path / "run")
     assert fit(trainer) == plan and len(timed) == 1
     assert not changed(resumed, values(whole))
-
-
-@pytest.mark.parametrize("engine", ["torch", "jax"])
-@pytest.mark.parametrize("fastest", ["float32", "bfloat16"])
-def test_bfloat16_that_is_slower_is_reported_once(timed, engine, fastest):
-    timed.fastest, (net, trainer) = fastest, head_only(engine, precision="bfloat16")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        trainer.step(*DATA)
-        net.unfreeze("hidden")
-        trainer.fit(DATA, epochs=2)
-    slower = fastest == "float32"
-    assert ["2.0 times as long" in str(each.message) for each in caught] == [True] * slower
-    assert ("slower than float32" in trainer.plan) == slower

@@ -31,7 +31,6 @@ from unifreeze_torch._prefix._origins import DATA, Origins
 from unifreeze_torch._prefix._payoff import Payoff
 from unifreeze_torch._prefix._survey import Survey
 from unifreeze_torch._step._kernels import LayerKernels
-from unifreeze_torch._step._pruning import Pruning
 from unifreeze_torch._step._segments import segments
 from unifreeze_torch._view._buffers import Copies
 
@@ -173,7 +172,7 @@ class AnyLoop(TorchSkipper):
 
     def __init__(self, reuse: Reuse, layer: Layer) -> None:
         super().__init__(reuse)
-        self._layer, self._pruning = layer, Pruning()
+        self._layer = layer
         self._unchanged, self.buffers = layer.watch(), Copies(layer.native)
         self._follow(layer.native, self._unchanged)
 
@@ -181,13 +180,10 @@ class AnyLoop(TorchSkipper):
     def active(self) -> Iterator[None]:
         loops.append(self)
         try:
-            with CALLS, self._pruning.active():
+            with CALLS:
                 yield
         finally:
             loops.remove(self)
-
-    def notes(self) -> list[str]:
-        return super().notes() + self._pruning.notes()
 
     def owns(self, module: nn.Module) -> bool:
         return id(module) in self._survey.modules

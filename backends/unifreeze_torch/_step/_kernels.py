@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unifreeze.backend import Kernels
-from unifreeze.backend.bundled import TRIAL_EXAMPLES
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._widened import wide, widened_linear
 
 PLAIN = "plain"
 # Below these sizes a call is so short that the test for which kernel to take would show.
-_SMALLEST_MATRIX, _SMALLEST_MAP = 2**17, 2**16
+_SMALLEST_MATRIX = 2**17
 _TRIAL_ROWS = 2048
 # Timed alone, a layer finds its weights in the CPU's cache, which flatters a kernel that copies.
 _MARGIN = 1.3
@@ -44,31 +42,10 @@ def trial_of(device: torch.device, kernel: Callable[..., Any], *args: Any) -> An
     return lambda: run
 
 
-def check_bfloat16(kernels: Kernels, model: nn.Module, device: torch.device) -> None:
-    """Times one layer of the kind that takes this model's time, in both types."""
-    if why_plain(kernels):
-        return
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    scale = 1 if device.type == "cpu" else 16
-    shapes: Any = (256 * scale, 512), (512 * scale, 512)
-    kernel = nn.functional.conv2d if convolves else nn.functional.linear
-    if convolves:
-        shapes = (2 * scale, 64, 28, 28), (64 * scale, 64, 3, 3)
-
-    def trial(dtype: torch.dtype) -> Any:
-        return trial_of(
-            device, kernel, *(torch.ones(s, dtype=dtype, device=device) for s in shapes)
-        )
-
-    task = f"{platform_of(device)}: {kernel.__name__} in each precision"
-    trials = {name: trial(getattr(torch, name)) for name in ("float32", "bfloat16")}
-    kernels.check_precision(task, trials)
-
-
 class LayerKernels:
     """Takes the faster kernel for frozen linear maps and for poolings."""
 
-    FUNCTIONS = frozenset([nn.functional.linear, widened_linear, nn.functional.max_pool2d])
+    FUNCTIONS = frozenset([nn.functional.linear, widened_linear])
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -81,7 +58,6 @@ class LayerKernels:
                 return self._linear(*args, **kwargs)
             if func is widened_linear:
                 return self._linear(*map(wide, args))
-            return self._pool(args[0], partial(_with, func, args[1:], kwargs))
         return func(*args, **kwargs)
 
     def notes(self) -> list[str]:
@@ -99,16 +75,6 @@ class LayerKernels:
             self._choose(key, task, _LINEAR, sample, weight, bias)
         return self._run(key, _LINEAR, x, weight, bias)
 
-    def _pool(self, x: Any, pool: partial[Any]) -> Any:
-        if x.ndim != 4 or not x.is_contiguous() or x.numel() < _SMALLEST_MAP:
-            return pool(x)
-        if (key := (x.shape, x.dtype, repr(pool.args[1:]))) not in self._chosen:
-            task = (
-                f"pooling {key[2]} on {x.dtype} of about {list(map(Kernels.roughly, x.shape[1:]))}"
-            )
-            self._choose(key, task, _POOLING, x[:TRIAL_EXAMPLES], pool)
-        return self._run(key, _POOLING, x, pool)
-
     def _choose(self, key: Any, task: str, kernels: Mapping[str, Any], x: Any, *rest: Any) -> None:
         trials = {name: trial_of(x.device, kernel, x, *rest) for name, kernel in kernels.items()}
         task = f"{platform_of(x.device)}: {task}"
@@ -124,10 +90,6 @@ class LayerKernels:
             except Exception:  # a private operator may be missing, or fail in any way
                 self._chosen[key] = PLAIN
         return kernels[PLAIN](*args)
-
-
-def _with(func: Any, args: Any, kwargs: dict[str, Any], x: Any) -> Any:
-    return func(x, *args, **kwargs)
 
 
 def is_constant(x: Any) -> bool:
@@ -158,13 +120,7 @@ def _onednn_linear(x: Any, weight: Any, bias: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _pool_channels_last(x: Any, pool: Any) -> Any:
-    return pool(x.contiguous(memory_format=torch.channels_last)).contiguous()
-
-
 _LINEAR = {PLAIN: nn.functional.linear, "oneDNN": _onednn_linear}
-_POOLING = {PLAIN: lambda x, pool: pool(x), "pooled": _pool_channels_last}
 _NOTES = {
     "oneDNN": "Large frozen linear layers run on oneDNN, which was timed as faster here.",
-    "pooled": "Max pooling runs channels-last, which was timed as faster here.",
 }

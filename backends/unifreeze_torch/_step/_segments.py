@@ -17,8 +17,6 @@ class _Thread(threading.local):
     depth = 0
     # Hears of each segment, and whether it has contexts of its own, and says how to run it again.
     listener: Callable[[bool], Again] | None = None
-    # Says of a reentrant segment's inputs whether it should take the other form.
-    unwinder: Callable[[Any], bool] | None = None
 
 
 segments = _Thread()
@@ -57,9 +55,6 @@ def _second_run(function: Callable[..., Any], special: bool, skipped: int) -> Ca
 
 def _reentrant(apply: Any) -> Any:
     def watched(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        if segments.unwinder and segments.unwinder(args):
-            options = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
-            return checkpoint.checkpoint(function, *args, **options)
         # Where no input needs a gradient, it is handed on to the other form, which we watch too.
         if not any(getattr(arg, "requires_grad", False) for arg in args):
             with _inside():

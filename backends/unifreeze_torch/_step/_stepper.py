@@ -24,9 +24,7 @@ from unifreeze.backend.bundled import (
 from unifreeze_torch._arrays import Feeder, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
-from unifreeze_torch._step._kernels import check_bfloat16
 from unifreeze_torch._step._losses import as_wide_as, named_loss
-from unifreeze_torch._step._pruning import Occasional
 from unifreeze_torch._step._update import NativeUpdate, Update, can_fuse
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import Modes, in_mode
@@ -65,9 +63,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         self._work, self._model = work, runnable(work.layer)
         self._feeder, self._modes = Feeder(self._model), Modes(self._model)
         self._buffers = Copies(self._model)
-        self._gradients, self._pruning = Gradients(self._setup, work), Occasional()
-        if self._half:
-            check_bfloat16(self._setup.kernels, self._model, self._feeder.device)
+        self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
         self._follow_pile()
         self.synchronous = self._feeder.device.type == "cpu"
@@ -110,7 +106,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
             list(self._gradients.tensors.values())
         ):
             notes.append("Updates run on torch's fused kernels.")
-        notes += [*self._own_caller.notes(), *self._pruning.notes(), *super().notes()]
+        notes += [*self._own_caller.notes(), *super().notes()]
         return notes + ["Steps compute in bfloat16 under autocast."] * bool(self._half)
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
@@ -122,7 +118,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
         random = seeded(self._feeder.device, seed)
-        with self._modes, self._buffers, self._pruning.now(), random, gradients:
+        with self._modes, self._buffers, random, gradients:
             with self._autocast():
                 output = self._feeder.feed(
                     partial(self.caller.call, self._model, self._work), batch
