@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
-_IMPURE = ("_random", "_sample", "_shuffle", "_npi_", "Custom", "_foreach", "_while_loop", "_cond")
+Shape = tuple[int, ...]
+
+_RANDOM = ("_random", "_sample", "_shuffle", "_image_random")
+_OPAQUE = ("_npi_", "Custom", "_foreach", "_while_loop", "_cond")
 _FLAT = re.compile("BlockGrad|argm(ax|in)|equal|greater|lesser|logical|one_hot|(zeros|ones)_like")
 
 
@@ -18,6 +21,11 @@ class Wire(NamedTuple):
     node: Node
     output: int = 0
     version: int = 0
+
+    @property
+    def result(self) -> Wire:
+        """The same for all wires from one output. A version only orders the writes to it."""
+        return Wire(self.node, self.output)
 
 
 @dataclass(eq=False)
@@ -28,8 +36,15 @@ class Node:
     attrs: dict[str, str] = field(default_factory=dict)
     subgraphs: Any = None
 
-    def flag(self, name: str) -> bool:
-        return self.attrs.get(name) in ("True", "true", "1")
+    def flag(self, name: str, default: bool = False) -> bool:
+        if name not in self.attrs:
+            return default
+        return self.attrs[name].strip().lower() in ("true", "1")
+
+    def integers(self, name: str, default: int | None = None) -> list[int | None]:
+        """The numbers in an attribute such as "-1", "None" or "(None, 2)"."""
+        words = re.findall(r"None|-?\d+", self.attrs.get(name, str(default)))
+        return [None if word == "None" else int(word) for word in words]
 
     @property
     def drops(self) -> bool:
@@ -43,10 +58,15 @@ class Node:
         return bool(_FLAT.search(self.op))
 
     @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers in any mode."""
+        always = self.attrs.get("mode") == "always" or self.attrs.get("act_type") == "rrelu"
+        return always or self.op.startswith(_RANDOM)
+
+    @property
     def impure(self) -> bool:
         """Whether it may give another result for the same inputs, in any mode."""
-        always = self.attrs.get("mode") == "always" or self.attrs.get("act_type") == "rrelu"
-        return always or self.op.startswith(_IMPURE)
+        return self.draws or self.op.startswith(_OPAQUE)
 
 
 def operator(op: str, name: str, *inputs: Wire, **attrs: Any) -> Wire:
@@ -123,10 +143,19 @@ def describe(outputs: Sequence[Wire], variable: Callable[[str], Any]) -> str:
     return repr((nodes, read(outputs)))
 
 
-def shapes_of(wires: Sequence[Wire], known: Mapping[str, tuple[int, ...]]) -> list[tuple[int, ...]]:
+def shapes_of(wires: Sequence[Wire], known: Mapping[str, Shape]) -> list[Shape]:
     """The shape on each wire, given those of the variables; () where it cannot be told."""
     if not wires:
         return []
     symbol = write_symbol(wires)
     given = {name: known[name] for name in symbol.list_arguments() if name in known}
     return [shape or () for shape in symbol.infer_shape_partial(**given)[1] or [()] * len(wires)]
+
+
+def types_of(wires: Sequence[Wire], known: Mapping[str, str]) -> list[str]:
+    """The name of the type on each wire, given those of the variables."""
+    if not wires:
+        return []
+    symbol = write_symbol(wires)
+    given = {name: known[name] for name in symbol.list_arguments() if name in known}
+    return [getattr(kind, "__name__", "") for kind in symbol.infer_type_partial(**given)[1]]

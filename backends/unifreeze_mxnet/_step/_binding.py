@@ -6,7 +6,7 @@ from typing import Any
 from mxnet import autograd
 
 from unifreeze import EngineError
-from unifreeze.backend import Resolved, Work
+from unifreeze.backend import Item, Resolved, Work
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._graph import nodes_of
 from unifreeze_mxnet._step._rows import SideTable, lookups_of, shorten_lookups
@@ -21,6 +21,16 @@ from unifreeze_mxnet._view._kinds import BATCH_NORMS
 def arrays_of(block: Any) -> dict[str, Any]:
     """Second handles on a model's arrays, which autograd does not know."""
     return {p.name: p.list_data()[0].detach() for p in parameters_in(block) if p._data is not None}
+
+
+def name_of(item: Item) -> str:
+    """The name of a value's variable in a graph, or "" for one that is no Gluon parameter."""
+    return getattr(item.value.native, "name", "")
+
+
+def side_name(key: str) -> str:
+    """The name of the variable for the side table of the unit with this key."""
+    return f"unifreeze_rows{key}"
 
 
 class Binding:
@@ -39,7 +49,7 @@ class Binding:
         self.fixed = 0
         self.norms = SplitNorms(work, self.arrays)
         whole = (i for i in work.items if i.state == Resolved(True) and i.role == "statistic")
-        names = (getattr(item.value.native, "name", "") for item in whole)
+        names = map(name_of, whole)
         self.statistics = [self.arrays[name] for name in names if name in self.arrays]
         self.statistics += self.norms.twins.values()
         if any(len(parameter._data) > 1 for parameter in self._ready.values()):
@@ -62,7 +72,7 @@ class Binding:
         trainable = set()
         for key, parameter in self._ready.items():
             if key in self._short:
-                name, side = f"unifreeze_rows{key}", self._sides[key]
+                name, side = side_name(key), self._sides[key]
                 bound |= shorten_lookups(lookups[key], side, name)
                 array, grad = side.table, side.grad
             else:

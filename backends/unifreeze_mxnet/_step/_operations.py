@@ -21,6 +21,7 @@ from mxnet.base import _LIB, c_str, check_call
 
 from unifreeze.backend import Profile
 from unifreeze_mxnet._graph import Wire, nodes_of, read_symbol, shapes_of
+from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._tracing import Compiled
 
 _invoke, _call_graph = nd.register._imperative_invoke, nd.CachedOp.__call__
@@ -103,7 +104,7 @@ class _Operations:
         self._context, self._domain = context, mx.profiler.Domain("unifreeze")
         self._spare = nd.zeros(1, context)
         self._symbols: list[Callable[[], Any]] = []  # of the graphs whose owners are being called
-        self._formulas = {_handle(name): formula for name, formula in _FLOPS.items()}
+        self._formulas = {_handle(name): formula for name, formula in MULTIPLICATIONS.items()}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -148,9 +149,8 @@ class _Operations:
         output = _invoke(handle, inputs, keys, values, *rest)
         if formula := self._formulas.get(handle):
             first = output[0] if isinstance(output, list | tuple) else output
-            self.flops += 2 * int(
-                formula(inputs, first, dict(zip(keys, map(str, values), strict=True)))
-            )
+            attrs = dict(zip(keys, map(str, values), strict=True))
+            self.flops += 2 * formula([array.shape for array in inputs], first.shape, attrs)
         self._settle()
         return output
 
@@ -193,21 +193,3 @@ def _handle(operator: str) -> Any:
     handle = ctypes.c_void_p()
     check_call(_LIB.NNGetOpHandle(c_str(operator), ctypes.byref(handle)))
     return handle.value
-
-
-def _product(inputs: Any, output: Any, attrs: dict[str, str]) -> int:
-    left = inputs[0].shape
-    return (
-        output.size
-        * left[-2 if attrs.get("transpose_a") in ("True", "1") and len(left) > 1 else -1]
-    )
-
-
-# The multiplications of an operator, from its inputs, its output and its attributes.
-_FLOPS: dict[str, Any] = {
-    "FullyConnected": lambda inputs, output, _: output.size * inputs[1].shape[1],
-    "Convolution": lambda inputs, output, _: output.size * inputs[1].size // len(inputs[1]),
-    "Deconvolution": lambda inputs, *_: inputs[0].size * inputs[1].size // len(inputs[1]),
-    "RNN": lambda inputs, *_: inputs[0].size // inputs[0].shape[-1] * inputs[1].size,
-    **dict.fromkeys(("dot", "batch_dot", "_linalg_gemm2", "_np_dot", "_npi_matmul"), _product),
-}

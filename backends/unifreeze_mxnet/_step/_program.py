@@ -1,137 +1,169 @@
 """A traced model, compiled for one policy and one shape of batch."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 from mxnet import autograd
+from mxnet.ndarray import NDArray
 
-from unifreeze.backend import Batch, Request, downstream, find_cut
-from unifreeze.backend.bundled import across_examples
-from unifreeze_mxnet._graph import Node, Wire, describe, nodes_of, operator, shapes_of, write_symbol
-from unifreeze_mxnet._step._fusion import fused
-from unifreeze_mxnet._step._tracing import Compiled, Trace, Traced, layout_of
+from unifreeze.backend import Batch, Cut, find_cut
+from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of, operator, shapes_of, write_symbol
+from unifreeze_mxnet._step._tracing import TARGET, Compiled, Trace, Traced, layout_of
 from unifreeze_mxnet._view._kinds import BATCH_NORMS
 
+T = TypeVar("T")
+
 _REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
+
+
+class BoundGraph:
+    """A model's graph with its arrays, and the shape on every wire.
+
+    Args:
+        trace: The graph.
+        arrays: The arrays of its variables, other than the batch.
+        trainable: The names of those that get gradients.
+        inputs: A batch, by the names of its variables.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        arrays: Mapping[str, NDArray],
+        trainable: Collection[str],
+        inputs: Mapping[str, NDArray],
+    ) -> None:
+        self.outputs, self.structure = trace.outputs, trace.structure
+        self.arrays, self.trainable = dict(arrays), trainable
+        self.inputs = list(inputs)
+        self.nodes = nodes_of(self.outputs)
+        self.sources = {node: [wire.node for wire in node.inputs] for node in self.nodes}
+        variables = {**arrays, **inputs}
+        self.types = {name: np.dtype(array.dtype).name for name, array in variables.items()}
+        read = [*self.outputs, *(wire for node in self.nodes for wire in node.inputs)]
+        wires = list(dict.fromkeys(wire.result for wire in read))
+        known = {name: array.shape for name, array in variables.items()}
+        self.shapes = dict(zip(wires, shapes_of(wires, known), strict=True))
+
+    def shape(self, wire: Wire) -> Shape:
+        return self.shapes[wire.result]
+
+    def variables(self, names: Collection[str]) -> list[Node]:
+        return [node for node in self.nodes if node.op == "null" and node.name in names]
+
+    def moving_norms(self) -> list[Node]:
+        norms = (node for node in self.nodes if node.op in BATCH_NORMS)
+        return [node for node in norms if not node.flag("use_global_stats")]
+
+    def changing(self) -> list[Node]:
+        """The nodes, dropout aside, that may give other results at the next step."""
+        impure = [node for node in self.nodes if node.impure]
+        return [*self.variables({*self.trainable, TARGET}), *self.moving_norms(), *impure]
+
+    def cut(
+        self, data: Collection[Node], changing: Collection[Node], storable: Callable[[Node], bool]
+    ) -> Cut[Node]:
+        heads = [wire.node for wire in self.outputs]
+        return find_cut(self.sources, data, changing, heads, storable)
+
+    def edge(self, cut: Cut[Node]) -> list[Wire]:
+        """The results that pass from the prefix to the rest."""
+        read = [*self.outputs, *(wire for node in cut.rest for wire in node.inputs)]
+        last = set(cut.edge)
+        return list(dict.fromkeys(wire.result for wire in read if wire.node in last))
 
 
 class Program:
     """The frozen prefix, which runs outside autograd, and the rest.
 
     Args:
-        trace: The model's graph.
-        bound: The arrays of its variables, other than the batch.
-        trainable: The names of those that get gradients.
-        free: The names of those that a step changes, such as a table whose rows train apart.
-        inputs: A batch, by the names of its variables.
-        request: What a `fit` wants it for. The edge then has a row for each example, and the
-            prefix may hold copies of frozen values. Without one, it is for a single step.
+        graph: The model, whose nodes it changes.
+        cut: Where the prefix ends.
+        shared: The names of the inputs that the rest takes as they are, after the edge's arrays.
     """
 
-    def __init__(
-        self,
-        trace: Trace,
-        bound: Mapping[str, Any],
-        trainable: Collection[str],
-        free: Collection[str],
-        inputs: Mapping[str, Any],
-        request: Request | None,
-    ) -> None:
-        purpose = request.purpose if request else "train"
-        self.structure = trace.structure
-        known = {name: array.shape for name, array in {**bound, **inputs}.items()}
-        nodes = nodes_of(trace.outputs)
-        flat = {wire[:2] for node in nodes for wire in node.inputs if wire.node.flat}
-        self.used = {node.name for node in nodes_of(trace.outputs, flat) if node.op == "null"}
-        graph = {node: [wire.node for wire in node.inputs] for node in nodes}
-        norms = [n for n in nodes if n.op in BATCH_NORMS and not n.flag("use_global_stats")]
-        changing = [
-            n for n in nodes if n.impure or (n.op == "null" and n.name in trainable)
-        ] + norms
-        if purpose == "inference":
-            reached = downstream(graph, changing)
-            for node in nodes:
-                if node.drops and node not in reached:
-                    node.attrs["p"] = "0"
-        self.random = any(node.impure or node.drops for node in nodes)
-        if purpose != "evaluate":
-            changing += [node for node in nodes if node.drops]
-        read = [*trace.outputs, *(wire for node in nodes for wire in node.inputs)]
-        wires = list(dict.fromkeys(Wire(*wire[:2]) for wire in read))
-        shape_of = dict(zip(wires, shapes_of(wires, known), strict=True))
-        for node in nodes:
-            # A plain sum needs no backward operator, and can fuse into a convolution.
-            sizes = {shape_of[Wire(*wire[:2])] for wire in node.inputs}
-            if node.op == "broadcast_add" and len(sizes) == 1:
-                node.op = "elemwise_add"
-        self.output_shape = shape_of[Wire(*trace.outputs[-1][:2])]
-        # How many numbers each moving norm averages, by the name of its variance.
-        self.counts = {
-            n.inputs[4].node.name: prod(shape_of[Wire(*n.inputs[0][:2])])
-            // known[n.inputs[4].node.name][0]
-            for n in norms
-        }
-        if len(self.counts) < len(norms):
-            warnings.warn(
-                "A batch norm that trains is called twice in one step, and MXNet then moves its "
-                "statistics otherwise than PyTorch and JAX. Join the inputs into one call.",
-                stacklevel=2,
-            )
-        size = next(iter(inputs.values())).shape[:1]
-        mixed = {wire.node for wire in wires if request and shape_of[wire][:1] != size}
-        data = [node for node in nodes if node.op == "null" and node.name in trace.inputs]
-        batched = downstream(graph, (n for n in data if known[n.name][:1] == size))
-        shapes = {wire: shape for wire, shape in shape_of.items() if wire.node in batched and shape}
-        changing += [wire.node for wire in across_examples(shapes, size[0])] if request else []
-        changing += [n for n in nodes if request and n.op == "null" and n.name in free]
-        heads = [wire.node for wire in trace.outputs]
-        cut = find_cut(graph, data, changing, heads, lambda node: node not in mixed)
-        crossing = [*trace.outputs, *(wire for node in cut.rest for wire in node.inputs)]
-        self._edge = list(dict.fromkeys(Wire(*w[:2]) for w in crossing if w.node in cut.edge))
-        prefix = nodes_of(self._edge)
-        # The arrays that the prefix reads, and the rest of what decides its results.
-        self.frozen = {n.name: bound[n.name] for n in prefix if n.op == "null" and n.name in bound}
-        self.text = describe(self._edge, lambda name: name in bound or (name, known[name]))
-        self._names = [f"unifreeze_edge{number}" for number in range(len(self._edge))]
-        stops = {wire[:2]: name for wire, name in zip(self._edge, self._names, strict=True)}
-        _shield_sums(cut.rest, stops, trainable)
+    def __init__(self, graph: BoundGraph, cut: Cut[Node], shared: Sequence[str] = ()) -> None:
+        self.structure = graph.structure
+        self.output_shape = graph.shape(graph.outputs[-1])
+        self.random = any(node.impure or node.drops for node in graph.nodes)
+        self.used = _reached_by_gradients(graph)
+        self.counts = _norm_counts(graph)
+        self._arrays = graph.arrays
+        self._edge = graph.edge(cut)
+        stops = {wire[:2]: f"unifreeze_edge{number}" for number, wire in enumerate(self._edge)}
+        self._names = [*stops.values(), *shared]
+        _use_plain_sums(graph)
+        _shield_sums(cut.rest, stops, graph.trainable)
         # The backward pass of a graph fails if one of its outputs is an input without a gradient.
-        self._passed = [
-            stops.get(w[:2]) or (w.node.name if w.node.op == "null" else None)
-            for w in trace.outputs
-        ]
-        computed = [w for w, name in zip(trace.outputs, self._passed, strict=True) if not name]
-        self._rest = Compiled(write_symbol(computed, stops), bound) if computed else None
-        self._bound = {name: bound[name] for name in self._passed if name and name in bound}
-        self._computed = [wire for wire in self._edge if wire.node.op != "null"]
-        self._making = (
-            write_symbol(self._computed) if self._computed else None,
-            bound,
-            inputs,
-            request,
-        )
-        self.fused = False
+        self._passed = [_variable_at(wire, stops) for wire in graph.outputs]
+        computed = [w for w, name in zip(graph.outputs, self._passed, strict=True) if not name]
+        self._rest = Compiled(write_symbol(computed, stops), graph.arrays) if computed else None
 
     @cached_property
-    def prefix(self) -> Compiled | None:
+    def _prefix(self) -> Compiled | None:
         """Made when it first runs, which on a full cache it never does."""
-        (symbol, bound, inputs, request), self._making = self._making, (None, {}, {}, None)
-        faster = fused(symbol, bound, inputs, request) if symbol is not None and request else None
-        self.fused = faster is not None
-        return None if symbol is None else faster or Compiled(symbol, bound)
+        computed = [wire for wire in self._edge if wire.node.op != "null"]
+        return Compiled(write_symbol(computed), self._arrays) if computed else None
 
-    def features(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def features(self, inputs: Mapping[str, NDArray]) -> list[NDArray]:
+        """The arrays at the edge."""
         with autograd.pause():
-            computed = iter(self.prefix(inputs) if self.prefix else ())
+            computed = iter(self._prefix(inputs) if self._prefix else ())
         return [inputs[w.node.name] if w.node.op == "null" else next(computed) for w in self._edge]
 
-    def rest(self, features: Sequence[Any], others: Mapping[str, Any]) -> Sequence[Any]:
+    def rest(self, features: Sequence[NDArray], others: Mapping[str, NDArray]) -> list[NDArray]:
+        """The graph's outputs, from the arrays at the edge and the shared inputs."""
         given = dict(zip(self._names, features, strict=True)) | dict(others)
-        computed, known = iter(self._rest(given) if self._rest else ()), self._bound | given
+        computed = iter(self._rest(given) if self._rest else ())
+        known = ChainMap(given, self._arrays)
         return [known[name] if name else next(computed) for name in self._passed]
+
+
+def step_program(graph: BoundGraph) -> Program:
+    """The program for single steps. Nothing of its prefix is stored, so it may mix examples."""
+    dropout = [node for node in graph.nodes if node.drops]
+    data = graph.variables(graph.inputs)
+    return Program(graph, graph.cut(data, graph.changing() + dropout, lambda node: True))
+
+
+def _variable_at(wire: Wire, stops: Mapping[tuple[Node, int], str]) -> str | None:
+    """The name under which the rest is given a wire's array, or None if it computes that."""
+    if wire.node.op == "null":
+        return stops.get(wire[:2], wire.node.name)
+    return stops.get(wire[:2])
+
+
+def _reached_by_gradients(graph: BoundGraph) -> set[str]:
+    """The names of the variables to which the backward pass can lead."""
+    flat = {wire[:2] for node in graph.nodes for wire in node.inputs if wire.node.flat}
+    return {node.name for node in nodes_of(graph.outputs, flat) if node.op == "null"}
+
+
+def _norm_counts(graph: BoundGraph) -> dict[str, int]:
+    """How many numbers each moving norm averages, by the name of its variance."""
+    norms, counts = graph.moving_norms(), {}
+    for norm in norms:
+        data, variance = norm.inputs[0], norm.inputs[4].node.name
+        counts[variance] = prod(graph.shape(data)) // len(graph.arrays[variance])
+    if len(counts) < len(norms):
+        warnings.warn(
+            "A batch norm that trains is called twice in one step, and MXNet then moves its "
+            "statistics otherwise than PyTorch and JAX. Join the inputs into one call.",
+            stacklevel=3,
+        )
+    return counts
+
+
+def _use_plain_sums(graph: BoundGraph) -> None:
+    """A sum that does not broadcast needs no backward operator."""
+    for node in graph.nodes:
+        if node.op == "broadcast_add" and len(set(map(graph.shape, node.inputs))) == 1:
+            node.op = "elemwise_add"
 
 
 def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Collection[str]) -> None:
@@ -143,14 +175,14 @@ def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Colle
                 node.inputs[place] = operator("BlockGrad", f"{node.name}_term{place}", wire)
 
 
-class Programs:
-    """The program for each graph and shape of batch that was seen lately."""
+class Programs(Generic[T]):
+    """What was compiled for each graph and shape of batch that was seen lately."""
 
-    def __init__(self, make: Callable[[Traced, Batch], Program]) -> None:
+    def __init__(self, make: Callable[[Traced, Batch], T]) -> None:
         self._make = make
-        self.known: dict[Any, Program] = {}
+        self.known: dict[Hashable, T] = {}
 
-    def get(self, traced: Traced, batch: Batch) -> Program:
+    def get(self, traced: Traced, batch: Batch) -> T:
         if (key := (traced, layout_of(batch))) not in self.known:
             if len(self.known) >= _REMEMBERED:
                 del self.known[next(iter(self.known))]

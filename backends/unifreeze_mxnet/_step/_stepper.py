@@ -14,7 +14,6 @@ from unifreeze.backend import (
     Batch,
     Layer,
     Purpose,
-    Request,
     Setup,
     Split,
     Work,
@@ -26,10 +25,10 @@ from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
-from unifreeze_mxnet._step._binding import Binding
+from unifreeze_mxnet._step._binding import Binding, name_of
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._parallel import join
-from unifreeze_mxnet._step._program import Program, Programs
+from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
 from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
@@ -47,10 +46,10 @@ class MxnetStepper(CuttingStepper):
         self._work, self._block = work, work.layer.native
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
-        self._programs, self._eager = Programs(self.compile), ""
-        free = (item.value.native for item in work.items if item.state.free)
-        self._free = {getattr(parameter, "name", "") for parameter in free}
-        self.tracer = Tracer(self._block, self._setup, self._free)
+        self._programs, self._eager = Programs(self._compile), ""
+        free = {name_of(item) for item in work.items if item.state.free}
+        frozen = {name_of(item) for item in work.items if not item.state.free}
+        self.tracer = Tracer(self._block, self._setup, free, frozen)
         self._pairs = {}
         self._follow_pile()
         self._update.configure(work)
@@ -73,13 +72,15 @@ class MxnetStepper(CuttingStepper):
             self._binding = Binding(self._work)
         return self.tracer.graph(batch, purpose)
 
-    def compile(self, traced: Traced, batch: Batch, request: Request | None = None) -> Program:
+    def bind(self, traced: Traced, batch: Batch, purpose: Purpose) -> BoundGraph:
+        """A copy of a graph, fitted to the policy and to the shapes of a batch."""
         assert self._binding is not None
-        training = request is None or request.purpose != "evaluate"
-        bound, trainable = self._binding.bind(trace := traced.read(), training)
-        return Program(
-            trace, bound, trainable, self._free, input_arrays(self.feeder(batch)), request
-        )
+        trace = traced.read()
+        arrays, trainable = self._binding.bind(trace, training=purpose != "evaluate")
+        return BoundGraph(trace, arrays, trainable, input_arrays(self.feeder(batch)))
+
+    def _compile(self, traced: Traced, batch: Batch) -> Program:
+        return step_program(self.bind(traced, batch, "train"))
 
     def train(
         self,

@@ -1,7 +1,7 @@
 """A Gluon block as a graph of our own, which leaves the user's block as it is."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_l
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in, reads_shapes
 from unifreeze_mxnet._graph import Wire, describe, read_graph
+from unifreeze_mxnet._step._dropout import frozen_at_inference
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._tensor import knowing
 
@@ -60,8 +61,9 @@ class Traced:
 class Tracer:
     """Traces a block as often as Gluon would run its code: once if hybridized, else each step."""
 
-    def __init__(self, block: Any, setup: Setup, trainable: Collection[str]) -> None:
-        self._block, self._setup, self._trainable = block, setup, trainable
+    def __init__(self, block: Any, setup: Setup, free: Set[str], frozen: Set[str]) -> None:
+        self._block, self._setup = block, setup
+        self._free, self._frozen = free, frozen
         eager = list(eager_blocks(block))
         self.has_code = not all(map(is_stock, eager))
         # Stock layers need no new trace until one of their attributes has changed.
@@ -124,7 +126,7 @@ class Tracer:
         try:
             with (
                 autograd.pause() if purpose == "evaluate" else autograd.record(),
-                self._prefix_mode(purpose),
+                self._modes(purpose),
                 knowing(arrays),
             ):
                 output = call_model(block, *symbols)
@@ -140,25 +142,10 @@ class Tracer:
         text = mx.sym.Group(outputs).tojson(remove_amp_cast=False)
         return Traced(describe(read_graph(text), str) + repr(structure), text, inputs, structure)
 
-    def _prefix_mode(self, purpose: Purpose) -> ExitStack:
-        """For "inference": a frozen block may ask for the mode, as stochastic depth does."""
-        stack, modes = ExitStack(), []
-
-        def before(block: Any, args: Any) -> None:
-            symbols = (arg for arg in leaves_in(args) if isinstance(arg, mx.sym.Symbol))
-            names = {name for symbol in symbols for name in symbol.list_inputs()}
-            names |= {parameter.name for parameter in parameters_in(block)}
-            frozen = names.isdisjoint(self._trainable) and any(n.startswith(_INPUT) for n in names)
-            modes.append(autograd.set_training(autograd.is_training() and not frozen))
-
-        def after(*_: Any) -> None:
-            autograd.set_training(modes.pop())
-
-        for part in set(blocks_in(self._block)) if purpose == "inference" else ():
-            if not is_stock(part):
-                stack.enter_context(part.register_forward_pre_hook(before))
-                stack.enter_context(part.register_forward_hook(after))
-        return stack
+    def _modes(self, purpose: Purpose) -> AbstractContextManager[None]:
+        if purpose != "inference":
+            return nullcontext()
+        return frozen_at_inference(self._block, self._free, self._frozen, _INPUT)
 
 
 def _passes_out(block: Any) -> bool:

@@ -1,0 +1,144 @@
+"""Finding the part of a graph whose results can be stored by example."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mxnet import nd
+from mxnet.ndarray import NDArray
+
+from unifreeze.backend import Boundary, Cause, Purpose, Stop, Work, boundary_of, downstream
+from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of
+from unifreeze_mxnet._prefix._batch_axis import BatchAxis, Use
+from unifreeze_mxnet._prefix._recipe import Recipe, recipe_of
+from unifreeze_mxnet._step._binding import name_of, side_name
+from unifreeze_mxnet._step._dropout import switch_off_dropout
+from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
+from unifreeze_mxnet._step._program import BoundGraph, Program
+from unifreeze_mxnet._step._split_norms import TWIN
+from unifreeze_mxnet._step._tracing import TARGET
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An array at the edge, which is stored with a row for each example wherever it holds them."""
+
+    shape: Shape
+    rows: Shape
+    stride: int
+
+    def to_rows(self, array: NDArray) -> NDArray:
+        size = self.rows[0]
+        if array.size != size * self.stride:
+            array = nd.swapaxes(array.reshape(-1, size, self.stride), 0, 1)
+        return array if array.shape == self.rows else array.reshape(self.rows)
+
+    def from_rows(self, array: NDArray) -> NDArray:
+        size = self.rows[0]
+        if array.size != size * self.stride:
+            array = nd.swapaxes(array.reshape(size, -1, self.stride), 0, 1)
+        return array if array.shape == self.shape else array.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class CutModel:
+    """A model cut for one shape of batch.
+
+    Attributes:
+        program: Its two halves.
+        features: The arrays at the edge.
+        shared: The names of the inputs that have no row for each example.
+        recipe: What the prefix computes.
+        frozen: The arrays that the recipe names.
+        boundary: Where the prefix ends, and why.
+        quieted: How many operators have had their dropout switched off.
+    """
+
+    program: Program
+    features: Sequence[Feature]
+    shared: Sequence[str]
+    recipe: Recipe
+    frozen: Mapping[str, NDArray]
+    boundary: Boundary
+    quieted: int
+
+
+def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> CutModel:
+    """Cuts a graph, whose batch has `size` examples, as late as the rules allow."""
+    inputs = graph.variables(graph.inputs)
+    data = [node for node in inputs if graph.shape(Wire(node))[:1] == (size,)]
+    shared = [node.name for node in inputs if node not in data]
+    stops = _changing(graph, work)
+    quieted = switch_off_dropout(graph.nodes, stops) if purpose == "inference" else 0
+    if purpose != "evaluate":
+        stops = {node: Stop(Cause.DROPOUT, node.op) for node in graph.nodes if node.drops} | stops
+    axis = BatchAxis(graph.nodes, graph.shapes, data, size)
+    stops = axis.stops | stops
+    cut = graph.cut(data, stops, axis.holds_batch)
+    edge = graph.edge(cut)
+    features = [_feature(wire, graph, axis) for wire in edge]
+    recipe = recipe_of(edge, axis, graph.types, graph.inputs)
+    frozen = {name: graph.arrays[name] for name in recipe.values}
+    boundary = _boundary(graph, data, stops, cut.prefix)
+    boundary = replace(boundary, after=_last_layer(recipe.values, work))
+    program = Program(graph, cut, shared)  # last, since it rewrites sums by the batch's shape
+    return CutModel(program, features, shared, recipe, frozen, boundary, quieted)
+
+
+def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:
+    """The nodes, dropout aside, that may give other results at the next step."""
+    free = _free_values(work)
+    stops = {node: free[node.name] for node in graph.variables(free)}
+    for node in graph.variables([TARGET]):
+        stops[node] = Stop(Cause.UNKNOWN, "the target")
+    for node in graph.nodes:
+        if node.impure:
+            stops[node] = Stop(Cause.RANDOM if node.draws else Cause.UNKNOWN, node.op)
+    for node in graph.moving_norms():
+        variance = node.inputs[4].node.name.removesuffix(TWIN)
+        stops[node] = Stop(Cause.MOVING_NORM, _last_layer([variance], work) or node.op)
+    return stops
+
+
+def _free_values(work: Work) -> dict[str, Stop]:
+    """Why each value that is not frozen ends a prefix, by the name of its variable."""
+    stops = {side_name(unit.key): Stop(Cause.TRAINABLE, unit.item.path) for unit in work.units}
+    for item in work.items:
+        if item.trainable:
+            stops[name_of(item)] = Stop(Cause.TRAINABLE, item.path)
+        elif item.state.free:
+            cause = Cause.MOVING_NORM if item.role == "statistic" else Cause.UNFROZEN
+            stops[name_of(item)] = Stop(cause, item.path)
+    return stops
+
+
+def _last_layer(names: Sequence[str], work: Work) -> str:
+    """The path of the layer that holds the last of these variables, or "" if none does."""
+    paths = (item.path for item in work.items if name_of(item) in names[-1:])
+    return next(paths, "").rpartition(".")[0]
+
+
+def _feature(wire: Wire, graph: BoundGraph, axis: BatchAxis) -> Feature:
+    stride = axis.strides[wire]
+    example = axis.example_shape(Use(wire, stride))
+    row = example[1:] if example[0] == 1 else example
+    return Feature(graph.shape(wire), (axis.size, *row), stride)
+
+
+def _boundary(
+    graph: BoundGraph, data: Collection[Node], stops: Mapping[Node, Stop], prefix: Collection[Node]
+) -> Boundary:
+    """Describes the cut of the model itself, without a named loss."""
+    loss = downstream(graph.sources, graph.variables([TARGET]))
+    nodes = nodes_of(wire for wire in graph.outputs if wire.node not in loss)
+    sources = {node: graph.sources[node] for node in nodes}
+    work = {node: _multiplications(node, graph) for node in nodes if node.op in MULTIPLICATIONS}
+    own_stops = {node: stops[node] for node in nodes if node in stops}
+    return boundary_of(sources, data, own_stops, work, prefix)
+
+
+def _multiplications(node: Node, graph: BoundGraph) -> int:
+    inputs = [graph.shape(wire) for wire in node.inputs]
+    if not all(inputs):
+        return 0
+    # Of an RNN only the last state may be read, and its formula needs no output.
+    return MULTIPLICATIONS[node.op](inputs, graph.shapes.get(Wire(node), ()), node.attrs)
