@@ -283,13 +283,6 @@ def _along(name: str, default: int | None) -> Callable[[Call, Place], Places]:
     return _by_axis(follow)
 
 
-def _along_from_front(call: Call, place: Place) -> Places:
-    """These operators take a negative axis without counting it from the end."""
-    if any(axis is not None and axis < 0 for axis in call.node.integers("axis")):
-        return None
-    return _along("axis", None)(call, place)
-
-
 # Lookups
 
 
@@ -436,7 +429,7 @@ RULES: dict[str, Rule] = {
     **_each("sum mean prod nansum nanprod max min norm argmax argmin", Rule(_reduction)),
     **_each("sort argsort", Rule(_along("axis", -1))),
     "topk": Rule(_along("axis", -1), every_output=True),
-    **_each("_np_cumsum reverse", Rule(_along_from_front)),
+    **_each("_np_cumsum reverse", Rule(_along("axis", None))),
     **_each("Embedding one_hot _contrib_div_sqrt_dim", Rule(_all_but_last)),
     "take": Rule(_take),
     "pick": Rule(_pick),
