@@ -134,7 +134,9 @@ class BatchAxis:
         use = Use(constant, stride)
         if use not in self._divided:
             place = place_at(self._shapes[constant], self.size, stride)
-            self._divided[use] = place and self._sources_at(constant, place, depth + 1)
+            if place is None:
+                return False
+            self._divided[use] = self._sources_at(constant, place, depth + 1)
         return self._divided[use] is not None
 
 
