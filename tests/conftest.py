@@ -3,7 +3,6 @@ import itertools
 import os
 import signal
 import sys
-from contextlib import suppress
 
 import pytest
 
@@ -45,23 +44,19 @@ def less_collecting():
 
 @pytest.fixture(autouse=True)
 def fast_kernels(monkeypatch, tmp_path_factory, request):
-    """No test may depend on a timing. The last kernel that works wins, even in the shortest fit.
+    """No test may depend on a timing. The last kernel wins, even in the shortest fit.
 
     Tests marked `real_choice` keep the library's own rule, and bring a clock of their own.
     """
     from unifreeze.backend._kernels import Seconds
 
-    def untimed(trials):
-        timed = {}
-        for place, (name, prepare) in enumerate(trials.items()):
-            with suppress(Exception):
-                prepare()()
-                timed[name] = Seconds(run=1e6 * 0.5**place, setup=0)
-        return timed if next(iter(trials)) in timed else {}
+    def untimed(file, names):
+        return {name: Seconds(run=0.5**place, setup=0) for place, name in enumerate(names)}
 
     home = tmp_path_factory.getbasetemp() / f"home-{next(_homes)}"
     monkeypatch.setenv("UNIFREEZE_HOME", str(home))
     monkeypatch.delenv("UNIFREEZE_KERNELS", raising=False)
+    monkeypatch.delenv("UNIFREEZE_FAST", raising=False)
     if not request.node.get_closest_marker("real_choice"):
-        monkeypatch.setattr("unifreeze.backend._kernels._time", untimed)
+        monkeypatch.setattr("unifreeze.backend._kernels._recall", untimed)
         monkeypatch.setattr("unifreeze._cache._forward._FEWEST_BATCHES", 1)

@@ -39,6 +39,13 @@ def fingerprint() -> str:
     return repr((cpu_name(), features, cores, settings, version("unifreeze")))
 
 
+def home() -> Path:
+    """The folder for what is remembered about this machine: timings, and checks of its engines."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    given = os.environ.get("UNIFREEZE_HOME") or caches / "unifreeze"
+    return Path(os.path.expanduser(given))  # noqa: PTH111, as Path's raises without a home
+
+
 def memory_size() -> int:
     """The bytes of memory of this machine, or of the container or job that this process is in."""
     size = 8 << 30  # where the system does not tell

@@ -29,7 +29,11 @@ class HostedRun:
     The stage at 0 applies at once, since the host makes its optimizer before it calls again.
     """
 
-    def __init__(self, block: Block, schedule: Schedule | None, cache: Any, audit: bool) -> None:
+    _frozen_dropout = True  # which release 0.2's pickles lack
+
+    def __init__(
+        self, block: Block, schedule: Schedule | None, cache: Any, audit: bool, frozen_dropout: bool
+    ) -> None:
         if not isinstance(block, Block):
             raise UnifreezeError(
                 f"FreezeCallback takes a Block, not a {type(block).__name__}. "
@@ -37,7 +41,8 @@ class HostedRun:
             )
         if not isinstance(schedule, Schedule | None):
             raise PolicyError("schedule takes a uf.Schedule, as in uf.Schedule({0: policy}).")
-        Caching.of(cache, True)
+        Caching.of(cache, frozen_dropout)
+        self._frozen_dropout = frozen_dropout
         self.block, self._schedule, self._cache, self._audits = block, schedule, cache, audit
         self.report: AuditReport | None = None
         self._run: Run | None = None
@@ -58,7 +63,8 @@ class HostedRun:
         self.end(failed=True)  # a host may not say that its last run has crashed
         with ExitStack() as stack:
             self.report = stack.enter_context(audit(self.block)) if self._audits else None
-            self._run = stack.enter_context(fast(self.block, cache=self._cache))
+            run = fast(self.block, cache=self._cache, frozen_dropout=self._frozen_dropout)
+            self._run = stack.enter_context(run)
             self._stack, self._unchanged = stack.pop_all(), None
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.autograd import forward_ad
 from torch.nn.parameter import is_lazy
 
 from unifreeze.backend import Batch, leaves_in, map_leaves
 from unifreeze.backend.bundled import lone_example, numpy_type
+from unifreeze_torch._internals import (
+    differentiates_forward,
+    own_buffer,
+    own_parameters,
+    transforms_active,
+)
 from unifreeze_torch._shards import whole
 from unifreeze_torch._widened import WIDENS, wide
 
@@ -63,8 +68,8 @@ def is_ordinary(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
         # These two set no requires_grad.
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not transforms_active()
+        and not differentiates_forward()
     )
 
 
@@ -81,8 +86,8 @@ class Feeder:
 
     def __init__(self, module: torch.nn.Module) -> None:
         # Matrices come first, because a 16-bit model often keeps wider norms.
-        matrices = (t for t in _own_parameters(module) if is_lazy(t) or t.ndim > 1)
-        tensors = chain(matrices, _own_parameters(module), module.parameters(), module.buffers())
+        matrices = (t for t in _typed_parameters(module) if is_lazy(t) or t.ndim > 1)
+        tensors = chain(matrices, _typed_parameters(module), module.parameters(), module.buffers())
         floats = (t for t in tensors if t.is_floating_point() and t.itemsize > 1)
         self._like = next(floats, torch.empty(0))
         self._narrow = self._like.itemsize < 4
@@ -115,7 +120,7 @@ class Feeder:
         if not self._wants_floats:
             first, self._tried = not self._tried, True
             live = self._module.modules() if first and self._module.training else ()
-            counts = [(n, n.clone()) for m in live if (n := m._buffers.get(_COUNT)) is not None]
+            counts = [(n, n.clone()) for m in live if (n := own_buffer(m, _COUNT)) is not None]
             try:
                 return call(batch.inputs, batch.named)
             except ValueError as error:
@@ -150,14 +155,14 @@ def _is_pixels(leaf: Any) -> bool:
     return torch.is_tensor(leaf) and leaf.ndim > 1 and "int" in str(leaf.dtype)
 
 
-def _own_parameters(module: Any) -> Iterator[Any]:
+def _typed_parameters(module: Any) -> Iterator[Any]:
     """Without those of the layers that cast their inputs themselves."""
     if WIDENS in vars(module):  # these stand for the type in which it computes
         yield from (wide(tensor.new_empty([0] * tensor.ndim)) for tensor in module.parameters())
     elif BRIDGE not in vars(module):
-        yield from (tensor for tensor in module._parameters.values() if tensor is not None)
+        yield from (tensor for tensor in own_parameters(module).values() if tensor is not None)
         for child in module.children():
-            yield from _own_parameters(child)
+            yield from _typed_parameters(child)
 
 
 def host_view(target: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
 from unifreeze_torch._functions import TorchArrays
 from unifreeze_torch._peers import find_peers
+from unifreeze_torch._prefix._self_check import failure
 from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
+from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._gradients import norm
 from unifreeze_torch._step._own_loop import build_optimizer
 from unifreeze_torch._step._stepper import TorchStepper, runnable
@@ -36,10 +39,10 @@ class TorchRunner(Runner, SkippingRunner):
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
 
     def stepper(self, setup: Setup) -> Stepper:
-        return TorchStepper(setup, InStepper)
+        return TorchStepper(setup, partial(InStepper, allowed=Allowed(failure)))
 
     def skipper(self, layer: Layer, reuse: Reuse) -> Skipper:
-        return AnyLoop(reuse, layer)
+        return AnyLoop(reuse, layer, Allowed(failure))
 
     def meter(self) -> Meter:
         from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports

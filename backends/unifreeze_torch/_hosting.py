@@ -8,12 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from unifreeze import Block, Cache, CheckpointError, EngineError, Schedule
 from unifreeze.backend import Item, snapshot
 from unifreeze.hosted import HostedRun
-from unifreeze_torch._patches import Patch
+from unifreeze_torch._internals import DDP_FORWARD, OPTIMIZER_LOAD, Patch
 from unifreeze_torch._view._ddp_check import follow_flags
 
 _PATHS = "unifreeze_paths"  # in a saved group: each member's path, or None if it is not the block's
@@ -29,8 +28,12 @@ class HostCallback:
         schedule: Schedule | None = None,
         cache: str | Cache = "auto",
         audit: bool = True,
+        *,
+        frozen_dropout: bool = True,
     ) -> None:
-        self._host = Host(block, schedule, cache, audit)
+        if getattr(block, "engine", "torch") != "torch":
+            raise EngineError(f"FreezeCallback takes a Block on torch, not on {block.engine}.")
+        self._host = Host(HostedRun(block, schedule, cache, audit, frozen_dropout))
 
     @property
     def plan(self) -> str:
@@ -44,12 +47,8 @@ class HostCallback:
 
 
 class Host:
-    def __init__(
-        self, block: Block, schedule: Schedule | None, cache: str | Cache, audit: bool
-    ) -> None:
-        if getattr(block, "engine", "torch") != "torch":
-            raise EngineError(f"FreezeCallback takes a Block on torch, not on {block.engine}.")
-        self.__setstate__(HostedRun(block, schedule, cache, audit))
+    def __init__(self, run: HostedRun) -> None:
+        self.__setstate__(run)
 
     def __getstate__(self) -> HostedRun:
         return self.run
@@ -142,14 +141,16 @@ def _note_paths(block: Block, unsaved: set[str], optimizer: Any, saved: Any) -> 
 @cache
 def _regroup_before_loads() -> None:
     """transformers' Trainer loads an optimizer's state before any callback has seen it."""
-    load = torch.optim.Optimizer.load_state_dict
+    Patch(OPTIMIZER_LOAD, _regrouping).install()
 
+
+def _regrouping(load: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @wraps(load)
     def load_state_dict(optimizer: Any, state_dict: Any) -> Any:
         _regroup(optimizer, state_dict.get("param_groups", ()))
         return load(optimizer, state_dict)
 
-    torch.optim.Optimizer.load_state_dict = load_state_dict
+    return load_state_dict
 
 
 def _regroup(optimizer: Any, saved: Sequence[Any]) -> None:
@@ -186,4 +187,4 @@ def _following(forward: Any) -> Any:
     return following
 
 
-_DDP_FOLLOWS = Patch(DistributedDataParallel, "forward", _following)
+_DDP_FOLLOWS = Patch(DDP_FORWARD, _following)

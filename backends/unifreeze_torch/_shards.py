@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from unifreeze_torch._internals import fsdp_is_idle
+
 
 def is_sharded(tensor: Any) -> bool:
     # No tensor is a DTensor until something has imported their module, which takes a second.
@@ -35,7 +37,8 @@ def local_rows(tensor: Any, mask: torch.Tensor, axis: int) -> tuple[Any, torch.T
 
 
 def is_fsdp(module: Any) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
+    home = sys.modules.get("torch.distributed.fsdp")
+    return isinstance(module, getattr(home, "FSDPModule", ()))
 
 
 def settle(module: Any) -> None:
@@ -43,5 +46,5 @@ def settle(module: Any) -> None:
 
     A flag set on those would be lost.
     """
-    if is_fsdp(module) and module._get_fsdp_state()._training_state.name == "IDLE":
+    if is_fsdp(module) and fsdp_is_idle(module):
         module.reshard()

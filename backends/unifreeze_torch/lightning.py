@@ -24,6 +24,7 @@ class FreezeCallback(HostCallback, Callback):
         schedule: Policies to apply at set epochs, or at set steps of the optimizer.
         cache: As for `uf.fast`.
         audit: Whether to raise `FreezeViolation` at the end if a frozen value has moved.
+        frozen_dropout: As for `uf.fast`.
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

@@ -26,7 +26,7 @@ CORE = [
     ["_state", "_errors", "_roles", "_machine", "_dtypes"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
-BASE += ["_patches", "_functions", "_tensor", "_widened"]
+BASE += ["_internals", "_functions", "_tensor", "_widened"]
 BACKEND = [
     ["lightning", "transformers", "_hosting"],
     [""],

@@ -7,6 +7,7 @@ from unifreeze._cache._session import Usage
 from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
 from unifreeze.backend import Peers
+from unifreeze.backend.bundled import fast_paths_off
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,6 @@ class Caching:
         return Caching(Cache() if on else None, on, frozen_dropout and cache != "inference")
 
     def usage(self, finite: bool, peers: Peers | None) -> Usage | None:
-        if self.cache is None:
+        if self.cache is None or fast_paths_off():
             return None
         return Usage(self.cache, self.automatic, finite, peers.size if peers else 1)

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._cache._caching import Caching
-from unifreeze._cache._forward import Forward
+from unifreeze._cache._forward import Forward, Source, plan_lines
 from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
 from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Kernels, Layer
-from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner
+from unifreeze.backend.bundled import Observed, Reuse, Skipper, SkippingRunner
 
 _runs: list["Run"] = []  # those whose `with` is open, the innermost last
 
@@ -23,31 +22,38 @@ class Run:
     def __init__(self, place: Place, caching: Caching) -> None:
         runner = place.backend.runner
         self._place, self._caching = place, caching
-        self._usage = caching.usage(False, runner.peers(start=False) if runner else None)
-        self._forwards: dict[Any, Forward] = {}  # of the trainers that ran within it
+        usage = caching.usage(False, runner.peers(start=False) if runner else None)
+        self._source = Source(None, usage, caching.frozen_dropout, True)
+        self._forwards: dict[object, Forward] = {}  # of the trainers that ran within it
         self._skipper: Skipper | None = None
         if isinstance(runner, SkippingRunner):
-            reuse = Reuse(self._usage, caching.frozen_dropout, Kernels())
+            observed = self._source.observed
+            reuse = Reuse(usage, caching.frozen_dropout, Kernels(), observed=observed)
             self._skipper = runner.skipper(place.runnable(), reuse)
         self._final: str | None = None
 
     @property
     def plan(self) -> str:
-        """Where the frozen prefix ends, what ended it, how many examples hit, and what else ran."""
+        """For training and for evaluation: what was skipped, and what would gain most."""
         if self._final is not None:
             return self._final
-        parts: list[Any] = [self._skipper, *self._forwards.values(), self._usage]
-        notes = dict.fromkeys(note for part in parts if part for note in part.notes())
-        if self._skipper and self._usage is None:
-            notes["The cache is off."] = None
-        if notes:
-            return "\n".join(notes)
+        notes = self._skipper.notes() if self._skipper else []
+        notes += [note for forward in self._forwards.values() for note in forward.notes()]
+        lines = plan_lines(self._source, notes)
         if self._skipper:
-            return "No call of the model was seen. Calls under torch.compile are left alone."
+            unseen = "No call of the model was seen. Calls under torch.compile are left alone."
+            return "\n".join(lines) or unseen
+        if self._forwards or self._source.observed != Observed():
+            return "\n".join(lines)
         return (
             f"Nothing was changed. On {self._place.backend.name}, uf.fast serves a Trainer's "
             "steps, and leaves a hand-written loop as it is."
         )
+
+    def _close(self) -> None:
+        """A run may be kept for its plan, and must then not keep gigabytes of features alive."""
+        self._final, self._skipper, self._forwards = self.plan, None, {}
+        self._caching, self._source = Caching(), Source(None, None, True, True)
 
 
 @contextmanager
@@ -86,9 +92,7 @@ def fast(
             yield run
     finally:
         _runs.remove(run)
-        # The run may be kept for its plan, and must then not keep gigabytes of features alive.
-        run._final, run._skipper, run._usage = run.plan, None, None
-        run._caching, run._forwards = Caching(), {}
+        run._close()
 
 
 def run_around(place: Place) -> Run | None:

@@ -15,8 +15,7 @@ from unifreeze._cache._session import Usage
 from unifreeze._data import BatchIndices, size_of, take
 from unifreeze._dtypes import numpy_type
 from unifreeze.backend import Batch, Peers, Split, leaves_in, map_leaves
-from unifreeze.backend._skip import Features
-from unifreeze.backend.bundled import array_digest, digest_of, joined_digest
+from unifreeze.backend.bundled import Features, Phase, array_digest, digest_of, joined_digest
 
 Layout = list[tuple[list[int], str]]  # the shape and type of each of an example's features
 
@@ -30,6 +29,7 @@ class FeatureCache:
         ahead: The data set, if its examples may be read out of turn to fill up a batch.
         joint: The processes that compute each batch together, if there are any.
         half: Whether some of the prefix may compute in 16 bits.
+        phase: Where the hits and misses are noted.
     """
 
     def __init__(
@@ -40,14 +40,16 @@ class FeatureCache:
         ahead: Batch | None,
         joint: Peers | None,
         half: bool,
+        phase: Phase,
     ) -> None:
         self._split, self._usage, self._to_numpy = split, usage, to_numpy
         self._ahead = None if joint else ahead
-        self._joint, self._half = joint, half
+        self._joint, self._half, self._phase = joint, half, phase
         self._unseen = np.ones(size_of(self._ahead) if self._ahead else 0, bool)
         self._name = os.urandom(16)
         self._layouts: dict[bytes, Layout] = {}
         self.refusal = ""
+        self.computed = 0  # how many times the prefix has run
 
     def features(self, indices: BatchIndices) -> Sequence[Any]:
         """The features of a batch that the split has just been made ready for."""
@@ -58,6 +60,8 @@ class FeatureCache:
         found = [place for place, entry in enumerate(entries) if entry is not None]
         missing = [place for place, entry in enumerate(entries) if entry is None]
         self._usage.count(len(found), len(missing))
+        reasons = self._usage.why_missed(recipe, [examples[place] for place in missing])
+        self._phase.add_examples(len(found), reasons)
         if indices.rows is not None and self._ahead:
             self._unseen[indices.rows] = False
         unchecked = self._usage.unchecked(recipe, examples) and bool(found)
@@ -113,6 +117,7 @@ class FeatureCache:
         self._usage.keep(recipe, [_LAYOUT], [json.dumps(self._layouts[recipe]).encode()])
 
     def _compute(self, batch: Batch) -> list[NDArray[Any]]:
+        self.computed += 1
         return [self._to_numpy(array) for array in self._split.features(batch)]
 
     def _on_host(self, batch: Batch) -> Batch:

@@ -2,19 +2,28 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._cache._features import FeatureCache
+from unifreeze._cache._plan import describe
 from unifreeze._cache._session import Usage
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in, reads_labels
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Purpose, Request, Setup, Split, Stepper, Work
-from unifreeze.backend.bundled import NO_PREFIX, Reuse, SkippingStepper, array_digest, is_narrow
+from unifreeze.backend.bundled import (
+    NO_PREFIX,
+    Observed,
+    Reuse,
+    SkippingStepper,
+    array_digest,
+    fast_paths_off,
+    is_narrow,
+)
 
 Scores = tuple[float, NDArray[Any] | None]  # the loss, and the logits if there are any
 
@@ -32,13 +41,13 @@ class Source:
     usage: Usage | None
     frozen_dropout: bool
     training: bool
-    epochs: int = 1
+    observed: Observed = field(default_factory=Observed)
 
     def no_copies(self, setup: Setup) -> str:
-        short = ((self.data and self.data.count()) or _FEWEST_BATCHES) < _FEWEST_BATCHES
-        return (
-            setup.kernels.off or short * "so short an epoch would not repay copies of the weights"
-        )
+        batches = self.data.count() if self.data else None
+        if not setup.kernels.off and batches and batches < _FEWEST_BATCHES:
+            return "so short an epoch would not repay copies of the weights"
+        return setup.kernels.off
 
     def examples(self, batch_size: int) -> int | None:
         if isinstance(self.data, Arrays):
@@ -59,9 +68,12 @@ class Forward(ABC):
     @abstractmethod
     def evaluate(self, indices: BatchIndices, work: Work | None) -> Scores: ...
 
+    @abstractmethod
     def notes(self) -> list[str]:
-        """What became of the frozen prefix, a sentence each."""
-        return self._source.usage.notes() if self._source.usage else ["The cache is off."]
+        """What it has done besides caching, and why anything was off, a sentence each."""
+
+    def plan(self) -> list[str]:
+        return plan_lines(self._source, self.notes())
 
     @abstractmethod
     def recheck(self) -> None:
@@ -72,6 +84,14 @@ class Forward(ABC):
         scheduled = not work.groups or any(callable(group.lr) for group in work.groups)
         own_loss = callable(self._setup.loss) and not reads_labels(self._setup.loss)
         return bool(self._in_memory and not (scheduled or own_loss))
+
+
+def plan_lines(source: Source, notes: Iterable[str]) -> list[str]:
+    """What became of the frozen prefix, then some further notes, then the state of the cache."""
+    lines = [*describe(source.observed, source.frozen_dropout), *dict.fromkeys(notes)]
+    if fast_paths_off():
+        return [*lines, "The fast paths are off, since UNIFREEZE_FAST=off."]
+    return lines + (source.usage.notes() if source.usage else ["The cache is off."])
 
 
 def forward_for(place: Place, stepper: Stepper, setup: Setup, source: Source) -> Forward:
@@ -95,7 +115,7 @@ class SkippingForward(Forward):
             return self._stepper.evaluate(self._place.runnable(), indices.batch)
 
     def notes(self) -> list[str]:
-        return [*self._skipper.notes(), *super().notes()] if self._skipper else []
+        return self._skipper.notes() if self._skipper else []
 
     def recheck(self) -> None:
         if self._skipper:
@@ -107,7 +127,9 @@ class SkippingForward(Forward):
             source, setup = self._source, self._setup
             copies = source.no_copies(setup), source.examples(indices.size)
             sealed = work is not None and self._sealed(work)
-            reuse = Reuse(source.usage, source.frozen_dropout, setup.kernels, *copies, sealed)
+            reuse = Reuse(
+                source.usage, source.frozen_dropout, setup.kernels, *copies, sealed, source.observed
+            )
             self._skipper = self._stepper.skipper(reuse)
         return self._skipper.active()
 
@@ -121,6 +143,7 @@ class CutForward(Forward):
         if not source.training:
             self._purpose = "evaluate"
         self._needed = source.usage is not None or self._purpose == "inference"
+        self._phase = source.observed.training if source.training else source.observed.evaluation
         self._work: Work | None = None
         self._split: Split | None = None
         self._cache: FeatureCache | None = None
@@ -131,7 +154,7 @@ class CutForward(Forward):
     def train(
         self, indices: BatchIndices, work: Work, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
-        features = self._features(indices, work)
+        features = self._features(indices, work) if self._needed else None
         if features is None or self._split is None:
             return self._stepper.step(indices.batch, rates, seed)
         return self._split.step(features, indices.target, rates, seed)
@@ -144,8 +167,7 @@ class CutForward(Forward):
 
     def notes(self) -> list[str]:
         if self._split is None:
-            whole = [f"The whole model runs at every step: {self._whole}."] * bool(self._whole)
-            return whole + super().notes()
+            return [f"The whole model runs at every step: {self._whole}."] if self._whole else []
         notes = list(self._split.notes)
         if self._purpose == "inference":
             notes.append("The frozen prefix runs as at inference, without dropout.")
@@ -153,7 +175,7 @@ class CutForward(Forward):
             notes.append(f"The cache is off: {self._cache.refusal}.")
         if self._changes > 2:
             notes.append("The cache is off: the frozen prefix changes at every step.")
-        return notes + super().notes()
+        return notes
 
     def recheck(self) -> None:
         if self._split is not None and not self._current(self._split):
@@ -170,8 +192,14 @@ class CutForward(Forward):
             return None
         # What changes at every step would only fill the cache.
         if self._cache is None or self._changes > 2:
-            return self._split.features(indices.batch)
-        return self._cache.features(indices)
+            features, skipped = self._split.features(indices.batch), False
+        else:
+            before = self._cache.computed
+            features = self._cache.features(indices)
+            skipped = self._cache.computed == before
+        if self._cache and (boundary := self._split.boundary()):
+            self._phase.add_call(indices.size, boundary, boundary.share if skipped else 0)
+        return features
 
     def _begin(self, indices: BatchIndices, work: Work) -> None:
         """Cuts the model for the present policy."""
@@ -190,7 +218,9 @@ class CutForward(Forward):
             joint = peers if peers and peers.shards_batches and self._source.training else None
             half = self._setup.precision != "float32"
             half = half or any(is_narrow(item.value.dtype) for item in work.items)
-            self._cache = FeatureCache(split, usage, to_numpy, self._in_memory, joint, half)
+            self._cache = FeatureCache(
+                split, usage, to_numpy, self._in_memory, joint, half, self._phase
+            )
 
     def _cut(self, indices: BatchIndices, work: Work) -> Split | str:
         source, peers = self._source, self._setup.peers
@@ -198,13 +228,7 @@ class CutForward(Forward):
             return _ALL_TRAINS
         if not isinstance(source.data, Arrays) and peers and peers.shards_batches:
             return "each process has batches of its own, which the engine must join"
-        plain = source.no_copies(self._setup)
-        plain = plain or (self._changes > 2) * "the frozen prefix changes at every step"
-        if plain and not self._needed:
-            return plain
-        kernels, examples = None if plain else self._setup.kernels, source.examples(indices.size)
-        request = Request(self._purpose, source.epochs, self._needed, kernels, examples)
-        return self._stepper.split(indices.batch, request)
+        return self._stepper.split(indices.batch, Request(self._purpose))
 
     def _current(self, split: Split) -> bool:
         """A split that gives no recipe is not trusted to watch the frozen values either."""

@@ -30,7 +30,7 @@ class Usage(Store):
     def __init__(self, cache: Cache, automatic: bool, finite: bool, processes: int) -> None:
         self._cache, self.automatic, self.ends = cache, automatic, cache._ends
         self._limit, self._on_trial = cache._limit(processes), automatic and not finite
-        self.hits = self.misses = 0
+        self._used = False
         self._full_at: float | None = None
         self._verdicts: dict[bytes, bytes | None] = {}
         self._batches: dict[bytes, set[int]] = {}  # those met by each recipe that is unchecked
@@ -107,16 +107,14 @@ class Usage(Store):
 
     def count(self, hits: int, misses: int) -> None:
         with self._cache._lock:
-            self.hits, self.misses = self.hits + hits, self.misses + misses
+            self._used = True
             self._cache._hits += hits
             self._cache._misses += misses
 
     def notes(self) -> list[str]:
-        if not self.hits + self.misses:
+        if not self._used:
             return []
-        counts = f"{self.hits:,} examples hit and {self.misses:,} missed"
-        notes = [f"The frozen prefix is cached: {counts}."]
-        notes.append(f"The cache holds {self._cache.nbytes / 1e3:,.0f} kB.")
+        notes = [f"The cache holds {self._cache.nbytes / 1e3:,.0f} kB."]
         if self._full_at == self._limit:
             notes.append(
                 f"It is full at {self._limit / 1e6:,.1f} MB, which is its limit. "

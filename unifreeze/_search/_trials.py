@@ -26,7 +26,7 @@ from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
 # A line of a trainer's plan with these words says what keeps the cache from paying.
-_OBSTACLES = ("frozen_dropout=False", "It is full")
+_OBSTACLES = ("pass frozen_dropout=False", "It is full")
 
 
 class Trials:
@@ -100,7 +100,9 @@ class Trials:
                 self._data, validation=self._validation, callbacks=[end_epoch], **self._fit
             )
         lines, tally = trainer.plan.splitlines(), snapshot(block._place.scope()).tally
-        self._notes |= {words: line for line in lines for words in _OBSTACLES if words in line}
+        self._notes |= {
+            words: line.strip() for line in lines for words in _OBSTACLES if words in line
+        }
         if name not in self._kept:
             self._kept[name] = self._count_memory(trainer)
         diverged = _diverged(history[-1])

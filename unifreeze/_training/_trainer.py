@@ -14,7 +14,7 @@ import numpy as np
 from unifreeze._block import Block
 from unifreeze._cache._caching import Caching
 from unifreeze._cache._fast import run_around
-from unifreeze._cache._forward import Forward, Source, forward_for
+from unifreeze._cache._forward import Forward, Source, forward_for, plan_lines
 from unifreeze._cache._store import Cache
 from unifreeze._data import Arrays, BatchIndices, Stream, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
@@ -31,6 +31,7 @@ from unifreeze._training._train_state import TrainState
 from unifreeze._training._vetting import Targets, needs_company
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import Setup
+from unifreeze.backend.bundled import Observed
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
 
@@ -56,7 +57,7 @@ class Trainer:
             theirs.
         cache: "auto" computes the frozen prefix once for each example of every `fit`, and "off"
             caches nothing. A `Cache` may be shared and kept, and serves `step` and `evaluate`
-            too. "inference" is "auto" with no dropout in the frozen prefix during a `fit`.
+            too. "inference" is "auto" with `frozen_dropout=False`.
         frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
             results, and lets a prefix with dropout be cached.
         seed: With the step, decides the order of the data and dropout.
@@ -114,7 +115,7 @@ class Trainer:
         peers = runner_of(place.backend).peers(start=True)
         targets = Targets(place, loss)
         setup = Setup(loss, targets.check, native, clip_norm, precision, peers)
-        self._loss, self._caching, self._frozen_dropout = loss, caching, frozen_dropout
+        self._loss, self._caching = loss, caching
         self._single: dict[Any, Forward] = {}
         self._prefix_notes: Callable[[], list[str]] = list
         self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
@@ -131,8 +132,8 @@ class Trainer:
         trainable = sum(item.trainable for item in work.items)
         frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
         counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
-        steps = [*self._train_state.stepper.notes(), *self._train_state.kernels._notes]
-        return "\n".join([counts, *steps, *self._prefix_notes()])
+        lines = [counts, *self._train_state.stepper.notes(), *self._prefix_notes()]
+        return "\n".join(lines)
 
     @property
     def history(self) -> list[Metrics]:
@@ -214,7 +215,7 @@ class Trainer:
             book = Log(log, known[1:], state.position.step) if log is not None and leading else None
             stack.enter_context(closing(book) if book else nullcontext())
             stack.enter_context(state.targets.expecting(training, held_out))
-            forward, scoring = self._forwards(stack, training, held_out, epochs)
+            forward, scoring = self._forwards(stack, training, held_out)
             state.begin_fit(training)
             scored_on = (held_out if monitor != "loss" else None) or training
             if watch and state.best and held_out and not state.position.batch:
@@ -250,7 +251,8 @@ class Trainer:
         state, examples = self._train_state, read_data(data, self._loss, batch_size)
         run, caching = run_around(state.place), self._caching_now()
         usage = caching.usage(False, state.setup.peers) if run or not caching.automatic else None
-        forward = self._forward(Source(examples, usage, True, False))
+        observed = run._source.observed if run else Observed()
+        forward = self._forward(Source(examples, usage, True, False, observed))
         with state.targets.expecting(examples):
             return evaluate(state, forward, examples, self._measures)
 
@@ -282,17 +284,24 @@ class Trainer:
         return named_norms(paths, prefix, order)
 
     def _forwards(
-        self, stack: ExitStack, training: Arrays | Stream, held_out: Any, epochs: int
+        self, stack: ExitStack, training: Arrays | Stream, held_out: Any
     ) -> tuple[Forward, Forward]:
         """For the two data sets of a `fit`, which ends when the stack closes."""
         caching = self._caching_now()
         usage = caching.usage(isinstance(training, Arrays), self._train_state.setup.peers)
-        source = Source(training, usage, caching.frozen_dropout, True, epochs)
+        source = Source(training, usage, caching.frozen_dropout, True)
         forward = self._forward(source)
-        self._prefix_notes = forward.notes
-        # A copy of the notes lets go of its copies of weights.
-        stack.callback(lambda: setattr(self, "_prefix_notes", forward.notes().copy))
-        return forward, self._forward(replace(source, data=held_out, training=False))
+        scoring = self._forward(replace(source, data=held_out, training=False))
+
+        def notes() -> list[str]:
+            return plan_lines(source, [*forward.notes(), *scoring.notes()])
+
+        self._prefix_notes = notes
+        # A copy of the notes lets go of the copies of weights.
+        stack.callback(lambda: setattr(self, "_prefix_notes", notes().copy))
+        if run := run_around(self._train_state.place):
+            stack.callback(run._source.observed.add, source.observed)
+        return forward, scoring
 
     def _batches(
         self, data: Arrays | Stream, epoch: int, shuffle: bool, shown: Progress
@@ -336,15 +345,18 @@ class Trainer:
     def _single_forward(self) -> Forward | None:
         """Single steps pass the frozen prefix by only where the user has asked for it."""
         run, own = run_around(self._train_state.place), self._caching
-        if run is None and self._frozen_dropout and (own.automatic or own.cache is None):
+        if run is None and own.frozen_dropout and (own.automatic or own.cache is None):
             return None
         forwards, key = (self._single if run is None else run._forwards), self._train_state
         if key not in forwards:
             caching = self._caching_now()
             usage = None if caching.automatic else caching.usage(False, key.setup.peers)
-            usage = run._usage if run and own.automatic else usage
-            forwards[key] = self._forward(Source(None, usage, caching.frozen_dropout, True))
-        self._prefix_notes = forwards[key].notes
+            usage = run._source.usage if run and own.automatic else usage
+            observed = run._source.observed if run else Observed()
+            forwards[key] = self._forward(
+                Source(None, usage, caching.frozen_dropout, True, observed)
+            )
+        self._prefix_notes = forwards[key].plan
         return forwards[key]
 
 

@@ -9,7 +9,7 @@ from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, Purpose, Request, Split, find_cut
-from unifreeze.backend._kernels import Kernels
+from unifreeze.backend._kernels import Choice, Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
 from unifreeze.backend._peers import Peers, Share
@@ -45,6 +45,7 @@ __all__ = [
     "Builder",
     "Cause",
     "Children",
+    "Choice",
     "Cost",
     "Cut",
     "Feed",

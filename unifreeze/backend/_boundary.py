@@ -16,18 +16,25 @@ class Cause(Enum):
     MOVING_NORM = auto()  # a norm that takes its statistics from the batch
     DROPOUT = auto()
     RANDOM = auto()  # any other random draw
+    FLAGGED = auto()  # a request for the gradient of an activation
     MIXING = auto()  # an operation that may carry something from one example to another
     UNKNOWN = auto()  # an operation for which there is no rule
     READ = auto()  # Python code that looks at the numbers
-    HOOK = auto()  # a hook, which must see real results
+    WRITE = auto()  # a write to memory that other arrays share
 
 
 @dataclass(frozen=True)
 class Stop:
-    """One reason why work lies outside the prefix. `name` is the operation or layer, if known."""
+    """One reason why work lies outside the prefix.
+
+    Attributes:
+        name: The path of the value that is not frozen, or else the name of the operation.
+        layer: The path of the layer in which that operation runs, if known.
+    """
 
     cause: Cause
     name: str = ""
+    layer: str = ""
 
 
 @dataclass(frozen=True)

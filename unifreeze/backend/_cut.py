@@ -8,7 +8,6 @@ from typing import Any, Generic, Literal, SupportsFloat, TypeVar
 from numpy.typing import NDArray
 
 from unifreeze.backend._boundary import Boundary, downstream
-from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._structure import Batch
 
 N = TypeVar("N", bound=Hashable)
@@ -61,13 +60,9 @@ def find_cut(
 
 @dataclass(frozen=True)
 class Request:
-    """What a cut is wanted for, so that a backend can decline one that would not pay."""
+    """What a cut is wanted for."""
 
     purpose: Purpose
-    epochs: int
-    needed: bool  # its features will be cached, or it changes dropout; else only speed counts
-    kernels: Kernels | None = None  # None where the prefix should keep the model's own kernels
-    examples: int | None = None  # in an epoch, where that is known
 
 
 class Split(ABC):

@@ -1,41 +1,143 @@
-"""Choosing among kernels that differ only in speed and rounding, by timing them here."""
+"""Choosing among kernels that differ only in speed and rounding, by timing them on real batches.
+
+Nothing is computed twice for a timing. Once the plain kernel has run for a while, the others take
+turns with it, as long as all that they have lost stays within a twentieth of its time.
+"""
 
 import hashlib
 import json
-import logging
 import math
 import os
-import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unifreeze._atomic import replacing
 from unifreeze._errors import UnifreezeError
-from unifreeze._machine import fingerprint
+from unifreeze._machine import fingerprint, home
 
-logger = logging.getLogger("unifreeze")
-
-# Each gets its kernel ready, and gives a function that runs it and waits for the result.
-Trials = Mapping[str, Callable[[], Callable[[], Any]]]
-
-SWITCH, HOME = "UNIFREEZE_KERNELS", "UNIFREEZE_HOME"
+SWITCH, FAST_SWITCH = "UNIFREEZE_KERNELS", "UNIFREEZE_FAST"
 _FORMAT = {"format": "unifreeze-kernels", "version": 1}
-_MARGIN = 1.05  # by which one kernel must beat another for the difference to count
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
-_SECONDS = 0.03, 2.0  # of timing: at least, and at most while no kernel wins every round
+_MARGIN = 1.1  # by which a kernel must beat the plain one
+_SHARE = 0.05  # of the plain kernel's time, which trying the others may cost
+_SHORTEST = 2.0  # seconds of the plain kernel before any other, whose first run may take 0.2 more
+_TURNS = 3  # of each kernel, after the one in which it gets ready
+_HOPELESS = 1.25  # times the plain kernel's time, after which a kernel gets no further turn
 
 _why_plain = ContextVar("why_plain", default="")
-_timings: dict[Path, dict[str, "Seconds"]] = {}
+_contests: dict[Path, "Contest"] = {}  # shared by all trainers of a process
+
+
+def fast_paths_off() -> bool:
+    """Whether the environment asks that models be called as they are written."""
+    switch = os.environ.get(FAST_SWITCH) or "on"
+    if switch not in ("on", "off"):
+        raise UnifreezeError(f'{FAST_SWITCH} takes "on" or "off", not {switch!r}.')
+    return switch == "off"
 
 
 class Seconds(NamedTuple):
-    run: float
+    run: float  # for one example
     setup: float  # what getting ready adds to the first run
+
+
+class Contest:
+    """The timing of some kernels for one task on this machine. The first is the plain one.
+
+    Attributes:
+        seconds: What each kernel takes, as remembered or once all are timed. Empty until then.
+    """
+
+    def __init__(self, task: str, names: Sequence[str], file: Path) -> None:
+        self._task, self._plain, self._file = task, names[0], file
+        self.seconds = _recall(file, names)
+        # The time of each turn over that of the plain run before it, which met the same load.
+        self._ratios: dict[str, list[float]] = {name: [] for name in names[1:]}
+        self._first_turn: dict[str, float] = {}  # in seconds of the plain kernel
+        self._plain_rate = self._plain_total = self._budget = 0.0
+        self._plain_ran_last = False
+
+    def next(self, size: int) -> str:
+        """The kernel for the next batch, which holds so many examples."""
+        if self._plain_ran_last and self._plain_total >= _SHORTEST:
+            for name in sorted(self._untimed(), key=lambda name: len(self._ratios[name])):
+                ratios = self._ratios[name]
+                at_risk = min(ratios[-1] - 1, 1) if ratios else 1
+                if at_risk * self._plain_rate * size <= self._budget:
+                    return name
+        return self._plain
+
+    def record(self, name: str, size: int, seconds: float) -> None:
+        """Notes what a batch took."""
+        self._plain_ran_last = name == self._plain
+        if name == self._plain:
+            self._plain_rate = seconds / size
+            self._plain_total += seconds
+            self._budget += _SHARE * seconds
+            return
+        plain = self._plain_rate * size
+        self._budget -= seconds - plain
+        self._ratios[name].append(seconds / plain)
+        self._first_turn.setdefault(name, plain)
+        if not self._untimed():
+            # Another process may have finished first, and both should then choose alike.
+            recalled = _recall(self._file, [self._plain, *self._ratios])
+            self.seconds = recalled or _remember(self._file, self._task, self._results())
+
+    def _untimed(self) -> list[str]:
+        return [
+            name
+            for name, ratios in self._ratios.items()
+            if len(ratios) <= _TURNS and min(ratios[1:], default=0) < _HOPELESS
+        ]
+
+    def _results(self) -> dict[str, Seconds]:
+        results = {self._plain: Seconds(self._plain_rate, 0)}
+        for name, (first, *later) in self._ratios.items():
+            setup = max(first - median(later), 0) * self._first_turn[name]
+            results[name] = Seconds(median(later) * self._plain_rate, setup)
+        return results
+
+
+class Choice:
+    """One trainer's kernel for one task. Once that is settled, the trainer keeps to it."""
+
+    def __init__(
+        self, chosen: dict[str, str], key: str, contest: Contest, plain: str, examples: int | None
+    ) -> None:
+        self._chosen, self._key, self._contest = chosen, key, contest
+        self._plain, self._examples = plain, examples
+
+    @property
+    def settled(self) -> str | None:
+        """The fastest kernel, or None while they are being timed."""
+        if self._key not in self._chosen and self._contest.seconds:
+            self._chosen[self._key] = self._fastest(self._contest.seconds)
+        return self._chosen.get(self._key)
+
+    def next(self, size: int) -> str:
+        """The kernel for a batch of so many examples."""
+        return self.settled or self._contest.next(size)
+
+    def record(self, name: str, size: int, seconds: float) -> None:
+        """Notes what that batch took to its end. It is needed only until the choice is settled."""
+        if self.settled is None and seconds > 0:
+            self._contest.record(name, size, seconds)
+
+    def settle(self, name: str) -> None:
+        """Takes a kernel whatever the timings say, as the plain one after another has failed."""
+        self._chosen[self._key] = name
+
+    def _fastest(self, timed: dict[str, Seconds]) -> str:
+        costs = {
+            name: each.run + each.setup / (self._examples or math.inf)
+            for name, each in timed.items()
+            if name == self._plain or each.run * _MARGIN < timed[self._plain].run
+        }
+        return min(costs, key=costs.__getitem__)
 
 
 class Kernels:
@@ -43,7 +145,6 @@ class Kernels:
 
     def __init__(self) -> None:
         self._chosen: dict[str, str] = {}  # a saved run holds these, so that it resumes exactly
-        self._notes: list[str] = []
 
     @property
     def off(self) -> str:
@@ -51,6 +152,8 @@ class Kernels:
         switch = os.environ.get(SWITCH) or "timed"
         if switch not in ("timed", "plain"):
             raise UnifreezeError(f'{SWITCH} takes "timed" or "plain", not {switch!r}.')
+        if fast_paths_off():
+            return f"{FAST_SWITCH}=off"
         return f"{SWITCH}=plain" if switch == "plain" else _why_plain.get()
 
     @staticmethod
@@ -59,55 +162,26 @@ class Kernels:
         step = 1 << max(size.bit_length() - 3, 0)
         return -(-size // step) * step
 
-    def choose(
-        self,
-        task: str,
-        size: int,
-        trials: Trials,
-        *,
-        examples: int | None = None,
-        overhead: float = 0,
-        margin: float = _MARGIN,
-    ) -> str:
-        """The name of the fastest trial. The first, the plain one, wins unless clearly beaten.
+    def choice(
+        self, task: str, size: int, names: Sequence[str], *, examples: int | None = None
+    ) -> Choice:
+        """The choice among kernels for a task. The first, the plain one, wins unless beaten.
 
         Args:
             task: The work, with the engine's version and all else that decides its speed.
-            size: How many examples a trial runs on. A trainer keeps to its first choice for a
-                task, so that an example's result does not depend on the size of its batch.
-            trials: By name, functions that get a kernel ready and give a function that runs it
-                to its end. One that raises is passed over.
+            size: The examples in a batch. A trainer keeps to its first choice for a task, so
+                that an example's result does not depend on the size of its batch.
+            names: The kernels.
             examples: How many examples must repay getting ready, if there is an end to them.
-            overhead: Seconds that getting ready takes besides, for every kernel but the plain one.
-            margin: How many times as fast as the plain kernel another must run.
         """
-        plain = next(iter(trials))
-        if self.off:
-            return plain
         key = _digest(f"{task} for {examples}")
-        if self._chosen.get(key) not in trials:
-            timed = _seconds(f"{task}, {size} at a time", trials, overhead)
-            share = size / examples if examples else 0
-            costs = {
-                name: each.run + each.setup * share
-                for name, each in timed.items()
-                if name == plain or each.run * margin < timed[plain].run
-            }
-            self._chosen[key] = min(costs, key=costs.__getitem__, default=plain)
-        return self._chosen[key]
-
-    def check_precision(self, task: str, trials: Trials) -> None:
-        """Warns once if the trial "bfloat16" is slower than the trial "float32"."""
-        if self.off or self._notes:
-            return
-        timed = _seconds(task, trials)
-        ratio = timed["bfloat16"].run / timed["float32"].run if len(timed) == 2 else 1
-        if ratio > _MARGIN:
-            self._notes.append(
-                f'precision="bfloat16" is slower than float32 on this machine: a trial took '
-                f"{ratio:.1f} times as long. Leave it out, unless you need the memory it saves."
-            )
-            warnings.warn(self._notes[0], stacklevel=2)
+        if self._chosen.get(key, names[0]) not in names:  # a saved run of another release
+            del self._chosen[key]
+        timed = f"{task}, about {self.roughly(size)} at a time"
+        file = home() / "kernels" / f"{_digest(f'{timed}: {list(names)}')}.json"
+        if file not in _contests:
+            _contests[file] = Contest(timed, names, file)
+        return Choice(self._chosen, key, _contests[file], names[0], examples)
 
 
 @contextmanager
@@ -124,32 +198,13 @@ def _digest(task: str) -> str:
     return hashlib.sha256(f"{fingerprint()}\n{task}".encode()).hexdigest()[:32]
 
 
-def _seconds(task: str, trials: Trials, overhead: float = 0) -> dict[str, Seconds]:
-    """What each trial that works takes: as remembered, or else as timed now."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = os.path.expanduser(os.environ.get(HOME) or caches / "unifreeze")  # noqa: PTH111
-    file = Path(home, "kernels", f"{_digest(f'{task}: {list(trials)}')}.json")
-    if file not in _timings:
-        if not (seconds := _recall(file, trials)):
-            start, timed = time.perf_counter(), _time(trials)
-            spent = time.perf_counter() - start
-            logger.debug("Timing %s took %.2f s.", task, spent, extra={"choice_seconds": spent})
-            for name in list(timed)[1:]:
-                timed[name] = Seconds(timed[name].run, timed[name].setup + overhead)
-            # Another process may have finished first, and both should then choose alike.
-            seconds = _recall(file, trials) or _remember(file, task, timed)
-        _timings[file] = seconds
-    return _timings[file]
-
-
-def _recall(file: Path, trials: Trials) -> dict[str, Seconds]:
-    """Empty for a file that is missing, damaged or of another version."""
+def _recall(file: Path, names: Sequence[str]) -> dict[str, Seconds]:
+    """The timings in a file. Empty if it is missing, damaged or of another version."""
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         record = json.loads(file.read_bytes())
         timed = {name: Seconds(**each) for name, each in record["seconds"].items()}
         sound = all(0 < run < math.inf and 0 <= setup < math.inf for run, setup in timed.values())
-        known = {next(iter(trials))} <= timed.keys() <= trials.keys()
-        if sound and known and _FORMAT.items() <= record.items():
+        if sound and timed.keys() == set(names) and _FORMAT.items() <= record.items():
             return timed
     return {}
 
@@ -160,39 +215,3 @@ def _remember(file: Path, task: str, timed: dict[str, Seconds]) -> dict[str, Sec
     with suppress(UnifreezeError, RuntimeError), replacing(file) as draft:
         draft.write_text(json.dumps(record, indent=2), encoding="utf-8")
     return timed
-
-
-def _time(trials: Trials) -> dict[str, Seconds]:
-    """Runs are paired round by round, since a busy spell of the machine slows all of them."""
-    runs, firsts = {}, dict[str, float]()
-    for name, prepare in trials.items():
-        try:
-            for _ in range(2):  # the engine loads and compiles what it needs once in a process
-                start, run = time.perf_counter(), prepare()
-                run()
-                firsts[name] = min(firsts.get(name, math.inf), time.perf_counter() - start)
-            runs[name] = run
-        except Exception as error:  # a private operator may be missing, or fail in any way
-            logger.debug("The kernel %s does not work here: %s", name, error)
-    if (plain := next(iter(trials))) not in runs:
-        return {}
-    times: dict[str, list[float]] = {name: [] for name in runs}
-
-    def over(name: str, other: str) -> list[float]:
-        return [a / b for a, b in zip(times[name], times[other], strict=False)]
-
-    begun = time.perf_counter()
-    for rounds in range(1, _MOST_ROUNDS + 1):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-        spent = time.perf_counter() - begun
-        if rounds >= _FEWEST_ROUNDS and spent > _SECONDS[0]:
-            leader = min(runs, key=lambda name: median(over(name, plain)))
-            close = [name for name in runs if min(over(name, leader)) < _MARGIN]
-            if close == [leader] or spent > _SECONDS[1]:
-                break
-            runs = {name: run for name, run in runs.items() if name in (plain, *close)}
-    seconds = {name: min(times[plain]) * median(over(name, plain)) for name in times}
-    return {name: Seconds(run, max(firsts[name] - run, 0)) for name, run in seconds.items()}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from unifreeze.backend._boundary import Boundary, Cause, Stop
 
@@ -27,9 +28,9 @@ class Phase:
     skipped: float = 0.0
     hits: int = 0
     misses: Counter[Miss] = field(default_factory=Counter)
-    gains: dict[Cause, float] = field(default_factory=lambda: defaultdict(float))
+    gains: dict[Cause, float] = field(default_factory=partial(defaultdict, float))
     # The work of the calls in which the prefix ended so, by its last layer and what stopped it.
-    ends: dict[tuple[str, Stop | None], float] = field(default_factory=lambda: defaultdict(float))
+    ends: dict[tuple[str, Stop | None], float] = field(default_factory=partial(defaultdict, float))
 
     def add_call(self, work: float, boundary: Boundary, skipped: float) -> None:
         """Adds a forward pass, of whose work the share `skipped` was not done."""
@@ -44,6 +45,16 @@ class Phase:
         self.hits += hits
         self.misses.update(misses)
 
+    def add(self, other: "Phase") -> None:
+        self.work += other.work
+        self.in_prefix += other.in_prefix
+        self.skipped += other.skipped
+        self.add_examples(other.hits, other.misses.elements())
+        for cause, work in other.gains.items():
+            self.gains[cause] += work
+        for end, work in other.ends.items():
+            self.ends[end] += work
+
 
 @dataclass
 class Observed:
@@ -51,3 +62,7 @@ class Observed:
 
     training: Phase = field(default_factory=Phase)
     evaluation: Phase = field(default_factory=Phase)
+
+    def add(self, other: "Observed") -> None:
+        self.training.add(other.training)
+        self.evaluation.add(other.evaluation)

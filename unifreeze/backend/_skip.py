@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 from xxhash import xxh3_128, xxh3_128_digest
 
 from unifreeze.backend._kernels import Kernels
-from unifreeze.backend._observed import Miss
+from unifreeze.backend._observed import Miss, Observed
 from unifreeze.backend._view import Layer
 
 Features = Sequence[NDArray[Any]]
@@ -34,7 +34,6 @@ class Store(ABC):
     """
 
     automatic: bool  # the user did not ask for it, so it should be left where it does not pay
-    hits: int
     ends: set[Hashable]  # hints at where the stored recipes end, shared by all users of the cache
 
     @abstractmethod
@@ -79,6 +78,7 @@ class Reuse:
     no_copies: str = ""  # why no kernel may work on copies of the frozen values
     examples: int | None = None  # in an epoch, which must repay such copies
     sealed: bool = False  # between two calls, no code of the user's runs
+    observed: Observed = field(default_factory=Observed)  # where it notes what it sees
 
 
 class Skipper(ABC):

@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import methodcaller
 from types import ModuleType
@@ -16,12 +16,19 @@ from numpy.typing import NDArray
 
 from unifreeze._dtypes import numpy_type as numpy_type
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
+from unifreeze._errors import warn as warn
 from unifreeze.backend._arrays import MASKED as MASKED
 from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
 from unifreeze.backend._build import LinearForm
 from unifreeze.backend._cut import Request, Split
+from unifreeze.backend._kernels import fast_paths_off as fast_paths_off
+from unifreeze.backend._observed import Miss as Miss
+from unifreeze.backend._observed import Observed as Observed
+from unifreeze.backend._observed import Phase as Phase
 from unifreeze.backend._peers import Share
+from unifreeze.backend._remembered import remembered_check as remembered_check
 from unifreeze.backend._rest import Rest as Rest
+from unifreeze.backend._skip import Features as Features
 from unifreeze.backend._skip import Reuse as Reuse
 from unifreeze.backend._skip import Skipper as Skipper
 from unifreeze.backend._skip import SkippingRunner as SkippingRunner
@@ -41,10 +48,7 @@ STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 PILE = "accumulated"  # the mean gradient of the batches that await their update
 
-TRIAL_EXAMPLES = 8  # on which kernels are timed
-
 NO_PREFIX = "its first operation already trains or is random, so there is no frozen prefix"
-NO_FASTER_KERNEL = "no other kernel for its frozen prefix was timed as faster here"
 
 
 class BundledStepper(Stepper):
@@ -130,11 +134,6 @@ def lone_example() -> DataError:
         "this batch gives it one. Use a batch_size that leaves no example alone, or pin the norms: "
         'block.freeze(uf.role("statistic")).'
     )
-
-
-def across_examples(shapes: Mapping[T, Sequence[int]], size: int) -> list[T]:
-    """Of results that depend on a batch, those that have no room for an axis of its examples."""
-    return [node for node, shape in shapes.items() if all(length % size for length in shape)]
 
 
 # The core listens here for a layer that other code has just put in the place of an old one.

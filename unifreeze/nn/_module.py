@@ -136,6 +136,8 @@ class _Layer:
         return map_leaves(ops.lift, self._children.call(self._name, *inputs, **named))
 
     def __getattr__(self, name: str) -> Any:
+        if name in _Layer.__slots__:  # torch.compile reads each before it is first set
+            raise AttributeError(name)
         wiring, inside = self._children.inside(self._name)
         if isinstance(wiring, Code):
             return getattr(wiring.bind(self._ops, inside), name)

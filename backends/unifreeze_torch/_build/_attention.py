@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import LinearForm
+from unifreeze_torch._internals import own_modules, own_parameters
 
 _NAMES = "q_proj", "k_proj", "v_proj"
 _PLAIN = "_unifreeze_plain_class"
@@ -16,7 +17,7 @@ _PLAIN = "_unifreeze_plain_class"
 def projections_of(module: Any) -> Mapping[str, LinearForm]:
     if not isinstance(module, nn.MultiheadAttention):
         return {}
-    width, held = module.embed_dim, module._parameters
+    width, held = module.embed_dim, own_parameters(module)
     if held.get("in_proj_weight") is not None:
         form = partial(LinearForm, "in_proj_weight", width, width)
         return {name: form(first=at * width) for at, name in enumerate(_NAMES)}
@@ -27,11 +28,11 @@ def projections_of(module: Any) -> Mapping[str, LinearForm]:
 def attach(module: Any, name: str, adapter: Any) -> None:
     """Its code reads those tensors, so it gets a subclass in which they come with the update."""
     if adapter is None:
-        del module._modules[name]
+        del own_modules(module)[name]
     else:
-        module._modules[name] = adapter.to(module.out_proj.weight.device).train(module.training)
+        own_modules(module)[name] = adapter.to(module.out_proj.weight.device).train(module.training)
     base = vars(type(module)).get(_PLAIN, type(module))
-    module.__class__ = _adapted_class(base) if module._modules.keys() & _NAMES else base
+    module.__class__ = _adapted_class(base) if own_modules(module).keys() & _NAMES else base
 
 
 @cache
@@ -50,7 +51,7 @@ def _revive(base: type) -> Any:
 
 
 def _weight(name: str, module: Any) -> Any:
-    weight, adapters = module._parameters[name], module._modules
+    weight, adapters = own_parameters(module)[name], own_modules(module)
     parts = [
         adapters[key].updated(rows) if key in adapters else rows
         for key, form in projections_of(module).items()

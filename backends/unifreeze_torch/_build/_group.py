@@ -8,12 +8,16 @@ from torch import nn
 from unifreeze.backend import Children, Wiring, input_names, map_leaves
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze_torch._build._widening import Linear
+from unifreeze_torch._internals import (
+    has_global_hooks,
+    has_hooks,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
 from unifreeze_torch._ops import TorchOps
 from unifreeze_torch._view._view import unwrap
 from unifreeze_torch._widened import WIDENS, wide
-
-_HOOKS = "forward", "forward_pre", "backward", "backward_pre"
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
 
 
 class Group(nn.Module):
@@ -31,7 +35,7 @@ class Group(nn.Module):
         return list(self)[index]
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(self._modules.values())
+        return iter(own_modules(self).values())
 
     def _get_name(self) -> str:
         return self._wiring.label
@@ -39,23 +43,23 @@ class Group(nn.Module):
 
 class _Members(Children):
     def __init__(self, group: Any) -> None:
-        self._group, self._modules = group, group._modules
+        self._group, self._children = group, own_modules(group)
 
     def names(self) -> tuple[str, ...]:
-        return tuple(self._modules)
+        return tuple(self._children)
 
     def inputs(self, name: str) -> tuple[str, ...]:
-        child = unwrap(self._modules[name])
+        child = unwrap(self._children[name])
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
         return input_names(type(child).forward)
 
     def native(self, name: str) -> Any:
-        return self._modules[name]
+        return self._children[name]
 
     def values(self) -> Mapping[str, Any]:
         group = self._group
-        names = *group._parameters, *group._buffers
+        names = *own_parameters(group), *own_buffers(group)
         values = {name: getattr(group, name) for name in names} if names else {}
         if values and WIDENS in vars(group) and isinstance(group, Group):
             # `ops.matmul` widens a linear layer's matrix, and keeps no copy.
@@ -63,18 +67,18 @@ class _Members(Children):
         return values
 
     def matrix(self, name: str) -> Any:
-        child = self._modules[name]
+        child = self._children[name]
         plain = type(child) in (nn.Linear, Linear) and child.bias is None
-        hooks = (vars(m)[f"_{kind}_hooks"] for m in (child, self._group) for kind in _HOOKS)
-        seen = any(hooks) or any(GLOBAL_HOOKS) or "forward" in vars(child)
+        seen = has_hooks(child) or has_hooks(self._group) or has_global_hooks()
+        seen = seen or "forward" in vars(child)
         return child.weight if plain and not seen else None
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
-        child = unwrap(self._modules[name])
+        child = unwrap(self._children[name])
         return vars(child).get("_wiring"), _Members(child)
 
     def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
-        return self._modules[name](*inputs, **named)
+        return self._children[name](*inputs, **named)
 
 
 _OPS = TorchOps()

@@ -10,12 +10,13 @@ from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze.backend.bundled import form_like
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._internals import AdjustsState, own_modules, own_parameters, padding_of
 from unifreeze_torch._view._kinds import is_conv1d
 
 
 def linear_form(layer: Layer) -> LinearForm | None:
     module = layer.inner
-    weight = module._parameters.get("weight")
+    weight = own_parameters(module).get("weight")
     if weight is None or not weight.is_floating_point():
         return None
     if type(module).forward is nn.Embedding.forward and module.max_norm is None:
@@ -31,14 +32,14 @@ def linear_form(layer: Layer) -> LinearForm | None:
 
 
 def _convolution_form(module: Any) -> LinearForm | None:
-    left, right, top, bottom = module._reversed_padding_repeated_twice
+    left, right, top, bottom = padding_of(module)
     if (left, top) != (right, bottom) or (module.padding_mode != "zeros" and (left or top)):
         return None
     sizes = module.kernel_size, module.stride, (top, left), module.dilation, module.groups
     return form_like(uf.nn.Conv2d(module.in_channels, module.out_channels, *sizes))
 
 
-class LowRankGroup(Group):
+class LowRankGroup(AdjustsState, Group):
     """Stands in for its base layer, since stock models read the attributes of their layers."""
 
     _wiring: LowRank
@@ -49,26 +50,25 @@ class LowRankGroup(Group):
 
     def updated(self, weight: Any, transposed: bool = False) -> Any:
         """A weight with this adapter's update, summed in the adapter's type."""
-        down = self._modules["lora_A"]
-        first, second = self._modules["lora_B"].weight.flatten(1), down.weight.flatten(1)
+        down = own_modules(self)["lora_A"]
+        first, second = own_modules(self)["lora_B"].weight.flatten(1), down.weight.flatten(1)
         factors = (second.T, first.T) if transposed else (first, second)
         factors = (second, first.T) if isinstance(down, nn.Embedding) else factors
         total = weight.flatten(1).to(first.dtype).addmm(*factors, alpha=self._wiring.scale)
         return total.to(weight.dtype).view_as(weight)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+    def adjust_state(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
         if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer
             state.pop(f"{prefix}weight", None), state.pop(f"{prefix}bias", None)
         scale, own = float(state.pop(f"{prefix}lora_scale", self._wiring.scale)), self._wiring.scale
         if not math.isclose(scale, own, rel_tol=1e-6):
-            rest[-1].append(
+            errors.append(
                 f"{prefix[:-1]} was saved with alpha / rank = {scale:g}, and has {own:g}."
             )
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def __getattr__(self, name: str) -> Any:
-        modules = vars(self).get("_modules", {})
-        if name.startswith(("_", "lora_")) or name in modules or "base_layer" not in modules:
+        modules = {} if name.startswith(("_", "lora_")) or not vars(self) else own_modules(self)
+        if name in modules or "base_layer" not in modules:
             return super().__getattr__(name)
         base = modules["base_layer"]
         if name != "weight":

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from unifreeze_torch._build._group import Group
+from unifreeze_torch._internals import own_modules
 
 _WRAPPED = "_unifreeze_keeps_adapters"
 
@@ -43,7 +44,7 @@ def _merged(model: Any, low_rank: type) -> dict[str, Any]:
     for path, group in model.named_modules(remove_duplicate=False):
         if not isinstance(group, Group):
             continue
-        base: Any = group._modules.get("base_layer")
+        base: Any = own_modules(group).get("base_layer")
         adapts = isinstance(group, low_rank) and not isinstance(base, nn.Identity)
         if adapts and uses.count(id(base.weight)) == 1:
             names = (name for name in ("weight", "bias") if getattr(base, name, None) is not None)

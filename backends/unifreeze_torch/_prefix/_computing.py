@@ -1,19 +1,27 @@
 """Doing the work of a recipe, for all the examples of a batch or for some."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unifreeze.backend import Kernels
-from unifreeze.backend.bundled import NO_FASTER_KERNEL, TRIAL_EXAMPLES, Reuse, digest_of
-from unifreeze_torch._prefix._contents import content_digest
-from unifreeze_torch._prefix._folding import KERNELS, Convolutions, Fold, folds_in
-from unifreeze_torch._prefix._recipes import Node, Slot, Step, ancestry, swapped
-from unifreeze_torch._step._kernels import PLAIN, LayerKernels, platform_of, trial_of, why_plain
+from unifreeze.backend import Choice, Kernels
+from unifreeze.backend.bundled import Reuse
+from unifreeze_torch._internals import Feature
+from unifreeze_torch._prefix._folding import CHANNELS_LAST, PACKED, Convolutions, Fold, folds_in
+from unifreeze_torch._prefix._recipes import Form, Node, Slot, Step, ancestry, swapped
+from unifreeze_torch._step._allowed import Allowed
+from unifreeze_torch._step._kernels import (
+    PLAIN,
+    LayerKernels,
+    has_onednn,
+    platform_of,
+    turn,
+    why_plain,
+)
 from unifreeze_torch._widened import widened_linear
 
 Rows = tuple[int, ...] | None
@@ -22,16 +30,23 @@ Rows = tuple[int, ...] | None
 class Computer:
     """Computes nodes on the kernels that were timed as fastest here."""
 
-    def __init__(self, reuse: Reuse, layers: LayerKernels) -> None:
-        self._reuse, self._layers = reuse, layers
+    def __init__(self, reuse: Reuse, layers: LayerKernels, allowed: Allowed) -> None:
+        self._reuse, self._layers, self._allowed = reuse, layers, allowed
         self.convolutions = Convolutions()
-        self._chosen: dict[bytes, str] = {}
-        self._plain = ""  # why frozen convolutions ran on the plain kernel
-        self.folded = 0  # computations on any other
+        self._choices: dict[str, Choice] = {}
+        self._plain = ""  # why frozen convolutions may not take another kernel
+        self.uses = 0  # of another kernel, or of a timing
+        self.work = 0.0  # the multiplications so far
 
     def notes(self) -> list[str]:
-        plain = [f"Frozen convolutions keep the plain kernel: {self._plain}."] * bool(self._plain)
-        return self.convolutions.notes() or plain
+        settled = {choice.settled for choice in self._choices.values()}
+        notes = self.convolutions.notes(settled)
+        if None in settled:
+            notes.append("Kernels for frozen convolutions are timed once a run is long enough.")
+        if notes or not (settled or self._plain):
+            return notes
+        why = self._plain or "no other kernel was timed as faster here"
+        return [f"Frozen convolutions keep the plain kernel: {why}."]
 
     def may_fold(self, convolves: bool) -> bool:
         if convolves and (why := why_plain(self._reuse.kernels) or self._reuse.no_copies):
@@ -44,12 +59,11 @@ class Computer:
         if not _holds(target, rows):
             order = ancestry(target, partial(_holds, rows=rows))
             due = [node for node in order if node.step and not _holds(node, rows)]
-            folds, kernel = folds_in(due), PLAIN
-            if self.may_fold(bool(folds)):
-                kernel = self._kernel_for(order, due, folds, batch, rows)
-                self._plain = NO_FASTER_KERNEL * (kernel == PLAIN)
-                self.folded += kernel != PLAIN
-            values = self._run(order, due, folds, kernel, batch, rows)
+            for node in order:
+                node.require_unwritten()
+            values = self._run_on_best_kernel(order, due, batch, rows)
+            work = sum(node.step.work for node in due if node.step and node.pick is None)
+            self.work += work if rows is None else work * len(rows) / batch
             for node in due:
                 if node in values:
                     node.value, node.rows = values[node], rows
@@ -60,6 +74,31 @@ class Computer:
                 if node.step and node is not target and not (node.users or node.held):
                     node.value = None
         return _rows_of(target, batch, rows)
+
+    def _run_on_best_kernel(
+        self, order: Sequence[Node], due: Sequence[Node], batch: int, rows: Rows
+    ) -> dict[Node, Any]:
+        folds = folds_in(due)
+        if not self.may_fold(bool(folds)):
+            return self._run(order, due, folds, PLAIN, batch, rows)
+        lead = next(iter(folds.values())).nodes[0].parents[0].form
+        choice = self._choice_for(folds, lead, batch)
+        timing = choice.settled is None
+        size = batch if rows is None else len(rows)
+        if not self._allows(choice.next(size)):
+            choice.settle(PLAIN)
+        with turn(choice, size, lead.device) as kernel:
+            values = self._run(order, due, folds, kernel, batch, rows)
+        if timing or kernel != PLAIN:
+            self.uses += 1
+        if timing and choice.settled:
+            self.convolutions.keep_only({each.settled for each in self._choices.values()})
+        return values
+
+    def _allows(self, kernel: str) -> bool:
+        if kernel != PLAIN and not self._allowed(Feature.FOLDED):
+            return False
+        return kernel != PACKED or self._allowed(Feature.PACKED)
 
     def _run(
         self,
@@ -113,49 +152,17 @@ class Computer:
             return self._layers.run(step.func, args, kwargs)
         return step.run(operands)
 
-    def _kernel_for(
-        self,
-        order: Sequence[Node],
-        due: Sequence[Node],
-        folds: dict[Node, Fold],
-        batch: int,
-        rows: Rows,
-    ) -> str:
-        """Times the kernels, unless that was done for examples of about this shape."""
-        lead = next(iter(folds.values())).nodes[0].parents[0].form
+    def _choice_for(self, folds: dict[Node, Fold], lead: Form, batch: int) -> Choice:
+        """`lead` is the form of the first convolution's input."""
         sizes = tuple(map(Kernels.roughly, lead.shape[1:]))
         task = f"{platform_of(lead.device)}: {list(map(str, folds.values()))} on about {sizes}"
-        if (key := digest_of(task.encode())) not in self._chosen:
-            count = min(batch if rows is None else len(rows), TRIAL_EXAMPLES)
-            some = tuple((rows or range(batch))[:count])
-            run = partial(self._try, order, due, folds, batch, some)
-            names = KERNELS[
-                : 4 if lead.device.type == "cpu" and torch.backends.mkldnn.enabled else 3
-            ]
-            trials = {name: partial(self._prepare, lead.device, run, name) for name in names}
-            examples = self._reuse.examples
-            self._chosen[key] = self._reuse.kernels.choose(task, count, trials, examples=examples)
-            self.convolutions.keep_only(self._chosen.values())
-        return self._chosen[key]
-
-    def _prepare(self, device: torch.device, run: Callable[[str], None], kernel: str) -> Any:
-        self.convolutions.keep_only(set(KERNELS) - {kernel})
-        return trial_of(device, run, kernel)()
-
-    def _try(
-        self,
-        order: Sequence[Node],
-        due: Sequence[Node],
-        folds: dict[Node, Fold],
-        batch: int,
-        some: Rows,
-        kernel: str,
-    ) -> None:
-        for leaf in (leaf for fold in folds.values() for leaf in fold.leaves if kernel != PLAIN):
-            leaf.digest = content_digest(leaf.value)  # which every step will have to do
-        self._run(order, due, folds, kernel, batch, some)
-        if self.convolutions.failure and kernel == KERNELS[-1]:
-            raise RuntimeError(self.convolutions.failure)
+        if task not in self._choices:
+            names = [PLAIN, CHANNELS_LAST]
+            if lead.device.type == "cpu" and has_onednn():
+                names.append(PACKED)
+            kernels, examples = self._reuse.kernels, self._reuse.examples
+            self._choices[task] = kernels.choice(task, batch, names, examples=examples)
+        return self._choices[task]
 
 
 def _holds(node: Node, rows: Rows) -> bool:

@@ -1,7 +1,7 @@
 """Writing down the frozen work of one call, and doing it when its result is needed."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unifreeze import UnifreezeError
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._internals import unwatched, version_of
 from unifreeze_torch._prefix._contents import content_digest
 from unifreeze_torch._prefix._deferred import (
     Deferred,
@@ -16,9 +17,11 @@ from unifreeze_torch._prefix._deferred import (
     is_deferred,
     is_waiting,
     make_real,
+    real,
     sharers,
     stand_for,
 )
+from unifreeze_torch._prefix._edges import Edges
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._operations import Known
 from unifreeze_torch._prefix._origins import CONSTANT, DATA, Origins, storage_of
@@ -31,30 +34,38 @@ from unifreeze_torch._prefix._recipes import (
     plan_step,
     unobserved,
 )
+from unifreeze_torch._prefix._settings import Settings
 from unifreeze_torch._prefix._survey import Survey
 
 _REMEMBERED = 20_000  # steps
 _MOST_HELD = 2**29  # bytes of tensors that eager code would have let go, and recipes still read
 _EMBEDDING = torch.nn.functional.embedding
-_steps: dict[Any, Step | None] = {}
+
+
+class Steps:
+    """The steps that have been planned, by their operation and the forms of their operands."""
+
+    def __init__(self) -> None:
+        self.planned: dict[Any, Step | None] = {}
+        self.numbers: dict[Any, int] = {}
+
+    def make_room(self) -> None:
+        if len(self.planned) >= _REMEMBERED:
+            self.planned, self.numbers = {}, {}
 
 
 class Deferral:
-    """`ended` is told of each node with frozen work in it that something needs."""
+    """For one call of a model."""
 
     def __init__(
-        self,
-        survey: Survey,
-        origins: Origins,
-        lookup: Lookup,
-        batch: int,
-        ended: Callable[[Node], None],
+        self, survey: Survey, origins: Origins, lookup: Lookup, steps: Steps, edges: Edges
     ) -> None:
-        self._survey, self._origins, self._lookup, self._batch = survey, origins, lookup, batch
-        self._ended: Callable[[Node], None] | None = ended
+        self._survey, self._origins, self._lookup = survey, origins, lookup
+        self._steps, self._edges = steps, edges
+        self._batch, self._settings, self._finished = origins.batch, Settings.now(), False
         self._leaves: dict[Any, Node] = {}
         self._read: set[Any] = set()  # the memory of those
-        self._versions: list[tuple[Any, int]] = []
+        self._exposed = False  # one of those is an input that NumPy may write to
         self._handles: list[Handle] = []
         self._held = 0
         self._lock = threading.RLock()  # the model may hand a tensor to another thread
@@ -81,15 +92,24 @@ class Deferral:
                 words += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, origin)
         if not data or self._held > _MOST_HELD:
             return None
-        autocast = torch._C._is_any_autocast_enabled() and _autocast_for(tensors[data[0]])
-        key = func, self._batch, autocast, torch.get_default_dtype(), *words
-        if (step := _steps.get(key, _steps)) is _steps:
-            if len(_steps) >= _REMEMBERED:
-                _steps.clear()
+        if self._exposed and any(map(self._was_written, tensors)):
+            self.settle()
+            return None
+        if torch.get_default_dtype() is not self._settings.default_dtype:
+            return None
+        autocast = _autocast_for(tensors[data[0]])
+        key = func, self._batch, autocast, self._settings.default_dtype, *words
+        steps = self._steps
+        if (step := steps.planned.get(key, steps)) is steps:
+            steps.make_room()
             forms = list(map(self._form_of, tensors))
-            step = plan_step(func, known, arguments, forms, tensors, self._batch, autocast or None)
-            step = _steps[key] = None if step and None in map(step.axes.__getitem__, data) else step
-        if not isinstance(step, Step):
+            step = plan_step(
+                func, known, arguments, forms, tensors, self._batch, autocast, steps.numbers
+            )
+            if step and None in map(step.axes.__getitem__, data):
+                step = None
+            steps.planned[key] = step
+        if not isinstance(step, Step) or (step.work and Settings.now() != self._settings):
             return None
         first = tensors[0]
         if step.same or (step.writes and not self._may_rewrite(first)):
@@ -102,13 +122,15 @@ class Deferral:
 
     def value(self, tensor: Any) -> Tensor:
         """Its elements, only to be read."""
+        if (root := tensor._node.root) and root.source is not None:
+            return real(tensor)
         return self._value(tensor._node)
 
     def realize(self, tensor: Any) -> None:
         with self._lock:
             if is_waiting(tensor):
                 base = make_real(tensor, self._value)
-                with torch._C.DisableTorchFunction():
+                with unwatched():
                     self._origins.mark(base, DATA)
 
     def reads(self, tensors: Sequence[Any]) -> bool:
@@ -121,7 +143,7 @@ class Deferral:
             if (tensor := handle.tensor()) is not None and id(tensor) not in spared_ids:
                 self.realize(tensor)
         self._handles, self._leaves, self._read, self._held = [], {}, set(), 0
-        self._versions = []
+        self._exposed = False
 
     def regroup(self, batch: int) -> None:
         """From here on the batch has another size, as after two were joined for a siamese model."""
@@ -133,30 +155,37 @@ class Deferral:
         """`spared` tensors are seldom read, so they stay deferred, on copies of the inputs."""
         self.settle(spared)
         self._lookup.finish()
-        self._ended, done = None, set[Node]()
+        self._finished, done = True, set[Node]()
         with unobserved():
             for tensor in filter(is_waiting, spared):
                 tensor.__class__ = Deferred
                 order = ancestry(tensor._node, done.__contains__)
                 for leaf in (node for node in order if node.step is None and node not in done):
                     if leaf.weight:
-                        leaf.digest = leaf.digest or content_digest(leaf.value)
+                        leaf.key = leaf.key or content_digest(leaf.value)
                     else:
-                        leaf.value = leaf.value.clone()
+                        leaf.value, leaf.source = leaf.value.clone(), None
+                    leaf.version = None
                 done.update(order)
 
     def _value(self, node: Node) -> Tensor:
-        with self._lock, unobserved(), torch.no_grad():
-            if self._ended is None:
+        with self._lock, unobserved(), torch.no_grad(), self._settings.applied():
+            if self._finished:
                 _require_unchanged(node)
-            elif any(tensor._version != version for tensor, version in self._versions):
-                raise UnifreezeError(
-                    "Another thread, or TorchScript, wrote to a frozen tensor in the middle of a "
-                    'call that had used it. Pass cache="off", and set UNIFREEZE_KERNELS=plain.'
-                )
             elif node.worth:
-                self._ended(node)
+                self._edges.ended(node.weight)
             return self._lookup.value(node)
+
+    def _was_written(self, tensor: Any) -> bool:
+        """Whether it is or views an input that NumPy has written to since its first use."""
+        if is_deferred(tensor):
+            leaf = tensor._node.root
+        else:
+            axes = range(tensor.ndim)
+            leaf = next(filter(None, (self._leaves.get((id(tensor), a)) for a in axes)), None)
+        if leaf is None or leaf.source is None:
+            return False
+        return content_digest(leaf.source.contiguous()) != content_digest(leaf.value.contiguous())
 
     def _may_rewrite(self, tensor: Any) -> bool:
         """A write in place is a new recipe for the same tensor, if no other could see it."""
@@ -181,18 +210,21 @@ class Deferral:
                 self._survey.leaves[id(tensor)] = node
                 return node
             storage = tensor.untyped_storage()
-            if not node.weight:
-                self._held += tensor.nbytes * bool(self._leaves)
-                if not storage.resizable() and self._origins.of(tensor) is not DATA:
-                    node.value = tensor.clone()  # NumPy holds it too, and writes unseen
+            if not node.weight and self._leaves:
+                self._held += tensor.nbytes
+            if not (node.weight or storage.resizable() or self._survey.keeps_leaves):
+                node.value = tensor.clone()  # NumPy holds it too, and writes unseen
+                if self._origins.of(tensor) is not DATA:
                     return node
+                node.source, self._exposed = tensor, True
+            elif not tensor.is_inference():
+                node.version = version_of(tensor)
             self._leaves[id(tensor), axis] = node
             self._read.add(storage)
-            if not tensor.is_inference():
-                self._versions.append((tensor, tensor._version))
         return node
 
     def _results(self, step: Step, parents: list[Node], first: Any) -> Any:
+        self._edges.deferred += step.work
         node = Node(None if step.pack else step.results[0], step, parents)
         if step.views:
             node.root = parents[0].root or parents[0]
@@ -217,14 +249,16 @@ class Deferral:
         return tensor
 
 
-def _autocast_for(tensor: Tensor) -> Any:
-    device = tensor.device.type
-    return torch.is_autocast_enabled(device) and (device, torch.get_autocast_dtype(device))
+def _autocast_for(tensor: Tensor) -> tuple[str, torch.dtype] | None:
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return device, torch.get_autocast_dtype(device)
+    return None
 
 
 def _require_unchanged(node: Node) -> None:
     for leaf in ancestry(node, lambda each: each.value is not None and each.rows is None):
-        if leaf.step is None and leaf.weight and leaf.digest != content_digest(leaf.value):
+        if leaf.step is None and leaf.weight and leaf.key != content_digest(leaf.value):
             raise UnifreezeError(
                 "The keys and values that an earlier call returned were never computed, and "
                 f'"{leaf.weight}" has changed since. Read them before that, or pass cache="off".'

@@ -2,11 +2,22 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from unifreeze_torch._internals import (
+    NEW_PARAMETER,
+    TAKERS,
+    Patch,
+    holders_of,
+    swap_contents,
+    unwatched,
+    without_subclasses,
+    wrapper_tensor,
+)
 from unifreeze_torch._prefix._operations import METADATA
 from unifreeze_torch._prefix._recipes import Handle, Node, ancestry, swapped, unobserved
 
@@ -27,7 +38,7 @@ class Deferred(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func in METADATA and is_waiting(args[0])):
             args, kwargs = swapped((args, kwargs or {}), Tensor, real)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return func(*args, **kwargs or {})
 
     @staticmethod
@@ -42,7 +53,7 @@ class Deferred(Tensor):
 
 def deferred(node: Node, owner: Owner) -> Any:
     shape, strides, dtype, device, _ = node.form
-    tensor = Tensor._make_wrapper_subclass(Deferred, shape, strides, dtype=dtype, device=device)
+    tensor = wrapper_tensor(Deferred, shape, strides, dtype=dtype, device=device)
     tensor.__class__, tensor.__torch_dispatch__ = Tensor, Deferred.__torch_dispatch__
     # `_real` is what it forwards to, if torch does not let it turn into that.
     tensor._owner, tensor._handle, tensor._real = owner, Handle(tensor), None
@@ -75,7 +86,7 @@ def real(tensor: Any) -> Tensor:
     """The tensor itself, once it has turned into an ordinary one."""
     if (elements := _elements(tensor)) is tensor:
         return tensor
-    with torch._C.DisableTorchFunction():
+    with unwatched():
         # A custom Function that has written to it has hung its backward pass on the stand-in.
         return tensor if tensor.requires_grad else elements
 
@@ -92,7 +103,7 @@ def make_real(tensor: Any, value_of: Callable[[Node], Tensor]) -> Tensor:
     root, holders = node.root or node, {each._node: each for each in sharers(node)}
     # A lone view needs only its own elements, since nothing can see the rest any more.
     base = node if len(holders) == 1 and root.step and not node.form.overlaps() else root
-    elements = value_of(base) if base.step else base.value
+    elements = value_of(base) if base.step else _original(base)
     with unobserved():
         made: dict[Node, Any] = {}
         for each in (n for last in holders for n in ancestry(last, lambda n: n is base)):
@@ -101,7 +112,7 @@ def make_real(tensor: Any, value_of: Callable[[Node], Tensor]) -> Tensor:
             if each is base:
                 made[each] = each.form.empty().copy_(elements) if each.step else elements
             elif each.step is None:
-                made[each] = each.value
+                made[each] = _original(each)
             else:
                 operands = [made[parent] for parent in each.parents]
                 made[each] = (
@@ -113,13 +124,56 @@ def make_real(tensor: Any, value_of: Callable[[Node], Tensor]) -> Tensor:
         return made[base]
 
 
+def _original(leaf: Node) -> Tensor:
+    return leaf.value if leaf.source is None else leaf.source
+
+
 def _turn(tensor: Any, value: Tensor) -> Tensor:
     """Gives the Python object the value's own tensor, unless C++ or a weak reference holds it."""
     tensor._handle.reference = None
-    if tensor._use_count() > 1 or value._use_count() > 1 or weakref.getweakrefs(tensor):
-        tensor._real, tensor.__class__ = value, Deferred
-        return value
-    attributes = {k: v for k, v in vars(tensor).items() if k not in _OWN}
-    torch.utils.swap_tensors(tensor, value)
-    tensor.__dict__.update(attributes)
-    return tensor
+    if holders_of(tensor) == holders_of(value) == 1 and not weakref.getweakrefs(tensor):
+        with suppress(RuntimeError):  # a profiler's weak reference shows in no other way
+            swap_contents(tensor, value)
+            tensor.__class__ = Tensor
+            for name in _OWN:
+                del tensor.__dict__[name]
+            return tensor
+    tensor._real, tensor.__class__ = value, Deferred
+    return value
+
+
+def _computing_first(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def taking(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(real(tensor), *args, **kwargs)
+
+    return taking
+
+
+def _making_parameter(new: Callable[..., nn.Parameter]) -> Any:
+    def make(cls: type, *args: Any, **kwargs: Any) -> nn.Parameter:
+        args, kwargs = swapped((args, kwargs), Tensor, real)
+        return new(cls, *args, **kwargs)
+
+    return staticmethod(make)
+
+
+def computed_when_taken() -> ExitStack:
+    """Within it, the few functions that take elements without any dispatch get real ones."""
+    with ExitStack() as stack:
+        for patch in _PATCHES:
+            stack.enter_context(patch)
+        return stack.pop_all()
+
+
+def _standing_in(taking: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    """The one wrapper of torch's own method, or a new one where other code has wrapped that."""
+    return taking if TAKEN[taking] is method else _computing_first(method)
+
+
+# A mode is told of the wrapper, so it must be able to find the method behind it.
+TAKEN = {_computing_first(m): m for m in (getattr(Tensor, each.name, None) for each in TAKERS) if m}
+_PATCHES = [
+    *(Patch(t, partial(_standing_in, taking)) for t, taking in zip(TAKERS, TAKEN, strict=False)),
+    Patch(NEW_PARAMETER, _making_parameter),
+]

@@ -1,67 +1,94 @@
-"""Where the frozen prefix was seen to end, and why, in words."""
+"""Where the frozen prefix of one call ends and why, and how its work divides."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from unifreeze_torch._prefix._operations import name_of
-from unifreeze_torch._prefix._origins import CONSTANT, FLAGGED, MIXED, RANDOM, TRAINED, Origin
-from unifreeze_torch._prefix._recipes import Node
+from torch import Tensor
+
+from unifreeze.backend import Boundary, Cause, Stop
+from unifreeze.backend.bundled import Phase
+from unifreeze_torch._prefix._operations import Known, name_of
+from unifreeze_torch._prefix._origins import Origin
 from unifreeze_torch._prefix._survey import Survey
 
-_LISTED = 3
-_NONE = "There is no frozen prefix to cache: it would end"
-_WHY = {
-    MIXED: "which depends on other examples of the batch",
-    RANDOM: "which is random (frozen_dropout=False switches dropout off)",
-    FLAGGED: "which asks for the gradient of an activation",
-    TRAINED: "which depends on a trainable value or on moving statistics",
+_CAUSES = {
+    Origin.MIXED: Cause.MIXING,
+    Origin.DROPPED: Cause.DROPOUT,
+    Origin.RANDOM: Cause.RANDOM,
+    Origin.FLAGGED: Cause.FLAGGED,
+    Origin.MOVING: Cause.MOVING_NORM,
+    Origin.UNFROZEN: Cause.UNFROZEN,
+    Origin.TRAINED: Cause.TRAINABLE,
 }
+_MOST_PLACED = 4  # ends of one call whose layer is looked for on the stack
 
 
-class Cause(NamedTuple):
-    """The operation that needs a value. None stands for any other reader."""
+class Reader(NamedTuple):
+    """An operation that runs at once, and so needs the elements of its operands."""
 
-    func: Any = None
-    origin: Origin = CONSTANT
-    known: bool = False
-    operands: Sequence[Any] = ()
+    func: object
+    origin: Origin  # of its result
+    known: Known | None
+    operands: Sequence[Tensor]
 
-    def words(self, survey: Survey) -> str:
-        if self.func is None:
-            return "where its result is returned, kept, or read from outside Python"
-        layer = survey.running()
-        where = f"at {name_of(self.func)}" + f' in "{layer}"' * bool(layer)
-        for path in (survey.path_of(t) for t in self.operands if t.requires_grad):
-            if path:
-                return f'{where}, since "{path}" trains'
-        if self.origin in _WHY:
-            return f"{where}, {_WHY[self.origin]}"
-        return f"{where}, which " + (
-            "reads the values, writes to shared memory or may mix examples"
-            if self.known
-            else "unifreeze does not know to be free of effects"
-        )
+    def cause(self) -> Cause:
+        if self.origin in _CAUSES:
+            return _CAUSES[self.origin]
+        if self.known is None:
+            return Cause.UNKNOWN
+        if self.known.writes:
+            return Cause.WRITE
+        return Cause.MIXING if self.known.rule else Cause.READ
 
 
 class Edges:
-    """Those of the latest call that had any."""
+    """What one call has shown. Work is counted in multiplications.
 
-    def __init__(self) -> None:
-        self._words: dict[Any, str] = {}
-        self._latest: dict[str, None] = {}
-        self._now: dict[str, None] = {}
+    Attributes:
+        reader: The operation that is asking for elements now. None stands for any other reader.
+        deferred: The work that was put off.
+        eager: The work that ran at once, by what its result depends on.
+    """
 
-    def note(self, survey: Survey, node: Node | None, cause: Cause) -> None:
-        """Without a node, `cause` is the first thing that the data met, and could not pass."""
-        if (key := (node and node.weight, cause.func, cause.origin)) not in self._words:
-            start = f'The frozen prefix ends after "{node.weight}",' if node else _NONE
-            self._words[key] = f"{start} {cause.words(survey)}."
-        self._now[self._words[key]] = None
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self.reader: Reader | None = None
+        self.deferred = 0
+        self.eager: Counter[Origin] = Counter()
+        self._ends: dict[tuple[str, Stop | None], None] = {}
+        self._first_stop: Stop | None = None
 
-    def end_call(self) -> None:
-        ends = {words: None for words in self._now if not words.startswith(_NONE)}
-        self._latest, self._now = ends or self._now or self._latest, {}
+    @property
+    def work(self) -> int:
+        return self.deferred + self.eager.total()
 
-    def notes(self) -> list[str]:
-        notes, more = list(self._latest)[:_LISTED], len(self._latest) - _LISTED
-        return notes + [f"It ends in {more} more places."] * (more > 0)
+    def ended(self, after: str) -> None:
+        """Frozen work, the last of which used the value at this path, is needed now."""
+        self._ends[after, self._stop()] = None
+
+    def stopped(self) -> None:
+        """The batch has met something that it cannot pass, perhaps before any frozen work."""
+        self._first_stop = self._first_stop or self._stop()
+
+    def add_to(self, phase: Phase, computed: float) -> None:
+        """Notes the call, in which so much of the work that was put off had to be done."""
+        if not (self.work and (self._ends or self._first_stop)):
+            return
+        (after, stop), *others = self._ends or [("", self._first_stop)]
+        gains = {_CAUSES[o]: work / self.work for o, work in self.eager.items() if o in _CAUSES}
+        share = self.deferred / self.work if self._ends else 0
+        skipped = max(self.deferred - computed, 0) / self.work
+        phase.add_call(self.work, Boundary(share, stop, gains, after), skipped)
+        for end in others:
+            phase.ends[end] += self.work
+
+    def _stop(self) -> Stop | None:
+        if (reader := self.reader) is None:
+            return None
+        cause = reader.cause()
+        if cause in (Cause.TRAINABLE, Cause.UNFROZEN):
+            paths = (self._survey.path_of(each) for each in reader.operands if each.requires_grad)
+            return Stop(cause, next(filter(None, paths), ""))
+        layer = self._survey.running() if len(self._ends) < _MOST_PLACED else ""
+        return Stop(cause, name_of(reader.func), layer)

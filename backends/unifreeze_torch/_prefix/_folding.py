@@ -8,16 +8,14 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from unifreeze_torch._internals import onednn_convolve, onednn_pack
 from unifreeze_torch._prefix._contents import content_digest
 from unifreeze_torch._prefix._recipes import Node, Slot, swapped
-from unifreeze_torch._step._kernels import PLAIN
 
-KERNELS = PLAIN, "folded", "channels-last", "packed"
-_FOLDED, _CHANNELS_LAST, _PACKED = KERNELS[1:]
+CHANNELS_LAST, PACKED = "channels-last", "packed"
 _NOTES = {
-    _FOLDED: "keep their layout",
-    _CHANNELS_LAST: "run channels-last",
-    _PACKED: "run channels-last on weights packed for oneDNN",
+    CHANNELS_LAST: "run channels-last",
+    PACKED: "run channels-last on weights packed for oneDNN",
 }
 _RELUS = functional.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_
 
@@ -92,43 +90,45 @@ class Convolutions:
 
     def __init__(self) -> None:
         self._copies: dict[tuple[str, Any], _Copy] = {}
-        self.failure = ""
+        self._packing_failed = False
 
-    def keep_only(self, kernels: Collection[str]) -> None:
+    def keep_only(self, kernels: Collection[str | None]) -> None:
         self._copies = {key: copy for key, copy in self._copies.items() if key[0] in kernels}
 
-    def notes(self) -> list[str]:
+    def notes(self, chosen: Collection[str | None]) -> list[str]:
         notes = []
-        for kernel in sorted({kernel for kernel, _ in self._copies}):
-            copies = [copy for key, copy in self._copies.items() if key[0] == kernel]
-            norms = sum(copy.normed for copy in copies)
-            folded = f", and {norms} frozen norms are folded into their convolutions" * (norms > 1)
-            folded += ", and a frozen norm is folded into its convolution" * (norms == 1)
-            how = _NOTES[_CHANNELS_LAST if kernel == _PACKED and self.failure else kernel]
-            notes.append(f"Frozen convolutions {how}{folded}. That was timed as fastest here.")
+        for kernel in sorted({kernel for kernel, _ in self._copies if kernel in chosen}):
+            norms = sum(copy.normed for key, copy in self._copies.items() if key[0] == kernel)
+            how = _NOTES[CHANNELS_LAST if self._packing_failed else kernel]
+            if norms == 1:
+                how += ", and a frozen norm is folded into its convolution"
+            elif norms:
+                how += f", and {norms} frozen norms are folded into their convolutions"
+            notes.append(f"Frozen convolutions {how}. That was timed as fastest here.")
         return notes
 
     def run(self, fold: Fold, kernel: str, x: Any) -> Any:
-        copy, x = self._copy(fold, kernel), x.to(fold.dtype)
-        if kernel == _PACKED and not self.failure:
+        copy, x, y = self._copy(fold, kernel), x.to(fold.dtype), None
+        if kernel == PACKED and not self._packing_failed:
             try:
-                return _run_packed(fold, copy, x)
-            except Exception as error:  # a private operator may be missing, or fail in any way
-                self.failure = repr(error)
-        sizes = fold.stride, fold.padding, fold.dilation, fold.groups
-        y = torch.conv2d(x, copy.weight, copy.bias, *sizes)
+                y = _run_packed(fold, copy, x)
+            except Exception:  # a private operator may fail in any way, as on another type
+                self._packing_failed = True
+        if y is None:
+            sizes = fold.stride, fold.padding, fold.dilation, fold.groups
+            y = torch.conv2d(x, copy.weight, copy.bias, *sizes)
         return y.relu_() if fold.relu else y
 
     def _copy(self, fold: Fold, kernel: str) -> _Copy:
         for leaf in fold.leaves:
-            leaf.digest = leaf.digest or content_digest(leaf.value)
-        digests = [leaf.digest for leaf in fold.leaves]
+            leaf.key = leaf.key or content_digest(leaf.value)
+        digests = [leaf.key for leaf in fold.leaves]
         key = kernel, (fold.leaves[0].weight, *(n.step and n.step.text for n in fold.nodes))
         if key not in self._copies or self._copies[key].digests != digests:
             weight, bias = fold.weight, fold.bias
             if fold.norm is not None:
                 weight, bias = fuse_conv_bn_weights(weight, bias, *fold.norm)
-            layout = torch.preserve_format if kernel == _FOLDED else torch.channels_last
+            layout = torch.channels_last
             weight = weight.detach().to(dtype=fold.dtype, memory_format=layout, copy=True)
             bias = None if bias is None else bias.detach().to(dtype=fold.dtype, copy=True)
             self._copies[key] = _Copy(digests, weight, bias, fold.norm is not None)
@@ -142,12 +142,10 @@ def _run_packed(fold: Fold, copy: _Copy, x: Any) -> Any:
     """
     sizes = fold.padding, fold.stride, fold.dilation, fold.groups
     if x.shape != copy.packed_for:
-        copy.packed = torch.ops.mkldnn._reorder_convolution_weight(copy.weight, *sizes, x.shape)
+        copy.packed = onednn_pack(copy.weight, sizes, x.shape)
         copy.packed_for = x.shape
     x = x.contiguous(memory_format=torch.channels_last)
-    return torch.ops.mkldnn._convolution_pointwise(
-        x, copy.packed, copy.bias, *sizes, "relu" if fold.relu else "none", [], ""
-    )
+    return onednn_convolve(x, copy.packed, copy.bias, sizes)
 
 
 def _arguments(node: Node) -> Any:

@@ -2,7 +2,7 @@
 
 A layer in which nothing trains is put in inference mode while it runs on inputs that depend on
 nothing trainable. That covers stochastic depth and other noise. Elsewhere a dropout of such an
-input is switched off.
+input is switched off, unless it belongs to a new layer or an adapter.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,6 +22,7 @@ class Inference:
         self._survey, self._in_prefix = survey, in_prefix
         self._answers: list[bool] = []
         self._switched: list[nn.Module] = []
+        self._in_new_layer = False  # of the innermost running layer that holds values
 
     @property
     def used(self) -> bool:
@@ -32,11 +33,16 @@ class Inference:
         return bool(self._switched)
 
     def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        layers = self._survey.frozen_layers(module) if module.training else []
-        if not (layers and self._ask((args, kwargs))):
-            return run(module, *args, **kwargs)
-        with self._switching(layers):
-            return run(module, *args, **kwargs)
+        before, new = self._in_new_layer, self._survey.is_new(module)
+        self._in_new_layer = before if new is None else new
+        try:
+            layers = self._survey.frozen_layers(module) if module.training else []
+            if not (layers and self._ask((args, kwargs))):
+                return run(module, *args, **kwargs)
+            with self._switching(layers):
+                return run(module, *args, **kwargs)
+        finally:
+            self._in_new_layer = before
 
     def arguments(self, func: Any, args: Any, kwargs: Any) -> Arguments:
         if func in CAN_DROP and drops(func, args, kwargs) and self._ask((args, kwargs)):
@@ -58,7 +64,7 @@ class Inference:
         return again
 
     def _ask(self, arguments: Any) -> bool:
-        self._answers.append(self._in_prefix(arguments))
+        self._answers.append(not self._in_new_layer and self._in_prefix(arguments))
         return self._answers[-1]
 
     @contextmanager

@@ -1,17 +1,26 @@
 """Seeing a model's layers, checkpointed segments and compiled code begin, with no hook on it."""
 
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from unifreeze_torch._patches import Patch
+from unifreeze_torch._internals import (
+    ENCODER_FORWARD,
+    LAYER_CALL,
+    Feature,
+    Patch,
+    backward_task,
+    compiled_code,
+    compiler_is_loaded,
+    missing,
+)
 from unifreeze_torch._prefix._call import Call, SecondRun
+from unifreeze_torch._prefix._deferred import computed_when_taken
 from unifreeze_torch._step._segments import Again, segments, watching_segments
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._view import unwrap
@@ -40,12 +49,22 @@ def plainly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def entered(mode: Any, sees_layers: bool) -> Iterator[None]:
+def entered(mode: Call | SecondRun, has_encoder: bool = False) -> Iterator[None]:
+    """Runs the body under a mode, with the patches that it needs."""
     before = thread.mode, thread.busy, segments.listener
     thread.mode, thread.busy, segments.listener = mode, True, partial(_segment_begins, mode)
     try:
-        compiler = _compiler_patch(sys.modules.get("torch._dynamo.eval_frame"))
-        with watching_segments(), compiler, CALLS if sees_layers else nullcontext(), mode:
+        with ExitStack() as stack:
+            stack.enter_context(watching_segments())
+            if mode.inference is not None:
+                stack.enter_context(CALLS)
+            if has_encoder:
+                stack.enter_context(_ENCODERS)
+            if isinstance(mode, Call) and mode.deferral:
+                stack.enter_context(computed_when_taken())
+                if compiler_is_loaded():
+                    stack.enter_context(_compiler_patch())
+            stack.enter_context(mode)
             yield
     finally:
         thread.mode, thread.busy, segments.listener = before
@@ -61,7 +80,7 @@ def _segment_begins(mode: Any, special: bool) -> Again:
 
     def again() -> ExitStack:
         stack = ExitStack()
-        stack.enter_context(entered(SecondRun(stack.enter_context(replay())), True))
+        stack.enter_context(entered(SecondRun(stack.enter_context(replay()))))
         return stack
 
     return again
@@ -69,38 +88,47 @@ def _segment_begins(mode: Any, special: bool) -> Again:
 
 def enter_layer(run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     mode = thread.mode
-    if run is plainly:
-        return run(module, *args, **kwargs)
-    if isinstance(module, nn.TransformerEncoder) and isinstance(mode, Call):
-        # At inference it gives padding zeros, but only while it sees nothing that could watch it.
-        padded = len(args) > 2 or kwargs.get("src_key_padding_mask") is not None
-        if padded and not (module.training or (mode.inference and mode.inference.switched)):
-            return mode.unwatched(module, run, args, kwargs)
-    if mode.inference:
+    if run is not plainly and mode.inference:
         return mode.inference.call(module, run, args, kwargs)
     return run(module, *args, **kwargs)
 
 
+def _encoders(forward: Any) -> Any:
+    """At inference it gives padding zeros, but only while it sees nothing that could watch it."""
+
+    @wraps(forward)
+    def encode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        mode = thread.mode
+        padded = len(args) > 2 or kwargs.get("src_key_padding_mask") is not None
+        if not (isinstance(mode, Call) and padded) or module.training:
+            return forward(module, *args, **kwargs)
+        if mode.inference and mode.inference.switched:  # the user has it in training mode
+            return forward(module, *args, **kwargs)
+        return mode.unwatched(module, forward, args, kwargs)
+
+    return encode
+
+
 def _calls(run: Any) -> Any:
-    def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return run(module, *args, **kwargs)
         if loops and not thread.holding and (owner := _owner(unwrap(module))):
             thread.holding = True
             try:
                 with owner.buffers:
-                    return _call_impl(module, *args, **kwargs)
+                    return call(module, *args, **kwargs)
             finally:
                 thread.holding = False
         if thread.mode is not None:
             return enter_layer(run, module, args, kwargs)
         # A call during the backward pass repeats one that was not ours to change either.
-        ours = not thread.busy and torch._C._current_graph_task_id() < 0
+        ours = not thread.busy and backward_task() < 0
         if ours and (owner := _owner(module)):
             return owner.call(run, module, args, kwargs)
         return run(module, *args, **kwargs)
 
-    return _call_impl
+    return call
 
 
 def _owner(module: nn.Module) -> Loop | None:
@@ -119,8 +147,13 @@ def _compiled_code(set_callback: Any) -> Any:
 
 
 @cache
-def _compiler_patch(frames: Any) -> Any:
-    return Patch(frames, "_maybe_set_eval_frame", _compiled_code) if frames else nullcontext()
+def _compiler_patch() -> AbstractContextManager[None]:
+    """Without its target, nothing is deferred in a process that has compiled anything."""
+    target = compiled_code()
+    if target is None or Feature.COMPILED in missing:
+        return nullcontext()
+    return Patch(target, _compiled_code)
 
 
-CALLS = Patch(nn.Module, "_call_impl", _calls)
+CALLS = Patch(LAYER_CALL, _calls)
+_ENCODERS = Patch(ENCODER_FORWARD, _encoders)

@@ -1,55 +1,36 @@
 """The value of a recipe: from the cache for the examples that are in it, else computed."""
 
 import time
-from array import array
-from collections import deque
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from unifreeze.backend.bundled import Store, digest_of
-from unifreeze_torch._prefix._computing import Computer
-from unifreeze_torch._prefix._contents import content_digest, examples_of, from_examples, laid_out
+from unifreeze.backend.bundled import Miss, Phase, Store, digest_of, numpy_type
+from unifreeze_torch._arrays import type_name
+from unifreeze_torch._prefix._computing import Computer, Rows
+from unifreeze_torch._prefix._contents import examples_of, from_examples, laid_out
+from unifreeze_torch._prefix._keys import Changes, give_keys
 from unifreeze_torch._prefix._recipes import Node, ancestry
+from unifreeze_torch._prefix._settings import is_reduced, precisions
 
-_REMEMBERED = 256  # kinds of recipe
-
-
-class Changes:
-    """Tells which parts of a recipe change from call to call, so that they are not stored."""
-
-    def __init__(self) -> None:
-        self._earlier: dict[Any, deque[list[bytes]]] = {}
-
-    def nodes(self, order: Sequence[Node], parts: list[bytes], first_time: set[Any]) -> set[Node]:
-        """Those that differ from both calls before, and all that follows from them."""
-        kind = hash(tuple(map(_kind_of, order, parts)))
-        if kind not in self._earlier and len(self._earlier) >= _REMEMBERED:
-            del self._earlier[next(iter(self._earlier))]
-        earlier = self._earlier.setdefault(kind, deque(maxlen=2))
-        changing: set[Node] = set()
-        if kind in first_time:  # a second recipe of this kind in one call is no change
-            return changing
-        first_time.add(kind)
-        if len(earlier) == 2 and parts not in earlier:
-            for node, *versions in zip(order, parts, *earlier, strict=True):
-                if len(set(versions)) == 3 or not changing.isdisjoint(node.parents):
-                    changing.add(node)
-        earlier.append(parts)
-        return changing
+_REMEMBERED = 256  # ends of recipes
+_CHECKED = 2  # of a recipe's first hits, which are computed again
 
 
 class Lookup:
     """For one call of a model."""
 
     def __init__(
-        self, store: Store | None, computer: Computer, changes: Changes, batch: int
+        self, store: Store | None, computer: Computer, changes: Changes, phase: Phase, batch: int
     ) -> None:
-        self._store, self._computer, self._changes, self._batch = store, computer, changes, batch
-        self._kinds: set[Any] = set()
-        self._missed: set[int] = set()
+        self._store, self._computer, self._changes = store, computer, changes
+        self._phase, self._batch = phase, batch
+        self._kinds: set[int] = set()
+        self._missed: dict[int, Miss] = {}  # by their place in the batch
         self.examples = self.misses = 0
         self._asked = self.changed = False
         self.booked = self.worked = 0.0  # the seconds of looking up, and of computing
@@ -64,54 +45,80 @@ class Lookup:
         if whole.step and not (whole.fetched and whole.value is not None and whole.rows is None):
             whole.fetched = True
             if self._store and whole.worth:
-                self._fetch(whole)
+                self._fetch(self._store, whole)
             else:
                 whole.value = laid_out(self._computer.value(whole, self._batch), whole.form)
         return self._computer.value(node, self._batch)
 
     def regroup(self, batch: int) -> None:
-        """Counts the examples so far. One has hit if nothing had to be computed for it."""
+        """Counts the examples so far. One has hit if all that was asked of it was found."""
         if self._store and self._asked:
-            self._store.count(self._batch - len(self._missed), len(self._missed))
-            self.examples, self.misses = (
-                self.examples + self._batch,
-                self.misses + len(self._missed),
-            )
-        self._batch, self._missed, self._asked = batch, set(), False
+            hits = self._batch - len(self._missed)
+            self._store.count(hits, len(self._missed))
+            self._phase.add_examples(hits, self._missed.values())
+            self.examples += self._batch
+            self.misses += len(self._missed)
+        self._batch, self._missed, self._asked = batch, {}, False
 
     def finish(self) -> None:
         self.regroup(self._batch)
         self._store = None
 
-    def _fetch(self, target: Node) -> None:
-        assert self._store is not None
-        start, worked, order, self._asked = time.perf_counter(), self.worked, ancestry(target), True
-        parts = _parts(order, self._batch)
-        if changing := self._changes.nodes(order, parts, self._kinds):
-            self.changed = True
-            steady = [p for n in order if n in changing for p in n.parents if p not in changing]
-            for node in (steady := [node for node in steady if node.worth and node.form]):
-                self.value(node)
-            self._missed.update(range(0 if steady else self._batch))
-            target.value = laid_out(self._compute(target), target.form)
+    def _fetch(self, store: Store, target: Node) -> None:
+        start, worked, self._asked = time.perf_counter(), self.worked, True
+        self._changes.mark(give_keys(target, self._batch), self._kinds)
+        if target.changing:
+            self._compute_changing(target)
             return
-        recipe, examples = digest_of(b"".join(parts)), _examples(order, self._batch)
-        entries: list[Any] = self._store.find(recipe, examples)
+        recipe, examples = _recipe_of(target), target.examples
+        entries = store.find(recipe, examples)
+        if store.unchecked(recipe, examples) and not self._check(store, recipe, target, entries):
+            entries = [None] * self._batch
         missing = tuple(place for place, entry in enumerate(entries) if entry is None)
         if missing:
-            rows = missing if len(missing) < self._batch else None
-            if not self._store.automatic:  # which judges its worth by the time of the whole work
-                self._recall_part(self._store, target, rows)
-            computed = self._compute(target, rows)
-            made = list(map(bytes, examples_of(computed, target.form.axis, len(missing))))
-            self._store.keep(recipe, [examples[place] for place in missing], made)
+            absent = [examples[place] for place in missing]
+            reasons = zip(missing, store.why_missed(recipe, absent), strict=True)
+            self._missed = dict(reasons) | self._missed
+            if not store.automatic:  # which judges its worth by the time of the whole work
+                self._recall_part(store, target, self._rows(missing))
+            made = self._entries(target, missing)
+            store.keep(recipe, absent, made)
             for place, entry in zip(missing, made, strict=True):
                 entries[place] = entry
         target.value, target.rows = from_examples(entries, target.form), None
-        self._missed.update(missing)
         self.booked += time.perf_counter() - start - (self.worked - worked)
 
-    def _recall_part(self, store: Store, target: Node, rows: tuple[int, ...] | None) -> None:
+    def _check(
+        self, store: Store, recipe: bytes, target: Node, entries: Sequence[bytes | None]
+    ) -> bool:
+        """Computes a few of the hits again. False if they differ from what was stored."""
+        found = {place: entry for place, entry in enumerate(entries) if entry is not None}
+        if not (places := tuple(found)[-_CHECKED:]):
+            return True
+        worked = self.worked
+        again = self._entries(target, places)
+        self.booked -= self.worked - worked  # it happens once, so it says nothing of what pays
+        self.worked = worked
+        dtype = numpy_type(type_name(torch.empty(0, dtype=target.form.dtype)))
+
+        def numbers(parts: Sequence[bytes]) -> list[NDArray[np.generic]]:
+            return [np.frombuffer(b"".join(parts), dtype)]
+
+        half = target.half or any(map(is_reduced, precisions(target.form.device)))
+        return store.check(recipe, numbers([found[p] for p in places]), numbers(again), half)
+
+    def _compute_changing(self, target: Node) -> None:
+        """Only the work before the first thing that keeps changing is looked up."""
+        self.changed = True
+        before = ancestry(target, lambda node: not node.changing or node.value is not None)
+        steady = [node for node in before if node.worth and node.form and not node.changing]
+        for node in steady:
+            self.value(node)
+        if not steady:
+            self._missed = dict.fromkeys(range(self._batch), Miss.CHANGED) | self._missed
+        target.value = laid_out(self._compute(target), target.form)
+
+    def _recall_part(self, store: Store, target: Node, rows: Rows) -> None:
         """Lets the work go on from the entries of a shorter prefix, as another policy has left."""
         if len(store.ends) >= _REMEMBERED:
             store.ends.clear()
@@ -123,12 +130,10 @@ class Lookup:
         def recalled(node: Node) -> bool:
             if node.value is not None or not (node.step and node.form and node.worth):
                 return node.value is not None
-            if _end_of(node) not in others:  # a digest for every node would take quadratic time
+            if _end_of(node) not in others:  # in a folder, each question takes a while
                 return False
-            order, places = ancestry(node), rows or range(self._batch)
-            recipe = digest_of(b"".join(_parts(order, self._batch)))
-            examples = _examples(order, self._batch)
-            entries = store.peek(recipe, [examples[place] for place in places])
+            places = rows or range(self._batch)
+            entries = store.peek(_recipe_of(node), [node.examples[place] for place in places])
             if None not in entries:
                 form = node.form.resized(self._batch, len(places))
                 node.value, node.rows = from_examples(entries, form), rows
@@ -136,44 +141,26 @@ class Lookup:
 
         ancestry(target, recalled)
 
-    def _compute(self, node: Node, rows: tuple[int, ...] | None = None) -> Any:
+    def _rows(self, places: tuple[int, ...]) -> Rows:
+        return places if len(places) < self._batch else None
+
+    def _entries(self, node: Node, places: tuple[int, ...]) -> list[bytes]:
+        computed = self._compute(node, self._rows(places))
+        return list(map(bytes, examples_of(computed, node.form.axis, len(places))))
+
+    def _compute(self, node: Node, rows: Rows = None) -> Tensor:
         start = time.perf_counter()
         value = self._computer.value(node, self._batch, rows)
         self.worked += time.perf_counter() - start
         return value
 
 
-def _end_of(node: Node) -> Any:
+def _recipe_of(node: Node) -> bytes:
+    """Its key, with the settings under which it would be computed now."""
+    device = node.form.device
+    return digest_of(node.key + repr((torch.get_default_dtype(), precisions(device))).encode())
+
+
+def _end_of(node: Node) -> tuple[str, bytes]:
     assert node.step is not None
     return node.weight, node.step.text
-
-
-def _kind_of(node: Node, part: bytes) -> Any:
-    """What stays the same when a constant changes."""
-    if node.step is not None:
-        return node.step.func
-    return node.weight or node.form.shape if node.form.axis is None else part
-
-
-def _parts(order: Sequence[Node], batch: int) -> list[bytes]:
-    """A recipe as bytes, in which neither the batch's size nor its examples appear."""
-    places, parts = {node: place for place, node in enumerate(order)}, []
-    for node in order:
-        if node.step is not None:
-            wiring = (node.pick or 0, *map(places.__getitem__, node.parents))
-            parts.append(node.step.text + array("q", wiring).tobytes())
-        elif node.form.axis is None:
-            node.digest = node.digest or content_digest(node.value)
-            parts.append(node.digest)
-        else:
-            form = node.form.resized(batch, 1)
-            parts.append(digest_of(b"%a" % ((tuple(form.shape), form.dtype, form.axis),)))
-    return parts
-
-
-def _examples(order: Sequence[Node], batch: int) -> list[bytes]:
-    inputs = [node for node in order if node.step is None and node.form.axis is not None]
-    for node in inputs:
-        if node.digest is None:
-            node.digest = list(map(digest_of, examples_of(node.value, node.form.axis, batch)))
-    return [digest_of(b"".join(row)) for row in zip(*(n.digest for n in inputs), strict=True)]

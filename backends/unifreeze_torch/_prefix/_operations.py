@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from unifreeze_torch._internals import set_grad_enabled
 from unifreeze_torch._prefix import _axes
 from unifreeze_torch._widened import widened_linear
 
@@ -128,7 +129,7 @@ _ATTRIBUTES = """shape ndim dtype device layout requires_grad grad_fn grad is_le
 METADATA = frozenset(
     [getattr(Tensor, name) for name in _METHODS.split()]
     + [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()]
-    + [torch.numel, torch.is_floating_point, torch.is_complex, torch._C._set_grad_enabled]
+    + [torch.numel, torch.is_floating_point, torch.is_complex, set_grad_enabled]
 )
 # These read no element of their first operand.
 MAKERS = frozenset(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unifreeze_torch._internals import has_storage
 from unifreeze_torch._prefix._deferred import is_deferred, real
-from unifreeze_torch._prefix._operations import name_of
+from unifreeze_torch._step._segments import segments
 
 
 class Origin(IntEnum):
@@ -18,23 +19,30 @@ class Origin(IntEnum):
     CONSTANT = 0
     DATA = 1
     MIXED = 2  # several examples of the batch
-    RANDOM = 3
-    FLAGGED = 4  # the model has asked for the gradient of an activation
-    TRAINED = 5  # a trainable value, or statistics that move
+    DROPPED = 3
+    RANDOM = 4  # any other draw
+    FLAGGED = 5  # the model has asked for the gradient of an activation
+    MOVING = 6  # a norm's statistics that move
+    UNFROZEN = 7  # a value that is not frozen, in a part that training runs without gradients
+    TRAINED = 8
 
 
-CONSTANT, DATA, MIXED, RANDOM, FLAGGED, TRAINED = Origin
+CONSTANT, DATA, MIXED = Origin.CONSTANT, Origin.DATA, Origin.MIXED
+FLAGGED, TRAINED = Origin.FLAGGED, Origin.TRAINED
+SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.requires_grad.__set__])
 
 
 def storage_of(tensor: Any) -> Any:
-    plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    plain = type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor)
     plain = plain and not is_deferred(tensor)
     return tensor.untyped_storage() if plain else None
 
 
 class Origins:
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    """`training` says that the call is part of a training step."""
+
+    def __init__(self, batch: int, training: bool) -> None:
+        self.batch, self._training = batch, training
         self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._flagged = False
 
@@ -43,6 +51,9 @@ class Origins:
             if tensor._real is None:
                 return DATA
             return TRAINED if real(tensor) is tensor else self.of(tensor._real)
+        if tensor.requires_grad and isinstance(tensor, nn.Parameter):
+            unused = self._training and not (torch.is_grad_enabled() or segments.depth)
+            return Origin.UNFROZEN if unused else TRAINED
         if tensor.requires_grad and not self._flagged:
             return TRAINED
         storage = storage_of(tensor)
@@ -58,14 +69,16 @@ class Origins:
         if telling and (storage := storage_of(tensor)) is not None:
             self._marks[storage] = max(origin, self._marks.get(storage, CONSTANT))
 
-    def of_result(self, func: Any, kwargs: Any, operands: list[Any], random: bool) -> Origin:
-        origin = RANDOM if random else CONSTANT
+    def of_result(self, func: Any, kwargs: Any, operands: list[Any], noise: Origin) -> Origin:
+        """`noise` is what the operation itself brings in."""
+        origin = noise
         for tensor in operands:
             own = self.of(tensor)
             origin = max(origin, MIXED if own is DATA and not self.has_examples(tensor) else own)
         if func is functional.batch_norm and kwargs["training"]:
-            return max(origin, MIXED) if len(operands) < 3 or not kwargs["momentum"] else TRAINED
-        if name_of(func) in ("requires_grad_", "requires_grad") and origin:
+            moves = len(operands) >= 3 and kwargs["momentum"]
+            return max(origin, Origin.MOVING if moves else MIXED)
+        if origin and func in SETS_FLAG:
             self._flagged = True
             return max(origin, FLAGGED)
         return origin

@@ -49,4 +49,6 @@ class Payoff:
     def notes(self) -> list[str]:
         if self._given_up:
             return ["The cache was left: computing this frozen prefix takes less than finding it."]
-        return ["The cache rests until an example comes again."] * self._waiting
+        if self._waiting:
+            return ["No example has come again, so caching pauses until one does."]
+        return []

@@ -1,5 +1,6 @@
 """Recipes: tensor work that is written down, and not done until its result is needed."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,14 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unifreeze import UnifreezeError
 from unifreeze.backend.bundled import digest_of
+from unifreeze_torch._internals import (
+    revive,
+    unwatched,
+    version_of,
+    without_autocast,
+    without_transforms,
+)
 from unifreeze_torch._prefix._axes import Mixes, Operand, Respelled
 from unifreeze_torch._prefix._operations import Known
+from unifreeze_torch._prefix._work import WORK
 
 _TRIAL_BATCH = 2
+_fresh_numbers = itertools.count()
 _WORDS = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
-
-_numbers: dict[Any, int] = {}
 
 
 class Form(NamedTuple):
@@ -106,6 +115,8 @@ class Step:
     views: bool
     writes: bool
     text: bytes  # a digest of all that decides its result for one example, but for its operands
+    half: bool = False  # it computes in 16 bits
+    work: int = 0  # its multiplications, for the whole batch
 
     def run(self, operands: Sequence[Any]) -> Any:
         args, kwargs = swapped(self.arguments, Slot, operands.__getitem__)
@@ -128,7 +139,7 @@ class Handle:
         if tensor is not None:
             # Where only C++ held it, older releases of torch must be told that Python holds it
             # again. Otherwise they free it while it is in use.
-            tensor._fix_weakref()
+            revive(tensor)
         return tensor
 
 
@@ -139,7 +150,12 @@ class Node:
     pick: int | None = None  # it is this one of the results of its only parent
     value: Any = None
     rows: Any = None  # the examples that `value` holds, or None for all
-    digest: Any = None  # of a real tensor, or of each of its examples
+    key: Any = None  # a digest of its recipe, or of a constant's elements
+    examples: Any = None  # a digest of each example's inputs, if it depends on the batch
+    half = False  # some of its recipe computes in 16 bits
+    changing = False  # its recipe is another one at every call
+    version: int | None = None  # of a real tensor when it was first used
+    source: Any = None  # the real tensor, where `value` is a copy because NumPy may write to it
     computed = False  # for any examples
     fetched = False  # its value was asked for, and not only that of a later node
     users = 0  # nodes that will still want its value
@@ -159,6 +175,14 @@ class Node:
         self.when: int = when  # that value was first used
         self.worth: bool = worth  # whether computing it costs more than looking it up
 
+    def require_unwritten(self) -> None:
+        """Raises if a real tensor was written to by code that the call could not see."""
+        if self.version is not None and version_of(self.value) != self.version:
+            raise UnifreezeError(
+                "Another thread, or TorchScript, wrote to a frozen tensor in the middle of a call "
+                "that had used it. Set UNIFREEZE_FAST=off for this model."
+            )
+
     @property
     def held(self) -> bool:
         return self.holder is not None and self.holder.tensor() is not None
@@ -171,25 +195,33 @@ class Node:
 def ancestry(target: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """A node after all that it is computed from, as far back as the nodes that `stop` picks."""
     done: dict[Node, None] = {}
-    stack = [target]
+    stack = [(target, _parents_of(target, stop))]
     while stack:
-        node = stack[-1]
-        for parent in () if stop and stop(node) else node.parents:
-            if parent not in done:
-                stack.append(parent)
+        node, parents = stack[-1]
+        for parent in parents:
+            if parent in done:
+                continue
+            if parent.parents:
+                stack.append((parent, _parents_of(parent, stop)))
                 break
+            done[parent] = None
         else:
-            done[stack.pop()] = None
+            done[node] = None
+            stack.pop()
     return list(done)
+
+
+def _parents_of(node: Node, stop: Callable[[Node], bool] | None) -> Iterator[Node]:
+    return iter(() if stop and stop(node) else node.parents)
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """For work of our own, which no setting of the code around it may reach."""
     with ExitStack() as stack:
-        stack.enter_context(torch._C.DisableTorchFunction())
-        stack.enter_context(torch._C._DisableFuncTorch())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(unwatched())
+        stack.enter_context(without_transforms())
+        stack.enter_context(without_autocast())
         stack.enter_context(torch.inference_mode(False))
         yield
 
@@ -202,8 +234,12 @@ def plan_step(
     tensors: Sequence[Tensor],
     batch: int,
     autocast: Any,
+    numbers: dict[Any, int],
 ) -> Step | None:
-    """None if the operation cannot be deferred. `forms` says too which operands are deferred."""
+    """None if the operation cannot be deferred.
+
+    `forms` says too which operands are deferred. `numbers` has those of the results' forms so far.
+    """
     operands = [Operand(form.shape, form.axis, batch, deferred) for form, deferred in forms]
     given = iter(operands)
     args, kwargs = swapped(arguments, Tensor, lambda _: next(given))
@@ -225,7 +261,7 @@ def plan_step(
             ]
             spelled = swapped((args, kwargs), Operand, lambda each: Slot(operands.index(each)))
             trial = Step(func, spelled, (), autocast, (), 0, None, False, False, False, b"")
-            version = samples[0]._version
+            version = version_of(samples[0])
             result = trial.run(samples)
     except Exception:  # the real call then raises what the user should see, if anything
         return None
@@ -242,7 +278,7 @@ def plan_step(
         None if each is None else Form.of(each, axis(each.ndim) if callable(axis) else axis)
         for each, axis in zip(results, axes, strict=True)
     )
-    writes = samples[0]._version != version
+    writes = version_of(samples[0]) != version
     shares = results[0].untyped_storage() is samples[0].untyped_storage()
     if any(form and form.dtype.is_complex for form in made) or (
         shares and operands[0].taken is None
@@ -256,13 +292,19 @@ def plan_step(
         taken,
         autocast,
         made := tuple(form and form.resized(size, batch) for form in made),
-        _numbers.setdefault(made, len(_numbers)),
+        numbers.setdefault(made, next(_fresh_numbers)),
         type(result) if several else None,
         same=result is samples[0] and not writes,
         views=shares and not writes,
         writes=writes,
         text=digest_of(text.encode()),
+        half=bool(autocast) or any(_is_half(form) for form in (*made, *(f for f, _ in forms))),
+        work=WORK[func]([form.shape for form, _ in forms], made[0].shape) if func in WORK else 0,
     )
+
+
+def _is_half(form: Form | None) -> bool:
+    return form is not None and form.dtype in (torch.float16, torch.bfloat16)
 
 
 def _sample(form: Form, viewed: bool) -> Tensor:

@@ -1,21 +1,21 @@
 """The one mechanism behind a `Trainer` and `uf.fast`: it decides how each call of a model runs."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze.backend import Layer
-from unifreeze.backend.bundled import Reuse, Skipper
+from unifreeze.backend.bundled import Phase, Reuse, Skipper, fast_paths_off, warn
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._internals import Feature, compiler_callback, has_compiled, transforms_active
 from unifreeze_torch._prefix._arguments import batch_size, is_decoder_cache, past_keys, tensors_in
 from unifreeze_torch._prefix._call import Call, in_custom_function
 from unifreeze_torch._prefix._computing import Computer
-from unifreeze_torch._prefix._deferral import Deferral
+from unifreeze_torch._prefix._deferral import Deferral, Steps
 from unifreeze_torch._prefix._edges import Edges
 from unifreeze_torch._prefix._inference import Inference
 from unifreeze_torch._prefix._interception import (
@@ -26,133 +26,224 @@ from unifreeze_torch._prefix._interception import (
     plainly,
     thread,
 )
-from unifreeze_torch._prefix._lookup import Changes, Lookup
-from unifreeze_torch._prefix._origins import DATA, Origins
+from unifreeze_torch._prefix._keys import Changes
+from unifreeze_torch._prefix._lookup import Lookup
+from unifreeze_torch._prefix._origins import DATA, Origin, Origins
 from unifreeze_torch._prefix._payoff import Payoff
 from unifreeze_torch._prefix._survey import Survey
+from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
+from unifreeze_torch._step._lean import Lean
 from unifreeze_torch._step._segments import segments
 from unifreeze_torch._view._buffers import Copies
 
+Run = Callable[..., Any]  # `run(module, *args, **kwargs)` is the plain call
+
 _IDLE_CALLS = 256  # after which a kind of call that gained nothing is tried again
+_MOST_KINDS = 1024
+_FLAGGED_SHARE = 0.1  # of the forward work, from which a needless backward pass is worth a warning
 _CHANGED = "Work on a value or a constant that keeps changing is not stored."
 _QUIET = "The frozen prefix runs as at inference, without dropout."
 _LEAN = "Frozen layers that gradients cross keep no input for the backward pass."
-_NO_WORK = "no frozen work on the batch was seen"
-_NO_INPUT = "no input is a plain tensor that needs no gradient"
+_NO_WORK = "Nothing is cached in calls where no frozen work on the batch was seen."
+_NO_INPUT = "Nothing is cached in calls where no input is a plain tensor that needs no gradient."
+
+
+@dataclass
+class Learned:
+    """What the skippers of one trainer, or of one `with`, teach each other."""
+
+    allowed: Allowed
+    changes: Changes = field(default_factory=Changes)
+    steps: Steps = field(default_factory=Steps)
+    warned_of_flag: bool = False
+
+
+@dataclass
+class _Idle:
+    """A kind of call that gained nothing, and so runs unwatched for a while."""
+
+    calls_left: int
+    edges: Edges  # as the last watched one has shown them
 
 
 class TorchSkipper(Skipper):
-    def __init__(self, reuse: Reuse) -> None:
-        self._reuse, self._layers = reuse, LayerKernels(reuse.kernels)
-        self._computer, self._changes = Computer(reuse, self._layers), Changes()
+    def __init__(self, reuse: Reuse, learned: Learned) -> None:
+        self._reuse, self._learned, self._allowed = reuse, learned, learned.allowed
+        self._layers = LayerKernels(reuse.kernels, self._allowed)
+        self._computer = Computer(reuse, self._layers, self._allowed)
         self._payoff = Payoff(reuse.store is not None and reuse.store.automatic)
-        self._version: Any = None
-        self._edges = Edges()
-        self._unused: list[str] = []
+        self._version: object = None
+        self._idle: dict[object, _Idle] = {}
         self._seen: dict[str, None] = {}
 
     def notes(self) -> list[str]:
-        notes = [*self._seen, *self._edges.notes(), *self._unused, *self._payoff.notes()]
-        return notes + self._computer.notes() + self._layers.notes()
+        kernels = self._computer.notes() + self._layers.notes()
+        return [*self._seen, *self._payoff.notes(), *kernels, *self._allowed.notes()]
 
     def recheck(self) -> None:
         if self._version is not None:
             self._survey.recheck()
 
-    def _follow(self, model: nn.Module, version: Any) -> None:
+    def _follow(self, model: nn.Module, version: object) -> None:
         if version is not self._version:
             self._survey, self._version = Survey(model, self._reuse.sealed), version
-            self._edges = Edges()
+            self._idle = {}
 
-    def _call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """`run(module, *args, **kwargs)` is the plain call."""
-        busy, thread.busy = thread.busy, True
+    def _call(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if thread.busy:
+            return run(module, *args, **kwargs)
+        thread.busy = True
         try:
-            tensors = tensors_in((args, kwargs))
-            caches = self._reuse.store is not None and self._payoff.wanted(tensors)
-            shapes, idle = (t.shape for t in tensors if not t.is_nested), self._survey.idle
-            kind = id(module), module.training, torch.is_grad_enabled(), caches, *shapes
-            if busy or idle.get(kind, 0) or self._refuses(module, kwargs):
-                idle[kind] = max(idle.get(kind, 0) - 1, 0)
-                return run(module, *args, **kwargs)
-            output, gained = self._watch(run, module, args, kwargs, tensors, caches)
-            idle[kind] = 0 if gained else _IDLE_CALLS
-            return output
+            return self._decide(run, module, args, kwargs)
         finally:
-            thread.busy = busy
+            thread.busy = False
 
-    def _refuses(self, module: nn.Module, kwargs: Any) -> bool:
-        refusal = self._survey.refusal
-        if segments.depth or in_custom_function():
-            refusal = "it is called inside a checkpointed segment or a custom Function"
-        if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
-            refusal = "compiled code has called it"
-        if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-            refusal = "it is being traced or transformed"
-        if not module.training and any(map(is_decoder_cache, kwargs.values())):
-            refusal = "it is generating text"
-        if refusal:
+    def _decide(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        tensors = tensors_in((args, kwargs))
+        may_cache = self._reuse.store is not None and self._allowed(Feature.WATCHING)
+        caches = may_cache and self._payoff.wanted(tensors)
+        shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
+        kind = id(module), module.training, torch.is_grad_enabled(), caches, *shapes
+        if (idle := self._idle.get(kind)) and idle.calls_left:
+            idle.calls_left -= 1
+            if may_cache:
+                idle.edges.add_to(self._phase(module), computed=idle.edges.deferred)
+            return run(module, *args, **kwargs)
+        if not self._may_watch(module, kwargs):
+            return run(module, *args, **kwargs)
+        edges = Edges(self._survey)
+        output, gained = self._watch(run, module, (args, kwargs), tensors, caches, edges)
+        if len(self._idle) >= _MOST_KINDS:
+            self._idle.clear()
+        if not gained:
+            self._idle[kind] = _Idle(_IDLE_CALLS, edges)
+        return output
+
+    def _may_watch(self, module: nn.Module, kwargs: Any) -> bool:
+        if not self._reuse.frozen_dropout:
+            self._allowed.require(Feature.WATCHING, "frozen_dropout=False")
+            self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
+        elif fast_paths_off() or not self._allowed(Feature.WATCHING):
+            return False
+        if refusal := self._refusal(module, kwargs):
             self._seen[f"A call ran as it is written, with no fast path, because {refusal}."] = None
             if not self._reuse.frozen_dropout and module.training:
-                warnings.warn(
-                    f"The frozen prefix keeps its dropout, because {refusal}.", stacklevel=2
-                )
-        return bool(refusal)
+                warn(f"The frozen prefix keeps its dropout, because {refusal}.")
+        return not refusal
+
+    def _refusal(self, module: nn.Module, kwargs: Any) -> str:
+        if not module.training and any(map(is_decoder_cache, kwargs.values())):
+            return "it is generating text"
+        if transforms_active() or torch.jit.is_tracing():
+            return "it is being traced or transformed"
+        if compiler_callback() is not None:
+            return "compiled code has called it"
+        if segments.depth or in_custom_function():
+            return "it is called inside a checkpointed segment or a custom Function"
+        return self._survey.refusal
+
+    def _phase(self, module: nn.Module) -> Phase:
+        """A part of a model in training mode may be run without gradients, as a teacher is."""
+        root, observed = self._survey.root, self._reuse.observed
+        training = torch.is_grad_enabled() or (root.training and not self._survey.is_root(module))
+        return observed.training if training else observed.evaluation
 
     def _watch(
-        self, run: Any, module: nn.Module, args: Any, kwargs: Any, tensors: list[Any], caches: bool
+        self,
+        run: Run,
+        module: nn.Module,
+        arguments: tuple[Any, Any],
+        tensors: list[Tensor],
+        caches: bool,
+        edges: Edges,
     ) -> tuple[Any, bool]:
         """The output, and whether watching the call has gained anything."""
         inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
-        store, batch = self._reuse.store if caches else None, batch_size(inputs)
-        lookup = Lookup(store, self._computer, self._changes, batch)
-        call, output = self._begin(inputs, batch, lookup, caches), None
-        uses = self._layers.uses + self._computer.folded
+        batch, phase = batch_size(inputs), self._phase(module)
+        store = self._reuse.store if caches else None
+        lookup = Lookup(store, self._computer, self._learned.changes, phase, batch)
+        lean = self._lean()
+        call = self._begin(inputs, lookup, lean, edges, caches, phase)
+        uses, computed = self._layers.uses + self._computer.uses, self._computer.work
+        output = None
         try:
-            with entered(call, call.inference is not None or self._survey.has_encoder):
-                output = enter_layer(run, module, args, kwargs)
+            with entered(call, self._survey.has_encoder):
+                output = enter_layer(run, module, *arguments)
         finally:
             call.finish(past_keys(output))
-        self._edges.end_call()
+        if caches:
+            edges.add_to(phase, computed=self._computer.work - computed)
         if lookup.examples:
-            booked, self._unused = call.seconds + lookup.booked, []
+            booked = call.seconds + lookup.booked
             self._payoff.note(booked, lookup.worked, lookup.examples, lookup.misses)
-        elif caches and not self._edges.notes():
-            self._unused = [f"Nothing is cached: {_NO_WORK if batch else _NO_INPUT}."]
-        seen = {_CHANGED: lookup.changed, _QUIET: call.quieted, _LEAN: call.lean.uses}
-        self._seen |= dict.fromkeys(filter(seen.get, seen))
-        faster = self._layers.uses + self._computer.folded > uses
-        return output, bool(
-            not self._reuse.frozen_dropout or lookup.examples or call.lean.uses or faster
-        )
+        elif caches and not phase.work and self._allowed(Feature.LAZY):
+            self._seen[_NO_WORK if batch else _NO_INPUT] = None
+        self._warn_of_flag(edges)
+        saved = bool(lean and lean.uses)
+        for note, seen in ((_CHANGED, lookup.changed), (_QUIET, call.quieted), (_LEAN, saved)):
+            if seen:
+                self._seen[note] = None
+        faster = self._layers.uses + self._computer.uses > uses
+        return output, bool(not self._reuse.frozen_dropout or lookup.examples or saved or faster)
 
-    def _begin(self, inputs: list[Any], batch: int, lookup: Lookup, caches: bool) -> Call:
-        survey, edges, quiet = self._survey, self._edges, not self._reuse.frozen_dropout
-        defers = batch and (caches or self._computer.may_fold(survey.convolves))
+    def _lean(self) -> Lean | None:
+        """A hook of the older kind would be given the gradients of our own operation's operands."""
+        if fast_paths_off() or not torch.is_grad_enabled() or self._survey.has_backward_hooks():
+            return None
+        return Lean(self._allowed)
+
+    def _begin(
+        self,
+        inputs: list[Tensor],
+        lookup: Lookup,
+        lean: Lean | None,
+        edges: Edges,
+        caches: bool,
+        phase: Phase,
+    ) -> Call:
+        survey, batch, quiet = self._survey, batch_size(inputs), not self._reuse.frozen_dropout
+        layers = None if fast_paths_off() else self._layers
+        defers = batch > 0 and (caches or self._computer.may_fold(survey.convolves))
+        defers = defers and self._allowed(Feature.LAZY)
+        defers = defers and (not has_compiled() or self._allowed(Feature.COMPILED))
         if not (defers or quiet):
-            return Call(self._layers, None)
-        call = Call(self._layers, origins := Origins(batch))
+            return Call(layers, lean, None, edges)
+        origins = Origins(batch, training=phase is self._reuse.observed.training)
         for tensor in filter(origins.has_examples, inputs):
             if not survey.path_of(tensor):
                 origins.mark(tensor, DATA)
+        call = Call(layers, lean, origins, edges)
         if defers:
-            call.deferral = Deferral(
-                survey, origins, lookup, batch, lambda node: edges.note(survey, node, call.cause)
-            )
-            call.stopped = partial(edges.note, survey, None) if caches else None
+            call.deferral = Deferral(survey, origins, lookup, self._learned.steps, edges)
             call.only_from = None if caches else torch.conv2d
         if quiet:
             call.inference = Inference(survey, call.in_prefix)
         return call
 
+    def _warn_of_flag(self, edges: Edges) -> None:
+        needless = edges.eager[Origin.FLAGGED] > _FLAGGED_SHARE * edges.work
+        if not needless or not torch.is_grad_enabled() or self._learned.warned_of_flag:
+            return
+        self._learned.warned_of_flag = True
+        fix = "Unless you need that gradient, take the call of requires_grad_() out of the model."
+        if any(hasattr(m, "disable_input_require_grads") for m in self._survey.root.modules()):
+            fix = (
+                "transformers does so under gradient checkpointing, and frozen values do not need "
+                "it. Call model.disable_input_require_grads() after turning checkpointing on."
+            )
+        warn(
+            "The model asks for the gradient of an activation, so the backward pass runs through "
+            f"frozen layers, and they cannot be cached. {fix}"
+        )
+
 
 class InStepper(TorchSkipper):
-    def __init__(self, reuse: Reuse, stepper: Any) -> None:
-        super().__init__(reuse)
+    """Without a stepper, it is the one that a stepper keeps for its single steps."""
+
+    def __init__(self, reuse: Reuse, stepper: Any, allowed: Allowed) -> None:
+        super().__init__(reuse, Learned(allowed) if stepper is None else stepper.caller._learned)
         self._stepper = stepper
-        if stepper is not None:
-            self._changes = stepper.caller._changes  # which one fit teaches the next
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -162,7 +253,7 @@ class InStepper(TorchSkipper):
         finally:
             self._stepper.caller = before
 
-    def call(self, model: nn.Module, version: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, model: nn.Module, version: object, args: Any, kwargs: Any) -> Any:
         self._follow(model, version)
         return self._call(plainly, model, args, kwargs)
 
@@ -170,17 +261,22 @@ class InStepper(TorchSkipper):
 class AnyLoop(TorchSkipper):
     """Takes the outermost call of any of the model's layers, as Lightning may call no other."""
 
-    def __init__(self, reuse: Reuse, layer: Layer) -> None:
-        super().__init__(reuse)
+    def __init__(self, reuse: Reuse, layer: Layer, allowed: Allowed) -> None:
+        super().__init__(reuse, Learned(allowed))
         self._layer = layer
         self._unchanged, self.buffers = layer.watch(), Copies(layer.native)
         self._follow(layer.native, self._unchanged)
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        if not self._reuse.frozen_dropout:
+            self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
+        if self.buffers.holds_any():
+            self._allowed.require(Feature.LAYER_CALLS, "holding frozen buffers")
+        sees_calls = self._allowed(Feature.LAYER_CALLS)
         loops.append(self)
         try:
-            with CALLS:
+            with CALLS if sees_calls else nullcontext():
                 yield
         finally:
             loops.remove(self)
@@ -188,7 +284,7 @@ class AnyLoop(TorchSkipper):
     def owns(self, module: nn.Module) -> bool:
         return id(module) in self._survey.modules
 
-    def call(self, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def call(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self._unchanged():
             self._unchanged = self._layer.watch()
             self._follow(self._layer.native, self._unchanged)

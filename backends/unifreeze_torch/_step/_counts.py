@@ -1,19 +1,26 @@
 """What a step costs, seen from inside autograd and the dispatcher."""
 
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
+from unifreeze_torch._internals import (
+    BACKWARD_PASS,
+    REFUSAL_OF_HOOKS,
+    Patch,
+    base_of,
+    compiler_is_loaded,
+    graphs_compiled,
+    sparse_values,
+)
 from unifreeze_torch._step._operations import Operations, storages_of
 
 
@@ -26,7 +33,7 @@ class TorchMeter(Meter):
 
         def note(leaf: Any, grad: Any) -> None:
             if grad is not None:
-                sizes.append((grad._values() if grad.is_sparse else grad).nbytes)
+                sizes.append((sparse_values(grad) if grad.is_sparse else grad).nbytes)
                 reached.add(id(leaf))
 
         def watching(outputs: Any) -> ExitStack:
@@ -36,7 +43,7 @@ class TorchMeter(Meter):
             stack.enter_context(operations)
             return stack
 
-        before = _graphs_compiled()
+        before = graphs_compiled()
         with (
             _around_backward(watching),
             register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer)),
@@ -54,7 +61,7 @@ class TorchMeter(Meter):
             operations.backward_flops,
             "backward FLOPs",
             sum(sizes),
-            _graphs_compiled() - before,
+            graphs_compiled() - before,
             gradients,
             state if optimizers else None,
         )
@@ -62,7 +69,7 @@ class TorchMeter(Meter):
     def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
         operations, kept = Operations(), _Kept(native)
         # A compiled graph hides its operations, so the model runs as it is written.
-        compiling = "torch._dynamo" in sys.modules
+        compiling = compiler_is_loaded()
         with (
             torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
             _around_backward(lambda outputs: kept.counted(operations)),
@@ -83,7 +90,7 @@ class _Saved:
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor.detach()  # a saved output would else keep its own graph alive
-        base = tensor if tensor._base is None else tensor._base
+        base = tensor if base_of(tensor) is None else base_of(tensor)
         self.is_weight = isinstance(base, torch.nn.Parameter)
 
 
@@ -107,7 +114,7 @@ class _Kept:
 
         with ExitStack() as stack:
             stack.enter_context(hooks)
-            with patch.object(torch.autograd.graph, "disable_saved_tensors_hooks", stepping_aside):
+            with Patch(REFUSAL_OF_HOOKS, lambda _: stepping_aside):
                 step()
         return not refused
 
@@ -136,13 +143,15 @@ class _Kept:
 
 def _around_backward(context: Callable[[Any], AbstractContextManager[Any]]) -> Any:
     """Runs each backward pass in a context that is made from its outputs."""
-    run = torch.autograd._engine_run_backward  # behind `backward` and `grad`, however imported
 
-    def watched(outputs: Any, *args: Any, **options: Any) -> Any:
-        with context(outputs):
-            return run(outputs, *args, **options)
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(outputs: Any, *args: Any, **options: Any) -> Any:
+            with context(outputs):
+                return run(outputs, *args, **options)
 
-    return patch.object(torch.autograd, "_engine_run_backward", watched)
+        return watched
+
+    return Patch(BACKWARD_PASS, wrap)  # which is behind `backward` and `grad`, however imported
 
 
 def _leaves(outputs: Any) -> Iterator[Any]:
@@ -159,8 +168,3 @@ def _leaves(outputs: Any) -> Iterator[Any]:
 
 def _held(owner: Any, tensor: Any) -> Held:
     return Held(id(owner), tuple(tensor.shape), tensor.numel() * tensor.element_size())
-
-
-def _graphs_compiled() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0

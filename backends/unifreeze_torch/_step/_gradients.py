@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import Setup, Share, Work
+from unifreeze_torch._internals import own_parameters
 from unifreeze_torch._shards import is_sharded, whole
 from unifreeze_torch._step._parallel import Parallel
 from unifreeze_torch._step._rows import SideTable
@@ -36,7 +37,7 @@ class Gradients:
             or (
                 unit.rows
                 and not unit.axis
-                and "weight" in layer._parameters
+                and "weight" in own_parameters(layer)
                 and (layer.weight.is_cpu or layer.weight.is_cuda)  # others lack sparse tensors
                 and not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
             )
@@ -99,7 +100,8 @@ class Gradients:
         ]
         totals = [whole(nn.utils.get_total_norm(some)) for some in (sharded, plain) if some]
         self._clipped_by = (limit / (torch.stack(totals).norm() + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([g.to_local() if is_sharded(g) else g for g in grads], self._clipped_by)
+        for grad in grads:
+            (grad.to_local() if is_sharded(grad) else grad).mul_(self._clipped_by)
 
 
 def norm(grad: Any, order: float) -> float:

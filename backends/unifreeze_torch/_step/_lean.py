@@ -6,6 +6,7 @@ Each backward pass here is made of differentiable operations, so second derivati
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,12 +14,17 @@ from torch.autograd import Function
 from torch.nn import functional
 
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._internals import Feature, base_of, has_storage, version_of
+from unifreeze_torch._step._allowed import Allowed
+from unifreeze_torch._step._segments import segments
 
 aten = torch.ops.aten
 _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 _RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False}
 _RELUS |= {torch.relu_: True, Tensor.relu_: True}  # whether each works in place
 _GATING = functional.silu, Tensor.mul
+_EXPOSING = Tensor.data.__get__, Tensor.numpy  # after which an edit leaves no trace
+_Unkept = tuple[Any, torch.dtype, tuple[int, torch.Size, tuple[int, ...]]]
 _SMALLEST_MASK = 2**16  # elements, after a linear map; below it the detour would show in a step
 
 
@@ -26,49 +32,95 @@ class Lean:
     """For one call of a model."""
 
     FUNCTIONS = frozenset(
-        [*_CONVOLUTIONS, *_RELUS, functional.batch_norm, functional.linear, *_GATING]
+        [*_CONVOLUTIONS, *_RELUS, functional.batch_norm, functional.linear, *_GATING, *_EXPOSING]
     )
 
-    def __init__(self) -> None:
-        self.uses = 0
+    def __init__(self, allowed: Allowed) -> None:
+        self.uses, self._allowed = 0, allowed
+        self._smallest_mask = _SMALLEST_MASK if allowed.thresholds else 0
         # A layer that trains keeps its input anyway, so a mask pays only among frozen ones.
         self._mask_from: float = float("inf")
         self._gate: Any = None  # the last SiLU's node in the graph, and its input
+        # What torch would have kept, by its memory: the node that needs it, and where it lies.
+        self._unkept: WeakKeyDictionary[Any, list[_Unkept]] = WeakKeyDictionary()
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or None where torch's own operation should run."""
+        if func in _EXPOSING:
+            self._gate = None
+            if is_ordinary(args[0]):
+                self._keep(args[0].untyped_storage())
+            return None
         if func is Tensor.mul and not (self._gate and args[0].grad_fn is self._gate[0]):
             return None
-        if not args or not all(
-            is_ordinary(a) for a in (*args, *kwargs.values()) if torch.is_tensor(a)
-        ):
+        if not args or not torch.is_grad_enabled() or segments.depth:
+            return None
+        if not all(is_ordinary(a) for a in (*args, *kwargs.values()) if torch.is_tensor(a)):
             return None
         if func is functional.linear:
             frozen = len(args) > 1 and not args[1].requires_grad
-            self._mask_from = _SMALLEST_MASK if frozen else float("inf")
+            self._mask_from = self._smallest_mask if frozen else float("inf")
             return None
         if func is functional.silu:
-            large = args[0].requires_grad and args[0].numel() >= self._mask_from
-            opened = func(*args) if large and not kwargs.get("inplace") else None
+            opened = func(*args) if self._is_large(args[0]) and not kwargs.get("inplace") else None
             self._gate = None if opened is None else (opened.grad_fn, args[0])
             return opened
         if func is Tensor.mul:
-            (_, gate), self._gate, other = self._gate, None, args[-1]
-            fits = torch.is_tensor(other) and other.requires_grad and not kwargs
-            fits = fits and (other.shape, other.dtype) == (gate.shape, gate.dtype)
-            result = _Gated.apply(args[0], other, gate) if fits else None
+            result = None if kwargs else self._gated(*args)
         elif func is functional.batch_norm:
-            result = _norm(*args, **kwargs)
+            result = self._norm(*args, **kwargs)
         elif func in _RELUS:
-            masks = args[0].requires_grad and args[0].numel() >= self._mask_from
-            in_place = _RELUS[func] or kwargs.get("inplace", False)
-            # Autograd must see a write to a leaf or a view itself, to refuse or to pass it on.
-            masks = masks and not (in_place and (args[0].is_leaf or args[0]._is_view()))
-            result = _Relu.apply(args[0], in_place) if masks else None
+            result = self._relu(args[0], _RELUS[func] or kwargs.get("inplace", False))
         else:
             result = self._convolve(func, *args, **kwargs)
         self.uses += result is not None
         return result
+
+    def finish(self) -> None:
+        """What outlives the call may yet be edited, and costs nothing to keep."""
+        for storage in list(self._unkept):
+            self._keep(storage)
+
+    def _keep(self, storage: Any) -> None:
+        """Has the backward pass read this memory after all, as torch's own would see an edit."""
+        for node, dtype, place in self._unkept.pop(storage, ()):
+            with torch.no_grad():
+                node.kept = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+
+    def _note_unkept(self, tensor: Tensor, node: Any) -> None:
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._unkept.setdefault(tensor.untyped_storage(), []).append((node, tensor.dtype, place))
+
+    def _is_large(self, x: Tensor) -> bool:
+        return x.requires_grad and x.numel() >= self._mask_from and self._allowed(Feature.LEAN)
+
+    def _relu(self, x: Tensor, in_place: bool) -> Tensor | None:
+        # Autograd must see a write to a leaf or a view itself, to refuse or to pass it on.
+        if not self._is_large(x) or (in_place and (x.is_leaf or base_of(x) is not None)):
+            return None
+        result = _Relu.apply(x, in_place)
+        self._note_unkept(result, result.grad_fn)
+        return result
+
+    def _gated(self, opened: Tensor, other: Any) -> Tensor | None:
+        (_, gate), self._gate = self._gate, None
+        if version_of(opened) or not (torch.is_tensor(other) and other.requires_grad):
+            return None
+        if (other.shape, other.dtype) != (gate.shape, gate.dtype):
+            return None
+        result = _Gated.apply(opened, other, gate)
+        self._note_unkept(opened, result.grad_fn)
+        return result
+
+    def _norm(
+        self, input: Any, mean: Any, variance: Any, *, weight: Any, bias: Any, **options: Any
+    ) -> Tensor | None:
+        if options["training"] or mean is None or (weight is not None and weight.requires_grad):
+            return None
+        crossed = input.requires_grad or (bias is not None and bias.requires_grad)
+        if not (crossed and self._allowed(Feature.LEAN)):
+            return None
+        return _Norm.apply(input, bias, mean, variance, weight, options["eps"])
 
     def _convolve(
         self,
@@ -85,6 +137,8 @@ class Lean:
         crossed = input.requires_grad or (bias is not None and bias.requires_grad)
         if weight.requires_grad or not crossed or input.ndim != weight.ndim or input.is_complex():
             return None
+        if not self._allowed(Feature.LEAN):
+            return None
         stride, dilation = (_for_each(sizes, weight) for sizes in (stride, dilation))
         if isinstance(padding, str):
             reaches = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=False)]
@@ -98,15 +152,6 @@ class Lean:
 def _for_each(sizes: Any, weight: Any) -> list[int]:
     listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     return listed * (weight.ndim - 2) if len(listed) == 1 else listed
-
-
-def _norm(input: Any, mean: Any, variance: Any, *, weight: Any, bias: Any, **options: Any) -> Any:
-    frozen = not (
-        options["training"] or mean is None or (weight is not None and weight.requires_grad)
-    )
-    if frozen and (input.requires_grad or (bias is not None and bias.requires_grad)):
-        return _Norm.apply(input, bias, mean, variance, weight, options["eps"])
-    return None
 
 
 def _by_channel(grad: Any) -> Any:
@@ -176,7 +221,10 @@ class _Gated(Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         other, gate = ctx.saved_tensors
-        return grad * other, grad * functional.silu(gate), None
+        opened = functional.silu(gate)
+        if hasattr(ctx, "kept"):  # with the slope of the SiLU, for second derivatives
+            opened = ctx.kept + (opened - opened.detach())
+        return grad * other, grad * opened, None
 
 
 class _Relu(Function):
@@ -192,7 +240,9 @@ class _Relu(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
+        if hasattr(ctx, "kept"):
+            return aten.threshold_backward(grad, ctx.kept, 0), None
         passed = ctx.saved_tensors[0].view(torch.uint8).to(grad.dtype)
-        if torch.is_grad_enabled() or not torch._C._has_storage(grad):  # as when it is batched
+        if torch.is_grad_enabled() or not has_storage(grad):  # as when it is batched
             return aten.threshold_backward(grad, passed, 0), None
         return aten.threshold_backward.grad_input(grad, passed, 0, grad_input=passed), None

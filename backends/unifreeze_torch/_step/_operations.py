@@ -5,10 +5,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from unifreeze.backend import leaves_in
+from unifreeze_torch._internals import (
+    FUSED_OPERATORS,
+    backward_task,
+    dispatch_mode,
+    is_transformed,
+    overloads_of,
+    sparse_indices,
+    sparse_values,
+)
+
+TorchDispatchMode: Any = dispatch_mode()
 
 
 class Operations(TorchDispatchMode):
@@ -27,9 +37,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if (packet := overloads_of(func)) is None:
             return func(*args, **kwargs)
-        packet = func._overloadpacket
         if packet not in flop_registry and func.namespace == "aten":
             with self:  # in inference mode, composite operations such as linear arrive whole
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -41,7 +50,7 @@ class Operations(TorchDispatchMode):
             flops = formula(*args, **kwargs, out_val=result)
         else:
             flops = _UNLISTED[packet.__name__](*args) if packet.__name__ in _UNLISTED else 0
-        if torch._C._current_graph_task_id() == -1:
+        if backward_task() == -1:
             self.forward_flops += flops
         else:
             self.backward_flops += flops
@@ -63,10 +72,8 @@ class Operations(TorchDispatchMode):
 
 def storages_of(tensor: Any) -> list[Any]:
     if tensor.is_sparse:
-        return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
-    dense = tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
+        return [sparse_indices(tensor).untyped_storage(), sparse_values(tensor).untyped_storage()]
+    dense = tensor.layout == torch.strided and not is_transformed(tensor)
     return [tensor.untyped_storage()] if dense else []
 
 
@@ -106,13 +113,15 @@ def _quantized_linear(x: Any, packed: Any, *_: Any) -> int:
 
 # torch's own counter passes over these, and with them over whole frozen backbones.
 _UNLISTED: dict[str, Any] = {
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    "_transformer_encoder_layer_fwd": lambda x, *rest: _fused_attention(x, x, *rest[:17]),
-    "_native_multi_head_attention": lambda x, keys, *rest: _fused_attention(x, keys, *rest[:7]),
-    "_trilinear": lambda x, weight, *_: 2 * len(x) * weight.numel(),
+    FUSED_OPERATORS["attention"]: _attention,
+    FUSED_OPERATORS["attention backward"]: _attention_backward,
+    FUSED_OPERATORS["encoder layer"]: lambda x, *rest: _fused_attention(x, x, *rest[:17]),
+    FUSED_OPERATORS["multi-head attention"]: lambda x, keys, *rest: _fused_attention(
+        x, keys, *rest[:7]
+    ),
+    FUSED_OPERATORS["bilinear"]: lambda x, weight, *_: 2 * len(x) * weight.numel(),
     "mkldnn_rnn_layer": _recurrent_layer,
-    "_cudnn_rnn": lambda x, weights, *_: _fused_layer(x, weights),
+    FUSED_OPERATORS["recurrent"]: lambda x, weights, *_: _fused_layer(x, weights),
     "linear_dynamic": _quantized_linear,
     "mv": lambda matrix, vector: 2 * matrix.numel(),
     "addmv": lambda bias, matrix, vector: 2 * matrix.numel(),

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from unifreeze.backend import Peers, Share, Work
-from unifreeze_torch._patches import Patch
+from unifreeze_torch._internals import unsynced_ddp
 from unifreeze_torch._peers import group_for
 from unifreeze_torch._shards import is_sharded
 
@@ -32,7 +31,8 @@ class Parallel:
         if self._tensors and self._ddp is None:
             unused = torch.tensor([float(not _reaches(loss, self._tensors))], device=loss.device)
             distributed.all_reduce(unused, group=group_for(unused))
-            self._ddp = _unsynced_ddp(
+            # The values are equal already, and a copy would spoil the pending backward pass.
+            self._ddp = unsynced_ddp(
                 _Holder(self._tensors),
                 process_group=group_for(loss),
                 find_unused_parameters=self._tolerant or bool(unused),
@@ -66,15 +66,6 @@ class _Holder(nn.Module):
 
     def forward(self, loss: Any) -> Any:
         return loss
-
-
-def _unsynced_ddp(module: nn.Module, **options: Any) -> Any:
-    """DDP begins by copying the first process's values in place, which spoils a pending backward
-    pass. They are equal already, and torch 2.6 has no option to leave that out."""
-    if torch.__version__ >= "2.7":
-        return DistributedDataParallel(module, init_sync=False, **options)
-    with Patch(nn.parallel.distributed, "_sync_module_states", lambda _: lambda **_: None):
-        return DistributedDataParallel(module, **options)
 
 
 def _reaches(loss: Any, tensors: Sequence[Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from unifreeze_torch._internals import sparse_indices, sparse_values
 from unifreeze_torch._shards import shaped_like, whole
 
 
@@ -31,9 +32,9 @@ class SideTable:
     def gradient(self, grad: Any) -> Any:
         if not grad.is_sparse or self._axis:
             return self._rows_of(grad.to_dense())
-        values = grad._values().to(torch.promote_types(grad.dtype, torch.float32))
+        values = sparse_values(grad).to(torch.promote_types(grad.dtype, torch.float32))
         sums = values.new_zeros((len(self._rows) + 1, *grad.shape[1:]))
-        return sums.index_add_(0, self._places[grad._indices()[0]], values)[:-1]
+        return sums.index_add_(0, self._places[sparse_indices(grad)[0]], values)[:-1]
 
     def _rows_of(self, tensor: Any) -> Any:
         return tensor.index_select(self._axis, self._rows).contiguous()

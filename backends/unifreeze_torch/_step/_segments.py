@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils import checkpoint
 
-from unifreeze_torch._patches import Patch
+from unifreeze_torch._internals import REENTRANT_SEGMENT, SEGMENT, Patch
 
 Again = Callable[[], AbstractContextManager[Any]]  # makes the context of a second run
 
@@ -76,9 +76,5 @@ def _not_reentrant(generator: Any) -> Any:
     return watched
 
 
-_REENTRANT = Patch(checkpoint.CheckpointFunction, "apply", _reentrant)
-# From torch 2.14 the shorter name is still there, but `checkpoint` no longer calls it.
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-if hasattr(checkpoint, f"{_GENERATOR}_impl"):
-    _GENERATOR += "_impl"
-_NOT_REENTRANT = Patch(checkpoint, _GENERATOR, _not_reentrant)
+_REENTRANT = Patch(REENTRANT_SEGMENT, _reentrant)
+_NOT_REENTRANT = Patch(SEGMENT, _not_reentrant)

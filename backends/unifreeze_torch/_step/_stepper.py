@@ -62,7 +62,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
     def configure(self, work: Work) -> None:
         self._work, self._model = work, runnable(work.layer)
         self._feeder, self._modes = Feeder(self._model), Modes(self._model)
-        self._buffers = Copies(self._model)
+        self._copies = Copies(self._model)
         self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
         self._follow_pile()
@@ -118,7 +118,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
         random = seeded(self._feeder.device, seed)
-        with self._modes, self._buffers, random, gradients:
+        with self._modes, self._copies, random, gradients:
             with self._autocast():
                 output = self._feeder.feed(
                     partial(self.caller.call, self._model, self._work), batch

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from unifreeze_torch._internals import own_buffers, unsaved_buffers
+
 _HELD = "_unifreeze_held"
 _changes = 0  # counts calls of `hold` that changed something
 
@@ -26,6 +28,10 @@ class Copies(threading.local):
     def __init__(self, root: nn.Module) -> None:
         self._root, self._seen, self._depth = root, -1, 0
 
+    def holds_any(self) -> bool:
+        with self:
+            return bool(self._held)
+
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth > 1:
@@ -34,10 +40,10 @@ class Copies(threading.local):
             self._owners = [module for module in self._root.modules() if vars(module).get(_HELD)]
             self._seen = _changes
         self._held = [
-            (module._buffers, name, tensor)
+            (own_buffers(module), name, tensor)
             for module in self._owners
-            for name in vars(module)[_HELD] - module._non_persistent_buffers_set
-            if name in module._buffers and _has_data(tensor := module._buffers[name])
+            for name in vars(module)[_HELD] - unsaved_buffers(module)
+            if name in own_buffers(module) and _has_data(tensor := own_buffers(module)[name])
         ]
         tensors = {id(tensor): tensor for _, _, tensor in self._held}
         copies = {key: tensor.clone() for key, tensor in tensors.items()}

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from unifreeze import PolicyError
+from unifreeze_torch._internals import pre_hooks, rebuild_buckets, reduced_tensors, running_ddp
 
 _reduced: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
@@ -18,7 +18,7 @@ _reduced: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 def check_under_ddp(module: nn.Module) -> None:
     """Call this when a module's flags change, or it is new. It finds the DDP when that runs it."""
     running = distributed.is_available() and distributed.is_initialized()
-    if running and _check not in module._forward_pre_hooks.values():
+    if running and _check not in pre_hooks(module).values():
         module.register_forward_pre_hook(_check)
 
 
@@ -28,24 +28,18 @@ def follow_flags(ddp: Any) -> None:
     wanted = (t for n, t in ddp.module.named_parameters() if t.requires_grad and n not in ignored)
     if set(map(id, wanted)) == _reduced_by(ddp):
         return
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
-    ddp._remove_autograd_hooks()
-    ddp.__setstate__(ddp.__getstate__())
-    ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
+    rebuild_buckets(ddp)
     del _reduced[ddp]
 
 
 def _reduced_by(ddp: Any) -> set[int]:
     if ddp not in _reduced:
-        buckets = ddp.reducer._get_zeros_like_grad_buckets()
-        _reduced[ddp] = {id(tensor) for bucket in buckets for tensor in bucket.parameters()}
+        _reduced[ddp] = set(map(id, reduced_tensors(ddp)))
     return _reduced[ddp]
 
 
 def _check(module: Any, inputs: Any) -> None:
-    ddp = DistributedDataParallel._active_ddp_module
+    ddp = running_ddp()
     if ddp is None or not (torch.is_grad_enabled() and ddp.require_backward_grad_sync):
         return
     for tensor in module.parameters():

@@ -17,7 +17,16 @@ from torch.optim.optimizer import (
 )
 
 from unifreeze.backend import Resolved
+from unifreeze.backend.bundled import remembered_check
 from unifreeze_torch._arrays import is_dense
+from unifreeze_torch._internals import (
+    Feature,
+    own_parameters,
+    pre_hooks,
+    refusal,
+    sparse_indices,
+    sparse_values,
+)
 from unifreeze_torch._shards import is_sharded, local_rows
 from unifreeze_torch._view._gradient_checkpointing import keep_gradients_under_checkpointing
 
@@ -32,13 +41,16 @@ def guard(module: nn.Module, name: str, state: Resolved) -> None:
     guards = vars(module).get(_ROWS, {})
     if name in guards:
         guards.pop(name).disarm()
-    for stale in [key for key, rows in guards.items() if rows.tensor is module._parameters[name]]:
+    for stale in [
+        key for key, rows in guards.items() if rows.tensor is own_parameters(module)[name]
+    ]:
         guards.pop(stale).disarm()  # under the name that it had before a reparametrisation
     if state.rows is not None:
+        _require_step_hooks()
         vars(module).setdefault(_ROWS, guards)[name] = RowGuard(module, name, state)
     if state != Resolved(True):
         install()
-        hooked = _save_renormed in module._forward_pre_hooks.values()
+        hooked = _save_renormed in pre_hooks(module).values()
         if getattr(module, "max_norm", None) is not None and name == "weight" and not hooked:
             module.register_forward_pre_hook(_save_renormed)
             module.register_forward_hook(_restore_renormed)
@@ -48,7 +60,7 @@ class RowGuard:
     """The frozen rows of one value. It lives on the module, and so is copied with it."""
 
     def __init__(self, module: nn.Module, name: str, state: Resolved) -> None:
-        tensor = module._parameters[name]
+        tensor = own_parameters(module)[name]
         frozen = torch.ones(tensor.shape[state.axis], dtype=torch.bool)
         frozen[list(state.rows or ())] = False
         self.__setstate__((module, name, tensor, frozen, state.later_rows, state.axis))
@@ -67,7 +79,7 @@ class RowGuard:
     @property
     def tensor(self) -> Any:
         """Once other code has reparametrised the value, the tensor that the name last had."""
-        tensor = self._module._parameters.get(self._name)
+        tensor = own_parameters(self._module).get(self._name)
         if tensor is not None and tensor is not self._armed:
             self._arm(tensor)
         return self._armed
@@ -106,9 +118,9 @@ def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
     if (rows := reference()) is None or tensor.grad is None:
         return
     if tensor.grad.is_sparse and not rows.axis:
-        tensor.grad._values()[rows.frozen()[tensor.grad._indices()[0]]] = 0
+        sparse_values(tensor.grad)[rows.frozen()[sparse_indices(tensor.grad)[0]]] = 0
     else:
-        held = tensor.grad._values() if tensor.grad.is_sparse else tensor.grad
+        held = sparse_values(tensor.grad) if tensor.grad.is_sparse else tensor.grad
         grad, frozen = local_rows(held, rows.frozen(), rows.axis)
         grad[frozen] = 0
 
@@ -118,6 +130,26 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     keep_gradients_under_checkpointing()
+
+
+@cache
+def _require_step_hooks() -> None:
+    """Frozen rows are put back by hooks around every optimizer's step, so those must fire."""
+    build = f"step hooks on torch {torch.__version__} ({torch.version.git_version})"
+    if why := remembered_check(build, _check_step_hooks):
+        raise refusal(Feature.GUARDS, f"{why}, so rows cannot be frozen")
+
+
+def _check_step_hooks() -> str:
+    optimizer, fired = torch.optim.SGD([torch.zeros(1, device="cpu")]), []
+
+    def note(stepping: object, args: object, kwargs: object) -> None:
+        if stepping is optimizer:
+            fired.append(True)
+
+    with register_optimizer_step_pre_hook(note), register_optimizer_step_post_hook(note):
+        optimizer.step()
+    return "" if len(fired) == 2 else "the hooks around an optimizer's step did not fire"
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -4,13 +4,13 @@ import re
 from functools import cache
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
+
+from unifreeze_torch._internals import ConvBase, NormBase
 
 _BY_CLASS = {
     "linear": (nn.Linear, nn.Bilinear),
-    "conv": (_ConvNd,),
-    "norm": (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+    "conv": (ConvBase,),
+    "norm": (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
     "embedding": (nn.Embedding, nn.EmbeddingBag),
     "attention": (nn.MultiheadAttention,),
 }

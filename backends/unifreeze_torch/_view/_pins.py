@@ -9,7 +9,14 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
+
+from unifreeze_torch._internals import (
+    NormBase,
+    is_spectral_norm,
+    own_buffer,
+    own_buffers,
+    pre_hooks,
+)
 
 _training = attrgetter("training")
 _WANTED = "_unifreeze_mode"  # the mode to return to when the pin is taken out
@@ -34,14 +41,15 @@ class _Listed:
 def holder_of(name: str, statistic: Any) -> Any:
     """The module in which a tensor is a frozen statistic, if there is one."""
     modules = (listed.module for listed in list(_Listed.everyone))
-    return next((m for m in modules if vars(m).get("_buffers", {}).get(name) is statistic), None)
+    whole = (module for module in modules if vars(module))  # one may be half unpickled
+    return next((module for module in whole if own_buffer(module, name) is statistic), None)
 
 
 def is_spectral(module: nn.Module, name: str) -> bool:
     """Whether a buffer is one of the vectors that spectral norm updates in training mode."""
-    if type(module).__name__ == "_SpectralNorm":
+    if is_spectral_norm(module):
         return True
-    hooks = module._forward_pre_hooks.values()
+    hooks = pre_hooks(module).values()
     return any(type(h).__name__ == "SpectralNorm" and name[:-2] == h.name for h in hooks)
 
 
@@ -51,13 +59,13 @@ def is_pinned(module: nn.Module) -> bool:
 
 def only_held(module: nn.Module) -> bool:
     """Whether a module's one pre-hook is its pin, and that has nothing to do."""
-    hooks = module._forward_pre_hooks
+    hooks = pre_hooks(module)
     return len(hooks) == 1 and not module.training and _hold in hooks.values()
 
 
 def can_split(module: nn.Module) -> bool:
     plain = _FIXED in vars(module) or "forward" not in vars(module)
-    return isinstance(module, _NormBase) and plain
+    return isinstance(module, NormBase) and plain
 
 
 def fixed_rows(module: nn.Module) -> Any:
@@ -79,7 +87,7 @@ def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> 
         fixed[list(free_rows)] = False
         attributes.update({_FIXED: fixed, "forward": partial(_split_forward, module)})
     attributes.pop("reset_running_stats", None), attributes.pop(_LISTED, None)
-    if isinstance(module, _NormBase) and (pinned or free_rows):
+    if isinstance(module, NormBase) and (pinned or free_rows):
         attributes["reset_running_stats"] = partial(_reset_free_rows, module)
         attributes[_LISTED] = _Listed(module)
     if pinned == is_pinned(module):
@@ -93,27 +101,29 @@ def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> 
         return
     del attributes["train"]
     module.training = attributes.pop(_WANTED)
-    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _hold]:
-        del module._forward_pre_hooks[key]
+    for key in [key for key, hook in pre_hooks(module).items() if hook is _hold]:
+        del pre_hooks(module)[key]
 
 
 @contextmanager
 def _only_free_rows(module: Any) -> Iterator[Any]:
     """The body works on copies of the statistics. Gives the mask of the rows that are not taken."""
-    held = {name: module._buffers[name] for name in _MOVING}
+    held = {name: own_buffers(module)[name] for name in _MOVING}
     fixed = fixed_rows(module).to(module.running_mean.device)
-    module._buffers.update({name: tensor.clone() for name, tensor in held.items()})
+    own_buffers(module).update({name: tensor.clone() for name, tensor in held.items()})
     try:
         yield fixed
         for name, tensor in held.items():
-            tensor.data.copy_(torch.where(fixed, tensor, module._buffers[name]))
+            tensor.data.copy_(torch.where(fixed, tensor, own_buffers(module)[name]))
     finally:
-        module._buffers.update(held)
+        own_buffers(module).update(held)
 
 
 def _reset_free_rows(module: Any) -> None:
     """`swa_utils.update_bn` and `reset_parameters` begin by forgetting the statistics."""
-    if hasattr(module, "_initialize_hook"):  # a lazy norm is being given its first ones
+    if isinstance(
+        module, nn.modules.lazy.LazyModuleMixin
+    ):  # a lazy norm is being given its first ones
         type(module).reset_running_stats(module)
     elif not is_pinned(module):
         with _only_free_rows(module):
@@ -164,15 +174,15 @@ class Modes:
     """`in_mode` for training steps, at almost no cost where the model is in that mode already."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
+        self._layers = list(root.modules())
         with in_mode(root, True):
-            self._wanted = [module.training for module in self._modules]
+            self._wanted = [module.training for module in self._layers]
         self._flipped: list[nn.Module] = []
 
     def __enter__(self) -> None:
         self._flipped = []
-        if list(map(_training, self._modules)) != self._wanted:
-            pairs = zip(self._modules, self._wanted, strict=True)
+        if list(map(_training, self._layers)) != self._wanted:
+            pairs = zip(self._layers, self._wanted, strict=True)
             self._flipped = [module for module, wanted in pairs if module.training != wanted]
             self.__exit__()
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from unifreeze import CheckpointError
 from unifreeze_torch._arrays import to_tensor
+from unifreeze_torch._internals import own_modules
 
 
 def published(model: Any) -> tuple[dict[str, Any], str] | None:
@@ -49,13 +50,13 @@ def _twin(model: Any, changed: Mapping[str, Any]) -> Any:
 
 
 def _require_stock(model: Any, stock: Any, path: str = "") -> None:
-    model = model._modules.get("base_layer", model)
+    model = own_modules(model).get("base_layer", model)
     shapes = ({n: p.shape for n, p in x.named_parameters(recurse=False)} for x in (model, stock))
     same = isinstance(model, type(stock)) and next(shapes) == next(shapes)
-    if not same or model._modules.keys() != stock._modules.keys():
+    if not same or own_modules(model).keys() != own_modules(stock).keys():
         raise CheckpointError(
             f'"{path}" is not the layer that its config describes, so the export would not '
             "open as this model. Change the config to match, or keep the model with block.save."
         )
     for name, child in stock.named_children():
-        _require_stock(model._modules[name], child, f"{path}.{name}".lstrip("."))
+        _require_stock(own_modules(model)[name], child, f"{path}.{name}".lstrip("."))

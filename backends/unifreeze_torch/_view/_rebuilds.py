@@ -11,6 +11,7 @@ from torch import nn
 
 from unifreeze.backend import Layer
 from unifreeze.backend.bundled import rebuilt
+from unifreeze_torch._internals import own_buffers, own_modules, own_parameters
 from unifreeze_torch._view._pins import holder_of, keep_mode
 
 # What pruning, and the older weight and spectral norms, make of a tensor.
@@ -20,7 +21,7 @@ _owners: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of each dict of pa
 
 
 def forebears_of(module: Any) -> Mapping[str, Sequence[str]]:
-    names = {*module._parameters.keys(), *module._buffers.keys()}
+    names = {*own_parameters(module).keys(), *own_buffers(module).keys()}
     found: dict[str, Sequence[str]] = {}
     for name in names:
         stem, _, suffix = name.rpartition("_")
@@ -47,11 +48,11 @@ def _new_child(view: Callable[[Any], Layer], parent: Any, name: str, new: Any) -
     if name == "parametrizations" and isinstance(new, nn.ModuleDict):
         _owners[new] = ref(parent)
     elif isinstance(parent, nn.ModuleDict) and parent in _owners and _owners[parent]() is not None:
-        parent._modules[name] = new  # which torch is about to do
+        own_modules(parent)[name] = new  # which torch is about to do
         owner = view(_owners[parent]())
         vars(owner.inner).setdefault(_CHAINS, {})[name] = new
         rebuilt(owner, owner)
-    old = parent._modules.get(name) if isinstance(parent._modules, dict) else None
+    old = own_modules(parent).get(name) if isinstance(own_modules(parent), dict) else None
     if old is None or new is None or old is new or torch.compiler.is_compiling():
         return
     rebuilt(view(old), view(new))
@@ -67,9 +68,9 @@ def _new_tensor(view: Callable[[Any], Layer], module: Any, name: str, new: Any) 
     _take_back(view, module, name)
     if not (layer := view(module)).notes.records:
         return
-    old = module._parameters.get(name)
+    old = own_parameters(module).get(name)
     if old is None and not name.endswith("_g"):  # weight norm's pair is whole once _v is there
-        module._parameters[name] = new  # which torch is about to do
+        own_parameters(module)[name] = new  # which torch is about to do
         rebuilt(layer, layer)
     elif old is not None and new.requires_grad and not old.requires_grad and _repeats(new, old):
         new.requires_grad = False
@@ -80,9 +81,9 @@ def _new_buffer(view: Callable[[Any], Layer], module: Any, name: str, new: Any) 
         return
     _take_back(view, module, name)  # torch makes a buffer of a frozen weight that is plain again
     # A new norm is given an old one's tensors. This one comes last.
-    taken = name == "num_batches_tracked" and name in module._buffers
+    taken = name == "num_batches_tracked" and name in own_buffers(module)
     if taken and (old := holder_of(name, new)) not in (None, module):
-        module._buffers[name] = new  # which torch is about to do
+        own_buffers(module)[name] = new  # which torch is about to do
         rebuilt(view(old), view(module))
         keep_mode(old, module)
 

@@ -9,27 +9,35 @@ from torch import nn
 from unifreeze.backend import map_leaves
 from unifreeze.backend.bundled import Rest
 from unifreeze_torch._arrays import copy_of, to_tensor
+from unifreeze_torch._internals import (
+    load_own_state,
+    own_buffers,
+    own_parameters,
+    own_state,
+    per_channel_quantized,
+    per_tensor_quantized,
+    saves_its_own_way,
+    state_hooks,
+)
 
 _TAG = "__torch__"  # marks a dict that stands for one of torch's objects
 
 
 def rest_of(module: Any) -> Rest | None:
-    may = _saves_more(module.__class__) or module._state_dict_hooks
+    may = _saves_more(module.__class__) or state_hooks(module)
     return TorchRest(module) if may and _others(module) else None
 
 
 @cache
 def _saves_more(cls: Any) -> bool:
-    methods = "_save_to_state_dict", "get_extra_state"
-    return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)
+    return saves_its_own_way(cls) or cls.get_extra_state is not nn.Module.get_extra_state
 
 
 def _others(module: Any) -> dict[str, Any]:
-    saved: dict[str, Any] = {}
-    module._save_to_state_dict(saved, "", False)
-    tensors = {*module._parameters.keys(), *module._buffers.keys()}
+    saved = own_state(module)
+    tensors = {*own_parameters(module).keys(), *own_buffers(module).keys()}
     others = {name: part for name, part in saved.items() if name not in tensors}
-    if module._state_dict_hooks:  # which may add entries, or only rename some
+    if state_hooks(module):  # which may add entries, or only rename some
         below = (c.state_dict(prefix=f"{n}.", keep_vars=True) for n, c in module.named_children())
         known = set(saved).union(*below)
         held = set(map(id, (*module.parameters(), *module.buffers())))
@@ -43,13 +51,11 @@ class TorchRest(Rest):
         return map_leaves(_plain, _others(self._owner))
 
     def put(self, tree: Any) -> None:
-        module, state = self._owner, dict[str, Any]()
-        if module._state_dict_hooks:
+        module = self._owner
+        if state_hooks(module):
             module.load_state_dict(module.state_dict() | _native(tree), strict=False)
             return
-        module._save_to_state_dict(state, "", False)
-        version = {"version": module._version}
-        module._load_from_state_dict(state | _native(tree), "", version, False, [], [], [])
+        load_own_state(module, own_state(module) | _native(tree))
 
 
 def _plain(leaf: Any) -> Any:
@@ -78,7 +84,7 @@ def _native(part: Any) -> Any:
     if part[_TAG] == "dtype":
         return {n: t for n, t in vars(torch).items() if type(t) is torch.dtype}[part["name"]]
     make = {
-        "per_tensor": torch._make_per_tensor_quantized_tensor,
-        "per_channel": torch._make_per_channel_quantized_tensor,
+        "per_tensor": per_tensor_quantized,
+        "per_channel": per_channel_quantized,
     }
     return make[part[_TAG]](*_native(part["parts"]))

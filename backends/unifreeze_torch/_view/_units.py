@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
+from unifreeze_torch._internals import ConvBase
 from unifreeze_torch._view._kinds import is_conv1d
 
 _OUTPUTS_FIRST, _INPUTS_FIRST = {"out": 0, "in": 1}, {"in": 0, "out": 1}
@@ -19,7 +19,7 @@ def units_of(module: Any, ndim: int) -> Mapping[str, int] | None:
     """For the layer's values that have this many axes."""
     if ndim < 2:
         return None
-    if isinstance(module, _ConvNd):
+    if isinstance(module, ConvBase):
         units = _INPUTS_FIRST if module.transposed else _OUTPUTS_FIRST
         # The second axis counts within a group, so a row of it belongs to several units.
         return {side: axis for side, axis in units.items() if not axis or module.groups == 1}

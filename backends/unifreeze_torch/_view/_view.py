@@ -15,6 +15,13 @@ from torch import nn
 
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
 from unifreeze_torch._arrays import copy_of, to_tensor, type_name
+from unifreeze_torch._internals import (
+    WRAPPED_CHILDREN,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    unsaved_buffers,
+)
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._view import _buffers, _guards, _pins, _published, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
@@ -32,9 +39,9 @@ def unwrap(module: nn.Module) -> nn.Module:
     """The model inside DataParallel, DDP, torch.compile and activation checkpoint wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(module.module)
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
-        if name in module._modules:
-            return unwrap(module._modules[name])
+    for name in WRAPPED_CHILDREN:
+        if name in own_modules(module):
+            return unwrap(own_modules(module)[name])
     return module
 
 
@@ -48,8 +55,8 @@ class TorchValue(Value):
 
     @property
     def native(self) -> Any:
-        parameters = self.module._parameters
-        return (parameters if self.name in parameters else self.module._buffers)[self.name]
+        parameters = own_parameters(self.module)
+        return (parameters if self.name in parameters else own_buffers(self.module))[self.name]
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -65,7 +72,7 @@ class TorchValue(Value):
 
     @property
     def persistent(self) -> bool:
-        return self.name not in self.module._non_persistent_buffers_set
+        return self.name not in unsaved_buffers(self.module)
 
     @property
     def hollow(self) -> bool:
@@ -87,8 +94,8 @@ class TorchValue(Value):
             self.native.materialize(array.shape)
         if (old := self.native).layout is not torch.strided:
             sparse = to_tensor(array).to(old.device).to_sparse(layout=old.layout)
-            if self.name in self.module._buffers:
-                self.module._buffers[self.name] = sparse
+            if self.name in own_buffers(self.module):
+                own_buffers(self.module)[self.name] = sparse
             else:
                 old.data = sparse
             return
@@ -115,7 +122,7 @@ class TorchValue(Value):
             _pins.pin(module, not state.free, state.rows)  # a count of batches follows the rest
         # A pin is enough for torch's own layers. Other code may write in any mode.
         pinned = self.nature == "statistic" and type(module).__module__.startswith("torch.")
-        if self.name in module._buffers and not pinned:
+        if self.name in own_buffers(module) and not pinned:
             _buffers.hold(module, self.name, not state.free)
         if self.nature == "learnable":
             if self.native.requires_grad != state.free:
@@ -193,21 +200,21 @@ class TorchLayer(Layer):
         vars(self._module)[_NOTES] = notes
 
     def children(self) -> Mapping[str, Layer]:
-        return {n: TorchLayer(m) for n, m in self._module._modules.items() if m is not None}
+        return {n: TorchLayer(m) for n, m in own_modules(self._module).items() if m is not None}
 
     def child(self, name: str) -> Layer | None:
         settle(self._module)
-        modules = self._module._modules
+        modules = own_modules(self._module)
         return TorchLayer(modules[name]) if name in modules and modules[name] is not None else None
 
     def values(self) -> Mapping[str, Value]:
         module, values = self._module, {}
         settle(module)
-        for name, tensor in module._parameters.items():
+        for name, tensor in own_parameters(module).items():
             if tensor is not None:
                 learnable = tensor.dtype.is_floating_point or tensor.dtype.is_complex
                 values[name] = TorchValue(module, name, "learnable" if learnable else "buffer")
-        for name, tensor in module._buffers.items():
+        for name, tensor in own_buffers(module).items():
             if tensor is not None:
                 moves = (self.notes.kind or self.kind) == "norm" or _pins.is_spectral(module, name)
                 values[name] = TorchValue(module, name, "statistic" if moves else "buffer")
@@ -230,22 +237,24 @@ class TorchLayer(Layer):
         }
 
     def replace(self, name: str, layer: Layer) -> None:
-        old, new = self._module._modules[name], layer.native
+        old, new = own_modules(self._module)[name], layer.native
         tensors = chain(old.parameters(), self._module.parameters())
         if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
             new.to(like.device)
-        self._module._modules[name] = new.train(self._module.training)
+        own_modules(self._module)[name] = new.train(self._module.training)
         check_under_ddp(new)
 
     def watch(self) -> Callable[[], bool]:
         modules = list(self._outer.modules())
-        tables = [t for m in modules for t in (m._modules, m._parameters) if isinstance(t, dict)]
+        tables = [
+            t for m in modules for t in (own_modules(m), own_parameters(m)) if isinstance(t, dict)
+        ]
         seen, tensors = [table.copy() for table in tables], list(self._outer.parameters())
         # Dicts compare by identity first, and then by ==, which two equal scalars would pass.
         scalars = [
-            (m._parameters, name, tensor)
+            (own_parameters(m), name, tensor)
             for m in modules
-            for name, tensor in m._parameters.items()
+            for name, tensor in own_parameters(m).items()
             if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.numel() == 1
         ]
         # Other code may move the model, or resize a table, in place.
