@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Request, Setup, Split, Work, scored_logits
+from unifreeze.backend import Batch, Layer, Setup, Split, Work, scored_logits
 from unifreeze.backend.bundled import CuttingStepper, array_digest, loss_of, norm
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
 from unifreeze_jax._step._gradients import is_large
-from unifreeze_jax._step._kernels import check_bfloat16
 from unifreeze_jax._step._losses import named_loss
 from unifreeze_jax._step._own_loss import OwnLoss
 from unifreeze_jax._step._parallel import Parallel, alone
@@ -39,7 +38,6 @@ class JaxStepper(CuttingStepper):
         self.cuts: Callable[[Any], dict[Any, Any]] = lru_cache(8)(lambda key: {})
         self._digests: dict[Any, tuple[Any, bytes]] = {}
         self._grads: Any = None
-        self._precision_unchecked = setup.precision == "bfloat16"
         # Letting go of a donated array waits for the step that took it, so it is held one more.
         self._spent: Any = None
 
@@ -84,7 +82,6 @@ class JaxStepper(CuttingStepper):
         return self.parallel.inward(arrays) if self.parallel else arrays
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
-        self._check_precision(batch)
         return self.train(self._program, batch, rates, seed)
 
     def train(self, program: Checked, batch: Batch, rates: Sequence[float], seed: int) -> Any:
@@ -138,10 +135,6 @@ class JaxStepper(CuttingStepper):
         loss, logits = scorer(Packed.of(batch), batch.target, alone(values))
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
 
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        self._check_precision(batch)
-        return super().split(batch, request)
-
     def run(self, *args: Any) -> Any:
         """The model as a training step computes it."""
         return run_in(self._setup.precision, *args)
@@ -178,11 +171,6 @@ class JaxStepper(CuttingStepper):
 
     def _value_of(self, key: str) -> Any:
         return self._work.units[self._keys.index(key)].item.value
-
-    def _check_precision(self, batch: Batch) -> None:
-        if self._precision_unchecked and not self._setup.kernels.off:
-            self._precision_unchecked = False
-            check_bfloat16(self._setup.kernels, self._work, batch)
 
     def _donatable(self) -> list[Any]:
         """The trainable arrays, with copies of any that the last step did not make or others hold.
