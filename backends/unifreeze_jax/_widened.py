@@ -11,6 +11,7 @@ def widened_product(x: Any, matrix: Any) -> Any:
     return x @ _widened_after(x, matrix)
 
 
+@jax.jit
 def _widened_after(x: Any, matrix: Any) -> Any:
     """XLA's CPU compiler would widen every matrix first, and keep it for the backward pass.
 
@@ -18,6 +19,10 @@ def _widened_after(x: Any, matrix: Any) -> Any:
     """
     first = x.ravel()[:1].sum()
     return jnp.where((first > 1) & (first < 0), 0, matrix).astype(x.dtype)
+
+
+# By this name the rules of the frozen prefix know that no example changes the result.
+WIDENING = _widened_after.__name__
 
 
 def _forward(x: Any, matrix: Any) -> Any:

@@ -1,69 +1,178 @@
 """A model's jaxpr, cut after its frozen prefix."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 import jax
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
-from unifreeze.backend import downstream, find_cut
-from unifreeze.backend.bundled import across_examples
-from unifreeze_jax._step._passes import bodies_of
+from unifreeze.backend import Boundary, Cause, Cut, Item, Stop, boundary_of, downstream, find_cut
+from unifreeze.backend.bundled import joined_digest
+from unifreeze_jax._prefix._batch_axis import STOPPED, BatchAxis, BatchTracker, Fact, equations_in
+from unifreeze_jax._prefix._liveness import live_equations, variables_among
+from unifreeze_jax._step._passes import multiply_adds
+
+# A variable, or the place of an equation that is run only for its effect.
+Node = Var | int
+
+_SUMS = "reduce_sum", "psum"
 
 
 class Graph:
-    """A function of `(arrays, seed, inputs)`. Its nodes are the variables of its jaxpr."""
+    """A traced function of `(values, seed, inputs)`, with what may not be in its frozen prefix.
 
-    def __init__(self, function: Callable[..., Any], arrays: Any, seed: Any, inputs: Any) -> None:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(arrays, seed, inputs)
-        self._closed, self.treedef = closed, jax.tree.structure(shapes)
-        self.constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-        jaxpr, count, seeds = closed.jaxpr, len(arrays), len(jax.tree.leaves(seed))
-        self.arrays, self.seeds = jaxpr.invars[:count], jaxpr.invars[count : count + seeds]
-        self.data, self.outputs = jaxpr.invars[count + seeds :], jaxpr.outvars
-        self.inputs: dict[Any, list[Any]] = {var: [] for var in (*jaxpr.constvars, *jaxpr.invars)}
-        self._effects: list[Any] = []
-        for equation in jaxpr.eqns:
-            sources = [var for var in equation.invars if not isinstance(var, Literal)]
-            self.inputs |= dict.fromkeys(equation.outvars, sources)
-            self._effects += equation.outvars if equation.effects or _calls_back(equation) else []
+    Args:
+        closed: Its last results are the moving statistics, as the call leaves them.
+        items: The model's values, in the order of the arguments.
+        seeded: Whether it takes a seed.
+        size: The number of examples. An input whose first axis has that length holds them.
 
-    def cut(self, free: Sequence[int], size: int) -> Any:
-        changing = [*(self.arrays[place] for place in free), *self.seeds, *self._effects]
-        batched = downstream(self.inputs, (v for v in self.data if v.aval.shape[:1] == (size,)))
-        changing += across_examples({v: getattr(v.aval, "shape", ()) for v in batched}, size)
-        outputs = [var for var in self.outputs if not isinstance(var, Literal)]
-        return find_cut(
-            self.inputs,
-            set(self.data),
-            changing,
-            outputs,
-            lambda var: var.aval.shape[:1] == (size,),
-        )
+    Attributes:
+        inputs: For each node that the results depend on, the nodes that it is computed from.
+        stops: The nodes that cannot be in the prefix, each with its reason.
+    """
 
-    def seeds_in_prefix(self, free: Sequence[int]) -> list[bool]:
-        """For each seed, whether all its randomness meets the data before anything free does."""
-        of_data = downstream(self.inputs, self.data)
-        of_free = downstream(self.inputs, (self.arrays[place] for place in free))
-        answers = []
-        for seed in self.seeds:
-            noise = downstream(self.inputs, [seed]) - of_data
-            meetings = [var for var in of_data if not noise.isdisjoint(self.inputs[var])]
-            answers.append(of_free.isdisjoint(meetings))
-        return answers
+    def __init__(self, closed: ClosedJaxpr, items: Sequence[Item], seeded: bool, size: int) -> None:
+        jaxpr, count, seeds = closed.jaxpr, len(items), int(seeded)
+        self._closed = closed
+        self._size = size
+        self.items: dict[Var, Item] = dict(zip(jaxpr.invars[:count], items, strict=True))
+        self.seeds: list[Var] = jaxpr.invars[count : count + seeds]
+        self.data: list[Var] = jaxpr.invars[count + seeds :]
+        self.outputs: list[Var | Literal] = jaxpr.outvars
 
-    def part(self, nodes: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        live = live_equations(jaxpr.eqns, self.outputs)
+        self.equations = [equation for equation, _ in live]
+        self.inputs: dict[Node, list[Node]] = {var: [] for var in (*jaxpr.constvars, *jaxpr.invars)}
+        for place, (_, operands) in enumerate(live):
+            self.inputs |= dict.fromkeys(self.nodes_of(place), operands)
+
+        self._tracker = BatchTracker(size)
+        constants = map(self._tracker.constant, closed.consts)
+        self._constants = dict(zip(jaxpr.constvars, constants, strict=True))
+        self._facts = self._arguments(list(self.items))
+        self.stops = self._find_stops()
+
+    def nodes_of(self, place: int) -> list[Node]:
+        """The nodes of the equation at this place."""
+        return self.equations[place].outvars or [place]
+
+    def has_rows(self, var: Var) -> bool:
+        return var.aval.shape[:1] == (self._size,)
+
+    def cut(self) -> Cut[Node]:
+        wanted: list[Node] = variables_among(self.outputs)
+        for place, equation in enumerate(self.equations):
+            if equation.effects:
+                wanted += self.nodes_of(place)
+        return find_cut(self.inputs, set(self.data), self.stops, wanted, self._is_storable)
+
+    def values_in(self, nodes: Collection[Node]) -> list[Var]:
+        """Those of the model's values that are among some nodes."""
+        among = set(nodes)
+        return [var for var in self.items if var in among]
+
+    def digest(self, cut: Cut[Node]) -> bytes:
+        """Of the operations and constants that make one example's edge.
+
+        The values are numbered within the prefix, so that another head changes nothing.
+        """
+        facts = self._arguments(self.values_in(cut.prefix))
+        self._tracker.follow(self._equations_of(cut.prefix), facts)
+        return joined_digest([facts[var].digest for var in cut.edge])
+
+    def boundary(self, cut: Cut[Node]) -> Boundary:
+        in_prefix, in_rest = set(cut.prefix), set(cut.rest)
+        work, skipped = {}, set()
+        for place, equation in enumerate(self.equations):
+            nodes = self.nodes_of(place)
+            work[nodes[0]] = multiply_adds(equation)
+            if in_rest.isdisjoint(nodes) and not in_prefix.isdisjoint(nodes):
+                skipped.add(nodes[0])
+        boundary = boundary_of(self.inputs, self.data, self.stops, work, skipped)
+        read = [var for node in cut.prefix for var in self.inputs[node] if var in self.items]
+        return replace(boundary, after=_layer_of(self.items[read[-1]]) if read else "")
+
+    def part(
+        self, nodes: Collection[Node], inputs: Sequence[Var], outputs: Sequence[Var | Literal]
+    ) -> Callable[..., list[jax.Array]]:
         """The function that computes some variables from others."""
-        jaxpr, wanted = self._closed.jaxpr, set(nodes)
-        equations = [equation for equation in jaxpr.eqns if not wanted.isdisjoint(equation.outvars)]
+        jaxpr, equations = self._closed.jaxpr, self._equations_of(nodes)
+        known = {*jaxpr.constvars, *inputs}
+        unread: list[Var] = []  # operands that an equation takes and does not need
+        for equation in equations:
+            unread += dict.fromkeys(v for v in variables_among(equation.invars) if v not in known)
+            known.update(variables_among(equation.invars), equation.outvars)
+        invars = [*inputs, *unread]
         info = jaxpr.debug_info._replace(
-            arg_names=("",) * len(inputs), result_paths=("",) * len(outputs)
+            arg_names=("",) * len(invars), result_paths=("",) * len(outputs)
         )
-        part = jaxpr.replace(invars=inputs, outvars=outputs, eqns=equations, debug_info=info)
-        return jaxpr_as_fun(ClosedJaxpr(part, self._closed.consts))
+        part = jaxpr.replace(invars=invars, outvars=outputs, eqns=equations, debug_info=info)
+        function = jaxpr_as_fun(ClosedJaxpr(part, self._closed.consts))
+
+        def computed(*arrays: jax.Array) -> list[jax.Array]:
+            return function(*arrays, *(jnp.zeros(v.aval.shape, v.aval.dtype) for v in unread))
+
+        return computed
+
+    def _equations_of(self, nodes: Collection[Node]) -> list[JaxprEqn]:
+        wanted = set(nodes)
+        places = enumerate(self.equations)
+        return [equation for at, equation in places if not wanted.isdisjoint(self.nodes_of(at))]
+
+    def _arguments(self, values: Sequence[Var]) -> dict[Var, Fact]:
+        facts = self._constants | dict.fromkeys(self.seeds, STOPPED)
+        for place, var in enumerate(values):
+            facts[var] = self._tracker.argument(f"value {place}", var)
+        for place, var in enumerate(self.data):
+            kind = "rows" if self.has_rows(var) else "shared"
+            facts[var] = self._tracker.argument(f"{kind} {place}", var, self.has_rows(var))
+        return facts
+
+    def _is_storable(self, var: Var) -> bool:
+        """Whether it has one row for each example, in a type that NumPy holds."""
+        if not self.has_rows(var) or jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended):
+            return False
+        return var.aval.size > 0 and (self._size == 1 or self._facts[var].batch == BatchAxis(0))
+
+    def _find_stops(self) -> dict[Node, Stop]:
+        stops: dict[Node, Stop] = dict.fromkeys(self.seeds, Stop(Cause.DROPOUT))
+        for var, item in self.items.items():
+            if item.trainable:
+                stops[var] = Stop(Cause.TRAINABLE, item.path)
+            elif item.state.free:
+                stops[var] = Stop(Cause.MOVING_NORM, _layer_of(item))
+        by_rule = self._tracker.follow(self.equations, self._facts)
+        for place, stop in (by_rule | dict(self._norm_reductions())).items():
+            stops |= dict.fromkeys(self.nodes_of(place), stop)
+        return stops
+
+    def _norm_reductions(self) -> Iterator[tuple[int, Stop]]:
+        """The equations that reduce the batch to what a norm's statistics move towards."""
+        moving = [item for item in self.items.values() if is_moving(item)]
+        moved = self.outputs[len(self.outputs) - len(moving) :]
+        norms = {
+            var: _layer_of(item)
+            for var, item in zip(moved, moving, strict=True)
+            if not isinstance(var, Literal)
+        }
+        of_data = downstream(self.inputs, self.data)
+        for place in reversed(range(len(self.equations))):
+            equation = self.equations[place]
+            var = next((var for var in equation.outvars if var in norms), None)
+            if var not in of_data or self._facts[var].batch is not None:
+                continue
+            if any(inner.primitive.name in _SUMS for inner in equations_in(equation)):
+                yield place, Stop(Cause.MOVING_NORM, norms[var])
+            else:
+                norms |= dict.fromkeys(self.inputs[var], norms[var])
 
 
-def _calls_back(equation: Any) -> bool:
-    """What a Python function computes is not in the graph."""
-    inner = (each for body in bodies_of(equation) for each in body.eqns)
-    return "callback" in equation.primitive.name or any(map(_calls_back, inner))
+def is_moving(item: Item) -> bool:
+    """Whether the forward pass may write to a value."""
+    return item.state.free and not item.trainable
+
+
+def _layer_of(item: Item) -> str:
+    return item.path.rpartition(".")[0]

@@ -6,19 +6,21 @@ from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax.tree_util import PyTreeDef
 
-from unifreeze.backend import Batch, Request, Split, Work
-from unifreeze.backend.bundled import NO_PREFIX, array_digest, compiling, joined_digest
-from unifreeze_jax._arrays import Packed, is_array
+from unifreeze.backend import Batch, Boundary, Request, Split, Work, leaves_in
+from unifreeze.backend.bundled import NO_PREFIX, compiling, joined_digest
+from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
-from unifreeze_jax._prefix._cutting import Graph
+from unifreeze_jax._prefix._cutting import Graph, is_moving
+from unifreeze_jax._prefix._dropout import frozen_dropouts
+from unifreeze_jax._prefix._dropout_calls import DropoutCalls
 from unifreeze_jax._step._checked import Checked
 from unifreeze_jax._step._parallel import alone
 from unifreeze_jax._step._stepper import JaxStepper
-from unifreeze_jax._view._tracing import run, streams_in
-from unifreeze_jax._view._view import module_of, modules_in
+from unifreeze_jax._view._tracing import run
 
 
 def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request) -> Split | str:
@@ -38,10 +40,11 @@ def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request)
 
 @dataclass(frozen=True)
 class _Halves:
-    prefix: Callable[[], Any]  # compiles it, which a run on a full cache never needs
+    prefix: Callable[[], Any]  # compiles it, which a run on a full cache may never need
     rest: Checked
     used: list[int]  # the places of the values that the prefix reads
-    text: bytes  # a digest of its operations and constants
+    digest: bytes  # of its operations, constants and settings
+    boundary: Boundary
 
 
 class JaxSplit(Split):
@@ -49,11 +52,10 @@ class JaxSplit(Split):
 
     def __init__(self, stepper: JaxStepper, work: Work, request: Request) -> None:
         self._stepper, self._layer = stepper, work.layer
+        self._items = work.items
         self._values: list[Any] = [item.value for item in work.items]
         self._training = request.purpose != "evaluate"
         self._inference = request.purpose == "inference"
-        self._free = stepper.layout.trainable + stepper.layout.moving
-        self._quiet: list[bool] = []  # for each random stream, whether its dropout is off
         self._recipes: dict[bytes, bytes] = {}
         self._digested: dict[int, Any] = {}  # the arrays that those were made from
         # The halves take the values as arguments, so a later fit can use them again.
@@ -63,23 +65,28 @@ class JaxSplit(Split):
 
     def serves(self, batch: Batch) -> bool:
         leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
-        form = treedef, *((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
-        if form not in self._halves:
+        forms = ((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
+        size = _size_of(batch)
+        key = _numeric_settings(), size, treedef, *forms
+        if key not in self._halves:
             with compiling("Cutting the model"):
-                self._halves[form] = self._cut(_inputs(batch))
-        self._ready: Any = self._halves[form]
+                self._halves[key] = self._cut(_inputs(batch), size)
+        self._ready: Any = self._halves[key]
         return self._ready is not None
+
+    def boundary(self) -> Boundary:
+        return self._ready.boundary
 
     def current(self) -> bool:
         return all(self._values[place].get() is held for place, held in self._digested.items())
 
     def recipe(self, batch: Batch) -> bytes:
         halves = self._ready
-        if halves.text not in self._recipes:
+        if halves.digest not in self._recipes:
             self._digested |= {place: self._values[place].get() for place in halves.used}
             values = (self._stepper.digest(self._values[place]) for place in halves.used)
-            self._recipes[halves.text] = joined_digest([halves.text, *values])
-        return self._recipes[halves.text]
+            self._recipes[halves.digest] = joined_digest([halves.digest, *values])
+        return self._recipes[halves.digest]
 
     def features(self, batch: Batch) -> list[Any]:
         arrays, inputs = self._arrays(), self._spread(_inputs(batch)).arrays
@@ -106,54 +113,84 @@ class JaxSplit(Split):
     def _cast(self, arrays: list[Any]) -> list[Any]:
         return self._stepper.cast(arrays) if self._training else arrays
 
-    def _trace(self, packed: Packed, seed: Any) -> Graph:
-        def forward(arrays: Any, seed: Any, packed: Packed) -> Any:
-            call = self._stepper.run if self._training else run
-            return call(self._layer, arrays, packed.unpack(), seed, self._silence)
+    def _trace(
+        self, packed: Packed, size: int, calls: DropoutCalls | None
+    ) -> tuple[Graph, PyTreeDef]:
+        """The model's graph, and the structure of its results."""
+        call = self._stepper.run if self._training else run
+        moving = [place for place, item in enumerate(self._items) if is_moving(item)]
 
-        return Graph(forward, jax.eval_shape(self._cast, self._arrays()), seed, packed)
+        def forward(arrays: list[jax.Array], seed: jax.Array | None, packed: Packed) -> Any:
+            output, after = call(self._layer, arrays, packed.unpack(), seed, calls and calls.mark)
+            return output, {place: after[place] for place in moving}
 
-    def _silence(self, model: Any) -> None:
-        quiet = {id(s) for s, off in zip(streams_in(model), self._quiet, strict=False) if off}
-        for module in modules_in(model) if quiet else ():
-            own = [m for m in vars(module).values() if isinstance(m, nnx.Rngs | nnx.RngStream)]
-            streams = {id(stream) for stream in streams_in(own)}
-            if "deterministic" in vars(module) and streams and streams <= quiet:
-                module.deterministic = True
+        arrays = jax.eval_shape(self._cast, self._arrays())
+        seed = np.uint32(0) if self._training else None
+        closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
+        return Graph(closed, self._items, self._training, size), jax.tree.structure(shapes)
 
-    def _cut(self, packed: Packed) -> _Halves | None:
-        if self._inference and not self._quiet:
-            seeds = [np.uint32(0)] * len(streams_in(module_of(self._layer)))
-            self._quiet = self._trace(packed, seeds).seeds_in_prefix(self._free)
-        graph = self._trace(packed, np.uint32(0) if self._training else None)
-        cut = graph.cut(self._free, len(packed.arrays[0]))
-        inside = set(cut.prefix)
-        if not (used := [place for place, var in enumerate(graph.arrays) if var in inside]):
+    def _trace_without_frozen_dropout(self, packed: Packed, size: int) -> tuple[Graph, PyTreeDef]:
+        calls = DropoutCalls()
+        graph, structure = self._trace(packed, size, calls)
+        if off := frozen_dropouts(graph, calls.paths):
+            return self._trace(packed, size, DropoutCalls(off))
+        return graph, structure
+
+    def _cut(self, packed: Packed, size: int) -> _Halves | None:
+        if self._inference:
+            graph, structure = self._trace_without_frozen_dropout(packed, size)
+        else:
+            graph, structure = self._trace(packed, size, None)
+        cut = graph.cut()
+        if not (values := graph.values_in(cut.prefix)):
             return None
-        first = graph.part(cut.prefix, [*(graph.arrays[p] for p in used), *graph.data], cut.edge)
-        second = graph.part(cut.rest, [*graph.arrays, *graph.seeds, *cut.edge], graph.outputs)
+        first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
+        second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
+        types = [var.aval.dtype for var in values]
+        # An input that the batch shares reaches the rest as a copy in each example's row.
+        shared = [not graph.has_rows(var) for var in cut.edge]
 
-        def rest(arrays: list[Any], batch: Batch, seed: Any, adapt: Any) -> Any:
+        def prefix(arrays: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
+            edge = first(*(a.astype(t) for a, t in zip(arrays, types, strict=True)), *inputs)
+            return [
+                jnp.broadcast_to(array, (size, *array.shape)) if is_shared else array
+                for array, is_shared in zip(edge, shared, strict=True)
+            ]
+
+        def rest(arrays: list[jax.Array], batch: Batch, seed: Any, adapt: object) -> Any:
+            edge = [
+                array[0] if is_shared else array
+                for array, is_shared in zip(batch.inputs, shared, strict=True)
+            ]
             seeds = [] if seed is None else [seed]
-            return graph.treedef.unflatten(second(*arrays, *seeds, *batch.inputs))
+            output, moved = structure.unflatten(second(*arrays, *seeds, *edge))
+            return output, [moved.get(place, array) for place, array in enumerate(arrays)]
 
-        def prefix(arrays: list[Any], inputs: list[Any]) -> Any:
-            types = (graph.arrays[place].aval.dtype for place in used)
-            return first(*(a.astype(t) for a, t in zip(arrays, types, strict=True)), *inputs)
-
-        arrays = self._arrays()
+        places = {var: place for place, var in enumerate(graph.items)}
+        used, arrays = [places[var] for var in values], self._arrays()
         operands = [arrays[place] for place in used], self._spread(packed).arrays
         lowered = jax.jit(prefix, keep_unused=True).lower(*operands)
-        held = (
-            array for var, array in graph.constants.items() if var in inside and is_array(array)
-        )
         return _Halves(
             cache(compiling("Compiling")(lowered.compile)),
             self._stepper.program(rest) if self._training else self._stepper.scorer(rest),
             used,
-            joined_digest([lowered.as_text(), *(array_digest(np.asarray(a)) for a in held)]),
+            joined_digest([graph.digest(cut), _numeric_settings()]),
+            graph.boundary(cut),
         )
 
 
 def _inputs(batch: Batch) -> Packed:
     return Packed.of(replace(batch, target=None))
+
+
+def _size_of(batch: Batch) -> int:
+    """The number of examples, read from the same input as the core reads it."""
+    parts = (*batch.inputs, *batch.named.values())
+    shapes = (getattr(each, "shape", ()) for each in (*parts, *leaves_in(parts)))
+    return next((shape[0] for shape in shapes if shape), 1)
+
+
+def _numeric_settings() -> str:
+    """What changes a graph's numbers by more than rounding. Each platform has its own precision."""
+    config = jax.config
+    return f"{jax.default_backend()} {config.jax_default_matmul_precision} {config.jax_enable_x64}"

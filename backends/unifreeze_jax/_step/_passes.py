@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from unifreeze.backend import Held
 
 # These only wrap a jaxpr, and hand it their operands as they are.
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
+CALLS |= {"custom_jvp_call", "custom_vjp_call"}
 # XLA computes these anew where they are used, so only their operand is kept.
 _VIEWS = {"reshape", "transpose", "broadcast_in_dim", "squeeze", "copy", "stop_gradient"}
 
@@ -76,7 +76,7 @@ def _inline(jaxpr: Any, given: Sequence[_Array], backward: bool, steps: Any) -> 
         operands = list(map(read, equation.invars))
         # The backward pass is what `grad` has transposed, and JAX names it so.
         transposed = backward or "transpose(" in str(equation.source_info.name_stack)
-        if equation.primitive.name in _CALLS:
+        if equation.primitive.name in CALLS:
             results = _inline(next(bodies_of(equation)), operands, transposed, steps)
         else:
             results = [_Array(var.aval, equation, operands, transposed) for var in equation.outvars]
@@ -90,6 +90,13 @@ def bodies_of(equation: Any) -> Iterator[Any]:
         for part in setting if isinstance(setting, tuple) else (setting,):
             if isinstance(part, ClosedJaxpr | Jaxpr):
                 yield getattr(part, "jaxpr", part)
+
+
+def multiply_adds(equation: JaxprEqn) -> int:
+    """Of the products and convolutions in an equation. A `while` counts as one iteration."""
+    bodies = [sum(map(multiply_adds, body.eqns)) for body in bodies_of(equation)]
+    inside = max(bodies) if equation.primitive.name == "cond" else sum(bodies)
+    return _flops(equation) // 2 + inside * equation.params.get("length", 1)
 
 
 def _viewed(array: _Array) -> _Array:

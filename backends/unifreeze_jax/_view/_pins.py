@@ -79,7 +79,7 @@ def _pinned_class(base: Any) -> Any:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _FLAG in declared:
-            args, kwargs = _forced(declared, _FLAG, args, kwargs)
+            args, kwargs = forced(declared, _FLAG, args, kwargs)
         # A norm of the user's own may know no flag, so its statistics are put back too.
         own = jax.tree.leaves(list(vars(self).values()), _is_part)
         held = [(v, get_raw(v)) for v in own if isinstance(v, nnx.BatchStat)]
@@ -140,7 +140,7 @@ def pinning(
             if getattr(module, flag, None) is not None:
                 object.__setattr__(module, flag, True)
             elif flag in declared:
-                args, kwargs = _forced(declared, flag, args, kwargs)
+                args, kwargs = forced(declared, flag, args, kwargs)
         # A norm of the user's own may know no flag, so its statistics are put back too.
         moves = is_pinned and module.is_mutable_collection(_STATISTICS)
         held = dict(module.variables.get(_STATISTICS, {})) if moves else {}
@@ -165,7 +165,8 @@ def _split_call(module: Any, rows: Sequence[int], call: Any, args: Any, kwargs: 
     return by_rows(rows, live, pinned, getattr(module, "axis", -1))
 
 
-def _forced(declared: tuple[str, ...], flag: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def forced(declared: tuple[str, ...], flag: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A call's arguments with a flag set to True, whether it is given by position or by name."""
     index = declared.index(flag)
     if index < len(args):
         return (*args[:index], True, *args[index + 1 :]), kwargs

@@ -67,15 +67,10 @@ def _as_floats(x: Any) -> Any:
     return x.astype("float32") if is_array(x) and x.ndim > 2 and x.dtype.kind in "iu" else x
 
 
-def streams_in(model: Any) -> list[Any]:
-    return [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
-
-
 def _reseed(model: Any, seed: Any) -> None:
-    """`seed` is one for all random streams, or a list with one for each."""
-    for number, stream in enumerate(streams_in(model)):
-        root = jax.random.key(seed[number] if isinstance(seed, list) else seed)
-        key, shape = jax.random.fold_in(root, number), stream.key[...].shape
+    streams = [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
+    for number, stream in enumerate(streams):
+        key, shape = jax.random.fold_in(jax.random.key(seed), number), stream.key[...].shape
         set_raw(stream.key, jax.random.split(key, shape) if shape else key)
         set_raw(stream.count, jax.numpy.zeros(shape, "uint32"))
 

@@ -88,7 +88,7 @@ def _equinox_in_mode(model: CalledModel, tree: Any) -> Any:
     import equinox
 
     def flags(part: Any) -> Any:
-        return [_reach(part, path[len(model.at) :]).inference for path in pinned]
+        return [reach(part, path[len(model.at) :]).inference for path in pinned]
 
     nodes = dict(model.store.nodes())
     inside = (path for path in _pins(model) if path[: len(model.at)] == model.at)
@@ -131,7 +131,7 @@ def _has_axis(part: Any) -> bool:
     return hasattr(part, "axis_name")
 
 
-def _reach(part: Any, path: tuple[str, ...]) -> Any:
+def reach(part: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         if isinstance(part, list | tuple):
             part = part[int(name)]

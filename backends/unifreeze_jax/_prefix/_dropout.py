@@ -1,0 +1,121 @@
+"""Which dropout `frozen_dropout=False` switches off.
+
+A dropout goes off if its input lies in the frozen prefix, and the nearest layer around it that
+holds values has a frozen one that the prefix has used by then. So that of a new head stays on.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from unifreeze.backend import Item, downstream
+from unifreeze_jax._prefix._cutting import Graph, Node, is_moving
+from unifreeze_jax._prefix._dropout_calls import Path, calls_around
+from unifreeze_jax._step._passes import bodies_of
+
+_DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
+_ADAPTERS_OWN = "lora_dropout"
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """Random numbers, where they meet the examples.
+
+    Attributes:
+        calls: The calls in which they were drawn, the outermost first. The last can stop them.
+        place: Of the equation in which they meet.
+    """
+
+    calls: tuple[int, ...]
+    place: int
+
+
+def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
+    """The calls to switch off, from a graph with all dropout on. `paths` has each call's layer."""
+    of_data = downstream(graph.inputs, graph.data)
+    draws = _draws(graph, of_data)
+    off = {draw.calls[-1] for draw in draws if draw.calls}
+    holders = _values_by_layer(graph.items)
+    frozen = {call: _frozen_around(paths[call], holders, graph.items) for call in off}
+    stops = [node for node in graph.stops if node not in graph.seeds]
+    while True:  # a dropout that stays on ends the prefix for those after it
+        staying = [draw for draw in draws if off.isdisjoint(draw.calls[-1:])]
+        noisy = [node for draw in staying for node in graph.nodes_of(draw.place)]
+        blocked = downstream(graph.inputs, stops + noisy)
+        first_uses = _first_uses(graph, of_data, blocked)
+        # The flag of an outer layer may reach the layers in it.
+        stay_on = {call for draw in staying for call in draw.calls}
+        for draw in draws:
+            if off.isdisjoint(draw.calls[-1:]):
+                continue
+            uses = (first_uses[var] for var in frozen[draw.calls[-1]] if var in first_uses)
+            if graph.nodes_of(draw.place)[0] in blocked or all(use > draw.place for use in uses):
+                stay_on.add(draw.calls[-1])
+        if off.isdisjoint(stay_on):
+            return frozenset(off)
+        off -= stay_on
+
+
+def _draws(graph: Graph, of_data: set[Node]) -> set[_Draw]:
+    draws = set()
+    carried: dict[Node, set[tuple[int, ...]]] = {}  # by the nodes that no example has reached
+    for place, equation in enumerate(graph.equations):
+        nodes = graph.nodes_of(place)
+        noise = set(_drawn_in(equation, ()))
+        for operand in graph.inputs[nodes[0]]:
+            noise.update(carried.get(operand, ()))
+        if nodes[0] in of_data:
+            draws.update(_Draw(calls, place) for calls in noise)
+        else:
+            carried |= dict.fromkeys(nodes, noise)
+    return draws
+
+
+def _drawn_in(equation: JaxprEqn, outer: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """For each draw in an equation, the calls around it."""
+    if equation.primitive.name in _DRAWS:
+        yield outer + calls_around(equation)
+    for body in bodies_of(equation):
+        calls = outer + calls_around(equation)
+        for inner in body.eqns:
+            yield from _drawn_in(inner, calls)
+
+
+def _first_uses(graph: Graph, of_data: set[Node], blocked: set[Node]) -> dict[Node, int]:
+    """For each node that the prefix applies to the examples, the place where it first does."""
+    uses: dict[Node, int] = {}
+    for place in reversed(range(len(graph.equations))):
+        nodes = graph.nodes_of(place)
+        if nodes[0] in blocked:
+            continue
+        later = (uses[node] for node in nodes if node in uses)
+        use = place if nodes[0] in of_data else min(later, default=None)
+        if use is not None:
+            for operand in graph.inputs[nodes[0]]:
+                uses[operand] = min(use, uses.get(operand, use))
+    return uses
+
+
+def _values_by_layer(items: Mapping[Var, Item]) -> dict[Path, list[Var]]:
+    """For each layer that holds values, its own and those below it."""
+    holders: dict[Path, list[Var]] = {}
+    for var, item in items.items():
+        for path in (item.path, *item.aliases):
+            names = tuple(path.split("."))
+            for depth in range(len(names)):
+                holders.setdefault(names[:depth], []).append(var)
+    return holders
+
+
+def _frozen_around(
+    path: Path, holders: Mapping[Path, list[Var]], items: Mapping[Var, Item]
+) -> list[Var]:
+    """The frozen values that can make a layer's dropout a frozen one."""
+    if path[-1:] == (_ADAPTERS_OWN,):
+        return []
+    if any(is_moving(items[var]) for var in holders.get(path, ())):
+        return []  # its flag may hold its norms' statistics too
+    while path and path not in holders:
+        path = path[:-1]
+    return [var for var in holders.get(path, ()) if not items[var].state.free]
