@@ -21,9 +21,10 @@ from unifreeze_jax._prefix._batch_rules import IDENTITIES, RULES, Lane, Shape
 from unifreeze_jax._step._passes import CALLS, bodies_of
 from unifreeze_jax._widened import WIDENING
 
-# The results' shapes say what the first five do, with no size of batch. The rest place arrays.
+# These settings hold the size of the batch, and the results' shapes say all else that they do.
 _UNDIGESTED = {"shape", "new_sizes", "limit_indices", "slice_sizes", "reps"}
-_UNDIGESTED |= {"sharding", "out_sharding"}
+# These place arrays on devices, or are the Python function behind a jaxpr that is digested.
+_UNDIGESTED |= {"sharding", "out_sharding", "computation"}
 
 
 @dataclass(frozen=True)
