@@ -306,6 +306,7 @@ APART = {
     "recurrent": recurrent(zeros),
     "recurrent backwards": recurrent(zeros, reverse=True),
     "a relay": relay(jnp.sin),
+    "reflected": lambda x: jnp.pad(x, [(0, 0), (1, 1), (0, 0)], "reflect"),
     "vmap": jax.vmap(lambda x: jax.nn.softmax(W @ x, 0)),
     **{wrap.__name__: wrap(lambda x: x - x.mean(1, keepdims=True)) for wrap in WRAPPERS},
 }
@@ -358,6 +359,11 @@ def test_unknown_primitives_and_callbacks_stop(wrap, size):
     stop = tracked(wrap(lax.bessel_i0e), size)[0]
     assert (stop.cause, stop.name) == (Cause.UNKNOWN, "bessel_i0e")
     assert tracked(wrap(called_back), size)[0].cause is Cause.READ
+
+
+def test_reading_a_mutable_reference_stops():
+    reference = (getattr(jax, "new_ref", None) or jax.array_ref)(jnp.ones(N))
+    assert tracked(lambda x: x + reference[...], N)[0].cause is Cause.READ
 
 
 @pytest.mark.parametrize("name", ["merged and split", "zeros", "zeros of NumPy", "recurrent"])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from numbers import Number
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from unifreeze.backend import Cause, Stop
 from unifreeze.backend.bundled import array_digest, joined_digest
 from unifreeze_jax._peers import local
 from unifreeze_jax._prefix._batch_rules import IDENTITIES, RULES, Lane, Shape
+from unifreeze_jax._prefix._liveness import body_of, live_equations
 from unifreeze_jax._step._passes import CALLS, bodies_of
 from unifreeze_jax._widened import WIDENING
 
@@ -99,6 +101,8 @@ class BatchTracker:
 
     def constant(self, value: ArrayLike) -> Fact:
         """The fact of a literal, or of an array that the model's code has closed over."""
+        if not isinstance(value, Number) and not hasattr(type(value), "__array__"):
+            return STOPPED  # a mutable reference, and reading one is an effect
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         array = np.asarray(local(value))
@@ -234,7 +238,7 @@ class BatchTracker:
             raise _Stopped(Cause.UNKNOWN)
         facts = dict(zip(jaxpr.constvars, map(self.constant, constants), strict=True))
         facts.update(zip(jaxpr.invars, operands, strict=True))
-        for equation in jaxpr.eqns:
+        for equation, _ in live_equations(jaxpr.eqns, jaxpr.outvars):
             self._step(equation, facts)
         return [self._read(var, facts) for var in jaxpr.outvars]
 
@@ -322,11 +326,6 @@ _CONTROL_FLOW = {
     "scan": BatchTracker._scan,
     "while": BatchTracker._while,
 }
-
-
-def body_of(call: JaxprEqn) -> Jaxpr | ClosedJaxpr:
-    """The jaxpr that one of `CALLS` runs."""
-    return call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
 
 
 def equations_in(equation: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from unifreeze.backend import Layer, input_names
 from unifreeze_jax._layout import Built
-from unifreeze_jax._view._pins import forced, subclass, unpinned_class
+from unifreeze_jax._view._pins import forced, subclass
 from unifreeze_jax._view._pytree._calls import reach
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
@@ -112,7 +112,7 @@ def _marked_class(base: type[nnx.Module]) -> type[nnx.Module]:
     members: dict[str, Callable[..., Any]] = {name: call}
     if issubclass(base, TreeModel):
         members["tree"] = _marked_tree
-    return subclass(base, _unpinned=unpinned_class(object.__new__(base)), **members)
+    return subclass(base, **members)
 
 
 @contextmanager
@@ -155,7 +155,7 @@ def _marked_tree(model: TreeModel, path: Path = ()) -> Any:
     if path != model.at:
         return tree
     for inner, node in model.store.nodes():
-        drops_out = is_equinox(node.cls) and node.inference is not None and not node.values
+        drops_out = is_equinox(node.cls) and node.inference is not None and node.kind != "norm"
         if drops_out and inner[: len(path)] == path:
             below = inner[len(path) :]
             marked = _marked_equinox_class(node.cls, _Mark(mark.calls, (*mark.path, *below)))

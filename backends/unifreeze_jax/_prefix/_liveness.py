@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from unifreeze_jax._prefix._batch_axis import body_of
 from unifreeze_jax._step._passes import CALLS
 
 
@@ -26,6 +25,11 @@ def live_equations(
             live.update(operands)
             found.append((equation, operands))
     return found[::-1]
+
+
+def body_of(call: JaxprEqn) -> Jaxpr | ClosedJaxpr:
+    """The jaxpr that one of `CALLS` runs."""
+    return call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
 
 
 def variables_among(atoms: Sequence[Var | Literal]) -> list[Var]:

@@ -129,20 +129,15 @@ class JaxSplit(Split):
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
         return Graph(closed, self._items, self._training, size), jax.tree.structure(shapes)
 
-    def _trace_without_frozen_dropout(self, packed: Packed, size: int) -> tuple[Graph, PyTreeDef]:
-        calls = DropoutCalls()
-        graph, structure = self._trace(packed, size, calls)
-        if off := frozen_dropouts(graph, calls.paths):
-            return self._trace(packed, size, DropoutCalls(off))
-        return graph, structure
-
     def _cut(self, packed: Packed, size: int) -> _Halves | None:
-        if self._inference:
-            graph, structure = self._trace_without_frozen_dropout(packed, size)
-        else:
-            graph, structure = self._trace(packed, size, None)
+        calls = DropoutCalls() if self._inference else None
+        graph, structure = self._trace(packed, size, calls)
+        off = frozen_dropouts(graph, calls.paths) if calls else frozenset()
+        if off:
+            graph, structure = self._trace(packed, size, DropoutCalls(off))
         cut = graph.cut()
-        if not (values := graph.values_in(cut.prefix)):
+        values = graph.values_in(cut.prefix)
+        if not values and not off:
             return None
         first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
