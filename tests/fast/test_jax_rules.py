@@ -215,11 +215,14 @@ CASES = {
     "split": over_an_axis(lambda x, axis: jnp.split(x, 2, axis)),
     "squeeze": [(lambda x: x[:, :1].squeeze(1), (0, 2))],
     "stack": [(lambda x: jnp.stack([x, -x], 1), ANY)],
-    "tile": [(lambda x: jnp.tile(x, (2, 1, 1)), ANY), (lambda x: x + jnp.tile(W, (len(x), 1, 1)), (0,))],
+    "tile": [
+        (lambda x: jnp.tile(x, (2, 1, 1)), ANY),
+        (lambda x: x + jnp.tile(W, (len(x), 1, 1)), (0,)),
+    ],
     "top_k": [(lambda x: lax.top_k(x, N), (0, 1))],
     "transpose": [(lambda x: x.transpose(1, 2, 0), ANY)],
     "unstack": over_an_axis(lambda x, axis: jnp.unstack(x, axis=axis)),
-}  # fmt: skip
+}
 # Older JAX writes these with other primitives.
 NEWER = {name for name in ("stack", "tile", "unstack") if not hasattr(lax, f"{name}_p")}
 
@@ -287,7 +290,10 @@ def in_scan(function):
 
 
 def in_while(function):
-    return lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, function(c[1])), (0, x))[1]  # fmt: skip
+    def step(carry):
+        return carry[0] + 1, function(carry[1])
+
+    return lambda x: lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
 
 
 def in_cond(function):
@@ -342,7 +348,7 @@ MIXING = {
         lambda h: h[0].sum() < 99, lambda h: h * 2, x
     ),
     **{wrap.__name__: wrap(centred) for wrap in WRAPPERS},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("function", MIXING.values(), ids=MIXING)

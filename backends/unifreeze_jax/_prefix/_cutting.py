@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from unifreeze_jax._prefix._liveness import live_equations, variables_among
 from unifreeze_jax._step._passes import multiply_adds
 
 # A variable, or the place of an equation that is run only for its effect.
-Node = Var | int
+Node: TypeAlias = Var | int
 
 _SUMS = "reduce_sum", "psum"
 
@@ -80,6 +81,7 @@ class Graph:
         """
         facts = self._arguments(self.values_in(cut.prefix))
         self._tracker.follow(self._equations_of(cut.prefix), facts)
+        assert not any(facts[var].stopped for var in cut.edge), "a stop has no digest"
         return joined_digest([facts[var].digest for var in cut.edge])
 
     def boundary(self, cut: Cut[Node]) -> Boundary:

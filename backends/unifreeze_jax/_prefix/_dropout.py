@@ -58,7 +58,7 @@ def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
 
 
 def _draws(graph: Graph, of_data: set[Node]) -> set[_Draw]:
-    draws = set()
+    draws: set[_Draw] = set()
     carried: dict[Node, set[tuple[int, ...]]] = {}  # by the nodes that no example has reached
     for place, equation in enumerate(graph.equations):
         nodes = graph.nodes_of(place)

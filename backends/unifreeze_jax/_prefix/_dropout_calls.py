@@ -51,7 +51,8 @@ class DropoutCalls:
         for path, module in _modules_by_path(view_module(model), (), set()):
             if _FLAG in vars(module) and callable(module):
                 vars(module)[_MARK] = _Mark(self, path)
-                object.__setattr__(module, "__class__", _marked_class(type(module)))
+                base: type = type(module)
+                object.__setattr__(module, "__class__", _marked_class(base))
 
     @contextmanager
     def calling(self, path: Path) -> Iterator[bool]:
@@ -177,4 +178,5 @@ def _marked_equinox_class(base: type[Any], mark: _Mark) -> type[Any]:
             object.__setattr__(quiet, "inference", True)
             return base.__call__(quiet, *args, **kwargs)
 
-    return type(base)(base.__name__, (base,), {"__call__": call})
+    metaclass: Callable[..., type] = type(base)
+    return metaclass(base.__name__, (base,), {"__call__": call})

@@ -118,10 +118,11 @@ class JaxSplit(Split):
     ) -> tuple[Graph, PyTreeDef]:
         """The model's graph, and the structure of its results."""
         call = self._stepper.run if self._training else run
+        mark = calls.mark if calls else None
         moving = [place for place, item in enumerate(self._items) if is_moving(item)]
 
         def forward(arrays: list[jax.Array], seed: jax.Array | None, packed: Packed) -> Any:
-            output, after = call(self._layer, arrays, packed.unpack(), seed, calls and calls.mark)
+            output, after = call(self._layer, arrays, packed.unpack(), seed, mark)
             return output, {place: after[place] for place in moving}
 
         arrays = jax.eval_shape(self._cast, self._arrays())
