@@ -501,3 +501,34 @@ def test_switching_a_linen_models_dropout_off_leaves_its_later_norms_moving():
     after = trained(block, (x, y), frozen_dropout=False)
     expected = (x @ after["a.kernel"] + after["a.bias"]).mean(0)
     np.testing.assert_allclose(after["norm.mean"], expected, atol=1e-6)
+
+
+def test_dropout_is_found_in_bfloat16_too():
+    options = {"frozen_dropout": False, "precision": "bfloat16"}
+    split = split_of(built_model(0.5, 0.5, 0.0), vectors(4)[0], **options)
+    assert split.boundary().stop.cause is Cause.TRAINABLE
+
+
+def test_a_function_that_draws_by_itself_is_told_that_it_does_not_train():
+    def forward(tree, x, train, key):
+        h = x @ tree["a"]
+        return (h * jax.random.bernoulli(key, 0.5, h.shape) if train else h) @ tree["fc"]
+
+    block = uf.wrap({"a": jnp.ones((5, 5)), "fc": jnp.ones((5, 3))}, forward=forward).freeze("a")
+    split = split_of(block, vectors(4)[0], frozen_dropout=False)
+    assert split.boundary().stop == Stop(Cause.TRAINABLE, "fc")
+
+
+def test_layers_that_a_call_stacks_keep_their_dropout_with_a_warning():
+    def code(net, x):
+        stack = jax.tree.map(lambda *each: jnp.stack(each), net.one, net.two)
+        return jax.lax.scan(lambda h, layer: (layer(h), None), net.a(x), stack)[0]
+
+    def layer():
+        return nnx.Sequential(nnx.Linear(5, 5, rngs=nnx.Rngs(0)), nnx.Dropout(0.0))
+
+    model = Net(code)
+    model.one, model.two = layer(), layer()
+    block = uf.wrap(model).freeze("a", "one", "two")
+    with pytest.warns(UserWarning, match="keeps its dropout"):
+        assert_cached_up_to_the_head(block, vectors(4)[0], "fc", frozen_dropout=False)

@@ -1,5 +1,6 @@
 """A model cut after its frozen prefix."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -130,10 +131,27 @@ class JaxSplit(Split):
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
         return Graph(closed, self._items, self._training, size), jax.tree.structure(shapes)
 
+    def _trace_and_find_dropout(
+        self, packed: Packed, size: int
+    ) -> tuple[Graph, PyTreeDef, frozenset[int]]:
+        """`_trace` with all dropout on, and the calls in which it should be off."""
+        if not self._inference:
+            return *self._trace(packed, size, None), frozenset()
+        calls = DropoutCalls()
+        try:
+            graph, structure = self._trace(packed, size, calls)
+        except (TypeError, ValueError):
+            # Marked layers differ in structure, so a tree map over several of them fails.
+            graph, structure = self._trace(packed, size, None)
+            warnings.warn(
+                "The frozen prefix keeps its dropout: the model's call needs layers with dropout "
+                "to have one structure, as when it stacks them. Stack them when it is made.",
+                stacklevel=2,
+            )
+        return graph, structure, frozen_dropouts(graph, calls.paths)
+
     def _cut(self, packed: Packed, size: int) -> _Halves | None:
-        calls = DropoutCalls() if self._inference else None
-        graph, structure = self._trace(packed, size, calls)
-        off = frozen_dropouts(graph, calls.paths) if calls else frozenset()
+        graph, structure, off = self._trace_and_find_dropout(packed, size)
         if off:
             graph, structure = self._trace(packed, size, DropoutCalls(off))
         cut = graph.cut()
