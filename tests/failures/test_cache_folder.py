@@ -176,8 +176,9 @@ def test_a_lock_is_waited_for_once_and_the_cache_works_after_it(
     assert disk.waits() == 1
     assert len(disk.faults) < BATCHES
     assert len(caplog.records) == 1
-    fit(trainer, epochs=4)
-    assert hits_in_an_epoch(trainer, cache) == EXAMPLES
+    hits = []
+    fit(trainer, epochs=5, callbacks=[lambda *_: hits.append(cache.hits)])
+    assert hits[-1] - hits[-2] == EXAMPLES
     assert_trained_as_without_a_cache(net, epochs=7)
 
 
