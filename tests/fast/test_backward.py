@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import unifreeze as uf
-from support.fast import Net, compared, examples
+from support.fast import FLAGS, Net, compared, examples
 
 IDS = torch.arange(24).view(3, 8) % 20
 
@@ -60,6 +60,7 @@ def test_lora_under_checkpointing_gets_the_plain_gradients_at_a_real_width(cache
     torch.testing.assert_close(run(partial(uf.fast, cache=cache)), expected)
 
 
+@FLAGS
 @pytest.mark.parametrize(
     "listener", ["held", "retained", "hook", "leaf hook", "layer hook", "later hook", "input", None]
 )

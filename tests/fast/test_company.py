@@ -14,7 +14,7 @@ from torch.utils import checkpoint as checkpointing
 from torch.utils.flop_counter import FlopCounterMode
 
 import unifreeze as uf
-from support.fast import SIZE, Net, assert_same, compared, examples, own_loop, train
+from support.fast import FLAGS, SIZE, Net, assert_same, compared, examples, own_loop, train
 
 transformers = pytest.importorskip("transformers")
 SMALL = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "num_labels": 3}
@@ -57,7 +57,7 @@ class Stock(nn.Module):
 def test_a_stock_classifier_is_cached_up_to_its_head(family):
     cache, plan = compared(partial(Stock, family), Stock(family).data)
     assert (cache.hits, cache.misses) == (2 * SIZE, SIZE)
-    assert plan.count("prefix ends") == 1 and cache.nbytes <= SIZE * 4 * 16 * 7
+    assert plan.count(" ends ") == 1 and cache.nbytes <= SIZE * 4 * 16 * 7
     assert ("norms are folded" in plan) == (family == "ResNet")
 
 
@@ -76,9 +76,11 @@ def test_a_model_that_once_gave_hidden_states_shares_entries_with_another_head()
     second.model(TEXTS[0], output_hidden_states=True)
     with uf.fast(uf.wrap(first), cache=cache):
         first(TEXTS[0])
-    with uf.fast(uf.wrap(second), cache=cache), FlopCounterMode(display=False) as counter:
-        second(TEXTS[0])
-    assert (cache.hits, counter.get_total_flops()) == (SIZE, 2 * SIZE * 16 * 5)
+    with uf.fast(uf.wrap(second), cache=cache):
+        second(TEXTS[0])  # in which its first hits are checked
+        with FlopCounterMode(display=False) as counter:
+            second(TEXTS[0])
+    assert (cache.hits, counter.get_total_flops()) == (2 * SIZE, 2 * SIZE * 16 * 5)
 
 
 def test_past_keys_are_computed_only_if_they_are_read_and_never_from_other_values():
@@ -92,6 +94,23 @@ def test_past_keys_are_computed_only_if_they_are_read_and_never_from_other_value
     model.model.embed_tokens.weight.data += 1
     with pytest.raises(uf.UnifreezeError, match=r"embed_tokens\.weight"):
         first.past_key_values.layers[1].keys.sum()
+
+
+@pytest.mark.parametrize("family", ["ResNet", "ViT", "Bert", "Llama"])
+def test_a_loaded_model_can_be_compiled(family, tmp_path):
+    torch.compiler.reset()
+    stock = Stock(family).eval()
+    stock.model.save_pretrained(tmp_path)
+    compiled = torch.compile(uf.load(tmp_path, engine="torch").native.eval(), backend="eager")
+    x, mask = stock.data[0], {"attention_mask": TEXTS[0] > 0} if stock.data is TEXTS else {}
+    torch.testing.assert_close(uf.backend.logits_of(compiled(x, **mask)), stock(x))
+
+
+def test_a_profiler_may_record_the_shapes_of_a_masked_encoder():
+    own_loop(expected := Stock("Bert", "bert.encoder.layer.1"), TEXTS)
+    with torch.profiler.profile(record_shapes=True, acc_events=True):
+        train(model := Stock("Bert", "bert.encoder.layer.1"), TEXTS, "fast", "auto")
+    assert_same(model, expected)
 
 
 def test_generation_gives_the_same_tokens():
@@ -119,6 +138,7 @@ def test_inference_covers_dropout_and_stochastic_depth(family, way):
     assert [m.training for m in model.modules()] == [m.training for m in Stock(family).modules()]
 
 
+@FLAGS
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_inference_keeps_dropout_after_a_trainable_value_also_when_recomputed(reentrant):
     def make(rate):
@@ -193,7 +213,7 @@ def test_a_policy_may_change_within_the_run():
         uf.wrap(net).unfreeze("c")
 
     cache, plan = compared(lambda: Net(lambda net, x: net.c(net.a(x))), between=between)
-    assert cache.hits == SIZE and 'since "c.weight" trains' in plan
+    assert cache.hits == SIZE and 'where "c.weight" trains' in plan
 
 
 @pytest.mark.parametrize("part", ["outside", "model", "layer", "function", "whole function"])

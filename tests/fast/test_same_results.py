@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import unifreeze as uf
-from support.fast import SIZE, WAYS, Net, assert_same, compared, examples, own_loop, train
+from support.fast import SIZE, WAYS, Net, assert_same, compared, examples, hits_in, own_loop, train
 
 
 def chunk_written(net, x):
@@ -141,6 +142,37 @@ def forces(net, x):
     return slope + h
 
 
+def input_written_through_earlier_numpy(net, x):
+    array, turned = x.numpy(), x.t()
+    h = net.a(x)
+    array[:, 0] = 7
+    return h + net.c(x) + net.c(turned.t()) + turned.sum(0)[:, None] * float(turned[0, 0])
+
+
+def made_a_parameter(net, x):
+    return nn.Parameter(net.a(x)) + net.c(x).as_subclass(nn.Parameter)
+
+
+def read_in_a_worker(net, x):
+    with ThreadPoolExecutor(1) as pool:
+        array = pool.submit(lambda h: h.cpu().numpy(), net.a(x)).result()
+        listed = pool.submit(lambda h: h.tolist(), net.c(x)).result()
+    return torch.from_numpy(array) + torch.tensor(listed)
+
+
+def under_another_default_type(net, x):
+    whole = (net.a(x) * 9).long()
+    before = whole / 7
+    torch.set_default_dtype(torch.float64)
+    try:
+        within = whole / 7
+        types = before.sum(0).dtype, within.dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert types == (torch.float32, torch.float64)
+    return before + (within * 1e9).frac().float()
+
+
 def in_a_thread(net, x):
     h, results = net.a(x), []
     thread = threading.Thread(target=lambda: results.append(h.sin()))
@@ -216,7 +248,14 @@ HITS |= {
         *(auxiliary, input_written_after_use, input_written_through_view, buffer_moves),
         *(numpy_constant_written, written_by_out, written_through_numpy, written_through_data),
         *(same_tensor_given_back, forces, in_a_thread, saved_and_loaded, under_inference_mode),
-        *(under_own_autocast, remembers_last_batch, error_is_caught, scripted),
+        *(input_written_through_earlier_numpy, made_a_parameter, read_in_a_worker),
+        *(
+            under_another_default_type,
+            under_own_autocast,
+            remembers_last_batch,
+            error_is_caught,
+            scripted,
+        ),
     )
 }
 MAY_MISS = {
@@ -231,11 +270,12 @@ MAY_MISS = {
 }
 
 
+@pytest.mark.parametrize("cache", [None, "auto"], ids=["Cache", "auto"])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", [*HITS, *MAY_MISS])
-def test_any_code_gives_the_plain_values(name, way):
-    cache, _ = compared(lambda: Net((HITS | MAY_MISS)[name]), way=way)
-    assert cache.hits or name in MAY_MISS
+def test_any_code_gives_the_plain_values(name, way, cache):
+    _, plan = compared(lambda: Net((HITS | MAY_MISS)[name]), way=way, cache=cache)
+    assert hits_in(plan) or name in MAY_MISS
 
 
 def doubles_a_setting(net):
@@ -336,7 +376,8 @@ def test_a_norm_is_folded_unless_its_input_is_used_again_and_copies_follow_write
     assert "Frozen convolutions run" in plan and ("norm is folded" in plan) != tapped
 
 
-def test_padding_is_zero_in_torchs_encoder_at_inference():
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_padding_is_zero_in_torchs_encoder_at_inference(method):
     def make():
         net = Net(pooled)
         layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
@@ -345,7 +386,7 @@ def test_padding_is_zero_in_torchs_encoder_at_inference():
 
     def pooled(net, x):
         padding = (torch.arange(4) > 1).expand(len(x), -1)
-        return net.encoder(net.a(x), src_key_padding_mask=padding).mean(1)
+        return getattr(net.encoder, method)(net.a(x), src_key_padding_mask=padding).mean(1)
 
     with pytest.warns(UserWarning, match="nested tensors"):
         torch.set_warn_always(True)
@@ -358,7 +399,8 @@ def test_padding_is_zero_in_torchs_encoder_at_inference():
 def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():
     net, (x, _), seen = Net(lambda net, x: net.c(net.a(x))), examples(), []
     net.a.register_forward_hook(lambda layer, given, output: seen.append(output))
-    expected, before = net.a(x), dict(vars(nn.Module))
+    patched = nn.Module, torch.Tensor, nn.Parameter
+    expected, before = net.a(x), [dict(vars(cls)) for cls in patched]
     with uf.fast(uf.wrap(net)):
         net(x), net(x), seen.append(net.a(x))
         net.head.register_forward_pre_hook(lambda *_: 1 / 0)
@@ -367,7 +409,8 @@ def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():
     net.a.weight.data.zero_(), x.zero_()
     assert len(seen) == 6 and {type(each) for each in seen} == {torch.Tensor}
     torch.testing.assert_close(seen, [expected] * 6)
-    assert dict(vars(nn.Module)) == before and not torch.overrides.has_torch_function((x,))
+    assert [dict(vars(cls)) for cls in patched] == before
+    assert not torch.overrides.has_torch_function((x,))
 
 
 def test_a_batch_of_one_may_be_multiplied_into_a_buffer():
@@ -397,15 +440,3 @@ def test_the_batch_is_found_behind_other_inputs_and_in_a_plain_object():
         for rows in (x, x.flip(0)):
             net(torch.ones(1), SimpleNamespace(x=rows))
     assert cache.hits == SIZE
-
-
-def test_the_plan_says_why_nothing_is_cached():
-    net, x = Net(lambda net, x: net.c(net.b(x))), examples()[0]
-    for given, cache, words in (
-        (x, "auto", 'no frozen prefix to cache: it would end at linear in "b", since "b.weight"'),
-        (x.clone().requires_grad_(), "auto", "no input is a plain tensor"),
-        (x, "off", "The cache is off."),
-    ):
-        with uf.fast(uf.wrap(net), cache=cache) as run:
-            net(given)
-        assert words in run.plan

@@ -84,6 +84,17 @@ quietly = pytest.mark.filterwarnings(
 
 
 @quietly
+def test_frozen_dropout_can_be_switched_off(host, tmp_path):
+    def trained(rate, **options):
+        model = hosts.Net()
+        model.lower = torch.nn.Sequential(model.lower, torch.nn.Dropout(rate))
+        train(host, tmp_path, uf.wrap(model, was_loaded=True, new="head"), lambda: None, **options)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(0.5, frozen_dropout=False), trained(0.0))
+
+
+@quietly
 def test_a_manual_unfreeze_reaches_the_optimizer(host, tmp_path):
     block = uf.wrap(hosts.Net(), was_loaded=True, new="head")
     callback = train(host, tmp_path, block, lambda: block.unfreeze("lower"))

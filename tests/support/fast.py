@@ -2,14 +2,18 @@
 
 import contextlib
 import random
+import re
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import unifreeze as uf
 
 SIZE, BATCH, EPOCHS = 10, 4, 3
+# For a model that asks for the gradient of an activation on purpose.
+FLAGS = pytest.mark.filterwarnings("ignore:The model asks for the gradient of an activation")
 WAYS = ("fast", "fit", "loader")
 
 
@@ -94,10 +98,14 @@ def assert_same(model, expected, atol=2e-6):
     torch.testing.assert_close(list(model.buffers()), list(expected.buffers()))
 
 
-def compared(make, data=None, way="fast", between=None):
+def hits_in(plan):
+    return sum(int(count) for count in re.findall(r"(\d+) examples hit", plan))
+
+
+def compared(make, data=None, way="fast", between=None, cache=None):
     """The cache and the plan of a run that has ended with the values of a plain loop."""
-    data, cache = data or examples(), uf.Cache()
+    data = data or examples()
     own_loop(expected := make(), data, between=between)
-    plan = train(model := make(), data, way, cache, between)
+    plan = train(model := make(), data, way, cache := cache or uf.Cache(), between)
     assert_same(model, expected)
     return cache, plan

@@ -143,3 +143,12 @@ class OwnLoop:
 def stepper(loop, block, optimizer):
     """Something with `step(x, y)`, for the loop "trainer" or "own"."""
     return OwnLoop(block, optimizer) if loop == "own" else uf.Trainer(block, optimizer=optimizer)
+
+
+def run_self_checks():
+    """For a test that watches or breaks torch's kernels, which the checks would else run too."""
+    from unifreeze_torch._prefix import _self_check
+
+    assert not any(
+        map(_self_check.failure, _self_check._CHECKS.keys() - {_self_check.Feature.COMPILED})
+    )

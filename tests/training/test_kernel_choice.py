@@ -9,7 +9,7 @@ import pytest
 
 import unifreeze as uf
 from support import assert_close, changed, conv_spec, images, values
-from support.methods import need_mxnet
+from support.methods import run_self_checks
 from unifreeze import nn
 from unifreeze.backend import Kernels, _kernels
 
@@ -17,69 +17,64 @@ pytestmark = pytest.mark.real_choice
 DATA = images(32)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """The time is the sum of this list."""
-    spent = []
-    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
-    return spent
-
-
-def trials(clock, setups=None, **seconds):
-    def trial(name):
-        def prepare():
-            clock.append((setups or {}).get(name, 0))
-            return lambda: clock.append(
-                seconds[name]() if callable(seconds[name]) else seconds[name]
-            )
-
-        return prepare
-
-    return {name: trial(name) for name in seconds}
+def run(seconds, setups=None, batches=200, task="task", size=8, examples=None):
+    """Runs batches whose times are given. Gives the choice, and the time so far after each."""
+    choice = Kernels().choice(task, size, list(seconds), examples=examples)
+    setups, spent = dict(setups or {}), [0]
+    for batch in range(batches):
+        name = choice.next(size)
+        took = seconds[name](batch) if callable(seconds[name]) else seconds[name]
+        took += setups.pop(name, 0)
+        choice.record(name, size, took)
+        spent.append(spent[-1] + took)
+    return choice.settled, spent
 
 
 def new_process():
-    _kernels._timings.clear()
-    return Kernels()
+    _kernels._contests.clear()
 
 
 @pytest.mark.parametrize(
-    ("other", "chosen"), [(0.5, "other"), (0.9, "other"), (0.98, "plain"), (3, "plain")]
+    ("other", "chosen"), [(0.5, "other"), (0.85, "other"), (0.95, "plain"), (3, "plain")]
 )
-def test_the_plain_kernel_wins_unless_it_is_clearly_beaten(clock, other, chosen):
-    assert Kernels().choose("task", 8, trials(clock, plain=1, other=other, worse=4)) == chosen
+def test_the_plain_kernel_wins_unless_it_is_clearly_beaten(other, chosen):
+    assert run({"plain": 1, "other": other, "worse": 2})[0] == chosen
 
 
-def test_a_busy_spell_and_one_lucky_run_do_not_decide(clock):
-    load = iter([1, 1, 1, 1] + [0.5, 0.9] + [3] * 100)  # the first round is the only quiet one
-    kernels = trials(clock, plain=lambda: next(load) / 100, other=lambda: 0.008 * next(load))
-    assert Kernels().choose("task", 8, kernels) == "other"
+@pytest.mark.parametrize("plain", [0.01, 1, 60])
+@pytest.mark.parametrize("slowness", [0.5, 1.2, 2.9])
+def test_a_first_run_of_any_length_loses_under_a_tenth(plain, slowness):
+    others = dict.fromkeys(("one", "two"), plain * slowness)
+    chosen, spent = run({"plain": plain} | others, dict.fromkeys(others, 0.1), batches=2000)
+    assert chosen is not None
+    assert all(total <= 1.1 * plain * batches for batches, total in enumerate(spent))
+
+
+def test_a_busy_spell_and_one_lucky_run_do_not_decide():
+    def load(batch):
+        return 1 if batch < 23 else 3
+
+    assert run({"plain": load, "other": lambda batch: 0.8 * load(batch)})[0] == "other"
+    lucky = iter([1, 0.3] + [1.05] * 9)
+    assert run({"plain": 1, "other": lambda _: next(lucky)}, task="lucky")[0] == "plain"
 
 
 @pytest.mark.parametrize(
     ("examples", "chosen"), [(16, "plain"), (82, "other"), (800, "other"), (None, "other")]
 )
-def test_getting_a_kernel_ready_must_be_repaid(clock, examples, chosen):
-    kernels = trials(clock, {"other": 5}, plain=1, other=0.5)
-    assert Kernels().choose("task", 8, kernels, examples=examples) == chosen
+def test_getting_a_kernel_ready_must_be_repaid(examples, chosen):
+    assert run({"plain": 1, "other": 0.5}, {"other": 5}, examples=examples)[0] == chosen
 
 
-def test_what_it_took_to_get_to_the_choice_must_be_repaid_too(clock):
-    assert (
-        Kernels().choose("task", 8, trials(clock, plain=1, other=0.5), examples=16, overhead=5)
-        == "plain"
-    )
-
-
-def test_a_choice_is_timed_once_for_a_machine_and_shape(clock, monkeypatch):
-    assert Kernels().choose("task", 8, trials(clock, plain=1, other=0.5)) == "other"
-    clock.clear()
-    slower = trials(clock, plain=1, other=2)
-    assert new_process().choose("task", 8, slower) == "other" and not clock
-    assert new_process().choose("task", 2, slower) == "plain"
-    assert new_process().choose("other task", 8, slower) == "plain"
+def test_a_choice_is_timed_once_for_a_machine_and_shape(monkeypatch):
+    assert run({"plain": 1, "other": 0.5}, batches=15)[0] is None
+    assert run({"plain": 1, "other": 0.5}, batches=15)[0] == "other"  # a later fit goes on
+    new_process()
+    slower = {"plain": 1, "other": 2}
+    assert run(slower, batches=0)[0] == "other"
+    assert run(slower, size=2)[0] == run(slower, task="other task")[0] == "plain"
     monkeypatch.setattr(_kernels, "fingerprint", lambda: "another machine")
-    assert new_process().choose("task", 8, slower) == "plain"
+    assert run(slower)[0] == "plain"
 
 
 def test_a_cap_on_the_instruction_set_makes_another_machine(monkeypatch):
@@ -99,36 +94,36 @@ def test_a_cap_on_the_instruction_set_makes_another_machine(monkeypatch):
         lambda text: text.replace('"run": 0.5', '"run": -1'),
     ],
 )
-def test_a_damaged_timing_is_taken_again(clock, damage):
-    Kernels().choose("task", 8, trials(clock, plain=1, other=0.5))
+def test_a_damaged_timing_is_taken_again(damage):
+    run({"plain": 1, "other": 0.5}, size=1)
     (file,) = Path(os.environ["UNIFREEZE_HOME"]).rglob("*.json")
     file.write_text(damage(file.read_text()))
-    assert new_process().choose("task", 8, trials(clock, plain=1, other=2)) == "plain"
+    new_process()
+    assert run({"plain": 1, "other": 2}, size=1)[0] == "plain"
     assert json.loads(file.read_text())["seconds"]["other"]["run"] == 2
 
 
-def test_a_home_that_cannot_be_written_costs_only_the_memory_of_it(clock, monkeypatch, tmp_path):
+def test_a_home_that_cannot_be_written_costs_only_the_memory_of_it(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("UNIFREEZE_HOME", str(tmp_path / "file"))
-    assert Kernels().choose("task", 8, trials(clock, plain=1, other=0.5)) == "other"
+    assert run({"plain": 1, "other": 0.5})[0] == "other"
 
 
 @pytest.fixture
 def timed(monkeypatch):
-    """Holds the tasks that were timed, and makes the kernel named `fastest` win."""
+    """Holds the tasks whose timings were asked for, and makes the kernel named `fastest` win."""
 
     class Timed(list):
         fastest = "plain"
 
-    def time(trials):
-        timed.append(list(trials))
-        working = real(trials)
-        return {
-            name: _kernels.Seconds(100 if name == timed.fastest else 200, 0) for name in working
-        }
+    def recall(file, names):
+        timed.append(names)
+        return {name: _kernels.Seconds(1 if name == timed.fastest else 2, 0) for name in names}
 
-    real, timed = _kernels._time, Timed()
-    monkeypatch.setattr(_kernels, "_time", time)
+    pytest.importorskip("torch")
+    run_self_checks()
+    timed = Timed()
+    monkeypatch.setattr(_kernels, "_recall", recall)
     return timed
 
 
@@ -157,11 +152,8 @@ def fit(trainer, data=DATA):
     ("engine", "kernel", "words"),
     [
         ("torch", "plain", "no other kernel"),
-        ("torch", "folded", "keep their layout"),
         ("torch", "channels-last", "run channels-last, and 2 frozen norms"),
         ("torch", "packed", "packed for oneDNN"),
-        ("mxnet", "plain", "no other kernel"),
-        ("mxnet", "fused", "are fused"),
     ],
 )
 def test_the_fastest_kernel_runs_and_gives_the_plain_result(timed, engine, kernel, words):
@@ -170,6 +162,26 @@ def test_the_fastest_kernel_runs_and_gives_the_plain_result(timed, engine, kerne
     assert_close(values(net), by_steps(engine), 1e-5)
     fit(head_only(engine)[1])
     assert len(timed) == 1
+
+
+def test_kernels_take_turns_on_the_real_batches_and_none_is_computed_twice(monkeypatch):
+    computing = pytest.importorskip("unifreeze_torch._prefix._computing")
+    run_self_checks()
+    seconds, clock, ran = {"plain": 1, "channels-last": 0.9, "packed": 0.5}, [0], []
+
+    def running(self, order, due, folds, kernel, *rest, real=computing.Computer._run):
+        if folds:
+            ran.append(kernel), clock.append(seconds[kernel])
+        return real(self, order, due, folds, kernel, *rest)
+
+    monkeypatch.setattr(computing.Computer, "_run", running)
+    monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
+    net, trainer = head_only("torch")
+    assert "once a run is long enough" in fit(trainer) and ran == ["plain"] * 8
+    assert_close(values(net), by_steps("torch"), 1e-5)
+    plans = [fit(trainer) for _ in range(5)]
+    assert len(ran) == 48 and set(ran) == set(seconds) and ran[-8:] == ["packed"] * 8
+    assert "packed for oneDNN" in plans[-1]
 
 
 def test_calls_that_gain_nothing_are_not_watched(timed, monkeypatch):
@@ -195,40 +207,6 @@ def test_a_private_convolution_that_does_not_work_falls_back(
     assert_close(values(net), by_steps("torch"), 1e-5)
 
 
-@pytest.mark.parametrize("remembered", [False, True])
-def test_a_fusion_that_fails_falls_back(timed, monkeypatch, remembered):
-    timed.fastest, (net, trainer) = "fused", head_only("mxnet")
-    if remembered:
-        assert "fused" in fit(head_only("mxnet")[1])
-    symbol = pytest.importorskip("mxnet").sym.Symbol
-    real = symbol.get_backend_symbol
-    monkeypatch.setattr(symbol, "get_backend_symbol", lambda self, _: real(self, "absent"))
-    assert "fused" not in fit(trainer)
-    assert_close(values(net), by_steps("mxnet"), 1e-5)
-
-
-@pytest.mark.parametrize("way", ["tapped", "doubled", "another axis", "wrong numbers"])
-def test_a_graph_that_the_fusion_would_spoil_is_left_as_it_is(timed, monkeypatch, way):
-    mx, timed.fastest = need_mxnet(), "fused"
-
-    class Net(mx.gluon.HybridBlock):
-        def __init__(self):
-            super().__init__()
-            self.conv, self.fc = mx.gluon.nn.Conv2D(16, 3), mx.gluon.nn.Dense(3)
-            self.bn = mx.gluon.nn.BatchNorm(axis=2 if way == "another axis" else 1)
-
-        def hybrid_forward(self, F, x):
-            y = self.bn(c := self.conv(x))
-            return self.fc({"tapped": y + c, "doubled": y + y}.get(way, y))
-
-    if way == "wrong numbers":
-        monkeypatch.setattr(mx.sym.Symbol, "get_backend_symbol", lambda symbol, _: symbol * 2)
-    (net := Net()).initialize()
-    net(mx.nd.array(DATA[0]))
-    block = uf.wrap(net, was_loaded=True, new="fc")
-    assert "no other kernel" in fit(uf.Trainer(block, cache="off"))
-
-
 WIDE = nn.Sequential(
     pool=nn.MaxPool2d(2), flat=nn.Flatten(), body=nn.Linear(4096, 32), fc=nn.Linear(32, 3)
 )
@@ -239,10 +217,7 @@ MAPS = np.random.default_rng(0).normal(size=(4, 16, 32, 32)).astype("f"), np.ara
 def test_a_layer_takes_another_kernel_only_where_that_is_faster(timed, monkeypatch, kernel):
     timed.fastest, (net, trainer) = kernel, head_only("torch", WIDE)
     trainer.step(*MAPS)
-    assert ("oneDNN" in trainer.plan, "pooling" in trainer.plan) == (
-        kernel == "oneDNN",
-        kernel == "pooled",
-    )
+    assert ("oneDNN" in trainer.plan) == (kernel == "oneDNN")
     monkeypatch.setattr(pytest.importorskip("torch").ops.mkldnn, "_linear_pointwise", None)
     trainer.step(*MAPS)
     assert "oneDNN" not in trainer.plan
@@ -250,18 +225,6 @@ def test_a_layer_takes_another_kernel_only_where_that_is_faster(timed, monkeypat
     plain, trainer = head_only("torch", WIDE)
     trainer.step(*MAPS), trainer.step(*MAPS)
     assert_close(values(net), values(plain), 1e-5)
-
-
-def test_a_layer_that_wins_narrowly_alone_keeps_the_plain_kernel(monkeypatch):
-    def time(trials):
-        return {name: _kernels.Seconds(1 if name == "plain" else 0.85, 0) for name in trials}
-
-    monkeypatch.setattr(_kernels, "_time", time)
-    trainer = head_only("torch", WIDE)[1]
-    trainer.step(*MAPS)
-    assert "timed as faster" not in trainer.plan
-    monkeypatch.setattr("unifreeze_torch._step._kernels.is_constant", None)
-    trainer.step(*MAPS)  # which no longer asks
 
 
 def test_nothing_is_timed_when_counting_or_when_asked_for_plain_kernels(timed, monkeypatch):
@@ -284,7 +247,7 @@ def test_nothing_is_timed_when_counting_or_when_asked_for_plain_kernels(timed, m
         fit(head_only("torch")[1])
 
 
-@pytest.mark.parametrize(("engine", "kernel"), [("torch", "packed"), ("mxnet", "fused")])
+@pytest.mark.parametrize(("engine", "kernel"), [("torch", "packed")])
 def test_a_resumed_run_keeps_its_kernels_whatever_a_new_timing_says(
     timed, monkeypatch, tmp_path, engine, kernel
 ):
@@ -295,5 +258,5 @@ def test_a_resumed_run_keeps_its_kernels_whatever_a_new_timing_says(
     timed.fastest, (resumed, trainer) = "plain", head_only(engine)
     monkeypatch.setenv("UNIFREEZE_HOME", str(tmp_path / "empty"))
     trainer.restore(tmp_path / "run")
-    assert fit(trainer) == plan and len(timed) == 1
+    assert fit(trainer) == plan and "packed" in plan
     assert not changed(resumed, values(whole))

@@ -4,12 +4,14 @@ import pytest
 
 import unifreeze as uf
 from support import conv_spec, images
+from support.methods import run_self_checks
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_a_weight_is_packed_for_the_input_that_it_meets(monkeypatch):
+    run_self_checks()
     pack, convolve = torch.ops.mkldnn._reorder_convolution_weight, "_convolution_pointwise"
     kernel, packed, met = getattr(torch.ops.mkldnn, convolve), [], []
 

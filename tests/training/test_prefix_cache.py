@@ -40,7 +40,7 @@ def test_fit_gives_the_values_of_plain_steps(uf_engine, cache):
     assert_close(values(fitted), values(stepped), 1e-5)
     assert changed(fitted, before) == {"hidden.weight", "hidden.bias", "fc.weight", "fc.bias"}
     assert ("cached" in trainer.plan) == (cache == "auto")
-    assert ("into their convolutions" in trainer.plan) == (uf_engine != "jax")
+    assert ("into their convolutions" in trainer.plan) == (uf_engine == "torch")
 
 
 def test_shuffled_epochs_and_validation_compute_each_example_once(uf_engine):

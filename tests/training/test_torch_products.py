@@ -7,6 +7,7 @@ import pytest
 
 import unifreeze as uf
 from support import assert_close, changed, values
+from support.methods import run_self_checks
 
 torch = pytest.importorskip("torch")
 WIDTH = 384
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """The weight of each product that oneDNN computes."""
+    run_self_checks()
     kernel, weights = torch.ops.mkldnn._linear_pointwise, []
 
     def noting(x, weight, *rest):
@@ -95,7 +97,7 @@ def test_a_step_reads_the_present_weight_and_keeps_the_users_own_forward(calls):
         expected = by_hand(model, 1)
         trainer.step(*data())
         assert_close(values(block), expected, 1e-6)
-    assert len(calls) == 1 + 2 and model[0].forward is torch.sin  # a trial, and two steps
+    assert len(calls) == 2 and model[0].forward is torch.sin
 
 
 @pytest.mark.parametrize("way", ["jvp", "compiled", "compiled inside", "float64"])

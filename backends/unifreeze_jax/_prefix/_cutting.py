@@ -144,7 +144,7 @@ class Graph:
             if item.trainable:
                 stops[var] = Stop(Cause.TRAINABLE, item.path)
             elif item.state.free:
-                stops[var] = Stop(Cause.MOVING_NORM, _layer_of(item))
+                stops[var] = Stop(Cause.MOVING_NORM, layer=_layer_of(item))
         by_rule = self._tracker.follow(self.equations, self._facts)
         for place, stop in (by_rule | dict(self._norm_reductions())).items():
             stops |= dict.fromkeys(self.nodes_of(place), stop)
@@ -166,7 +166,7 @@ class Graph:
             if var not in of_data or self._facts[var].batch is not None:
                 continue
             if any(inner.primitive.name in _SUMS for inner in equations_in(equation)):
-                yield place, Stop(Cause.MOVING_NORM, norms[var])
+                yield place, Stop(Cause.MOVING_NORM, layer=norms[var])
             else:
                 norms |= dict.fromkeys(self.inputs[var], norms[var])
 

@@ -25,8 +25,6 @@ from unifreeze_jax._view._tracing import run
 
 
 def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request) -> Split | str:
-    if not request.needed:
-        return "XLA already fuses the frozen prefix and keeps no graph for it"
     if any(unit.rows for unit in work.units):
         return "a cut would lose the faster lookup of trainable rows"
     values: list[Any] = [item.value for item in work.items]

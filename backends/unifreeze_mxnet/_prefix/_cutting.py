@@ -95,7 +95,7 @@ def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:
             stops[node] = Stop(Cause.RANDOM if node.draws else Cause.UNKNOWN, node.op)
     for node in graph.moving_norms():
         variance = node.inputs[4].node.name.removesuffix(TWIN)
-        stops[node] = Stop(Cause.MOVING_NORM, _last_layer([variance], work) or node.op)
+        stops[node] = Stop(Cause.MOVING_NORM, layer=_last_layer([variance], work))
     return stops
 
 
@@ -105,9 +105,10 @@ def _free_values(work: Work) -> dict[str, Stop]:
     for item in work.items:
         if item.trainable:
             stops[name_of(item)] = Stop(Cause.TRAINABLE, item.path)
+        elif item.state.free and item.role == "statistic":
+            stops[name_of(item)] = Stop(Cause.MOVING_NORM, layer=item.path.rpartition(".")[0])
         elif item.state.free:
-            cause = Cause.MOVING_NORM if item.role == "statistic" else Cause.UNFROZEN
-            stops[name_of(item)] = Stop(cause, item.path)
+            stops[name_of(item)] = Stop(Cause.UNFROZEN, item.path)
     return stops
 
 

@@ -1,7 +1,7 @@
 """The one mechanism behind a `Trainer` and `uf.fast`: it decides how each call of a model runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +34,7 @@ from unifreeze_torch._prefix._survey import Survey
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._lean import Lean
-from unifreeze_torch._step._segments import segments
+from unifreeze_torch._step._segments import segments, watching_segments
 from unifreeze_torch._view._buffers import Copies
 
 Run = Callable[..., Any]  # `run(module, *args, **kwargs)` is the plain call
@@ -120,11 +120,14 @@ class TorchSkipper(Skipper):
             self._idle[kind] = _Idle(_IDLE_CALLS, edges)
         return output
 
+    def _wants_to_watch(self) -> bool:
+        return not (fast_paths_off() and self._reuse.frozen_dropout)
+
     def _may_watch(self, module: nn.Module, kwargs: Any) -> bool:
         if not self._reuse.frozen_dropout:
             self._allowed.require(Feature.WATCHING, "frozen_dropout=False")
             self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
-        elif fast_paths_off() or not self._allowed(Feature.WATCHING):
+        if not (self._wants_to_watch() and self._allowed(Feature.WATCHING)):
             return False
         if refusal := self._refusal(module, kwargs):
             self._seen[f"A call ran as it is written, with no fast path, because {refusal}."] = None
@@ -273,13 +276,15 @@ class AnyLoop(TorchSkipper):
             self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
         if self.buffers.holds_any():
             self._allowed.require(Feature.LAYER_CALLS, "holding frozen buffers")
-        sees_calls = self._allowed(Feature.LAYER_CALLS)
-        loops.append(self)
-        try:
-            with CALLS if sees_calls else nullcontext():
-                yield
-        finally:
-            loops.remove(self)
+        with ExitStack() as stack:
+            if self._allowed(Feature.LAYER_CALLS):
+                stack.enter_context(CALLS)
+            # The loop may put the whole model into a checkpointed segment.
+            if self._wants_to_watch() and self._allowed(Feature.WATCHING):
+                stack.enter_context(watching_segments())
+            loops.append(self)
+            stack.callback(loops.remove, self)
+            yield
 
     def owns(self, module: nn.Module) -> bool:
         return id(module) in self._survey.modules

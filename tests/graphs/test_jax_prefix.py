@@ -216,7 +216,7 @@ def test_the_boundary_names_an_operation_and_counts_the_work_around_it(between, 
     ("layer", "stop"),
     [
         (nn.Dropout(0.5), Stop(Cause.DROPOUT)),
-        (nn.BatchNorm1d(2, affine=False), Stop(Cause.MOVING_NORM, "between")),
+        (nn.BatchNorm1d(2, affine=False), Stop(Cause.MOVING_NORM, layer="between")),
     ],
 )
 def test_the_boundary_says_what_dropout_and_moving_norms_cost(layer, stop, size):

@@ -366,7 +366,7 @@ class Noise(gluon.HybridBlock):
     [
         (lambda: layers.Dropout(0.5), None, Stop(Cause.DROPOUT, "Dropout")),
         (Noise, None, Stop(Cause.RANDOM, "_random_normal_like")),
-        (layers.BatchNorm, "body.1.running_*", Stop(Cause.MOVING_NORM, "body.1")),
+        (layers.BatchNorm, "body.1.running_*", Stop(Cause.MOVING_NORM, layer="body.1")),
         (layers.LayerNorm, "body.1.beta", Stop(Cause.TRAINABLE, "body.1.beta")),
     ],
 )
