@@ -3,16 +3,39 @@
 A rule has the signature of its operation, and gets `Operand`s in place of tensors. It marks those
 that it takes example by example, and gives the result's axis. It raises where the result for one
 example could depend on another example, on its place in the batch, or on the batch's size.
+
+A rule's annotations count: `apply_rule` lets a tensor in only where they say `Operand`.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias, get_args
 
 import torch
 
 from unifreeze.backend import leaves_in
+
+# torch takes NumPy's names for these keywords too.
+_ALIASES = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+}
+# Keywords that choose no axis in any operation, so that a rule need not name them.
+_SETTINGS = """_stacklevel align_corners alpha antialias approximate average_attn_weights beta
+    ceil_mode chunks copy correction count_include_pad cudnn_enable cudnn_enabled decimals device
+    diagonal dilation divisor_override downscale_factor dropout_p dtype eps groups index inplace
+    is_causal k keepdim kernel_size length max_val memory_format min_val mode momentum nan
+    need_weights negative_slope neginf non_blocking norm_type out output_padding output_size p
+    padding padding_idx posinf recompute_scale_factor return_indices rounding_mode scale
+    scale_factor scale_grad_by_freq sparse sparse_grad split_size start stride threshold train
+    training unbiased upscale_factor use_separate_proj_weight value"""
 
 
 class Mixes(Exception):
@@ -20,7 +43,7 @@ class Mixes(Exception):
 
 
 class Operand:
-    """`axis` is where its examples lie, each in one run, if that is known already."""
+    """What a rule sees of a tensor. `axis` is where its examples lie, if that is known already."""
 
     def __init__(self, shape: Sequence[int], axis: int | None, batch: int, deferred: bool) -> None:
         self.shape, self.ndim, self.axis = tuple(shape), len(shape), axis
@@ -28,11 +51,16 @@ class Operand:
         self.taken: int | None = None  # the axis on which the rule takes its examples
 
     def along(self, axis: int | None = None) -> int:
-        self.taken = self.axis if axis is None else axis
-        require(self.taken is not None and self.shape[self.taken] % self.batch == 0)
-        return self.taken or 0
+        """Marks it as taken by example, each in one run of this axis or else of its own."""
+        if axis is None:
+            axis = self.axis
+        if axis is None or self.shape[axis] % self.batch:
+            raise Mixes
+        self.taken = axis
+        return axis
 
-    def dims(self, dim: Any, ndim: int | None = None) -> list[int]:
+    def dims(self, dim: object, ndim: int | None = None) -> list[int]:
+        """The axes that an argument names, counted from the front."""
         given = dim if isinstance(dim, tuple | list) else [dim]
         require(bool(given) and all(type(each) is int for each in given))
         return [each % (ndim or self.ndim) for each in given]
@@ -47,19 +75,74 @@ class Respelled:
     args: tuple[Any, ...]
 
 
+Dims: TypeAlias = int | Sequence[int] | None
+Value: TypeAlias = Operand | float | None
+AxisByRank: TypeAlias = Callable[[int], int]
+# The result's axis, a function from its rank to that, or one axis for each result.
+Found: TypeAlias = int | AxisByRank | tuple[int, ...] | Respelled
+Rule: TypeAlias = Callable[..., Found]
+
+
+def apply_rule(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Gives what a rule finds for a call, or raises `Mixes` if the call could mislead it.
+
+    What it finds is remembered by the operands' shapes. So a tensor is refused wherever torch may
+    read it as a number, which could decide a shape or an axis. So is any unknown keyword.
+    """
+    signature = _signature(rule)
+    keywords = {}
+    for keyword, value in kwargs.items():
+        name = _ALIASES.get(keyword, keyword)
+        if name in signature.parameters or name not in _SETTINGS.split():
+            keywords[name] = value
+        else:
+            require(not _holds_operand(value))
+    if not args:
+        # The first tensor of a call is taken for the one that it may view or overwrite.
+        require(next(iter(keywords), None) == next(iter(signature.parameters)))
+    try:
+        bound = signature.bind(*args, **keywords)
+    except TypeError:
+        raise Mixes from None
+    for name, value in bound.arguments.items():
+        if not _admits_operand(signature.parameters[name].annotation):
+            require(not _holds_operand(value))
+    return rule(*args, **keywords)
+
+
+@cache
+def _signature(rule: Rule) -> inspect.Signature:
+    return inspect.signature(rule)
+
+
+def _admits_operand(annotation: object) -> bool:
+    return annotation is Operand or any(map(_admits_operand, get_args(annotation)))
+
+
+def _holds_operand(argument: object) -> bool:
+    for leaf in leaves_in(argument):
+        if isinstance(leaf, Operand):
+            return True
+        if isinstance(leaf, slice) and _holds_operand((leaf.start, leaf.stop, leaf.step)):
+            return True
+    return False
+
+
 def require(holds: bool) -> None:
     if not holds:
         raise Mixes
 
 
 def _lead(operands: Sequence[Operand]) -> Operand:
+    """The operand whose axis of examples the others must follow."""
     known = [each for each in operands if each.axis is not None]
     require(bool(known))
     return max(known, key=lambda each: each.deferred)
 
 
-def _broadcast(operands: Sequence[Operand], inner: int = 0) -> int:
-    """The last `inner` axes are the operation's own."""
+def _broadcast(values: Sequence[Value], inner: int = 0) -> int:
+    """The axis after broadcasting. The last `inner` axes are the operation's own."""
+    operands = [each for each in values if isinstance(each, Operand)]
     lead = _lead(operands)
     behind = lead.ndim - lead.along()
     require(behind > inner)
@@ -70,91 +153,72 @@ def _broadcast(operands: Sequence[Operand], inner: int = 0) -> int:
     return max(each.ndim for each in operands) - behind
 
 
-def pointwise(*args: Any, **options: Any) -> int:
-    return _broadcast([leaf for leaf in leaves_in((args, options)) if isinstance(leaf, Operand)])
+# Element by element
 
 
-def last(count: int) -> Callable[..., int]:
-    """For an operation on the last `count` axes of its first operand."""
-
-    def rule(input: Operand, *args: Any, **options: Any) -> int:
-        require(input.along() < input.ndim - count)
-        return input.along()
-
-    return rule
-
-
-def first(input: Operand, *args: Any, **options: Any) -> int:
-    require(input.along() == 0 and input.ndim > 1)
-    return 0
-
-
-def convolution(input: Operand, weight: Operand, *args: Any, **options: Any) -> int:
-    require(input.ndim == weight.ndim)
-    return first(input)
-
-
-def batch_norm(
-    input: Operand, running_mean: Any, running_var: Any, *, training: bool, **options: Any
-) -> int:
-    require(not training)
-    return first(input)
-
-
-def instance_norm(
-    input: Operand, *, running_mean: Any, use_input_stats: bool, **options: Any
-) -> int:
-    require(running_mean is None or not use_input_stats)
-    return first(input)
-
-
-def layer_norm(input: Operand, normalized_shape: Any, *args: Any, **options: Any) -> int:
-    return last(len(normalized_shape))(input)
-
-
-def embedding(input: Operand, weight: Operand, *, max_norm: Any, **options: Any) -> int:
-    require(max_norm is None)
+def unary(input: Operand, *settings: object) -> int:
     return input.along()
 
 
-def one_hot(input: Operand, num_classes: int = -1) -> int:
-    require(type(num_classes) is int and num_classes > 0)
+def pointwise(
+    input: Value,
+    *others: Value,
+    other: Value = None,
+    exponent: Value = None,
+    min: Value = None,
+    max: Value = None,
+    mask: Value = None,
+    value: Value = None,
+    end: Value = None,
+    weight: Value = None,
+    tensor1: Value = None,
+    tensor2: Value = None,
+) -> int:
+    """For arithmetic on operands that broadcast, under any of the names that torch gives them."""
+    named = other, exponent, min, max, mask, value, end, weight, tensor1, tensor2
+    return _broadcast([input, *others, *named])
+
+
+def where(condition: Operand, input: Value, other: Value) -> int:
+    """All three are needed: with a condition alone, its values decide the result's shape."""
+    return _broadcast([condition, input, other])
+
+
+def where_method(input: Operand, condition: Operand, other: Value) -> int:
+    return where(condition, input, other)
+
+
+# Along given axes
+
+
+def across(input: Operand, dim: Dims, *settings: object) -> int:
+    """For an operation along some axes, which it keeps."""
+    require(input.along() not in input.dims(dim))
     return input.along()
 
 
-def pad(input: Operand, pad: Sequence[int], *args: Any, **options: Any) -> int:
-    return last(len(pad) // 2)(input)
+def index_select(input: Operand, dim: int, index: Operand) -> int:
+    return across(input, dim)
 
 
-def across(place: int, default: Any = None, name: str = "dim") -> Callable[..., int]:
-    """For an operation along some axes, which it keeps. `place` is where they are given."""
-
-    def rule(input: Operand, *args: Any, **options: Any) -> int:
-        dim = args[place] if place < len(args) else options.get(name, default)
-        require(input.along() not in input.dims(dim))
-        return input.along()
-
-    return rule
+def normalize(input: Operand, p: float = 2, dim: Dims = 1) -> int:
+    return across(input, dim)
 
 
-def reduction(place: int = 0, default: Any = None) -> Callable[..., Any]:
-    """The same for one that may drop those axes. It gives a function of the result's rank."""
-
-    def rule(input: Operand, *args: Any, **options: Any) -> Any:
-        dims = input.dims(args[place] if place < len(args) else options.get("dim", default))
-        require((axis := input.along()) not in dims)
-        return lambda ndim: axis if ndim == input.ndim else axis - sum(d < axis for d in dims)
-
-    return rule
+def split(input: Operand, sizes: object = None, dim: int = 0) -> int:
+    return across(input, dim)
 
 
-def extreme(input: Operand, *args: Any, **options: Any) -> Any:
-    paired = args and isinstance(args[0], Operand)
-    return (pointwise if paired else reduction())(input, *args, **options)
+def roll(input: Operand, shifts: Dims, dims: Dims = None) -> int:
+    return across(input, dims)
 
 
-def flip(input: Operand, *dims: Any, **options: Any) -> int:
-    return across(0)(input, leaves_in((dims, options)))
+def repeat_interleave(input: Operand, repeats: int, dim: int | None = None) -> int:
+    return across(input, dim)
+
+
+def flip(input: Operand, *given: Dims, dims: Dims = ()) -> int:
+    return across(input, leaves_in((given, dims)))
 
 
 def gather(input: Operand, dim: int, index: Operand) -> int:
@@ -164,8 +228,147 @@ def gather(input: Operand, dim: int, index: Operand) -> int:
     return axis
 
 
-def permute(input: Operand, *dims: Any, **options: Any) -> int:
-    return input.dims(leaves_in((dims, options))).index(input.along())
+def reduction(input: Operand, dim: Dims, *settings: object) -> AxisByRank:
+    """For an operation along some axes, which it may drop."""
+    axis = across(input, dim)
+    dropped = sum(each < axis for each in input.dims(dim))
+    return lambda ndim: axis if ndim == input.ndim else axis - dropped
+
+
+def norm(input: Operand, p: object = None, dim: Dims = None, *settings: object) -> AxisByRank:
+    return reduction(input, dim)
+
+
+def unbind(input: Operand, dim: int = 0) -> AxisByRank:
+    return reduction(input, dim)
+
+
+def extreme(
+    input: Operand, other: Value = None, keepdim: bool | None = None, *, dim: int | None = None
+) -> int | AxisByRank:
+    """For `max` and `min`, whose second argument is another tensor or an axis."""
+    if isinstance(other, Operand):
+        require(keepdim is None)  # or torch reads that tensor as the axis
+        return _broadcast([input, other])
+    if isinstance(other, int):
+        return reduction(input, other)
+    return reduction(input, dim)
+
+
+# Layers
+
+
+def last(count: int) -> Rule:
+    """For an operation on the last `count` axes of its only operand."""
+
+    def rule(input: Operand, *settings: object) -> int:
+        return _before_last(input, count)
+
+    return rule
+
+
+def _before_last(input: Operand, count: int) -> int:
+    require(input.along() < input.ndim - count)
+    return input.along()
+
+
+def first(input: Operand, *settings: object, size: Dims = None) -> int:
+    """For an operation that takes its first axis for the batch's."""
+    require(input.along() == 0 and input.ndim > 1)
+    return 0
+
+
+def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> int:
+    require(bias is None or bias.ndim <= 1)  # or it could differ by the place in the batch
+    return _before_last(input, 1)
+
+
+def convolution(
+    input: Operand, /, weight: Operand, bias: Operand | None = None, *settings: object
+) -> int:
+    """The input must come by position, since the folded kernels know none of its aliases."""
+    require(input.ndim == weight.ndim)
+    return first(input)
+
+
+def prelu(input: Operand, weight: Operand) -> int:
+    return first(input)
+
+
+def batch_norm(
+    input: Operand,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    weight: Operand | None,
+    bias: Operand | None,
+    training: bool,
+) -> int:
+    require(not training)
+    return first(input)
+
+
+def instance_norm(
+    input: Operand,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    weight: Operand | None,
+    bias: Operand | None,
+    use_input_stats: bool,
+) -> int:
+    require(running_mean is None or not use_input_stats)
+    return first(input)
+
+
+def group_norm(
+    input: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *settings: object,
+) -> int:
+    # torch refuses groups of one value in a batch of one, as when a single example has missed.
+    require(prod(input.shape[1:]) > num_groups)
+    return first(input)
+
+
+def layer_norm(
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *settings: object,
+) -> int:
+    return _before_last(input, len(normalized_shape))
+
+
+def rms_norm(
+    input: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    *settings: object,
+) -> int:
+    return _before_last(input, len(normalized_shape))
+
+
+def embedding(input: Operand, weight: Operand, *, max_norm: float | None) -> int:
+    require(max_norm is None)
+    return input.along()
+
+
+def one_hot(input: Operand, num_classes: int = -1) -> int:
+    require(num_classes > 0)
+    return input.along()
+
+
+def pad(input: Operand, pad: Sequence[int], *settings: object) -> int:
+    return _before_last(input, len(pad) // 2)
+
+
+# Other shapes
+
+
+def permute(input: Operand, *given: Dims, dims: Dims = ()) -> int:
+    return input.dims(leaves_in((given, dims))).index(input.along())
 
 
 def transpose(input: Operand, dim0: int = -2, dim1: int = -1) -> int:
@@ -173,138 +376,190 @@ def transpose(input: Operand, dim0: int = -2, dim1: int = -1) -> int:
     return {one: other, other: one}.get(input.along(), input.along())
 
 
+def swapaxes(input: Operand, axis0: int, axis1: int) -> int:
+    return transpose(input, axis0, axis1)
+
+
 def reverse(input: Operand) -> int:
     return input.ndim - 1 - input.along()
 
 
 def movedim(input: Operand, source: int, destination: int) -> int:
-    order, (source, destination) = list(range(input.ndim)), input.dims([source, destination])
+    source, destination = input.dims([source, destination])
+    order = list(range(input.ndim))
     order.insert(destination, order.pop(source))
     return order.index(input.along())
 
 
 def unsqueeze(input: Operand, dim: int) -> int:
-    return input.along() + (input.dims(dim, input.ndim + 1)[0] <= input.along())
+    return _after_new_axis(input.along(), input, dim)
 
 
-def reshaping(func: Callable[..., Any]) -> Callable[..., Respelled]:
+def _after_new_axis(axis: int, input: Operand, dim: int) -> int:
+    (new,) = input.dims(dim, input.ndim + 1)
+    return axis + 1 if new <= axis else axis
+
+
+def reshaping(func: Callable[..., torch.Tensor]) -> Rule:
     """For an operation that only gives the elements another shape."""
 
-    def rule(input: Operand, *args: Any, **options: Any) -> Respelled:
-        require(all(type(size) is int for size in leaves_in((args, options))))
-        shape = list(func(torch.empty(input.shape, device="meta"), *args, **options).shape)
+    # This one rule may take any keyword, since it has torch itself read them.
+    def rule(input: Operand, *args: Dims, **kwargs: Dims) -> Respelled:
+        require(all(type(size) is int for size in leaves_in((args, kwargs))))
+        shape = list(func(torch.empty(input.shape, device="meta"), *args, **kwargs).shape)
         before = prod(input.shape[: input.along()])
-        places = (a for a, size in enumerate(shape) if size % input.batch == 0)
-        axis = next((a for a in places if prod(shape[:a]) == before), None)
-        require(axis is not None)
-        shape[axis or 0] = -1
-        return Respelled(axis or 0, torch.reshape, (input, shape))
+        for axis, size in enumerate(shape):
+            if size % input.batch == 0 and prod(shape[:axis]) == before:
+                shape[axis] = -1
+                return Respelled(axis, torch.reshape, (input, shape))
+        raise Mixes
 
     return rule
 
 
-def expand(input: Operand, *sizes: Any, **options: Any) -> Respelled:
-    shape = leaves_in((sizes, options))
-    require(all(type(size) is int for size in shape))
+def expand(input: Operand, *given: Dims, size: Dims = ()) -> Respelled:
+    shape = leaves_in((given, size))
+    require(all(type(each) is int for each in shape))
     axis = input.along() + len(shape) - input.ndim
     require(shape[axis] in (-1, input.shape[input.along()]))
     shape[axis] = -1
     return Respelled(axis, torch.Tensor.expand, (input, shape))
 
 
-def repeat(input: Operand, *times: Any) -> int:
-    counts = leaves_in(times)
+def repeat(input: Operand, *given: Dims, repeats: Dims = ()) -> int:
+    counts = leaves_in((given, repeats))
     axis = input.along() + len(counts) - input.ndim
-    require(all(type(count) is int for count in counts) and counts[axis] == 1)
+    require(counts[axis] == 1)
     return axis
 
 
-def by_numbers(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operation whose result's shape would depend on what another tensor holds."""
-
-    def checked(input: Operand, *args: Any, **options: Any) -> Any:
-        require(not any(isinstance(leaf, Operand) for leaf in leaves_in((args, options))))
-        return rule(input, *args, **options)
-
-    return checked
-
-
-def index(input: Operand, given: Any) -> int:
+def index(input: Operand, given: object) -> int:
     parts = list(given) if type(given) is tuple else [given]
     require(all(part in (None, ...) or type(part) in (int, slice) for part in parts))
-    bounds = [(part.start, part.stop, part.step) for part in parts if type(part) is slice]
-    require(not any(isinstance(bound, Operand) for bound in leaves_in(bounds)))
-    at = parts.index(...) if ... in parts else len(parts)
+    ellipsis = parts.index(...) if ... in parts else len(parts)
     unnamed = input.ndim - sum(part not in (None, ...) for part in parts)
-    parts[at : at + 1] = [slice(None)] * unnamed
-    place = [place for place, part in enumerate(parts) if part is not None][input.along()]
+    parts[ellipsis : ellipsis + 1] = [slice(None)] * unnamed
+    places = [place for place, part in enumerate(parts) if part is not None]
+    place = places[input.along()]
     require(parts[place] == slice(None))
     return sum(type(part) is not int for part in parts[:place])
 
 
-def concatenation(tensors: Sequence[Operand], dim: int = 0, axis: int | None = None) -> int:
+# Several operands
+
+
+def concatenation(tensors: Sequence[Operand], dim: int = 0) -> int:
     # torch passes over an empty vector, with which a cache of keys and values begins.
     filled = [each for each in tensors if each.shape != (0,)]
-    found = _broadcast(filled)
-    require(found not in filled[0].dims(dim if axis is None else axis))
+    axis = _broadcast(filled)
+    require(axis not in filled[0].dims(dim))
     for each in filled:  # nothing broadcasts here, so even a batch of one is taken by example
-        each.along(found)
-    return found
+        each.along(axis)
+    return axis
 
 
 def stack(tensors: Sequence[Operand], dim: int = 0) -> int:
     axis = _broadcast(tensors)
     for each in tensors:
         each.along(axis)
-    return axis + (tensors[0].dims(dim, tensors[0].ndim + 1)[0] <= axis)
+    return _after_new_axis(axis, tensors[0], dim)
 
 
 def matmul(input: Operand, other: Operand) -> int:
-    lead = _lead([input, other])
     require(input.ndim > 1 and other.ndim > 1)
-    if lead is input and input.along() == input.ndim - 2:
+    if _lead([input, other]) is input and input.along() == input.ndim - 2:
         return max(input.ndim, other.ndim) - 2
     return _broadcast([input, other], 2)
 
 
-def added_matmul(input: Operand, one: Operand, other: Operand, **factors: Any) -> int:
-    axis, ndim = matmul(one, other), max(one.ndim, other.ndim)
-    if (own := axis - ndim + input.ndim) >= 0 and input.shape[own] != 1:
+def mm(input: Operand, mat2: Operand) -> int:
+    return matmul(input, mat2)
+
+
+def addmm(input: Operand, mat1: Operand, mat2: Operand) -> int:
+    axis = matmul(mat1, mat2)
+    own = axis - max(mat1.ndim, mat2.ndim) + input.ndim
+    if own >= 0 and input.shape[own] != 1:
         input.along(own)
     return axis
 
 
-def einsum(equation: str, *given: Any) -> int:
-    operands, (inputs, arrow, output) = leaves_in(given), equation.replace(" ", "").partition("->")
+def baddbmm(input: Operand, batch1: Operand, batch2: Operand) -> int:
+    return addmm(input, batch1, batch2)
+
+
+def einsum(equation: str, *given: Operand | Sequence[Operand]) -> int:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
     require(bool(arrow) and "." not in equation)
-    terms, lead = dict(zip(operands, inputs.split(","), strict=True)), _lead(operands)
+    operands = leaves_in(given)
+    terms = dict(zip(operands, inputs.split(","), strict=True))
+    lead = _lead(operands)
     letter = terms[lead][lead.along()]
-    require(letter in output and all(term.count(letter) < 2 for term in terms.values()))
-    for each in (each for each, term in terms.items() if letter in term):
-        require(each.shape[each.along(terms[each].index(letter))] == lead.shape[lead.along()])
+    require(letter in output)
+    for each, term in terms.items():
+        require(term.count(letter) < 2)
+        if letter in term:
+            require(each.shape[each.along(term.index(letter))] == lead.shape[lead.along()])
     return output.index(letter)
 
 
 def attention(
-    query: Operand, key: Operand, value: Operand, attn_mask: Any = None, *args: Any, **options: Any
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    *settings: object,
+    enable_gqa: bool = False,
 ) -> int:
-    operands = [query, key, value] + [attn_mask] * (attn_mask is not None)
-    return _broadcast(operands, 3 if options.get("enable_gqa") else 2)
+    return _broadcast([query, key, value, attn_mask], 3 if enable_gqa else 2)
 
 
 def multi_head_attention(
-    query: Operand, key: Operand, value: Operand, *args: Any, **options: Any
-) -> Any:
-    require(query.ndim == 3 and options["static_k"] is None and options["static_v"] is None)
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Operand | None,
+    in_proj_bias: Operand | None,
+    bias_k: Operand | None,
+    bias_v: Operand | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Operand,
+    out_proj_bias: Operand | None,
+    *,
+    key_padding_mask: Operand | None,
+    attn_mask: Operand | None,
+    q_proj_weight: Operand | None,
+    k_proj_weight: Operand | None,
+    v_proj_weight: Operand | None,
+    static_k: None,
+    static_v: None,
+) -> tuple[int, int]:
+    require(query.ndim == 3)
+    for bias in (in_proj_bias, out_proj_bias):
+        require(bias is None or bias.ndim <= 1)  # as for `linear`
     for each in (query, key, value):
         require(each.shape[each.along(1)] == query.shape[1])
-    for mask, ndim in ((options["key_padding_mask"], 2), (options["attn_mask"], 3)):
-        if mask is not None and mask.ndim == ndim:
-            mask.along(0)
+    if key_padding_mask is not None:
+        key_padding_mask.along(0)
+    if attn_mask is not None and attn_mask.ndim == 3:
+        attn_mask.along(0)
     return 1, 0
 
 
-def recurrent(input: Operand, state: Any, weights: Any, *options: Any) -> Any:
-    require(input.ndim == 3 and type(options[0]) is bool)  # a packed sequence has other operands
-    axis = input.along(0 if options[-1] else 1)
-    return axis, *(each.along(1) for each in leaves_in(state))
+def recurrent(
+    input: Operand,
+    hx: Operand | Sequence[Operand],
+    params: Sequence[Operand],
+    has_biases: bool,  # a packed sequence has its weights here, and is refused for that
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[int, ...]:
+    require(input.ndim == 3)
+    axis = input.along(0 if batch_first else 1)
+    return axis, *(each.along(1) for each in leaves_in(hx))

@@ -1,7 +1,7 @@
 """The operations that are known to be pure. Any other one runs at once, on real tensors."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,103 +16,134 @@ from unifreeze_torch._widened import widened_linear
 
 class Known(NamedTuple):
     name: str  # which tells it from every other operation, in every process
-    rule: Callable[..., Any] | None  # None if it only reads its operands, and is never deferred
+    rule: _axes.Rule | None  # None if it only reads its operands, and is never deferred
     views: bool  # its result may share its first operand's memory
     writes: bool  # it overwrites its first operand, as it does too under `inplace=True`
 
 
-_ARITHMETIC = """add sub mul div truediv floordiv mod pow and or xor neg invert abs
-    eq ne lt le gt ge subtract multiply divide true_divide floor_divide remainder fmod
-    maximum minimum clamp clip
-    clamp_min clamp_max where masked_fill lerp addcmul addcdiv sqrt rsqrt square reciprocal exp exp2
-    expm1 log log2 log10 log1p sin cos tan atan atan2 erf sign floor ceil round trunc nan_to_num
-    isnan isinf isfinite logical_and logical_or logical_not bitwise_and bitwise_or bitwise_not
-    sigmoid tanh relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
-    hardswish hardsigmoid logsigmoid threshold clone"""
-_CASTS = "to float double half bfloat16 long int bool byte cpu cuda contiguous type"
 DROPOUTS = (
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
 )
-_COMPUTED = {
-    f"{_ARITHMETIC} {_CASTS} {DROPOUTS}": _axes.pointwise,
-    "sum mean prod amax amin var std any all argmax argmin logsumexp": _axes.reduction(),
-    "norm": _axes.reduction(1),
+# Of these, the operators and the forms that work in place are known too.
+_ELEMENTWISE: dict[str, _axes.Rule] = {
+    """add sub mul div truediv floordiv mod pow and or xor eq ne lt le gt ge subtract multiply
+    divide true_divide floor_divide remainder fmod maximum minimum clamp clip clamp_min clamp_max
+    masked_fill lerp addcmul addcdiv atan2 logical_and logical_or bitwise_and bitwise_or
+    """: _axes.pointwise,
+    """neg invert abs sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan
+    atan erf sign floor ceil round trunc nan_to_num isnan isinf isfinite logical_not bitwise_not
+    sigmoid tanh relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
+    hardswish hardsigmoid logsigmoid threshold clone""": _axes.unary,
+    DROPOUTS: _axes.unary,
+}
+_COMPUTED: dict[str, _axes.Rule] = {
+    "to float double half bfloat16 long int bool byte cpu cuda contiguous type": _axes.unary,
+    "sum mean prod amax amin var std any all argmax argmin logsumexp": _axes.reduction,
+    "norm": _axes.norm,
     "max min": _axes.extreme,
-    "softmax log_softmax cumsum cumprod index_select": _axes.across(0),
-    "glu": _axes.across(0, -1),
-    "normalize": _axes.across(1, 1),
-    "roll": _axes.by_numbers(_axes.across(1, name="dims")),
-    "repeat_interleave": _axes.by_numbers(_axes.across(1)),
+    "softmax log_softmax cumsum cumprod glu": _axes.across,
+    "index_select": _axes.index_select,
+    "normalize": _axes.normalize,
+    "roll": _axes.roll,
+    "repeat_interleave": _axes.repeat_interleave,
     "flip": _axes.flip,
     "gather": _axes.gather,
     "repeat": _axes.repeat,
     "cat concat concatenate": _axes.concatenation,
     "stack": _axes.stack,
-    "matmul mm bmm": _axes.matmul,
-    "addmm baddbmm": _axes.added_matmul,
+    "matmul __matmul__": _axes.matmul,
+    "mm bmm": _axes.mm,
+    "addmm": _axes.addmm,
+    "baddbmm": _axes.baddbmm,
     "scaled_dot_product_attention": _axes.attention,
     "multi_head_attention_forward": _axes.multi_head_attention,
     "lstm gru rnn_tanh rnn_relu": _axes.recurrent,
-    "linear max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d": _axes.last(1),
+    "linear": _axes.linear,
+    "max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d": _axes.last(1),
     "tril triu max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d": _axes.last(2),
     "max_pool3d avg_pool3d adaptive_avg_pool3d pixel_shuffle pixel_unshuffle": _axes.last(3),
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": _axes.convolution,
-    "group_norm prelu interpolate local_response_norm": _axes.first,
-    "layer_norm rms_norm": _axes.layer_norm,
+    "interpolate local_response_norm": _axes.first,
+    "prelu": _axes.prelu,
+    "group_norm": _axes.group_norm,
+    "layer_norm": _axes.layer_norm,
+    "rms_norm": _axes.rms_norm,
     "pad": _axes.pad,
     "one_hot": _axes.one_hot,
-    "bool item tolist len repr format float int index equal allclose isin nonzero unique sort "
-    "argsort topk median cosine_similarity cdist cross_entropy nll_loss mse_loss l1_loss kl_div "
-    "binary_cross_entropy binary_cross_entropy_with_logits": None,
 }
-_VIEWS = {
-    "getitem": _axes.index,
-    "detach": _axes.pointwise,
+_VIEWS: dict[str, _axes.Rule] = {
+    "__getitem__": _axes.index,
+    "detach": _axes.unary,
     "permute": _axes.permute,
-    "transpose swapaxes swapdims t": _axes.transpose,
+    "transpose swapdims t": _axes.transpose,
+    "swapaxes": _axes.swapaxes,
     "movedim moveaxis": _axes.movedim,
     "unsqueeze": _axes.unsqueeze,
     "expand broadcast_to": _axes.expand,
-    "chunk split": _axes.by_numbers(_axes.across(1, 0)),
-    "narrow": _axes.by_numbers(_axes.across(0)),
-    "select unbind": _axes.by_numbers(_axes.reduction(0, 0)),
+    "chunk split": _axes.split,
+    "narrow": _axes.across,
+    "select": _axes.reduction,
+    "unbind": _axes.unbind,
 }
 # torch's functions of these names take other operands than the functional ones.
-_FUNCTIONAL = {
+_FUNCTIONAL: dict[str, _axes.Rule] = {
     "batch_norm": _axes.batch_norm,
     "instance_norm": _axes.instance_norm,
     "embedding": _axes.embedding,
     "unfold": _axes.last(3),
 }
-_RANDOM = re.compile(r"rand|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout")
+_READERS = """item tolist __bool__ __nonzero__ __float__ __int__ __index__ __repr__ __format__ equal
+    allclose isin nonzero unique sort argsort topk median cosine_similarity cdist cross_entropy
+    nll_loss mse_loss l1_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"""
+# `__rand__` is the reflected `&`.
+_RANDOM = re.compile(
+    r"rand(?!__)|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout"
+)
+
+
+def _spellings(name: str) -> Iterator[tuple[Any, str]]:
+    """Each function and method of this name, with its full name."""
+    owners = [Tensor, Tensor.__base__]
+    if not name.startswith("__"):  # a module has such methods too, and they are its own
+        owners = [torch, functional, *owners]
+    for owner in owners:
+        func = getattr(owner, name, None)
+        if callable(func) and func is not getattr(object, name, None):
+            yield func, f"{owner.__name__}.{name}"
+
+
+def _each(rules: dict[str, _axes.Rule]) -> list[tuple[str, _axes.Rule]]:
+    return [(name, rule) for names, rule in rules.items() for name in names.split()]
 
 
 def _table() -> dict[Any, Known]:
     table: dict[Any, Known] = {}
 
-    def add(owner: Any, name: str, rule: Any, views: bool = False, writes: bool = False) -> None:
-        if (func := getattr(owner, name, None)) is not None and callable(func):
-            table.setdefault(func, Known(f"{owner.__name__}.{name}", rule, views, writes))
+    def add(name: str, rule: _axes.Rule | None, views: bool = False, writes: bool = False) -> None:
+        for func, full_name in _spellings(name):
+            table.setdefault(func, Known(full_name, rule, views, writes))
 
-    for views, rules in ((False, _COMPUTED), (True, _VIEWS)):
-        for names, rule in rules.items():
-            for name in names.split():
-                for owner in (torch, functional, Tensor, torch._C.TensorBase):
-                    add(owner, name, rule, views)
-                    if rule is _axes.pointwise and not views:
-                        add(owner, f"{name}_", rule, writes=True)
-                    if name in _ARITHMETIC.split():
-                        add(owner, f"__r{name}__", rule)
-                        add(owner, f"__i{name}__", rule, writes=True)
-                    if name not in _CASTS.split() or rule is None:
-                        add(owner, f"__{name}__", rule, views)
+    for name, rule in _each(_ELEMENTWISE):
+        add(name, rule)
+        add(f"__{name}__", rule)
+        add(f"__r{name}__", rule)
+        add(f"{name}_", rule, writes=True)
+        add(f"__i{name}__", rule, writes=True)
+    for name, rule in _each(_COMPUTED):
+        add(name, rule)
+    for name, rule in _each(_VIEWS):
+        add(name, rule, views=True)
     for name in ("view", "reshape", "flatten", "unflatten", "squeeze"):
-        for owner in (torch, Tensor):
-            add(owner, name, _axes.reshaping(getattr(Tensor, name)), views=True)
-    for name, rule in _FUNCTIONAL.items():
-        add(functional, name, rule)
-    add(torch, "einsum", _axes.einsum, views=True)
-    table[widened_linear] = Known("widened_linear", _axes.last(1), False, False)
+        add(name, _axes.reshaping(getattr(Tensor, name)), views=True)
+    for name in _READERS.split():
+        add(name, None)
+    for name, rule in _each(_FUNCTIONAL):
+        full_name = f"{functional.__name__}.{name}"
+        table[getattr(functional, name)] = Known(full_name, rule, False, False)
+    table[torch.where] = Known("torch.where", _axes.where, False, False)
+    table[Tensor.where] = Known("Tensor.where", _axes.where_method, False, False)
+    table[torch.einsum] = Known("torch.einsum", _axes.einsum, True, False)
+    table[widened_linear] = Known("widened_linear", _axes.linear, False, False)
     table[Tensor.T.__get__] = Known("Tensor.T", _axes.reverse, True, False)
     table[Tensor.mT.__get__] = Known("Tensor.mT", _axes.transpose, True, False)
     table[Tensor.data.__get__] = Known("Tensor.data", None, True, False)

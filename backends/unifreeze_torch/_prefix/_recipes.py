@@ -21,7 +21,7 @@ from unifreeze_torch._internals import (
     without_autocast,
     without_transforms,
 )
-from unifreeze_torch._prefix._axes import Mixes, Operand, Respelled
+from unifreeze_torch._prefix._axes import Mixes, Operand, Respelled, apply_rule
 from unifreeze_torch._prefix._operations import Known
 from unifreeze_torch._prefix._work import WORK
 
@@ -246,7 +246,7 @@ def plan_step(
     try:
         with unobserved():
             assert known.rule is not None
-            found = known.rule(*args, **kwargs)
+            found = apply_rule(known.rule, args, kwargs)
             if any(each.deferred and each.taken != each.axis for each in operands):
                 raise Mixes
             if known.writes and operands[0].taken is None:  # the trial would write to the real one
