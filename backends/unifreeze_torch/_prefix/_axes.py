@@ -61,7 +61,7 @@ class Operand:
 
     def dims(self, dim: object, ndim: int | None = None) -> list[int]:
         """The axes that an argument names, counted from the front."""
-        given = dim if isinstance(dim, tuple | list) else [dim]
+        given = leaves_in(dim)
         require(bool(given) and all(type(each) is int for each in given))
         return [each % (ndim or self.ndim) for each in given]
 
@@ -279,7 +279,8 @@ def first(input: Operand, *settings: object, size: Dims = None) -> int:
 
 
 def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> int:
-    require(bias is None or bias.ndim <= 1)  # or it could differ by the place in the batch
+    # A bias broadcasts, so one with more axes could differ by the place in the batch.
+    require(bias is None or bias.ndim < weight.ndim)
     return _before_last(input, 1)
 
 

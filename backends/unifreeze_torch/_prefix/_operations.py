@@ -29,7 +29,7 @@ _ELEMENTWISE: dict[str, _axes.Rule] = {
     """add sub mul div truediv floordiv mod pow and or xor eq ne lt le gt ge subtract multiply
     divide true_divide floor_divide remainder fmod maximum minimum clamp clip clamp_min clamp_max
     masked_fill lerp addcmul addcdiv atan2 logical_and logical_or bitwise_and bitwise_or
-    """: _axes.pointwise,
+    logical_xor bitwise_xor""": _axes.pointwise,
     """neg invert abs sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan
     atan erf sign floor ceil round trunc nan_to_num isnan isinf isfinite logical_not bitwise_not
     sigmoid tanh relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
@@ -95,10 +95,7 @@ _FUNCTIONAL: dict[str, _axes.Rule] = {
 _READERS = """item tolist __bool__ __nonzero__ __float__ __int__ __index__ __repr__ __format__ equal
     allclose isin nonzero unique sort argsort topk median cosine_similarity cdist cross_entropy
     nll_loss mse_loss l1_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"""
-# `__rand__` is the reflected `&`.
-_RANDOM = re.compile(
-    r"rand(?!__)|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout"
-)
+_RANDOM = re.compile(r"rand|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout")
 
 
 def _spellings(name: str) -> Iterator[tuple[Any, str]]:
