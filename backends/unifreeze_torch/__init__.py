@@ -1,7 +1,7 @@
 """unifreeze on PyTorch, through `requires_grad`."""
 
 try:
-    import torch  # noqa: F401
+    import torch
 except ModuleNotFoundError as error:
     raise ImportError(
         f'{error}. Install unifreeze with its "torch" extra, or run: pip install torch'
@@ -11,6 +11,10 @@ from unifreeze.backend import bundled as _bundled
 from unifreeze_torch._backend import TorchBackend as _TorchBackend
 
 backend = _TorchBackend()
+# torch.compile could not follow the search for these arrays' backend.
+_bundled.array_owners.update(
+    dict.fromkeys((torch.Tensor, torch.nn.Parameter), (backend.name, backend.arrays))
+)
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {

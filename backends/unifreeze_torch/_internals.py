@@ -71,7 +71,9 @@ def _find(owner: object, path: str, feature: Feature) -> Any:
 
 def _reader(sample: object, name: str, feature: Feature) -> Callable[[Any], Any]:
     """A function that reads a private attribute of objects like the sample."""
-    return attrgetter(name) if hasattr(sample, name) else _absent(name, feature)
+    if not hasattr(sample, name):
+        return _absent(name, feature)
+    return lambda owner: getattr(owner, name)  # torch.compile cannot follow an attrgetter
 
 
 @contextmanager

@@ -96,6 +96,7 @@ def test_past_keys_are_computed_only_if_they_are_read_and_never_from_other_value
         first.past_key_values.layers[1].keys.sum()
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")  # of a pure function with a cache
 @pytest.mark.parametrize("family", ["ResNet", "ViT", "Bert", "Llama"])
 def test_a_loaded_model_can_be_compiled(family, tmp_path):
     torch.compiler.reset()

@@ -91,8 +91,7 @@ def test_no_other_file_names_anything_private_of_torch():
             for name in filter(other_torch.PRIVATE.fullmatch, names):
                 if name in known or any(hasattr(sample, name) for sample in samples):
                     found.append((file.name, name))
-    # These two are our own modules, where release 0.1's pickles look for them.
-    assert set(found) - {("__init__.py", "_guards"), ("__init__.py", "_view")} == set()
+    assert set(found) == {("_functions.py", "_native")}  # a method of ours, and a module of torch
 
 
 @pytest.fixture

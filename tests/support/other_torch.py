@@ -8,6 +8,7 @@ says how each way of training came out: "same", "other", or the error that it ra
 
 import ast
 import copy
+import gc
 import importlib.util
 import json
 import os
@@ -25,6 +26,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import unifreeze as uf
+from unifreeze import _engines
 from unifreeze.backend import _kernels
 
 FILE = Path(importlib.util.find_spec("unifreeze_torch").origin).with_name("_internals.py")
@@ -69,12 +71,10 @@ def _import_with(fault):
             setattr(node, at, re.sub(rf"(?<!\w){name}\b", f"{name}_gone", text))
     module = sys.modules["unifreeze_torch._internals"] = types.ModuleType("internals")
     exec(compile(tree, FILE, "exec"), vars(module))
-    for method in ("__enter__", "__exit__") if kind == "idle" else ():
-
-        def unless_idle(patch, *error, real=getattr(module.Patch, method)):
-            return None if patch._name == name else real(patch, *error)
-
-        setattr(module.Patch, method, unless_idle)
+    if kind == "idle":
+        enter, leave = module.Patch.__enter__, module.Patch.__exit__
+        module.Patch.__enter__ = lambda patch: None if patch._name == name else enter(patch)
+        module.Patch.__exit__ = lambda patch, *_: None if patch._name == name else leave(patch)
 
 
 class Net(nn.Module):
@@ -163,8 +163,7 @@ def main(faults):
         name: _kernels.Seconds(0.5**place, 0) for place, name in enumerate(names)
     }
     importlib.import_module("unifreeze._cache._forward")._FEWEST_BATCHES = 1
-    for name in [name for name in sys.modules if name.startswith("unifreeze_torch")]:
-        del sys.modules[name]
+    _kernels.fingerprint(), _engines.registered(), gc.freeze()  # once, and not in each process
     for fault in faults:
         with tempfile.TemporaryDirectory() as home:
             if os.fork():

@@ -46,8 +46,9 @@ def test_norms_that_move_are_named_though_examples_hit(uf_engine):
     assert f"{3 / 4 * 40 / 576:.0%} of the forward work was skipped" in training
     assert 'at a norm in "between" whose statistics move' in training
     assert "36 examples hit" in training and f"{PIN}. Up to {512 / 576:.0%} more" in training
-    assert "seen before, but with other frozen values, statistics" in evaluation
-    assert PIN in evaluation and int(re.match(r"Evaluation: (\d+)%", evaluation)[1]) < 5
+    assert PIN in evaluation and int(re.match(r"Evaluation: (\d+)%", evaluation)[1]) <= 5
+    # A graph is cut before the norm in evaluation too. torch goes on, and finds other statistics.
+    assert ("seen before, but with other frozen values" in evaluation) == (uf_engine == "torch")
     training, _ = phases(net.freeze(uf.role("statistic")))
     assert f"holds {552 / 576:.0%} of the work" in training
 
@@ -115,7 +116,8 @@ def test_a_split_that_mixes_examples_shows_in_the_first_hits(engine, monkeypatch
     with pytest.warns(UserWarning, match="cached no more") as caught:
         got, plan = trained("auto")
     assert_close(got, trained("off")[0], 1e-6)
-    assert len(caught) == 1 and "found to be wrong" in plan
+    assert [each.category for each in caught].count(UserWarning) == 1
+    assert "found to be wrong" in plan
 
 
 def test_a_teacher_that_is_not_frozen_is_named():

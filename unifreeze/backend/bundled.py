@@ -18,6 +18,7 @@ from unifreeze._dtypes import numpy_type as numpy_type
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
 from unifreeze._errors import warn as warn
 from unifreeze.backend._arrays import MASKED as MASKED
+from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
 from unifreeze.backend._build import LinearForm
 from unifreeze.backend._cut import Request, Split
@@ -135,6 +136,9 @@ def lone_example() -> DataError:
         'block.freeze(uf.role("statistic")).'
     )
 
+
+# The engine that computes with each type of array. `uf.ops` adds those that it meets.
+array_owners: dict[type, tuple[str, Arrays] | None] = dict.fromkeys((bool, int, float, type(None)))
 
 # The core listens here for a layer that other code has just put in the place of an old one.
 rebuild_listeners: list[Callable[[Layer, Layer], None]] = []

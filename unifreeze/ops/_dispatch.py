@@ -10,11 +10,10 @@ from unifreeze._dtypes import numpy_type
 from unifreeze._engines import probe, registered
 from unifreeze._errors import DataError, EngineError
 from unifreeze.backend import Arrays, Backend
-from unifreeze.backend.bundled import NumpyArrays
+from unifreeze.backend.bundled import NumpyArrays, array_owners
 
 _NUMPY = NumpyArrays()
 _CONSTANTS = np.ndarray, np.generic, list, tuple
-_owners: dict[type, tuple[str, Arrays] | None] = dict.fromkeys((bool, int, float, type(None)))
 
 
 def prepared(name: str, operands: Any) -> tuple[Callable[..., Any], list[Any]]:
@@ -53,14 +52,14 @@ def type_name(dtype: Any) -> str:
 
 
 def _owner_of(operand: Any, name: str) -> tuple[str, Arrays] | None:
-    if (cls := type(operand)) in _owners:
-        return _owners[cls]
+    if (cls := type(operand)) in array_owners:
+        return array_owners[cls]
     if (own := getattr(cls, "_uf_owner", None)) is not None:  # it stands in for an array
         return own(operand)
     for engine in filter(sys.modules.__contains__, registered()):
         backend = probe(engine)
         if isinstance(backend, Backend) and backend.arrays and backend.arrays.owns(operand):
-            return _owners.setdefault(cls, (engine, backend.arrays))
+            return array_owners.setdefault(cls, (engine, backend.arrays))
     raise EngineError(
         f"uf.ops.{name} got a {cls.__name__}, which no backend here computes with. "
         "Pass an engine's array, a NumPy array or a number."
