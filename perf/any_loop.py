@@ -139,11 +139,10 @@ def _backward(name: str) -> Group:
             value.requires_grad_(path.endswith(".bias") or path.startswith((*top, "score")))
         if name == "checkpointing":
             model.train().gradient_checkpointing_enable()
+            model.disable_input_require_grads()
         loop = Loop(Job(name, {}, bool, 1e-5), model)
         if who != "expert":
             return _FastSteps(loop, batches, uf.wrap(model))
-        if name == "checkpointing":
-            model.disable_input_require_grads()  # so that it does just the work that it must
         return ExpertSteps(loop, batches, "torch")
 
     return Group(f"{source}, a batch of {SIZE}", make, 0, warm_runs=2)

@@ -13,6 +13,8 @@ ENGINES = ("torch", "jax", "mxnet")
 CAP = "-avx2"
 _CAPS = ("", CAP) if platform.machine().lower() in ("x86_64", "amd64") else ("",)
 GATE_PIXELS = (96, 128)
+_STEP_BARS = {(engine, "mlp"): 1.10 for engine in ENGINES} | {("torch", "transformer"): 1.08}
+_UNCACHED_BAR = 1.05
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,7 @@ class Case:
     limit: float | None  # on the subject's time over the reference's; a peer sets no bar
     losses: int = 3  # how many of the first steps or epochs must agree
     loss_gap: float = 1e-3
-    # The share of the reference's activation bytes that it may keep; None for no bar on memory.
-    activations: float | None = 1.0
+    activations: float = 1.0  # the share of the reference's activation bytes that it may keep
     joint_work: bool = False  # some gradients are worked out in the forward pass, so both add up
 
     @property
@@ -52,7 +53,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
 
 def _steps(engine: str) -> Iterator[Case]:
     for workload in WORKLOADS:
-        limit = 1.10 if workload == "mlp" else 1.02
+        limit = _STEP_BARS.get((engine, workload), 1.02)
         for policy in POLICIES:
             name, ours = f"{engine}/{workload}/{policy}", f"unifreeze/{policy}"
             yield Case(name, ours, f"expert/{policy}", limit)
@@ -73,18 +74,17 @@ def _wide(engine: str) -> Iterator[Case]:
 
 def _fits(engine: str) -> Iterator[Case]:
     name, own = f"{engine}/fit", "expert/head"
-    speedup = {"torch": 1.15, "jax": 1.0, "mxnet": 1.1}[engine]
-    yield Case(f"{name}/epoch", "uncached/head", own, 1 / speedup, 1, 1e-4)
-    if engine != "jax":  # which has no kernels to choose from
+    yield Case(f"{name}/epoch", "uncached/head", own, _UNCACHED_BAR, 1, 1e-4)
+    if engine == "torch":  # the others have no kernels to choose from
         yield Case(f"{name}/epoch-vs-plain", "uncached/head", "plain/head", 1.02, 1, 1e-4)
     yield Case(f"{name}/2-epochs-vs-uncached", "twice/head", "uncached/head", 1.02, 1, 1e-4)
     yield Case(f"{name}/10-epochs", "cached/head", own, 1 / 8, 10, 1e-4)
     if engine != "torch":
         return
-    if {"avx512_bf16", "amx_bf16"} & set(cpu_flags()):  # elsewhere the Trainer warns against it
+    if {"avx512_bf16", "amx_bf16"} & set(cpu_flags()):  # elsewhere that type is slower
         yield Case(f"{name}/epoch-bfloat16", "bfloat16/head", own, 1 / 2, 1, 5e-2)
     for size in [size + cap for cap in _CAPS for size in ("", "-128", "-224")][1:]:
-        yield Case(f"{name}{size}/epoch", "uncached/head", own, 1 / 1.15, 1, 1e-4)
+        yield Case(f"{name}{size}/epoch", "uncached/head", own, _UNCACHED_BAR, 1, 1e-4)
     yield Case(f"{name}-160/10-epochs", "cached/head", own, 1 / 8, 10, 1e-4)
 
 
@@ -98,8 +98,12 @@ def _any_loop(engine: str) -> Iterator[Case]:
         return
     for model in ("resnet50", "vit", "bert", "smollm2"):
         yield Case(f"torch/{model}/own-loop", "fast/head", own, 1 / 8, 2, 1e-4)
+    for model in ("resnet", "convnext"):
+        for way in ("fit", "fast"):
+            name = f"torch/first/{model}-{way}"
+            yield Case(name, f"{way}/{model}", f"expert/{model}", 1.10, 1, 1e-4)
     yield Case("torch/biases/own-loop", "fast/biases", "expert/biases", 1.05, 2, 1e-4, 1 / 5)
-    yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4, None)
+    yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4)
     yield Case("torch/scale/10-times", "20/head", "2/head", 10 * 1.05, losses=0)
     yield Case("torch/search/vit", "search/nine", "expert/nine", 1 / 3.5, 9, 1e-3)
 

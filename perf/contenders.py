@@ -29,7 +29,6 @@ class Contender(ABC):
 
     losses: list[float]
     compile_seconds: float | None = None  # where it is logged, rather than told from a first run
-    choice_seconds: float | None = None
 
     @abstractmethod
     def sample(self, repeats: int) -> float:
@@ -47,11 +46,11 @@ class Contender(ABC):
         return []
 
     def _timed(self, run: Callable[[], Any], repeats: int) -> float:
-        """The seconds of a run that returns when it is done. The first one chooses kernels."""
+        """The seconds of a run that returns when it is done. The first one may compile."""
         with _Logged() as logged:
             seconds = sampler(run, lambda: None)(repeats)
-        if self.choice_seconds is None:
-            self.compile_seconds, self.choice_seconds = logged.compiling, logged.choosing
+        if self.compile_seconds is None:
+            self.compile_seconds = logged.compiling
         return seconds
 
 
@@ -138,9 +137,8 @@ class Fits(Contender):
     def sample(self, repeats: int) -> float:
         with _Logged() as logged:
             seconds = self._sample(repeats)
-        if self.compile_seconds is None:  # kernels are timed while the model is cut
-            self.compile_seconds = max(logged.compiling - logged.choosing, 0)
-            self.choice_seconds = logged.choosing
+        if self.compile_seconds is None:
+            self.compile_seconds = logged.compiling
         return (seconds - (0 if self._with_tracing else logged.compiling) / repeats) / self._epochs
 
     def _run(self) -> None:
@@ -234,12 +232,11 @@ class Slowed(Contender):
 class _Logged(logging.Handler):
     """Adds up the seconds that unifreeze logs inside a `with`."""
 
-    compiling = choosing = 0.0
+    compiling = 0.0
     _logger = logging.getLogger("unifreeze")
 
     def emit(self, record: logging.LogRecord) -> None:
         self.compiling += getattr(record, "compile_seconds", 0.0)
-        self.choosing += getattr(record, "choice_seconds", 0.0)
 
     def __enter__(self) -> "_Logged":
         self._level = self._logger.level

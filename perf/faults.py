@@ -9,7 +9,7 @@ import numpy as np
 import unifreeze as uf
 from perf.baselines import Job
 from perf.contenders import Batches, Contender, Slowed, TrainerSteps, Training
-from unifreeze.backend import Kernels, map_leaves
+from unifreeze.backend import Choice, map_leaves
 
 FAULTS = ("gradients", "recompile", "slowdown", "twice", "packing")
 
@@ -47,7 +47,7 @@ def pack_without_size() -> None:
 
     pack = torch.ops.mkldnn._reorder_convolution_weight
     torch.ops.mkldnn._reorder_convolution_weight = lambda *arguments: pack(*arguments[:-1])
-    patch.object(Kernels, "choose", lambda _, task, size, trials, **rest: list(trials)[-1]).start()
+    patch.object(Choice, "settled", "packed").start()
 
 
 def _forget_on_torch(block: uf.Block, trainer: uf.Trainer) -> None:

@@ -51,8 +51,10 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return language.steps(engine)
     if name.startswith(("fit", "gate")):
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
-    from perf import any_loop, searching  # which import torch
+    from perf import any_loop, first_run, searching  # which import torch
 
+    if name == "first":
+        return first_run.group()
     return searching.group() if name == "search" else any_loop.group_named(name, engine, folder)
 
 

@@ -84,7 +84,7 @@ def _counted_row(case: Case, group: Group, warmed: Sides, counts: Counts | None)
 def _beyond(counts: Counts, cost: Cost, profile: Profile, case: Case) -> list[str]:
     """The counts in which unifreeze exceeds plain code, or the case's share of its activations."""
     share, spared = case.activations, max(cost.work - counts.work, 0) * case.joint_work
-    kept = profile.activation_bytes and int(profile.activation_bytes * (share or 1))
+    kept = profile.activation_bytes and int(profile.activation_bytes * share)
     # On JAX a Trainer keeps the gradients for grad_norms, which plain code may write over.
     spare_peak = _SPARE_BYTES + counts.gradient_bytes
     bars = (
@@ -95,7 +95,7 @@ def _beyond(counts: Counts, cost: Cost, profile: Profile, case: Case) -> list[st
     )
     return [
         f"{ours:,} {unit}, where the baseline needs {theirs:,}"
-        for unit, ours, theirs, spare in bars[: 2 if share is None else None]
+        for unit, ours, theirs, spare in bars
         if ours is not None and theirs is not None and ours > theirs * (1 + _SPARE_SHARE) + spare
     ]
 
@@ -113,7 +113,7 @@ def _timed_side(warmed: Sides, times: Times, copied: str, side: Side) -> Side:
     compiled = warm.runs.compile_seconds
     if compiled is None:
         compiled = warm.side(side.label, times).compile_seconds
-    return replace(timed, compile_seconds=compiled, choice_seconds=warm.runs.choice_seconds)
+    return replace(timed, compile_seconds=compiled)
 
 
 def _with_losses(row: Row, case: Case, warmed: Sides) -> Row:

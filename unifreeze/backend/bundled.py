@@ -49,7 +49,9 @@ STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 PILE = "accumulated"  # the mean gradient of the batches that await their update
 
-NO_PREFIX = "its first operation already trains or is random, so there is no frozen prefix"
+NO_PREFIX = "its first operation trains, is random or may mix examples, so no prefix is frozen"
+    "there is no frozen prefix, as its first operation trains, is random or may mix examples"
+)
 
 
 class BundledStepper(Stepper):

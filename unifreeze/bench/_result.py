@@ -31,7 +31,7 @@ class Side:
     compile_seconds: float | None = None
     peak_bytes: int | None = None
     work: int | None = None
-    choice_seconds: float | None = None  # spent once on a machine, on timing kernels
+    choice_seconds: float | None = None  # in results of release 0.2, which timed kernels apart
 
 
 @dataclass(frozen=True)
