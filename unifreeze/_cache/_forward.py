@@ -191,6 +191,7 @@ class CutForward(Forward):
         if self._split is None or not self._split.serves(indices.batch):
             return None
         # What changes at every step would only fill the cache.
+        features: Sequence[Any]
         if self._cache is None or self._changes > 2:
             features, skipped = self._split.features(indices.batch), False
         else:

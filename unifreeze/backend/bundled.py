@@ -50,8 +50,6 @@ MASTER = "master"  # a 16-bit value in float32, where updates too small for it a
 PILE = "accumulated"  # the mean gradient of the batches that await their update
 
 NO_PREFIX = "its first operation trains, is random or may mix examples, so no prefix is frozen"
-    "there is no frozen prefix, as its first operation trains, is random or may mix examples"
-)
 
 
 class BundledStepper(Stepper):

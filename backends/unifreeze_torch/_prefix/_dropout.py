@@ -47,4 +47,7 @@ def _read(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, keyword: st
 
 
 def _place(args: tuple[Any, ...], place: int) -> int:
-    return place if place >= 0 else -place + (type(args[3]) is not bool)
+    if place >= 0:
+        return place
+    packed = len(args) > 3 and type(args[3]) is not bool
+    return -place + 1 if packed else -place

@@ -299,8 +299,14 @@ def plan_step(
         writes=writes,
         text=digest_of(text.encode()),
         half=bool(autocast) or any(_is_half(form) for form in (*made, *(f for f, _ in forms))),
-        work=WORK[func]([form.shape for form, _ in forms], made[0].shape) if func in WORK else 0,
+        work=_work_of(func, [form for form, _ in forms], made[0]),
     )
+
+
+def _work_of(func: object, operands: Sequence[Form], result: Form | None) -> int:
+    if func not in WORK or result is None:
+        return 0
+    return WORK[func]([form.shape for form in operands], result.shape)
 
 
 def _is_half(form: Form | None) -> bool:
