@@ -34,7 +34,6 @@ _ELEMENTWISE: dict[str, _axes.Rule] = {
     atan erf sign floor ceil round trunc nan_to_num isnan isinf isfinite logical_not bitwise_not
     sigmoid tanh relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
     hardswish hardsigmoid logsigmoid threshold clone""": _axes.unary,
-    DROPOUTS: _axes.unary,
 }
 _COMPUTED: dict[str, _axes.Rule] = {
     "to float double half bfloat16 long int bool byte cpu cuda contiguous type": _axes.unary,
@@ -130,6 +129,12 @@ def _table() -> dict[Any, Known]:
         add(name, rule)
     for name, rule in _each(_VIEWS):
         add(name, rule, views=True)
+    for name in DROPOUTS.split():
+        add(name, _axes.unary, views=True)  # one that is off gives its operand, or a view of it
+        add(f"{name}_", _axes.unary, writes=True)
+    # This one can only give its first argument itself, which a call sees. So its operand may stay
+    # deferred for other frozen layers, as beside an adapter with dropout.
+    table[functional.dropout] = table[functional.dropout]._replace(views=False)
     for name in ("view", "reshape", "flatten", "unflatten", "squeeze"):
         add(name, _axes.reshaping(getattr(Tensor, name)), views=True)
     for name in _READERS.split():
