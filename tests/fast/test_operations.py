@@ -24,11 +24,10 @@ FIRST = nn.Linear(4, 4, bias=False).requires_grad_(False)
 FIRST.weight.copy_((torch.randn(4, 4) * 8).round() / 16)
 # Batches overlap, in other orders. At four examples no axis can be told from theirs by its size.
 BATCHES = [0, 1, 2, 3], [5, 4, 3, 2], [5, 6, 7], [7, 0], [3, 0, 6, 2]
-FEW_BATCHES = [0, 1, 2, 3], [2, 6, 3, 0], [3]
 SMALL_BATCHES = [0], [1], [0], [1, 0], [0, 2], [6], [2, 1, 0]
-# A number that is given as a tensor is shifted by these, in batches that have one shape.
-SHIFTS = 0, 1, -1
-SHIFTED_BATCHES = [0, 1, 2, 3], [2, 6, 3, 0], [3, 0, 1, 6]
+# The generated calls are thousands, so each gets only the few batches that it needs.
+SHUFFLED = [0, 1, 2, 3], [2, 6, 3, 0]
+SHIFTS = 0, 1, -1  # of a number that is given as a tensor, in batches of one shape
 COPIES = 7  # more than any operation has operands
 
 W = torch.randn(4, 4)
@@ -204,6 +203,10 @@ CALLS = {name: text for names, text in USUAL.items() for name in names.split()}
 BY_POSITION = {"einsum", "__getitem__", "__format__"}
 ALIASES = {"dim": ["axis"], "keepdim": ["keepdims"], "input": ["x", "a", "x1"], "other": ["x2"]}
 
+RULED = {func for func, known in KNOWN.items() if known.rule}
+READERS = {func for func, known in KNOWN.items() if not (known.rule or known.views)}
+NEED_A_GPU = set() if torch.cuda.is_available() else {Tensor.cuda}  # and so can only raise
+
 
 def name_of(func):
     """As in "torch.add", "F.relu", "Tensor.__radd__" or, outside `KNOWN`, "shape"."""
@@ -214,6 +217,7 @@ def name_of(func):
     return func.__name__
 
 
+@cache
 def short_name(func):
     """What all the spellings of an operation have in common."""
     name = name_of(func).rpartition(".")[2]
@@ -282,7 +286,8 @@ def observe(result):
     if not isinstance(result, Tensor):
         return [result]
     strides = [result.stride(axis) for axis, size in enumerate(result.shape) if size > 1]
-    return [tuple(result.shape), strides, result.dtype, torch.stack([result] * COPIES)]
+    copies = result.repeat(COPIES, *[1] * result.ndim)
+    return [tuple(result.shape), strides, result.dtype, copies]
 
 
 def same(got, wanted):
@@ -292,7 +297,7 @@ def same(got, wanted):
         return type(got) is type(wanted) and (got == wanted or repr(got) == repr(wanted) == "nan")
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
-    return torch.allclose(got, wanted, rtol=1e-5, atol=1e-5, equal_nan=True)
+    return got.equal(wanted) or got.allclose(wanted, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
 MODEL = Model()
@@ -313,17 +318,18 @@ def compare(code, batches, cache="auto"):
     return expected
 
 
-def stored_share(code):
+def stored_share(code, batches=([0, 1, 2, 3], [2, 6, 0])):
     """The bytes cached, over those of the results of `code`. It is 1 if all of it was put off.
 
     Otherwise the cache holds operands in place of the results, and never `COPIES` of them.
     """
     cache = uf.Cache()
-    expected = compare(code, BATCHES, cache)
+    expected = compare(code, batches, cache)
     assert not any(isinstance(output, Failure) for output in expected), f"{code}: {expected}"
-    assert (cache.hits, cache.misses) == (9, 8), code
-    per_example = sum(seen.nbytes for seen in expected[0] if isinstance(seen, Tensor)) / 4
-    return cache.nbytes / (per_example * len(EXAMPLES))
+    met = [example for batch in batches for example in batch]
+    assert (cache.hits + cache.misses, cache.misses) == (len(met), len(set(met))), code
+    first_bytes = sum(seen.nbytes for seen in expected[0] if isinstance(seen, Tensor))
+    return cache.nbytes / (first_bytes / len(batches[0]) * cache.misses)
 
 
 @pytest.fixture(autouse=True)
@@ -346,6 +352,7 @@ class Call:
     alias: tuple[str, str] | None = None  # a keyword, and the name that it goes by
     backwards: bool = False  # the keywords come in reverse order
     tensor: tuple[str, int] | None = None  # an argument, and which number in it becomes a tensor
+    single: bool = False  # it meets a batch of one too
     written: bool = False  # the result is then overwritten, which shows what shares its memory
 
     def __call__(self, h, step):
@@ -374,6 +381,13 @@ class Call:
 
     def __str__(self):
         return f"{self!r}, {name_of(self.func)}({usual_call(self.func)})"
+
+    def batches(self):
+        if self.tensor:
+            return *SHUFFLED, [3, 0, 1, 6]
+        if self.single:
+            return [3], *SHUFFLED
+        return SHUFFLED
 
     def error(self):
         """What plain torch raises at this call on the first batch, if anything."""
@@ -406,6 +420,7 @@ def with_tensor(argument, place, step):
     return change(argument)
 
 
+@cache
 def usual(func):
     """The call with as many arguments by position as torch takes so."""
     for positional in range(len(arguments_of(func)), -1, -1):
@@ -416,23 +431,25 @@ def usual(func):
     pytest.fail(f"torch does not take {call}: {error}")
 
 
+@cache
 def arguments_of(func):
     return evaluate(f"dict({usual_call(func)})", EXAMPLES[:4].clone())
 
 
 def by_keywords(call):
-    """The call with keywords in each order, and under each alias."""
+    """The call with keywords in both orders, and with an alias for each that has any."""
     names = list(arguments_of(call.func))
     spellings = []
-    for positional in {0, 1} & set(range(call.positional)):
+    for positional in range(min(call.positional, 2)):
         spellings.append(replace(call, positional=positional))
-        if len(names) > positional + 1:
-            spellings.append(replace(call, positional=positional, backwards=True))
+    if len(names) > 1:
+        spellings.append(replace(call, positional=0, backwards=True))
     if name_of(call.func).startswith(Tensor.__base__.__name__):
         return spellings  # under any mode, torch hands these to overrides that take no alias
     for place, name in enumerate(names):
         positional = min(place, call.positional)
-        for alias in ALIASES.get(name, []):
+        if aliases := ALIASES.get(name):
+            alias = aliases[len(name_of(call.func)) % len(aliases)]  # the operations share them out
             spellings.append(replace(call, positional=positional, alias=(name, alias)))
     return spellings
 
@@ -450,14 +467,16 @@ def with_tensors(call):
 def variants(func):
     """All the ways to make an operation's usual call that plain torch takes."""
     call = usual(func)
-    calls = [replace(call, axis=axis, written=axis == 3) for axis in range(4)]
-    axes = cycle(range(4))
+    calls = [replace(call, single=True), replace(call, axis=3, written=True)]
+    if func in RULED:
+        calls += [replace(call, axis=1, single=True), replace(call, axis=2)]
+    axes = cycle([1, 2, 3, 0])
     for spelling in by_keywords(call):
         # Keywords that name an axis meet the batch on every axis. The others take turns.
-        if "dim" in usual_call(func) and spelling.alias in (None, ("dim", "axis")):
+        if "dim" in usual_call(func) and spelling.positional:
             calls += [replace(spelling, axis=axis) for axis in range(4)]
         else:
-            moved = replace(spelling, axis=next(axes), written=spelling.positional == 0)
+            moved = replace(spelling, axis=next(axes), written=spelling.backwards)
             calls.append(spelling if moved.error() else moved)
     calls += with_tensors(call)
     return [each for each in calls if each.error() is None]
@@ -482,15 +501,14 @@ def then_h(func):
 def test_every_way_to_call_it_gives_what_plain_torch_gives(funcs):
     calls = []
     for func in funcs:
-        if func is Tensor.cuda and not torch.cuda.is_available():
-            compare(usual(func), FEW_BATCHES)
+        if func in NEED_A_GPU:
+            assert isinstance(compare(usual(func), SHUFFLED)[0], Failure)
             return
         assert usual(func).error() is None, usual(func)
         calls += variants(func)
     for place, call in enumerate(calls):
         if not fails_on_the_rate_of_dropout(call):
-            batches = SHIFTED_BATCHES if call.tensor else FEW_BATCHES
-            compare(call, batches, uf.Cache() if place % 2 else "auto")
+            compare(call, call.batches(), uf.Cache() if place % 2 else "auto")
     # A misspelled keyword in `USUAL` would leave only the calls by position.
     assert any(call.positional <= 1 for call in calls) or short_name(funcs[0]) in BY_POSITION
 
@@ -499,14 +517,12 @@ def test_every_way_to_call_it_gives_what_plain_torch_gives(funcs):
 @pytest.mark.parametrize("func", [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
 def test_a_recurrent_function_takes_keywords(func):
     for call in filter(fails_on_the_rate_of_dropout, variants(func)):
-        compare(call, FEW_BATCHES)
+        compare(call, call.batches())
 
 
-@pytest.mark.parametrize("funcs", by_short_name({*LIKE, *(f for f in KNOWN if KNOWN[f].rule)}))
+@pytest.mark.parametrize("funcs", by_short_name({*LIKE, *RULED} - NEED_A_GPU))
 def test_its_usual_call_is_put_off(funcs):
     for func in funcs:
-        if func is Tensor.cuda and not torch.cuda.is_available():
-            pytest.skip("It needs a GPU.")
         assert stored_share(usual(func)) == 1, name_of(func)
 
 
@@ -516,9 +532,7 @@ def test_it_computes_nothing(funcs):
         assert stored_share(then_h(func)) == 1, name_of(func)
 
 
-@pytest.mark.parametrize(
-    "funcs", by_short_name(f for f, known in KNOWN.items() if not (known.rule or known.views))
-)
+@pytest.mark.parametrize("funcs", by_short_name(READERS))
 def test_later_work_on_what_it_has_read_is_still_put_off(funcs):
     for func in funcs:
         assert stored_share(then_h(func)) > 1, name_of(func)
@@ -581,6 +595,9 @@ F.linear(h[:, 0].transpose(0, 1), V, TABLE[: len(h), 0]); h.max(torch.tensor(ste
 F.group_norm(h[:, 0, 0], 4); (torch.clamp_(min=h.cos(), input=h), h)[1]; h.view(torch.int32)
 F.scaled_dot_product_attention(s := h.transpose(0, 1), s[:, :1], s[:, :1], enable_gqa=True)
 h.expand(3, -1, -1, -1); h.squeeze(); h[0]; h.view(4, 16) @ h.view(16, 4)
+(F.dropout1d(s := h[:, 0, 0] * 2, torch.tensor(0.0)).zero_(), s)[1]
+(torch.dropout(input=h, p=torch.tensor(0.0), train=False).zero_(), h)[1]
+(F.dropout(h, torch.tensor(0.0)).zero_(), h)[1]
 F.dropout(h, 0.5); h.type(); GRU(pack_sequence(list(h[:, 0])))[1]
 F.embedding((h > 0).long(), s := TABLE.clone(), max_norm=1.0).sum() + s
 F.instance_norm(h, s := V.clone(), V.abs()).sum() + s"""
@@ -601,7 +618,7 @@ def expressions(*texts):
 
 @pytest.mark.parametrize("code", expressions(APART))
 def test_it_is_put_off_whatever_the_size_of_the_batch(code):
-    assert stored_share(code) == 1
+    assert stored_share(code, BATCHES) == 1
     compare(code, SMALL_BATCHES)
 
 
