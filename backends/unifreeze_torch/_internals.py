@@ -261,9 +261,10 @@ def rebuild_buckets(ddp: DistributedDataParallel) -> None:
     ddp._comm_hooks.clear()
     ddp._remove_autograd_hooks()
     ddp.__setstate__(ddp.__getstate__())
-    for done in ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued"):
-        if getattr(ddp, done):
-            setattr(ddp, done, False)
+    if ddp._has_rebuilt_buckets:
+        ddp._has_rebuilt_buckets = False
+    if ddp.static_graph and ddp._static_graph_delay_allreduce_enqueued:
+        ddp._static_graph_delay_allreduce_enqueued = False
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
 

@@ -162,6 +162,24 @@ def test_inference_keeps_dropout_after_a_trainable_value_also_when_recomputed(re
     assert_same(model, expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_inference_recomputes_a_segment_with_adapters_as_it_first_ran(reentrant):
+    peft = pytest.importorskip("peft")
+
+    def gradients(checkpointed):
+        model = Stock("Bert", **NOISY["Bert"]).model.train()
+        options = {"lora_dropout": 0.5, "init_lora_weights": False}
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            model.disable_input_require_grads()
+        with uf.fast(uf.wrap(model), frozen_dropout=False):
+            model(input_ids=TEXTS[0], labels=TEXTS[1]).loss.backward()
+        return [value.grad for value in model.parameters() if value.requires_grad]
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=1e-4, atol=1e-9)
+
+
 @pytest.mark.parametrize("form", ["reentrant", "plain", "selective"])
 def test_checkpointed_segments_train_alike(form):
     options = {"use_reentrant": form == "reentrant"}

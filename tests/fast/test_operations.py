@@ -482,10 +482,6 @@ def variants(func):
     return [each for each in calls if each.error() is None]
 
 
-def fails_on_the_rate_of_dropout(call):
-    return short_name(call.func) in ("lstm", "gru", "rnn_tanh", "rnn_relu") and call.positional < 4
-
-
 def then_h(func):
     """Makes an operation's usual call for nothing, and gives the frozen layer's output."""
     call = usual(func)
@@ -507,17 +503,9 @@ def test_every_way_to_call_it_gives_what_plain_torch_gives(funcs):
         assert usual(func).error() is None, usual(func)
         calls += variants(func)
     for place, call in enumerate(calls):
-        if not fails_on_the_rate_of_dropout(call):
-            compare(call, call.batches(), uf.Cache() if place % 2 else "auto")
+        compare(call, call.batches(), uf.Cache() if place % 2 else "auto")
     # A misspelled keyword in `USUAL` would leave only the calls by position.
     assert any(call.positional <= 1 for call in calls) or short_name(funcs[0]) in BY_POSITION
-
-
-@pytest.mark.xfail(strict=True, reason="The rate of dropout is looked for by position alone.")
-@pytest.mark.parametrize("func", [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
-def test_a_recurrent_function_takes_keywords(func):
-    for call in filter(fails_on_the_rate_of_dropout, variants(func)):
-        compare(call, call.batches())
 
 
 @pytest.mark.parametrize("funcs", by_short_name({*LIKE, *RULED} - NEED_A_GPU))

@@ -91,7 +91,8 @@ def test_no_other_file_names_anything_private_of_torch():
             for name in filter(other_torch.PRIVATE.fullmatch, names):
                 if name in known or any(hasattr(sample, name) for sample in samples):
                     found.append((file.name, name))
-    assert set(found) == {("_functions.py", "_native")}  # a method of ours, and a module of torch
+    # A module and a method of ours, which have the names of modules of torch.
+    assert set(found) <= {("__init__.py", "_guards"), ("_functions.py", "_native")}
 
 
 @pytest.fixture

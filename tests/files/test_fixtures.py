@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -202,16 +201,17 @@ def test_a_cache_folder_of_version_1_changes_no_result(uf_engine, tmp_path, capl
     assert not caplog.records
 
 
-def test_a_timing_of_version_1_gives_its_fastest_kernel_or_is_taken_again():
-    timing = FIXTURES / "kernels-v1.json"
-    # The fixture's fastest is "packed", and when these tests time kernels the last one wins.
-    trials = dict.fromkeys(["plain", "packed", "channels-last", "folded"], lambda: lambda: None)
-    assert Kernels().choose("task", 4, trials) == "folded"
-    # A timing's name depends on the machine, so the fixture takes the place of the one just made.
-    [file] = Path(os.environ["UNIFREEZE_HOME"], "kernels").iterdir()
-    shutil.copy(timing, file)
-    _kernels._timings.clear()
-    assert Kernels().choose("task", 4, trials) in ("packed", "folded")
+@pytest.mark.real_choice
+def test_a_timing_of_version_1_is_read():
+    names = ["plain", "folded", "channels-last", "packed"]
+    assert Kernels().choice("task", 4, names).settled is None
+    # A timing's name depends on the machine, so the fixture takes the place of the one under way.
+    [file] = [file for file in _kernels._contests if os.environ["UNIFREEZE_HOME"] in str(file)]
+    file.parent.mkdir(parents=True)
+    shutil.copy(FIXTURES / "kernels-v1.json", file)
+    del _kernels._contests[file]
+    # None of its other kernels is a tenth faster.
+    assert Kernels().choice("task", 4, names).settled == "plain"
 
 
 def test_a_run_of_version_3_with_a_best_epoch_and_a_choice_of_kernels():

@@ -482,14 +482,6 @@ def test_a_layer_that_is_called_twice_is_off_only_in_the_prefix():
     assert [path for path in before if (before[path] != after[path]).any()] == ["fc.bias"]
 
 
-def test_dropout_stays_on_before_all_frozen_values_and_after_a_dropout_that_does():
-    inner = nn.Sequential(nn.Dropout(0.5), nn.Linear(5, 5), nn.Dropout(ALL))
-    spec = nn.Sequential(a=nn.Linear(5, 5), b=inner, fc=nn.Linear(5, 3))
-    before = values(block := uf.build(spec, engine="jax").freeze("a", "b"))
-    after = trained(block, vectors(4), frozen_dropout=False)
-    assert [path for path in before if (before[path] != after[path]).any()] == ["fc.bias"]
-
-
 def test_switching_a_linen_models_dropout_off_leaves_its_later_norms_moving():
     class Model(linen.Module):
         @linen.compact

@@ -19,7 +19,7 @@ DATA = images(32)
 
 def run(seconds, setups=None, batches=200, task="task", size=8, examples=None):
     """Runs batches whose times are given. Gives the choice, and the time so far after each."""
-    choice = Kernels().choice(task, size, list(seconds), examples=examples)
+    choice = Kernels().choice(task, size, list(seconds), examples=examples, setup=0.1)
     setups, spent = dict(setups or {}), [0]
     for batch in range(batches):
         name = choice.next(size)

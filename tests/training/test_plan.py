@@ -1,6 +1,7 @@
 """`plan` tells training from evaluation, and names the change that would gain most."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -62,6 +63,23 @@ def test_dropout_is_named_for_training_alone(uf_engine):
 def test_a_full_cache_is_named(uf_engine):
     training, _ = phases(net_with(uf_engine, nn.Tanh()), cache=uf.Cache(limit_mb=500e-6))
     assert "seen before, but not kept" in training and "give the cache more room" in training
+
+
+def test_a_folder_that_is_deleted_is_not_taken_for_a_full_one(uf_engine, tmp_path):
+    trainer = uf.Trainer(net_with(uf_engine, nn.Tanh()), cache=uf.Cache(tmp_path / "cache"))
+    trainer.fit(DATA, epochs=2, callbacks=[lambda _: shutil.rmtree(tmp_path / "cache")])
+    assert "12 seen before, but lost" in trainer.plan and "more room" not in trainer.plan
+
+
+def test_dropout_goes_off_where_a_frozen_block_or_the_model_begins(uf_engine):
+    def trained(rate):
+        block = nn.Sequential(nn.Dropout(rate), nn.Linear(8, 8))
+        spec = nn.Sequential(drop=nn.Dropout(rate), a=nn.Linear(5, 8), b=block, fc=nn.Linear(8, 3))
+        net = uf.build(spec, engine=uf_engine).freeze("a", "b")
+        uf.Trainer(net, frozen_dropout=False).fit(DATA, epochs=2)
+        return values(net)
+
+    assert_close(trained(0.5), trained(0.0), 1e-6)
 
 
 def test_the_switch_turns_the_cache_off_and_keeps_frozen_dropout_off(uf_engine, monkeypatch):
@@ -145,3 +163,21 @@ def test_a_teacher_that_is_not_frozen_is_named():
         with uf.fast(block, cache=cache) as run:
             block.native(given)
         assert words in run.plan
+
+
+def test_no_advice_is_given_that_cannot_be_followed():
+    torch = pytest.importorskip("torch")
+
+    class SelfTaught(torch.nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                wanted = super().forward(x)
+            return super().forward(x.flip(1)) - wanted
+
+    norm = torch.nn.BatchNorm1d(5, track_running_stats=False)
+    normed = torch.nn.Sequential(norm, torch.nn.Linear(5, 5)).requires_grad_(False)
+    for model in (SelfTaught(5, 5), normed):
+        with uf.fast(uf.wrap(model)) as run:
+            for _ in range(20):
+                model(torch.eye(5))
+        assert "Training" in run.plan and "To gain most" not in run.plan

@@ -22,6 +22,7 @@ _MISSES = {
     Miss.NEW: "new",
     Miss.CHANGED: "seen before, but with other frozen values, statistics or operations",
     Miss.NO_ROOM: "seen before, but not kept",
+    Miss.LOST: "seen before, but lost or out of reach",
     Miss.DISTRUSTED: "in a graph whose hits were found to be wrong",
 }
 _PIN = 'pin the norms with block.freeze(uf.role("statistic"))'

@@ -63,7 +63,7 @@ class Usage(Store):
                 cache._shelf.put(recipe, dict(zip(examples[:fitting], entries, strict=False)))
                 cache._last_asked[recipe] = cache._hits + cache._misses
         if fitting < len(entries):
-            self._full_at = limit
+            self._full_at, cache._was_full = limit, True
         elif self._full_at != limit:
             self._full_at = None
 
@@ -97,8 +97,9 @@ class Usage(Store):
         met = self._cache._met
         hashes = [(hash(example), hash((recipe, example))) for example in examples]
         unknown = Miss.NEW if len(met) < _MOST_MET else Miss.UNTOLD
+        absent = Miss.NO_ROOM if self._cache._was_full else Miss.LOST
         reasons = [
-            Miss.NO_ROOM if here in met else Miss.CHANGED if anywhere in met else unknown
+            absent if here in met else Miss.CHANGED if anywhere in met else unknown
             for anywhere, here in hashes
         ]
         if len(met) < _MOST_MET:
@@ -117,12 +118,12 @@ class Usage(Store):
         notes = [f"The cache holds {self._cache.nbytes / 1e3:,.0f} kB."]
         if self._full_at == self._limit:
             notes.append(
-                f"It is full at {self._limit / 1e6:,.1f} MB, which is its limit. "
+                f"It is full at {self._limit / 1e3:,.0f} kB, which is its limit. "
                 f"Set {LIMIT_VARIABLE}, or pass uf.Cache(limit_mb=...)."
             )
         elif self._full_at is not None:
             notes.append(
-                f'It is full at {self._full_at / 1e6:,.1f} MB, which is all that "auto" stores '
+                f'It is full at {self._full_at / 1e6:,.0f} MB, which is all that "auto" stores '
                 "until an example comes again. Pass a uf.Cache."
             )
         return [" ".join(notes)]

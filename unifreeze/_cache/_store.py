@@ -54,6 +54,7 @@ class Cache:
         self._last_asked: dict[bytes, int] = {}  # for each recipe, by the count of examples
         self._ends: set[Hashable] = set()
         self._met: set[int] = set()  # hashes of examples that were computed, to explain misses
+        self._was_full = False
 
     @property
     def hits(self) -> int:
@@ -77,6 +78,7 @@ class Cache:
             self._hits = self._misses = 0
             self._last_asked.clear()
             self._met.clear()
+            self._was_full = False
 
     def __repr__(self) -> str:
         where = "memory" if self._folder is None else f'"{self._folder}"'

@@ -23,7 +23,6 @@ SWITCH, FAST_SWITCH = "UNIFREEZE_KERNELS", "UNIFREEZE_FAST"
 _FORMAT = {"format": "unifreeze-kernels", "version": 1}
 _MARGIN = 1.1  # by which a kernel must beat the plain one
 _SHARE = 0.05  # of the plain kernel's time, which trying the others may cost
-_SHORTEST = 2.0  # seconds of the plain kernel before any other, whose first run may take 0.2 more
 _TURNS = 3  # of each kernel, after the one in which it gets ready
 _HOPELESS = 1.25  # times the plain kernel's time, after which a kernel gets no further turn
 
@@ -51,22 +50,24 @@ class Contest:
         seconds: What each kernel takes, as remembered or once all are timed. Empty until then.
     """
 
-    def __init__(self, task: str, names: Sequence[str], file: Path) -> None:
+    def __init__(self, task: str, names: Sequence[str], file: Path, setup: float) -> None:
         self._task, self._plain, self._file = task, names[0], file
         self.seconds = _recall(file, names)
         # The time of each turn over that of the plain run before it, which met the same load.
         self._ratios: dict[str, list[float]] = {name: [] for name in names[1:]}
         self._first_turn: dict[str, float] = {}  # in seconds of the plain kernel
-        self._plain_rate = self._plain_total = self._budget = 0.0
+        self._plain_rate = self._budget = 0.0
+        self._setup = setup
         self._plain_ran_last = False
 
     def next(self, size: int) -> str:
         """The kernel for the next batch, which holds so many examples."""
-        if self._plain_ran_last and self._plain_total >= _SHORTEST:
+        if self._plain_ran_last:
+            plain = self._plain_rate * size
             for name in sorted(self._untimed(), key=lambda name: len(self._ratios[name])):
                 ratios = self._ratios[name]
-                at_risk = min(ratios[-1] - 1, 1) if ratios else 1
-                if at_risk * self._plain_rate * size <= self._budget:
+                at_risk = min(ratios[-1] - 1, 1) * plain if ratios else max(plain, self._setup)
+                if at_risk <= self._budget:
                     return name
         return self._plain
 
@@ -75,7 +76,6 @@ class Contest:
         self._plain_ran_last = name == self._plain
         if name == self._plain:
             self._plain_rate = seconds / size
-            self._plain_total += seconds
             self._budget += _SHARE * seconds
             return
         plain = self._plain_rate * size
@@ -163,7 +163,13 @@ class Kernels:
         return -(-size // step) * step
 
     def choice(
-        self, task: str, size: int, names: Sequence[str], *, examples: int | None = None
+        self,
+        task: str,
+        size: int,
+        names: Sequence[str],
+        *,
+        examples: int | None = None,
+        setup: float = 0.0,
     ) -> Choice:
         """The choice among kernels for a task. The first, the plain one, wins unless beaten.
 
@@ -173,6 +179,7 @@ class Kernels:
                 that an example's result does not depend on the size of its batch.
             names: The kernels.
             examples: How many examples must repay getting ready, if there is an end to them.
+            setup: The seconds that getting a kernel ready may take, however small the batch.
         """
         key = _digest(f"{task} for {examples}")
         if self._chosen.get(key, names[0]) not in names:  # a saved run of another release
@@ -180,7 +187,7 @@ class Kernels:
         timed = f"{task}, about {self.roughly(size)} at a time"
         file = home() / "kernels" / f"{_digest(f'{timed}: {list(names)}')}.json"
         if file not in _contests:
-            _contests[file] = Contest(timed, names, file)
+            _contests[file] = Contest(timed, names, file, setup)
         return Choice(self._chosen, key, _contests[file], names[0], examples)
 
 

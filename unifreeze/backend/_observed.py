@@ -14,7 +14,8 @@ class Miss(Enum):
 
     NEW = auto()
     CHANGED = auto()  # it was computed before, with other frozen values or operations
-    NO_ROOM = auto()  # it was computed before, just as now
+    NO_ROOM = auto()  # it was computed before, just as now, and the cache has been full
+    LOST = auto()  # the same with room to spare, as when a folder was deleted
     DISTRUSTED = auto()  # its graph has failed the check of first hits
     UNTOLD = auto()  # there were too many examples to remember
 

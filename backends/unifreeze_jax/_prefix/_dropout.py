@@ -1,7 +1,7 @@
 """Which dropout `frozen_dropout=False` switches off.
 
 A dropout goes off if its input lies in the frozen prefix, and the nearest layer around it that
-holds values has a frozen one that the prefix has used by then. So that of a new head stays on.
+holds values has a frozen one. So that of a new head stays on.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,14 +43,12 @@ def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
         staying = [draw for draw in draws if off.isdisjoint(draw.calls[-1:])]
         noisy = [node for draw in staying for node in graph.nodes_of(draw.place)]
         blocked = downstream(graph.inputs, stops + noisy)
-        first_uses = _first_uses(graph, of_data, blocked)
         # The flag of an outer layer may reach the layers in it.
         stay_on = {call for draw in staying for call in draw.calls}
         for draw in draws:
             if off.isdisjoint(draw.calls[-1:]):
                 continue
-            uses = (first_uses[var] for var in frozen[draw.calls[-1]] if var in first_uses)
-            if graph.nodes_of(draw.place)[0] in blocked or all(use > draw.place for use in uses):
+            if graph.nodes_of(draw.place)[0] in blocked or not frozen[draw.calls[-1]]:
                 stay_on.add(draw.calls[-1])
         if off.isdisjoint(stay_on):
             return frozenset(off)
@@ -80,21 +78,6 @@ def _drawn_in(equation: JaxprEqn, outer: tuple[int, ...]) -> Iterator[tuple[int,
         calls = outer + calls_around(equation)
         for inner in body.eqns:
             yield from _drawn_in(inner, calls)
-
-
-def _first_uses(graph: Graph, of_data: set[Node], blocked: set[Node]) -> dict[Node, int]:
-    """For each node that the prefix applies to the examples, the place where it first does."""
-    uses: dict[Node, int] = {}
-    for place in reversed(range(len(graph.equations))):
-        nodes = graph.nodes_of(place)
-        if nodes[0] in blocked:
-            continue
-        later = (uses[node] for node in nodes if node in uses)
-        use = place if nodes[0] in of_data else min(later, default=None)
-        if use is not None:
-            for operand in graph.inputs[nodes[0]]:
-                uses[operand] = min(use, uses.get(operand, use))
-    return uses
 
 
 def _values_by_layer(items: Mapping[Var, Item]) -> dict[Path, list[Var]]:

@@ -66,7 +66,7 @@ class Call(TorchFunctionMode):
         if self._origins is None:
             if func not in SETS_FLAG or args[0].requires_grad:
                 return self._run(func, args, kwargs)
-            self._origins = Origins(batch=0, training=False)
+            self._origins = Origins(0, None)
             self._origins.mark(args[0], Origin.MIXED)
         start, noise = perf_counter(), CONSTANT
         if func in LIKE:

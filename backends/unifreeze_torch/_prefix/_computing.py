@@ -26,6 +26,8 @@ from unifreeze_torch._widened import widened_linear
 
 Rows = tuple[int, ...] | None
 
+_SETUP = 0.1  # seconds, for copies of the weights and for oneDNN's own kernels
+
 
 class Computer:
     """Computes nodes on the kernels that were timed as fastest here."""
@@ -161,7 +163,9 @@ class Computer:
             if lead.device.type == "cpu" and has_onednn():
                 names.append(PACKED)
             kernels, examples = self._reuse.kernels, self._reuse.examples
-            self._choices[task] = kernels.choice(task, batch, names, examples=examples)
+            self._choices[task] = kernels.choice(
+                task, batch, names, examples=examples, setup=_SETUP
+            )
         return self._choices[task]
 
 

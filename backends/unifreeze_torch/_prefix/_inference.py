@@ -56,8 +56,7 @@ class Inference:
 
         @contextmanager
         def again() -> Iterator[Inference]:
-            given = iter(answers[start:])
-            second = Inference(survey, lambda arguments: next(given))
+            second = _Replay(survey, iter(answers[start:]))
             with second._switching(switched):
                 yield second
 
@@ -79,3 +78,14 @@ class Inference:
             self._switched = before
             for layer in training:
                 vars(layer)["training"] = True
+
+
+class _Replay(Inference):
+    """A segment's second run, which is given each answer of its first."""
+
+    def __init__(self, survey: Survey, answers: Iterator[bool]) -> None:
+        super().__init__(survey, lambda arguments: next(answers))
+
+    def _ask(self, arguments: Any) -> bool:
+        self._answers.append(self._in_prefix(arguments))
+        return self._answers[-1]

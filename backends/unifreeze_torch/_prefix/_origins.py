@@ -39,10 +39,10 @@ def storage_of(tensor: Any) -> Any:
 
 
 class Origins:
-    """`training` says that the call is part of a training step."""
+    """In training, `in_gradients` gathers the ids of the values that are used with gradients on."""
 
-    def __init__(self, batch: int, training: bool) -> None:
-        self.batch, self._training = batch, training
+    def __init__(self, batch: int, in_gradients: set[int] | None) -> None:
+        self.batch, self._in_gradients = batch, in_gradients
         self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._flagged = False
 
@@ -52,13 +52,19 @@ class Origins:
                 return DATA
             return TRAINED if real(tensor) is tensor else self.of(tensor._real)
         if tensor.requires_grad and isinstance(tensor, nn.Parameter):
-            unused = self._training and not (torch.is_grad_enabled() or segments.depth)
-            return Origin.UNFROZEN if unused else TRAINED
+            return self._of_parameter(tensor)
         if tensor.requires_grad and not self._flagged:
             return TRAINED
         storage = storage_of(tensor)
         mark = CONSTANT if storage is None else self._marks.get(storage, CONSTANT)
         return TRAINED if tensor.requires_grad and mark is not FLAGGED else mark
+
+    def _of_parameter(self, parameter: nn.Parameter) -> Origin:
+        if self._in_gradients is None:
+            return TRAINED
+        if torch.is_grad_enabled() or segments.depth:
+            self._in_gradients.add(id(parameter))
+        return TRAINED if id(parameter) in self._in_gradients else Origin.UNFROZEN
 
     def has_examples(self, tensor: Any) -> bool:
         """Whether its first axis could be the batch's. If it is not, entries simply miss."""
@@ -76,7 +82,8 @@ class Origins:
             own = self.of(tensor)
             origin = max(origin, MIXED if own is DATA and not self.has_examples(tensor) else own)
         if func is functional.batch_norm and kwargs["training"]:
-            moves = len(operands) >= 3 and kwargs["momentum"]
+            affine = [kwargs[name] for name in ("weight", "bias") if kwargs[name] is not None]
+            moves = len(operands) - len(affine) > 1 and kwargs["momentum"]
             return max(origin, Origin.MOVING if moves else MIXED)
         if origin and func in SETS_FLAG:
             self._flagged = True

@@ -137,9 +137,7 @@ class _Decided(Kernels):
         super().__init__()
         self._kernel = kernel
 
-    def choice(
-        self, task: str, size: int, names: Sequence[str], *, examples: int | None = None
-    ) -> Choice:
+    def choice(self, task: str, size: int, names: Sequence[str], **options: object) -> Choice:
         choice = super().choice(task, size, names)
         choice.settle(self._kernel if self._kernel in names else PLAIN)
         return choice

@@ -112,11 +112,13 @@ class TorchSkipper(Skipper):
             return run(module, *args, **kwargs)
         if not self._may_watch(module, kwargs):
             return run(module, *args, **kwargs)
-        edges = Edges(self._survey)
+        edges, known = Edges(self._survey), len(self._survey.in_gradients)
         output, gained = self._watch(run, module, (args, kwargs), tensors, caches, edges)
         if len(self._idle) >= _MOST_KINDS:
             self._idle.clear()
-        if not gained:
+        # What looked like a teacher's value may have turned out to train later in the call.
+        doubtful = edges.eager[Origin.UNFROZEN] and len(self._survey.in_gradients) > known
+        if not (gained or doubtful):
             self._idle[kind] = _Idle(_IDLE_CALLS, edges)
         return output
 
@@ -212,7 +214,8 @@ class TorchSkipper(Skipper):
         defers = defers and (not has_compiled() or self._allowed(Feature.COMPILED))
         if not (defers or quiet):
             return Call(layers, lean, None, edges)
-        origins = Origins(batch, training=phase is self._reuse.observed.training)
+        training = phase is self._reuse.observed.training
+        origins = Origins(batch, survey.in_gradients if training else None)
         for tensor in filter(origins.has_examples, inputs):
             if not survey.path_of(tensor):
                 origins.mark(tensor, DATA)
@@ -233,7 +236,8 @@ class TorchSkipper(Skipper):
         if any(hasattr(m, "disable_input_require_grads") for m in self._survey.root.modules()):
             fix = (
                 "transformers does so under gradient checkpointing, and frozen values do not need "
-                "it. Call model.disable_input_require_grads() after turning checkpointing on."
+                "it. Turn checkpointing on only once, after any get_peft_model, and then call "
+                "model.disable_input_require_grads()."
             )
         warn(
             "The model asks for the gradient of an activation, so the backward pass runs through "

@@ -41,6 +41,7 @@ class Survey:
         convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
         self.convolves = any(not any(p.requires_grad for p in m.parameters()) for m in convolutions)
         self._backward_hooks = [backward_hooks(module) for module in model.modules()]
+        self.in_gradients: set[int] = set()  # the values that training has used with gradients on
         self._new: dict[int, bool | None] = {}
         self._frozen: dict[int, list[nn.Module]] = {}
         self.recheck()
