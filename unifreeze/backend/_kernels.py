@@ -53,16 +53,16 @@ class Contest:
     def __init__(self, task: str, names: Sequence[str], file: Path, setup: float) -> None:
         self._task, self._plain, self._file = task, names[0], file
         self.seconds = _recall(file, names)
-        # The time of each turn over that of the plain run before it, which met the same load.
+        # The time of each turn over that of the last plain run, which met about the same load.
         self._ratios: dict[str, list[float]] = {name: [] for name in names[1:]}
         self._first_turn: dict[str, float] = {}  # in seconds of the plain kernel
         self._plain_rate = self._budget = 0.0
         self._setup = setup
-        self._plain_ran_last = False
+        self._turns_left = 0  # until the plain kernel runs again
 
     def next(self, size: int) -> str:
         """The kernel for the next batch, which holds so many examples."""
-        if self._plain_ran_last:
+        if self._turns_left:
             plain = self._plain_rate * size
             for name in sorted(self._untimed(), key=lambda name: len(self._ratios[name])):
                 ratios = self._ratios[name]
@@ -73,11 +73,12 @@ class Contest:
 
     def record(self, name: str, size: int, seconds: float) -> None:
         """Notes what a batch took."""
-        self._plain_ran_last = name == self._plain
         if name == self._plain:
+            self._turns_left = len(self._ratios)
             self._plain_rate = seconds / size
             self._budget += _SHARE * seconds
             return
+        self._turns_left = max(self._turns_left - 1, 0)
         plain = self._plain_rate * size
         self._budget -= seconds - plain
         self._ratios[name].append(seconds / plain)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from unifreeze.backend import Children, Wiring, input_names, map_leaves
+from unifreeze.backend import Children, Wiring, input_names, main_output, map_leaves
 from unifreeze.backend.bundled import refuse_taken
 from unifreeze_torch._build._widening import Linear
 from unifreeze_torch._internals import (
@@ -29,7 +29,13 @@ class Group(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        if not self._wiring.sequential or named or len(inputs) != 1:
+            return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+        # The wiring's own loop, which hands on further inputs, would show in a small model's step.
+        (x,) = inputs
+        for child in own_modules(self).values():
+            x = child(x if type(x) is Tensor or x is inputs[0] else main_output(x))
+        return x
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]

@@ -104,7 +104,8 @@ class TorchSkipper(Skipper):
         may_cache = self._reuse.store is not None and self._allowed(Feature.WATCHING)
         caches = may_cache and self._payoff.wanted(tensors)
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
-        kind = id(module), module.training, torch.is_grad_enabled(), caches, *shapes
+        modes = module.training, torch.is_grad_enabled(), caches, self._reuse.kernels.off
+        kind = id(module), *modes, *shapes
         if (idle := self._idle.get(kind)) and idle.calls_left:
             idle.calls_left -= 1
             if may_cache:
