@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import unifreeze as uf
 from support.fast import SIZE, WAYS, Net, assert_same, compared, examples, hits_in, own_loop, train
@@ -394,6 +395,23 @@ def test_padding_is_zero_in_torchs_encoder_at_inference(method):
             compared(make, examples(4, 6))
         finally:
             torch.set_warn_always(False)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_so_it_is_in_the_second_run_of_a_segment_without_frozen_dropout():
+    def make():
+        net = Net(lambda net, x: checkpoint(pooled, net, x, use_reentrant=False))
+        layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+        net.encoder = nn.TransformerEncoder(layer, 1).requires_grad_(False).eval()
+        return net
+
+    def pooled(net, x):
+        padding = (torch.arange(4) > 1).expand(len(x), -1)
+        return net.b(net.encoder(x, src_key_padding_mask=padding).mean(1))
+
+    own_loop(expected := make(), examples(4, 6))
+    train(model := make(), examples(4, 6), "fast", "inference")
+    assert_same(model, expected)
 
 
 def test_what_a_call_gives_or_keeps_is_an_ordinary_tensor_even_after_an_error():

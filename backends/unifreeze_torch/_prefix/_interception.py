@@ -18,6 +18,7 @@ from unifreeze_torch._internals import (
     compiled_code,
     compiler_is_loaded,
     missing,
+    unwatched,
 )
 from unifreeze_torch._prefix._call import Call, SecondRun
 from unifreeze_torch._prefix._deferred import computed_when_taken
@@ -49,7 +50,7 @@ def plainly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def entered(mode: Call | SecondRun, has_encoder: bool = False) -> Iterator[None]:
+def entered(mode: Call | SecondRun, has_encoder: bool) -> Iterator[None]:
     """Runs the body under a mode, with the patches that it needs."""
     before = thread.mode, thread.busy, segments.listener
     thread.mode, thread.busy, segments.listener = mode, True, partial(_segment_begins, mode)
@@ -80,7 +81,7 @@ def _segment_begins(mode: Any, special: bool) -> Again:
 
     def again() -> ExitStack:
         stack = ExitStack()
-        stack.enter_context(entered(SecondRun(stack.enter_context(replay()))))
+        stack.enter_context(entered(SecondRun(stack.enter_context(replay())), has_encoder=True))
         return stack
 
     return again
@@ -100,11 +101,14 @@ def _encoders(forward: Any) -> Any:
     def encode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         mode = thread.mode
         padded = len(args) > 2 or kwargs.get("src_key_padding_mask") is not None
-        if not (isinstance(mode, Call) and padded) or module.training:
+        if mode is None or module.training or not padded:
             return forward(module, *args, **kwargs)
         if mode.inference and mode.inference.switched:  # the user has it in training mode
             return forward(module, *args, **kwargs)
-        return mode.unwatched(module, forward, args, kwargs)
+        if isinstance(mode, Call):
+            return mode.unwatched(module, forward, args, kwargs)
+        with unwatched():
+            return forward(module, *args, **kwargs)
 
     return encode
 
