@@ -1,5 +1,6 @@
 """`plan` tells training from evaluation, and names the change that would gain most."""
 
+import importlib
 import re
 import shutil
 from dataclasses import replace
@@ -116,7 +117,9 @@ def test_a_new_heads_dropout_and_an_adapters_stay_on_in_steps_too(uf_engine, opt
 
 @pytest.mark.parametrize("engine", ["jax", "mxnet"])
 def test_a_split_that_mixes_examples_shows_in_the_first_hits(engine, monkeypatch):
-    module = pytest.importorskip(f"unifreeze_{engine}._prefix._split", exc_type=ImportError)
+    if engine not in uf.engines():
+        pytest.skip(f"{engine} does not work here")
+    module = importlib.import_module(f"unifreeze_{engine}._prefix._split")
     split = getattr(module, f"{engine.title()}Split")
     real = split.features
 
