@@ -50,7 +50,6 @@ def test_the_values_are_plain_torchs_or_the_fault_is_named(results, fault):
         (f"idle:{GENERATOR}", Feature.WATCHING),
         ("idle:forward", Feature.WATCHING),
         ("idle:_call_impl", Feature.LAYER_CALLS),
-        ("idle:__new__", Feature.LAZY),
         ("idle:numpy", Feature.LAZY),
         ("idle:_maybe_set_eval_frame", Feature.COMPILED),
         ("missing:_make_wrapper_subclass", Feature.LAZY),

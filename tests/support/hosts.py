@@ -84,6 +84,13 @@ def lightning(folder, model, callback, stop=None, resume=None, processes=1, more
 def transformers(folder, model, callback, stop=None, resume=None, processes=1, more=(), **options):
     import transformers
 
+    # On two processes transformers 5.2 loads onto "cpu:0", which torch 2.6 does not know.
+    torch.serialization.register_package(
+        99 + len(torch.serialization._package_registry),
+        lambda storage: None,
+        lambda storage, place: storage if place.startswith("cpu:") else None,
+    )
+
     class Stop(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **given):
             if stop and state.global_step == stop * STEPS - 1:  # within an epoch

@@ -31,7 +31,8 @@ class Bert(Chain):
         declared = self.inputs(children)
         if len(inputs) > len(declared) or not (inputs or named.keys() - declared[1:]):
             raise DataError("BERT takes input_ids, and then attention_mask and token_type_ids.")
-        named |= dict(zip(declared[1:], inputs[1:], strict=False))
+        for place in range(1, len(inputs)):  # torch 2.6 cannot compile a zip of unequal lengths
+            named[declared[place]] = inputs[place]
         return super().forward(ops, children, *inputs[:1], **named)
 
 

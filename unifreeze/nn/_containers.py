@@ -137,7 +137,8 @@ class Chain(Wiring):
         if named and not (inputs and wanted and all(n in wanted[0][1:] for n in named)):
             inputs = _checked(self.inputs(children), inputs, named)
         if len(inputs) > 1:  # later children want a mask that came by position, too
-            named |= dict(zip(wanted[0][1:], inputs[1:], strict=False))
+            for place in range(1, min(len(inputs), len(wanted[0]))):
+                named[wanted[0][place]] = inputs[place]
         for index, name in enumerate(names):
             if index:
                 inputs = (main_output(inputs[0]),)
