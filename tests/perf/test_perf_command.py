@@ -50,7 +50,7 @@ class Steady(Contender):
 @pytest.mark.parametrize(("share", "verdict"), [(0, "pass"), (0.15, "regression")])
 def test_a_planted_slowdown_is_measured_and_flagged(spent, share, verdict):
     group = Group("", lambda who, _: Slowed(Steady(), share * (who == "unifreeze")), 60)
-    (row,) = measure(cases.select(["torch/mlp/head"]), group, 60)
+    (row,) = measure(cases.select(["torch/transformer/head"]), group, 60)
     assert row.ratio.median == pytest.approx(1 + share, abs=1e-3)
     assert row.control.median == pytest.approx(1, abs=1e-3)
     assert row.verdict == verdict
