@@ -8,7 +8,7 @@ import pytest
 
 import unifreeze as uf
 from support import changed, mlp_spec, values, vectors
-from support.files import FIXTURES, output_of, some_engine
+from support.files import FIXTURES, some_engine
 from unifreeze.testing._fixtures import need_engine
 
 PICKLES = FIXTURES / "pickles-v1"
@@ -40,24 +40,6 @@ def test_a_model_opens_with_its_state_and_stays_frozen(name, request):
             moved = (block[path].numpy() != before[path]).reshape(len(before[path]), -1).any(1)
             assert np.flatnonzero(moved).tolist() == rows
     assert pickle.loads(pickle.dumps(opened(name)))["block"].get_trainable() == saved["flags"]
-
-
-OWN_LOOP = """
-import pickle, sys, torch
-model = pickle.load(open(sys.argv[1], "rb"))["block"].native.train()
-before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
-model(torch.arange(8)).square().sum().backward()
-optimizer.step()
-print(*(name for name, now in model.state_dict().items() if not now.equal(before[name])))
-print((model[1].weight != before["1.weight"]).any(1).nonzero().flatten().tolist())
-"""
-
-
-def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze():
-    pytest.importorskip("torch")
-    output = output_of(OWN_LOOP, PICKLES / "wrapped-torch.pickle")
-    assert output.splitlines() == ["1.weight 3.weight 3.bias", "[1, 2]"]
 
 
 def test_a_jax_partition_opens():

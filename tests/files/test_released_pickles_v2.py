@@ -82,9 +82,10 @@ print((model[1].weight != before["1.weight"]).any(1).nonzero().flatten().tolist(
 """
 
 
-def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze():
+@pytest.mark.parametrize("folder", ["pickles-v1", "pickles-v2"])
+def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze(folder):
     pytest.importorskip("torch")
-    output = output_of(OWN_LOOP, PICKLES / "wrapped-torch.pickle")
+    output = output_of(OWN_LOOP, PICKLES.with_name(folder) / "wrapped-torch.pickle")
     assert output.splitlines() == ["1.weight 3.weight 3.bias", "[1, 2]"]
 
 

@@ -24,6 +24,7 @@ from unifreeze_torch._internals import (
 from unifreeze_torch._prefix._axes import Mixes, Operand, Respelled, apply_rule
 from unifreeze_torch._prefix._operations import Known
 from unifreeze_torch._prefix._work import WORK
+from unifreeze_torch._widened import is_narrow
 
 _TRIAL_BATCH = 2
 _fresh_numbers = itertools.count()
@@ -298,7 +299,7 @@ def plan_step(
         views=shares and not writes,
         writes=writes,
         text=digest_of(text.encode()),
-        half=bool(autocast) or any(_is_half(form) for form in (*made, *(f for f, _ in forms))),
+        half=bool(autocast) or any(map(is_narrow, filter(None, (*made, *(f for f, _ in forms))))),
         work=_work_of(func, [form for form, _ in forms], made[0]),
     )
 
@@ -307,10 +308,6 @@ def _work_of(func: object, operands: Sequence[Form], result: Form | None) -> int
     if func not in WORK or result is None:
         return 0
     return WORK[func]([form.shape for form in operands], result.shape)
-
-
-def _is_half(form: Form | None) -> bool:
-    return form is not None and form.dtype in (torch.float16, torch.bfloat16)
 
 
 def _sample(form: Form, viewed: bool) -> Tensor:
