@@ -101,3 +101,12 @@ def test_nesterov_decays_by_the_value_before_the_step(uf_engine):
         buffer = 0.9 * buffer + 0.5 * weight
         weight -= 0.5 * (0.5 * weight + 0.9 * buffer)
     assert block["weight"].numpy().item() == pytest.approx(weight, abs=1e-6)
+
+
+def test_a_norm_of_vectors_runs_after_one_of_single_pixels_with_as_many_channels(uf_engine):
+    """With AVX-512, MXNet's own layers crash the process here."""
+    pixel = nn.Sequential(nn.Conv2d(3, 3, 6), nn.BatchNorm2d(3), nn.Flatten())
+    block = uf.build(nn.Sequential(pixel, nn.BatchNorm1d(3)), engine=uf_engine)
+    x = np.random.default_rng(0).normal(size=(23, 3, 6, 6)).astype("float32")
+    loss = uf.Trainer(block, loss="mse").step(x, np.zeros((23, 3), "float32"))
+    assert float(loss) == pytest.approx(1, abs=1e-3)  # the variance of what a norm gives

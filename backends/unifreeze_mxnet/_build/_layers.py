@@ -131,8 +131,13 @@ def _conv(spec: Any) -> Any:
 
 
 def _batch_norm(spec: Any) -> Any:
+    epsilon = spec.eps
+    if isinstance(spec, nn.BatchNorm1d):
+        # oneDNN would reuse the kernel of a norm that saw single pixels with their channels last,
+        # and MXNet crashes on that layout. Another last bit of epsilon keeps the two kernels apart.
+        epsilon *= 1 + 2**-22
     # MXNet's momentum weighs the old statistics, and PyTorch's the new.
-    options = {"momentum": 1 - spec.momentum, "epsilon": spec.eps, "in_channels": spec.num_features}
+    options = {"momentum": 1 - spec.momentum, "epsilon": epsilon, "in_channels": spec.num_features}
     return BatchNorm(scale=spec.affine, center=spec.affine, **options)
 
 
