@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
+from unifreeze import EngineError
 from unifreeze.backend import Batch, leaves_in, map_leaves
 from unifreeze.backend.bundled import lone_example, numpy_type
 from unifreeze_torch._internals import (
@@ -18,7 +20,7 @@ from unifreeze_torch._internals import (
     own_parameters,
     transforms_active,
 )
-from unifreeze_torch._shards import whole
+from unifreeze_torch._shards import is_sharded, whole
 from unifreeze_torch._widened import WIDENS, wide
 
 _TYPE_FAULT = re.compile("dtype|scalar type|Input type|not implemented for")
@@ -48,8 +50,35 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 
 def copy_of(tensor: torch.Tensor) -> NDArray[Any]:
     """`numpy()` on the tensor itself would forbid resizing it ever after, as observers do."""
-    dense = whole(tensor.detach()).to_dense()
+    tensor = whole(tensor.detach())
+    if _is_packed(tensor):
+        tensor = _unpacked(tensor)
+    dense = tensor.to_dense()
     return to_numpy(dense.to("cpu", memory_format=torch.contiguous_format, copy=True))
+
+
+def contents_of(tensor: torch.Tensor) -> NDArray[Any]:
+    """A copy of a tensor, or of a packed one the bytes of all its parts."""
+    if not _is_packed(tensor):
+        return copy_of(tensor)
+    names, _ = tensor.__tensor_flatten__()
+    parts = (contents_of(getattr(tensor, name)) for name in names)
+    return np.concatenate([part.reshape(-1).view(np.uint8) for part in parts])
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Whether other tensors hold its elements, as integers and scales do for torchao's weights."""
+    return hasattr(tensor, "__tensor_flatten__") and not is_sharded(tensor)
+
+
+def _unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    with suppress(RuntimeError, TypeError):  # its class may lack the operation
+        if not _is_packed(plain := tensor.dequantize()):
+            return plain
+    raise EngineError(
+        f"A tensor of the class {type(tensor).__name__} cannot be read as an array, since it has "
+        "no dequantize(). Save such a model with torch.save(model.state_dict(), path)."
+    )
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
