@@ -1,6 +1,5 @@
 """Between NumPy arrays and NDArrays."""
 
-import ctypes
 from itertools import chain
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from unifreeze import DataError
 from unifreeze.backend import Batch, map_leaves
-from unifreeze.backend.bundled import array_digest
 from unifreeze_mxnet._family import parameters_in, unbridged_parameters
 
 
@@ -62,18 +60,6 @@ class Scalar:
 
     def __repr__(self) -> str:
         return repr(float(self))
-
-
-def content_digest(array: Any) -> bytes:
-    """Of every byte, since an array has no version. On the CPU they are read where they lie."""
-    if array.context.device_type == "gpu" or array.stype != "default" or not array.size:
-        return array_digest(array.asnumpy())
-    address = ctypes.c_void_p()
-    array.wait_to_read()
-    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
-    size = array.size * np.dtype(array.dtype).itemsize
-    data = (ctypes.c_ubyte * size).from_address(address.value or 0)
-    return array_digest(np.frombuffer(data, array.dtype).reshape(array.shape))
 
 
 def host_view(target: Any) -> Any:

@@ -90,6 +90,21 @@ def assert_all_cached(make, inputs, boundaries):
     assert {boundary.stop.cause for boundary in boundaries} == {Cause.TRAINABLE}
 
 
+def test_a_later_fit_cuts_nothing_again_and_sees_a_write_to_a_frozen_value(caplog):
+    def two_fits(cache):
+        trainer = fitted(block := wrapped(called, dense, ROWS), ROWS, cache)
+        block.native.body.weight.data()[:] *= 2
+        caplog.clear()
+        trainer.fit((ROWS, LABELS), batch_size=4)
+        return values(block)
+
+    caplog.set_level("DEBUG", "unifreeze")
+    expected = two_fits("off")
+    assert_close(two_fits(cache := uf.Cache()), expected, 1e-5)
+    assert (cache.hits, cache.misses) == (9, 18)
+    assert "Cutting the model" not in caplog.text
+
+
 # Graphs that mix examples
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from unifreeze.backend import Batch, Boundary, Cause, Purpose, Request, Split, Work, leaves_in
 from unifreeze.backend.bundled import NO_PREFIX, compiling, joined_digest
-from unifreeze_mxnet._arrays import content_digest
+from unifreeze_mxnet._prefix._contents import Contents
 from unifreeze_mxnet._prefix._cutting import CutModel, cut_model
 from unifreeze_mxnet._step._program import Programs
 from unifreeze_mxnet._step._stepper import MxnetStepper
@@ -37,10 +38,11 @@ class MxnetSplit(Split):
     _ready: CutModel
 
     def __init__(self, stepper: MxnetStepper, work: Work, purpose: Purpose) -> None:
-        self._stepper, self._work, self._purpose = stepper, work, purpose
-        self._cuts = Programs(self._cut)
+        self._stepper, self._purpose = stepper, purpose
+        cut = partial(_cut, stepper, work, purpose)
+        self._cuts: Programs[CutModel] = stepper.cuts.setdefault(purpose, Programs(cut))
         self._shared: list[nd.NDArray] = []
-        self._digests: dict[str, tuple[nd.NDArray, bytes]] = {}  # of what any prefix reads
+        self._contents: dict[str, Contents] = {}  # of what any prefix reads
 
     def serves(self, batch: Batch) -> bool:
         if isinstance(traced := self._stepper.graph(batch, self._purpose), str):
@@ -50,19 +52,20 @@ class MxnetSplit(Split):
         self._ready = ready = self._cuts.get(traced, replace(batch, target=None))
         inputs = self._inputs(batch) if ready.shared else {}
         self._shared = [inputs[name] for name in ready.shared]
-        for name in ready.frozen.keys() - self._digests.keys():
-            self._digests[name] = ready.frozen[name], content_digest(ready.frozen[name])
+        for name in ready.frozen.keys() - self._contents.keys():
+            self._contents[name] = Contents(ready.frozen[name])
         return bool(ready.frozen) or self._changes_modes()
 
     def boundary(self) -> Boundary:
         return self._ready.boundary
 
     def current(self) -> bool:
-        return all(content_digest(array) == digest for array, digest in self._digests.values())
+        return all(contents.unchanged() for contents in self._contents.values())
 
     def recipe(self, batch: Batch) -> bytes:
         recipe = self._ready.recipe
-        return joined_digest([recipe.text, *(self._digests[name][1] for name in recipe.values)])
+        digests = [self._contents[name].digest for name in recipe.values]
+        return joined_digest([recipe.text, *digests])
 
     def features(self, batch: Batch) -> list[nd.NDArray]:
         arrays = self._ready.program.features(self._inputs(batch))
@@ -78,11 +81,6 @@ class MxnetSplit(Split):
     def evaluate(self, features: Sequence[Any], target: Any) -> tuple[float, NDArray[Any] | None]:
         arrays, fed = self._for_rest(features), self._stepper.feeder.target(target)
         return self._stepper.score(self._ready.program, arrays, fed, target)
-
-    def _cut(self, traced: Traced, batch: Batch) -> CutModel:
-        with compiling("Cutting the model"):
-            graph = self._stepper.bind(traced, batch, self._purpose)
-            return cut_model(graph, self._work, self._purpose, _size_of(batch))
 
     def _changes_modes(self) -> bool:
         """Whether frozen layers run as at inference, which they must even if none can be cached."""
@@ -101,6 +99,13 @@ class MxnetSplit(Split):
                 rows = nd.array(rows, self._stepper.feeder.context, rows.dtype)
             arrays.append(feature.from_rows(rows))
         return arrays + self._shared
+
+
+def _cut(
+    stepper: MxnetStepper, work: Work, purpose: Purpose, traced: Traced, batch: Batch
+) -> CutModel:
+    with compiling("Cutting the model"):
+        return cut_model(stepper.bind(traced, batch, purpose), work, purpose, _size_of(batch))
 
 
 def _size_of(batch: Batch) -> int:

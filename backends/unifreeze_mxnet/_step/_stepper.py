@@ -47,6 +47,7 @@ class MxnetStepper(CuttingStepper):
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
         self._programs, self._eager = Programs(self._compile), ""
+        self.cuts: dict[Purpose, Programs[Any]] = {}  # kept here, so that a later fit finds them
         free = {name_of(item) for item in work.items if item.state.free}
         frozen = {name_of(item) for item in work.items if not item.state.free}
         self.tracer = Tracer(self._block, self._setup, free, frozen)
