@@ -110,8 +110,7 @@ def load(
         commit({e: with_baseline(lift(e.record, cause), a.baseline) for e, a in arrived.items()})
     _mark_new(scope, model)
     if manifest is None:
-        home = files.source if files.hub_id else str(files.weights.parent.resolve())
-        note_origin(scope, model, home, labels)
+        note_origin(scope, model, files, labels)
     for node in (node for node in scope.nodes if node.path in origins):
         annotate(node.layer, origin=origins[node.path])
     return Block(place)

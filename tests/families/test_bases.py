@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub as hub
 import pytest
@@ -10,9 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import unifreeze as uf
 from support import changed, values
-from support.families import stock
-from support.files import tiny_resnet
+from support.families import stock, tiny_text_model
+from support.files import cli, some_texts, tiny_resnet, write_csv
 from support.methods import need_torch
+from unifreeze._checkpoint._sources import locate
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -78,3 +80,39 @@ def test_a_resnet_without_a_config_is_judged_by_the_name_in_its_file(tmp_path):
     torch.save({"state_dict": weights, "arch": "resnetblur18"}, file)
     with pytest.raises(uf.CheckpointError, match='"resnetblur18" model'):
         uf.load(file, engine="torch")
+
+
+@pytest.mark.parametrize("main", ["never seen", "without weights"])
+@pytest.mark.parametrize("branch", ["dev", None])
+def test_main_is_never_another_branch_or_commit(repository, main, branch):
+    (repository / "refs/main").unlink()
+    if branch:
+        (repository / "refs" / branch).write_text(OLD)
+    if main == "without weights":
+        (repository / "snapshots" / NEW).mkdir(), (repository / "refs/main").write_text(NEW)
+    uf.load("someone/tiny", engine="torch", revision=branch or OLD)
+    with pytest.raises(uf.CheckpointError, match=f"cannot be reached.*someone/tiny@{OLD}"):
+        uf.load("someone/tiny", engine="torch")
+
+
+def test_a_downloaded_model_is_tuned_and_exported_offline(repository, tmp_path):
+    """`hf download` leaves no mark for the files that a model does not have."""
+    tiny_text_model(repository / "snapshots" / NEW), (repository / "refs/main").write_text(NEW)
+    data = write_csv(tmp_path / "texts.csv", some_texts())
+    options = "--epochs", 1, "--engine", "torch", "--out", tmp_path / "run"
+    assert cli("finetune", "--model", "someone/tiny", "--data", data, *options).exit_code == 0
+    uf.load("someone/tiny", engine="torch").export(tmp_path / "out")
+    theirs = repository / "snapshots" / NEW / "tokenizer.json"
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == theirs.read_bytes()
+
+
+def test_a_file_that_the_download_left_out_is_not_taken_for_absent(repository, monkeypatch):
+    if not hasattr(hub, "get_cached_repo_tree"):  # older clients keep no list of files
+        listed = [SimpleNamespace(path="tokenizer.json")]
+        monkeypatch.setattr(hub, "get_cached_repo_tree", lambda *_, **__: listed, raising=False)
+    tree = {"format_version": 1, "files": {"tokenizer.json": {"size": 1, "blob_id": NEW}}}
+    (repository / "trees").mkdir(), (repository / f"trees/{OLD}.json").write_text(json.dumps(tree))
+    files = locate("someone/tiny")
+    assert files.beside("vocab.txt") is None
+    with pytest.raises(uf.CheckpointError, match=r"tokenizer\.json.*hf download someone/tiny"):
+        files.beside("tokenizer.json")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._state import Baseline, Record
+from unifreeze.backend import Value
 
 _SIZE = 8
 _WORD = np.dtype("<u8")
@@ -60,6 +61,19 @@ def baseline_of(record: Record, array: NDArray[Any], nature: str) -> Baseline:
     if not record.loaded or record.base or nature == "buffer" or across:
         return Baseline()
     return Baseline(without(digests_of(array), rows))
+
+
+def baselined(record: Record, value: Value) -> Record:
+    """The record of a value that counts as loaded from now on, with a digest of what it holds."""
+    if record.baseline is not None:
+        return record
+    if value.hollow or value.shape is None or not value.persistent:
+        return with_baseline(record, Baseline())
+    try:
+        digests = digests_of(value.read())
+    except Exception:  # such as a quantised or traced array: it then counts as changed
+        digests = b""
+    return with_baseline(record, Baseline(digests))
 
 
 def with_baseline(record: Record, baseline: Baseline) -> Record:

@@ -1,6 +1,7 @@
 """Files from the Hugging Face Hub. What is in its cache is used without asking the network."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -9,7 +10,8 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, adapter_error, shard_names
-from unifreeze._errors import CheckpointError, warn
+from unifreeze._errors import CheckpointError, listing, warn
+from unifreeze._machine import home
 
 
 def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
@@ -19,7 +21,7 @@ def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) 
         try:
             path = path or _download_weights(repo, names, revision)
         except errors.LocalEntryNotFoundError:
-            if revision or not (path := _left_behind(repo, names)):
+            if revision or not (path := _earlier_main(repo, names)):
                 raise
         for name in shard_names(path) if path.suffix == ".json" else ():
             if not (path.parent / name).is_file():
@@ -29,27 +31,54 @@ def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) 
     except errors.RevisionNotFoundError:
         raise CheckpointError(_no_revision(repo, revision)) from None
     except Exception as error:  # each version of the client has other HTTP errors
-        raise CheckpointError(_explain(repo, error)) from None
+        raise CheckpointError(_explain(repo, error) + _on_offer(repo, names)) from None
+    if not revision:
+        _remember_main(repo, path.parent.name)
     return path
 
 
 def fetch_beside(repo: str, name: str, commit: str) -> Path | None:
-    """A small file that another program may have left out when it cached the weights."""
+    """A small file that another program may have left out when it cached the weights.
+
+    `hf download` leaves no mark for a file that a model lacks. So if the hub cannot be reached, the
+    cached list of the model's files decides, and without such a list, the cache is taken as whole.
+    """
     if hub.try_to_load_from_cache(repo, name, revision=commit) is not None:
         return _cached(repo, name, commit)  # it is there, or known not to exist
+    listed = _cached_listing(repo, commit)
+    if listed is not None and name not in listed:
+        return None
     try:
         return _download(repo, name, commit)
     except Exception as error:
-        raise CheckpointError(_explain(repo, error)) from None
+        if not isinstance(error, errors.LocalEntryNotFoundError) or _status(error):
+            raise CheckpointError(_explain(repo, error)) from None
+    if listed is None:
+        return None
+    raise CheckpointError(
+        f'The {name} of "{repo}" has not been downloaded, and Hugging Face cannot be reached. '
+        f"Once it can, run: hf download {repo} --revision {commit}"
+    )
+
+
+def _cached_listing(repo: str, commit: str) -> set[str] | None:
+    """The names of a commit's files, which newer clients keep when they download a whole model."""
+    if not hasattr(hub, "get_cached_repo_tree"):
+        return None
+    try:
+        return {file.path for file in hub.get_cached_repo_tree(repo, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return None
 
 
 def _download_weights(repo: str, names: Sequence[str], revision: str | None) -> Path:
     # These come first, so that a model whose weights have arrived works offline.
     download = partial(_download, repo, revision=revision)
     configs = [download(name) for name in ("config.json", "preprocessor_config.json")]
+    adapter = download(ADAPTER_CONFIG)
     if path := next(filter(None, map(download, names)), None):
         return path
-    if download(ADAPTER_CONFIG):
+    if adapter:
         raise adapter_error(repo)
     # A mirror answers an unknown id as it does a missing file, and the client then caches nothing.
     if not any(configs) and hub.try_to_load_from_cache(repo, names[0], revision=revision) is None:
@@ -61,16 +90,42 @@ def _download_weights(repo: str, names: Sequence[str], revision: str | None) -> 
     )
 
 
-def _left_behind(repo: str, names: Sequence[str]) -> Path | None:
-    """Any download moves the cache's "main" to the newest commit, without fetching its weights."""
-    home = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    found = [path for name in names for path in home.glob(f"*/{name}") if path.is_file()]
-    if path := max(found, key=lambda path: path.lstat().st_mtime, default=None):
+def _earlier_main(repo: str, names: Sequence[str]) -> Path | None:
+    """The weights that "main" gave when it was last loaded here.
+
+    Any download moves the cache's "main" to the newest commit, without fetching its weights. The
+    cache does not say which branch its other commits are from, so we keep a note of our own.
+    """
+    try:
+        commit = _note_of_main(repo).read_text(encoding="utf-8")
+    except OSError:
+        return None
+    if path := next(filter(None, (_cached(repo, name, commit) for name in names)), None):
         warn(
             f'Hugging Face cannot be reached, and the newest weights of "{repo}" are not cached. '
-            f'Those of an earlier download are used. Pin them with revision="{path.parent.name}".'
+            f'Those that you loaded last are used. Pin them with revision="{commit}".'
         )
     return path
+
+
+def _remember_main(repo: str, commit: str) -> None:
+    note = _note_of_main(repo)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(commit, encoding="utf-8")
+
+
+def _note_of_main(repo: str) -> Path:
+    return home() / "commits" / repo.replace("/", "--")
+
+
+def _on_offer(repo: str, names: Sequence[str]) -> str:
+    """A sentence on the commits whose weights are cached, after a space."""
+    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    commits = {path.parent.name for name in names for path in snapshots.glob(f"*/{name}")}
+    if not commits:
+        return ""
+    return f" Or name a commit that is cached: {listing([f'{repo}@{c}' for c in sorted(commits)])}."
 
 
 def _cached(repo: str, name: str, revision: str | None) -> Path | None:

@@ -4,8 +4,10 @@ Files outlive releases: every field is spelled out here, and docs/checkpoints.md
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from unifreeze._checkpoint._formats._safetensors import DTYPES
@@ -15,6 +17,7 @@ from unifreeze._checkpoint._formats._stored import (
     UnsupportedFile,
     checked_shape,
 )
+from unifreeze._checkpoint._locations import opened_source, stored_source
 from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Record
@@ -22,7 +25,7 @@ from unifreeze.nn import Spec
 
 VERSION = 2
 TRAINING_PREFIX = "__optimizer__/"  # starts the names of the arrays that are not the model's
-_KEY = "unifreeze"
+MANIFEST_KEY = "unifreeze"
 
 T = TypeVar("T")
 
@@ -52,46 +55,50 @@ class Manifest:
     # The rank and scale of each adapter, by the path of its last factor.
     adapters: Mapping[str, tuple[int, float]] = field(default_factory=dict)
     version: int = VERSION
+    file: Path = Path()  # that it was read from
 
 
-def write_manifest(manifest: Manifest) -> dict[str, str]:
+def write_manifest(manifest: Manifest, file: Path) -> dict[str, str]:
+    place = cache(partial(stored_source, file=file))
     data = {
         "version": VERSION,
         "spec": manifest.spec and manifest.spec.to_dict(),
         "state": {path: write_record(record) for path, record in manifest.records.items()},
         "ties": manifest.ties,
         "new_layers": manifest.new_layers,
-        "kept": {path: _write_kept(kept) for path, kept in manifest.kept.items()},
+        "kept": {path: _write_kept(kept, place) for path, kept in manifest.kept.items()},
         "adapters": {p: {"rank": r, "scale": s} for p, (r, s) in manifest.adapters.items()},
         "extra": manifest.extra,
     }
     # transformers insists on a format.
-    return {_KEY: json.dumps(data, separators=(",", ":")), "format": "pt"}
+    return {MANIFEST_KEY: json.dumps(data, separators=(",", ":")), "format": "pt"}
 
 
 def read_manifest(
-    metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
+    metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], file: Path
 ) -> Manifest | None:
-    if _KEY not in metadata:
+    if MANIFEST_KEY not in metadata:
         return None
-    data = json.loads(metadata[_KEY])
+    data = json.loads(metadata[MANIFEST_KEY])
     require_version(data, VERSION, "format")
     try:
         spec = None if data["spec"] is None else Spec.from_dict(data["spec"])
     except CheckpointError as error:
         raise UnsupportedFile("holds a spec that cannot be built", str(error)) from None
+    place = cache(partial(opened_source, file=file))
     manifest = Manifest(
         spec=spec,
         records={path: read_record(fields) for path, fields in data["state"].items()},
         ties={alias: typed(path, str) for alias, path in data["ties"].items()},
         new_layers=tuple(typed(path, str) for path in data["new_layers"]),
-        kept={path: _read_kept(fields) for path, fields in data["kept"].items()},
+        kept={path: _read_kept(fields, place) for path, fields in data["kept"].items()},
         extra=typed(data["extra"], dict),
         adapters={
             path: (typed(fields["rank"], int), typed(fields["scale"], float))
             for path, fields in data.get("adapters", {}).items()
         },
         version=data["version"],
+        file=file,
     )
     paths = shapes.keys() | manifest.kept.keys()
     ties = manifest.ties
@@ -160,18 +167,18 @@ def read_record(fields: Mapping[str, Any]) -> Record:
     )
 
 
-def _write_kept(kept: Kept) -> dict[str, Any]:
+def _write_kept(kept: Kept, place: Callable[[str], str]) -> dict[str, Any]:
     return {
         "shape": kept.shape,
         "dtype": kept.dtype,
         "rows": kept.rows,
         "digest": kept.digest,
-        "source": kept.source,
+        "source": place(kept.source),
         "name": kept.name,
     }
 
 
-def _read_kept(fields: Mapping[str, Any]) -> Kept:
+def _read_kept(fields: Mapping[str, Any], place: Callable[[str], str]) -> Kept:
     if fields["dtype"] not in DTYPES.values():
         raise CorruptFile(f"has metadata with the unknown type {fields['dtype']!r:.40}")
     return Kept(
@@ -179,6 +186,6 @@ def _read_kept(fields: Mapping[str, Any]) -> Kept:
         dtype=numpy_type(fields["dtype"]).name,
         rows=read_rows(fields["rows"]),
         digest=typed(fields["digest"], str),
-        source=typed(fields["source"], str),
+        source=place(typed(fields["source"], str)),
         name=typed(fields["name"], str),
     )

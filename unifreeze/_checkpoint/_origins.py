@@ -1,28 +1,35 @@
 """What a loaded model remembers for an export: its config and files, and its head's labels."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from unifreeze._checkpoint._locations import is_absolute, opened_source, stored_source
 from unifreeze._checkpoint._manifest import Manifest, require_version, typed
+from unifreeze._checkpoint._sources import Files, without_commit
 from unifreeze._models._architecture import Architecture
 from unifreeze._models._published import TASKS
 from unifreeze._tree._commit import annotate
 from unifreeze._tree._scan import Node, Scope
 
-_VERSION = 1
+_VERSION = 2
 _LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names", "problem_type"
 
 
 def note_origin(
-    scope: Scope, model: Architecture, source: str, labels: Sequence[str] | None
+    scope: Scope, model: Architecture, files: Files, labels: Sequence[str] | None
 ) -> None:
     """The labels lie on the head itself, so that they go when it is replaced."""
     if not model.name:
         return
     config = model.config
-    own = {name: x for name, x in config.items() if name not in _LABELS}
-    origin = {"source": source, "config": own | {"architectures": [model.name]}}
+    own = {name: x for name, x in config.items() if name not in (*_LABELS, "_name_or_path")}
+    origin: dict[str, Any] = {"source": files.source}
+    if not files.hub_id:
+        origin = {"source": str(files.weights.parent.resolve()), "typed": files.typed_folder}
+    origin["config"] = own | {"architectures": [model.name]}
     annotate(scope.node.layer, origin=json.dumps(origin))
     if model.name.endswith(tuple(TASKS.values())):
         names = config.get("label_names")  # as timm lists them
@@ -37,14 +44,53 @@ def origin_of(node: Node) -> dict[str, Any]:
     return json.loads(node.layer.notes.origin or "{}")
 
 
+def base_name(origin: Mapping[str, Any]) -> str:
+    """The id or the folder that a model was loaded from, as the user typed it."""
+    if "typed" in origin:
+        return origin["typed"]
+    source = origin["source"]
+    if Path(source).anchor == Path.cwd().anchor:  # release 0.2 kept only the path made absolute
+        return os.path.relpath(source)
+    return without_commit(source)[0]
+
+
 def write_origins(scope: Scope) -> dict[str, Any]:
     """A section of a checkpoint, if there is anything to say."""
     layers = {scope.relative(n.path): origin_of(n) for n in scope.nodes if n.layer.notes.origin}
     return {"origin": {"version": _VERSION, "layers": layers}} if layers else {}
 
 
+def placed_origins(extra: Mapping[str, Any], file: Path) -> Mapping[str, Any]:
+    """The sections of a checkpoint, with each local base named relative to `file`."""
+    if "origin" not in extra:
+        return extra
+    layers = {path: _stored(origin, file) for path, origin in extra["origin"]["layers"].items()}
+    return {**extra, "origin": {**extra["origin"], "layers": layers}}
+
+
 def read_origins(manifest: Manifest) -> dict[str, str]:
     if (section := manifest.extra.get("origin")) is None:
         return {}
     require_version(section, _VERSION, "origin")
-    return {path: json.dumps(typed(each, dict)) for path, each in section["layers"].items()}
+    return {
+        path: json.dumps(_opened(typed(origin, dict), manifest.file))
+        for path, origin in section["layers"].items()
+    }
+
+
+def _stored(origin: dict[str, Any], file: Path) -> dict[str, Any]:
+    if "source" not in origin:
+        return origin
+    stored: dict[str, Any] = origin | {"source": stored_source(origin["source"], file)}
+    if is_absolute(origin.get("typed", "")):
+        stored["typed"] = None
+    return stored
+
+
+def _opened(origin: dict[str, Any], file: Path) -> dict[str, Any]:
+    if "source" not in origin:
+        return origin
+    opened = origin | {"source": opened_source(typed(origin["source"], str), file)}
+    if origin.get("typed", "") is None:  # the user typed the absolute path
+        opened["typed"] = opened["source"]
+    return opened

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from unifreeze._atomic import replacing
 from unifreeze._checkpoint._adapters import adapters_in
+from unifreeze._checkpoint._checksums import with_checksums
 from unifreeze._checkpoint._deltas import keep
 from unifreeze._checkpoint._digests import baseline_of
 from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensors
 from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
-from unifreeze._checkpoint._origins import write_origins
+from unifreeze._checkpoint._origins import placed_origins, write_origins
 from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
 from unifreeze._surgery import spec_of
@@ -108,8 +109,10 @@ def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
         raise CheckpointError(f'"{target}" is the base of this delta. Save it under another name.')
     if not snapshot.writes:
         return
+    manifest = replace(snapshot.manifest, extra=placed_origins(snapshot.manifest.extra, target))
+    metadata = with_checksums(snapshot.arrays, write_manifest(manifest, target))
     with replacing(target) as draft:
-        write_safetensors(draft, snapshot.arrays, write_manifest(snapshot.manifest))
+        write_safetensors(draft, snapshot.arrays, metadata)
         with draft.open("rb") as file:
             header = int.from_bytes(file.read(8), "little")
         if header > MAX_HEADER or len(snapshot.arrays) > MAX_ARRAYS:

@@ -26,6 +26,8 @@ class Files:
 
     weights: Path
     hub_id: str = ""
+    typed_folder: str = ""  # of local weights, as the user typed it
+    singled_out: bool = False  # the user named this file, and not its folder or an id
 
     @property
     def source(self) -> str:
@@ -39,6 +41,7 @@ class Files:
         )
 
     def beside(self, name: str) -> Path | None:
+        """The file of this name, which is downloaded if need be. None if the model has none."""
         path = self.weights.parent / name
         if self.hub_id and not path.is_file():
             from unifreeze._checkpoint._hub import fetch_beside  # slow to import
@@ -66,9 +69,11 @@ def locate(
         if revision is not None and path.exists():
             raise CheckpointError(f'"{source}" is a local path, which has no revision=. Drop that.')
         if path.is_dir():
-            return Files(_weights_in(path, names))
+            weights = _weights_in(path, names)
+            folder = source if weights.parent == path else Path(source, weights.parent.name)
+            return Files(weights, typed_folder=os.fspath(folder))
         if path.is_file():
-            return Files(path)
+            return Files(path, typed_folder=os.path.split(source)[0] or ".", singled_out=True)
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     except CheckpointError:
         raise

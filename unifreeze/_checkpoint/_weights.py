@@ -7,11 +7,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from unifreeze._checkpoint._checksums import check_data, check_header
 from unifreeze._checkpoint._formats import _params
 from unifreeze._checkpoint._formats._npz import read_npz
 from unifreeze._checkpoint._formats._safetensors import read_safetensors
@@ -42,10 +44,13 @@ class Weights:
         self.path = path
         with faults_of(path):
             arrays, metadata = _open(path)
+            check_header(arrays, metadata)
+            # The data is checked whole before the first array is given out.
+            self._check_once = cache(partial(check_data, arrays, metadata))
             self.arrays = {n: a for n, a in arrays.items() if not n.startswith(TRAINING_PREFIX)}
             self.optimizer = {name: arrays[name] for name in arrays.keys() - self.arrays.keys()}
             self.architecture = metadata.get("architecture") or metadata.get("arch")
-            self.manifest = read_manifest(metadata, self.shapes)
+            self.manifest = read_manifest(metadata, self.shapes, path)
             if not self.arrays and self.manifest is None:
                 raise UnsupportedFile(
                     "holds no named arrays", "Save a state dict, or arrays by name."
@@ -58,6 +63,7 @@ class Weights:
     def read(self, name: str) -> NDArray[Any]:
         stored = self.arrays.get(name) or self.optimizer[name]
         with faults_of(self.path):
+            self._check_once()
             return stored.read()
 
 
