@@ -50,6 +50,7 @@ class Record:
     exposed_rows: frozenset[int] = frozenset()
     axis: int = 0  # along which `rows_on` and `rows_off` count
     overridden: str = ""  # the explicit freeze that other code has since set a flag over
+    undone: str = ""  # likewise, the explicit release
 
     @property
     def base(self) -> bool:
@@ -97,7 +98,7 @@ def choose(
     record: Record, free: bool, cause: str, rows: frozenset[int] | None = None, axis: int = 0
 ) -> Record:
     """The record after an explicit choice for the whole value, or for some of its rows."""
-    record = replace(_note_exposure(record), cause=cause, overridden="", axis=axis)
+    record = replace(_note_exposure(record), cause=cause, overridden="", undone="", axis=axis)
     if rows is None:
         none: frozenset[int] = frozenset()
         return replace(record, choice=free, rows_on=none, rows_off=none)
@@ -108,9 +109,18 @@ def choose(
 
 def flagged(record: Record, flag: bool) -> Record:
     """The record after other code has set the engine's own flag."""
-    explicit = record.cause != _OTHER_CODE and (record.choice is False or record.rows_off)
-    overridden = record.cause if explicit else record.overridden
-    return replace(choose(record, flag, _OTHER_CODE), overridden=overridden)
+    overridden, undone = record.overridden, record.undone
+    if record.cause != _OTHER_CODE:
+        if record.choice is False or record.rows_off:
+            overridden = record.cause
+        if record.choice is True or record.rows_on:
+            undone = record.cause
+    return replace(choose(record, flag, _OTHER_CODE), overridden=overridden, undone=undone)
+
+
+def is_undone(record: Record) -> bool:
+    """Whether other code has frozen a value that a call had released."""
+    return bool(record.undone and not record.base)
 
 
 def is_overridden(record: Record) -> bool:
@@ -163,6 +173,8 @@ def explain(record: Record, state: Resolved, learnable: bool) -> str:
         return f"{word} in {len(state.rows)} of its rows{along(state.axis)} after {record.cause}."
     if is_overridden(record):
         return f"{word} by {record.cause} and so lifted {record.overridden}."
+    if is_undone(record):
+        return f"{word} by {record.cause} and so undid {record.undone}."
     if record.cause:
         return f"{word} by {record.cause}."
     if not record.initial:

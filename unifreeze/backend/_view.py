@@ -83,6 +83,10 @@ class Value(ABC):
     def read(self) -> NDArray[Any]:
         """A copy of the value."""
 
+    def _contents(self) -> NDArray[Any]:
+        """What an audit hashes: `read()`, or the bytes of a value that no one array holds."""
+        return self.read()
+
     @abstractmethod
     def write(self, array: NDArray[Any]) -> None:
         """Copy in an array of the value's shape and dtype, keeping ties.

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import nn
 
+from unifreeze import PolicyError
 from unifreeze.backend import Layer
 from unifreeze.backend.bundled import rebuilt
 from unifreeze_torch._internals import own_buffers, own_modules, own_parameters
@@ -80,12 +81,26 @@ def _new_buffer(view: Callable[[Any], Layer], module: Any, name: str, new: Any) 
     if torch.compiler.is_compiling() or new is None:
         return
     _take_back(view, module, name)  # torch makes a buffer of a frozen weight that is plain again
+    if name == "running_mean":
+        _refuse_reset(module, new)
     # A new norm is given an old one's tensors. This one comes last.
     taken = name == "num_batches_tracked" and name in own_buffers(module)
     if taken and (old := holder_of(name, new)) not in (None, module):
         own_buffers(module)[name] = new  # which torch is about to do
         rebuilt(view(old), view(module))
         keep_mode(old, module)
+
+
+def _refuse_reset(module: nn.Module, new: torch.Tensor) -> None:
+    """Lightning's StochasticWeightAveraging forgets statistics by putting zeros in their place."""
+    old = own_buffers(module).get("running_mean")
+    if old is None or holder_of("running_mean", old) is not module or old.is_meta or new.is_meta:
+        return
+    if not nn.parameter.is_lazy(old) and old.shape == new.shape and old.any() and not new.any():
+        raise PolicyError(
+            f"Other code is about to reset the frozen statistics of {module}. Unfreeze them first. "
+            "Under Lightning's StochasticWeightAveraging, a FreezeCallback holds them instead."
+        )
 
 
 def _take_back(view: Callable[[Any], Layer], module: Any, name: str) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
-from unifreeze_torch._arrays import copy_of, to_tensor, type_name
+from unifreeze_torch._arrays import contents_of, copy_of, to_tensor, type_name
 from unifreeze_torch._internals import (
     WRAPPED_CHILDREN,
     own_buffers,
@@ -88,6 +88,9 @@ class TorchValue(Value):
 
     def read(self) -> NDArray[Any]:
         return copy_of(self.native)
+
+    def _contents(self) -> NDArray[Any]:
+        return contents_of(self.native)
 
     def write(self, array: NDArray[Any]) -> None:
         if self.shape is None:
