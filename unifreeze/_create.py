@@ -13,9 +13,11 @@ from unifreeze._surgery import assemble, leaves, seeded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._decide import sibling_statistics
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Entry, collector_paused, scan
+from unifreeze._tree._scan import Entry, Node, Use, collector_paused, join, scan
 from unifreeze._tree._types import fit_types, main_type
 from unifreeze.nn._spec import Spec
+
+_UNLISTED_ADAPTERS = "prompt_encoder", "adaption_prompt", "adaption_gate"
 
 
 @collector_paused()
@@ -32,7 +34,8 @@ def wrap(
     Args:
         native: A torch Module, an NNX or Equinox module, a pytree of JAX arrays or a Gluon Block.
         was_loaded: Mark the values as pretrained, which freezes them.
-        new: Selects the values that are not pretrained, such as a fresh head. May be empty.
+        new: Selects the values that are not pretrained, such as a fresh head. May be empty. It
+            also takes the whole `loading_info` of `from_pretrained`. PEFT's adapters count as new.
         forward: What a `Trainer` calls for a pytree: a Linen module or a function
             `(tree, *inputs)`.
         kinds: The kinds of layer classes that are not recognised, such as `{MyNorm: "norm"}`.
@@ -46,8 +49,8 @@ def wrap(
     """
     if isinstance(native, Block):
         raise EngineError("This is a Block already. Use it as it is, or wrap block.native.")
-    selector = select(new)
-    if selector._parts and not was_loaded:
+    selector = select(_made_up(new) if isinstance(new, Mapping) else new)
+    if (selector._parts or isinstance(new, Mapping)) and not was_loaded:
         raise PolicyError("new= names the exceptions to was_loaded=True. Pass that too.")
     backend, layer = view_of(native, forward)
     place = Place(backend, layer, "", layer)
@@ -60,12 +63,35 @@ def wrap(
         fresh.update(other.entry for other in together)
     changes = {entry: entry.record for entry in scope.entries}
     if was_loaded:
+        fresh.update(use.entry for node in scope.nodes for use in _added_by_peft(node))
         for entry in changes.keys() - fresh:
             changes[entry] = mark_loaded(changes[entry], changes[entry].lifted)
         for node in scope.nodes:
             annotate(node.layer, loaded=True)
     commit(changes)
     return Block(place)
+
+
+def _made_up(loading_info: Mapping[str, Any]) -> list[str]:
+    """The keys that were filled at random: missing ones, and those of other shapes."""
+    if "missing_keys" not in loading_info:
+        raise PolicyError(
+            "new= takes selectors, or the dict that from_pretrained(..., output_loading_info=True) "
+            'gives. This dict has no "missing_keys".'
+        )
+    mismatched = loading_info.get("mismatched_keys", ())
+    resized = (entry if isinstance(entry, str) else entry[0] for entry in mismatched)
+    return sorted({*loading_info["missing_keys"], *resized})
+
+
+def _added_by_peft(node: Node) -> list[Use]:
+    """The values of a layer's adapters. PEFT's layers list the attributes that hold them."""
+    layer = node.layer.inner
+    if not any(cls.__module__.startswith("peft.") for cls in type(layer).__mro__):
+        return []
+    names = (*getattr(layer, "adapter_layer_names", ()), *_UNLISTED_ADAPTERS)
+    starts = tuple(f"{join(node.path, name)}." for name in names)
+    return [use for use in node.all_uses() if f"{use.path}.".startswith(starts)]
 
 
 def _teach(place: Place, kinds: Mapping[type, str]) -> None:
