@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from unifreeze._errors import SelectionError, listing, nearest, warn
+from unifreeze._errors import PolicyError, SelectionError, listing, nearest, warn
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable, Selector
 from unifreeze._tree._place import Place
@@ -17,6 +17,8 @@ Selection = dict[Entry, Use]
 
 _NUMBER_RANGE = re.compile(r"\[(\d+)-(\d\d+)\]")
 _NORM = re.compile(r"Norm(\dd)?$")
+_WEIGHT = re.compile(r"q?weight(_packed)?|kernel|embedding|W_q|\w+_proj_blocks")
+_WHOLE_NUMBERS = re.compile(r"[qu]*int(2|4|8|16|32)")
 _SEE_PATHS = "\nSee every path with block.summary()."
 
 
@@ -30,6 +32,32 @@ def find(path: str, scope: Scope) -> Node | Use:
     if path not in scope.paths:
         raise _no_match(f'"{path}"', scope, nearest(path, scope.paths))
     return scope.paths[path]
+
+
+def require_unquantised(selector: Selector | None, place: Place, scope: Scope) -> None:
+    """Refuses a release that covers a quantised weight, which would stay as it is."""
+    builder = place.backend.builder
+    packed = {n.layer.identity for n in scope.nodes if builder and builder.is_packed(n.layer)}
+    if packed:
+        scope = place.scope(stored=True)  # which has a value for weights that are no arrays
+    stuck = {
+        use.entry
+        for use in scope.uses
+        if _is_quantised(use) or (use.node.layer.identity in packed and use.name != "bias")
+    }
+    picked = match(selector, place, scope) if stuck else {}
+    layers = [use.node.path or use.name for entry, use in picked.items() if entry in stuck]
+    if layers:
+        raise PolicyError(
+            f"The weights of {listing(list(dict.fromkeys(layers)))} are quantised, and cannot "
+            "train. Load those layers in a floating-point type, or release only the others."
+        )
+
+
+def _is_quantised(use: Use) -> bool:
+    if use.entry.learnable or not _WEIGHT.fullmatch(use.name):
+        return False
+    return bool(_WHOLE_NUMBERS.fullmatch(use.value.dtype))
 
 
 def warn_of_lookalikes(selector: Selector, picked: Collection[Entry], scope: Scope) -> None:

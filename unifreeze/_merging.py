@@ -14,6 +14,7 @@ from unifreeze._tree._scan import Node
 from unifreeze.backend import LinearForm
 
 _LEEWAY = 0.02  # for the rounding of 16 bits
+_MOST_LOST = 0.05  # the share of an update that rounding may take
 
 
 def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
@@ -27,6 +28,14 @@ def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray
     rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
     rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)
     return weight
+
+
+def rounds_update_away(old: NDArray[Any], exact: NDArray[Any]) -> bool:
+    """Whether the type of `old` is too coarse for `exact`, which is `old` with an update."""
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(old.dtype).astype(exact.dtype)
+    update = exact - old.astype(exact.dtype)
+    return bool(np.abs(rounded - exact).sum() > _MOST_LOST * np.abs(update).sum())
 
 
 def require_linear(place: Place, layers: Iterable[tuple[Node, LinearForm]]) -> None:

@@ -2,7 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +17,12 @@ from unifreeze._matching import find
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable
 from unifreeze._state import Notes, Record, choose
-from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._commit import annotate, commit, layers_in
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Node, join, scan
+from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze._tree._types import fit_types, type_near
 from unifreeze.backend import Backend, Builder, Layer, LinearForm, LowRank, leaves_in
-from unifreeze.backend.bundled import form_like
+from unifreeze.backend.bundled import SwitchedOff, form_like, switched_off_error
 from unifreeze.nn._containers import Container
 from unifreeze.nn._module import Module, module_of
 from unifreeze.nn._spec import Leaf, Slot, Spec
@@ -29,6 +31,9 @@ from unifreeze.nn._weighted import Conv2d, Embedding
 
 # Gives the array for a value's path and slot.
 Source = Callable[[str, Slot], NDArray[Any]]
+
+# For each LoRA layer that is switched off, how many `with`s hold it so.
+_switched_off = Counter[Hashable]()
 
 
 def seeded(seed: int) -> Source:
@@ -118,6 +123,38 @@ def low_rank_of(node: Node) -> LowRank | None:
     return wiring if isinstance(wiring, LowRank) else None
 
 
+@contextmanager
+def switched_off(backend: Backend, node: Node) -> Iterator[None]:
+    """Within the `with`, a LoRA layer computes as its base layer."""
+    builder, wiring, key = builder_of(backend), low_rank_of(node), node.layer.identity
+    assert wiring is not None
+    if key not in _switched_off:
+        builder.rewire(node.layer, SwitchedOff(0.0, wiring.flatten_from))
+    _switched_off[key] += 1
+    try:
+        yield
+    finally:
+        _switched_off[key] -= 1
+        if not _switched_off[key]:
+            del _switched_off[key]
+            builder.rewire(node.layer, wiring)
+
+
+def require_adapters_on(model: Layer, action: str) -> None:
+    """`action` completes "The model cannot ..."."""
+    if _switched_off and any(layer.identity in _switched_off for layer in layers_in(model)):
+        raise switched_off_error(action)
+
+
+def require_loaded(uses: Iterable[Use], action: str) -> None:
+    """New layers go to the device of their neighbours, and on meta they would lose their values."""
+    if hollow := next((use for use in uses if use.value.hollow), None):
+        raise EngineError(
+            f'"{hollow.path}" is offloaded or on the meta device, so its layer cannot {action}. '
+            "Load that layer into memory first, with a device_map that offloads only others."
+        )
+
+
 def linear_form(builder: Builder, layer: Layer) -> LinearForm | None:
     if module_of(layer)._transposed:
         inputs, outputs = layer.values()["weight"].shape or ()
@@ -164,11 +201,14 @@ def replace_layer(place: Place, path: str, new: Any, seed: int) -> None:
             f"replace takes the path of a layer, and {path!r} is not one. "
             "To change a value, call block[path].assign(array)."
         )
+    require_adapters_on(place.root, "have a layer replaced")
     parent = scope.root
     for name in old.path.split(".")[:-1]:
         parent = parent.children[name]
     layer = assemble(new, place.backend, seeded(seed), old.path)
     incoming = scan(layer).all_uses()
+    if not all(use.value.hollow for use in incoming):
+        require_loaded(old.all_uses() or parent.all_uses()[:1], "be replaced")
     kept = {use.value.identity for use in incoming}
     leaving = set(old.all_uses())
     untied = [

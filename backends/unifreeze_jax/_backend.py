@@ -30,16 +30,19 @@ class JaxRunner(Runner):
     peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
 
     def __init__(self) -> None:
-        # Compiled for each model, and dropped with it.
-        self._predictors: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+        # Compiled for each model, and dropped with it. Two, since adapters go off and on.
+        self._predictors: WeakKeyDictionary[Any, list[tuple[Any, Any]]] = WeakKeyDictionary()
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
         arrays, packed = alone(list(values_in(layer).values())), Packed.of(batch)
         module, signature = module_of(layer), structure(layer)
-        if module not in self._predictors or self._predictors[module][0] != signature:
-            self._predictors[module] = signature, jax.jit(partial(_predict, ref(module)))
+        compiled = self._predictors.setdefault(module, [])
+        function = next((function for known, function in compiled if known == signature), None)
+        if function is None:
+            function = jax.jit(partial(_predict, ref(module)))
+            compiled[:] = [*compiled[-1:], (signature, function)]
         try:
-            output = self._predictors[module][1](arrays, packed)
+            output = function(arrays, packed)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it branches on its data
             output = _predict(ref(module), arrays, packed)
         return jax.tree.map(np.array, output)

@@ -79,9 +79,10 @@ def test_float32_adapters_generate_scale_copy_and_merge(dtype):
     assert logits.dtype == model.dtype == getattr(torch, dtype)
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, logits)
     assert copy.deepcopy(model).float()(ids).logits.dtype == torch.float32
-    with pytest.warns(UserWarning, match="rounded much of their update"):  # of three tiny steps
-        recipes.merge(block)
-    assert {p.dtype.name for p in block.parameters("*_proj")} == {dtype}
+    adapted = [p.path.replace(".base_layer", "") for p in block.parameters("*.base_layer")]
+    recipes.merge(block)  # 16 bits would round three tiny steps away
+    assert {block[path].dtype.name for path in adapted} == {"float32"}
+    assert model(ids).logits.dtype == model.dtype == getattr(torch, dtype)
 
 
 @pytest.mark.parametrize("how", ["trainer", "native", "built", "closure"])

@@ -146,11 +146,3 @@ def test_a_linear_layer_with_code_of_its_own_merges_only_if_that_is_right(gain):
     with contextlib.nullcontext() if gain == 1 else refused:
         merge(block)
     np.testing.assert_allclose(block.predict(IMAGES), before, atol=1e-5)
-
-
-def test_a_merge_that_rounds_the_update_away_says_so():
-    layers = need_torch().nn
-    block = lora(uf.wrap(layers.Sequential(layers.Linear(8, 8)).bfloat16()), "0")
-    block["0.lora_B.weight"].assign(np.full((8, 8), 1e-4))
-    with pytest.warns(UserWarning, match="rounded much of their update away"):
-        merge(block)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from unifreeze._checkpoint._weights import Weights
-from unifreeze._surgery import low_rank_of
+from unifreeze._surgery import low_rank_of, require_adapters_on
 from unifreeze._tree._scan import Node, Scope, join
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
@@ -14,6 +14,7 @@ _LAST, _SCALE = "lora_B.weight", "lora_scale"
 
 def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
     """By the path of the last factor."""
+    require_adapters_on(scope.node.layer, "save or load its adapters")
     found: dict[str, tuple[int, float]] = {}
     for node in scope.nodes:
         own = dict(node.layer.adapters())

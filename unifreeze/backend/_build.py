@@ -166,8 +166,16 @@ class Builder(ABC):
         """Give one of the `fused` maps a LoRA group as a child of that name, or take it away."""
         raise _unsupported("LoRA on fused projections")
 
+    def rewire(self, layer: Layer, wiring: Wiring) -> None:
+        """Have a LoRA group run another wiring, also where it was compiled before."""
+        raise _unsupported("adapters_off")
+
+    def is_packed(self, layer: Layer) -> bool:
+        """Whether it hides a quantised weight, in its `rest` or behind a floating-point type."""
+        return False
+
     def cast(self, layer: Layer, dtype: str) -> None:  # noqa: B027
-        """Convert a layer that was just built to a wider type, where the engine needs that."""
+        """Let a layer compute in a wider type, where the engine needs to be told."""
 
     def widen(self, layer: Layer) -> None:
         """Let a built layer compute in float32 with its own 16-bit values."""

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex
 
-from unifreeze._errors import UnifreezeError
+from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze.backend._build import Children, Ops, Wiring
 
 
@@ -25,10 +25,28 @@ class LowRank(Wiring):
 
     def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
         output = children.call("base_layer", input, **named)
+        if self.scale:
+            output = ops.add_update(output, self._update(ops, children, input))
+        return children.call("activation", output) if "activation" in children.names() else output
+
+    def _update(self, ops: Ops, children: Children, input: Any) -> Any:
         flat = input if self.flatten_from == -1 else ops.flatten(input, self.flatten_from)
-        if "lora_dropout" in (names := children.names()):
+        if "lora_dropout" in children.names():
             flat = children.call("lora_dropout", flat)
         # Scaling is cheapest between the two, where there are only `rank` numbers a token.
-        narrow = ops.scale(children.call("lora_A", flat), self.scale)
-        output = ops.add_update(output, children.call("lora_B", narrow))
-        return children.call("activation", output) if "activation" in names else output
+        return children.call("lora_B", ops.scale(children.call("lora_A", flat), self.scale))
+
+
+@dataclass(frozen=True)
+class SwitchedOff(LowRank):
+    """What a group runs within `adapters_off`. Its scale is 0, and its notes keep the true one."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise switched_off_error("be pickled or copied")
+
+
+def switched_off_error(action: str) -> PolicyError:
+    return PolicyError(
+        f"The model cannot {action} within uf.recipes.adapters_off, where its adapters do "
+        "nothing. Do that outside the `with`."
+    )

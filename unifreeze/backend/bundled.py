@@ -23,6 +23,8 @@ from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
 from unifreeze.backend._build import LinearForm
 from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._kernels import fast_paths_off as fast_paths_off
+from unifreeze.backend._low_rank import SwitchedOff as SwitchedOff
+from unifreeze.backend._low_rank import switched_off_error as switched_off_error
 from unifreeze.backend._observed import Miss as Miss
 from unifreeze.backend._observed import Observed as Observed
 from unifreeze.backend._observed import Phase as Phase

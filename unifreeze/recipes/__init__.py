@@ -1,7 +1,9 @@
 """Fine-tuning methods. Each freezes what was loaded and trains a few values instead."""
 
-from unifreeze.recipes._lora import lora, merge
+from unifreeze.recipes._lora import lora
+from unifreeze.recipes._merge import merge
 from unifreeze.recipes._peft import load_adapter
 from unifreeze.recipes._roles import bitfit, norm_tuning
+from unifreeze.recipes._switch import adapters_off
 
-__all__ = ["bitfit", "load_adapter", "lora", "merge", "norm_tuning"]
+__all__ = ["adapters_off", "bitfit", "load_adapter", "lora", "merge", "norm_tuning"]

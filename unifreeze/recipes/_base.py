@@ -1,5 +1,7 @@
 """The base of a model: the part that a recipe holds fixed."""
 
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +9,9 @@ from unifreeze._block import Block
 from unifreeze._errors import UnifreezeError
 from unifreeze._state import Record, choose
 from unifreeze._surgery import low_rank_of
-from unifreeze._tree._commit import Changes
-from unifreeze._tree._scan import Entry, Scope
+from unifreeze._tree._commit import Changes, annotate
+from unifreeze._tree._scan import Entry, Node, Scope
+from unifreeze.backend import Layer
 
 _CAUSE = "uf.recipes."
 
@@ -31,13 +34,18 @@ def base_of(scope: Scope) -> Changes:
     records = {entry: entry.record for entry in scope.entries}
     if loaded := {entry: record for entry, record in records.items() if record.loaded}:
         return loaded
-    adapters = {
+    factors = factors_in(scope)
+    return {entry: record for entry, record in records.items() if entry not in factors}
+
+
+def factors_in(scope: Scope) -> set[Entry]:
+    """LoRA's own values."""
+    return {
         use.entry
         for node in filter(low_rank_of, scope.nodes)
         for name in ("lora_A", "lora_B")
         for use in node.children[name].all_uses()
     }
-    return {entry: record for entry, record in records.items() if entry not in adapters}
 
 
 def fixed(base: Changes, recipe: str) -> dict[Entry, Record]:
@@ -53,3 +61,14 @@ def is_held(record: Record) -> bool:
     if record.choice is None:
         return not record.initial
     return not record.choice and not record.cause.startswith(_CAUSE)
+
+
+def swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None:
+    """Replaces layers wherever the model holds them, since one may sit at several paths."""
+    for parent in root.walk():
+        for name, child in parent.children.items():
+            if (new := layers.get(child.layer.identity)) is not None:
+                parent.layer.replace(name, new)
+                undo.callback(parent.layer.replace, name, child.layer)
+                undo.callback(parent.layer.keep, parent.layer.notes)
+                annotate(parent.layer, loaded=False)

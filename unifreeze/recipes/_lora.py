@@ -1,7 +1,7 @@
-"""Putting low-rank adapters on layers, and folding them in again."""
+"""Putting low-rank adapters on layers."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,22 +14,19 @@ from numpy.typing import NDArray
 from unifreeze import nn
 from unifreeze._block import Block
 from unifreeze._engines import builder_of
-from unifreeze._errors import PolicyError, SelectionError, listing, require_whole, warn
-from unifreeze._merging import merged_weight, require_linear
-from unifreeze._state import choose, expose
-from unifreeze._surgery import assemble, is_table, linear_form, low_rank_of, seeded
-from unifreeze._tree._commit import Changes, annotate, commit
+from unifreeze._errors import PolicyError, require_whole
+from unifreeze._state import choose
+from unifreeze._surgery import assemble, is_table, low_rank_of, seeded
+from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Node, Use, join, scan
-from unifreeze._tree._types import main_type, make_room
-from unifreeze.backend import Builder, Layer, LinearForm, LowRank
+from unifreeze._tree._scan import Node, join, scan
+from unifreeze._tree._types import main_type
+from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Slot
-from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of
+from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of, swap
 from unifreeze.recipes._targets import Target, linear_maps
-
-_ROUNDED = 0.25  # the share of an update that a merge may lose without a word
 
 
 class _Options(NamedTuple):
@@ -87,7 +84,7 @@ def lora(
     with ExitStack() as undo:
         for target in linear_maps(targets, place, scope, bool(dropout)):
             node, form = target.node, target.form
-            dtype = main_type([_use(node, form.weight)]) or usual
+            dtype = main_type([target.weight]) or usual
             group = _adapted(target, place, options, dtype)
             if target.name:
                 builder_of(place.backend).attach(node.layer, target.name, group)
@@ -98,7 +95,7 @@ def lora(
                 blank = assemble(nn.Identity(), place.backend, seeded(seed))
                 node.layer.replace(form.activation, blank)
                 undo.callback(node.layer.replace, form.activation, _child(node, form.activation))
-        _swap(scope.root, groups, undo)
+        swap(scope.root, groups, undo)
         undo.pop_all()
     # Read back from the model, since an immutable one takes a copy of each new layer.
     for node in filter(low_rank_of, scan(place.root).walk()):
@@ -106,52 +103,6 @@ def lora(
             for use in node.children["lora_A"].uses + node.children["lora_B"].uses:
                 changes[use.entry] = choose(use.entry.record, True, cause_of("lora"))
     commit(changes)
-    return block
-
-
-def merge(block: Block) -> Block:
-    """Fold every LoRA update into its weight, and put the plain layers back. Returns the block."""
-    scope, builder = scope_of(block), builder_of(block._place.backend)
-    nodes = {node.layer.identity: node for node in scope.nodes if low_rank_of(node)}
-    if not nodes:
-        raise SelectionError(f"{scope.title} holds no LoRA layer. Add some with uf.recipes.lora.")
-    if scope.root.layer.identity in nodes:
-        raise SelectionError("This model is one LoRA layer. Put it in a uf.nn.Sequential first.")
-    fused = {
-        parent.children[name].layer.identity: Target(parent, form, name)
-        for parent in scope.root.walk()
-        for name, form in builder.fused(parent.layer).items()
-        if name in parent.children
-    }
-    targets = {key: _mergeable(node, builder, fused.get(key)) for key, node in nodes.items()}
-    require_linear(block._place, [(t.node, t.form) for t in targets.values() if not t.name])
-    with ExitStack() as undo:
-        _swap(scope.root, {k: t.node.layer for k, t in targets.items() if not t.name}, undo)
-        undo.pop_all()
-    changes: Changes = {}
-    rounded: list[str] = []
-    for key, node in nodes.items():
-        base, form = targets[key].node, targets[key].form
-        weight = _use(base, form.weight)
-        make_room(weight.entry)
-        old = weight.value.read()
-        weight.value.write(merged := merged_weight(node, form, old.copy()))
-        if is_narrow(old.dtype):
-            exact = merged_weight(node, form, old.astype("float32"))
-            lost = np.abs(merged - exact).sum() > _ROUNDED * np.abs(exact - old).sum()
-            rounded += [base.path] * bool(lost)
-        # It no longer is what was loaded, so a delta checkpoint must hold it.
-        changes[weight.entry] = expose(weight.entry.record)
-        if targets[key].name:
-            builder.attach(base.layer, targets[key].name, None)
-        if form.activation:
-            base.layer.replace(form.activation, _child(node, "activation"))
-    commit(changes)
-    if rounded:
-        warn(
-            f"The 16-bit weights of {listing(rounded)} have rounded much of their update away. "
-            "To keep all of it, leave the adapters unmerged, or make the model float32 first."
-        )
     return block
 
 
@@ -193,39 +144,5 @@ def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Lay
     return group
 
 
-def _swap(root: Node, layers: Mapping[Hashable, Layer], undo: ExitStack) -> None:
-    """Replaces layers wherever the model holds them, since one may sit at several paths."""
-    for parent in root.walk():
-        for name, child in parent.children.items():
-            if (new := layers.get(child.layer.identity)) is not None:
-                parent.layer.replace(name, new)
-                undo.callback(parent.layer.replace, name, child.layer)
-                undo.callback(parent.layer.keep, parent.layer.notes)
-                annotate(parent.layer, loaded=False)
-
-
-def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
-    base, *factors = (node.children[name] for name in ("base_layer", "lora_A", "lora_B"))
-    form = fused.form if fused else linear_form(builder, base.layer)
-    if form is None or any(not linear_form(builder, f.layer) or len(f.uses) > 1 for f in factors):
-        raise PolicyError(
-            f'A part of "{node.path}" was replaced, so its update is no longer a matrix that can '
-            "be merged. Keep the model as it is."
-        )
-    target = fused or Target(base, form)
-    weight = _use(target.node, form.weight)
-    own = weight.node.layer.identity
-    if others := [use.path for use in weight.entry.uses if use.node.layer.identity != own]:
-        raise PolicyError(
-            f'"{join(node.path, weight.name)}" is tied to {listing(others)}, which a merge would '
-            "change too. Keep this adapter, and call merge on the sub-blocks that hold the others."
-        )
-    return target
-
-
 def _child(node: Node, name: str) -> Layer:
     return node.children[name].layer
-
-
-def _use(node: Node, name: str) -> Use:
-    return next(use for use in node.uses if use.name == name)

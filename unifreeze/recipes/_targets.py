@@ -8,10 +8,10 @@ from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, PolicyError, SelectionError, listing, warn
 from unifreeze._matching import _Matcher, match
 from unifreeze._policy._selectors import Selector, select
-from unifreeze._surgery import linear_form, low_rank_of
+from unifreeze._surgery import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use
-from unifreeze.backend import LinearForm
+from unifreeze.backend import Builder, LinearForm
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,14 @@ class Target:
     form: LinearForm
     name: str = ""
 
+    @property
+    def weight(self) -> Use:
+        return next(use for use in self.node.uses if use.name == self.form.weight)
+
 
 def linear_maps(targets: Any, place: Place, scope: Scope, drops: bool = False) -> list[Target]:
     """Each once. Every selector must hold one, and no matrix is passed over in silence."""
+    require_adapters_on(place.root, "take more adapters")
     adapted = {
         below.layer.identity: node
         for node in filter(low_rank_of, scope.root.walk())
@@ -53,6 +58,7 @@ def linear_maps(targets: Any, place: Place, scope: Scope, drops: bool = False) -
         for target in (*fused, *(Target(use.node, _form(use, place)) for use in layers)):
             found.setdefault((target.node.layer.identity, target.name), target)
         covered += uses
+    require_loaded((target.weight for target in found.values()), "take LoRA")
     if drops:
         _require_called(found.values(), place, scope)
     _warn_of_the_rest(covered, found.values(), scope)
@@ -68,10 +74,15 @@ def _fused(selector: Selector, uses: list[Use], place: Place, scope: Scope) -> I
         yield from (Target(use.node, form, name) for name, form in forms if form.weight == use.name)
 
 
+def fusing_layers(builder: Builder, root: Node) -> dict[Hashable, Node]:
+    """For each layer in one that fuses its maps, and so reads its children's weights, that one."""
+    fusing = (node for node in root.walk() if builder.fused(node.layer))
+    return {below.layer.identity: node for node in fusing for below in node.walk()}
+
+
 def _require_called(targets: Iterable[Target], place: Place, scope: Scope) -> None:
     """A layer that fuses its maps computes with their weights, so no dropout can come between."""
-    fusing = (node for node in scope.root.walk() if builder_of(place.backend).fused(node.layer))
-    inside = {below.layer.identity: node for node in fusing for below in node.walk()}
+    inside = fusing_layers(builder_of(place.backend), scope.root)
     for target in targets:
         if node := inside.get(target.node.layer.identity):
             raise PolicyError(

@@ -14,8 +14,10 @@ from unifreeze_jax._build._group import AdaptedConv, AdaptedEmbed, Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form
 from unifreeze_jax._layout import BRIDGE, WIDENS, Built
+from unifreeze_jax._view._pytree._replace import rewire_layer
+from unifreeze_jax._view._pytree._view import TreeLayer
 from unifreeze_jax._view._tracing import values_in
-from unifreeze_jax._view._view import module_of
+from unifreeze_jax._view._view import NnxLayer, module_of
 
 
 class JaxBuilder(Builder):
@@ -49,6 +51,17 @@ class JaxBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def rewire(self, layer: Layer, wiring: Wiring) -> None:
+        if isinstance(layer, TreeLayer):
+            rewire_layer(layer.model, layer.path, wiring)
+        else:  # not by setattr, which NNX refuses within a transformation
+            vars(layer.native)["_wiring"] = wiring
+
+    def cast(self, layer: Layer, dtype: str) -> None:
+        # Other layers compute in the type of their weights.
+        if isinstance(layer, NnxLayer) and vars(layer.native).get("dtype") is not None:
+            layer.native.dtype = jax.numpy.dtype(dtype)
 
     def widen(self, layer: Layer) -> None:
         setattr(layer.native, WIDENS, True)

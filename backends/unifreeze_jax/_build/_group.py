@@ -7,6 +7,7 @@ from flax import nnx
 
 from unifreeze.backend import Children, LowRank, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
+from unifreeze_jax._build._adapted import WEIGHTS, updated_weight
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._layout import Built, ChannelsLast, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
@@ -17,6 +18,8 @@ from unifreeze_jax._view._view import NnxLayer
 
 
 class Group(Built):
+    _wiring: Any
+
     def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
         self._wiring = wiring
         self._names = tuple(children)
@@ -30,6 +33,26 @@ class Group(Built):
     def flow(self, *inputs: Any, **named: Any) -> Any:
         ops = _OPS if self._wiring.shaped else _LAYOUT_OPS
         return self._wiring.forward(ops, _Members(self), *inputs, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        """A LoRA group stands in for its base layer, since models read their layers' attributes."""
+        if not self._is_the_bases(name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        if name in WEIGHTS and self._wiring.scale:
+            return updated_weight(self, name)
+        return getattr(self.base_layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_bases(name):
+            setattr(self.base_layer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_bases(self, name: str) -> bool:
+        own = vars(self)
+        if name.startswith("_") or name in own.get("_names", ()):
+            return False
+        return isinstance(own.get("_wiring"), LowRank) and hasattr(own.get("base_layer"), name)
 
 
 class _Members(Children):
@@ -87,6 +110,8 @@ class AdaptedEmbed(Group):
     _wiring: LowRank
 
     def attend(self, query: Any) -> Any:
+        if not self._wiring.scale:
+            return self.base_layer.attend(query)
         down, up = (_Members(self).inside(n)[1].values()["weight"] for n in ("lora_A", "lora_B"))
         return _OPS.add_update(
             self.base_layer.attend(query), query @ up * self._wiring.scale @ down.T

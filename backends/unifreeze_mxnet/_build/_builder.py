@@ -1,5 +1,7 @@
 """The build part of the protocol."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +16,7 @@ from unifreeze_mxnet._build._bridges import bridge
 from unifreeze_mxnet._build._group import Group
 from unifreeze_mxnet._build._layers import make_layer
 from unifreeze_mxnet._build._linears import linear_form
-from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._family import parameters_in, retrace
 from unifreeze_mxnet._tensor import SCALAR
 
 
@@ -53,6 +55,13 @@ class MxnetBuilder(Builder):
 
     def linear(self, layer: Layer) -> LinearForm | None:
         return linear_form(layer)
+
+    def rewire(self, layer: Layer, wiring: Wiring) -> None:
+        layer.native._wiring = wiring
+        retrace(layer.native)
+        # Whichever hybridized block holds it would warn that the adapter is not in its graph.
+        factor = re.escape(layer.native.lora_A.weight.name)
+        warnings.filterwarnings("ignore", rf"Parameter .*\b{factor}\b.* is not used")
 
     def cast(self, layer: Layer, dtype: str) -> None:
         layer.native.cast(dtype)

@@ -8,9 +8,10 @@ import mxnet as mx
 from mxnet import gluon
 
 from unifreeze import DataError
-from unifreeze.backend import Children, Wiring, input_names, leaves_in
+from unifreeze.backend import Children, LowRank, Wiring, input_names, leaves_in
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes
+from unifreeze_mxnet._build._adapted import SIZES, UpdatedWeight
+from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes, retrace
 from unifreeze_mxnet._ops import MxnetOps
 from unifreeze_mxnet._tensor import SCALAR, Tensor
 from unifreeze_mxnet._view._buffers import copies
@@ -21,7 +22,7 @@ class Group(gluon.HybridBlock):
 
     def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
         super().__init__()
-        self._wiring = wiring
+        self._wiring: Any = wiring
         self._named: tuple[str, ...] = ()
         self._count = 0
         for name, child in children.items():
@@ -54,6 +55,29 @@ class Group(gluon.HybridBlock):
 
     def __getitem__(self, index: int) -> Any:
         return list(self._children.values())[index]
+
+    def __getattr__(self, name: str) -> Any:
+        """A LoRA group stands in for its base layer, since models read their layers' attributes."""
+        if not self._is_the_bases(name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        if name == "weight" and self._wiring.scale:
+            return UpdatedWeight(self)
+        if name == "act" and "activation" in self._children:
+            return self.activation
+        return getattr(self.base_layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_bases(name):
+            setattr(self.base_layer, name, value)
+            retrace(self)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_bases(self, name: str) -> bool:
+        own = vars(self)
+        if (name.startswith("_") and name not in SIZES) or name in own or hasattr(Group, name):
+            return False
+        return isinstance(own.get("_wiring"), LowRank) and hasattr(own.get("base_layer"), name)
 
     def __getstate__(self) -> dict[str, Any]:
         # A compiled graph cannot be copied or pickled.

@@ -9,7 +9,7 @@ import mxnet as mx
 from mxnet import autograd, gluon
 
 from unifreeze import UnifreezeError
-from unifreeze.backend import Batch, Purpose, Setup, leaves_in, logits_of, map_leaves
+from unifreeze.backend import Batch, LowRank, Purpose, Setup, leaves_in, logits_of, map_leaves
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in, reads_shapes
 from unifreeze_mxnet._graph import Wire, describe, read_graph
@@ -73,6 +73,7 @@ class Tracer:
         self._earlier: dict[Any, Traced | str] = {}
         self._changes = 0
         self._sized = any(map(reads_shapes, blocks_in(block)))  # such code may read shapes
+        self._adapted = [b for b in blocks_in(block) if isinstance(vars(b).get("_wiring"), LowRank)]
 
     def graph(self, batch: Batch, purpose: Purpose) -> Traced | str:
         """The block's graph, or in words why it has none."""
@@ -80,7 +81,8 @@ class Tracer:
             self._graphs, self._seen = {}, [dict(table) for table in self._tables]
         leaves = leaves_in((batch.inputs, batch.named))
         given = (not self._sized or tuple(x.shape) if hasattr(x, "shape") else (x,) for x in leaves)
-        if (key := (purpose, *batch.named, *given)) not in self._graphs:
+        scales = tuple(group._wiring.scale for group in self._adapted)  # 0 in `adapters_off`
+        if (key := (purpose, scales, *batch.named, *given)) not in self._graphs:
             earlier = self._earlier.get(key)
             if self._changes >= _MOST_CHANGES or isinstance(earlier, str):
                 return (

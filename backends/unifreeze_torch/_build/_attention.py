@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import LinearForm
+from unifreeze_torch._build._updated_weight import updated_weight
 from unifreeze_torch._internals import own_modules, own_parameters
 
 _NAMES = "q_proj", "k_proj", "v_proj"
@@ -51,7 +52,11 @@ def _revive(base: type) -> Any:
 
 
 def _weight(name: str, module: Any) -> Any:
-    weight, adapters = own_parameters(module)[name], own_modules(module)
+    return updated_weight(own_parameters(module)[name], partial(_with_updates, name, module))
+
+
+def _with_updates(name: str, module: Any, weight: Any) -> Any:
+    adapters = own_modules(module)
     parts = [
         adapters[key].updated(rows) if key in adapters else rows
         for key, form in projections_of(module).items()

@@ -36,7 +36,10 @@ def _outward(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.to(dtype) if _is_float(leaf) else leaf, tree)
+    """Each tensor once, since attention tells by identity that its keys are its queries."""
+    floats = {id(leaf): leaf for leaf in leaves_in(tree) if _is_float(leaf)}
+    cast = {key: tensor.to(dtype) for key, tensor in floats.items()}
+    return map_leaves(lambda leaf: cast.get(id(leaf), leaf), tree)
 
 
 def _is_float(leaf: Any) -> bool:

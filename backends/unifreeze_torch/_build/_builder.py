@@ -14,7 +14,7 @@ from unifreeze_torch._build._attention import attach, projections_of
 from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._layers import make_layer
-from unifreeze_torch._build._linears import LowRankGroup, linear_form
+from unifreeze_torch._build._linears import LowRankGroup, is_packed, linear_form
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
 from unifreeze_torch._build._widening import widen
 from unifreeze_torch._view._ddp_check import check_under_ddp
@@ -59,6 +59,12 @@ class TorchBuilder(Builder):
     def attach(self, layer: Layer, name: str, adapter: Layer | None) -> None:
         attach(layer.inner, name, adapter and adapter.native)
         check_under_ddp(layer.inner)
+
+    def rewire(self, layer: Layer, wiring: Wiring) -> None:
+        layer.inner._wiring = wiring
+
+    def is_packed(self, layer: Layer) -> bool:
+        return is_packed(layer.inner)
 
     def cast(self, layer: Layer, dtype: str) -> None:
         layer.native.to(getattr(torch, dtype))

@@ -1,16 +1,25 @@
 """torch's linear layers, convolutions and embeddings, as LoRA needs them."""
 
 import math
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 import unifreeze as uf
 from unifreeze.backend import Layer, LinearForm, LowRank
-from unifreeze.backend.bundled import form_like
+from unifreeze.backend.bundled import SwitchedOff, form_like, switched_off_error
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
-from unifreeze_torch._internals import AdjustsState, own_modules, own_parameters, padding_of
+from unifreeze_torch._build._updated_weight import updated_weight
+from unifreeze_torch._internals import (
+    AdjustsState,
+    backward_task,
+    own_modules,
+    own_parameters,
+    padding_of,
+)
 from unifreeze_torch._view._kinds import is_conv1d
 
 
@@ -50,6 +59,8 @@ class LowRankGroup(AdjustsState, Group):
 
     def updated(self, weight: Any, transposed: bool = False) -> Any:
         """A weight with this adapter's update, summed in the adapter's type."""
+        if not self._wiring.scale:
+            return weight
         down = own_modules(self)["lora_A"]
         first, second = own_modules(self)["lora_B"].weight.flatten(1), down.weight.flatten(1)
         factors = (second.T, first.T) if transposed else (first, second)
@@ -73,11 +84,44 @@ class LowRankGroup(AdjustsState, Group):
         base = modules["base_layer"]
         if name != "weight":
             return getattr(base, name)
-        # With the update, because MultiheadAttention and others compute with it and call no layer.
-        return self.updated(base.weight, is_conv1d(base))
+        return updated_weight(base.weight, partial(self.updated, transposed=is_conv1d(base)))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias"):  # as when transformers ties its weights again
+        if self._is_the_bases(name):  # as when transformers ties its weights again
             setattr(self.base_layer, name, value)
         else:
             super().__setattr__(name, value)
+
+    def _is_the_bases(self, name: str) -> bool:
+        if name.startswith("_") or name in vars(self) or hasattr(Group, name):
+            return False
+        return name in ("weight", "bias") or name in vars(self.base_layer)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        if isinstance(self._wiring, SwitchedOff) and _in_backward_pass():
+            raise switched_off_error("compute a checkpointed segment again")
+        return super().forward(*inputs, **named)
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        if isinstance(self._wiring, SwitchedOff):
+            raise switched_off_error("be saved")
+        return super().state_dict(*args, **options)
+
+
+def _in_backward_pass() -> bool:
+    return not torch.compiler.is_compiling() and backward_task() >= 0
+
+
+def is_packed(module: nn.Module) -> bool:
+    """torch's own quantised layers hold no tensor. Other libraries' wrap whole numbers in one."""
+    home = type(module).__module__
+    if home.startswith("torch.ao.nn.") and ".quantized." in home and ".reference." not in home:
+        return hasattr(module, "set_weight_bias") or hasattr(module, "set_weight")
+    return any(map(_wraps_whole_numbers, module.parameters(recurse=False)))
+
+
+def _wraps_whole_numbers(tensor: Any) -> bool:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return False
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return any(not part.is_floating_point() or _wraps_whole_numbers(part) for part in parts)

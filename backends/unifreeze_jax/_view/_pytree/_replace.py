@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import jax
 from flax import nnx
 
 from unifreeze import EngineError, nn
-from unifreeze.backend import Layer
+from unifreeze.backend import Layer, Wiring
 from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._layout import BRIDGE
 from unifreeze_jax._view._pytree._index import TreeNode, is_equinox, one_level, with_member
@@ -48,6 +50,17 @@ def replace_layer(model: TreeModel, path: tuple[str, ...], layer: Layer) -> None
     model.variables[:] = [variables.get(id(get_raw(v)), v) for v in fresh.variables]
     store.treedef, store.constants = fresh.store.treedef, fresh.store.constants
     store.homes = fresh.store.homes
+
+
+def rewire_layer(model: TreeModel, path: tuple[str, ...], wiring: Wiring) -> None:
+    """Gives a group another wiring, which is part of the tree's structure."""
+    store = model.store
+    tree = group = store.treedef.unflatten([0] * len(store.constants))
+    route = store.node(path).routes[0]
+    for position in route:
+        group = (one_level(group) or [])[position][1]
+    group.plan = replace(group.plan, wiring=wiring)
+    store.treedef = jax.tree.structure(tree)
 
 
 def _arrays(model: TreeModel) -> dict[int, Any]:

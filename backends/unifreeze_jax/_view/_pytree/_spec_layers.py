@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from flax import nnx
 
-from unifreeze.backend import Children, Wiring, input_names
+from unifreeze import EngineError
+from unifreeze.backend import Children, LowRank, Wiring, input_names
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
+from unifreeze_jax._view._low_rank import update_of
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,34 @@ class SpecLayer:
         self.plan, self._members = plan, members
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_members", ()):
+        """A LoRA group stands in for its base layer, since models read their layers' attributes."""
+        members = vars(self).get("_members", {})
+        if name in members:
+            return members[name]
+        if name.startswith("_") or not members or not isinstance(self.plan.wiring, LowRank):
             raise AttributeError(name)
-        return self._members[name]
+        own = getattr(members["base_layer"], name)
+        return self._updated(own, self.plan.wiring.scale) if name == "weight" else own
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("plan", "_members"):
+            raise EngineError(
+                f'A layer of an Equinox model is immutable, so "{name}" cannot be set. '
+                "Call block[path].assign(array), or equinox.tree_at."
+            )
+        super().__setattr__(name, value)
+
+    def _updated(self, weight: Any, scale: float) -> jax.Array:
+        down, up = self.lora_A.weight, self.lora_B.weight
+        if not all(map(is_array, (weight, down, up))):  # as in the tree that `tree_at` asks
+            raise EngineError(
+                "The weight of a layer with LoRA is computed at each read, and is no leaf of the "
+                "tree. Name layer.base_layer.weight instead."
+            )
+        if not scale:
+            return weight
+        update = update_of(down, up, scale, self.lora_A.plan.kind == "embedding")
+        return (weight + update).astype(weight.dtype)
 
     def __call__(self, *inputs: Any, key: Any = None, **named: Any) -> Any:
         inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))

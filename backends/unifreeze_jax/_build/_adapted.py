@@ -1,0 +1,68 @@
+"""The weight that an adapted NNX layer shows: base plus update, whose writes reach the base."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from unifreeze import EngineError
+from unifreeze_jax._arrays import get_raw
+from unifreeze_jax._build._layers import Embedding
+from unifreeze_jax._view._low_rank import update_of
+from unifreeze_jax._view._values import JaxValue
+
+WEIGHTS = "weight", "kernel", "embedding"
+
+
+class UpdatedWeight(nnx.Param):
+    """A copy of it has no `land`, and is a variable of its own."""
+
+    __slots__ = ("land",)
+    land: Callable[[jax.Array, jax.Array], None]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        land = getattr(self, "land", None)
+        before = get_raw(self) if land else None
+        super().__setattr__(name, value)
+        if land and get_raw(self) is not before:
+            land(before, get_raw(self))
+
+
+def updated_weight(group: Any, name: str) -> nnx.Variable[jax.Array]:
+    """In the layout of the base layer's variable of that name."""
+    base = getattr(group.base_layer, name)
+    parts = base, group.lora_A.weight, group.lora_B.weight
+    seen, update = list(map(get_raw, parts)), _update(group, name)
+
+    def land(before: jax.Array, written: jax.Array) -> None:
+        if not all(map(operator.is_, seen, map(get_raw, parts))):
+            raise EngineError(f"This {name} was read before its LoRA layer changed. Read it again.")
+        if written.shape != before.shape:
+            raise EngineError(
+                f"The {name} of a layer with LoRA cannot change its shape. Do that before "
+                "uf.recipes.lora or after uf.recipes.merge."
+            )
+        wanted = (written - update).astype(before.dtype)
+        base[...] = seen[0] = jnp.where(written != before, wanted, seen[0])
+
+    shown = UpdatedWeight((seen[0] + update).astype(seen[0].dtype))
+    object.__setattr__(shown, "land", land)
+    return shown
+
+
+def _update(group: Any, name: str) -> jax.Array:
+    base = JaxValue(getattr(group.base_layer, name))
+    down, up = (_in_torchs_layout(layer.weight) for layer in (group.lora_A, group.lora_B))
+    update = update_of(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
+    if name == "kernel":  # Flax has the inputs and the outputs last
+        return update.transpose(*range(2, update.ndim), 1, 0).reshape(base.get().shape)
+    return update.transpose(np.argsort(base.axes)) if base.axes else update
+
+
+def _in_torchs_layout(variable: nnx.Variable[jax.Array]) -> jax.Array:
+    value = JaxValue(variable)
+    return value.get().transpose(value.axes) if value.axes else value.get()
