@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unifreeze._errors import PolicyError, listing, warn
-from unifreeze._matching import match, warn_of_lookalikes
+from unifreeze._matching import match, require_unquantised, warn_of_lookalikes
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._rules import Rule
 from unifreeze._state import Record, Resolved, choose, is_overridden, rewind
@@ -26,6 +26,8 @@ def changes_for(rules: tuple[Rule, ...], place: Place, scope: Scope, origin: str
         where = f' on the slice from "{place.names[0]}" to "{place.names[-1]}"'
     for rule in rules:
         source = f" in {rule.origin or origin}" if rule.origin or origin else ""
+        if rule.free:
+            require_unquantised(rule.selector, place, scope)
         picked = match(rule.selector, place, scope)
         decide(rule, picked, f"{rule}{where}{source}", changes)
         if rule.selector is not None:

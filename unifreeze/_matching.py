@@ -10,7 +10,7 @@ from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable, Selector
 from unifreeze._tree._place import Place
 from unifreeze._tree._repeats import repeated_blocks
-from unifreeze._tree._scan import Entry, Node, Scope, Use
+from unifreeze._tree._scan import REST, Entry, Node, Scope, Use
 
 # Each picked value, with the use through which it was picked.
 Selection = dict[Entry, Use]
@@ -41,9 +41,7 @@ def require_unquantised(selector: Selector | None, place: Place, scope: Scope) -
     if packed:
         scope = place.scope(stored=True)  # which has a value for weights that are no arrays
     stuck = {
-        use.entry
-        for use in scope.uses
-        if _is_quantised(use) or (use.node.layer.identity in packed and use.name != "bias")
+        use.entry for use in scope.uses if _is_quantised(use, use.node.layer.identity in packed)
     }
     picked = match(selector, place, scope) if stuck else {}
     layers = [use.node.path or use.name for entry, use in picked.items() if entry in stuck]
@@ -54,10 +52,13 @@ def require_unquantised(selector: Selector | None, place: Place, scope: Scope) -
         )
 
 
-def _is_quantised(use: Use) -> bool:
-    if use.entry.learnable or not _WEIGHT.fullmatch(use.name):
-        return False
-    return bool(_WHOLE_NUMBERS.fullmatch(use.value.dtype))
+def _is_quantised(use: Use, packed: bool) -> bool:
+    if use.entry.learnable:
+        # Some kinds are made for training, and come with their flag on.
+        return packed and len(use.value.shape or ()) > 1 and not use.entry.record.initial
+    if use.name == REST:
+        return packed
+    return bool(_WEIGHT.fullmatch(use.name) and _WHOLE_NUMBERS.fullmatch(use.value.dtype))
 
 
 def warn_of_lookalikes(selector: Selector, picked: Collection[Entry], scope: Scope) -> None:

@@ -73,7 +73,7 @@ def test_what_would_go_wrong_inside_is_refused(uf_engine, tmp_path):
     ]
     with adapters_off(block):
         for call in calls:
-            with pytest.raises(uf.PolicyError, match="within .*adapters_off"):
+            with pytest.raises(uf.PolicyError, match=r"within .*adapters_off"):
                 call()
     assert values(block).keys() == before.keys() and not changed(block, before)
     assert not (tmp_path / "out").exists()

@@ -124,4 +124,5 @@ def _wraps_whole_numbers(tensor: Any) -> bool:
     if not hasattr(tensor, "__tensor_flatten__"):
         return False
     parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return any(not part.is_floating_point() or _wraps_whole_numbers(part) for part in parts)
+    inner = [part for part in parts if isinstance(part, torch.Tensor)]
+    return any(not part.is_floating_point() or _wraps_whole_numbers(part) for part in inner)

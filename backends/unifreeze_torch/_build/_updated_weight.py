@@ -49,7 +49,7 @@ class _Sum:
 
     def holds(self, tensor: object) -> bool:
         """Whether it is a view of the sum."""
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             return False
         return tensor.untyped_storage() is self.total.untyped_storage()
 
