@@ -39,7 +39,7 @@ class JaxOps(Ops):
         x = plain(x)
         if mask is None:
             return x.mean(1)
-        weights = mask[..., None].astype(x.dtype)
+        weights = (mask != 0)[..., None].astype(x.dtype)
         return (x * weights).sum(1) / jnp.maximum(weights.sum(1), 1)
 
 

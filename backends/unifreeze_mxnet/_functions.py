@@ -237,11 +237,12 @@ def attention(parts: Sequence[Tensor], heads: Any, padding: Any, *others: Any) -
     )
     scaled = F.contrib.div_sqrt_dim(q) if scale is None else q * scale
     scores = Tensor(F.batch_dot(scaled, k, transpose_b=True))
-    masks = [mask, None if padding is None else expand_dims(expand_dims(padding, 1), 1)]
+    given = mask, None if padding is None else expand_dims(expand_dims(padding, 1), 1)
+    masks = [astype(allowed, "float32") != 0 for allowed in given if allowed is not None]
     if causal:
         queries, keys = (arange(count, scores) for count in scores.shape[-2:])
         masks.append(2 * (keys <= expand_dims(queries, 1)) - 1)
-    for allowed in (each for each in masks if each is not None):
+    for allowed in masks:
         scores = scores + (1 - astype(allowed, "float32")) * MASKED
     weights = _unary("softmax", scores, axis=-1)
     mixed = F.batch_dot((dropout(weights) if dropout else weights).raw, v)

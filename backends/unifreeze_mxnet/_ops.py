@@ -40,6 +40,6 @@ class MxnetOps(Ops):
         F = self._F
         if mask is None:
             return F.mean(x, axis=1)
-        weights = F.expand_dims(F.cast(mask, "float32"), -1)
+        weights = F.expand_dims(F.cast(mask, "float32") != 0, -1)
         total = F.sum(F.broadcast_mul(x, weights), axis=1)
         return F.broadcast_div(total, F.maximum(F.sum(weights, axis=1), 1))

@@ -129,8 +129,8 @@ class TorchArrays(Arrays):
         if grouped and not parts[0].is_cpu:  # where the lean kernels take no groups in float32
             share, grouped = parts[0].shape[1] // parts[1].shape[1], False
             parts = [parts[0], *(x.repeat_interleave(share, 1) for x in parts[1:])]
-        masks = [] if padding is None else [padding[:, None, None]]
-        masks += [] if mask is None else [mask]
+        masks = [] if padding is None else [padding[:, None, None] != 0]
+        masks += [] if mask is None else [mask != 0]
         if causal and masks:
             masks.append(2 * parts[0].new_ones(parts[0].shape[-2], parts[1].shape[-2]).tril() - 1)
         biases = [(allowed.type_as(parts[0]) - 1) * -MASKED for allowed in masks]

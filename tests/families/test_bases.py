@@ -73,8 +73,11 @@ def test_a_resnet_without_a_config_is_judged_by_the_name_in_its_file(tmp_path):
     weights = load_file(tiny_resnet(tmp_path / "made") / "model.safetensors")
     weights = {name: torch.tensor(array) for name, array in weights.items()}
     torch.save({"state_dict": weights}, file)
-    with pytest.warns(UserWarning, match="built as a plain ResNet"):
-        plain = values(uf.load(file, engine="torch"))
+    with pytest.raises(uf.CheckpointError, match=r"config\.json"):
+        uf.load(file, engine="torch")
+    (tmp_path / "config.json").write_text('{"architecture": "resnet50"}')
+    plain = values(uf.load(file, engine="torch"))
+    (tmp_path / "config.json").write_text('{"epochs": 90}')  # a training script's
     torch.save({"state_dict": weights, "arch": "resnet18"}, file)
     assert not changed(uf.load(file, engine="torch"), plain)
     torch.save({"state_dict": weights, "arch": "resnetblur18"}, file)

@@ -139,8 +139,9 @@ def test_a_bert_that_names_no_head_is_told_by_its_labels_or_the_task(tmp_path):
     stock(tmp_path, "bert", "sequence")
     x = inputs("bert")
     rewrite(tmp_path, architectures=None)
-    with pytest.warns(UserWarning, match='task="token"'):
-        assert uf.load(tmp_path, engine="torch").predict(**x).shape == (3, 2)
+    with pytest.raises(uf.CheckpointError, match='task="token"'):
+        uf.load(tmp_path, engine="torch")
+    assert uf.load(tmp_path, engine="torch", task="sequence").predict(**x).shape == (3, 2)
     assert uf.load(tmp_path, engine="torch", task="token").predict(**x).shape == (3, 7, 2)
     rewrite(tmp_path, id2label={"0": "O", "1": "B-PER"})
     assert uf.load(tmp_path, engine="torch").predict(**x).shape == (3, 7, 2)

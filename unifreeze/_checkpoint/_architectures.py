@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
-from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, adapter_error
+from unifreeze._checkpoint._weights import Weights, adapter_error
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._published import Published
 from unifreeze._models._registry import Architecture, recognise
@@ -21,10 +21,13 @@ def architecture_of(
 ) -> Architecture:
     manifest = weights.manifest
     if manifest is None:
-        if not (config := files.config()) and files.beside(ADAPTER_CONFIG):
+        if files.is_adapter:
             raise adapter_error(source)
-        config = config or ({"architecture": weights.architecture} if weights.architecture else {})
-        model = recognise(source, Published(config, weights.shapes, task, classes))
+        files.require_whole_model(source)
+        config = files.config()
+        if weights.architecture and not config.keys() & {"model_type", "architecture"}:
+            config = {**config, "architecture": weights.architecture}
+        model = recognise(source, Published(config, weights.shapes, task, classes, weights.equal))
         return replace(model, config=config)
     if task:
         raise CheckpointError(

@@ -44,6 +44,8 @@ def load_weights(
 ) -> LoadReport:
     files = locate(source)
     weights = Weights(files.weights)
+    if weights.manifest is None:
+        files.require_whole_model(str(source))
     check_trainable(trainable, weights)
     keys = match_keys(scope, weights, rename)
     if strict or (weights.manifest and weights.manifest.kept.keys() - keys.names.values()):

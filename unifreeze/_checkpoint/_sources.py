@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unifreeze._checkpoint._formats._stored import MAX_HEADER
+from unifreeze._checkpoint._weights import ADAPTER_CONFIG
 from unifreeze._errors import CheckpointError, listing, nearest
 
 # What a folder or a repository calls its weights, the most wanted first.
@@ -40,6 +41,11 @@ class Files:
             self.weights.parent.resolve() / self.weights.name if index else self.weights.resolve()
         )
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the weights are PEFT's."""
+        return self.weights.name.startswith("adapter_model.")
+
     def beside(self, name: str) -> Path | None:
         """The file of this name, which is downloaded if need be. None if the model has none."""
         path = self.weights.parent / name
@@ -57,6 +63,22 @@ class Files:
                 return dict(json.loads(file.read(MAX_HEADER)))
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise CheckpointError(f'Cannot read "{path}" as JSON: {error}. Fix the file.') from None
+
+    def require_whole_model(self, source: str) -> None:
+        """Refuses a folder or an id that transformers would open as more than these weights."""
+        if self.singled_out or self.is_adapter:
+            return
+        if self.weights.with_name(ADAPTER_CONFIG).is_file():
+            raise CheckpointError(
+                f'"{source}" holds a base and a PEFT adapter. Load the base by its file, '
+                f'"{self.weights}", then call uf.recipes.load_adapter(block, "{source}").'
+            )
+        named = self.config().get("transformers_weights") or self.weights.name
+        if named != self.weights.name:
+            raise CheckpointError(
+                f'The config of "{source}" names "{named!s:.80}" as its transformers_weights. '
+                "Pass the path of that file."
+            )
 
 
 def locate(

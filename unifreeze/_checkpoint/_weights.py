@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._checksums import check_data, check_header
@@ -65,6 +66,10 @@ class Weights:
         with faults_of(self.path):
             self._check_once()
             return stored.read()
+
+    def equal(self, first: str, second: str) -> bool:
+        """Whether two arrays hold the same numbers."""
+        return np.array_equal(self.read(first), self.read(second))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The model that a run starts from: what it takes, seen in its files, and a head for it."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._preprocessing import preprocessing_of
 from unifreeze._cli._data._tokenizing import tokenizing_of
 from unifreeze._errors import CheckpointError
+from unifreeze._models._bert import UnclearHead
 from unifreeze._models._published import TASKS
 from unifreeze._surgery import leaves, low_rank_of
 from unifreeze._tree._commit import annotate
@@ -54,8 +54,10 @@ class Pretrained:
                 f'"{source}" is a causal language model, which the command does not train. '
                 f"Name an encoder such as distilbert/distilbert-base-uncased, {_FROM_PYTHON}."
             )
-        with warnings.catch_warnings(action="ignore"):  # loading it will warn
+        try:
             model = architecture_of(source, files, weights)
+        except UnclearHead:  # it is kept only if its labels are the data's
+            model = architecture_of(source, files, weights, task="sequence")
         layers = [layer for _, layer in leaves(model.spec) if layer._slots()]
         first = next((x for x in layers if isinstance(x, uf.nn.Conv2d | uf.nn.Embedding)), None)
         kind: Kind = "image" if isinstance(first, uf.nn.Conv2d) else "text"

@@ -68,7 +68,14 @@ def heads_of(config: Config, heads: str, width: str) -> int:
     return config[heads]
 
 
-def require_sequences(input_ids: Any, attention_mask: Any = None, most: int | None = None) -> None:
+def with_aliases(config: Config, **aliases: str) -> Config:
+    """The config as transformers reads it, with each alias in place of a family's own key."""
+    return {**config, **{own: config[alias] for own, alias in aliases.items() if alias in config}}
+
+
+def require_sequences(
+    input_ids: Any, attention_mask: Any = None, position_ids: Any = None, most: int | None = None
+) -> None:
     if len(shape := tuple(input_ids.shape)) != 2:
         raise DataError(
             f"The model takes token ids of shape (batch, tokens), not {shape}. "
@@ -78,6 +85,11 @@ def require_sequences(input_ids: Any, attention_mask: Any = None, most: int | No
         raise DataError(
             f"The model takes an attention_mask of shape {shape}, not "
             f"{tuple(attention_mask.shape)}. Give one number for each token."
+        )
+    if position_ids is not None and tuple(position_ids.shape) not in (shape, (1, shape[1])):
+        raise DataError(
+            f"The model takes position_ids of shape {shape}, not {tuple(position_ids.shape)}. "
+            "Give one number for each token."
         )
     if most is not None and shape[1] > most:
         raise DataError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from unifreeze import nn, ops
-from unifreeze._errors import DataError, warn
+from unifreeze._errors import CheckpointError, DataError
 from unifreeze._models._architecture import (
     COUNT,
     Architecture,
@@ -12,12 +12,19 @@ from unifreeze._models._architecture import (
     activation,
     heads_of,
     refuse,
+    require,
 )
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend import Children, Ops
 from unifreeze.nn._containers import Chain, Container, register_wirings
 from unifreeze.nn._module import register_modules, released_wiring
 from unifreeze.ops._shapes import positions
+
+TABLE = "embeddings.word_embeddings.weight"
+
+
+class UnclearHead(CheckpointError):
+    """A file's classifier fits more than one task."""
 
 
 @dataclass(frozen=True)
@@ -124,23 +131,24 @@ def bert(file: Published) -> Architecture:
     task, classes = file.head(sequence="classifier.weight", token="classifier.weight")
     pooled = file.has("pooler.") or file.has("bert.pooler.")
     if task and not (file.task or file.named_task()):
-        task = _guess(config, pooled)
+        task = _task_of_head(config, pooled)
     head: dict[str, nn.Spec] = {}
     if task:
         head = {"dropout": head_dropout(config), "classifier": nn.Linear(width, classes)}
     name = "Bert" + TASKS.get(task or "", "Model")
     if task != "sequence":
         body = encoder(config, BertEmbeddings(config))
-        return file.model(name, "bert", body, head, spare=("cls.", "pooler."))
+        return file.model(name, "bert", body, head, spare=("cls.", "pooler."), table=TABLE)
     pooler = nn.Sequential(first=nn.Pool("first"), dense=nn.Linear(width, width), act=nn.Tanh())
     body = encoder(config, BertEmbeddings(config), pooler=pooler)
-    model = file.model(name, "bert", body, head, spare=("cls.",))
+    model = file.model(name, "bert", body, head, spare=("cls.",), table=TABLE)
     return replace(model, new=(*model.new, "bert.pooler")) if model.new and not pooled else model
 
 
 def encoder(config: Config, embeddings: nn.Spec, **after: nn.Spec) -> nn.Spec:
     if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
         refuse("is a decoder or has relative positions")
+    require(config, add_cross_attention=False)
     heads_of(config, "num_attention_heads", "hidden_size")
     layers = nn.Sequential(*(BertLayer(config) for _ in range(config["num_hidden_layers"])))
     return Container(
@@ -153,16 +161,15 @@ def head_dropout(config: Config) -> nn.Spec:
     return _dropout(config) if rate is None else nn.Dropout(rate)
 
 
-def _guess(config: Config, pooled: bool) -> str:
+def _task_of_head(config: Config, pooled: bool) -> str:
     """Older token classifiers hold a pooler too, and then only their labels tell them apart."""
     labels = config.get("id2label") or {}
     if not pooled or any(str(label).startswith(("B-", "I-")) for label in labels.values()):
         return "token"
-    warn(
+    raise UnclearHead(
         "The config does not say whether this BERT classifies sequences or tokens, and its weights "
-        'fit both. It is built for sequences. To choose, pass task="sequence" or task="token".'
+        'fit both. Pass task="sequence" or task="token".'
     )
-    return "sequence"
 
 
 def _norm(config: Config) -> nn.Spec:

@@ -10,7 +10,9 @@ from unifreeze._models._architecture import (
     activation,
     heads_of,
     require_sequences,
+    with_aliases,
 )
+from unifreeze._models._bert import TABLE
 from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._module import register_modules
 from unifreeze.ops._shapes import positions
@@ -84,7 +86,10 @@ register_modules(DistilBert, DistilBertEmbeddings, DistilBertLayer, DistilBertAt
 
 
 def distilbert(file: Published) -> Architecture:
-    config, width = file.config, file.config["dim"]
+    config = with_aliases(
+        file.config, dim="hidden_size", n_heads="num_attention_heads", n_layers="num_hidden_layers"
+    )
+    width = config["dim"]
     task, classes = file.head(token="classifier.weight", sequence="classifier.weight")
     if task and not file.task and file.has("pre_classifier."):
         task = "sequence"
@@ -100,7 +105,7 @@ def distilbert(file: Published) -> Architecture:
             "classifier": nn.Linear(width, classes),
         }
     name = "DistilBert" + TASKS.get(task or "", "Model")
-    return file.model(name, "distilbert", DistilBert(config), head, spare=("vocab_",))
+    return file.model(name, "distilbert", DistilBert(config), head, spare=("vocab_",), table=TABLE)
 
 
 def _dropout(config: Config) -> nn.Spec:

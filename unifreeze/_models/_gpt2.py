@@ -12,10 +12,14 @@ from unifreeze._models._architecture import (
     heads_of,
     require,
     require_sequences,
+    with_aliases,
 )
+from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._module import register_modules
 from unifreeze.ops._shapes import positions
+
+_TABLE = "wte.weight"
 
 
 class GPT2(nn.Module):
@@ -30,10 +34,11 @@ class GPT2(nn.Module):
         self.ln_f = _norm(config)
 
     def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
-        require_sequences(input_ids, attention_mask)
+        require_sequences(input_ids, attention_mask, position_ids)
         x = self.wte(input_ids)
         x = x + self.wpe(positions(input_ids) if position_ids is None else position_ids)
-        return self.ln_f(self.h(self.drop(x), attention_mask=attention_mask))
+        allowed = packed_mask(attention_mask, position_ids)
+        return self.ln_f(self.h(self.drop(x), attention_mask=allowed))
 
 
 class GPT2Layer(nn.Module):
@@ -70,11 +75,13 @@ class GPT2Attention(nn.Module):
 
     def forward(self, input: Any, attention_mask: Any = None) -> Any:
         fused, width = self.c_attn(input), input.shape[-1]
-        mixed = ops.attention(
-            *(fused[..., at * width : (at + 1) * width] for at in range(3)),
+        query, key, value = (fused[..., at * width : (at + 1) * width] for at in range(3))
+        mixed = causal_attention(
+            query,
+            key,
+            value,
+            attention_mask,
             heads=self.heads,
-            padding=attention_mask,
-            causal=True,
             scale=self.scale,
             dropout=self.attn_dropout,
         )
@@ -99,18 +106,24 @@ register_modules(GPT2, GPT2Layer, GPT2Attention, Conv1D)
 
 
 def gpt2(file: Published) -> Architecture:
-    config, width = file.config, file.config["n_embd"]
+    config = with_aliases(
+        file.config,
+        n_embd="hidden_size",
+        n_positions="max_position_embeddings",
+        n_head="num_attention_heads",
+        n_layer="num_hidden_layers",
+    )
+    width = config["n_embd"]
     require(config, add_cross_attention=False)
     task, classes = file.head(sequence="score.weight", token="classifier.weight")
     if task == "sequence":
-        return file.last_token_model("GPT2", "transformer", GPT2(config), width)
+        return file.last_token_model("GPT2", "transformer", GPT2(config), _TABLE, width)
     if task == "token":
         head = {"dropout": file.token_dropout(), "classifier": nn.Linear(width, classes)}
-        return file.model("GPT2" + TASKS[task], "transformer", GPT2(config), head)
-    tied = config.get("tie_word_embeddings", True)
+        return file.model("GPT2" + TASKS[task], "transformer", GPT2(config), head, table=_TABLE)
     if "GPT2Model" in (config.get("architectures") or ()):
-        return file.model("GPT2Model", "transformer", GPT2(config), {})
-    return file.language_model("GPT2LMHeadModel", "transformer", GPT2(config), "wte.weight", tied)
+        return file.model("GPT2Model", "transformer", GPT2(config), {}, table=_TABLE)
+    return file.language_model("GPT2LMHeadModel", "transformer", GPT2(config), _TABLE)
 
 
 def _norm(config: Config) -> nn.Spec:

@@ -14,11 +14,15 @@ from unifreeze._models._architecture import (
     require,
     require_sequences,
 )
+from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._module import register_modules
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_TABLE = "embed_tokens.weight"
 _SCALINGS = "default", "linear", "llama3", "yarn"
+_ROTARY_DEFAULTS = "rope_theta", "partial_rotary_factor", "rope_interleaved"
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 class Llama(nn.Module):
@@ -33,12 +37,13 @@ class Llama(nn.Module):
         self.norm = _norm(config, width)
 
     def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
-        require_sequences(input_ids, attention_mask)
+        require_sequences(input_ids, attention_mask, position_ids)
         x = self.embed_tokens(input_ids)
+        allowed = packed_mask(attention_mask, position_ids)
         if position_ids is None:
             position_ids = ops.arange(x.shape[1], like=x)[None]
         cos, sin = (ops.astype(each, x.dtype) for each in self.rotary_emb(position_ids))
-        return self.norm(self.layers(x, cos=cos, sin=sin, attention_mask=attention_mask))
+        return self.norm(self.layers(x, cos=cos, sin=sin, attention_mask=allowed))
 
 
 class Rotary(nn.Module):
@@ -55,7 +60,7 @@ class Rotary(nn.Module):
     }
 
     def __init__(self, config: Config) -> None:
-        given = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+        given = _rotary_options(config)
         require(given, partial_rotary_factor=1, rope_interleaved=False)
         require(given, mscale=0, mscale_all_dim=0)
         self.size, self.base = _head_size(config), given.get("rope_theta", 10000.0)
@@ -65,7 +70,7 @@ class Rotary(nn.Module):
         self.factor = 1 if self.scaling == "default" else given["factor"]
         self.slow, self.fast, self.gain = 0.0, 0.0, 1.0
         if self.scaling in ("llama3", "yarn"):
-            trained = given.get("original_max_position_embeddings")
+            trained = given.get(_TRAINED_LENGTH)
             once = 2 * math.pi / (trained or config["max_position_embeddings"])
         if self.scaling == "llama3":
             self.slow, self.fast = once * given["low_freq_factor"], once * given["high_freq_factor"]
@@ -125,9 +130,7 @@ class LlamaAttention(nn.Module):
         query = _turned(self.q_norm(self._by_head(self.q_proj(input))), cos, sin)
         key = _turned(self.k_norm(self._by_head(self.k_proj(input))), cos, sin)
         value = self._by_head(self.v_proj(input))
-        mixed = ops.attention(
-            query, key, value, padding=attention_mask, causal=True, dropout=self.dropout
-        )
+        mixed = causal_attention(query, key, value, attention_mask, dropout=self.dropout)
         return self.o_proj(
             ops.reshape(ops.permute_dims(mixed, (0, 2, 1, 3)), (*input.shape[:2], -1))
         )
@@ -163,13 +166,22 @@ def llama(file: Published) -> Architecture:
     if task == "token" or (task and not file.task and file.has("score.bias")):
         score = nn.Linear(width, classes, config.get("token_classification_bias", True))
         head = {"dropout": file.token_dropout(), "score": score}
-        return file.model(family + TASKS["token"], "model", body, head)
+        return file.model(family + TASKS["token"], "model", body, head, table=_TABLE)
     if task:
-        return file.last_token_model(family, "model", body, width)
+        return file.last_token_model(family, "model", body, _TABLE, width)
     if f"{family}Model" in (config.get("architectures") or ()):
-        return file.model(f"{family}Model", "model", body, {})
-    tied = config.get("tie_word_embeddings", False)
-    return file.language_model(f"{family}ForCausalLM", "model", body, "embed_tokens.weight", tied)
+        return file.model(f"{family}Model", "model", body, {}, table=_TABLE)
+    return file.language_model(f"{family}ForCausalLM", "model", body, _TABLE)
+
+
+def _rotary_options(config: Config) -> Config:
+    """From the places where transformers looks for them, in its order."""
+    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(option, dict) for option in own.values()):
+        refuse("has rope_parameters for each type of layer")
+    defaults = {name: config[name] for name in _ROTARY_DEFAULTS if name in config}
+    overriding = {name: config[name] for name in (_TRAINED_LENGTH,) if name in config}
+    return defaults | own | overriding
 
 
 def _turned(x: Any, cos: Any, sin: Any) -> Any:

@@ -1,6 +1,6 @@
 """A checkpoint of transformers: which head it has or is to get, and where its body lies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -18,6 +18,12 @@ TASKS = {
 }
 # The layers of any family's heads, which give way to a new one.
 _HEADS = "classifier.", "pre_classifier.", "score.", "lm_head.", "qa_outputs."
+# Where a file may hold a tied embedding, under the name of its output layer alone.
+_OUTPUT_MATRICES = (
+    *("lm_head.weight", "lm_head.decoder.weight"),
+    *("cls.predictions.decoder.weight", "vocab_projector.weight"),
+)
+_UNTIED_BY_DEFAULT = "llama", "qwen2", "qwen3"
 # Older files hold these constants.
 _CONSTANTS = ".position_ids", ".token_type_ids", ".attn.bias", ".masked_bias", ".inv_freq"
 
@@ -30,6 +36,13 @@ class Published:
     shapes: Shapes
     task: str | None = None
     classes: int | None = None
+    equal: Callable[[str, str], bool] = lambda first, second: True  # compares two stored arrays
+
+    @property
+    def may_tie(self) -> bool:
+        """Whether the config lets the output layer share the embedding. The arrays may not."""
+        usual = self.config.get("model_type") not in _UNTIED_BY_DEFAULT
+        return bool(self.config.get("tie_word_embeddings", usual))
 
     def head(self, **weights: str) -> tuple[str | None, int]:
         """The task and its number of classes, given the weight that ends each task's head."""
@@ -66,17 +79,27 @@ class Published:
         body: nn.Spec,
         head: Mapping[str, nn.Spec],
         spare: tuple[str, ...] = (),
+        table: str = "",
     ) -> Architecture:
-        """`spare` begins the paths that the output does not pass through, so they cannot train."""
+        """`body` with its head, if it has one.
+
+        `spare` begins the paths that the output does not pass through, so they cannot train.
+        `table` is the path of the token embedding within the body.
+        """
         nested = self.has(f"{prefix}.")
         added = f"{prefix}." if head and not nested else ""
-        spare += tuple(f"{prefix}.{start}" for start in spare) + _HEADS * bool(self.classes)
+        spare += tuple(f"{prefix}.{start}" for start in spare)
+        if self.classes:
+            spare += _HEADS
         unused = {p for p in self.shapes if p.startswith(spare) or p.endswith(_CONSTANTS)}
         own = tuple(f"{layer}." for layer in head)
         stored_as = {
             ("" if path.startswith(own) else added) + modern(path): path
             for path in self.shapes.keys() - unused
         }
+        outputs = [path for path in _OUTPUT_MATRICES if path in self.shapes]
+        if table and outputs and self.may_tie:
+            stored_as.setdefault(f"{prefix}.{table}" if head or nested else table, outputs[0])
         return Architecture(
             nn.Sequential(**{prefix: body}, **head) if head or nested else body,
             stored_as,
@@ -90,30 +113,34 @@ class Published:
         rates = self.config.get("classifier_dropout"), self.config.get("hidden_dropout"), 0.1
         return nn.Dropout(next(rate for rate in rates if rate is not None))
 
-    def last_token_model(self, name: str, prefix: str, body: nn.Spec, width: int) -> Architecture:
+    def last_token_model(
+        self, name: str, prefix: str, body: nn.Spec, table: str, width: int
+    ) -> Architecture:
         """`body` with the sequence classifier that all causal families share."""
         classes = self.head(sequence="score.weight")[1]
         head = {"score": nn.Linear(width, classes, bias=False)}
         spec = LastToken({prefix: body, **head}, self.config.get("pad_token_id"))
-        return replace(self.model(name + TASKS["sequence"], prefix, body, head), spec=spec)
+        model = self.model(name + TASKS["sequence"], prefix, body, head, table=table)
+        return replace(model, spec=spec)
 
-    def language_model(
-        self, name: str, prefix: str, body: nn.Spec, table: str, tied: bool
-    ) -> Architecture:
+    def language_model(self, name: str, prefix: str, body: nn.Spec, table: str) -> Architecture:
         """`body` with an output layer. `table` is the path of its embedding."""
         if self.has("qa_outputs."):
             refuse("has a head for answering questions")
-        rows, width = self.shapes.get(f"{prefix}.{table}") or self.shapes[table]
+        output, embedding = "lm_head.weight", f"{prefix}.{table}"
+        stored = next((path for path in (embedding, table) if path in self.shapes), output)
+        rows, width = self.shapes[stored]
         head = {"lm_head": nn.Linear(width, rows, bias=False)}
-        model = self.model(name, prefix, body, head)
+        model = self.model(name, prefix, body, head, table=table)
         model = replace(model, spec=LanguageModel({prefix: body, **head}))
-        if not tied:
+        both = stored != output and output in self.shapes
+        if not self.may_tie or (both and not self.equal(stored, output)):
             return model
         return replace(
             model,
-            stored_as={**model.stored_as, "lm_head.weight": model.stored_as[f"{prefix}.{table}"]},
-            unused=model.unused | {"lm_head.weight"},
-            ties={"lm_head.weight": f"{prefix}.{table}"},
+            stored_as={**model.stored_as, output: stored},
+            unused=model.unused | {output},
+            ties={output: embedding},
         )
 
 
@@ -143,9 +170,9 @@ class LastToken(nn.Module):
     def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
         body, score = layers_of(self).values()
         x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
-        real = attention_mask if self.padding is None else input_ids != self.padding
-        if real is None:
+        if self.padding is None and attention_mask is None:
             return score(x[:, -1])
+        real = attention_mask != 0 if self.padding is None else input_ids != self.padding
         last = ops.argmax(ops.arange(x.shape[1], like=x) * real, axis=1)
         return score(
             ops.sum(x * ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)[..., None], axis=1)

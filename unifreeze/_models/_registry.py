@@ -30,9 +30,8 @@ def recognise(source: str, file: Published) -> Architecture:
     config = file.config
     try:
         if family := _FAMILIES.get(config.get("model_type", "")):
-            require(
-                config, quantization_config={}, pruned_heads={}, is_causal=family in (gpt2, llama)
-            )
+            require(config, quantization_config={}, pruned_heads={}, per_layer_config={})
+            require(config, configuration_files=[], is_causal=family in (gpt2, llama))
         model = (family or timm_resnet)(file)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise CheckpointError(

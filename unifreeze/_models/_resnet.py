@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from unifreeze import nn
-from unifreeze._errors import warn
+from unifreeze._errors import CheckpointError
 from unifreeze._models._architecture import Architecture, Shapes, activation
 from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._containers import Chain, Container, register_wirings
@@ -60,11 +60,11 @@ def timm_resnet(file: Published) -> Architecture | None:
     if not plain or "conv1.weight" not in shapes or "layer1.0.conv1.weight" not in shapes:
         return None
     if "architecture" not in config:
-        warn(
-            "Nothing in or beside these weights names their model, so they are built as a plain "
-            "ResNet. A blurred or dilated one, or one with another activation, has the same "
-            "weights and would give wrong outputs. To confirm, put timm's config.json there, or "
-            "save the model with block.save."
+        raise CheckpointError(
+            "Nothing in or beside these weights names their model. They fit a plain ResNet, but so "
+            "do those of a blurred or dilated one, or of one with another activation. If it is "
+            'plain, as torchvision\'s are, put a config.json with {"architecture": "resnet50"}, or '
+            "its other name, beside the file."
         )
     (width, channels), (task, classes) = shapes["conv1.weight"][:2], file.head(image="fc.weight")
     parts: dict[str, nn.Spec] = {
@@ -135,15 +135,16 @@ def _transformers_block(
     config: Mapping[str, Any], width: int, out: int, stride: int, act: nn.Spec
 ) -> nn.Spec:
     parts: dict[str, nn.Spec] = {}
+    inner = nn.ReLU()  # transformers uses hidden_act only in the stem and after the sum
     if width != out or stride != 1:
         parts["shortcut"] = _conv_layer(width, out, 1, stride)
     if config.get("layer_type", "bottleneck") == "basic":
-        layers = [_conv_layer(width, out, 3, stride, act), _conv_layer(out, out, 3, 1)]
+        layers = [_conv_layer(width, out, 3, stride, inner), _conv_layer(out, out, 3, 1)]
     else:
         strides = (stride, 1) if config.get("downsample_in_bottleneck") else (1, stride)
         layers = [
-            _conv_layer(width, out // 4, 1, strides[0], act),
-            _conv_layer(out // 4, out // 4, 3, strides[1], act),
+            _conv_layer(width, out // 4, 1, strides[0], inner),
+            _conv_layer(out // 4, out // 4, 3, strides[1], inner),
             _conv_layer(out // 4, out, 1, 1),
         ]
     main = {"layer": nn.Sequential(*layers), "activation": act}

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._models._architecture import TOKEN, Architecture, Config, require_sequences
-from unifreeze._models._bert import BertEmbeddings, encoder, head_dropout
+from unifreeze._models._bert import TABLE, BertEmbeddings, encoder, head_dropout
 from unifreeze._models._published import TASKS, Published
 from unifreeze.nn._module import register_modules
 
@@ -49,4 +49,4 @@ def roberta(file: Published) -> Architecture:
         )
     family = "Roberta" if config["model_type"] == "roberta" else "XLMRoberta"
     name, body = family + TASKS.get(task or "", "Model"), encoder(config, RobertaEmbeddings(config))
-    return file.model(name, "roberta", body, head, spare=("lm_head.", "pooler."))
+    return file.model(name, "roberta", body, head, spare=("lm_head.", "pooler."), table=TABLE)

@@ -22,7 +22,9 @@ class ViT(nn.Module):
         self.encoder = nn.Sequential(layer=nn.Sequential(*layers))
         self.layernorm = nn.LayerNorm(config["hidden_size"], eps)
 
-    def forward(self, pixel_values: Any) -> Any:
+    def forward(self, pixel_values: Any, attention_mask: Any = None) -> Any:
+        if attention_mask is not None:  # the pooling layer of a head would take it, to no effect
+            raise DataError('A Vision Transformer takes no "attention_mask" here. Leave it out.')
         return self.layernorm(self.encoder(self.embeddings(pixel_values)))
 
 

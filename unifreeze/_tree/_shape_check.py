@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
 from unifreeze.backend import Batch, Children, Layer, Ops, Wiring
 from unifreeze.nn._containers import Container
+from unifreeze.nn._module import Code
 from unifreeze.nn._shapes import Shape, misfit, output_shape
 from unifreeze.nn._spec import Leaf
+
+_DLPACK_CPU = 1
 
 
 @contextmanager
@@ -30,10 +34,25 @@ def shape_check(place: Place, batch: Batch) -> Iterator[None]:
         if isinstance(error, UnifreezeError) and not isinstance(error, DataError):
             raise
         try:
+            if isinstance(error, TypeError):
+                _refuse_unknown_input(place, batch, error)
             _run(place, batch, whole=True)
         except DataError as explained:
             raise explained from error
         raise
+
+
+def _refuse_unknown_input(place: Place, batch: Batch, error: TypeError) -> None:
+    """A `Module` leaves it to Python to refuse an input that its forward does not have."""
+    wiring = getattr(place.runnable().notes.spec, "_wiring", None)
+    if not isinstance(wiring, Code):
+        return
+    for name in batch.named:
+        if f"unexpected keyword argument '{name}'" in str(error):
+            raise DataError(
+                f'{wiring.label} takes no input named "{name}", only {", ".join(wiring.names)}. '
+                "Rename it or leave it out."
+            )
 
 
 class IndexCheck:
@@ -50,6 +69,7 @@ class IndexCheck:
     def __call__(self, batch: Batch) -> None:
         if batch is self._last():  # a data set is checked whole, and only once
             return
+        whole, batch = batch, self._on_host(batch)
         given = (*batch.inputs, *batch.named.values())
         ranges = [(x.min(), x.max()) for x in given if _indices(x) is not None]
         if not ranges:
@@ -60,7 +80,43 @@ class IndexCheck:
         if wide != self._passed.get(layout):
             _run(self._place, batch, whole=False)
             self._passed[layout] = wide
-        self._last = weakref.ref(batch)
+        self._last = weakref.ref(whole)
+
+    @cached_property
+    def _embeds(self) -> bool:
+        return _has_embedding(self._place.runnable())
+
+    def _on_host(self, batch: Batch) -> Batch:
+        """The batch with whatever may be indices as NumPy's integers."""
+        inputs = tuple(map(self._as_indices, batch.inputs))
+        return Batch(inputs, {name: self._as_indices(x) for name, x in batch.named.items()})
+
+    def _as_indices(self, x: Any) -> Any:
+        if _indices(x) is not None or len(getattr(x, "shape", ())) not in (1, 2):
+            return x
+        if not self._embeds or not _is_in_host_memory(x):
+            return x
+        array = self._place.backend.to_numpy(x)
+        if array.dtype.kind == "f" and np.all((np.abs(array) < 2**31) & (array == array.round())):
+            return array.astype(np.int64)  # MXNet holds indices as floats
+        return array
+
+
+def _has_embedding(layer: Layer) -> bool:
+    spec = layer.notes.spec
+    if isinstance(spec, Container):
+        return any(map(_has_embedding, layer.children().values()))
+    return isinstance(spec, nn.Embedding)
+
+
+def _is_in_host_memory(array: Any) -> bool:
+    """Whether reading it stalls no accelerator."""
+    if not hasattr(array, "__dlpack_device__"):
+        return hasattr(array, "dtype")
+    try:
+        return array.__dlpack_device__()[0] == _DLPACK_CPU
+    except (BufferError, ValueError, TypeError):  # it lies on several devices, or on none
+        return False
 
 
 class _Unknown(Exception):

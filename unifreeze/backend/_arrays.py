@@ -109,10 +109,11 @@ class NumpyArrays(Arrays):
         # jax.nn.dot_product_attention takes no dropout, and XLA fuses these lines as it does those.
         q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) if heads else x for x in parts)
         q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-        # Later keys are masked twice, so that a query among left padding does not see them either.
-        earlier = 2 * np.tri(q.shape[-2], k.shape[-2]) - 1 if causal else None
-        masks = None if padding is None else padding[:, None, None], mask, earlier
-        mixed = self._mixed(q, k, v, [m for m in masks if m is not None], causal, dropout)
+        given = None if padding is None else padding[:, None, None], mask
+        masks = [allowed != 0 for allowed in given if allowed is not None]
+        if causal:  # twice, so that a query among left padding does not see later keys either
+            masks.append(2 * np.tri(q.shape[-2], k.shape[-2]) - 1)
+        mixed = self._mixed(q, k, v, masks, causal, dropout)
         return mixed.swapaxes(1, 2).reshape(*parts[0].shape[:2], -1) if heads else mixed
 
     def _mixed(self, q: Any, k: Any, v: Any, masks: list[Any], causal: bool, dropout: Any) -> Any:

@@ -11,6 +11,8 @@ from unifreeze.backend import Children, LowRank, Ops, Wiring, main_output
 from unifreeze.nn._spec import Spec, arguments_of, register
 from unifreeze.nn._weight import Weight
 
+_NEVER_MAIN = "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"
+
 
 class Container(Spec):
     """Named parts and their wiring. A part is a spec, a Block or a native layer."""
@@ -151,8 +153,7 @@ def _checked(
     declared: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[Any, ...]:
     unknown = [name for name in named if name not in declared]
-    # Engines name a plain layer's one input differently, so any one name serves for it.
-    if not inputs and unknown and not named.keys() & declared[:1]:
+    if not inputs and unknown and declared[0] not in named and _stands_for(unknown[0], declared[0]):
         inputs = (named.pop(unknown.pop(0)),)
     if unknown:
         raise DataError(
@@ -160,6 +161,11 @@ def _checked(
             "Rename it or leave it out."
         )
     return inputs
+
+
+def _stands_for(given: str, declared: str) -> bool:
+    """Engines name a plain layer's one input differently, so a name of no other meaning serves."""
+    return declared not in ("input_ids", "pixel_values") and given not in _NEVER_MAIN
 
 
 @dataclass(frozen=True)
