@@ -1,9 +1,10 @@
 """Reading an adapter that PEFT saved."""
 
+import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,28 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._block import Block
+from unifreeze._checkpoint._origins import origin_of
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._export._peft import PREFIX, TOKENS
-from unifreeze._models._renames import JOINED, other_names
+from unifreeze._models._renames import JOINED, in_memory, other_names
 from unifreeze._surgery import is_table
-from unifreeze._tree._scan import Scope, Use
+from unifreeze._tree._commit import annotate
+from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.recipes._base import scope_of
 from unifreeze.recipes._lora import factors_of, lora
+from unifreeze.recipes._peft_config import AdapterConfig
 from unifreeze.recipes._targets import linear_maps
 
 _FILES = "adapter_model.safetensors", "adapter_model.bin"
-# The options that are followed, that the arrays show, or that do not bear on the outputs.
-_KNOWN = {
-    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "trainable_token_indices"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("modules_to_save", "fan_in_fan_out", "lora_dropout", "ensure_weight_tying", "task_type"),
-    *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
-    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-}
-# The other ways to start an adapter change the base's weights too.
-_STARTS = True, False, "gaussian", "eva", "orthogonal"
+_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)")
+_INCOMPLETE = "Save the adapter again with PEFT, or load the base that it was made for."
 
 
 @dataclass
@@ -43,6 +39,7 @@ class _Contents:
     factors: dict[str, NDArray[Any]] = field(default_factory=dict)
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     rows: dict[str, tuple[list[int], NDArray[Any]]] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # what the file calls each adapted layer
     dropout: float = 0.0
 
     def sizes(self) -> dict[str, int]:
@@ -61,13 +58,17 @@ def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
         source: The adapter's folder, or its Hugging Face id.
     """
     scope, files = scope_of(block), locate(source, names=_FILES)
-    if not (config := files.config(ADAPTER_CONFIG)):
+    if not (options := files.config(ADAPTER_CONFIG)):
         raise CheckpointError(f'"{source}" has no {ADAPTER_CONFIG}. Name a folder that PEFT saved.')
     weights = Weights(files.weights)
     with faults_of(files.weights.with_name(ADAPTER_CONFIG)):
-        _require_plain(config, source)
+        config = AdapterConfig(options, source)
         found = _read(weights, config, scope)
+        _require_whole(found, config, scope)
+        head = _head_notes(config, found, scope)
     _require_fit(found, block, scope)
+    if head:
+        annotate(scope.uses[-1].node.layer, origin=json.dumps(head))
     grown = {path for path, size in found.sizes().items() if _grow(block[path], size)}
     for (rank, alpha), paths in found.groups.items():
         lora(block, paths, rank=rank, alpha=alpha, dropout=found.dropout)
@@ -93,57 +94,146 @@ def _grow(value: Any, size: int) -> bool:
     return bool(extra > 0)
 
 
-def _require_plain(config: Mapping[str, Any], source: Any) -> None:
-    allowed = {"peft_type": ("LORA",), "init_lora_weights": _STARTS}
-    for name, value in config.items():
-        if value not in allowed[name] if name in allowed else value and name not in _KNOWN:
-            raise CheckpointError(
-                f'The adapter "{source}" has {name}={value!r:.40}, which load_adapter does not '
-                "implement. Merge it with PEFT's merge_and_unload, and load the merged model."
-            )
-
-
-def _read(weights: Weights, config: Mapping[str, Any], scope: Scope) -> _Contents:
-    found = _Contents(dropout=float(config.get("lora_dropout") or 0))
-    loaded = bool(scope.node.layer.notes.origin)
-    if not 0 <= found.dropout < 1:
-        raise ValueError(f"lora_dropout is {found.dropout}")
+def _read(weights: Weights, config: AdapterConfig, scope: Scope) -> _Contents:
+    found = _Contents(dropout=config.dropout)
+    lacks_pooler = scope.node.layer.notes.origin and not any("pooler." in p for p in scope.paths)
     for stored in weights.arrays:
         if ".original_module." in stored:  # the base's own, beside a saved layer
             continue
         name, array = stored.removeprefix(PREFIX), weights.read(stored)
-        if "pooler.dense." in name and loaded and not any("pooler." in p for p in scope.paths):
+        if "pooler.dense." in name and lacks_pooler:
             continue  # `load` has left it out, since the output does not pass through it
         if parts := re.fullmatch(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))", name):
             layer = _path(f"{parts[1]}.weight", scope).removesuffix(".weight")
+            if found.names.setdefault(layer, parts[1]) != parts[1]:
+                raise _lacking_in_base(name, scope)
             factor = parts[2] or parts[3]
             found.factors[f"{layer}.lora_{factor}.weight"] = array.T if parts[3] == "A" else array
-            if factor == "A":
-                rank, alpha = len(array), float(_alpha(config, parts[1]))
-                alpha *= math.sqrt(rank) if config.get("use_rslora") else 1
-                found.groups.setdefault((rank, alpha), []).append(layer)
         elif (layer := name.removesuffix(f".{TOKENS}")) != name:
-            rows = config["trainable_token_indices"]
-            if isinstance(rows, dict):  # a tied output layer has no entry of its own
-                rows = next((x for end, x in rows.items() if layer.endswith(end)), None)
-            if rows:
-                found.rows[_path(f"{layer}.weight", scope)] = [int(row) for row in rows], array
+            found.rows[_path(f"{layer}.weight", scope)] = config.rows(layer), array
         else:
-            found.values[
-                _path(
-                    re.sub(
-                        r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)", "", name
-                    ),
-                    scope,
-                )
-            ] = array
+            path = _path(_WRAPPERS.sub("", name), scope)
+            if not np.array_equal(found.values.setdefault(path, array), array, equal_nan=True):
+                raise _lacking_in_base(name, scope)
+    for layer, name in found.names.items():
+        found.groups.setdefault((config.rank(name), config.alpha(name)), []).append(layer)
     return found
 
 
-def _alpha(config: Mapping[str, Any], layer: str) -> Any:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    fitting = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    return next(fitting, config.get("lora_alpha", 8))
+def _require_whole(found: _Contents, config: AdapterConfig, scope: Scope) -> None:
+    """The file must hold all that its config names, and no LoRA that PEFT would leave out."""
+    if not found.names:
+        raise CheckpointError(f"The adapter holds no LoRA for {scope.title}. {_INCOMPLETE}")
+    names = _layer_names(found, config, scope)
+    held = {_use(scope, path).entry for path in found.values}
+    for node, name in names.items():
+        adapted = scope.relative(node.path) in found.names
+        takes_lora = node.kind in ("linear", "conv", "embedding") and not config.saves(name)
+        if takes_lora and not adapted and config.names_targets and _is_target(node, names, config):
+            raise _lacking_in_file(f'the LoRA of "{name}"', "target_modules")
+        saves_bias = config.bias == "all" or (config.bias == "lora_only" and adapted)
+        for use in node.uses:
+            if use.entry in held or not use.entry.learnable:
+                continue
+            if config.saves(name):
+                raise _lacking_in_file(f'"{name}.{use.name}"', "modules_to_save or task_type")
+            if saves_bias and use.name == "bias":
+                raise _lacking_in_file(f'"{name}.bias"', f'bias="{config.bias}"')
+    _require_tokens(found, config, scope, names)
+
+
+def _layer_names(found: _Contents, config: AdapterConfig, scope: Scope) -> dict[Node, str]:
+    """What the config calls each layer that the adapter's own base had too."""
+    family = origin_of(scope.node).get("config", {}).get("model_type", "")
+    path, stored = next(iter(found.names.items()))
+    added, dropped = _prefixes(f"{path}.", f"{stored}.")
+    paths = {node: scope.relative(node.path) for node in scope.nodes}
+    inside = {node: path for node, path in paths.items() if path.startswith(dropped)}
+    renamings: list[Callable[[str], str]] = [
+        lambda path: in_memory(path, family),
+        lambda path: path,
+        lambda path: next(iter(other_names(path)), path),
+    ]
+    strays = []
+    for rename in renamings:
+        names = {
+            node: added + rename(f"{path}.").removeprefix(dropped)[:-1]
+            for node, path in inside.items()
+        }
+        adapted = (node for node in names if paths[node] in found.names)
+        strays = [n for n in adapted if config.names_targets and not _is_target(n, names, config)]
+        if not strays:
+            return names
+    raise CheckpointError(
+        f'The adapter holds LoRA for "{found.names[paths[strays[0]]]}", which the target_modules '
+        f"of its config leave out, so PEFT would not use it. {_INCOMPLETE}"
+    )
+
+
+def _prefixes(path: str, stored: str) -> tuple[str, str]:
+    """What the file has before the block's paths, and what the block has before the file's."""
+    first, rest = stored.split(".", 1)
+    if rest and path in (rest, *other_names(rest)):
+        return f"{first}.", ""
+    first, rest = path.split(".", 1)
+    return "", f"{first}." if rest in (stored, *other_names(stored)) else ""
+
+
+def _is_target(node: Node, names: Mapping[Node, str], config: AdapterConfig) -> bool:
+    layers = [node]
+    if config.ties_adapters:
+        layers += [other.node for use in node.uses for other in use.entry.uses]
+    return any(config.adapts(names[layer]) for layer in layers if layer in names)
+
+
+def _require_tokens(
+    found: _Contents, config: AdapterConfig, scope: Scope, names: Mapping[Node, str]
+) -> None:
+    """Trained rows are written into their table, and so reach every layer that is tied to it."""
+    trained = {_use(scope, path): rows for path, rows in found.rows.items() if rows[0]}
+    tables = {use.entry: rows for use, rows in trained.items()}
+    for path, (rows, array) in found.rows.items():
+        entry = _use(scope, path).entry
+        if entry not in tables:
+            raise CheckpointError(
+                f'The adapter holds tokens for "{path}", which its config lacks. {_INCOMPLETE}'
+            )
+        same = rows in ([], tables[entry][0]) and np.array_equal(array, tables[entry][1])
+        tied = [use for use in entry.uses if use.kind == "embedding" and len(entry.uses) > 1]
+        if not same or (tied and not trained.keys() & tied):
+            raise CheckpointError(
+                f'"{path}" is tied in the model, but has tokens of its own under the adapter. '
+                "Load a base in which it is not tied."
+            )
+    found.rows = {path: rows for path, rows in found.rows.items() if rows[0]}
+    if isinstance(config.tokens, dict):
+        for node, name in names.items():
+            if config.rows(name) and not any(use.entry in tables for use in node.uses):
+                raise _lacking_in_file(f'the tokens of "{name}"', "trainable_token_indices")
+    if config.tokens and not tables:
+        raise _lacking_in_file("its tokens", "trainable_token_indices")
+
+
+def _head_notes(config: AdapterConfig, found: _Contents, scope: Scope) -> dict[str, Any]:
+    """The names of the classes, which an export has put beside the head that it stored."""
+    head, labels = scope.uses[-1], config.described.get("id2label")
+    if not labels or scope.relative(head.path) not in found.values or not origin_of(scope.node):
+        return {}
+    listed = [str(labels[str(at)]) for at in range(len(labels))]
+    return {"labels": listed, "problem_type": config.described.get("problem_type")}
+
+
+def _lacking_in_file(what: str, option: str) -> CheckpointError:
+    return CheckpointError(
+        f"The adapter's file lacks {what}, which its config promises with {option}. {_INCOMPLETE}"
+    )
+
+
+def _lacking_in_base(name: str, scope: Scope) -> CheckpointError:
+    return CheckpointError(
+        f'The adapter holds "{name}", which {scope.title} lacks. Load the base that it was made '
+        "for, with no LoRA on it, and for a head with task= and classes=."
+    )
 
 
 def _path(name: str, scope: Scope) -> str:
@@ -160,17 +250,16 @@ def _path(name: str, scope: Scope) -> str:
             f'The adapter holds "{name}", which is half of a layer in {scope.title}. '
             "Merge it with PEFT's merge_and_unload, and load the merged model."
         )
-    raise CheckpointError(
-        f'The adapter holds "{name}", which {scope.title} lacks. Load the base that it was made '
-        "for, with no LoRA on it, and for a head with task= and classes=."
-    )
+    raise _lacking_in_base(name, scope)
 
 
 def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
     wanted: dict[str, tuple[int, ...]] = {}
     for (rank, alpha), paths in found.groups.items():
-        if not 0 < alpha < math.inf:
-            raise CheckpointError(f"The adapter has lora_alpha={alpha}. It must be above 0.")
+        if rank < 1 or not 0 < alpha < math.inf:
+            raise CheckpointError(
+                f"The adapter has r={rank} and lora_alpha={alpha}. Both must be above 0."
+            )
         for target in linear_maps(paths, block._place, scope, bool(found.dropout)):
             layer, form = scope.relative(target.node.path), target.form
             paths_of = (scope.relative(u.path) for u in _use(scope, f"{layer}.weight").entry.uses)
@@ -201,11 +290,12 @@ def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
     for path, (rows, array) in found.rows.items():
         given[f"{path} rows"] = array.shape
         wanted[f"{path} rows"] = len(rows), *(_use(scope, path).value.shape or ())[1:]
-    for path in wanted.keys() | given.keys():
+    for path in wanted | given:
         if wanted.get(path) != given.get(path):
             raise CheckpointError(
                 f'"{path}" has the shape {given.get(path)} in the adapter, and needs '
-                f"{wanted.get(path)}. Load the base that it was made for, with as many classes."
+                f"{wanted.get(path)}. Load the base that it was made for, with as many classes, "
+                "and check the ranks in its config."
             )
 
 
