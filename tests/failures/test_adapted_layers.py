@@ -39,6 +39,7 @@ def write_in_place(layer):
     with need_torch().no_grad():
         layer.weight[3] *= 0
         layer.weight[3] += 1
+        layer.weight *= 1
 
 
 def write_in_inference_mode(layer):
@@ -128,6 +129,9 @@ def test_attention_takes_writes_and_keeps_its_fused_path():
     close(lora(block, uf.kind("linear")).predict(X, src_key_padding_mask=padding), base)
     attention = shaken(block).native.layers[0].self_attn
     expected = attention.in_proj_weight.detach().numpy().copy()
+    with torch.no_grad():
+        attention.in_proj_weight *= 2
+    expected *= 2
     attention.in_proj_weight.data[7] = expected[7] = 1
     close(merge(block)["layers.0.self_attn.in_proj_weight"].numpy(), expected)
 
@@ -151,6 +155,7 @@ def test_a_torch_model_that_multiplies_by_a_weight_trains_its_adapter(how):
         output = model.first(x).tanh() @ (model.table.base_layer.weight + down @ up.T).T
         grads = torch.autograd.grad(output.square().mean(), (down, up))
         down, up = down - 0.1 * grads[0], up - 0.1 * grads[1]
+    close(torch.vmap(model)(x).detach(), model(x).detach())
     if how == "trainer":
         trainer = uf.Trainer(block, loss="mse", optimizer=uf.optim.SGD(0.1))
         trainer.fit((X, np.zeros((4, 3, 7), "float32")), epochs=3)
@@ -195,6 +200,8 @@ def test_jax_nnx_layers_answer_and_take_writes(kind):
     getattr(layer, name)[...] = expected = expected * 2
     with pytest.raises(uf.EngineError, match="Read it again"):
         early[0] = 0
+    with pytest.raises(uf.EngineError, match="cannot be tied"):
+        setattr(layer, name, early)
     assert merge(block).native.layers[0] is plain
     close(getattr(plain, name)[...], expected)
 

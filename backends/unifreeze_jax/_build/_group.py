@@ -5,9 +5,10 @@ from typing import Any
 
 from flax import nnx
 
+from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
 from unifreeze.backend.bundled import refuse_taken
-from unifreeze_jax._build._adapted import WEIGHTS, updated_weight
+from unifreeze_jax._build._adapted import WEIGHTS, UpdatedWeight, updated_weight
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._layout import Built, ChannelsLast, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
@@ -43,6 +44,11 @@ class Group(Built):
         return getattr(self.base_layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, UpdatedWeight):
+            raise EngineError(
+                "The weight of a layer with LoRA is computed at each read, so it cannot be tied. "
+                "Assign layer.base_layer's instead."
+            )
         if self._is_the_bases(name):
             setattr(self.base_layer, name, value)
         else:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import LinearForm
-from unifreeze_torch._build._updated_weight import updated_weight
+from unifreeze_torch._build._updated_weight import stands_for, updated_weight
 from unifreeze_torch._internals import own_modules, own_parameters
 
 _NAMES = "q_proj", "k_proj", "v_proj"
@@ -41,10 +41,20 @@ def _adapted_class(base: type) -> type:
     def reduce(module: Any, protocol: int) -> Any:
         return _revive, (base,), module.__getstate__()
 
+    def assign(module: Any, name: str, value: object) -> None:
+        if name not in names or not stands_for(value, own_parameters(module)[name]):
+            super(adapted, module).__setattr__(name, value)
+
     names = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
     members: dict[str, Any] = {name: property(partial(_weight, name)) for name in names}
-    members |= {_PLAIN: base, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(base.__name__, (base,), members)
+    members |= {
+        _PLAIN: base,
+        "__reduce_ex__": reduce,
+        "__setattr__": assign,
+        "__module__": __name__,
+    }
+    adapted: Any = type(base.__name__, (base,), members)
+    return adapted
 
 
 def _revive(base: type) -> Any:

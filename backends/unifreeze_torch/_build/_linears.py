@@ -12,7 +12,7 @@ from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze.backend.bundled import SwitchedOff, form_like, switched_off_error
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
-from unifreeze_torch._build._updated_weight import updated_weight
+from unifreeze_torch._build._updated_weight import stands_for, updated_weight
 from unifreeze_torch._internals import (
     AdjustsState,
     backward_task,
@@ -87,10 +87,10 @@ class LowRankGroup(AdjustsState, Group):
         return updated_weight(base.weight, partial(self.updated, transposed=is_conv1d(base)))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_the_bases(name):  # as when transformers ties its weights again
-            setattr(self.base_layer, name, value)
-        else:
+        if not self._is_the_bases(name):
             super().__setattr__(name, value)
+        elif not stands_for(value, getattr(self.base_layer, name, None)):
+            setattr(self.base_layer, name, value)  # as when transformers ties its weights again
 
     def _is_the_bases(self, name: str) -> bool:
         if name.startswith("_") or name in vars(self) or hasattr(Group, name):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unifreeze import EngineError
 from unifreeze.backend import leaves_in, map_leaves
+from unifreeze_torch._arrays import is_ordinary
 
 _OPERATORS = "add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
@@ -24,9 +25,18 @@ _HOOKS = "register_hook", "register_post_accumulate_grad_hook"
 def updated_weight(base: Tensor, with_update: Callable[[Tensor], Tensor]) -> Tensor:
     """`with_update(base)`, for the caller of the attribute that calls this."""
     total = with_update(base)
-    if total is base or torch.compiler.is_compiling() or _torch_computes_with_it():
+    if total is base or torch.compiler.is_compiling():
+        return total
+    if not is_ordinary(total) or _torch_computes_with_it():
         return total
     return _Sum(base, total, with_update).show(total)
+
+
+def stands_for(value: object, base: object) -> bool:
+    """Whether assigning it changes nothing, as at the end of `layer.weight += 1`."""
+    if not isinstance(value, UpdatedWeight):
+        return False
+    return value.source.base is base and value.plain is value.source.total
 
 
 def _torch_computes_with_it() -> bool:
