@@ -1,6 +1,6 @@
 """What users pass as data, turned into batches."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -24,7 +24,15 @@ def make_batch(x: Any, y: Any, loss: Any) -> Batch:
         if not (isinstance(x, Mapping) and "labels" in x):
             raise DataError(f'The loss "{loss}" needs targets. Pass them as y, or (x, y) pairs.')
         x, y = {name: value for name, value in x.items() if name != "labels"}, x["labels"]
-    target = y if isinstance(y, Mapping) or _is_several(y) else _array(y)
+    elif y is None and callable(loss) and isinstance(x, Mapping):
+        y = x.get("labels")  # the model gets them too, since the function may read its loss
+    nested = isinstance(y, Mapping) or _is_several(y)
+    if nested and reads_labels(loss):
+        raise DataError(
+            f"This loss needs its targets as one array, not a {type(y).__name__} of several. "
+            "Stack them, or pass a function: loss=lambda outputs, y: ..."
+        )
+    target = y if nested else _array(y)
     if isinstance(x, Mapping):
         return Batch((), {name: _array(value) for name, value in x.items()}, target)
     return Batch(tuple(map(_array, x)) if _is_several(x) else (_array(x),), {}, target)
@@ -190,6 +198,7 @@ def read_data(data: Any, loss: Any, batch_size: int, passes: int = 1) -> Arrays 
 
 
 def _arrays(whole: Batch, batch_size: int) -> Arrays:
+    whole = Batch(whole.inputs, whole.named, _with_arrays(whole.target))
     sizes = [int(array.shape[0]) for array in arrays_in(whole)]
     sizes += [len(part) for part in (*whole.named.values(), whole.target) if _is_records(part)]
     if len(set(sizes)) > 1:
@@ -199,14 +208,46 @@ def _arrays(whole: Batch, batch_size: int) -> Arrays:
     return Arrays(whole, sizes[0], batch_size)
 
 
-def _is_pair(data: Any, loss: Any) -> bool:
-    """Whether two things are inputs and targets, rather than two batches."""
+def _with_arrays(nest: Any) -> Any:
+    """A nest whose lists of numbers are arrays, so that each batch gets its own rows of them."""
+    if isinstance(nest, Mapping):
+        return {name: _with_arrays(part) for name, part in nest.items()}
+    if _is_several(nest):
+        parts = [_with_arrays(part) for part in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+    return _array(nest)
+
+
+def _is_pair(data: Sequence[Any], loss: Any) -> bool:
+    """Whether two things are inputs and targets, rather than two batches, which look alike."""
     x, y = data
     if hasattr(x, "shape") or hasattr(y, "shape"):
         return True
-    if isinstance(y, Mapping):
-        return loss != "model" and isinstance(x, Mapping) and x.keys() != y.keys()
-    return isinstance(y, list | tuple) and not any(hasattr(part, "shape") for part in y[-1:])
+    if isinstance(x, Mapping) and isinstance(y, Mapping):
+        alike = loss == "model" or x.keys() == y.keys()
+    else:
+        alike = _form(x) == _form(y) and _form(y) is not None
+    if not alike:
+        return isinstance(y, Mapping | list | tuple)
+    takes_nests = callable(loss) and not reads_labels(loss)
+    sizes = {leaf.shape[0] for leaf in leaves_in(data) if _has_rows(leaf)}
+    if takes_nests and isinstance(data, tuple) and len(sizes) == 1:
+        raise DataError(
+            "This tuple could be inputs and targets, or two batches. Pass batches in a list. "
+            'Or give the targets names of their own, as in (x, {"first": y1, "second": y2}).'
+        )
+    return False
+
+
+def _form(nest: Any) -> object:
+    """How it nests arrays, and their numbers of axes. None where it holds no array."""
+    if hasattr(nest, "shape"):
+        return len(nest.shape)
+    if isinstance(nest, Mapping) or _is_records(nest):
+        return "named"
+    parts = nest if isinstance(nest, tuple | list) else ()
+    forms = tuple(map(_form, parts))
+    return forms if any(form is not None for form in forms) else None
 
 
 def split_pair(batch: Any, loss: Any) -> tuple[Any, Any]:

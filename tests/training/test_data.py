@@ -1,6 +1,7 @@
 """Kind U, and data that every engine must take, or refuse, alike."""
 
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -92,11 +93,14 @@ def test_after_a_failed_fit_only_the_same_data_goes_on_where_it_stopped(uf_engin
     class Loader:
         fails = True
 
+        def __init__(self, first=0):
+            self.first = first
+
         def __iter__(self):
             for at in range(8):
                 if at == 5 and self.fails:
                     raise OSError
-                yield X[:2], Y[:2]
+                yield X[self.first :][:2], Y[:2]
 
     steps, failing = set(), Loader()
     optimizer = uf.optim.SGD(lambda step: steps.add(step) or 0.1)
@@ -104,17 +108,18 @@ def test_after_a_failed_fit_only_the_same_data_goes_on_where_it_stopped(uf_engin
     with pytest.raises(OSError):
         trainer.fit(failing)
     Loader.fails = False
-    data = {"arrays": (X[:8], Y[:8]), "list": [(X, Y)] * 8, "loader": Loader(), "same": failing}
-    trainer.fit(data[other], batch_size=1)
+    data = {"arrays": (X[:8], Y[:8]), "list": [(X, Y)] * 8, "loader": Loader(1), "same": failing}
+    with nullcontext() if other == "same" else pytest.warns(UserWarning, match="starts again"):
+        trainer.fit(data[other], batch_size=1)
     assert len(steps) == (8 if other == "same" else 13)
 
 
-def test_an_epoch_schedule_under_step_alone_warns_once(uf_engine):
+def test_an_epoch_schedule_under_step_alone_is_refused(uf_engine):
     block = uf.build(mlp_spec(), engine=uf_engine)
     trainer = uf.Trainer(block, schedule=uf.Schedule.unfreezing(["a"], start=1))
-    with pytest.warns(UserWarning, match='unit="step"') as caught:
-        trainer.step(X, Y), trainer.step(X, Y)
-    assert ours(caught) == 1
+    with pytest.raises(uf.PolicyError, match='unit="step"'):
+        trainer.step(X, Y)
+    trainer.fit((X, Y), epochs=0), trainer.step(X, Y)  # between two fits it may be called
 
 
 @pytest.mark.parametrize("call", ["fit", "step", "late"])

@@ -81,7 +81,7 @@ def command(
                 say(f"{name}: training for {epochs} epochs.")
                 results.append(tune(job, recipe, name, folders.get(name)))
     except Interrupted as where:
-        say(f"Stopped, and saved to {where}. Run the same command with --resume to go on.")
+        say(f"Stopped. The run is saved in {where}. Run the same command with --resume to go on.")
         raise SystemExit(130) from None
     finally:
         if results and all(leads(backend_named(name)) for name in chosen):

@@ -22,6 +22,7 @@ from unifreeze._cli._report import save_report
 from unifreeze._cli._results import Result
 from unifreeze._cli._terminal import say
 from unifreeze._engines import leads
+from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
 from unifreeze._training._resume import FILE, snapshot_trainer
 
 MODEL_FILE, REPORT_FILE = "model.safetensors", "report.html"
@@ -44,7 +45,7 @@ class Recipe:
 
 
 class Interrupted(Exception):
-    """Ctrl-C stopped a run, and the run was saved."""
+    """Ctrl-C stopped a run, which can be resumed from its folder."""
 
 
 def require_free(folder: Path, resume: bool) -> None:
@@ -62,6 +63,15 @@ def saved_steps(folders: Iterable[Path]) -> Steps | None:
 def tune(job: Job, recipe: Recipe, engine: str, folder: Path | None) -> Result:
     start = time.perf_counter()
     run = _Run(job, recipe, engine, folder)
+    try:
+        return _complete(run, job, engine, folder, start)
+    except KeyboardInterrupt:
+        if folder is None or not (folder / FILE).exists():
+            raise
+        raise Interrupted(folder) from None
+
+
+def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: float) -> Result:
     # Resuming inside the audit also checks the saved frozen values against the pretrained ones.
     with uf.audit(run.net, fail_on=()) as report:
         run.resume()
@@ -107,6 +117,7 @@ class _Run:
         self._extra = {SECTION: classifier.to_dict()}
         self._latest: NDArray[Any] | None = None  # the logits of the held-out examples
         self._kept: NDArray[Any] | None = None  # those of the epoch to end with
+        self._saved_at: tuple[int, int] | None = None  # the epoch and the batch
         steps = job.steps
         # A resumed run must have these in common with the saved one. Version 1 lacks most.
         self._options = {
@@ -134,6 +145,7 @@ class _Run:
                 "that it began with, or start anew with another --out."
             )
         self.trainer.restore(self._folder)
+        self._saved_at = self._now()
         say(f"{self.net.engine}: resuming after {self._state.position.step} steps.")
 
     def train(self) -> tuple[int, NDArray[Any]]:
@@ -168,13 +180,19 @@ class _Run:
                 keep_best=patience is not None,
                 log=self._folder,
             )
+        except ForcedInterrupt:  # a step may be half done, so the last save stands
+            raise
         except KeyboardInterrupt:
-            if self._folder is None:
-                raise
-            self._save_run()
-            if self._state.best is None or not self._state.best.epoch:
-                self._keep()
-            raise Interrupted(self._folder) from None
+            # At the end of a fit the model may be back at its best epoch, which is not the run.
+            if self._now() != self._saved_at:
+                with uninterrupted():
+                    self._save_run()
+                    if self._state.best is None or not self._state.best.epoch:
+                        self._keep()
+            raise
+
+    def _now(self) -> tuple[int, int]:
+        return self._state.position.epoch, self._state.position.batch
 
     def _score(self, logits: NDArray[Any], labels: NDArray[Any]) -> float:
         self._latest = logits
@@ -194,6 +212,7 @@ class _Run:
         if self._folder is not None:
             run = {_RUN: {"version": self._version, "options": self._options}}
             write_snapshot(snapshot_trainer(self._state, self._extra | run), self._folder / FILE)
+            self._saved_at = self._now()
 
     def _keep(self) -> None:
         """The model as it is now becomes the run's result."""

@@ -18,8 +18,15 @@ from unifreeze.backend.bundled import array_digest
 # Every meeting is one message of this form, so that processes which expect different things
 # still meet, and get an error instead of waiting for each other for ever.
 _MESSAGE = struct.Struct("<BI4d")
-_DOINGS = ("taking a step", "ending an epoch", "evaluating", "ending an evaluation", "saving")
-STEP, EPOCH_END, EVALUATION, EVALUATION_END, SAVE = range(len(_DOINGS))
+_DOINGS = (
+    "taking a step",
+    "ending an epoch",
+    "evaluating",
+    "ending an evaluation",
+    "saving",
+    "resuming an epoch",
+)
+STEP, EPOCH_END, EVALUATION, EVALUATION_END, SAVE, RESUME = range(len(_DOINGS))
 
 
 class ProcessGroup:

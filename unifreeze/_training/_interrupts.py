@@ -1,8 +1,11 @@
-"""Ctrl-C between steps, not within one, which would leave some values updated and others not."""
+"""Holding Ctrl-C back while a run changes its state, so that no change is left half done."""
 
 import signal
 import threading
-from typing import Any
+
+
+class ForcedInterrupt(KeyboardInterrupt):
+    """A second Ctrl-C, which did not wait. The work that it stopped may be half done."""
 
 
 class uninterrupted:
@@ -18,13 +21,16 @@ class uninterrupted:
         if self._holding:
             signal.signal(signal.SIGINT, self._catch)
 
-    def __exit__(self, error: Any, *details: Any) -> None:
-        if self._holding:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            if self._caught and error is None:
-                raise KeyboardInterrupt
-
-    def _catch(self, *details: Any) -> None:
-        if self._caught:
+    def __exit__(self, error: object, *details: object) -> None:
+        if not self._holding:
+            return
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        if handler != self._catch:  # a callback has installed its own
+            signal.signal(signal.SIGINT, handler)
+        if self._caught and error is None:
             raise KeyboardInterrupt
+
+    def _catch(self, *details: object) -> None:
+        if self._caught:
+            raise ForcedInterrupt
         self._caught = True

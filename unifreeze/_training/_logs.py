@@ -2,82 +2,152 @@
 
 import csv
 import importlib.util
+import io
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from unifreeze._atomic import replacing
 from unifreeze._errors import UnifreezeError
+from unifreeze._training._position import Position
+
+Row = dict[str, float]
 
 _FIRST = "step", "epoch", "loss", "lr", "epoch_loss"
-_TEXT: dict[str, Any] = {"newline": "", "encoding": "utf-8"}
 
 
 class Log:
-    """A row for each update and one for each epoch. `step` counts the updates made so far."""
+    """A row for each update and one for each epoch. `step` counts the updates made so far.
 
-    def __init__(self, folder: str | os.PathLike[str], names: Sequence[str], step: int) -> None:
-        path = Path(folder).expanduser() / "metrics.csv"
-        try:
+    A row stays in `unwritten`, which is part of the trainer's state, until the files have it.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        names: Sequence[str],
+        position: Position,
+        unwritten: list[Row],
+    ) -> None:
+        self._path = path = Path(folder).expanduser() / "metrics.csv"
+        self._unwritten = unwritten
+        self._failed: UnifreezeError | None = None
+        with self._explained(), ExitStack() as files:
             path.parent.mkdir(parents=True, exist_ok=True)
-            columns, rows = _earlier(path, step)
-            columns = list(dict.fromkeys([*_FIRST, *columns, *names]))
-            with replacing(path, UnifreezeError) as draft, draft.open("w", **_TEXT) as file:
-                (writer := csv.DictWriter(file, columns)).writeheader()
-                writer.writerows(rows)
-            self._file = path.open("a", buffering=1, **_TEXT)
-        except OSError as error:
-            raise UnifreezeError(
-                f'Cannot write the log "{path}": {error.strerror}. Name another folder.'
-            ) from None
-        self._rows = csv.DictWriter(self._file, columns)
-        installed = importlib.util.find_spec("tensorboard")
-        self._events = _Events(path.parent, step) if installed else None
+            columns, rows = _earlier(path, position)
+            again = set(map(_key, unwritten))
+            columns = list(dict.fromkeys(itertools.chain(_FIRST, columns, names, *unwritten)))
+            with (
+                replacing(path, UnifreezeError) as draft,
+                draft.open("w", newline="", encoding="utf-8") as file,
+            ):
+                writer = csv.DictWriter(file, columns)
+                writer.writeheader()
+                writer.writerows(row for row in rows if _key(row) not in again)
+            self._file = files.enter_context(path.open("a", newline="", encoding="utf-8"))
+            self._rows = csv.DictWriter(self._file, columns)
+            self._events = None
+            if importlib.util.find_spec("tensorboard"):
+                events = files.enter_context(_events_path(path.parent).open("wb"))
+                self._events = _Events(events, position.step)
+            self.flush()
+            self._files = files.pop_all()
 
-    def write(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
-        self._rows.writerow({"step": step, "epoch": epoch, **figures})
-        if self._events:
-            self._events.write(step, figures)
+    def add(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
+        """Notes a row for the next `flush`. It cannot fail."""
+        numbers = {name: float(figure) for name, figure in figures.items()}
+        self._unwritten.append({"step": step, "epoch": epoch, **numbers})
+
+    def flush(self) -> None:
+        if self._failed:  # a write after one that was cut short would garble the file
+            raise self._failed
+        try:
+            while self._unwritten:
+                self._rows.writerow(self._unwritten[0])
+                self._file.flush()
+                if self._events:
+                    self._events.write(self._unwritten[0])
+                del self._unwritten[0]
+        except OSError as error:
+            self._failed = self._fault(error)
+            raise self._failed from None
 
     def close(self) -> None:
-        self._file.close()
-        if self._events:
-            self._events.close()
+        with self._explained():
+            self._files.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._fault(error) from None
+
+    def _fault(self, error: OSError) -> UnifreezeError:
+        return UnifreezeError(
+            f'Cannot write the log "{self._path}": {error.strerror or error}. Free some space or '
+            "name another folder, and then resume the run."
+        )
 
 
-def _earlier(path: Path, step: int) -> tuple[list[str], list[dict[str, str]]]:
-    """What a run that goes on has logged up to this step. Another run's log is moved aside."""
+def _key(row: Mapping[str, float | str]) -> tuple[int, int, bool]:
+    """A row's step, its epoch, and whether it is the row of that epoch."""
+    return int(row["step"]), int(row["epoch"]), row.get("epoch_loss") not in (None, "")
+
+
+def _earlier(path: Path, position: Position) -> tuple[list[str], list[dict[str, str]]]:
+    """What a run that goes on has logged up to this position. Another run's log is moved aside."""
     if not path.exists():
         return [], []
-    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        rows = list(reader := csv.DictReader(file))
-    columns = list(reader.fieldnames or ())
-    if step and all(None not in row and (row.get("step") or "").isdecimal() for row in rows):
-        return columns, [row for row in rows if int(row["step"]) <= step]
-    if rows:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    whole_lines = text[: text.rfind("\n") + 1]  # a full disk or a kill may have cut the last
+    reader = csv.DictReader(io.StringIO(whole_lines))
+    rows = list(reader)
+    if position.step and all(map(_is_ours, rows)):
+        return list(reader.fieldnames or ()), [row for row in rows if _is_before(row, position)]
+    if len(text.splitlines()) > 1:
         names = (path.with_name(f"metrics.{number}.csv") for number in itertools.count(1))
         path.rename(next(name for name in names if not name.exists()))
     return [], []
 
 
+def _is_ours(row: Mapping[str, str]) -> bool:
+    return None not in row and all((row.get(name) or "").isdecimal() for name in ("step", "epoch"))
+
+
+def _is_before(row: Mapping[str, str], position: Position) -> bool:
+    step, epoch, ends_epoch = _key(row)
+    return step <= position.step and not (ends_epoch and epoch > position.epoch)
+
+
+def _events_path(folder: Path) -> Path:
+    """TensorBoard reads a folder's files in the order of their names."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return folder / f"events.out.tfevents.{seconds:010}.{nanoseconds:09}"
+
+
 class _Events:
-    def __init__(self, folder: Path, step: int) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    """TensorBoard's own writer works in a thread, where a full disk would end in a traceback."""
 
-        self._writer, self._event = EventFileWriter(str(folder)), event_pb2.Event
+    def __init__(self, file: IO[bytes], step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._writer, self._event = RecordWriter(file), Event
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
         # Tells TensorBoard to drop what an earlier run logged from here on.
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._writer.add_event(self._event(step=step + 1, session_log=start))
+        start = Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        for event in (version, start):
+            self._writer.write(event.SerializeToString())
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        event = self._event(wall_time=time.time(), step=step)
-        for name, figure in figures.items():
-            event.summary.value.add(tag=name, simple_value=figure)
-        self._writer.add_event(event)
-
-    def close(self) -> None:
-        self._writer.close()
+    def write(self, row: Row) -> None:
+        event = self._event(wall_time=time.time(), step=row["step"])
+        for name, figure in row.items():
+            if name not in ("step", "epoch"):
+                event.summary.value.add(tag=name, simple_value=figure)
+        self._writer.write(event.SerializeToString())
+        self._writer.flush()

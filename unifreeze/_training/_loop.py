@@ -11,6 +11,8 @@ from unifreeze._data import BatchIndices
 from unifreeze._training._distributed import EPOCH_END
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Log
+from unifreeze._training._position import Mean
+from unifreeze._training._replay import Replay, is_marked
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
 
@@ -18,29 +20,43 @@ from unifreeze._tree._shape_check import shape_check
 def train_epoch(
     state: TrainState, forward: Forward, batches: Iterable[BatchIndices], log: Log | None
 ) -> float:
-    """Trains on what is left of the present epoch, and gives the mean loss of its targets."""
+    """Trains on the batches that are left of the present epoch, and gives its mean loss."""
     position, processes, losses = state.position, state.processes, _Losses(state, log)
-    left = itertools.islice(batches, position.batch, None)
     # Only where batches add up does a step need to know that it is the last, by reading ahead.
-    pairs = itertools.pairwise(itertools.chain(left, [None])) if state.accumulate > 1 else None
+    if state.accumulate > 1:
+        flagged = _flag_last(batches, state.replay)
+    else:
+        flagged = ((indices, False) for indices in batches)
     try:
-        for indices, following in pairs or zip(left, itertools.repeat(None)):
-            assert indices is not None
+        for indices, last in flagged:
             own = processes.part(indices, True)
-            with uninterrupted(), shape_check(state.place, indices.source):
-                with state.step(own, following is None) as step:
+            with uninterrupted():
+                with shape_check(state.place, indices.source), state.step(own, last) as step:
                     loss = forward.train(own, step.work, step.rates, step.seed)
                 position.batch += 1
+                if is_marked(position.batch):
+                    state.replay.note(position, indices)
                 losses.waiting.append(_Waiting(loss, _weight(state, indices, step), step))
-            # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
-            if len(losses.waiting) > state.stepper.unread:
-                losses.read(leaving=2)
+                # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
+                if len(losses.waiting) > state.stepper.unread:
+                    losses.read(leaving=2)
+        position.trained = True
     finally:
-        losses.read(leaving=0)
-    heard = processes.meet(EPOCH_END, (losses.total, losses.examples))
-    total, count = map(sum, zip(*heard, strict=True))
-    state.end_epoch()
-    return total / count if count else 0.0 if losses.seen else float("nan")
+        with uninterrupted():
+            losses.read(leaving=0)
+    mean = position.epoch_loss
+    heard = processes.meet(EPOCH_END, (mean.total, mean.weight))
+    total, weight = map(sum, zip(*heard, strict=True))
+    return Mean(total, weight, mean.count).value
+
+
+def _flag_last(
+    batches: Iterable[BatchIndices], replay: Replay
+) -> Iterator[tuple[BatchIndices, bool]]:
+    for indices, following in itertools.pairwise(itertools.chain(batches, [None])):
+        assert indices is not None
+        replay.ahead = following
+        yield indices, following is None
 
 
 def _weight(state: TrainState, indices: BatchIndices, step: Step) -> float:
@@ -62,24 +78,27 @@ class _Losses:
     def __init__(self, state: TrainState, log: Log | None) -> None:
         self._state, self._log = state, log
         self.waiting: deque[_Waiting] = deque()
-        self.total, self.examples, self.seen = 0.0, 0.0, False
-        self._update: list[tuple[float, float]] = []  # the batches since the last one
 
     def read(self, leaving: int) -> None:
+        position = self._state.position
         while len(self.waiting) > leaving:
             loss, examples, step = self.waiting.popleft()
             number = self._state.finiteness.read(step.number, loss)
-            self.total, self.examples = self.total + number * examples, self.examples + examples
-            self.seen = True
+            position.epoch_loss.add(number, examples)
             if self._log:
-                self._update.append((number, examples))
-            if self._log and step.final:
-                batches, self._update = self._update, []
-                mean = sum(n * size for n, size in batches) / (
-                    sum(size for _, size in batches) or 1
-                )
-                figures = {"loss": mean} | dict(zip(["lr"], step.rates, strict=False))
-                self._log.write(step.number + 1, self._state.position.epoch + 1, figures)
+                self._add_row(self._log, number, examples, step)
+        if self._log:
+            self._log.flush()
+
+    def _add_row(self, log: Log, loss: float, examples: float, step: Step) -> None:
+        position = self._state.position
+        position.update_loss.add(loss, examples)
+        if step.final:
+            figures = {"loss": position.update_loss.value}
+            if step.rates:
+                figures["lr"] = step.rates[0]
+            log.add(step.number + 1, position.epoch + 1, figures)
+            position.update_loss = Mean()
 
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,15 @@ from unifreeze._checkpoint._saving import Snapshot, take_snapshot, write_snapsho
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline
+from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._optimizer_state import Saved
+from unifreeze._training._position import Mean, Position
 from unifreeze._training._stopping import Best, Copy
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._scan import Entry
 
 FILE = "trainer.safetensors"  # one file, so that one rename replaces all of it
-_VERSION = 3
-_POSITION = ("step", "epoch", "batch", "staged")
+_VERSION = 4
 _BEST = "best"  # in the place of a unit's number
 
 
@@ -53,8 +54,8 @@ def snapshot_trainer(
         "version": _VERSION,
         "optimizer": _optimizer_name(train_state),
         "seed": int(train_state.seed),
-        **{name: getattr(train_state.position, name) for name in _POSITION},
-        **{name: getattr(train_state.position, name) for name in ("pending", "weight", "data")},
+        **asdict(train_state.position),
+        "unlogged": train_state.unlogged,
         "history": train_state.history,
         "best": train_state.best and _write_best(train_state.best, arrays),
         "cohorts": units,
@@ -84,14 +85,15 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
                 "Make the trainer with that optimizer, or take only the values: load_weights.",
             )
         seed = typed(section["seed"], int)
-        position: dict[str, Any] = {name: typed(section[name], int) for name in _POSITION}
-        if min(seed, *(count + (name == "staged") for name, count in position.items())) < 0:
+        position = _read_position(section)
+        if min(seed, position.step, position.epoch, position.batch, position.staged + 1) < 0:
             raise CorruptFile("has metadata with a negative position")
         units = [_read_unit(weights, *each) for each in enumerate(section["cohorts"])]
         # Versions 1 and 2 have none of these.
-        unfinished = {"pending": 0, "weight": 0.0, "data": ""}
-        position |= {n: typed(section.get(n, x), type(x)) for n, x in unfinished.items()}
-        history = [_read_epoch(epoch) for epoch in section.get("history", ())]
+        history = [_read_row(epoch) for epoch in section.get("history", ())]
+        if position.closing and not history:
+            raise CorruptFile("has metadata that lacks the last epoch's metrics")
+        unlogged = [_read_row(row, "step") for row in section.get("unlogged", ())]
         best = section.get("best") and _read_best(section["best"], weights)
         chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
         kernels = {task: typed(name, str) for task, name in chosen.items()}
@@ -99,12 +101,37 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
     keys.require_whole(weights, scope)
     paths = {name: scope.relative(scope.entries[entry].path) for entry, name in keys.names.items()}
     units = [replace(saved, path=saved.path and paths[saved.path]) for saved in units]
-    restore_state(scope, manifest, write_values(weights, keys, _same_base), keys.renamed)
-    train_state.optimizer_state.adopt(units, train_state.place.scope())
-    train_state.seed, train_state.work, train_state.kernels._chosen = seed, None, kernels
-    train_state.history, train_state.best, train_state._source = history, best, None
-    for name, count in position.items():
-        setattr(train_state.position, name, count)
+    with uninterrupted():
+        restore_state(scope, manifest, write_values(weights, keys, _same_base), keys.renamed)
+        train_state.optimizer_state.adopt(units, train_state.place.scope())
+        train_state.seed, train_state.work, train_state.kernels._chosen = seed, None, kernels
+        train_state.position, train_state.replay.source = position, None
+        train_state.history, train_state.best, train_state.unlogged = history, best, unlogged
+
+
+def _read_position(section: Mapping[str, Any]) -> Position:
+    """What an earlier version did not store is as at the start of an epoch."""
+    fields = asdict(Position()) | dict(section)
+    return Position(
+        step=typed(section["step"], int),
+        epoch=typed(section["epoch"], int),
+        staged=typed(section["staged"], int),
+        pending=typed(fields["pending"], int),
+        weight=typed(fields["weight"], float),
+        update_loss=_read_mean(fields["update_loss"]),
+        data=typed(fields["data"], str),
+        batch=typed(section["batch"], int),
+        marks=[typed(mark, str) for mark in fields["marks"]],
+        trained=typed(fields["trained"], bool),
+        epoch_loss=_read_mean(fields["epoch_loss"]),
+        closing=typed(fields["closing"], bool),
+        uncalled=[typed(name, str) for name in fields["uncalled"]],
+    )
+
+
+def _read_mean(fields: Mapping[str, Any]) -> Mean:
+    total, weight = (typed(fields[name], float) for name in ("total", "weight"))
+    return Mean(total, weight, typed(fields["count"], int))
 
 
 def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
@@ -122,8 +149,9 @@ def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved
     return Saved(path, rows, state, read_axis(fields))
 
 
-def _read_epoch(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {name: typed(x, int if name == "epoch" else float) for name, x in metrics.items()}
+def _read_row(figures: Mapping[str, Any], *counts: str) -> dict[str, float]:
+    whole = {name: typed(figures[name], int) for name in (*counts, "epoch")}
+    return whole | {name: typed(x, float) for name, x in figures.items() if name not in whole}
 
 
 def _write_best(best: Best, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._errors import UnifreezeError, nearest, require_whole, warn
+from unifreeze._errors import UnifreezeError, nearest, require_whole
 from unifreeze._tree._scan import Scope
 
 _MODES = {"loss": "min", "val_loss": "min", "val_accuracy": "max"}
@@ -59,16 +59,22 @@ class Best:
         if self.copies:
             self._copy(scope)
 
+    def misfit(self, scope: Scope) -> str | None:
+        """The path of a value that has gone or changed its shape since it was copied, if any."""
+        shapes = {scope.relative(use.path): use.value.shape for use in scope.entries.values()}
+        for path, copy in self.copies.items():
+            if path not in shapes or not (copy.rows or copy.array.shape == shapes[path]):
+                return path
+        return None
+
     def restore(self, scope: Scope) -> None:
+        if path := self.misfit(scope):
+            raise UnifreezeError(
+                f'keep_best cannot go back to epoch {self.epoch}, since "{path}" has been replaced '
+                "or resized. The model has the last epoch's values. Change layers between two "
+                "calls of fit, not within one."
+            )
         uses = {scope.relative(use.path): use for use in scope.entries.values()}
-        shapes = {path: use.value.shape for path, use in uses.items()}
-        fits = (
-            path in shapes and (copy.rows or copy.array.shape == shapes[path])
-            for path, copy in self.copies.items()
-        )
-        if not all(fits):
-            warn(f"Layers have changed since the best epoch, {self.epoch}, so it is not restored.")
-            return
         for path, copy in self.copies.items():
             value = uses[path].value
             value.write(copy.within(value.read()).astype(value.dtype, copy=False))
@@ -110,10 +116,11 @@ class Watch:
             raise UnifreezeError(f'Say which way "{monitor}" improves: mode="min" or mode="max".')
         return Watch(monitor, 1 if mode == "min" else -1, patience, bool(keep_best))
 
-    def tracker(self, earlier: Best | None, data: str) -> Best:
+    def tracker(self, earlier: Best | None, data: str, closing: bool) -> Best:
+        """`closing` says that the earlier `fit` was cut off before it could stop by itself."""
         watched = f"{self.monitor} {self.sign} {self.keeps} {data}"
         best = earlier if earlier and earlier.watched == watched else Best(watched)
-        if self.has_run_out(best):  # it has stopped once, and is asked to go on
+        if self.has_run_out(best) and not closing:  # it has stopped once, and is asked to go on
             best.waited = 0
         return best
 

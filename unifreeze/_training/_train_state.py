@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unifreeze._data import Arrays, BatchIndices, Stream
@@ -15,8 +15,11 @@ from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
+from unifreeze._training._logs import Row
 from unifreeze._training._losses import wanted_of
 from unifreeze._training._optimizer_state import OptimizerState
+from unifreeze._training._position import Position
+from unifreeze._training._replay import Replay, start_again
 from unifreeze._training._stopping import Best
 from unifreeze._training._vetting import Finiteness, Targets
 from unifreeze._tree._commit import Changes, commit, watch
@@ -39,19 +42,6 @@ class Step(NamedTuple):
     targets: float | None  # in all processes, if they had to be counted
 
 
-@dataclass
-class Position:
-    """How far a trainer has come. It runs on across `fit` calls."""
-
-    step: int = 0
-    epoch: int = 0  # finished epochs
-    batch: int = 0  # batches done in an epoch that was interrupted
-    staged: int = -1  # the schedule's stages up to here have applied
-    pending: int = 0  # batches that await their update
-    weight: float = 0.0  # their number of targets
-    data: str = ""  # the fingerprint of what the interrupted epoch was reading
-
-
 class TrainState:
     def __init__(
         self,
@@ -68,10 +58,11 @@ class TrainState:
         self.best: Best | None = None
         self.finiteness = Finiteness()
         self._layouts: set[Any] = set()  # the shapes of the batches that have trained
-        self._source: Any = None  # the loader of the interrupted epoch
+        self.unlogged: list[Row] = []  # rows that a full disk has kept from the log
         self.setup, self.loss, self.kernels = setup, setup.loss, setup.kernels
         self.stepper = runner_of(place.backend).stepper(setup)
         self.processes = ProcessGroup(place.backend, setup.peers)
+        self.replay = Replay(place.backend, self.processes)
         self.optimizer = optimizer
         self.schedule = schedule
         self.seed = seed
@@ -129,23 +120,24 @@ class TrainState:
     def begin_fit(self, data: Arrays | Stream) -> None:
         """An interrupted epoch goes on only over the data that it was reading."""
         position, fingerprint = self.position, data.fingerprint()
-        source = data.source if isinstance(data, Stream) else None
-        source = None if isinstance(source, list | tuple) else getattr(source, "dataset", source)
-        # An iterator that is passed again has already given up the batches that were done.
-        goes_on = (source is self._source) != isinstance(source, Iterator)
-        other = self._source is not None and not goes_on
-        if other or position.data not in ("", fingerprint):
-            position.batch = 0
-        position.data, self._source = fingerprint, source
+        if position.data not in ("", fingerprint):
+            position.closing, position.uncalled = False, []
+            if position.batch:
+                start_again(position, "this fit has other data, or another batch size")
+        position.data = fingerprint
         self._layouts = set()  # its first step also checks all of the targets
 
     def may_release(self) -> bool:
         """Whether the carve-out or a stage could still change the policy."""
         return self.schedule is not None or _needs_carve_out(self.place.scope())
 
-    def end_epoch(self) -> None:
-        self.position.epoch += 1
-        self.position.batch = 0
+    def end_epoch(self, metrics: dict[str, float], callbacks: list[str]) -> None:
+        """Counts an epoch that has been scored. `callbacks` names those that are to get it."""
+        position = self.position
+        position.epoch += 1
+        position.restart_epoch()
+        position.closing, position.uncalled = True, callbacks
+        self.history.append(dict(metrics))
         self._check_indices = IndexCheck(self.place)  # a callback may write to the data
 
     @contextmanager

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -18,10 +18,11 @@ from unifreeze._cache._forward import Forward, Source, forward_for, plan_lines
 from unifreeze._cache._store import Cache
 from unifreeze._data import Arrays, BatchIndices, Stream, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
-from unifreeze._errors import PolicyError, UnifreezeError, require_whole, warn
+from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._policy._schedule import Schedule
 from unifreeze._training._distributed import EPOCH_END, SAVE
 from unifreeze._training._evaluation import Measures, evaluate, read_measures
+from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Log
 from unifreeze._training._loop import Progress, train_epoch
 from unifreeze._training._losses import read_loss
@@ -36,6 +37,7 @@ from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
 
 Metrics = dict[str, float]
+Callback = Callable[[Metrics], object]
 
 
 class Trainer:
@@ -153,7 +155,7 @@ class Trainer:
         """
         state, batch = self._train_state, make_batch(x, y, self._loss)
         if state.schedule and not self._has_fit:
-            self._warn_of_epochs(state.schedule)
+            self._refuse_epochs(state.schedule)
         forward, indices = self._single_forward(), BatchIndices(batch)
         with shape_check(state.place, batch), state.step(indices) as step:
             if forward is None:
@@ -212,37 +214,34 @@ class Trainer:
         leading, history = leads(state.place.backend), list[Metrics]()
         shown = Progress(progress if leading else False, state.position.epoch + epochs)
         with ExitStack() as stack:
-            book = Log(log, known[1:], state.position.step) if log is not None and leading else None
-            stack.enter_context(closing(book) if book else nullcontext())
+            book = None
+            if log is not None and leading:
+                book = Log(log, known[1:], state.position, state.unlogged)
+                stack.enter_context(closing(book))
             stack.enter_context(state.targets.expecting(training, held_out))
             forward, scoring = self._forwards(stack, training, held_out)
             state.begin_fit(training)
-            scored_on = (held_out if monitor != "loss" else None) or training
-            if watch and state.best and held_out and not state.position.batch:
-                now = evaluate(state, scoring, held_out, self._measures)["loss"]
-                state.best = state.best if state.best.is_of(now, state.history) else None
-            state.best = best = watch and watch.tracker(state.best, scored_on.fingerprint())
+            self._follow_best(watch, training, held_out, scoring)
             self._stopping, self._has_fit = False, True
-            for epoch in range(state.position.epoch + 1, state.position.epoch + epochs + 1):
+            # An earlier call may have been cut off, or saved, among the callbacks of an epoch.
+            stops = state.position.closing and self._close_epoch(callbacks, watch)
+            while len(history) < epochs and not stops:
+                state.position.closing = False
+                forward.recheck()
+                scoring.recheck()
+                epoch = state.position.epoch + 1
                 batches = self._batches(training, epoch, shuffle, shown)
                 metrics = {"epoch": epoch, "loss": train_epoch(state, forward, batches, book)}
                 if held_out:
                     scores = evaluate(state, scoring, held_out, self._measures)
                     metrics |= {f"val_{name}": score for name, score in scores.items()}
-                self._report(metrics, shown, book)
-                history.append(metrics)
-                if best:
-                    scope = state.place.scope() if keep_best else None
-                    best.note(watch.score(metrics), epoch, scope)
-                for callback in callbacks:
-                    callback(metrics)
-                stopping = self._stopping or bool(best and watch.has_run_out(best))
-                if any(flag for (flag,) in state.processes.meet(EPOCH_END, (stopping,))):
-                    break
-                forward.recheck()
-                scoring.recheck()
-            if best and keep_best and history and best.epoch != state.position.epoch:
-                best.restore(state.place.scope())
+                with uninterrupted():
+                    self._count_epoch(metrics, callbacks, watch, book)
+                    history.append(metrics)
+                    shown.report(metrics)
+                    stops = self._close_epoch(callbacks, watch, metrics)
+            with uninterrupted():
+                self._end_fit(keep_best)
         return history
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> Metrics:
@@ -303,32 +302,87 @@ class Trainer:
             stack.callback(run._source.observed.add, source.observed)
         return forward, scoring
 
+    def _follow_best(
+        self,
+        watch: Watch | None,
+        training: Arrays | Stream,
+        held_out: Arrays | Stream | None,
+        scoring: Forward,
+    ) -> None:
+        """Takes over the best epoch of an earlier `fit`, if it is of this model and this data."""
+        state, earlier = self._train_state, self._train_state.best
+        if watch is None:
+            state.best = None
+            return
+        if earlier and earlier.misfit(state.place.scope()):
+            earlier = None
+        if earlier and held_out and not state.position.batch:
+            now = evaluate(state, scoring, held_out, self._measures)["loss"]
+            earlier = earlier if earlier.is_of(now, state.history) else None
+        scored_on = held_out if held_out and watch.monitor != "loss" else training
+        state.best = watch.tracker(earlier, scored_on.fingerprint(), state.position.closing)
+
     def _batches(
         self, data: Arrays | Stream, epoch: int, shuffle: bool, shown: Progress
     ) -> Iterator[BatchIndices]:
+        """Those that are left of an epoch."""
         state = self._train_state
         if isinstance(data, Arrays) and data.leaves_one:
             data = replace(data, joins=needs_company(state.place, data, state.may_release()))
-        order = np.random.default_rng([state.seed, epoch]) if shuffle else None
-        return shown.track(data.batches(order), epoch, data.count())
 
-    def _report(self, metrics: Metrics, shown: Progress, log: Log | None) -> None:
+        def read() -> Iterator[BatchIndices]:
+            return data.batches(np.random.default_rng([state.seed, epoch]) if shuffle else None)
+
+        rest, count = state.replay.rest(state.position, data, read), data.count()
+        return shown.track(rest, epoch, count and count - state.position.batch)
+
+    def _count_epoch(
+        self, metrics: Metrics, callbacks: Sequence[Callback], watch: Watch | None, log: Log | None
+    ) -> None:
+        """Enters a scored epoch in the best, the history and the log: in all of them, or none."""
         state = self._train_state
-        state.history.append(dict(metrics))
-        shown.report(metrics)
+        if watch and state.best:
+            scope = state.place.scope() if watch.keeps else None
+            state.best.note(watch.score(metrics), state.position.epoch + 1, scope)
+        state.end_epoch(metrics, list(map(_name_of, callbacks)))
         if log:
             scores = {name: x for name, x in metrics.items() if name.startswith("val_")}
             scores["epoch_loss"] = metrics["loss"]
-            log.write(state.position.step, state.position.epoch, scores)
+            log.add(state.position.step, state.position.epoch, scores)
+            log.flush()
 
-    def _warn_of_epochs(self, schedule: Schedule) -> None:
-        self._has_fit = True  # once is enough
+    def _close_epoch(
+        self, callbacks: Sequence[Callback], watch: Watch | None, metrics: Metrics | None = None
+    ) -> bool:
+        """Gives the last epoch to the callbacks that have not had it. Says whether to stop."""
+        state = self._train_state
+        uncalled, metrics = state.position.uncalled, metrics or self.history[-1]
+        due = callbacks[-len(uncalled) :] if uncalled else ()
+        with uninterrupted():
+            if list(map(_name_of, due)) == uncalled:
+                for callback in due:
+                    del uncalled[0]  # first, since it may save the run
+                    callback(metrics)
+            uncalled.clear()
+        stopping = self._stopping or bool(watch and state.best and watch.has_run_out(state.best))
+        return any(flag for (flag,) in state.processes.meet(EPOCH_END, (stopping,)))
+
+    def _end_fit(self, keep_best: bool) -> None:
+        state = self._train_state
+        position, best = state.position, state.best
+        ends_epoch, position.closing = position.closing, False
+        if keep_best and ends_epoch and best and best.epoch != position.epoch:
+            best.restore(state.place.scope())
+
+    def _refuse_epochs(self, schedule: Schedule) -> None:
         later = schedule._between(self._train_state.position.epoch, math.inf)._rules
         if schedule._unit == "epoch" and later:
-            warn(
-                "This schedule goes by epochs, which only fit counts, so its later stages will not "
-                'apply under step. Make it with unit="step", or apply schedule.at(n) yourself.'
+            raise PolicyError(
+                "This schedule goes by epochs, which only fit counts, so under step its later "
+                'stages would never apply. Make it with unit="step", or apply schedule.at(n) '
+                "yourself."
             )
+        self._has_fit = True  # once is enough
 
     def _forward(self, source: Source) -> Forward:
         state = self._train_state
@@ -358,6 +412,10 @@ class Trainer:
             )
         self._prefix_notes = forwards[key].plan
         return forwards[key]
+
+
+def _name_of(callback: Callback) -> str:
+    return getattr(callback, "__name__", type(callback).__name__)
 
 
 def _require_one_of(name: str, given: Any, known: tuple[str, ...]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
 
 _BOUND = "_uf_bound"  # marks the stand-in for a module that its forward gets as `self`
+# By their ids, the modules whose attributes a model or a container has taken. A copy is free.
+_taken: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
 
 
 class Module(Spec):
@@ -46,9 +49,15 @@ class Module(Spec):
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        return self._described().to_dict()
+        return self._container().to_dict()
 
     def _described(self) -> Spec:
+        container = self._container()
+        if "_stored" not in vars(type(self)):
+            _taken[id(self)] = self
+        return container
+
+    def _container(self) -> Container:
         cls, held = type(self), vars(self)
         if cls.forward is Module.forward:
             raise UnifreezeError(f"{cls.__name__} has no forward. Write one: def forward(self, x).")
@@ -65,7 +74,17 @@ class Module(Spec):
                 f'{type(self).__name__}.forward sets "{name}", which would be lost: some engines '
                 "run that code only once. Return the value instead."
             )
+        if id(self) in _taken:
+            raise setting_refused(type(self).__name__, name)
         super().__setattr__(name, value)
+
+
+def setting_refused(module: str, name: str) -> UnifreezeError:
+    return UnifreezeError(
+        f'{module} has already been built, or put into another spec, so a new "{name}" would be '
+        "ignored. Set it before that, or on a new one. Keep a number that changes during "
+        "training in a uf.nn.Weight(shape, array, constant=True), and assign to that."
+    )
 
 
 class Code(Wiring):

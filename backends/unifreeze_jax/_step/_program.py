@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from unifreeze import EngineError
 from unifreeze.backend import Batch, Setup, Work
 from unifreeze.backend.bundled import Check, loss_of, piled, require_trained
 from unifreeze_jax._arrays import Packed
@@ -14,7 +15,7 @@ from unifreeze_jax._step._losses import named_loss
 from unifreeze_jax._step._precision import lowered
 from unifreeze_jax._step._rows import put_rows, shorten_lookups, stored_axis, take_rows
 from unifreeze_jax._step._rules import widened
-from unifreeze_jax._step._update import Apply
+from unifreeze_jax._step._update import Arrays, Objective, Rule
 
 # (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
 Forward = Callable[[list[Any], Batch, Any, Any], tuple[Any, list[Any]]]
@@ -80,7 +81,7 @@ class Layout:
         return arrays
 
 
-def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, check: Check) -> Any:
+def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check: Check) -> Any:
     """Differentiates by the trainable arrays alone. Frozen ones go in, and never come out."""
 
     def step(
@@ -112,9 +113,16 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
             ]
             return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved
 
+        def loss_at(tensors: Arrays) -> jax.Array:
+            if pile:
+                raise EngineError("A line search needs whole batches. Leave accumulate= out.")
+            return objective(tensors)[0]
+
         tensors = layout.tensors(trainable)
-        (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(tensors)
+        point = rule.gradient_point(tensors, state)
+        (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(point)
         require_trained(any(used))
+        state = rule.note(state, loss, pile["share"] if pile else None)
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
         means = {at: widened(grad) for at, grad in enumerate(grads) if grad is not None}
         if pile:
@@ -122,7 +130,8 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, apply: Apply, chec
             grads = [means[i].astype(t.dtype) if i in means else None for i, t in places]
         if not pile or "final" in pile:
             wide, means = [means.get(at) for at in range(len(grads))], {}
-            tensors, state = apply(tensors, _clipped(wide, setup.clip_norm), state, numbers)
+            clipped = _clipped(wide, setup.clip_norm)
+            tensors, state = rule.apply(tensors, clipped, state, numbers, Objective(loss_at, wide))
         found = Gradients.of(grads, tensors)
         return layout.joined(trainable, tensors), state, moved, loss, found, means
 

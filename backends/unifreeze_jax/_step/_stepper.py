@@ -19,11 +19,12 @@ from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
 from unifreeze_jax._step._gradients import is_large
 from unifreeze_jax._step._losses import named_loss
+from unifreeze_jax._step._native import NativeUpdate
 from unifreeze_jax._step._own_loss import OwnLoss
 from unifreeze_jax._step._parallel import Parallel, alone
 from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Forward, Layout, make_step
-from unifreeze_jax._step._update import NativeUpdate, Update, zeros_like
+from unifreeze_jax._step._update import Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
 
 
@@ -75,7 +76,7 @@ class JaxStepper(CuttingStepper):
 
     def program(self, forward: Forward) -> Checked:
         """The compiled step of any function that computes the model's output."""
-        make = partial(make_step, self._setup, self.layout, forward, self._update.function())
+        make = partial(make_step, self._setup, self.layout, forward, self._update.rule())
         return Checked(self._setup, make)
 
     def inward(self, arrays: list[Any]) -> list[Any]:

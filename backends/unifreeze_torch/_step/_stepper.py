@@ -24,8 +24,10 @@ from unifreeze.backend.bundled import (
 from unifreeze_torch._arrays import Feeder, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
+from unifreeze_torch._step._key_values import WithoutKeyValues
 from unifreeze_torch._step._losses import as_wide_as, named_loss
-from unifreeze_torch._step._update import NativeUpdate, Update, can_fuse
+from unifreeze_torch._step._native import NativeUpdate
+from unifreeze_torch._step._update import Update, can_fuse
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import Modes, in_mode
 
@@ -53,7 +55,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         )
         self._own_caller: Caller = make_skipper(reuse, None)
         self.caller = self._own_caller
-        self._evaluated: Any = None  # a model, and a test that it is unchanged
+        self._evaluated: Any = None  # a model, a test that it is unchanged, and its settings
         self._half = torch.bfloat16 if setup.precision == "bfloat16" else None
 
     def skipper(self, reuse: Reuse) -> Skipper:
@@ -62,7 +64,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
     def configure(self, work: Work) -> None:
         self._work, self._model = work, runnable(work.layer)
         self._feeder, self._modes = Feeder(self._model), Modes(self._model)
-        self._copies = Copies(self._model)
+        self._copies, self._no_key_values = Copies(self._model), WithoutKeyValues(self._model)
         self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
         self._follow_pile()
@@ -76,14 +78,14 @@ class TorchStepper(BundledStepper, SkippingStepper):
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
-            if isinstance(update, NativeUpdate) and update.needs_closure:
-                if self._portion:
-                    raise EngineError("LBFGS needs whole batches. Leave accumulate= out.")
-                loss = update.search(gradients.tensors, partial(self._probe, backward))
-            else:
-                loss = backward()
-                if self._due:
-                    update.apply(gradients.tensors, gradients.last, rates)
+            with update.training(gradients.tensors, gradients.sides):
+                if isinstance(update, NativeUpdate) and update.needs_closure:
+                    self._refuse_portions(update)
+                    loss = update.search(gradients.tensors, partial(self._probe, backward))
+                else:
+                    loss = backward()
+                    if self._due:
+                        update.apply(gradients.tensors, gradients.last, rates)
             for side in gradients.sides.values():
                 side.push()
         return loss
@@ -91,9 +93,9 @@ class TorchStepper(BundledStepper, SkippingStepper):
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
         model = runnable(layer)
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
-            self._evaluated = model, layer.watch()
+            self._evaluated = model, layer.watch(), WithoutKeyValues(model)
         fed = (feeder := Feeder(model))(batch)
-        with in_mode(model, False), torch.no_grad(), Copies(model):
+        with in_mode(model, False), torch.no_grad(), Copies(model), self._evaluated[2]:
             output = feeder.feed(partial(self.caller.call, model, self._evaluated), fed)
             loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)
         for module in model.modules():
@@ -118,7 +120,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
         random = seeded(self._feeder.device, seed)
-        with self._modes, self._copies, random, gradients:
+        with self._modes, self._copies, self._no_key_values, random, gradients:
             with self._autocast():
                 output = self._feeder.feed(
                     partial(self.caller.call, self._model, self._work), batch
@@ -146,6 +148,11 @@ class TorchStepper(BundledStepper, SkippingStepper):
 
     def _check(self, target: Any) -> Check:
         return lambda shape: self._setup.check(shape, host_view(target))
+
+    def _refuse_portions(self, update: NativeUpdate) -> None:
+        if self._portion:
+            name = type(update.optimizer).__name__
+            raise EngineError(f"{name} needs whole batches. Leave accumulate= out.")
 
     def _probe(self, backward: Callable[[], Any]) -> tuple[Any, Any]:
         for side in self._gradients.sides.values():

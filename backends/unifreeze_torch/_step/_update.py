@@ -1,7 +1,7 @@
-"""How a trainer's gradients become new values: torch's fused kernels, or the user's optimizer."""
+"""How a trainer's gradients become new values: `uf.optim` on torch's fused kernels."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,15 +18,16 @@ from unifreeze.backend.bundled import (
     STEP,
     living_on,
     moment_names,
-    require_factory,
-    require_made,
 )
 from unifreeze_torch._arrays import is_dense, to_numpy, to_tensor
 from unifreeze_torch._shards import is_sharded, shaped_like
 from unifreeze_torch._step._masters import master_of
+from unifreeze_torch._step._rows import SideTable
 from unifreeze_torch._widened import is_narrow
 
 Tensors = Mapping[str, torch.Tensor]
+
+_NOTHING = nullcontext()
 
 
 class Update:
@@ -53,6 +54,12 @@ class Update:
             fused = can_fuse([tensors[key] for key in keys], masters=True)
             self._fused |= dict.fromkeys(keys, fused)
 
+    def training(
+        self, tensors: Tensors, sides: Mapping[str, SideTable]
+    ) -> AbstractContextManager[None]:
+        """Surrounds a step, for an optimizer that has `train()` and `eval()`."""
+        return _NOTHING
+
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
         self._settle(tensors)
         for group, options, members in self._groups:
@@ -71,8 +78,7 @@ class Update:
 
     def read(self, key: str) -> dict[str, NDArray[Any]]:
         state = self.states.get(key, {})
-        numbers = {n: v for n, v in state.items() if isinstance(v, torch.Tensor | int | float)}
-        return {name: to_numpy(torch.as_tensor(value)).copy() for name, value in numbers.items()}
+        return {name: to_numpy(tensor).copy() for name, tensor in state.items()}
 
     def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
         self.states[key] = {name: to_tensor(array).clone() for name, array in state.items()}
@@ -89,14 +95,16 @@ class Update:
             if dtype is like.dtype:  # the model may have been cast since
                 state.pop(MASTER, None)
             for name, value in state.items():
+                if not isinstance(value, torch.Tensor):
+                    continue
                 if name == STEP:
-                    state[name] = torch.as_tensor(value).to(self._step_device(key, like))
-                elif isinstance(value, torch.Tensor) and value.shape == like.shape:
+                    state[name] = value.to(self._step_device(key, like))
+                elif value.shape == like.shape:
                     same = (value.dtype, value.device) == (dtype, like.device)
                     if not same or value.stride() != like.stride() or is_sharded(like):
                         empty = torch.empty_like(like, dtype=dtype)
                         state[name] = empty.copy_(shaped_like(like, value))
-                elif isinstance(value, torch.Tensor):  # such as Adafactor's sums of rows
+                else:  # such as Adafactor's sums of rows
                     state[name] = value.to(like.device)
 
     def _step_device(self, key: str, like: Any) -> Any:
@@ -136,78 +144,3 @@ def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any, f
     own["has_complex"] = not shared["fused"] and any(value.is_complex() for value in values)
     step = adamw if options.algorithm == "adamw" else adam
     step(values, grads, first, second, [], steps, amsgrad=False, **shared, **own)
-
-
-class NativeUpdate(Update):
-    """The user's function from parameters to a torch optimizer."""
-
-    def __init__(self, make: Any) -> None:
-        require_factory(make, "torch.optim.RMSprop(params, lr=1e-3)")
-        super().__init__()
-        self._make = make
-        self._members: list[Any] = []
-        self._stepped: dict[str, Any] = {}  # what the optimizer holds: values, or master copies
-        self.optimizer: Any = None
-
-    @property
-    def needs_closure(self) -> bool:
-        return isinstance(self.optimizer, torch.optim.LBFGS)
-
-    def configure(self, work: Work, tensors: Tensors) -> None:
-        super().configure(work, tensors)
-        members = [(id(tensor), tensor.dtype) for tensor in tensors.values()]
-        if members == self._members:
-            self._stepped = dict(zip(tensors, self._stepped.values(), strict=True))
-            return
-        if self.needs_closure:  # its one history spans all of its values
-            warnings.warn("LBFGS cannot follow a change of policy, so it restarts.", stacklevel=2)
-        stepped = {
-            key: torch.nn.Parameter(tensor.detach().float()) if is_narrow(tensor) else tensor
-            for key, tensor in tensors.items()
-        }
-        optimizer = self._make(list(stepped.values()))
-        require_made(optimizer, torch.optim.Optimizer, "torch.optim.Optimizer")
-        self.optimizer, self._members, self._stepped = optimizer, members, stepped
-        self._held = list(tensors.values())  # so that no other tensor takes one of their ids
-
-    def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
-        self._step(tensors, grads)
-
-    def search(self, tensors: Tensors, evaluate: Callable[[], tuple[Any, Tensors]]) -> Any:
-        """A step of an optimizer that evaluates the loss and its gradients several times."""
-
-        def closure() -> Any:
-            with torch.no_grad():
-                self._push(tensors)
-                loss, grads = evaluate()
-            for key, tensor in self._stepped.items():
-                tensor.grad = grads.get(key)
-            return loss
-
-        return self._step(tensors, {}, closure)
-
-    def _step(self, tensors: Tensors, grads: Tensors, *closure: Any) -> Any:
-        self._settle(tensors)
-        for key, tensor in self._stepped.items():
-            tensor.grad, state = grads.get(key), self.states.get(key, {})
-            if key in self._narrow:
-                tensor.copy_(master_of(tensors[key], state))
-                del state[MASTER]  # optimizers take an empty state for a first step
-            if state:
-                self.optimizer.state[tensor] = state
-        loss = self.optimizer.step(*closure)
-        self._push(tensors)
-        for key, tensor in self._stepped.items():
-            tensor.grad, state = None, self.optimizer.state.get(tensor, {})
-            self.states[key] = state | {MASTER: tensor.detach()} if key in self._narrow else state
-        return loss
-
-    def _step_device(self, key: str, like: Any) -> Any:
-        """As `Optimizer.load_state_dict` has it."""
-        groups = (g for g in self.optimizer.param_groups if g.get("fused") or g.get("capturable"))
-        on_device = any(self._stepped[key] is tensor for g in groups for tensor in g["params"])
-        return like.device if on_device else "cpu"
-
-    def _push(self, tensors: Tensors) -> None:
-        for key in self._narrow:
-            tensors[key].copy_(self._stepped[key])

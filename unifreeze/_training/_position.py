@@ -1,0 +1,51 @@
+"""How far a trainer has come, as plain data that a saved run holds."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Mean:
+    """A weighted mean that grows."""
+
+    total: float = 0.0
+    weight: float = 0.0
+    count: int = 0
+
+    def add(self, number: float, weight: float) -> None:
+        self.total += number * float(weight)
+        self.weight += float(weight)
+        self.count += 1
+
+    @property
+    def value(self) -> float:
+        if not self.count:
+            return float("nan")
+        return self.total / self.weight if self.weight else 0.0
+
+
+@dataclass
+class Position:
+    """It runs on across `fit` calls. An epoch is finished once it has been scored."""
+
+    step: int = 0
+    epoch: int = 0  # finished epochs
+    staged: int = -1  # the schedule's stages up to here have applied
+
+    # The update that is under way.
+    pending: int = 0  # batches that await it
+    weight: float = 0.0  # their number of targets
+    update_loss: Mean = field(default_factory=Mean)
+
+    # The epoch that is under way.
+    data: str = ""  # the fingerprint of what it reads
+    batch: int = 0  # batches done
+    marks: list[str] = field(default_factory=list)  # digests of some of those
+    trained: bool = False  # all are done, and only the scoring is left
+    epoch_loss: Mean = field(default_factory=Mean)
+
+    # The last finished epoch.
+    closing: bool = False  # its `fit` has not yet gone on from it, nor ended
+    uncalled: list[str] = field(default_factory=list)  # names of callbacks that are yet to get it
+
+    def restart_epoch(self) -> None:
+        self.batch, self.marks, self.trained, self.epoch_loss = 0, [], False, Mean()
