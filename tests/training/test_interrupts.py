@@ -173,7 +173,7 @@ def test_a_full_disk_is_named_and_loses_nothing(whole, tmp_path, mode, room, new
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Path, "open", filling)
-        with pytest.raises(uf.UnifreezeError, match="Cannot write the log.*No space left"):
+        with pytest.raises(uf.UnifreezeError, match=r"Cannot write the log.*No space left"):
             run.fit()
     if new_trainer:
         run.trainer.save(tmp_path)

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._engines import runner_of
 from unifreeze._freeze import changes_for, warn_of_overrides
+from unifreeze._matching import require_unquantised
 from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
+from unifreeze._surgery import require_adapters_on
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Row
@@ -87,6 +89,7 @@ class TrainState:
 
         `last` says that no batch follows in this epoch, so that an update is due.
         """
+        require_adapters_on(self.place.root, "train")
         position, source = self.position, indices.source
         parts = (*source.inputs, *source.named.values(), source.target)
         layout = indices.size, *[getattr(part, "shape", None) for part in parts]
@@ -170,6 +173,7 @@ class TrainState:
         if self.work is None or not self._unchanged():
             self.work, scope = None, self.place.scope()
             if not self.position.step and (lifted := carve_out(scope)):
+                require_unquantised(None, self.place, scope)
                 commit(lifted)
         if self.processes.peers is not None:
             scope, count = self._agree(indices, count, scope)

@@ -163,7 +163,8 @@ class _Layer:
         members = _members(self._ops, inside, ())
         if isinstance(wiring, LowRank) and name not in members:
             own = getattr(members["base_layer"], name)
-            return _updated(own, members, wiring.scale) if name == "weight" else own
+            adapted = name == "weight" and wiring.scale  # an adapter that is off has a scale of 0
+            return _updated(own, members, wiring.scale) if adapted else own
         if name not in members:
             raise AttributeError(
                 f'In a forward, "{self._name}" has only its layers and values '
