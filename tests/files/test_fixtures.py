@@ -110,6 +110,15 @@ def test_a_run_in_16_bits(uf_engine, name, rows):
     np.testing.assert_allclose(net["weight"].numpy(), rows, atol=1e-6 if name == "run-v3" else 2e-4)
 
 
+def test_a_run_that_was_interrupted_inside_an_epoch(uf_engine):
+    net = uf.build(uf.nn.Linear(1, 1, bias=False), engine=uf_engine)
+    trainer = uf.Trainer(net, loss="mse", optimizer=uf.optim.SGD(0.25))
+    trainer.restore(FIXTURES / "run-v4")
+    [epoch] = trainer.fit((np.ones((2, 1)), np.ones((2, 1))), batch_size=1)
+    # From 0, the saved step has halved the distance to 1, and the second does so again.
+    assert (epoch["loss"], net["weight"].numpy().item()) == ((1 + 0.25) / 2, 0.75)
+
+
 def test_a_checkpoint_and_a_policy_of_version_2(uf_engine):
     net = uf.load(FIXTURES / "full-v2.safetensors", engine=uf_engine, trainable="saved")
     flags = net.get_trainable()

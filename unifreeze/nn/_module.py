@@ -12,6 +12,7 @@ from unifreeze import ops as uf_ops
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
+from unifreeze.backend._settings import setting_refused
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
@@ -77,14 +78,6 @@ class Module(Spec):
         if id(self) in _taken:
             raise setting_refused(type(self).__name__, name)
         super().__setattr__(name, value)
-
-
-def setting_refused(module: str, name: str) -> UnifreezeError:
-    return UnifreezeError(
-        f'{module} has already been built, or put into another spec, so a new "{name}" would be '
-        "ignored. Set it before that, or on a new one. Keep a number that changes during "
-        "training in a uf.nn.Weight(shape, array, constant=True), and assign to that."
-    )
 
 
 class Code(Wiring):
