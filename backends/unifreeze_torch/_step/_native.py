@@ -181,7 +181,7 @@ class NativeUpdate(Update):
             # Those that have counts come first, since some optimizers read the first group only.
             members = [(self._counts.get(keys.get(id(t), ""), {}), t) for t in made["params"]]
             for counts, tensor in sorted(members, key=lambda member: not member[0]):
-                cohort = options | counts | {"params": []}
+                cohort: Group = options | counts | {"params": []}
                 cohorts.setdefault(repr(sorted(counts.items())), cohort)["params"].append(tensor)
             first, *others = cohorts.values() or [options]
             group.clear()  # it stays the same object, which the user's scheduler may hold
