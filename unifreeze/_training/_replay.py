@@ -1,7 +1,9 @@
 """Finding the place in the data at which an epoch was interrupted."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
 from unifreeze._errors import DataError, warn
@@ -11,6 +13,8 @@ from unifreeze.backend import Backend
 from unifreeze.backend.bundled import array_digest, joined_digest
 
 Batches = Iterator[BatchIndices]
+
+_MOST_ELEMENTS = 2**27  # a sparse array may stand for more than would fit in memory
 
 
 def is_marked(number: int) -> bool:
@@ -35,7 +39,7 @@ class Replay:
         """A digest that tells a batch from the others."""
         if indices.rows is not None:
             return array_digest(indices.rows).hex()
-        arrays = map(self._backend.to_numpy, arrays_in(indices.source))
+        arrays = map(self._backend.to_numpy, filter(_is_readable, arrays_in(indices.source)))
         return joined_digest([array_digest(array) for array in arrays]).hex()
 
     def rest(
@@ -81,6 +85,11 @@ class Replay:
     def _as_in_first_process(self, answer: bool) -> bool:
         """A saved run holds the marks of the first process only."""
         return bool(self._processes.meet(RESUME, (answer,))[0][0])
+
+
+def _is_readable(array: Any) -> bool:
+    converts = hasattr(array, "__array__") or hasattr(array, "asnumpy")
+    return converts and math.prod(array.shape) <= _MOST_ELEMENTS
 
 
 def start_again(position: Position, reason: str) -> None:
