@@ -254,15 +254,22 @@ class Block(Selectable):
         """
         save_block(self._place, path, delta=delta)
 
-    def export(self, folder: str | os.PathLike[str], format: str = "transformers") -> None:
-        """Write a folder for another library, with the base's tokenizer or preprocessor.
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        format: str = "transformers",
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Write a folder for another library, with the base's tokenizer and other files.
 
         Args:
             folder: Where to write. The block itself stays as it is.
             format: "transformers" gives a whole model, with LoRA merged into the copy. "peft" gives
                 an adapter, with new heads and trained tokens.
+            overwrite: Replace the weights that the folder holds.
         """
-        export(self._place, folder, format)
+        export(self._place, folder, format, overwrite)
 
     def __repr__(self) -> str:
         return f"<Block {self._place.scope().title} on {self.engine}>"

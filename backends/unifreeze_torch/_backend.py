@@ -14,6 +14,7 @@ from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup,
 from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner, refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
+from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._functions import TorchArrays
 from unifreeze_torch._peers import find_peers
 from unifreeze_torch._prefix._self_check import failure
@@ -74,6 +75,9 @@ class TorchBackend(Backend):
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return to_numpy(array) if isinstance(array, torch.Tensor) else np.asarray(array)
+
+    def _stock(self, layer: Layer) -> TorchStock | None:
+        return TorchStock(layer.inner) if is_stock(layer.inner) else None
 
 
 def _refuse_keras(model: torch.nn.Module) -> None:

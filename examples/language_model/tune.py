@@ -52,7 +52,7 @@ print(f"loss {history[0]['loss']:.3f}, and after {options.steps} steps {history[
 for name, form in (("merged", "transformers"), ("adapter", "peft")):
     (options.out / name).mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(options.out / name / "tokenizer.json"))  # first, so that it is kept
-    net.export(options.out / name, format=form)
+    net.export(options.out / name, format=form, overwrite=True)
 
 # For serve.py to compare with.
 np.savez(options.out / "tuned.npz", ids=ids[:1], logits=net.predict(ids[:1]))

@@ -191,7 +191,7 @@ def test_a_replaced_head_takes_its_labels_with_it(tmp_path):
     stock(tmp_path / "base", "resnet", "image", id2label={0: "cat", 1: "dog"})
     block, x = uf.load(tmp_path / "base", engine="torch"), inputs("resnet")
     for labels in ({"0": "cat", "1": "dog"}, {"0": "LABEL_0", "1": "LABEL_1"}):
-        block.export(tmp_path / "out")
+        block.export(tmp_path / "out", overwrite=True)
         assert json.loads((tmp_path / "out/config.json").read_text())["id2label"] == labels
         assert_same(predict(block, x), run(opened("image", tmp_path / "out"), x), x)
         block.replace("classifier.1", nn.Linear(16, 2))
@@ -238,7 +238,7 @@ def test_a_new_head_does_not_keep_the_old_ones_problem_type(tmp_path):
     stock(tmp_path / "base", "bert", "sequence", problem_type="multi_label_classification")
     for options, kind in (({}, "multi_label_classification"), ({"classes": 1}, None)):
         uf.load(tmp_path / "base", engine="torch", task="sequence", **options).export(
-            tmp_path / "a"
+            tmp_path / "a", overwrite=True
         )
         assert opened("sequence", tmp_path / "a").config.problem_type == kind
 
@@ -261,7 +261,7 @@ def test_dinov2s_gated_layers_go_out_by_their_names_or_are_refused(tmp_path):
         predict(block, x), run(peft().PeftModel.from_pretrained(base, tmp_path / "out"), x), x
     )
     with pytest.raises(uf.CheckpointError, match=r"weights_in.* as two layers"):
-        uf.recipes.lora(block, "*.weights_in").export(tmp_path / "out", format="peft")
+        uf.recipes.lora(block, "*.weights_in").export(tmp_path / "more", format="peft")
 
 
 @pytest.mark.filterwarnings("ignore:::peft")

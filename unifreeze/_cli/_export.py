@@ -16,7 +16,7 @@ from unifreeze._cli._options import PATH
 from unifreeze._cli._terminal import say
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError
-from unifreeze._export._folders import export
+from unifreeze._export._folders import export, require_room
 from unifreeze._load import load
 from unifreeze._models._vit import resize_positions
 from unifreeze._training._resume import FILE
@@ -49,12 +49,7 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwr
     own = folder / "model.safetensors"
     if (folder / FILE).exists() or (own.exists() and own.samefile(path)):
         raise CheckpointError(f'"{folder}" holds a checkpoint. Export to another folder.')
-    there = [file.name for pattern in ("*.safetensors", "*.bin") for file in folder.glob(pattern)]
-    if there and not overwrite:
-        raise CheckpointError(
-            f'"{folder}" holds a model already, in {there[0]}. Name another folder, or pass '
-            "--overwrite."
-        )
+    require_room(folder, form, overwrite)
     if form == "peft" and classifier and classifier.continued:
         raise CheckpointError(
             f'"{checkpoint}" went on from another checkpoint, whose changes an adapter over the '
@@ -65,7 +60,8 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwr
     net = load(checkpoint, engine=engine, trainable="saved" if weights.manifest else False)
     if classifier and not origin_of(net._place.scope().node):
         _give_origin(net, classifier, checkpoint)
-    export(net._place, folder, form, partial(_own_inputs, classifier) if classifier else None)
+    own_inputs = partial(_own_inputs, classifier) if classifier else None
+    export(net._place, folder, form, overwrite, own_inputs)
     say(f"Exported to {folder}.")
 
 

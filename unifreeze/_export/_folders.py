@@ -2,92 +2,156 @@
 
 import json
 import os
-import shutil
-import tempfile
+import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from unifreeze._atomic import replacing
 from unifreeze._checkpoint._formats._safetensors import write_safetensors
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, faults_of
-from unifreeze._engines import builder_of, leads
+from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
 from unifreeze._export import _timm
-from unifreeze._export._base import PREPROCESSOR, base_of, companions, left_out
-from unifreeze._export._peft import Arrays, as_adapter
-from unifreeze._export._subject import Subject, subject_of
-from unifreeze._merging import merged_weight, require_linear
-from unifreeze._surgery import linear_form
+from unifreeze._export._base import companions_of, left_out
+from unifreeze._export._companions import (
+    PREPROCESSOR,
+    RECORD,
+    Contents,
+    bring,
+    prepares_inputs,
+    users_files,
+)
+from unifreeze._export._merged import merged_values, type_to_open_in
+from unifreeze._export._peft import as_adapter
+from unifreeze._export._publishing import finish_interrupted, publishing
+from unifreeze._export._subject import Arrays, Subject, subject_of
+from unifreeze._surgery import require_adapters_on
 from unifreeze._tree._place import Place
 
-# Each format's config and weights, and the files that would be opened in their place.
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+# Each format's config and weights, and the config that would be opened in their place.
 _FORMATS = {
-    "transformers": (
-        "config.json",
-        "model.safetensors",
-        (ADAPTER_CONFIG, "model.safetensors.index.json"),
-    ),
-    "peft": (ADAPTER_CONFIG, "adapter_model.safetensors", ("config.json",)),
+    "transformers": (_CONFIG, "model.safetensors", ADAPTER_CONFIG),
+    "peft": (ADAPTER_CONFIG, "adapter_model.safetensors", _CONFIG),
 }
-_IDENTITY = ("model_type", "hidden_size", "num_hidden_layers", "base_model_name_or_path")
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_IDENTITY = "model_type", "hidden_size", "num_hidden_layers"
+_BASE = "base_model_name_or_path"
+
+OwnInputs = Callable[[dict[str, Any], Arrays], Mapping[str, str]]
 
 
 def export(
     place: Place,
     folder: str | os.PathLike[str],
     form: str,
-    own_inputs: Callable[[dict[str, Any], Arrays], Mapping[str, str]] | None = None,
+    overwrite: bool,
+    own_inputs: OwnInputs | None = None,
 ) -> None:
     """`own_inputs` may amend the config and arrays, and gives files in place of the base's."""
     if form not in tuple(_FORMATS):
         raise CheckpointError(f'format takes "transformers" or "peft", not {form!r:.40}.')
-    target, model = Path(folder).expanduser(), subject_of(place.scope())
-    config_name, weights_name, rivals = _FORMATS[form]
+    require_adapters_on(place.root, "be exported")
+    target, model = Path(folder).expanduser(), subject_of(place)
     if Path(model.source).is_absolute() and target.resolve() == Path(model.source):
         raise CheckpointError(f'The model was loaded from "{target}". Export it to another folder.')
-    if rival := next((name for name in rivals if (target / name).exists()), None):
+    if leads(place.backend):
+        require_room(target, form, overwrite)
+    config, arrays = _contents(model, place, form)
+    if own_inputs:
+        texts = own_inputs(config, arrays)
+    elif _timm.is_timm(model.config) and (settings := model.config.get("pretrained_cfg")):
+        texts = {PREPROCESSOR: json.dumps(_timm.preprocessor_of(settings))}
+    else:
+        texts = {}
+    if not leads(place.backend):
+        return
+    config_name, weights_name, _ = _FORMATS[form]
+    _require_same_model(target / config_name, config)
+    made = {name: text.encode() for name, text in texts.items()}
+    with publishing(target) as draft:
+        _require_free(target, form, overwrite)  # another export may have come between
+        own = users_files(target)
+        offered = _from_the_base(model.source, made, own)
+        if model.stock and form == "transformers":
+            model.stock.save(draft.folder, arrays, config["dtype"])
+            if (generation := draft.folder / _GENERATION).exists():
+                made[_GENERATION] = generation.read_bytes()
+                generation.unlink()
+        else:
+            (draft.folder / config_name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+            write_safetensors(draft.folder / weights_name, _each_once(arrays), {"format": "pt"})
+        draft.removed.update(_weights_in(target))
+        if draft.removed and not (target / RECORD).exists():
+            own -= made.keys()  # they went with the weights that are being replaced
+        bring(draft, target, offered | made, own)
+
+
+def require_room(target: Path, form: str, overwrite: bool) -> None:
+    """Refuses a folder in which an export would cost the user a model."""
+    finish_interrupted(target)
+    _require_free(target, form, overwrite)
+
+
+def _require_free(target: Path, form: str, overwrite: bool) -> None:
+    rival = _FORMATS[form][2]
+    if (target / rival).exists():
         raise CheckpointError(f'"{target}" holds another model\'s {rival}. Name another folder.')
+    if (weights := _weights_in(target)) and not overwrite:
+        raise CheckpointError(
+            f'"{target}" holds a model already, in {weights[0]}. Name another folder, or replace '
+            "it with overwrite=True, which is --overwrite on the command line."
+        )
+
+
+def _weights_in(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name))
+
+
+def _contents(model: Subject, place: Place, form: str) -> tuple[dict[str, Any], Arrays]:
+    """The config and the arrays of an export."""
     for path, use in model.values.items():
         require_memory(path, use.value)
-    converts = _timm.is_timm(model.config)
-    if converts and form == "peft":
+    if form == "peft" and _timm.is_timm(model.config):
         raise CheckpointError(
             'PEFT knows a ResNet of timm\'s by no class of transformers. Use format="transformers".'
         )
-    config, arrays = as_adapter(model) if form == "peft" else _merged(model, place)
-    if converts:
+    if form == "peft":
+        return as_adapter(model, place)
+    config, arrays = dict(model.config), merged_values(model, place)
+    dtype = type_to_open_in(model, arrays)
+    if _timm.is_timm(config):
         config = _timm.config_of(config, {path: array.shape for path, array in arrays.items()})
         arrays = {_timm.renamed(path, "fc.weight" in arrays): x for path, x in arrays.items()}
-    _require_same_model(target / config_name, config)
-    base = base_of(model, quiet=bool(own_inputs))
-    if base and form == "transformers" and model.scope.node.layer.notes.origin:
-        arrays |= left_out(model, base)
-    texts = own_inputs(config, arrays) if own_inputs else {}
-    if not leads(place.backend):
-        return
-    with ExitStack() as stack:
+    elif not model.stock:
+        if "lm_head.weight" in arrays:
+            config["tie_word_embeddings"] = arrays["lm_head.weight"] is next(iter(arrays.values()))
+        arrays |= left_out(model)
+    if "torch_dtype" in config:  # as transformers 4 calls it
+        config["torch_dtype"] = dtype
+    return config | {"dtype": dtype}, arrays
 
-        def draft(name: str) -> Path:
-            return stack.enter_context(replacing(target / name))
 
-        if form == "transformers" and not model.scope.node.layer.notes.origin:
-            made = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            model.scope.node.layer._publish(made, config, arrays)
-            for file in made.iterdir():
-                shutil.move(file, draft(file.name))
-        else:
-            draft(config_name).write_text(json.dumps(config, indent=2), encoding="utf-8")
-            write_safetensors(draft(weights_name), arrays, {"format": "pt"})
-        if converts and not own_inputs and (settings := model.config.get("pretrained_cfg")):
-            base, texts = None, {PREPROCESSOR: json.dumps(_timm.preprocessor_of(settings))}
-        for name, text in texts.items():
-            draft(name).write_text(text, encoding="utf-8")
-        if base and not own_inputs:
-            for name, data in companions(model, base, target):
-                draft(name).write_bytes(data)
+def _each_once(arrays: Arrays) -> Arrays:
+    """The tie of an output layer is in the config. Any other tied value is stored at each path."""
+    if arrays.get("lm_head.weight") is next(iter(arrays.values())):
+        return {path: array for path, array in arrays.items() if path != "lm_head.weight"}
+    return arrays
+
+
+def _from_the_base(source: str, made: Contents, own: set[str]) -> Contents:
+    """The base may be out of reach if the export has a tokenizer or preprocessor without it."""
+    try:
+        offered = companions_of(source)
+    except CheckpointError as error:
+        if made or any(map(prepares_inputs, own)):
+            return {}
+        raise CheckpointError(
+            f"{error} The export would have no tokenizer or preprocessor. Make the base "
+            "available, or save yours into the folder first."
+        ) from None
+    return {name: data for name, data in offered.items() if not (made and prepares_inputs(name))}
 
 
 def _require_same_model(file: Path, config: Mapping[str, Any]) -> None:
@@ -96,36 +160,12 @@ def _require_same_model(file: Path, config: Mapping[str, Any]) -> None:
         return
     with faults_of(file):
         there = dict(json.loads(file.read_bytes()))
-    for key in _IDENTITY:
-        if key in there and key in config and there[key] != config[key]:
+        both = [key for key in (*_IDENTITY, _BASE) if there.get(key) and config.get(key)]
+        if _BASE in both and Path(there[_BASE]).resolve() == Path(config[_BASE]).resolve():
+            both.remove(_BASE)
+    for key in both:
+        if there[key] != config[key]:
             raise CheckpointError(
                 f'"{file.parent}" holds another model, whose {key} is {there[key]!s:.80}. '
                 "Name another folder."
             )
-
-
-def _merged(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
-    """A tied value is stored once, unless LoRA on one of its layers makes them differ."""
-    arrays, config, seen = dict[str, Any](), dict(model.config), set[Any]()
-    bases = []
-    adapted = {f"{path}.weight": node for path, node in model.adapters.items()}
-    apart = {model.values[path].entry for path in adapted if path in model.values}
-    for path, use in model.values.items():
-        if use.entry in seen:
-            if use.entry not in apart:
-                continue
-            config["tie_word_embeddings"] = False
-        seen.add(use.entry)
-        arrays[path] = model.read(path)
-        if node := adapted.pop(path, None):
-            form = linear_form(builder_of(place.backend), use.node.layer)
-            assert form is not None
-            arrays[path] = merged_weight(node, form, arrays[path])
-            bases.append((use.node, form))
-    require_linear(place, bases)
-    if adapted:
-        path = next(iter(adapted)).removesuffix(".weight")
-        raise CheckpointError(
-            f'The LoRA of "{path}" has no weight of its own. Call uf.recipes.merge first.'
-        )
-    return config, arrays

@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from unifreeze._checkpoint._origins import origin_of
+from unifreeze._checkpoint._origins import base_name, origin_of
+from unifreeze._checkpoint._sources import without_commit
 from unifreeze._errors import CheckpointError
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._registry import recognise
 from unifreeze._surgery import low_rank_of, spec_of
+from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use, join
-from unifreeze._tree._types import computed_type
+from unifreeze._tree._types import computed_type, main_type
 from unifreeze.backend import LowRank
+from unifreeze.backend._stock import Stock
 from unifreeze.nn._containers import Container
 
+Arrays = dict[str, NDArray[Any]]
 _KEEP = "Export the part that was loaded, or keep the whole with block.save."
 
 
@@ -23,9 +28,11 @@ _KEEP = "Export the part that was loaded, or keep the whole with block.save."
 class Subject:
     scope: Scope
     config: dict[str, Any]
-    source: str  # where its tokenizer is, and an adapter's base
+    source: str  # its base: an absolute folder, or an id with its commit
+    base_name: str  # its base, as the user typed it
     values: dict[str, Use]  # by the paths that they would have without LoRA
     adapters: dict[str, Node]  # by the paths of the layers that they adapt
+    stock: Stock | None = None  # for a wrapped model
 
     @property
     def name(self) -> str:
@@ -37,7 +44,8 @@ class Subject:
         return use.value.read().astype(computed_type(use), copy=False)
 
 
-def subject_of(scope: Scope) -> Subject:
+def subject_of(place: Place) -> Subject:
+    scope = place.scope()
     adapters = {scope.relative(node.path): node for node in scope.nodes if low_rank_of(node)}
     factors = {
         use
@@ -54,19 +62,36 @@ def subject_of(scope: Scope) -> Subject:
     if "config" in origin:
         config = _fitted(origin["config"], values)
         _require_stock(scope, config, values)
-        return Subject(scope, config, origin["source"], values, adapters)
-    if scope.whole and (published := scope.node.layer._published()):
-        return Subject(scope, *published, values, adapters)
+        return Subject(scope, config, origin["source"], base_name(origin), values, adapters)
+    if scope.whole and (stock := place.backend._stock(scope.node.layer)):
+        name = without_commit(stock.name_or_path)[0]
+        return Subject(
+            scope, stock.config, _source_of(stock, values), name, values, adapters, stock
+        )
     raise CheckpointError(
         f"{scope.title} is neither a model of transformers nor one that uf.load built from such a "
         f"model's files. For a head that can be exported, pass task= to uf.load. {_KEEP}"
     )
 
 
+def _source_of(stock: Stock, values: dict[str, Use]) -> str:
+    typed = stock.name_or_path
+    if not typed:
+        return ""
+    if Path(typed).is_dir() or Path(typed).is_absolute() or typed.startswith("."):
+        return str(Path(typed).resolve())
+    repo, commit = without_commit(typed)
+    if not (commit := commit or stock.commit):
+        from unifreeze._export._snapshots import loaded_commit  # slow to import
+
+        arrays = (use.value.read() for use in values.values())
+        commit = loaded_commit(repo, arrays, main_type(values.values()) or "float32")
+    return f"{repo}@{commit}" if commit else repo
+
+
 def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
     """With the sizes that `grow` and `replace` may have changed."""
     uses = list(values.values())
-    config |= {name: computed_type(uses[0]) for name in ("dtype", "torch_dtype") if name in config}
     if "vocab_size" in config and uses[0].kind == "embedding":
         config["vocab_size"] = (uses[0].value.shape or ())[0]
     if config["architectures"][0].endswith(tuple(TASKS.values())):
@@ -90,7 +115,7 @@ def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
 def _require_stock(scope: Scope, config: dict[str, Any], values: dict[str, Use]) -> None:
     """The model must be the one that its own export would load as."""
     shapes = {path: use.value.shape or () for path, use in values.items()}
-    config = {"architecture": "resnet0"} | config  # a file without one has been warned of
+    config = {"architecture": "resnet0"} | config  # release 0.2 loaded files without one
     stock = recognise(scope.title, Published(config, shapes)).spec._described()
     if (path := _first_change(scope.node, stock, "")) is not None:
         raise CheckpointError(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
+from unifreeze.backend._stock import Stock
 from unifreeze.backend._view import Layer
 
 PROTOCOL_VERSION = 1
@@ -31,3 +32,7 @@ class Backend(ABC):
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """One of the engine's arrays, or anything that NumPy takes, as a NumPy array."""
         return np.asarray(array)
+
+    def _stock(self, layer: Layer) -> Stock | None:
+        """The layer as a model of transformers, if it is one."""
+        return None

@@ -1,0 +1,234 @@
+"""Saving a wrapped model of transformers, so that `from_pretrained` gives it back."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from unifreeze import CheckpointError, UnifreezeError
+from unifreeze_torch._arrays import copy_of, to_tensor
+from unifreeze_torch._build._linears import LowRankGroup
+from unifreeze_torch._internals import own_modules
+from unifreeze_torch._view._view import unwrap
+
+_KEEP = "Change the config to match, or keep the model with block.save."
+# Whatever the base lacks is drawn at random, and must not repeat the user's own draw by chance.
+_SEED = 0x5EED_BA5E
+_BUILDS = re.compile(r"init|reset|resize|tie_|^[gs]et_\w+_embeddings")  # methods that no call runs
+
+
+def is_stock(module: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+class TorchStock:
+    """The skeleton that the config describes only names and checks. The tensors decide."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._skeleton = _skeleton_of(model)
+        _require_same_layers(model, self._skeleton, "")
+        self.config = self._skeleton.config.to_dict() | {"architectures": [type(model).__name__]}
+        self.name_or_path: str = model.name_or_path
+        self.commit: str | None = getattr(model.config, "_commit_hash", None)
+
+    def save(self, folder: Path, arrays: Mapping[str, NDArray[Any]], dtype: str) -> None:
+        skeleton = _tied_like(arrays, self._skeleton).to(getattr(torch, dtype))
+        for config in _configs_in(skeleton):
+            config.dtype = getattr(torch, dtype)
+        skeleton._keys_to_ignore_on_save = None  # such a value may have trained
+        with _in_transformers("save this model"):
+            if skeleton.can_generate():
+                skeleton.generation_config = type(skeleton.generation_config)()
+            skeleton.save_pretrained(folder, state_dict=_tensors_to_store(arrays, skeleton))
+            if skeleton.can_generate():
+                # `save_pretrained` refuses settings that many published models come with.
+                settings = copy.copy(self._model.generation_config)
+                settings.compile_config = None
+                settings.to_json_file(folder / "generation_config.json")
+        with _in_transformers("open the export again"):
+            reopened = type(self._model).from_pretrained(folder)
+        _require_values(reopened.state_dict(), arrays)
+
+    def base(
+        self, source: str, commit: str | None
+    ) -> tuple[dict[str, Any], Callable[[str], NDArray[Any] | None]]:
+        task = f'open the base "{source}", which an adapter is compared with'
+        with _in_transformers(task, "Set model.name_or_path to the base's folder or id."):
+            base = type(self._model).from_pretrained(
+                source, revision=commit or "main", dtype=self._model.dtype
+            )
+            tokens = _token_count(self._model)
+            if tokens and tokens != _token_count(base):
+                base.resize_token_embeddings(tokens, mean_resizing=False)
+        tensors = base.state_dict()
+        return base.config.to_dict(), lambda p: copy_of(tensors[p]) if p in tensors else None
+
+    def is_called(self, path: str) -> bool:
+        """Judged by the code of the layers above it, since no input is at hand to try."""
+        names = path.split(".")
+        for depth in range(len(names)):
+            above = self._skeleton.get_submodule(".".join(names[:depth]))
+            layer = re.escape(".".join(["self", *names[depth:]]))
+            code = _code_of(above.__class__)
+            if isinstance(above, nn.MultiheadAttention):
+                return False
+            if re.search(rf"{layer}\.weight\b(?!\.(dtype|device|shape|size))", code):
+                return bool(re.search(rf"{layer}\(", code))
+        return True
+
+
+@contextmanager
+def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
+    """Keeps its reports off the terminal, and leaves the random state as it was."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(_SEED)
+            yield
+    except UnifreezeError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"transformers cannot {task} ({error!s:.300}). {fix}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _built(cls: type, config: Any) -> Any:
+    with _in_transformers(f"build a {cls.__name__} from its config"), torch.device("meta"):
+        return cls(config)
+
+
+def _skeleton_of(model: Any) -> Any:
+    """What `from_pretrained` would build, without memory, and with the tokens that `grow` added."""
+    skeleton = _built(type(model), copy.deepcopy(model.config))
+    tokens, described = _token_count(model), _token_count(skeleton)
+    if not (tokens and described) or tokens == described:
+        return skeleton
+    for config in _configs_in(skeleton):
+        if getattr(config, "vocab_size", None) == described:
+            config.vocab_size = tokens
+    return _built(type(model), skeleton.config)
+
+
+def _token_count(model: Any) -> int | None:
+    with suppress(NotImplementedError, AttributeError):  # it has no embedding of tokens
+        table = _plain(model.get_input_embeddings())
+        if isinstance(table, nn.Embedding):
+            return len(table.weight)
+    return None
+
+
+def _configs_in(skeleton: Any) -> list[Any]:
+    return [module.config for module in skeleton.modules() if is_stock(module)]
+
+
+def _plain(module: Any) -> Any:
+    """Without the wrappers of torch and of LoRA."""
+    module = unwrap(module)
+    return unwrap(module.base_layer) if isinstance(module, LowRankGroup) else module
+
+
+def _require_same_layers(module: nn.Module, stock: nn.Module, path: str) -> None:
+    module = _plain(module)
+    ours, theirs = (type_before_parametrizations(each) for each in (module, stock))
+    children, wanted = _children(module), _children(stock)
+    odd = sorted(children.keys() ^ wanted.keys())
+    fits = issubclass(ours, theirs) and ours.forward is theirs.forward
+    if odd or not fits or _shapes(module) != _shapes(stock):
+        place = f"{path}.{odd[0]}".lstrip(".") if odd and fits else path
+        raise CheckpointError(
+            f'"{place or ours.__name__}" is not the layer that the config describes, so the export '
+            f"would not open as this model. {_KEEP}"
+        )
+    for name, child in wanted.items():
+        _require_same_layers(children[name], child, f"{path}.{name}".lstrip("."))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    """Without the adapters that LoRA attaches for the maps that `MultiheadAttention` fuses."""
+    children = {name: child for name, child in own_modules(module).items() if child is not None}
+    if isinstance(module, nn.MultiheadAttention):
+        return {n: x for n, x in children.items() if not isinstance(_plain(x), nn.Identity)}
+    return children
+
+
+def _shapes(module: nn.Module) -> dict[str, torch.Size]:
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {name: tensor.shape for name, tensor in own}
+
+
+def _tied_like(arrays: Mapping[str, NDArray[Any]], skeleton: Any) -> Any:
+    """The skeleton, with `tie_word_embeddings` turned over if that gives the model's ties."""
+    ties = _ties(arrays)
+    described = _ties(skeleton.state_dict(keep_vars=True))
+    if described == ties:
+        return skeleton
+    other = _built(type(skeleton), copy.deepcopy(skeleton.config))
+    for config in _configs_in(other):
+        config.tie_word_embeddings = not described
+    other = _built(type(skeleton), other.config)
+    # Where no flag fits, as in Flan-T5, transformers leaves apart what the file holds twice.
+    return other if _ties(other.state_dict(keep_vars=True)) == ties else skeleton
+
+
+def _ties(values: Mapping[str, object]) -> set[frozenset[str]]:
+    paths: dict[int, set[str]] = {}
+    for path, value in values.items():
+        paths.setdefault(id(value), set()).add(path)
+    return {frozenset(group) for group in paths.values() if len(group) > 1}
+
+
+def _tensors_to_store(arrays: Mapping[str, NDArray[Any]], skeleton: Any) -> dict[str, Tensor]:
+    """A value is left out only where both the model and `from_pretrained` tie it to another."""
+    tensors, seen = {}, set()
+    for path, array in arrays.items():
+        if arrays.get(skeleton.all_tied_weights_keys.get(path)) is array:
+            continue
+        tensors[path] = to_tensor(array.copy() if id(array) in seen else array)
+        seen.add(id(array))
+    return tensors
+
+
+def _require_values(reopened: Mapping[str, Tensor], arrays: Mapping[str, NDArray[Any]]) -> None:
+    for path in [*arrays, *(path for path in reopened if path not in arrays)]:
+        if not (path in arrays and path in reopened and _equal(reopened[path], arrays[path])):
+            raise CheckpointError(
+                f'transformers would not open the export with this model\'s "{path}". {_KEEP}'
+            )
+
+
+def _equal(tensor: Tensor, array: NDArray[Any]) -> bool:
+    wanted = to_tensor(array)
+    if tensor.shape != wanted.shape:
+        return False
+    common = torch.promote_types(tensor.dtype, wanted.dtype)
+    ours, theirs = wanted.to(common), tensor.to("cpu", common)
+    return torch.equal(ours, theirs) or torch.allclose(ours, theirs, 0, 0, equal_nan=True)
+
+
+@cache
+def _code_of(cls: type[nn.Module]) -> str:
+    """The source of those methods of a layer that may run when it is called."""
+    owners = (each for each in cls.__mro__ if "forward" in vars(each) and each is not nn.Module)
+    code = []
+    for name, method in (member for owner in owners for member in vars(owner).items()):
+        if inspect.isfunction(method) and not _BUILDS.search(name):
+            with suppress(OSError):  # it has no source
+                code.append(inspect.getsource(method))
+    return "\n".join(code)
