@@ -81,7 +81,7 @@ def test_an_adapter_of_the_bare_model_asks_nothing_of_a_head(tmp_path):
         ("llama", "causal", {"modules_to_save": ["norm"]}, "model.norm", r"model\.norm\.weight"),
         ("bert", "sequence", {"task_type": "SEQ_CLS"}, "classifier", r"classifier\.weight"),
         ("bert", "bare", {"bias": "all"}, "embeddings.LayerNorm", 'bias="all"'),
-        ("vit", "image", {"target_modules": ["q_proj", "fc2"]}, ".1.", r"LoRA of .*\.1\."),
+        ("vit", "image", {"target_modules": ["q_proj", "query"]}, ".1.", r"LoRA of .*\.1\."),
     ],
 )
 def test_a_file_that_lacks_a_part_is_refused(tmp_path, family, head, options, lost, message):

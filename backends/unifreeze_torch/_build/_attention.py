@@ -46,7 +46,7 @@ def _adapted_class(base: type) -> type:
             super(adapted, module).__setattr__(name, value)
 
     names = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
-    members: dict[str, Any] = {name: property(partial(_weight, name)) for name in names}
+    members: dict[str, Any] = {name: _weight_property(name) for name in names}
     members |= {
         _PLAIN: base,
         "__reduce_ex__": reduce,
@@ -61,8 +61,11 @@ def _revive(base: type) -> Any:
     return object.__new__(_adapted_class(base))
 
 
-def _weight(name: str, module: Any) -> Any:
-    return updated_weight(own_parameters(module)[name], partial(_with_updates, name, module))
+def _weight_property(name: str) -> property:
+    def read(module: Any) -> Any:  # torch 2.6 compiles no property that is made of a `partial`
+        return updated_weight(own_parameters(module)[name], partial(_with_updates, name, module))
+
+    return property(read)
 
 
 def _with_updates(name: str, module: Any, weight: Any) -> Any:

@@ -78,7 +78,7 @@ class LowRankGroup(AdjustsState, Group):
             )
 
     def __getattr__(self, name: str) -> Any:
-        modules = {} if name.startswith(("_", "lora_")) or not vars(self) else own_modules(self)
+        modules = {} if name.startswith(("_", "lora_")) else own_modules(self)
         if name in modules or "base_layer" not in modules:
             return super().__getattr__(name)
         base = modules["base_layer"]
