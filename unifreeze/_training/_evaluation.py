@@ -38,6 +38,7 @@ def evaluate(
     total, weights, hits, counted = 0.0, 0.0, 0, 0
     check_indices, kept = IndexCheck(state.place), list[Any]()
     wanted = None if measures else wanted_of(loss, state.place, False)  # metrics get the logits
+    work = state.current_work()
     for whole in data.batches(None):
         processes.meet(EVALUATION)
         indices = processes.part(whole, False)
@@ -45,7 +46,7 @@ def evaluate(
             raise DataError("The batch holds no example. Pass at least one.")
         check_indices(whole.source)
         with shape_check(state.place, whole.source), in_parts(wanted):
-            mean, logits = forward.evaluate(indices, state.work)
+            mean, logits = forward.evaluate(indices, work)
         labels = indices.labels(loss)
         y = map_leaves(lambda x: backend.to_numpy(x) if hasattr(x, "shape") else x, labels)
         if measures:

@@ -130,6 +130,10 @@ class TrainState:
         position.data = fingerprint
         self._layouts = set()  # its first step also checks all of the targets
 
+    def current_work(self) -> Work | None:
+        """The work of the last step, unless the model or its policy has changed since."""
+        return self.work if self._unchanged() else None
+
     def may_release(self) -> bool:
         """Whether the carve-out or a stage could still change the policy."""
         return self.schedule is not None or _needs_carve_out(self.place.scope())
