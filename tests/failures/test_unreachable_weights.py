@@ -46,6 +46,14 @@ def test_a_release_that_covers_a_quantised_weight_is_refused(form):
     assert trainable(norm_tuning(block)) == {"0.1.weight", "0.1.bias"}
 
 
+def test_a_trainer_does_not_lift_the_default_from_the_norms_alone():
+    layers = need_torch().nn
+    block = uf.wrap(layers.Sequential(quantised("gptq"), layers.LayerNorm(4)), was_loaded=True)
+    with pytest.raises(uf.PolicyError, match="weights of 0 are quantised"):
+        uf.Trainer(block).step(np.ones((2, 4), "float32"), np.array([0, 1]))
+    assert not trainable(block)
+
+
 def test_whole_numbers_that_are_no_weights_do_not_stand_in_the_way():
     torch = need_torch()
     layer = torch.nn.Linear(4, 4)

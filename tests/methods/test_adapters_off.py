@@ -62,8 +62,13 @@ def test_a_cache_serves_neither_state_with_the_others_results(uf_engine, tmp_pat
 
 def test_what_would_go_wrong_inside_is_refused(uf_engine, tmp_path):
     block = tuned(pretrained(mlp_spec(), uf_engine, tmp_path), "a")
+    (trainer := uf.Trainer(block)).step(X, Y)
     before = values(block)
     calls = [
+        lambda: trainer.step(X, Y),
+        lambda: trainer.fit((X, Y)),
+        lambda: trainer.save(tmp_path / "run"),
+        lambda: block.export(tmp_path / "out"),
         lambda: block.save(tmp_path / "out"),
         lambda: pickle.dumps(block.native),
         lambda: copy.deepcopy(block),
@@ -77,6 +82,22 @@ def test_what_would_go_wrong_inside_is_refused(uf_engine, tmp_path):
                 call()
     assert values(block).keys() == before.keys() and not changed(block, before)
     assert not (tmp_path / "out").exists()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.mix = nn.Linear(5, 4)
+
+    def forward(self, x):
+        return self.mix(x) @ self.mix.weight
+
+
+def test_a_module_that_reads_a_weight_gets_the_bases_whatever_the_adapter_holds(uf_engine):
+    block = uf.build(Tied(), engine=uf_engine)
+    base = block.predict(X)
+    lora(block, "mix", rank=2)["mix.lora_B.weight"].assign(np.full((4, 2), np.nan))
+    with adapters_off(block):
+        same(block.predict(X), base)
 
 
 def test_it_is_refused_where_the_base_itself_trains(tmp_path):
