@@ -158,8 +158,11 @@ def test_steps_read_no_values(net, monkeypatch):
     trainer, reads = uf.Trainer(net, loss="cross_entropy"), []
     trainer.step(*vectors())
     value_class = type(net["a.bias"]._use.value)
-    read = value_class.read
-    monkeypatch.setattr(value_class, "read", lambda self: reads.append(self) or read(self))
+    for name in ("read", "_contents"):
+        read = getattr(value_class, name)
+        monkeypatch.setattr(
+            value_class, name, lambda self, read=read: reads.append(1) or read(self)
+        )
     with uf.audit(net):
         on_entry = len(reads)
         trainer.step(*vectors())
@@ -176,7 +179,7 @@ def test_bad_arguments_fail_before_the_body_runs(net):
 def test_torch_flags_that_other_code_sets_are_followed():
     pytest.importorskip("torch")
     net = uf.build(mlp_spec(), engine="torch").freeze("a", "b")
-    with uf.audit(net) as report:
+    with uf.audit(net, fail_on="moved") as report:
         net.native.b.requires_grad_(True)
         nudge(net, "b.weight")
         train_head(net)

@@ -24,8 +24,9 @@ _FINDINGS = {
         "holds them: uf.optim.AdamW(...).build(block) follows changes of policy."
     ),
     "overridden": (
-        "Frozen by a call, and released by other code that set the engine's own flag: {}. "
-        "Freeze them again after that code has run, or unfreeze them yourself."
+        "Frozen by a call and released by other code, or released by a call and frozen by other "
+        "code: {}. That code, such as PEFT's, set the engine's own flag. Call freeze or unfreeze "
+        "on them after it has run."
     ),
 }
 
@@ -41,11 +42,11 @@ class AuditReport:
     """The trainable values that never changed."""
 
     overridden: list[str] = field(default_factory=list)
-    """The values whose explicit freeze other code has lifted, through the engine's own flag."""
+    """The values whose explicit freeze or release other code has undone."""
 
 
 def audit(
-    block: Block, *, fail_on: str | Iterable[str] = ("moved",)
+    block: Block, *, fail_on: str | Iterable[str] = ("moved", "overridden")
 ) -> AbstractContextManager[AuditReport]:
     """Watch the training code in a `with`, and report `moved`, `stuck` and `overridden` values.
 
@@ -93,7 +94,7 @@ def _audit(block: Block, fail_on: list[str]) -> Iterator[AuditReport]:
     if watcher.unchecked:
         logger.warning(
             "The audit could not check %s, which had no data or did not exist when it began. "
-            "Run a model with lazy layers once, and change its layers, before you audit it.",
+            "Load its weights, run its lazy layers and change its layers before you audit a model.",
             listing(watcher.unchecked),
         )
     found = [

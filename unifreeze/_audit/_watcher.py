@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import SelectionError
-from unifreeze._state import Record, Resolved, is_overridden
+from unifreeze._state import Record, Resolved, is_overridden, is_undone
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Entry, Use
+from unifreeze.backend import Value
 
 _WITNESSES = 8
 
@@ -80,7 +81,7 @@ class Watcher:
 
     def before_commit(self, changes: Mapping[Entry, Record], arrived: bool) -> None:
         strangers = any(_key(entry.uses[0]) not in self._tracks for entry in changes)
-        if strangers or any(track.use.value.shape is not None for track in self._lazy):
+        if strangers or any(_has_data(track.use.value) for track in self._lazy):
             self._scan(new={_key(use) for entry in changes for use in entry.uses if arrived})
         turns = [
             (track, use, state, entry.record.paused and not record.paused)
@@ -103,7 +104,8 @@ class Watcher:
         self._ask_witnesses()
         tracks = self._scan(marking=False)
         for track in tracks:
-            track.overridden |= is_overridden(track.use.entry.record)
+            record = track.use.entry.record
+            track.overridden |= is_overridden(record) or is_undone(record)
             if track.mark is not None:
                 self._settle(track)
                 track.due |= _trains(track, track.use.entry.state) and not track.resumed
@@ -140,8 +142,8 @@ class Watcher:
                 track.use, track.path, track.gone = use, path, False
                 track.native = value.native if value.identity == id(value.native) else None
                 present[_key(use)] = track
-                if marking and track.mark is None and value.shape is not None:
-                    self._mark(track, value.read(), entry.state)
+                if marking and track.mark is None and _has_data(value):
+                    self._mark(track, value._contents(), entry.state)
         for track in self._tracks.values():
             if not track.gone and track.mark is not None:
                 if _exists(track.use):
@@ -159,7 +161,7 @@ class Watcher:
 
     def _settle(self, track: Track) -> NDArray[Any]:
         """Judges what happened since the mark, and gives the value as it is now."""
-        mark, array = track.mark, track.use.value.read()
+        mark, array = track.mark, track.use.value._contents()
         assert mark is not None
         now = mark.again(array)
         record = track.use.entry.record
@@ -176,7 +178,7 @@ class Watcher:
 
     def _ask_witnesses(self) -> None:
         self._spells += any(
-            _exists(use) and _digest(use.value.read()) != seen for use, seen in self._witnesses
+            _exists(use) and _digest(use.value._contents()) != seen for use, seen in self._witnesses
         )
 
     def _pick_witnesses(self) -> None:
@@ -186,7 +188,7 @@ class Watcher:
             if track.mark and not track.gone and _trains(track, track.mark.state)
         }
         picked = heapq.nsmallest(_WITNESSES, sizes, key=sizes.__getitem__)
-        self._witnesses = [(use, _digest(use.value.read())) for use in picked if _exists(use)]
+        self._witnesses = [(use, _digest(use.value._contents())) for use in picked if _exists(use)]
 
 
 def _key(use: Use) -> Hashable:
@@ -207,6 +209,11 @@ def _taken_over(track: Track | None, use: Use) -> Track | None:
 def _was_dropped(use: Use) -> bool:
     """Whether a value that its layer no longer has is gone, rather than reparametrised."""
     return all(use.name not in names for names in use.node.layer.forebears().values())
+
+
+def _has_data(value: Value) -> bool:
+    """A lazy value has none yet, and one that is offloaded to disk has none here."""
+    return value.shape is not None and not value.hollow
 
 
 def _exists(use: Use) -> bool:
