@@ -1,7 +1,6 @@
 """Kind R: a file holds all that the engine's own would, or the call is refused."""
 
 import warnings
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -176,13 +175,9 @@ def test_save_pretrained_of_unmerged_adapters_opens_as_the_same_model(tmp_path):
         wrong.native.load_state_dict(state, strict=False)
 
 
-@pytest.mark.parametrize("sort", ["tied", "bottleneck"])
-def test_save_pretrained_warns_of_what_from_pretrained_cannot_rebuild(tmp_path, sort):
-    block, path = gpt2(), "lm_head" if sort == "tied" else "transformer.ln_f"
-    if sort == "tied":
-        recipes.lora(block, path)
-    else:
-        block.replace(path, uf.nn.Sequential(block[path], uf.nn.Linear(8, 8)))
-    refused = pytest.raises(RuntimeError, match="shared") if sort == "tied" else nullcontext()
-    with pytest.warns(UserWarning, match=f'from_pretrained cannot rebuild "{path}"'), refused:
+def test_save_pretrained_refuses_what_from_pretrained_cannot_rebuild(tmp_path):
+    block, path = gpt2(), "transformer.ln_f"
+    block.replace(path, uf.nn.Sequential(block[path], uf.nn.Linear(8, 8)))
+    with pytest.raises(uf.CheckpointError, match=f'from_pretrained cannot rebuild "{path}"'):
         block.native.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
