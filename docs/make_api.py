@@ -29,7 +29,8 @@ INTRO = """# API reference
 Every public name. All else is private and may change. Each part lists its names, and then explains
 the arguments of those that have several. The examples assume `import numpy as np` and
 `import unifreeze as uf`. `python docs/make_api.py` writes this page from the docstrings."""
-_HOSTS = ("on_", "state_dict", "load_state_dict")  # methods that only another trainer calls
+# Methods that only another trainer calls.
+_HOSTS = ("on_", "setup", "teardown", "state_dict", "load_state_dict")
 
 
 def signature(thing: Any) -> str:

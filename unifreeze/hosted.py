@@ -14,8 +14,10 @@ from unifreeze._checkpoint._formats._stored import CorruptFile
 from unifreeze._checkpoint._manifest import read_record, require_version, typed, write_record
 from unifreeze._errors import CheckpointError, PolicyError, UnifreezeError, listing
 from unifreeze._freeze import changes_for, warn_of_overrides
+from unifreeze._matching import match
+from unifreeze._policy._rules import Rule
 from unifreeze._policy._schedule import Schedule
-from unifreeze._state import Baseline, Record, expose, rewind
+from unifreeze._state import Baseline, Record, expose, is_overridden, is_undone, rewind
 from unifreeze._tree._commit import commit, watch
 from unifreeze.backend import Item
 
@@ -58,6 +60,19 @@ class HostedRun:
     def plan(self) -> str:
         return self._run.plan if self._run else "No training has run yet."
 
+    @property
+    def has_stages_left(self) -> bool:
+        return bool(self._rules_left())
+
+    def releases(self) -> list[Item]:
+        """The values that may change now, and those that the schedule has yet to release."""
+        place = self.block._place
+        scope = place.scope()
+        selectors = (rule.selector for rule in self._rules_left() if rule.free)
+        due = {entry for selector in selectors for entry in match(selector, place, scope)}
+        pairs = zip(scope.entries, scope.items(), strict=True)
+        return [item for entry, item in pairs if item.state.free or entry in due]
+
     def begin(self) -> None:
         """Comes once the host has moved the model and loaded its weights."""
         self.end(failed=True)  # a host may not say that its last run has crashed
@@ -73,6 +88,9 @@ class HostedRun:
         if self._unchanged is not None and self._unchanged():
             return None
         scope = self.block._place.scope()
+        records = (entry.record for entry in scope.entries)
+        if self._audits and any(is_overridden(record) or is_undone(record) for record in records):
+            self.end()  # the audit would fail hours from now, after the harm is done
         scope.require_trainable()
         warn_of_overrides(scope, self._warned)
         self._unchanged = watch(self.block._place.root)
@@ -124,6 +142,9 @@ class HostedRun:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(("_stack", "_unchanged", "_written", "_run"))
+
+    def _rules_left(self) -> tuple[Rule, ...]:
+        return self._schedule._between(self._staged, math.inf)._rules if self._schedule else ()
 
     def _apply_due_stages(self, epoch: int, step: int) -> None:
         schedule, place = self._schedule, self.block._place

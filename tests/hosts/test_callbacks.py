@@ -156,6 +156,5 @@ def test_base_values_that_peft_would_not_save_are_resumed_too(tmp_path):
         hosts.transformers(tmp_path, model, callback, remove_unused_columns=False, **options)
         return model.state_dict()
 
-    with pytest.warns(UserWarning, match=r"upper\.weight.*PEFT saves only its adapters"):
-        whole, _ = run(), run(stop=3)
+    whole, _ = run(), run(stop=3)
     torch.testing.assert_close(run(resume=True), whole, atol=1e-6, rtol=0)

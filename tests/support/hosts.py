@@ -49,7 +49,14 @@ def by_hand():
     return model.state_dict()
 
 
-def lightning(folder, model, callback, stop=None, resume=None, processes=1, more=()):
+def _trainable(model):
+    return [tensor for tensor in model.parameters() if tensor.requires_grad]
+
+
+def lightning(
+    folder, model, callback, stop=None, resume=None, processes=1, more=(), optimizer=None
+):
+    """`optimizer` makes one from the trainable tensors."""
     import lightning
 
     class Module(lightning.LightningModule):
@@ -61,8 +68,9 @@ def lightning(folder, model, callback, stop=None, resume=None, processes=1, more
             return self.model(*batch)["loss"]
 
         def configure_optimizers(self):
-            trainable = [tensor for tensor in self.parameters() if tensor.requires_grad]
-            return torch.optim.AdamW(trainable, 0.01, weight_decay=0)
+            if optimizer:
+                return optimizer(_trainable(self))
+            return torch.optim.AdamW(_trainable(self), 0.01, weight_decay=0)
 
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -81,7 +89,9 @@ def lightning(folder, model, callback, stop=None, resume=None, processes=1, more
         trainer.save_checkpoint(folder / "stopped.ckpt")
 
 
-def transformers(folder, model, callback, stop=None, resume=None, processes=1, more=(), **options):
+def transformers(
+    folder, model, callback, stop=None, resume=None, processes=1, more=(), optimizer=None, **options
+):
     import transformers
 
     # On two processes transformers 5.2 loads onto "cpu:0", which torch 2.6 does not know.
@@ -111,7 +121,10 @@ def transformers(folder, model, callback, stop=None, resume=None, processes=1, m
     )
     examples = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
     callbacks = [callback, Stop(), *more]
-    trainer = transformers.Trainer(model, arguments, None, examples, examples, callbacks=callbacks)
+    optimizers = optimizer and optimizer(_trainable(model)), None
+    trainer = transformers.Trainer(
+        model, arguments, None, examples, examples, callbacks=callbacks, optimizers=optimizers
+    )
     trainer.train(resume_from_checkpoint=resume)
 
 
