@@ -336,8 +336,24 @@ def test_offline_a_tokenizer_that_was_never_downloaded_is_not_left_out(tmp_path,
         uf.load("someone/model", engine="torch").export(tmp_path / "out")
 
 
-def test_a_published_models_files_are_fetched_by_the_hubs_list(tmp_path):
-    need_torch()
-    uf.load("sentence-transformers/all-MiniLM-L6-v2", engine="torch").export(tmp_path)
-    assert read(tmp_path / "1_Pooling/config.json")["pooling_mode_mean_tokens"]
-    assert library().AutoTokenizer.from_pretrained(tmp_path)("no")["input_ids"] == [101, 2053, 102]
+def test_new_tokens_over_a_base_whose_config_wrongly_says_tied(uf_engine, tmp_path):
+    model = stock(tmp_path / "base", "llama", "causal", tie_word_embeddings=True)
+    untie(model), model.save_pretrained(tmp_path / "base")
+    block, x = with_lora(uf.load(tmp_path / "base", engine=uf_engine)), inputs("llama")
+    table = block["model.embed_tokens.weight"]
+    rows = table.numpy()
+    rows[x["input_ids"][0]] += 1
+    table.assign(rows)
+    block.export(tmp_path / "whole"), block.export(tmp_path / "adapter", "peft")
+    whole, base = (auto("causal").from_pretrained(tmp_path / name) for name in ("whole", "base"))
+    for again in (whole, on_base(base, tmp_path / "adapter")):
+        np.testing.assert_allclose(predict(block, x)[0], run(again, x)[0].detach(), atol=1e-4)
+
+
+def test_a_16_bit_model_keeps_its_merged_layers_and_its_float32_head(tmp_path):
+    model = stock(tmp_path / "base", "bert", "sequence").bfloat16()
+    block = uf.wrap(model).replace("classifier", uf.nn.Linear(16, 2))
+    uf.recipes.merge(with_lora(block, "*.query", size=0.003)).export(tmp_path / "out")
+    again = auto("sequence").from_pretrained(tmp_path / "out").state_dict()
+    assert model.classifier.weight.dtype == need_torch().float32
+    assert all(again[path].equal(value.float()) for path, value in model.state_dict().items())

@@ -7,7 +7,7 @@ import pytest
 
 import unifreeze as uf
 from support import changed, values
-from support.families import assert_same, auto, inputs, predict, run, stock
+from support.families import assert_same, auto, inputs, library, predict, run, stock
 from support.methods import need_torch
 from unifreeze import nn
 
@@ -286,3 +286,10 @@ def test_an_untied_output_layer_must_grow_with_the_embedding(uf_engine, tmp_path
     block["lm_head.weight"].grow(2, axis="out")
     shaken(block).export(tmp_path / "whole")
     assert_same(predict(block, x), run(opened("causal", tmp_path / "whole"), x), x)
+
+
+def test_a_published_models_files_are_fetched_by_the_hubs_list(tmp_path):
+    need_torch()
+    uf.load("sentence-transformers/all-MiniLM-L6-v2", engine="torch").export(tmp_path)
+    assert json.loads((tmp_path / "1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
+    assert library().AutoTokenizer.from_pretrained(tmp_path)("no")["input_ids"] == [101, 2053, 102]
