@@ -25,6 +25,7 @@ from unifreeze._surgery import replace_layer
 from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join
+from unifreeze.backend._settings import refuse_setting
 
 if TYPE_CHECKING:
     from unifreeze._summary import Summary
@@ -46,6 +47,11 @@ class Block(Selectable):
 
     def __init__(self, place: Place) -> None:
         self._place: Place = place
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            refuse_setting(self.native, name)
+        super().__setattr__(name, value)
 
     @property
     def engine(self) -> str:
