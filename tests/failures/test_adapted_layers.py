@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import unifreeze as uf
-from support import cast, changed, values
+from support import cast, changed, mlp_spec, values, vectors
 from support.methods import need_mxnet, need_nnx, need_torch
 from unifreeze import nn
 from unifreeze.recipes import adapters_off, lora, merge
@@ -333,3 +333,12 @@ def test_attention_of_16_bits_runs_after_a_merge_has_widened_it():
     np.testing.assert_allclose(merge(block).predict(X).astype("float32"), before, atol=0.05)
     assert layer.self_attn.out_proj.weight.dtype == torch.float32
     assert layer.linear2.weight.dtype == layer(torch.tensor(X).bfloat16()).dtype == torch.bfloat16
+
+
+def test_a_trainer_with_a_cache_scores_the_layers_that_the_model_has_now(uf_engine):
+    block, data = uf.build(mlp_spec(), engine=uf_engine).freeze("a"), vectors()
+    trainer = uf.Trainer(block, cache=uf.Cache())
+    for change in (lambda: shaken(lora(block, "b")), lambda: merge(block)):
+        trainer.step(*data), trainer.evaluate(data)
+        change()
+        close(trainer.evaluate(data)["loss"], uf.Trainer(block).evaluate(data)["loss"])
