@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._checkpoint._digests import baselined
 from unifreeze._engines import backend_named, builder_of, view_of
 from unifreeze._errors import EngineError, PolicyError, require_whole
 from unifreeze._matching import match
@@ -33,7 +34,8 @@ def wrap(
 
     Args:
         native: A torch Module, an NNX or Equinox module, a pytree of JAX arrays or a Gluon Block.
-        was_loaded: Mark the values as pretrained, which freezes them.
+        was_loaded: Mark the values as pretrained, which freezes them. Each is read once for a
+            digest, so that a delta can tell what has changed since.
         new: Selects the values that are not pretrained, such as a fresh head. May be empty. It
             also takes the whole `loading_info` of `from_pretrained`. PEFT's adapters count as new.
         forward: What a `Trainer` calls for a pytree: a Linen module or a function
@@ -65,7 +67,7 @@ def wrap(
     if was_loaded:
         fresh.update(use.entry for node in scope.nodes for use in _added_by_peft(node))
         for entry in changes.keys() - fresh:
-            changes[entry] = mark_loaded(changes[entry], changes[entry].lifted)
+            changes[entry] = baselined(mark_loaded(entry.record, entry.record.lifted), entry.value)
         for node in scope.nodes:
             annotate(node.layer, loaded=True)
     commit(changes)
@@ -86,9 +88,9 @@ def _made_up(loading_info: Mapping[str, Any]) -> list[str]:
 
 def _added_by_peft(node: Node) -> list[Use]:
     """The values of a layer's adapters. PEFT's layers list the attributes that hold them."""
-    layer = node.layer.inner
-    if not any(cls.__module__.startswith("peft.") for cls in type(layer).__mro__):
+    if not any(cls.__module__.startswith("peft.") for cls in node.layer.layer_class.__mro__):
         return []
+    layer = node.layer.inner
     names = (*getattr(layer, "adapter_layer_names", ()), *_UNLISTED_ADAPTERS)
     starts = tuple(f"{join(node.path, name)}." for name in names)
     return [use for use in node.all_uses() if f"{use.path}.".startswith(starts)]

@@ -1,6 +1,5 @@
 """Deltas hold every change, whoever made it, and little else."""
 
-import contextlib
 import shutil
 
 import numpy as np
@@ -137,15 +136,34 @@ def test_a_wrapped_model_leaves_out_only_what_was_always_frozen(delta, change):
     assert bits(other) == bits(net)
 
 
-def test_a_wrapped_model_that_other_code_changed_never_loads_wrongly(delta):
-    pytest.importorskip("torch")
-    net = wrapped("torch")
-    net.native.a.weight.data[0, 0] += 1
+def test_what_other_code_writes_to_a_wrapped_model_is_in(uf_engine, delta):
+    net, other = wrapped(uf_engine), wrapped(uf_engine)
+    weight = net["a.weight"].numpy()
+    weight[2, 0] += 1
+    if uf_engine == "torch":
+        net.native.a.weight.data[2, 0] += 1
+    elif uf_engine == "mxnet":
+        net.native.a.weight.set_data(weight)
+    else:
+        variable = net["a.weight"].native
+        variable[...] = (
+            variable[...].at[(2, 0) if variable.shape == weight.shape else (0, 2)].add(1)
+        )
     net.save(delta, delta=True)
-    other = wrapped("torch")
-    with contextlib.suppress(uf.CheckpointError):
-        other.load_weights(delta)
-        assert bits(other) == bits(net)
+    assert load_file(delta).keys() == {"a.weight", "fc.weight", "fc.bias"}
+    np.testing.assert_array_equal(load_file(delta)["a.weight"], weight[[2]])
+    other.load_weights(delta)
+    assert bits(other) == bits(net)
+
+
+def test_a_model_that_had_no_data_when_it_was_wrapped_is_stored_whole(delta):
+    torch = pytest.importorskip("torch")
+    model, other = torch.nn.Linear(2, 2, device="meta"), torch.nn.Linear(2, 2)
+    net = uf.wrap(model, was_loaded=True)
+    model.load_state_dict(torch.nn.Linear(2, 2).state_dict(), assign=True)
+    net.save(delta, delta=True)
+    uf.wrap(other).load_weights(delta)
+    assert torch.equal(other.weight, model.weight)
 
 
 def test_a_base_may_move_with_its_delta_but_not_change_or_be_overwritten(tmp_path):

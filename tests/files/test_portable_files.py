@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import unifreeze as uf
@@ -81,3 +82,12 @@ def test_an_old_files_absolute_path_is_not_handed_on(tmp_path):
     uf.load(old, engine=some_engine()).save(tmp_path / "again")
     assert origin(tmp_path / "again") == origin(old)
     assert not holding(tmp_path, json.dumps(origin(old)["source"]))
+
+
+def test_a_stored_delta_with_a_relative_base_and_a_checksum():
+    path = FIXTURES / "relative-v2/tuned/delta.safetensors"
+    # Every value is 1 but the last norm's bias of 3, which each of three words sums up.
+    logits = uf.load(path, engine=some_engine()).predict(np.zeros((1, 1), int))
+    assert logits.tolist() == [[[6, 6, 6]]]
+    assert Path(origin(path)["source"]) == (FIXTURES / "relative-v2/base").resolve()
+    assert base_name(origin(path)) == "./base"

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._checkpoint._digests import differing, digests_of, joint_digest, row_count, without
+from unifreeze._checkpoint._digests import (
+    QuickBaseline,
+    differing,
+    digests_of,
+    joint_digest,
+    quick_digests_of,
+    row_count,
+    without,
+)
 from unifreeze._checkpoint._formats._stored import Stored
 from unifreeze._checkpoint._manifest import Kept
 from unifreeze._checkpoint._sources import locate
@@ -27,8 +35,9 @@ def keep(array: NDArray[Any], baseline: Baseline, state: Resolved) -> Kept | Non
     ):
         return None
     digests = digests_of(array)
+    now = quick_digests_of(array) if isinstance(baseline, QuickBaseline) else digests
     # Free rows go in even if they are unchanged, so that the file still fits later in the run.
-    rows = differing(digests, baseline.digests).union(state.rows or ())
+    rows = differing(now, baseline.digests).union(state.rows or ())
     if len(rows) == row_count(digests):
         return None
     digest, listed = joint_digest(digests, rows), tuple(sorted(rows))

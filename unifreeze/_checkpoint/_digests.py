@@ -1,11 +1,12 @@
 """Telling which rows of a value still hold what was loaded."""
 
 import hashlib
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from unifreeze._state import Baseline, Record
@@ -15,18 +16,37 @@ _SIZE = 8
 _WORD = np.dtype("<u8")
 
 
+@dataclass(frozen=True)
+class QuickBaseline(Baseline):
+    """A baseline with digests that are several times faster to take, and that no file holds."""
+
+
 def digests_of(array: NDArray[Any]) -> bytes:
     """A digest for each row. A vector or a scalar counts as one row."""
-    rows = array if array.ndim > 1 else array[None]
-    start = hashlib.sha256(f"{array.dtype.name} {list(rows.shape[1:])}".encode())
+    form, rows = _rows_of(array)
+    start = hashlib.sha256(form)
     digests = bytearray()
-    data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
-    width = len(data) // max(len(rows), 1)
-    for at in range(0, len(data), max(width, 1)):
+    for row in rows:
         digest = start.copy()
-        digest.update(data[at : at + width])
+        digest.update(row)
         digests += digest.digest()[:_SIZE]
     return bytes(digests)
+
+
+def quick_digests_of(array: NDArray[Any]) -> bytes:
+    """Like `digests_of`, for a `QuickBaseline`."""
+    form, rows = _rows_of(array)
+    seed = xxhash.xxh3_64_intdigest(form)
+    return b"".join(xxhash.xxh3_64_digest(row, seed) for row in rows)
+
+
+def _rows_of(array: NDArray[Any]) -> tuple[bytes, Iterator[memoryview]]:
+    """The type and shape of a row in words, and the bytes of each."""
+    rows = array if array.ndim > 1 else array[None]
+    form = f"{array.dtype.name} {list(rows.shape[1:])}".encode()
+    data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
+    width = max(len(data) // max(len(rows), 1), 1)
+    return form, (data[at : at + width] for at in range(0, len(data), width))
 
 
 def without(digests: bytes, rows: Collection[int]) -> bytes:
@@ -70,10 +90,10 @@ def baselined(record: Record, value: Value) -> Record:
     if value.hollow or value.shape is None or not value.persistent:
         return with_baseline(record, Baseline())
     try:
-        digests = digests_of(value.read())
+        digests = quick_digests_of(value.read())
     except Exception:  # such as a quantised or traced array: it then counts as changed
         digests = b""
-    return with_baseline(record, Baseline(digests))
+    return with_baseline(record, QuickBaseline(digests))
 
 
 def with_baseline(record: Record, baseline: Baseline) -> Record:

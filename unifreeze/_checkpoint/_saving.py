@@ -1,6 +1,5 @@
 """`Block.save`: reading all of a model, then writing it."""
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +12,6 @@ from unifreeze._atomic import replacing
 from unifreeze._checkpoint._adapters import adapters_in
 from unifreeze._checkpoint._checksums import with_checksums
 from unifreeze._checkpoint._deltas import keep
-from unifreeze._checkpoint._digests import baseline_of
 from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensors
 from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._checkpoint._key_matching import require_memory
@@ -21,11 +19,10 @@ from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
 from unifreeze._checkpoint._origins import placed_origins, write_origins
 from unifreeze._engines import leads
 from unifreeze._errors import CheckpointError
+from unifreeze._state import Baseline
 from unifreeze._surgery import spec_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
-
-logger = logging.getLogger("unifreeze")
 
 
 @dataclass(frozen=True)
@@ -76,18 +73,11 @@ def take_snapshot(
     kept: dict[str, Kept] = {}
     for item in items:
         array, record = item.value.read(), records[item.path]
-        part = delta and keep(array, baseline_of(record, array, item.value.nature), item.state)
+        part = delta and keep(array, record.baseline or Baseline(), item.state)
         if part:
             kept[item.path] = part
         if not part or part.rows:
             arrays[item.path] = array[list(part.rows)] if part else array
-    if unchecked := [path for path in kept if records[path].baseline is None]:
-        logger.warning(
-            "The delta leaves out %d values because they have been frozen since uf.wrap. If other "
-            "code changed one, the delta will not load. To have that checked when saving, load "
-            "the base with block.load_weights.",
-            len(unchecked),
-        )
     manifest = Manifest(
         spec=spec_of(scope.node) if scope.whole else None,
         records=records,
