@@ -41,7 +41,7 @@ with uf.audit(block, fail_on=("moved", "stuck")):
     for step in range(40):
         if step == 20:
             block.unfreeze("body")
-        if step in (0, 20):  # the filter is a snapshot of the policy
+        if step in (0, 20):  # an optimizer holds only what trained when it was made
             optimizer = nnx.Optimizer(model, optax.adamw(0.02), wrt=ufj.nnx_filter(block))
         loss = train_step(model, optimizer, x, y)
         if step % 10 == 0:

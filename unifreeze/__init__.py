@@ -40,6 +40,7 @@ _ON_FIRST_USE = {
     "optim": "optim",
     "recipes": "recipes",
     "search": "_search",
+    "unwrap": "_unwrap",
     "wrap": "_create",
 }
 
@@ -55,6 +56,7 @@ if _typing.TYPE_CHECKING:
     from unifreeze._search import search
     from unifreeze._training._norms import grad_norms
     from unifreeze._training._trainer import Trainer
+    from unifreeze._unwrap import unwrap
 else:
 
     def __getattr__(name: str) -> object:
@@ -109,5 +111,6 @@ __all__ = [
     "search",
     "select",
     "through",
+    "unwrap",
     "wrap",
 ]

@@ -11,6 +11,7 @@ from unifreeze._matching import match
 from unifreeze._policy._selectors import kind, select
 from unifreeze._state import mark_loaded
 from unifreeze._surgery import assemble, leaves, seeded
+from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._decide import sibling_statistics
 from unifreeze._tree._place import Place
@@ -68,6 +69,7 @@ def wrap(
         fresh.update(use.entry for node in scope.nodes for use in _added_by_peft(node))
         for entry in changes.keys() - fresh:
             changes[entry] = baselined(mark_loaded(entry.record, entry.record.lifted), entry.value)
+        changes = release_beside_new(scope.node, changes)
         for node in scope.nodes:
             annotate(node.layer, loaded=True)
     commit(changes)

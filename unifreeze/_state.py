@@ -44,8 +44,9 @@ class Record:
     cause: str = ""  # the call or rule behind the last choice
     trained: bool = False  # a Trainer has stepped while it was free
     paused: bool = False  # frozen by `temporarily`, so optimizers keep its state
-    # `wrap` reads no weights and so takes no baseline. A delta then leaves out only what has
-    # been frozen all along: a release notes its rows here, or sets a baseline that matches nothing.
+    # None for a loaded value that nothing took digests of, as in a pickle of release 0.2. A delta
+    # then leaves out only what has been frozen all along: a release notes its rows here, or sets
+    # a baseline that matches nothing.
     baseline: Baseline | None = None
     exposed_rows: frozenset[int] = frozenset()
     axis: int = 0  # along which `rows_on` and `rows_off` count
@@ -72,6 +73,12 @@ class Notes:
     )  # the uf.nn spec that built it, without its children
     origin: str = ""  # in JSON, what an export needs to know of the files that it was loaded from
     widens: bool = False  # it stores 16 bits and computes in float32
+
+    @property
+    def _plain(self) -> bool:
+        """Whether they say no more than the engine's own flags, as after a plain `wrap`."""
+        unchosen = {name: Record(record.initial) for name, record in self.records.items()}
+        return self == Notes(unchosen)
 
 
 _FREE, _FIXED = Resolved(True), Resolved(False)

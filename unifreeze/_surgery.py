@@ -17,6 +17,7 @@ from unifreeze._matching import find
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable
 from unifreeze._state import Notes, Record, choose
+from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit, layers_in
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
@@ -229,3 +230,4 @@ def replace_layer(place: Place, path: str, new: Any, seed: int) -> None:
     # Read back from the model, since an immutable one takes a copy of the layer.
     placed = scan(parent.layer.children()[old.name]).all_uses()
     commit({use.entry: use.entry.record for use in placed}, arrived=True)
+    commit(release_beside_new(scan(place.root), {}))

@@ -16,8 +16,10 @@ from unifreeze.backend import bundled as _bundled
 from unifreeze_jax._backend import JaxBackend as _JaxBackend
 from unifreeze_jax._step._masks import combine, mask, nnx_filter, partition
 from unifreeze_jax._step._own_loop import carry_state, masked, pinned
+from unifreeze_jax._view._guards import guard_nnx_optimizers as _guard_nnx_optimizers
 
 backend = _JaxBackend()
+_guard_nnx_optimizers()  # on import, which unpickling a frozen model also brings about
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {

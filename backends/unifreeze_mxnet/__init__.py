@@ -9,8 +9,10 @@ from unifreeze_mxnet._importing import import_mxnet as _import_mxnet
 _import_mxnet()
 
 from unifreeze_mxnet._backend import MxnetBackend as _MxnetBackend  # noqa: E402
+from unifreeze_mxnet._step._guards import guard_gluon_trainers as _guard_trainers  # noqa: E402
 
 backend = _MxnetBackend()
+_guard_trainers()  # on import, which unpickling a model with frozen rows also brings about
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {

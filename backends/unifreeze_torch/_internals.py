@@ -29,7 +29,6 @@ class Feature(Enum):
     GUARDS = "keeping frozen values fixed, and trainable ones training, in your own loop"
     FILES = "saving and restoring what a layer holds beside its tensors"
     PROCESSES = "following a policy under DDP and FSDP"
-    CALLBACKS = "resuming another trainer's optimizer"
     COUNTS = "counting the work of a step"
     LAYER_CALLS = "seeing a model's layers being called"
     WATCHING = "watching the operations of a call"
@@ -170,6 +169,15 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 @_serving(Feature.MODULES)
+def remove_hooks(module: nn.Module, unwanted: Callable[[object], bool]) -> None:
+    """Removes forward hooks, whose handles no copy or pickle of the module has."""
+    for hooks in (pre_hooks(module), post_hooks(module)):
+        for key in [key for key, hook in hooks.items() if unwanted(hook)]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+@_serving(Feature.MODULES)
 def has_global_hooks() -> bool:
     """Whether any hook is registered for all modules."""
     home = nn.modules.module
@@ -193,6 +201,11 @@ def padding_of(convolution: nn.Conv2d) -> Sequence[int]:
 
 REENTRANT_SEGMENT = Target(checkpoint.CheckpointFunction, "apply", Feature.GUARDS)
 REENTRANT_INPUTS = Target(checkpoint, "check_backward_validity", Feature.GUARDS)
+
+# An optimizer's state arrives here from a pickle or from `load_state_dict`. One that is
+# schedule-free may then move values before its first step, in `train` or `eval`.
+
+OPTIMIZER_STATE = Target(torch.optim.Optimizer, "__setstate__", Feature.GUARDS)
 
 # What a layer saves beside its tensors, such as packed weights.
 
@@ -282,10 +295,6 @@ def unsynced_ddp(module: nn.Module, **options: Any) -> DistributedDataParallel:
 def fsdp_is_idle(module: Any) -> bool:
     return module._get_fsdp_state()._training_state.name == "IDLE"
 
-
-# transformers' Trainer loads an optimizer's state before any callback has seen it.
-
-OPTIMIZER_LOAD = Target(torch.optim.Optimizer, "load_state_dict", Feature.CALLBACKS)
 
 # Counting the work of a step.
 

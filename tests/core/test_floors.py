@@ -16,7 +16,7 @@ CORE = [
     [""],
     ["bench", "_search"],
     ["_training", "hosted"],
-    ["_cache", "optim", "recipes", "_audit", "_create", "_load"],
+    ["_cache", "optim", "recipes", "_audit", "_create", "_load", "_unwrap"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
     ["_freeze", "_surgery", "_matching", "_parameter", "_predict", "_merging"],

@@ -70,8 +70,8 @@ def test_only_the_queries_of_gpt2_change_under_any_optimizer():
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=10, **sizes))
     block, path = uf.wrap(model, was_loaded=True), "transformer.h.0.attn.c_attn"
-    with pytest.warns(UserWarning, match=r'c_attn.weight.*along axis 1. Pass axis="out"'):
-        block.unfreeze(path, rows=range(8)).freeze()
+    with pytest.raises(uf.SelectionError, match=r'first axis of.*c_attn.weight.*axis="out"'):
+        block.unfreeze(path, rows=range(8))
     block.unfreeze(path, rows=range(8), axis="out")
     before, ids = values(block), torch.tensor([[1, 2, 3, 4]])
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
@@ -147,13 +147,40 @@ def test_a_frozen_channel_is_normalised_as_by_a_pinned_norm(uf_engine):
     assert block["bn.num_batches_tracked"].numpy() == 1
 
 
-@on(["jax-equinox", "mxnet-block"])
-def test_statistics_that_cannot_be_split_are_pinned_with_a_warning(flavour):
+@on(["mxnet-block"])
+def test_statistics_that_a_step_cannot_split_are_pinned_with_a_warning(flavour):
     block = flavour.wrap()
     before = values(block)
     with pytest.warns(UserWarning, match="in some rows only.*pinned"):
         flavour.stepper(block.freeze("bn", rows=[0]), "trainer")(1)
     assert changed(block, before).isdisjoint(p.path for p in statistics(block))
+
+
+@on(["jax-equinox"])
+def test_statistics_that_cannot_be_split_are_refused_until_they_are_pinned(flavour):
+    block = flavour.wrap()
+    before = values(block)
+    with pytest.raises(uf.SelectionError, match="statistic that cannot change in some rows"):
+        block.freeze("bn", rows=[0])
+    flavour.stepper(block.freeze(uf.role("statistic")).freeze("bn", rows=[0]), "trainer")(1)
+    assert changed(block, before).isdisjoint(p.path for p in statistics(block))
+
+
+def test_rows_need_an_axis_unless_they_are_outputs_or_tokens_or_come_from_a_file(tmp_path):
+    torch = need_torch()
+    layers = {
+        "up": torch.nn.ConvTranspose1d(4, 6, 1, bias=False),
+        "table": torch.nn.Embedding(5, 2),
+    }
+    block = uf.wrap(torch.nn.ModuleDict(layers)).freeze().unfreeze("table", rows=[4])
+    policy = uf.Policy().unfreeze("up", rows=[1])
+    for call in (lambda: block.apply_policy(policy), lambda: block["up.weight"].grow(1)):
+        with pytest.raises(uf.SelectionError, match=r'first axis of "up.weight"'):
+            call()
+    (tmp_path / "policy.toml").write_text('version = 1\n[[rule]]\nunfreeze = "up"\nrows = [1]')
+    with pytest.warns(UserWarning, match="goes on meaning the first"):
+        block.apply_policy(uf.Policy.load(tmp_path / "policy.toml"))
+    assert block.get_trainable() == {"up.weight": [1], "table.weight": [4]}
 
 
 def test_an_axis_is_kept_in_flags_policies_files_runs_and_the_summary(uf_engine, tmp_path):

@@ -145,3 +145,109 @@ def test_a_call_that_fails_puts_the_buffers_back():
     with pytest.raises(RuntimeError):
         block.predict(X)
     assert model.vq.codebook is held and held.tolist() == [1] * 5
+
+
+def growing(persistent=True):
+    torch = need_torch()
+
+    class Positions(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 2
+            self.register_buffer("table", torch.arange(2.0), persistent=persistent)
+
+        def forward(self, x):
+            if x.shape[1] > self.length:
+                self.length, self.table = x.shape[1], torch.arange(float(x.shape[1]))
+            return x + self.table[: x.shape[1]]
+
+    return torch.nn.Sequential(Positions(), torch.nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize("way", ["fast", "step", "predict"])
+def test_a_frozen_table_that_grows_raises_by_name_and_both_ways_out_work(way):
+    def run(block):
+        if way == "fast":
+            with uf.fast(block):
+                block.native(need_torch().tensor(X))
+        elif way == "step":
+            uf.Trainer(block).step(X, Y)
+        else:
+            block.predict(X)
+        return block.native[0].length, len(block.native[0].table)
+
+    block = uf.wrap(growing(), was_loaded=True, new="1")
+    with pytest.raises(uf.FreezeViolation, match=r'unfreeze\("0.table"\).*persistent=False'):
+        run(block)
+    assert (block.native[0].length, len(block.native[0].table)) == (2, 2)
+    assert run(block.unfreeze("0.table")) == (5, 5)
+    assert run(uf.wrap(growing(persistent=False), was_loaded=True, new="1")) == (5, 5)
+
+
+def centred():
+    torch = need_torch()
+
+    class Centred(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(5, 5), torch.nn.Linear(5, 3)
+            self.body.register_buffer("scale", torch.ones(()))
+            self.register_buffer("centre", torch.zeros(5))
+
+        def forward(self, x):
+            self.centre += 0.1 * (x.mean(0) - self.centre)
+            return self.head(self.body(x - self.centre) * self.body.scale)
+
+    return Centred()
+
+
+@pytest.mark.parametrize("way", ["wrap", "replace", "load_weights"])
+def test_a_running_centre_above_a_new_head_moves_unless_it_is_frozen_by_name(way, tmp_path):
+    torch, model = need_torch(), centred()
+    if way == "wrap":
+        block = uf.wrap(model, was_loaded=True, new="head")
+    elif way == "replace":
+        block = uf.wrap(model, was_loaded=True)
+        assert block["centre"].frozen
+        block.replace("head", uf.nn.Linear(5, 3))
+    else:
+        stored = {path: each for path, each in model.state_dict().items() if "head" not in path}
+        torch.save(stored, tmp_path / "body.pt")
+        (block := uf.wrap(model)).load_weights(tmp_path / "body.pt", strict=False)
+    assert block["body.scale"].frozen
+    with uf.audit(block):
+        uf.Trainer(block).step(X, Y)
+        uf.Trainer(block.freeze("centre")).step(X, Y)
+    np.testing.assert_allclose(model.centre, 0.1 * X.mean(0), atol=1e-6)
+
+
+def test_large_whole_numbers_are_audited_and_not_copied():
+    torch, model, seen = need_torch(), centred(), []
+    model.body.register_buffer("packed", packed := torch.zeros(2**20 + 1, dtype=torch.uint8))
+    model.body.register_buffer("count", count := torch.zeros(2, dtype=torch.uint8))
+    model.body.register_forward_pre_hook(lambda body, _: seen.extend([body.packed, body.count]))
+    block = uf.wrap(model, was_loaded=True)
+    with uf.audit(block, fail_on=()) as report:
+        block.predict(X)
+        packed[0] = 1
+    assert seen[0] is packed and seen[1] is not count and report.moved == ["body.packed"]
+
+
+@pytest.mark.parametrize("write", ["in place", "data", "rebinding"])
+def test_the_plan_of_fast_names_the_buffers_whose_writes_were_undone(write):
+    torch, model = need_torch(), on_torch(write)
+    model.vq.register_buffer("untouched", torch.tensor([np.nan]))
+    with uf.fast(uf.wrap(model).freeze("vq")) as run:
+        model(torch.tensor(X))
+    undone = [line for line in run.plan.splitlines() if "undone" in line]
+    assert undone == ['"vq.codebook" is frozen, so what the model wrote to it was undone.']
+
+
+def test_the_plan_of_a_trainer_names_them_too(uf_engine):
+    block = uf.wrap(globals()[f"on_{uf_engine}"]()).freeze("vq")
+    trainer = uf.Trainer(block)
+    trainer.fit((X, Y), epochs=1)
+    assert trainer.plan.count('"vq.codebook" is frozen, so what the model wrote') == 1
+    block.unfreeze("vq")
+    trainer.fit((X, Y), epochs=1)
+    assert "undone" not in trainer.plan

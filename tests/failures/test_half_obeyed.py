@@ -116,7 +116,8 @@ def test_options_or_rows_that_cannot_apply_are_named():
     torch = need_torch()
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     model[0].register_buffer("codes", torch.ones(2))
-    with pytest.warns(UserWarning, match='"0.codes" is a buffer, which takes no rows'):
-        block = uf.wrap(model).freeze("0", rows=[0])
+    block = uf.wrap(model)
+    with pytest.raises(uf.SelectionError, match=r'"0.codes" is a buffer that cannot change'):
+        block.freeze("0", rows=[0])
     with pytest.warns(UserWarning, match="picks nothing learnable"):
         uf.optim.SGD(groups={"1.running_mean": {"lr": 0.0}}).options(block)

@@ -69,6 +69,14 @@ def jax_loop(fault):
         variables = step(block.native)
         if fault == "write":
             variables["params"]["stem"]["bias"] += 1e-6
+        if fault in ("write", "drift"):
+            with pytest.raises(uf.FreezeViolation, match="not taken"):
+                block.set_native(variables)
+            # What set_native refuses can still come in by other ways.
+            for path in ("stem.bias", "norm.mean", "norm.var"):
+                layer, name = path.split(".")
+                collection = "params" if layer == "stem" else "batch_stats"
+                block[path].assign(variables[collection][layer][name])
         block.set_native(variables)
 
     return block, train

@@ -18,6 +18,7 @@ from unifreeze._checkpoint._weights import Weights
 from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError, PolicyError, listing, warn
 from unifreeze._state import Baseline, Record, mark_loaded
+from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._scan import Entry, Scope
 from unifreeze._tree._types import make_room
@@ -62,7 +63,7 @@ def load_weights(
         changes = {e: mark_loaded(e.record, lifted) for e in (*arrivals, *keys.implied)}
         for entry, arrival in arrivals.items():
             changes[entry] = with_baseline(changes[entry], arrival.baseline)
-        commit(changes)
+        commit(release_beside_new(scope.node, changes))
         _note_loaded_layers(scope)
     return keys.report
 

@@ -24,12 +24,14 @@ class Rule:
     rows: Rows | None = None
     origin: str = field(default="", compare=False)  # where it came from, such as a schedule stage
     axis: Axis = None
+    # A rule from a file, or from an older pickle, means the first axis wherever it names none.
+    strict: bool = field(default=False, compare=False)
 
     @staticmethod
     def of(free: bool, selectors: tuple[Any, ...], rows: Any, axis: Any = None) -> Rule:
         selector = select(*selectors) if selectors else None
         parsed = None if rows is None else parse_rows(rows)
-        return Rule(free, selector, parsed, axis=parse_axis(axis))
+        return Rule(free, selector, parsed, axis=parse_axis(axis), strict=True)
 
     def __post_init__(self) -> None:
         if self.rows is None and self.axis is not None:

@@ -8,19 +8,25 @@ from unifreeze._tree._scan import Use
 from unifreeze.nn._module import module_of
 
 
-def axis_of(use: Use, axis: Axis) -> int | None:
-    """Counted from the first. None for the input units of a value that has none, as a bias."""
+def axis_of(use: Use, axis: Axis, strict: bool = True) -> int | None:
+    """Counted from the first. None for the input units of a value that has none, as a bias.
+
+    Unless `strict`, no axis means the first also where the layer's outputs lie along another.
+    """
     shape, path = use.value.shape, use.path
     if shape is None:
         raise SelectionError(f'"{path}" has no rows yet. Run the model once, then choose rows.')
     if not shape:
         raise SelectionError(f'"{path}" is a scalar, so it has no rows. Leave rows= out.')
     if axis is None:
-        if _bias_of(use) and (out := _units(use).get("out", 0) % len(shape)):
-            warn(
-                f'The rows of "{path}" lie along its first axis, but the layer\'s outputs and its '
-                f'bias lie along axis {out}. Pass axis="out" for those, or axis=0 for the first.'
+        if _first_axis_misleads(use):
+            text = (
+                f'The first axis of "{path}", of shape {shape}, does not hold the layer\'s '
+                'outputs. Say which axis you mean: axis="out", axis="in", or axis=0 for the first.'
             )
+            if strict:
+                raise SelectionError(text)
+            warn(f"{text} A stored rule that names none goes on meaning the first.")
         return 0
     if isinstance(axis, int):
         if not -len(shape) <= axis < len(shape):
@@ -37,6 +43,17 @@ def axis_of(use: Use, axis: Axis) -> int | None:
         f'No one axis of "{path}", of shape {shape}, is known to hold the {axis}put units of a '
         f"{use.node.layer.type_name}. Select that value alone, and give the axis by its number."
     )
+
+
+def _first_axis_misleads(use: Use) -> bool:
+    """Whether it is known not to hold the outputs. The rows of an embedding are its tokens."""
+    ndim = len(use.value.shape or ())
+    if ndim == 1 or any(other.role == "embedding" for other in use.entry.uses):
+        return False
+    units = _units(use)
+    if "out" in units:
+        return units["out"] % ndim != 0
+    return "in" in units and units["in"] % ndim == 0
 
 
 def _units(use: Use) -> Mapping[str, int]:

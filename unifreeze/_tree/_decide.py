@@ -24,13 +24,15 @@ def decide(rule: Rule, picked: Mapping[Entry, Use], cause: str, changes: Changes
         what = f'with an "{rule.axis}" axis' if reached else "that is learnable or a statistic"
         raise SelectionError(f"{rule} picks no value {what}, and only those take such rows.")
     for use in uses:
-        if use.value.nature == "statistic" and not use.value.shape:  # a count of batches
-            vectors = [other for other in sibling_statistics(use) if other.entry in norms]
-            if vectors:
-                free = vectors[0].entry.resolve(changes[vectors[0].entry]).free
-                changes[use.entry] = choose(_record(use, changes), free, cause)
-        elif use.value.nature == "buffer" and not rule.free and _may_change(use, changes):
-            warn(f'"{use.path}" is a buffer, which takes no rows=. To fix it, freeze it whole.')
+        if use.entry.learnable or use.entry in norms:
+            continue
+        vectors = [other for other in sibling_statistics(use) if other.entry in norms]
+        if use.value.nature == "statistic" and not use.value.shape and vectors:
+            free = vectors[0].entry.resolve(changes[vectors[0].entry]).free
+            # A count of batches follows the statistics that it counts for.
+            changes[use.entry] = choose(_record(use, changes), free, cause)
+        elif _would_be_ignored(rule, use, changes):
+            raise _takes_no_rows(use)
 
 
 def with_rows(use: Use, record: Record, rule: Rule, axis: int, cause: str) -> Record:
@@ -67,7 +69,7 @@ def sibling_statistics(use: Use) -> list[Use]:
 def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
     """Whether the value has such rows. A bias has no input units, and is passed over."""
     entry, before = use.entry, _record(use, changes)
-    if (axis := axis_of(use, rule.axis)) is None:
+    if (axis := axis_of(use, rule.axis, rule.strict)) is None:
         return False
     record = with_rows(use, before, rule, axis, _through(cause, use))
     if entry.learnable and rule.free and entry.resolve(before) == Resolved(True):
@@ -81,12 +83,7 @@ def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
                 f'This engine cannot train some rows{along(axis)} of "{use.path}". '
                 "Freeze or unfreeze it whole."
             )
-        record = choose(before, False, cause)
-        if use is next(filter(_is_channel_statistic, sibling_statistics(use))):
-            warn(
-                f'"{use.path}" cannot move in some rows only on this kind of model, so all of '
-                "that norm's statistics are pinned. To have them adapt, unfreeze them whole."
-            )
+        raise _takes_no_rows(use)
     changes[entry] = record
     return True
 
@@ -95,8 +92,21 @@ def _is_channel_statistic(use: Use) -> bool:
     return use.role == "statistic" and use.kind == "norm" and len(use.value.shape or ()) == 1
 
 
-def _may_change(use: Use, changes: Changes) -> bool:
-    return use.value.persistent and use.entry.resolve(_record(use, changes)).free
+def _would_be_ignored(rule: Rule, use: Use, changes: Changes) -> bool:
+    """Whether a rule for rows asks for a change of a value that takes none."""
+    free = use.entry.resolve(_record(use, changes)).free
+    if free == rule.free or not use.value.persistent:
+        return False
+    # Released rows leave a buffer frozen, since it has no part in their training.
+    return not rule.free or (use.value.nature == "statistic" and use.kind == "norm")
+
+
+def _takes_no_rows(use: Use) -> SelectionError:
+    role = use.value.nature
+    return SelectionError(
+        f'"{use.path}" is a {role} that cannot change in some rows only. Leave it out of this '
+        f'call, as in uf.select(...) & ~uf.role("{role}"), and freeze or unfreeze it whole.'
+    )
 
 
 def _record(use: Use, changes: Changes) -> Record:

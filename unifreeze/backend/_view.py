@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
-from unifreeze._state import Notes, Resolved
+from unifreeze._state import Notes, Resolved, resolve
 
 Nature = Literal["learnable", "statistic", "buffer"]
+
+_asides: dict[int, dict[Hashable, Any]] = {}  # by the id of a living layer, which may have no hash
 
 
 @dataclass(frozen=True)
@@ -157,14 +159,6 @@ class Layer(ABC):
         """Whether it is known to be a language model that predicts each next token."""
         return False
 
-    def _published(self) -> tuple[dict[str, Any], str] | None:
-        """For a model of transformers: its config, and the folder or id that it came from."""
-        return None
-
-    def _publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-        """Have that library save such a model with these values, of which tied ones come once."""
-        raise NotImplementedError
-
     @property
     @abstractmethod
     def notes(self) -> Notes:
@@ -173,6 +167,40 @@ class Layer(ABC):
     @abstractmethod
     def keep(self, notes: Notes) -> None:
         """Store notes on the layer, so that copying or pickling the model takes them along."""
+
+    @property
+    def _holder(self) -> object:
+        """The engine's object that lives as long as this layer does."""
+        return self.inner
+
+    @property
+    def _aside(self) -> dict[Hashable, Any]:
+        """What is known of the layer in this process, and goes into no copy or pickle of it."""
+        holder = self._holder
+        if id(holder) not in _asides:
+            _asides[id(holder)] = {}
+            weakref.finalize(holder, _asides.pop, id(holder))
+        return _asides[id(holder)]
+
+    def _noted_state(self, name: str, value: Value) -> Resolved:
+        """The state of one of the layer's values by its notes, for a guard that has no Block."""
+        record = self.notes.records.get(name)
+        return Resolved(True) if record is None else resolve(record, value.shape)
+
+    def _undone_writes(self) -> Collection[str]:
+        """The names of its frozen buffers that its own code was seen to write to, in vain."""
+        return self._aside.get(("undone", self.identity), ())
+
+    def _note_undone_write(self, name: str) -> None:
+        self._aside.setdefault(("undone", self.identity), set()).add(name)
+
+    def _needs_casts(self, model: Layer) -> bool:
+        """Whether it runs in this model only through the casts that the library put around it."""
+        return False
+
+    def _unwrap(self) -> None:
+        """Take the notes and the guards off this one layer. The engine's flags stay."""
+        self.keep(Notes())
 
     @abstractmethod
     def children(self) -> Mapping[str, Layer]:

@@ -101,6 +101,11 @@ class BundledStepper(Stepper):
     def notes(self) -> list[str]:
         rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
         notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
+        notes += [
+            undone_write(item.path)
+            for item in self._work.items
+            if not item.state.free and item.path.rpartition(".")[2] in item.layer._undone_writes()
+        ]
         return notes + ["Trainable rows are updated in side tables."] * rows
 
 
@@ -113,6 +118,11 @@ class CuttingStepper(BundledStepper):
 
     def split(self, batch: Batch, request: Request) -> Split | str:
         return self._cut(self, self._work, batch, request)
+
+
+def undone_write(path: str) -> str:
+    """The line of a `plan` for a frozen buffer that the model has written to."""
+    return f'"{path}" is frozen, so what the model wrote to it was undone.'
 
 
 def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, Any]:

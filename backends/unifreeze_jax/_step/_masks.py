@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from unifreeze import Block, EngineError
+from unifreeze import Block, EngineError, PolicyError
 from unifreeze.backend import Item, Layer, snapshot
 from unifreeze_jax._step._rows import put_rows, stored_axis, take_rows
 from unifreeze_jax._view._pytree._index import key_name
@@ -17,11 +17,18 @@ from unifreeze_jax._view._pytree._view import TreeLayer
 
 
 def mask(block: Block) -> Any:
-    """The wrapped tree's shape, true where a value trains, in whole or in part.
+    """The wrapped tree's shape, true where a value trains.
 
-    For an NNX module, the shape of `nnx.state(model, nnx.Param)`.
+    For an NNX module, the shape of `nnx.state(model, nnx.Param)`. Frozen rows are refused, since
+    one flag for a value cannot hold them.
     """
     layer, items = jax_snapshot(block)
+    for item in items:
+        if item.trainable and item.state.rows is not None:
+            raise PolicyError(
+                f'"{item.path}" trains in some rows only, and a mask would let all of them move. '
+                "Use unifreeze_jax.masked(tx, block) or partition(block)."
+            )
     tree = layer.native if isinstance(layer, TreeLayer) else nnx.state(layer.native, nnx.Param)
     find = Finder(layer, items)
     return jax.tree.map_with_path(
@@ -66,7 +73,8 @@ def combine(trainable: Any, frozen: Any) -> Any:
 def nnx_filter(block: Block) -> Callable[[Any, Any], bool]:
     """An NNX filter for the trainable values, for `wrt=` and `nnx.DiffState`.
 
-    It picks whole values. To keep rows frozen, use it with `masked` or `optimizer.build`.
+    It picks whole values. Their frozen rows hold under an `nnx.Optimizer`, and in the updates of
+    `masked` and `optimizer.build`.
     """
     items = jax_snapshot(block, training=True)[1]
     return _Paths(

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unifreeze import Block, EngineError
-from unifreeze.backend import Feed, Item, Layer
+from unifreeze import Block, EngineError, PolicyError
+from unifreeze.backend import Feed, Item, Layer, Resolved
 from unifreeze.backend.bundled import MASTER, is_narrow, moment_names
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._step._masks import Finder, jax_snapshot, split
@@ -25,8 +25,10 @@ def masked(tx: Any, block: Block) -> Any:
     Frozen values get no state, no decay and no share in a global norm, and tied ones get the
     sum of their gradients. The update of a frozen value is -0.0. Adding that keeps every bit,
     except that XLA flushes subnormal numbers to zero; `partition` avoids that too.
+
+    Its update raises once a value or a row that it trains has been frozen.
     """
-    return _masked(tx, *jax_snapshot(block, training=True))
+    return _masked(tx, *jax_snapshot(block, training=True), lambda: jax_snapshot(block)[1])
 
 
 def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
@@ -38,13 +40,13 @@ def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
         raise EngineError(
             "This apply is compiled already. Use jax.jit(pinned(module.apply, block))."
         )
-    items = jax_snapshot(block)[1]
-    held = (i for i in items if i.role == "statistic" and (i.state.rows or not i.state.free))
-    paths = {tuple(item.path.split(".")[:-1]): item.state.rows for item in held}
+    jax_snapshot(block)  # refuses a wrong block now, and not at the first call
 
     @functools.wraps(apply)
     def pinned_apply(*args: Any, **kwargs: Any) -> Any:
-        with pinning(paths):
+        statistics = (item for item in jax_snapshot(block)[1] if item.role == "statistic")
+        held = (item for item in statistics if item.state != Resolved(True))
+        with pinning({tuple(item.path.split(".")[:-1]): item.state.rows for item in held}):
             return apply(*args, **kwargs)
 
     return pinned_apply
@@ -107,7 +109,10 @@ def build_optimizer(feed: Feed) -> Any:
             "values": held,
         }
 
-    return _masked(optax.GradientTransformation(init, update), layer, items)
+    def present() -> list[Item]:
+        return [item for item, _ in feed.read()[1]]
+
+    return _masked(optax.GradientTransformation(init, update), layer, items, present)
 
 
 def _label(item: Item) -> str:
@@ -117,7 +122,28 @@ def _label(item: Item) -> str:
     return f"{item.path}[{':,' * item.state.axis}{zlib.crc32(np.array(rows).tobytes()):x}]"
 
 
-def _masked(tx: Any, layer: Layer, items: Sequence[Item]) -> Any:
+def _refuse_later_freeze(then: Sequence[Item], now: Sequence[Item]) -> None:
+    trained = {item.path: item.state for item in then if item.trainable}
+    for item in now:
+        if item.path in trained and not _covers(item.state, trained[item.path]):
+            raise PolicyError(
+                f'"{item.path}", or some of its rows, was frozen after this optimizer was made, '
+                "which would go on moving it. Make the optimizer again, and keep its moments with "
+                "unifreeze_jax.carry_state."
+            )
+
+
+def _covers(state: Resolved, other: Resolved) -> bool:
+    """Whether all that is free in `other` is free in `state`."""
+    if state.rows is None or other.rows is None:
+        return state == Resolved(True)
+    return state.axis == other.axis and set(other.rows) <= set(state.rows)
+
+
+def _masked(
+    tx: Any, layer: Layer, items: Sequence[Item], present: Callable[[], Sequence[Item]]
+) -> Any:
+    """`items` are the values as they are now, and `present` gives them as they are later."""
     find, inner = Finder(layer, items), optax.with_extra_args_support(tx)
 
     def init(params: Any) -> Any:
@@ -130,6 +156,7 @@ def _masked(tx: Any, layer: Layer, items: Sequence[Item]) -> Any:
         return inner.init(trainable)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        _refuse_later_freeze(items, present())
         leaves, treedef = jax.tree.flatten(grads)
         trainable, slots = split(grads, find)
         sums: dict[int, Any] = {}

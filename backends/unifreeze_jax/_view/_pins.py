@@ -30,6 +30,14 @@ def pin(module: Any, state: Resolved) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
+def unpin(module: Any) -> None:
+    """Gives a module its own class back. A pinned norm keeps the flag until the next `train()`."""
+    if getattr(module, _FLAG, False) and _FLAG in vars(module):
+        vars(module)[_FLAG] = True
+    vars(module).pop(FREE_ROWS, None)
+    object.__setattr__(module, "__class__", unpinned_class(module))
+
+
 def can_split(module: Any) -> bool:
     """A built norm reads `FREE_ROWS` itself."""
     return isinstance(module, nnx.BatchNorm) or hasattr(type(module), "reported_dtypes")

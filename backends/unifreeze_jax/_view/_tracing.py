@@ -60,7 +60,20 @@ def run(
         if "same dtypes" not in str(error):
             raise
         output = model(*map(_as_floats, batch.inputs), **batch.named)
-    return output, [value.get() for value in values]
+    after = [value.get() for value in values]
+    for path, value, old, new in zip(values_in(layer), values, arrays, after, strict=True):
+        if value.nature == "buffer" and new is not old:
+            _note_write(layer, path)
+    return output, after
+
+
+def _note_write(layer: Layer, path: str) -> None:
+    """A write to a frozen buffer goes no further than the copy, which a `plan` should say."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        layer = layer.children()[parent]
+    if not layer._noted_state(name, layer.values()[name]).free:
+        layer._note_undone_write(name)
 
 
 def _as_floats(x: Any) -> Any:

@@ -23,6 +23,7 @@ from unifreeze_jax._view._units import nnx_units
 from unifreeze_jax._view._values import BareValue, JaxValue
 
 KEPT = "_unifreeze"
+_NO_NOTES = Notes()
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,28 @@ class NnxLayer(Layer):
     @property
     def notes(self) -> Notes:
         kept = vars(self._owner).get(KEPT)
-        return (kept and kept.notes.get(self._keys)) or Notes()
+        return (kept and kept.notes.get(self._keys)) or self._aside.get(self._keys, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
         attributes = vars(self._owner)
-        kept = attributes[KEPT].notes if KEPT in attributes else {}
-        attributes[KEPT] = _Kept({**kept, self._keys: notes})
+        kept = dict(attributes[KEPT].notes) if KEPT in attributes else {}
+        if notes._plain:
+            kept.pop(self._keys, None)
+            self._aside[self._keys] = notes
+        else:
+            kept[self._keys] = notes
+        if kept:
+            attributes[KEPT] = _Kept(kept)
+        else:
+            attributes.pop(KEPT, None)
+
+    @property
+    def _holder(self) -> object:
+        return self._owner
+
+    def _unwrap(self) -> None:
+        self.keep(_NO_NOTES)
+        _pins.unpin(self._owner)
 
     def children(self) -> Mapping[str, Layer]:
         found = ((key, self._layer(key, member)) for key, member in _members(self.native))

@@ -1,20 +1,44 @@
 """Which of a parameter's arrays autograd follows."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from unifreeze.backend import Resolved
 
 _REQUEST = "_unifreeze_grad_req"
 _REACHED = "_unifreeze_reached"
+_ROWS = "_unifreeze_rows"
+
+
+@dataclass(frozen=True)
+class FreeRows:
+    """Lies on a parameter whose other rows are frozen, where any Gluon trainer finds it."""
+
+    rows: tuple[int, ...]
+    axis: int
+
+
+def note_rows(parameter: Any, state: Resolved) -> None:
+    vars(parameter).pop(_ROWS, None)
+    if state.rows is not None:
+        vars(parameter)[_ROWS] = FreeRows(state.rows, state.axis)
+
+
+def free_rows(parameter: Any) -> FreeRows | None:
+    return vars(parameter).get(_ROWS)
 
 
 def set_trainable(parameter: Any, trainable: bool) -> None:
-    if parameter.grad_req != "null":
+    if trainable and parameter.grad_req == "null":
+        parameter.grad_req = vars(parameter).get(_REQUEST, "write")
+    elif not trainable and parameter.grad_req != "null":
         vars(parameter)[_REQUEST] = parameter.grad_req  # Gluon forgets "add" across "null"
-    parameter.grad_req = vars(parameter).get(_REQUEST, "write") if trainable else "null"
+        parameter.grad_req = "null"
     attach(parameter)
 
 
 def has_trained(parameter: Any) -> bool:
-    """Whether it has ever been seen to take gradients."""
+    """Whether it took gradients before it was frozen."""
     return _REQUEST in vars(parameter)
 
 

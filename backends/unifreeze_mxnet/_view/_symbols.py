@@ -1,6 +1,7 @@
 """A `SymbolBlock`, which has operators where other blocks have layers."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from unifreeze.backend import Operation
 from unifreeze_mxnet._family import retrace
@@ -9,6 +10,8 @@ from unifreeze_mxnet._view._biases import fix_biases
 from unifreeze_mxnet._view._kinds import BATCH_NORMS, OPERATORS, units_of
 
 _ATTRIBUTE = "_unifreeze_symbol"
+# A block holds its state only once its graph is changed, so a plain wrap leaves nothing on it.
+_unchanged: WeakKeyDictionary[Any, "SymbolState"] = WeakKeyDictionary()
 
 
 class SymbolState:
@@ -40,9 +43,11 @@ class SymbolState:
 
     @staticmethod
     def of(block: Any) -> "SymbolState":
-        if _ATTRIBUTE not in vars(block):
-            vars(block)[_ATTRIBUTE] = SymbolState(block)
-        return vars(block)[_ATTRIBUTE]
+        if _ATTRIBUTE in vars(block):
+            return vars(block)[_ATTRIBUTE]
+        if block not in _unchanged:
+            _unchanged[block] = SymbolState(block)
+        return _unchanged[block]
 
     def pin(self, block: Any, operation: str, pinned: bool) -> None:
         if self.pinned.get(operation, pinned) != pinned:
@@ -57,6 +62,8 @@ class SymbolState:
             self._rewrite(block)
 
     def _rewrite(self, block: Any) -> None:
+        vars(block)[_ATTRIBUTE] = self
+        _unchanged.pop(block, None)
         outputs = read_symbol(self._original)
         nodes = nodes_of(outputs)
         for node in nodes:

@@ -13,7 +13,7 @@ from unifreeze_mxnet._tensor import SCALAR
 from unifreeze_mxnet._view import _pins
 from unifreeze_mxnet._view._biases import fix_bias
 from unifreeze_mxnet._view._buffers import hold
-from unifreeze_mxnet._view._gradients import set_reached, set_trainable
+from unifreeze_mxnet._view._gradients import note_rows, set_reached, set_trainable
 from unifreeze_mxnet._view._kinds import units_of
 from unifreeze_mxnet._view._symbols import SymbolState
 
@@ -98,12 +98,16 @@ class GluonValue(Value):
         hold(self._parameter, not state.free)
         if self.nature == "statistic":
             # The operator moves all rows or none, so only a Trainer's own graph can split them.
-            vars(self._parameter)[_SPLIT], pinned = bool(state.rows), state != Resolved(True)
+            vars(self._parameter).pop(_SPLIT, None)
+            if state.rows:
+                vars(self._parameter)[_SPLIT] = True
+            pinned = state != Resolved(True)
             changes = self._is_pinned() not in (None, pinned)
             self._parameter.grad_req = "null"
             self._pin(pinned)
         elif self.nature == "learnable":
             set_trainable(self._parameter, state.free)
+            note_rows(self._parameter, state)
             self._fix_bias()
         if changes and self._is_pinned() is not None:
             set_reached(self._shift(), not self._is_pinned())

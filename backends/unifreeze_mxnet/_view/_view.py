@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -12,13 +13,22 @@ from mxnet import gluon
 
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Nature, Notes, Value, input_names
-from unifreeze_mxnet._family import blocks_in, note_parent, own_parameters, parameters_in, retrace
-from unifreeze_mxnet._view._gradients import attach
+from unifreeze_mxnet._family import (
+    BRIDGE,
+    blocks_in,
+    note_parent,
+    own_parameters,
+    parameters_in,
+    retrace,
+)
+from unifreeze_mxnet._view._buffers import undone_writes
+from unifreeze_mxnet._view._gradients import attach, set_reached
 from unifreeze_mxnet._view._kinds import kind_of
 from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue
 
 _NOTES = "_unifreeze"
 _NO_NOTES = Notes()
+_OURS = "unifreeze_mxnet."
 
 
 class GluonLayer(Layer):
@@ -47,10 +57,33 @@ class GluonLayer(Layer):
 
     @property
     def notes(self) -> Notes:
-        return vars(self._block).get(_NOTES, _NO_NOTES)
+        return vars(self._block).get(_NOTES) or self._aside.get(_NOTES, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
-        vars(self._block)[_NOTES] = notes
+        if notes._plain:
+            self._aside[_NOTES] = notes
+            vars(self._block).pop(_NOTES, None)
+        else:
+            vars(self._block)[_NOTES] = notes
+
+    def _undone_writes(self) -> Collection[str]:
+        return [name for name, own in own_parameters(self._block).items() if own in undone_writes]
+
+    def _needs_casts(self, model: Layer) -> bool:
+        return vars(self._block).get(BRIDGE) is not None
+
+    def _unwrap(self) -> None:
+        self.keep(_NO_NOTES)
+        parameters = own_parameters(self._block).values()
+        for parameter in parameters:
+            set_reached(parameter, False)
+        for owner in (self._block, *parameters):
+            attributes = vars(owner)
+            for name, member in list(attributes.items()):
+                method = isinstance(member, partial) and member.func.__module__.startswith(_OURS)
+                if method or name.startswith(_NOTES):
+                    del attributes[name]
+        retrace(self._block)
 
     def children(self) -> Mapping[str, Layer]:
         return {name: layer for name in self._block._children if (layer := self.child(name))}

@@ -15,22 +15,27 @@ from unifreeze_torch._internals import (
     own_modules,
     own_parameters,
 )
-from unifreeze_torch._ops import TorchOps
+from unifreeze_torch._ops import CopyingOps, TorchOps, writes_in_place
 from unifreeze_torch._view._view import unwrap
 from unifreeze_torch._widened import WIDENS, wide
 
 
 class Group(nn.Module):
+    _writes = False  # its code, or a child's, has the likes of `x += y`
+
     def __init__(self, wiring: Wiring, children: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self._wiring = wiring
         for name, child in children.items():
             refuse_taken(self, name, "A torch module")
             self.add_module(name, child)
+        below = (module for module in self.modules() if isinstance(module, Group))
+        self._writes = writes_in_place(wiring) or any(group._writes for group in below)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if not self._wiring.sequential or named or len(inputs) != 1:
-            return self._wiring.forward(_OPS, _Members(self), *inputs, **named)
+            ops = _COPYING if self._writes and self._wiring.custom else _OPS
+            return self._wiring.forward(ops, _Members(self), *inputs, **named)
         # The wiring's own loop, which hands on further inputs, would show in a small model's step.
         (x,) = inputs
         for child in own_modules(self).values():
@@ -88,3 +93,4 @@ class _Members(Children):
 
 
 _OPS = TorchOps()
+_COPYING = CopyingOps()

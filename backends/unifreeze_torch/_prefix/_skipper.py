@@ -291,6 +291,9 @@ class AnyLoop(TorchSkipper):
             stack.callback(loops.remove, self)
             yield
 
+    def notes(self) -> list[str]:
+        return [*super().notes(), *self.buffers.notes()]
+
     def owns(self, module: nn.Module) -> bool:
         return id(module) in self._survey.modules
 

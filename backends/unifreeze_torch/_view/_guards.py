@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from unifreeze.backend import Resolved
-from unifreeze.backend.bundled import remembered_check
+from unifreeze.backend.bundled import remembered_check, warn
 from unifreeze_torch._arrays import is_dense
 from unifreeze_torch._internals import (
+    OPTIMIZER_STATE,
     Feature,
+    Patch,
     own_parameters,
     pre_hooks,
     refusal,
@@ -33,7 +37,13 @@ from unifreeze_torch._view._gradient_checkpointing import keep_gradients_under_c
 _ROWS = "_unifreeze_rows"
 _RENORMED = "_unifreeze_renormed"
 _live_guards: weakref.WeakSet[RowGuard] = weakref.WeakSet()
-_held: weakref.WeakKeyDictionary[Any, list[Callable[[], Any]]] = weakref.WeakKeyDictionary()
+_LARGE_COPY = 2**28  # bytes
+wrapped_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+Undo = Callable[[], None]
+Hook = Callable[[Optimizer, object, object], None]
+# For each optimizer, a list for each step that is under way. A subclass's step calls its base's.
+_undos: weakref.WeakKeyDictionary[Optimizer, list[list[Undo]]] = weakref.WeakKeyDictionary()
 
 
 def guard(module: nn.Module, name: str, state: Resolved) -> None:
@@ -54,6 +64,13 @@ def guard(module: nn.Module, name: str, state: Resolved) -> None:
         if getattr(module, "max_norm", None) is not None and name == "weight" and not hooked:
             module.register_forward_pre_hook(_save_renormed)
             module.register_forward_hook(_restore_renormed)
+
+
+def unguard(module: nn.Module) -> None:
+    """Optimizers may move all of this module's values from now on."""
+    wrapped_modules.discard(module)
+    for rows in vars(module).pop(_ROWS, {}).values():
+        rows.disarm()
 
 
 class RowGuard:
@@ -130,6 +147,12 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     keep_gradients_under_checkpointing()
+    Patch(OPTIMIZER_STATE, _noticing).install()
+    classes = Optimizer.__subclasses__()
+    while classes:
+        cls = classes.pop()
+        _guard_modes(cls)
+        classes += cls.__subclasses__()
 
 
 @cache
@@ -152,6 +175,18 @@ def _check_step_hooks() -> str:
     return "" if len(fired) == 2 else "the hooks around an optimizer's step did not fire"
 
 
+def _uncompiled(hook: Hook) -> Hook:
+    """In a compiled step, the compiler would drop or reorder a hook's writes through `.data`."""
+
+    @wraps(hook)
+    def run(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        plain = torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook
+        plain(optimizer, args, kwargs)
+
+    return run
+
+
+@_uncompiled
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         if group.get("fused") and not all(map(is_dense, group["params"])):
@@ -159,30 +194,74 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             warnings.warn(
                 "A value in this optimizer is a view with gaps, and a fused kernel would write "
                 "to what lies in them. Its group now runs with fused=False.",
-                stacklevel=3,
+                stacklevel=4,
             )
-    # Weight decay and momentum move rows whose gradient is zero. LBFGS moves values that have none.
-    whole = isinstance(optimizer, torch.optim.LBFGS)
-    if not whole and not _live_guards:
-        return
-    tensors = {id(t): t for group in optimizer.param_groups for t in group["params"]}
-    guards = (rows for rows in _live_guards if id(rows.tensor) in tensors)
-    stock = type(optimizer).__module__.startswith("torch.optim.")
-    undo = _held[optimizer] = [_protect(rows, stock) for rows in guards]
-    if whole:
-        fixed = (t for t in tensors.values() if not t.requires_grad and t.grad is None)
-        undo += [partial(tensor.data.copy_, tensor.data.clone()) for tensor in fixed]
+    _guard_modes(type(optimizer))
+    _undos.setdefault(optimizer, []).append(_protect(optimizer))
 
 
-def _protect(rows: RowGuard, stock: bool) -> Callable[[], Any]:
-    """torch's own optimizers get a copy to write to, of which only the free rows are kept.
+@_uncompiled
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if under_way := _undos.get(optimizer):
+        for undo in reversed(under_way.pop()):
+            undo()
 
-    Another may write through an older view of the tensor, so its frozen rows are put back.
+
+def _protect(optimizer: Optimizer) -> list[Undo]:
+    """Prepares for a call in which an optimizer writes. Gives what then undoes its harm.
+
+    Weight decay and momentum move rows whose gradient is zero. torch's own optimizers pass over a
+    value without a gradient, except for LBFGS. Of other optimizers nothing is known.
     """
+    home = type(optimizer).__module__
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    at_risk = [tensor for tensor in tensors if not tensor.requires_grad]
+    if home.startswith("torch.") and not isinstance(optimizer, torch.optim.LBFGS):
+        at_risk = [tensor for tensor in at_risk if tensor.grad is not None]
+    undos = _hold_whole(at_risk, optimizer) if at_risk else []
+    if _live_guards:
+        members = set(map(id, tensors))
+        for rows in [rows for rows in _live_guards if id(rows.tensor) in members]:
+            on_copy = home.startswith("torch.optim.") and not is_sharded(rows.tensor)
+            undos.append(_step_on_copy(rows) if on_copy else _hold_rows(rows))
+    return undos
+
+
+def _hold_whole(tensors: list[Tensor], optimizer: Optimizer) -> list[Undo]:
+    """Only those of wrapped models: another's optimizer may mean to move them, as an average."""
+    modules = (module for module in wrapped_modules if vars(module))  # one may be half unpickled
+    ours = {id(tensor) for module in modules for tensor in own_parameters(module).values()}
+    frozen = [t for t in tensors if id(t) in ours and not nn.parameter.is_lazy(t)]
+    if sum(tensor.numel() * tensor.element_size() for tensor in frozen) > _LARGE_COPY:
+        warn(
+            f"{type(optimizer).__name__} may move values that have no gradient, so the frozen "
+            "ones that it holds are copied at each step. To save that time and memory, give it "
+            "only the trainable ones: [p for p in model.parameters() if p.requires_grad]."
+        )
+    return [partial(_put_back, tensor, tensor.data.clone()) for tensor in frozen]
+
+
+def _put_back(tensor: Tensor, saved: Tensor) -> None:
+    if not tensor.requires_grad:  # the step's closure may have released it
+        tensor.data.copy_(saved)
+
+
+def _hold_rows(rows: RowGuard) -> Undo:
+    """An optimizer may write through an older view of the tensor, or give it new memory."""
+    tensor, mask = rows.tensor, rows.frozen()
+    part, frozen = local_rows(tensor, mask, rows.axis)
+    saved = part[frozen]
+
+    def put_back() -> None:
+        part, frozen = local_rows(tensor, mask, rows.axis)
+        part[frozen] = saved
+
+    return put_back
+
+
+def _step_on_copy(rows: RowGuard) -> Undo:
+    """torch's own optimizers get a copy to write to, of which only the free rows are kept."""
     tensor, axis, free = rows.tensor, rows.axis, rows.free()
-    if is_sharded(tensor) or not stock:
-        part, frozen = local_rows(tensor, rows.frozen(), axis)
-        return partial(part.__setitem__, frozen, part[frozen].clone())
     own = tensor.data
     tensor.data = own.clone()
 
@@ -192,9 +271,36 @@ def _protect(rows: RowGuard, stock: bool) -> Callable[[], Any]:
     return keep
 
 
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    for undo in reversed(_held.pop(optimizer, ())):
-        undo()
+def _guard_modes(cls: type[Optimizer]) -> None:
+    """A schedule-free optimizer also moves values in its `train` and `eval`."""
+    for name in ("train", "eval"):
+        switch = getattr(cls, name, None)
+        if inspect.isfunction(switch) and not hasattr(switch, "holds_frozen"):
+            setattr(cls, name, _holding(switch))
+
+
+def _holding(switch: Callable[..., object]) -> Callable[..., object]:
+    @wraps(switch)
+    def held(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
+        # A wrapper, such as accelerate's, only hands the call on to the one that has the groups.
+        undos = _protect(optimizer) if "param_groups" in vars(optimizer) else []
+        try:
+            return switch(optimizer, *args, **kwargs)
+        finally:
+            for undo in reversed(undos):
+                undo()
+
+    vars(held)["holds_frozen"] = True
+    return held
+
+
+def _noticing(set_state: Callable[..., None]) -> Callable[..., None]:
+    @wraps(set_state)
+    def noticed(optimizer: Optimizer, state: object) -> None:
+        _guard_modes(type(optimizer))
+        set_state(optimizer, state)
+
+    return noticed
 
 
 @contextmanager

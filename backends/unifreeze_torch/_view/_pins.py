@@ -16,6 +16,7 @@ from unifreeze_torch._internals import (
     own_buffer,
     own_buffers,
     pre_hooks,
+    remove_hooks,
 )
 
 _training = attrgetter("training")
@@ -101,8 +102,7 @@ def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> 
         return
     del attributes["train"]
     module.training = attributes.pop(_WANTED)
-    for key in [key for key, hook in pre_hooks(module).items() if hook is _hold]:
-        del pre_hooks(module)[key]
+    remove_hooks(module, lambda hook: hook is _hold)
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 from torch import nn
 
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
-from unifreeze_torch._arrays import contents_of, copy_of, to_tensor, type_name
+from unifreeze_torch._arrays import BRIDGE, contents_of, copy_of, to_tensor, type_name
 from unifreeze_torch._internals import (
     WRAPPED_CHILDREN,
     own_buffers,
     own_modules,
     own_parameters,
+    remove_hooks,
     unsaved_buffers,
 )
 from unifreeze_torch._shards import settle, shaped_like
-from unifreeze_torch._view import _buffers, _guards, _pins, _published, _rebuilds
+from unifreeze_torch._view import _buffers, _guards, _pins, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
 from unifreeze_torch._view._kinds import kind_of
 from unifreeze_torch._view._rest import rest_of
@@ -32,7 +33,28 @@ from unifreeze_torch._view._units import note_sizes, units_of
 # On the module, since attributes on a Parameter vanish in deepcopy and in
 # load_state_dict(assign=True).
 _NOTES = "_unifreeze"
+_BEACON = "_unifreeze_beacon"
 _NO_NOTES = Notes()
+_OURS = "unifreeze_torch."
+
+
+class _Beacon:
+    """Lies beside a module's notes, and sets up the guards wherever a copy of it is made."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module = weakref.ref(module) if module is not None else lambda: None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _arrived, (self._module(),)
+
+
+def _arrived(module: nn.Module | None) -> _Beacon:
+    """Pickles name this. The module has no attributes yet."""
+    _guards.install()
+    _rebuilds.listen(TorchLayer)
+    if module is not None:
+        _guards.wrapped_modules.add(module)
+    return _Beacon(module)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -189,18 +211,40 @@ class TorchLayer(Layer):
         stock = (c.__name__ for c in type(self._module).__mro__ if "transformers" in c.__module__)
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in stock)
 
-    def _published(self) -> tuple[dict[str, Any], str] | None:
-        return _published.published(self._module)
-
-    def _publish(self, folder: Path, config: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-        _published.publish(self._module, folder, config, arrays)
-
     @property
     def notes(self) -> Notes:
-        return vars(self._module).get(_NOTES, _NO_NOTES)
+        if self._module not in _guards.wrapped_modules:  # the hooks ask of any module
+            return vars(self._module).get(_NOTES, _NO_NOTES)
+        return vars(self._module).get(_NOTES) or self._aside.get(_NOTES, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
-        vars(self._module)[_NOTES] = notes
+        module = self._module
+        _guards.wrapped_modules.add(module)
+        if notes._plain:
+            self._aside[_NOTES] = notes
+            vars(module).pop(_NOTES, None)
+            vars(module).pop(_BEACON, None)
+        else:
+            vars(module).update({_NOTES: notes, _BEACON: _Beacon(module)})
+
+    def _undone_writes(self) -> Collection[str]:
+        return _buffers.undone_writes(self._module)
+
+    def _needs_casts(self, model: Layer) -> bool:
+        if BRIDGE not in vars(self._module):
+            return False
+        return len({t.dtype for t in model.inner.parameters() if t.is_floating_point()}) > 1
+
+    def _unwrap(self) -> None:
+        module = self._module
+        self.keep(_NO_NOTES)
+        mode = module.training
+        _pins.pin(module, False)
+        module.training = mode  # a pinned norm stays in eval mode until the next train()
+        _guards.unguard(module)
+        for name in [name for name in vars(module) if name.startswith(_NOTES)]:
+            del vars(module)[name]
+        remove_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith(_OURS))
 
     def children(self) -> Mapping[str, Layer]:
         return {n: TorchLayer(m) for n, m in own_modules(self._module).items() if m is not None}

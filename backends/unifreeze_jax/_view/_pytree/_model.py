@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,8 +122,11 @@ class TreeModel(nnx.Module):
         names = [name for name, _ in one_level(whole) or ()]
         return {names[route[0]]: _follow(whole, route) for route in node.routes}
 
-    def take(self, tree: Any) -> None:
-        """Adopt the arrays of a new version of the tree."""
+    def take(self, tree: Any, vet: Callable[[int, Any], Any]) -> None:
+        """Adopt the arrays of a new version of the tree, or on an error none.
+
+        `vet` gets each array with its position among the leaves, and gives the one to keep.
+        """
         store = self.store
         leaves, treedef = jax.tree.flatten(joined(tree))
         if treedef != store.treedef:
@@ -134,8 +137,10 @@ class TreeModel(nnx.Module):
         for position, home in store.homes.items():
             if getattr(leaves[position], "shape", None) != get_raw(self.variables[home]).shape:
                 raise EngineError("An array of the new tree has another shape. Wrap it anew.")
-        for position, home in reversed(store.homes.items()):  # of tied arrays, the first wins
-            set_raw(self.variables[home], leaves[position])
+        # Of tied arrays, the first wins.
+        arrays = {home: vet(at, leaves[at]) for at, home in reversed(store.homes.items())}
+        for home, array in arrays.items():
+            set_raw(self.variables[home], array)
         flags = {node.inference for _, node in store.nodes() if node.pinned}
         for position, leaf in enumerate(leaves):
             if position not in store.homes and position not in flags:

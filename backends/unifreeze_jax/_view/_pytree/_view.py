@@ -6,9 +6,13 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from unifreeze import EngineError
-from unifreeze.backend import Layer, Notes, Resolved, Value
+import jax
+import jax.numpy as jnp
+
+from unifreeze import EngineError, FreezeViolation
+from unifreeze.backend import Layer, Notes, Resolved
 from unifreeze_jax._arrays import watch_forms
+from unifreeze_jax._view._pins import by_rows
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
@@ -75,7 +79,7 @@ class TreeLayer(Layer):
     def child(self, name: str) -> Layer | None:
         return TreeLayer(self.model, (*self.path, name)) if name in self._node.children else None
 
-    def values(self) -> Mapping[str, Value]:
+    def values(self) -> Mapping[str, JaxValue]:
         variables, homes = self.model.variables, self.model.store.homes
         places = self._node.values.items()
         values = {name: TreeValue(variables[homes[at]], self._pin) for name, at in places}
@@ -107,7 +111,21 @@ class TreeLayer(Layer):
             raise EngineError(
                 "set_native takes the whole tree. Call it on the block that wrap gave."
             )
-        self.model.take(native)
+        frozen: dict[int, tuple[str, JaxValue, Resolved]] = {}
+        for path, node in self.model.store.nodes():
+            layer = TreeLayer(self.model, path)
+            for name, value in layer.values().items():
+                if (state := layer._noted_state(name, value)) != Resolved(True):
+                    frozen[node.values[name]] = ".".join((*path, name)), value, state
+        self.model.take(native, lambda at, new: _unmoved(*frozen[at], new) if at in frozen else new)
+
+    @property
+    def _holder(self) -> object:
+        return self._node
+
+    def _unwrap(self) -> None:
+        self.keep(Notes())
+        self._pin(Resolved(True))
 
     def watch(self) -> Callable[[], bool]:
         return watch_forms(self.model.variables)
@@ -115,3 +133,21 @@ class TreeLayer(Layer):
     def __reduce__(self) -> tuple[Any, ...]:
         # NNX ignores deepcopy's memo, and would part this node from the copy of its store.
         return TreeLayer, (self.model, self.path)
+
+
+def _unmoved(path: str, value: JaxValue, state: Resolved, new: Any) -> Any:
+    """The array to keep of a frozen value, which may have been cast or moved to other devices."""
+    old = value.get()
+    if new is old or (isinstance(old, jax.Array) and old.is_deleted()):  # a step was given it
+        return new
+    held = jax.device_put(old.astype(new.dtype), getattr(new, "sharding", None))
+    if state.rows is not None:
+        held = by_rows(state.rows, new, held, value.stored_axis(state.axis))
+    if not jnp.array_equal(held, new, equal_nan=True):
+        what = "is frozen" if state.rows is None else "has frozen rows"
+        raise FreezeViolation(
+            f'"{path}" {what}, and the new tree holds other numbers there, so it was not taken. '
+            "Update with unifreeze_jax.masked or partition, made after the last freeze. To change "
+            "it on purpose, call set_native inside block.temporarily(uf.Policy().unfreeze())."
+        )
+    return held  # XLA takes subnormal numbers for zero, and an update of -0.0 has flushed them
