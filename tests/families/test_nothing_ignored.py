@@ -137,7 +137,9 @@ def test_every_key_of_a_config_is_honoured_or_refused(tmp_path, family):
         except uf.CheckpointError:
             assert change not in MORE.get(family, ())
             continue
-        theirs = run(auto(head).from_pretrained(tmp_path), x).detach().numpy()
+        # In transformers 5.2, only the eager attention heeds GPT-2's options for the scale.
+        model = auto(head).from_pretrained(tmp_path, attn_implementation="eager")
+        theirs = run(model, x).detach().numpy()
         np.testing.assert_allclose(ours, theirs, atol=1e-4, err_msg=str(change))
         honoured += 1
     assert honoured >= 3

@@ -93,4 +93,5 @@ def _opened(origin: dict[str, Any], file: Path) -> dict[str, Any]:
     opened = origin | {"source": opened_source(typed(origin["source"], str), file)}
     if origin.get("typed", "") is None:  # the user typed the absolute path
         opened["typed"] = opened["source"]
+    typed(opened.get("typed", ""), str)
     return opened
