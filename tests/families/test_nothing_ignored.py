@@ -253,3 +253,9 @@ def test_an_engines_own_array_of_tokens_is_checked_too(uf_engine, index):
     np.testing.assert_array_equal(block.predict(native(good)), block.predict(good))
     with pytest.raises(uf.DataError, match=f"the index {index} is out"):
         block.predict(native([[1, index]]))
+
+
+def test_a_mean_over_tokens_takes_any_nonzero_mask_value_as_one(uf_engine):
+    block = uf.build(uf.nn.Sequential(uf.nn.Embedding(10, 4), uf.nn.Pool()), engine=uf_engine)
+    ours = block.predict(IDS[:1], attention_mask=np.array([[1, 2, 3, 0, 0]]))
+    np.testing.assert_allclose(ours[0], block["0.weight"].numpy()[IDS[0, :3]].mean(0), atol=1e-6)
