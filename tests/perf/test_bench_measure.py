@@ -87,8 +87,8 @@ def test_an_optimizer_from_before_the_freeze_is_a_regression(loop):
     step(*args)
     result = uf.bench.measure(step, *args, block=block.freeze("conv"))
     assert result.verdict == "regression" and "optimizer state for frozen values" in str(result)
-    # On JAX the step holds a snapshot of the old policy, and goes on differentiating.
-    assert counts_of(result)["frozen_gradient_bytes"] == (loop == "jax-nnx") * 4 * CHANNELS * 27
+    # On NNX the optimizer gets zeros for what is frozen, so that gradient is never computed.
+    assert counts_of(result)["frozen_gradient_bytes"] == 0
 
 
 @pytest.mark.parametrize(("slower", "verdict"), [(1, "pass"), (1.2, "regression")])
