@@ -95,7 +95,7 @@ def test_a_setting_that_would_be_ignored_is_refused(uf_engine):
     spec, held = Net(), Net()
     spec.scale = 2.0
     net, _ = uf.build(spec, engine=uf_engine), nn.Sequential(held)
-    for taken in (spec, held):
+    for taken in (spec, held, net, net.native):
         with pytest.raises(uf.UnifreezeError, match='new "scale" would be ignored'):
             taken.scale = 3.0
     (other := copy.copy(spec)).scale = 4.0

@@ -31,6 +31,7 @@ from unifreeze.backend._observed import Phase as Phase
 from unifreeze.backend._peers import Share
 from unifreeze.backend._remembered import remembered_check as remembered_check
 from unifreeze.backend._rest import Rest as Rest
+from unifreeze.backend._settings import refuse_setting as refuse_setting
 from unifreeze.backend._skip import Features as Features
 from unifreeze.backend._skip import Reuse as Reuse
 from unifreeze.backend._skip import Skipper as Skipper

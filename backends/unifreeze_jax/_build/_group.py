@@ -7,7 +7,7 @@ from flax import nnx
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend.bundled import refuse_setting, refuse_taken
 from unifreeze_jax._build._adapted import WEIGHTS, UpdatedWeight, updated_weight
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._layout import Built, ChannelsLast, plain
@@ -44,6 +44,7 @@ class Group(Built):
         return getattr(self.base_layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        refuse_setting(self, name)
         if isinstance(value, UpdatedWeight):
             raise EngineError(
                 "The weight of a layer with LoRA is computed at each read, so it cannot be tied. "

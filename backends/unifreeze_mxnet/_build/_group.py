@@ -9,7 +9,7 @@ from mxnet import gluon
 
 from unifreeze import DataError
 from unifreeze.backend import Children, LowRank, Wiring, input_names, leaves_in
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend.bundled import refuse_setting, refuse_taken
 from unifreeze_mxnet._build._adapted import SIZES, UpdatedWeight
 from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes, retrace
 from unifreeze_mxnet._ops import MxnetOps
@@ -67,6 +67,7 @@ class Group(gluon.HybridBlock):
         return getattr(self.base_layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        refuse_setting(self, name)
         if self._is_the_bases(name):
             setattr(self.base_layer, name, value)
             retrace(self)

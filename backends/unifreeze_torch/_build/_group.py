@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from unifreeze.backend import Children, Wiring, input_names, main_output, map_leaves
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend.bundled import refuse_setting, refuse_taken
 from unifreeze_torch._build._widening import Linear
 from unifreeze_torch._internals import (
     has_global_hooks,
@@ -41,6 +41,10 @@ class Group(nn.Module):
         for child in own_modules(self).values():
             x = child(x if type(x) is Tensor or x is inputs[0] else main_output(x))
         return x
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_setting(self, name)
+        super().__setattr__(name, value)
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]
