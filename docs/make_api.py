@@ -16,7 +16,7 @@ MODULES += ["unifreeze_jax", "unifreeze.backend"]
 # Classes that users get back from calls, but never import or make.
 RESULTS = {
     "block.summary()": "unifreeze._summary:Summary",
-    "uf.fast(...) as run": "unifreeze._cache._fast:Run",
+    "uf.fast(...) as run": "unifreeze._prefix._fast:Run",
     "uf.audit(...) as report": "unifreeze._audit:AuditReport",
     "block.load_weights(...)": "unifreeze._checkpoint._key_matching:LoadReport",
     "uf.bench.compare(...)": "unifreeze.bench._result:Result",

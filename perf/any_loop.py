@@ -207,7 +207,7 @@ class _Augmented(Contender):
         return self._timed(self._fit, repeats)
 
     def faults(self) -> list[str]:
-        held = cache.nbytes if (cache := self._trainer._caching.cache) else 0
+        held = cache.nbytes if (cache := self._trainer._runners.caching.cache) else 0
         return [f"{held:,} bytes of features that never hit"] * (held > 256e6)
 
     def _fit(self) -> None:

@@ -131,7 +131,7 @@ class Fits(Contender):
     def __init__(self, trainer: uf.Trainer, data: Any, batch_size: int, epochs: int) -> None:
         self.losses, self._epochs = [], epochs
         self._trainer, self._data, self._batch_size = trainer, data, batch_size
-        self._cache = trainer._caching.cache
+        self._cache = trainer._runners.caching.cache
         self._sample = sampler(self._run, waiter(trainer))
 
     def sample(self, repeats: int) -> float:

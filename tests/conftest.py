@@ -61,4 +61,4 @@ def fast_kernels(monkeypatch, tmp_path_factory, request):
     monkeypatch.delenv("UNIFREEZE_FAST", raising=False)
     if not request.node.get_closest_marker("real_choice"):
         monkeypatch.setattr("unifreeze.backend._kernels._recall", untimed)
-        monkeypatch.setattr("unifreeze._cache._forward._FEWEST_BATCHES", 1)
+        monkeypatch.setattr("unifreeze._prefix._options._FEWEST_BATCHES", 1)

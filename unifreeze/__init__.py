@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from unifreeze import nn, ops
+from unifreeze._cache._store import Cache
 from unifreeze._engines import engines
 from unifreeze._errors import (
     CheckpointError,
@@ -27,13 +28,12 @@ _spec.REGISTRARS.append(lambda: _importlib.import_module(f"{__name__}._models._r
 # The module of each name that is imported on first use, so that a program pays only for its own.
 _ON_FIRST_USE = {
     "Block": "_block",
-    "Cache": "_cache._store",
     "Parameter": "_parameter",
     "Trainer": "_training._trainer",
     "audit": "_audit",
     "bench": "bench",
     "build": "_create",
-    "fast": "_cache._fast",
+    "fast": "_prefix._fast",
     "grad_norms": "_training._norms",
     "load": "_load",
     "losses": "losses",
@@ -48,11 +48,10 @@ if _typing.TYPE_CHECKING:
     from unifreeze import bench, losses, optim, recipes
     from unifreeze._audit import audit
     from unifreeze._block import Block
-    from unifreeze._cache._fast import fast
-    from unifreeze._cache._store import Cache
     from unifreeze._create import build, wrap
     from unifreeze._load import load
     from unifreeze._parameter import Parameter
+    from unifreeze._prefix._fast import fast
     from unifreeze._search import search
     from unifreeze._training._norms import grad_norms
     from unifreeze._training._trainer import Trainer

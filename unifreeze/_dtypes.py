@@ -17,3 +17,8 @@ def numpy_type(dtype: Any) -> np.dtype[Any]:
         import ml_dtypes  # noqa: F401
 
     return np.dtype(dtype)
+
+
+def is_half(dtype: object) -> bool:
+    """Whether a type of NumPy or of any engine, or its name, is a float of 16 bits."""
+    return str(numpy_type(dtype) if isinstance(dtype, type) else dtype).endswith("float16")

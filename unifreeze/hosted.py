@@ -8,8 +8,6 @@ from typing import Any
 
 from unifreeze._audit import AuditReport, audit
 from unifreeze._block import Block
-from unifreeze._cache._caching import Caching
-from unifreeze._cache._fast import Run, fast
 from unifreeze._checkpoint._formats._stored import CorruptFile
 from unifreeze._checkpoint._manifest import read_record, require_version, typed, write_record
 from unifreeze._errors import CheckpointError, PolicyError, UnifreezeError, listing
@@ -17,6 +15,8 @@ from unifreeze._freeze import changes_for, warn_of_overrides
 from unifreeze._matching import match
 from unifreeze._policy._rules import Rule
 from unifreeze._policy._schedule import Schedule
+from unifreeze._prefix._fast import Run, fast
+from unifreeze._prefix._options import Caching
 from unifreeze._state import Baseline, Record, expose, is_overridden, is_undone, rewind
 from unifreeze._tree._commit import commit, watch
 from unifreeze.backend import Item

@@ -16,11 +16,10 @@ from unifreeze_jax._arrays import Packed
 from unifreeze_jax._build._builder import JaxBuilder
 from unifreeze_jax._functions import JaxArrays
 from unifreeze_jax._peers import find_peers
-from unifreeze_jax._prefix._split import split_model
+from unifreeze_jax._prefix._split import PrefixStepper
 from unifreeze_jax._step._masks import Finder, split
 from unifreeze_jax._step._own_loop import build_optimizer
 from unifreeze_jax._step._parallel import alone
-from unifreeze_jax._step._stepper import JaxStepper
 from unifreeze_jax._view._pytree._model import TreeModel, is_model_tree
 from unifreeze_jax._view._tracing import run, structure, values_in
 from unifreeze_jax._view._view import module_of, view_module
@@ -48,7 +47,7 @@ class JaxRunner(Runner):
         return jax.tree.map(np.array, output)
 
     def stepper(self, setup: Setup) -> Stepper:
-        return JaxStepper(setup, split_model)
+        return PrefixStepper(setup)
 
     def meter(self) -> Meter:
         from unifreeze_jax._step._counts import JaxMeter  # only benchmarks pay for its imports

@@ -15,9 +15,8 @@ from unifreeze_mxnet._build._builder import MxnetBuilder
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._functions import MxnetArrays
 from unifreeze_mxnet._peers import find_peers
-from unifreeze_mxnet._prefix._split import split_model
+from unifreeze_mxnet._prefix._split import PrefixStepper
 from unifreeze_mxnet._step._own_loop import FollowingTrainer
-from unifreeze_mxnet._step._stepper import MxnetStepper
 from unifreeze_mxnet._view._view import GluonLayer
 
 
@@ -31,7 +30,7 @@ class MxnetRunner(Runner):
         return map_leaves(lambda x: x.asnumpy() if isinstance(x, nd.NDArray) else x, output)
 
     def stepper(self, setup: Setup) -> Stepper:
-        return MxnetStepper(setup, split_model)
+        return PrefixStepper(setup)
 
     def meter(self) -> Meter:
         from unifreeze_mxnet._step._counts import MxnetMeter  # only benchmarks pay for its imports

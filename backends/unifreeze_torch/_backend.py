@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,25 +9,37 @@ import torch
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
-from unifreeze.backend.bundled import Reuse, Skipper, SkippingRunner, refuse_forward, refuse_grads
+from unifreeze.backend import (
+    Backend,
+    Batch,
+    Item,
+    Layer,
+    LoopRunner,
+    Meter,
+    PrefixOptions,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
+from unifreeze.backend.bundled import refuse_forward, refuse_grads
 from unifreeze_torch._arrays import Feeder, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
 from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._functions import TorchArrays
 from unifreeze_torch._peers import find_peers
+from unifreeze_torch._prefix._runner import AnyLoop, PrefixStepper
 from unifreeze_torch._prefix._self_check import failure
-from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._gradients import norm
 from unifreeze_torch._step._own_loop import build_optimizer
-from unifreeze_torch._step._stepper import TorchStepper, runnable
+from unifreeze_torch._step._stepper import runnable
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import in_mode
 from unifreeze_torch._view._view import TorchLayer
 
 
-class TorchRunner(Runner, SkippingRunner):
+class TorchRunner(Runner):
     peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
@@ -40,10 +51,10 @@ class TorchRunner(Runner, SkippingRunner):
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
 
     def stepper(self, setup: Setup) -> Stepper:
-        return TorchStepper(setup, partial(InStepper, allowed=Allowed(failure)))
+        return PrefixStepper(setup, Allowed(failure))
 
-    def skipper(self, layer: Layer, reuse: Reuse) -> Skipper:
-        return AnyLoop(reuse, layer, Allowed(failure))
+    def loop_runner(self, layer: Layer, options: PrefixOptions) -> LoopRunner:
+        return AnyLoop(options, layer, Allowed(failure))
 
     def meter(self) -> Meter:
         from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports

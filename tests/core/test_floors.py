@@ -16,14 +16,14 @@ CORE = [
     [""],
     ["bench", "_search"],
     ["_training", "hosted"],
-    ["_cache", "optim", "recipes", "_audit", "_create", "_load", "_unwrap"],
+    ["_prefix", "optim", "recipes", "_audit", "_create", "_load", "_unwrap"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
     ["_freeze", "_surgery", "_matching", "_parameter", "_predict", "_merging"],
     ["_tree", "_models"],
     ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
-    ["backend", "_atomic", "_html"],
-    ["_state", "_errors", "_roles", "_machine", "_dtypes"],
+    ["backend", "_cache", "_atomic", "_html"],
+    ["_state", "_errors", "_roles", "_machine", "_dtypes", "_digests"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_internals", "_functions", "_tensor", "_widened"]

@@ -18,8 +18,8 @@ import unifreeze as uf
 from support import assert_close, values, vectors
 from support.files import FIXTURES, some_engine
 from unifreeze import nn
-from unifreeze._cache import _shelves, _sqlite
-from unifreeze._cache._shelves import FolderShelf
+from unifreeze._cache import _sqlite, _storage
+from unifreeze._cache._storage import FolderStorage
 
 FILE = "features-v1.sqlite"
 EXAMPLES, BATCHES = 64, 16
@@ -104,7 +104,7 @@ def disk(monkeypatch):
 def clock(monkeypatch):
     """The time of the leases, in `now`."""
     clock = SimpleNamespace(now=time.time())
-    monkeypatch.setattr(_shelves, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setattr(_storage, "time", SimpleNamespace(time=lambda: clock.now))
     return clock
 
 
@@ -192,7 +192,7 @@ def test_entries_hit_under_the_lock_of_a_writer(tmp_path, disk):
 
 
 def test_a_write_waits_for_a_lock_that_soon_ends(tmp_path, caplog):
-    shelf = FolderShelf(tmp_path)
+    shelf = FolderStorage(tmp_path)
     with closing(CONNECT(tmp_path / FILE, check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")
         release = threading.Timer(0.1, other.rollback)
@@ -206,8 +206,8 @@ def test_a_write_waits_for_a_lock_that_soon_ends(tmp_path, caplog):
 RANK = """
 import sys, time
 from pathlib import Path
-from unifreeze._cache._shelves import FolderShelf
-shelf = FolderShelf(Path(sys.argv[1]))
+from unifreeze._cache._storage import FolderStorage
+shelf = FolderStorage(Path(sys.argv[1]))
 print(flush=True)
 sys.stdin.readline()
 for batch in range(50):
@@ -257,14 +257,14 @@ def folder_of_release_0_2(tmp_path):
 def test_a_folder_without_leases_is_read(read_only, tmp_path, disk):
     folder, recipe, example, features = folder_of_release_0_2(tmp_path)
     disk.read_only = read_only
-    shelf = FolderShelf(folder)
+    shelf = FolderStorage(folder)
     assert recipe in shelf.droppable()
     assert shelf.get(recipe, [example]) == [features]
 
 
 def test_a_folder_without_leases_gives_way(tmp_path):
     folder, recipe, example, _ = folder_of_release_0_2(tmp_path)
-    shelf = FolderShelf(folder)
+    shelf = FolderStorage(folder)
     shelf.drop(recipe)
     assert shelf.get(recipe, [example]) == [None]
 
@@ -303,8 +303,8 @@ def test_a_run_that_was_killed_or_lies_idle_gives_way(seconds, tmp_path, clock):
 ENDING = """
 import sys
 from pathlib import Path
-from unifreeze._cache._shelves import FolderShelf
-shelf = FolderShelf(Path(sys.argv[1]))
+from unifreeze._cache._storage import FolderStorage
+shelf = FolderStorage(Path(sys.argv[1]))
 shelf.put(b"recipe", {b"example": b"features"})
 """
 
@@ -314,7 +314,7 @@ shelf.put(b"recipe", {b"example": b"features"})
 )
 def test_a_process_that_exits_in_order_ends_its_leases(end, droppable, tmp_path):
     subprocess.run([sys.executable, "-c", ENDING + end, tmp_path], check=True)
-    assert FolderShelf(tmp_path).droppable() == droppable
+    assert FolderStorage(tmp_path).droppable() == droppable
 
 
 def test_entries_of_an_old_policy_give_way_once_every_rank_has_left_it(tmp_path):

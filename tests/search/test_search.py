@@ -16,7 +16,7 @@ import unifreeze as uf
 from support import families, mlp_spec, vectors
 from support.methods import need_torch, run_self_checks
 from unifreeze import nn
-from unifreeze._cache._session import Usage
+from unifreeze._cache._session import CacheSession
 
 DATA, HELD_OUT = vectors(12), vectors(6, seed=1)
 HEAD = {"head": uf.Policy().freeze().unfreeze("fc")}
@@ -106,7 +106,9 @@ def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, m
         return uf.wrap(copy.deepcopy(model), was_loaded=True, new=new)
 
     run_self_checks()
-    monkeypatch.setattr(Usage, "unchecked", lambda *_: False)  # which computes some hits again
+    monkeypatch.setattr(
+        CacheSession, "_check_is_due", lambda *_: False
+    )  # which computes some hits again
     monkeypatch.setattr(Computer, "_run", counted)
     result = search(make_block, data=data, validation=None, monitor="loss", lrs=[1e-3])
     first_block = [path for path in computed if ".0." in path and "stages.1" not in path]

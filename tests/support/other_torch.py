@@ -162,7 +162,7 @@ def main(faults):
     _kernels._recall = lambda file, names: {
         name: _kernels.Seconds(0.5**place, 0) for place, name in enumerate(names)
     }
-    importlib.import_module("unifreeze._cache._forward")._FEWEST_BATCHES = 1
+    importlib.import_module("unifreeze._prefix._options")._FEWEST_BATCHES = 1
     _kernels.fingerprint(), _engines.registered(), gc.freeze()  # once, and not in each process
     for fault in faults:
         with tempfile.TemporaryDirectory() as home:

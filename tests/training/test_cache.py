@@ -14,7 +14,7 @@ import unifreeze as uf
 from support import assert_close, changed, mlp_spec, values, vectors
 from unifreeze import _machine, nn
 from unifreeze._cache import _session
-from unifreeze._cache._session import Usage
+from unifreeze._cache._session import CacheSession
 
 DATA, ENTRY = vectors(10), 8 * 4
 
@@ -221,11 +221,11 @@ def test_a_damaged_folder_misses_and_mends(damage, tmp_path):
 
 WRITER = """
 import itertools, sys, unifreeze as uf
-from unifreeze._cache._session import Usage
-usage = Usage(uf.Cache(sys.argv[1]), False, True, 1)
+from unifreeze._cache._session import CacheSession
+session = CacheSession(uf.Cache(sys.argv[1]), False, True, 1)
 for start in itertools.count(0, 8):
     keys = [b"%d" % n for n in range(start, start + 8)]
-    usage.keep(b"recipe", keys, [key.ljust(8) * 5000 for key in keys])
+    session.put(b"recipe", keys, [key.ljust(8) * 5000 for key in keys])
     print(flush=True) if start == 80 else None
 """
 
@@ -240,8 +240,13 @@ def test_two_writers_that_are_killed_leave_only_right_entries(tmp_path):
             one.stdout.readline(), two.stdout.readline(), time.sleep(0.05)
         finally:
             one.kill(), two.kill()
-    usage, keys = Usage(uf.Cache(tmp_path), False, True, 1), [b"%d" % n for n in range(5000)]
-    found = {k: e for k, e in zip(keys, usage.find(b"recipe", keys), strict=True) if e is not None}
+    session, keys = (
+        CacheSession(uf.Cache(tmp_path), False, True, 1),
+        [b"%d" % n for n in range(5000)],
+    )
+    found = {
+        k: e for k, e in zip(keys, session.peek(b"recipe", keys), strict=True) if e is not None
+    }
     assert len(found) >= 88 and all(entry == key.ljust(8) * 5000 for key, entry in found.items())
-    usage.keep(b"other", [b"key"], [b"entry"])
-    assert usage.find(b"other", [b"key"]) == [b"entry"]
+    session.put(b"other", [b"key"], [b"entry"])
+    assert session.peek(b"other", [b"key"]) == [b"entry"]

@@ -185,7 +185,7 @@ def test_kernels_take_turns_on_the_real_batches_and_none_is_computed_twice(monke
 
 
 def test_calls_that_gain_nothing_are_not_watched(timed, monkeypatch):
-    made, call = [], pytest.importorskip("unifreeze_torch._prefix._skipper").Call
+    made, call = [], pytest.importorskip("unifreeze_torch._prefix._runner").Call
     monkeypatch.setattr(
         call, "__enter__", lambda self, enter=call.__enter__: made.append(enter(self))
     )

@@ -1,1 +1,1 @@
-"""The frozen prefix, computed once for each example: the cache, and how batches meet it."""
+"""The cache: bytes by key, within a budget. It knows no model and no engine."""

@@ -9,7 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from unifreeze._cache._shelves import FolderShelf, MemoryShelf
+from unifreeze._cache._storage import FolderStorage, MemoryStorage
 from unifreeze._errors import UnifreezeError
 from unifreeze._machine import memory_size
 
@@ -48,7 +48,7 @@ class Cache:
             raise UnifreezeError(f"limit_mb takes a number of megabytes, not {limit_mb!r}.")
         self._folder = None if folder is None else Path(folder).expanduser().absolute()
         self._limit_mb = limit_mb
-        self._shelf = MemoryShelf() if self._folder is None else FolderShelf(self._folder)
+        self._storage = MemoryStorage() if self._folder is None else FolderStorage(self._folder)
         self._lock = threading.RLock()
         self._hits = self._misses = 0
         self._last_asked: dict[bytes, int] = {}  # for each recipe, by the count of examples
@@ -69,12 +69,12 @@ class Cache:
     @property
     def nbytes(self) -> int:
         """The size of the entries that it holds."""
-        return self._shelf.nbytes()
+        return self._storage.nbytes()
 
     def clear(self) -> None:
         """Drop every entry, also from the folder, and count hits and misses from 0."""
         with self._lock:
-            self._shelf.clear()
+            self._storage.clear()
             self._hits = self._misses = 0
             self._last_asked.clear()
             self._met.clear()
@@ -91,8 +91,8 @@ class Cache:
 
     def _limit(self, processes: int) -> float:
         given = None if self._limit_mb is None else self._limit_mb * 1e6
-        if isinstance(self._shelf, FolderShelf):
-            return self._shelf.room() / 4 if given is None else given
+        if isinstance(self._storage, FolderStorage):
+            return self._storage.room() / 4 if given is None else given
         with suppress(KeyError, ValueError):
             processes = max(int(os.environ["LOCAL_WORLD_SIZE"]), 1)
         return (_memory_limit() if given is None else given) / processes
@@ -103,17 +103,17 @@ class Cache:
         Epochs come round again, so dropping the oldest entries for the newest would never hit.
         For the same reason, a folder keeps the recipes that other live runs use.
         """
-        if (free := limit - self._shelf.taken()) >= needed:
+        if (free := limit - self._storage.taken()) >= needed:
             return free
         # Unused for as long as it would take to fill the cache twice.
         before = self._hits + self._misses - 2 * limit / size
-        for recipe in sorted(self._shelf.droppable(), key=lambda r: self._last_asked.get(r, -1)):
+        for recipe in sorted(self._storage.droppable(), key=lambda r: self._last_asked.get(r, -1)):
             if free >= needed or self._last_asked.get(recipe, -math.inf) >= before:
                 break
-            if not self._shelf.drop(recipe):
+            if not self._storage.drop(recipe):
                 break
             self._last_asked.pop(recipe, None)
-            free = limit - self._shelf.taken()
+            free = limit - self._storage.taken()
         return free
 
 

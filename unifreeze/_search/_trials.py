@@ -10,10 +10,10 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._cache._caching import Caching
 from unifreeze._data import read_data
 from unifreeze._errors import DataError, UnifreezeError, require_whole
 from unifreeze._policy._policy import Policy
+from unifreeze._prefix._options import Caching
 from unifreeze._search._memory import kept_for_backward, training_bytes
 from unifreeze._search._result import Trial
 from unifreeze._training._evaluation import read_measures
@@ -25,8 +25,6 @@ from unifreeze.backend import leaves_in
 from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
-# A line of a trainer's plan with these words says what keeps the cache from paying.
-_OBSTACLES = ("pass frozen_dropout=False", "It is full")
 
 
 class Trials:
@@ -99,10 +97,9 @@ class Trials:
             history = trainer.fit(
                 self._data, validation=self._validation, callbacks=[end_epoch], **self._fit
             )
-        lines, tally = trainer.plan.splitlines(), snapshot(block._place.scope()).tally
-        self._notes |= {
-            words: line.strip() for line in lines for words in _OBSTACLES if words in line
-        }
+        tally = snapshot(block._place.scope()).tally
+        if plan := trainer._runners.plan():
+            self._notes |= plan.obstacles()
         if name not in self._kept:
             self._kept[name] = self._count_memory(trainer)
         diverged = _diverged(history[-1])

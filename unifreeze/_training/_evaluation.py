@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._cache._forward import Forward
 from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError
@@ -14,7 +13,7 @@ from unifreeze._training._distributed import EVALUATION, EVALUATION_END
 from unifreeze._training._losses import score, wanted_of
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
-from unifreeze.backend import Batch, leaves_in, map_leaves
+from unifreeze.backend import Batch, PrefixRunner, leaves_in, map_leaves
 from unifreeze.losses import CrossEntropy
 from unifreeze.losses._causal import in_parts
 from unifreeze.losses._cross_entropy import IGNORED
@@ -32,7 +31,7 @@ def read_measures(metrics: Any) -> Measures:
 
 
 def evaluate(
-    state: TrainState, forward: Forward, data: Arrays | Stream, measures: Measures
+    state: TrainState, runner: PrefixRunner, data: Arrays | Stream, measures: Measures
 ) -> dict[str, float]:
     backend, processes, loss = state.place.backend, state.processes, state.loss
     total, weights, hits, counted = 0.0, 0.0, 0, 0
@@ -46,7 +45,9 @@ def evaluate(
             raise DataError("The batch holds no example. Pass at least one.")
         check_indices(whole.source)
         with shape_check(state.place, whole.source), in_parts(wanted):
-            mean, logits = forward.evaluate(indices, work)
+            mean, logits = runner.evaluate(
+                work, state.place.runnable(), indices.batch, indices.rows
+            )
         labels = indices.labels(loss)
         y = map_leaves(lambda x: backend.to_numpy(x) if hasattr(x, "shape") else x, labels)
         if measures:

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, SupportsFloat, TypeVar
 
-from unifreeze._cache._forward import Forward
 from unifreeze._data import BatchIndices
 from unifreeze._training._distributed import EPOCH_END
 from unifreeze._training._interrupts import uninterrupted
@@ -15,10 +14,11 @@ from unifreeze._training._position import Mean
 from unifreeze._training._replay import Replay, is_marked
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
+from unifreeze.backend import PrefixRunner
 
 
 def train_epoch(
-    state: TrainState, forward: Forward, batches: Iterable[BatchIndices], log: Log | None
+    state: TrainState, runner: PrefixRunner, batches: Iterable[BatchIndices], log: Log | None
 ) -> float:
     """Trains on the batches that are left of the present epoch, and gives its mean loss."""
     position, processes, losses = state.position, state.processes, _Losses(state, log)
@@ -32,7 +32,7 @@ def train_epoch(
             own = processes.part(indices, True)
             with uninterrupted():
                 with shape_check(state.place, indices.source), state.step(own, last) as step:
-                    loss = forward.train(own, step.work, step.rates, step.seed)
+                    loss = runner.train(step.work, own.batch, own.rows, step.rates, step.seed)
                 position.batch += 1
                 if is_marked(position.batch):
                     state.replay.note(position, indices)

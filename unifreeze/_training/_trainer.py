@@ -12,14 +12,13 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._cache._caching import Caching
-from unifreeze._cache._fast import run_around
-from unifreeze._cache._forward import Forward, Source, forward_for, plan_lines
 from unifreeze._cache._store import Cache
 from unifreeze._data import Arrays, BatchIndices, Stream, make_batch, read_data
 from unifreeze._engines import builder_of, leads, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._policy._schedule import Schedule
+from unifreeze._prefix._options import Caching
+from unifreeze._prefix._runners import Runners
 from unifreeze._training._distributed import EPOCH_END, SAVE
 from unifreeze._training._evaluation import Measures, evaluate, read_measures
 from unifreeze._training._interrupts import uninterrupted
@@ -31,8 +30,7 @@ from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import TrainState
 from unifreeze._training._vetting import Targets, needs_company
 from unifreeze._tree._shape_check import shape_check
-from unifreeze.backend import Setup
-from unifreeze.backend.bundled import Observed
+from unifreeze.backend import PrefixRunner, Setup
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
 
@@ -117,10 +115,9 @@ class Trainer:
         peers = runner_of(place.backend).peers(start=True)
         targets = Targets(place, loss)
         setup = Setup(loss, targets.check, native, clip_norm, precision, peers)
-        self._loss, self._caching = loss, caching
-        self._single: dict[Any, Forward] = {}
-        self._prefix_notes: Callable[[], list[str]] = list
+        self._loss = loss
         self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
+        self._runners = Runners(place, self._train_state.stepper, setup, caching)
         self._stopping = self._has_fit = False
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
@@ -134,7 +131,7 @@ class Trainer:
         trainable = sum(item.trainable for item in work.items)
         frozen = sum(item.value.nature == "learnable" for item in work.items) - trainable
         counts = f"{trainable} values train; {frozen} get no gradient and no optimizer state."
-        lines = [counts, *self._train_state.stepper.notes(), *self._prefix_notes()]
+        lines = [counts, *self._train_state.stepper.notes(), *self._runners.notes()]
         return "\n".join(lines)
 
     @property
@@ -156,12 +153,9 @@ class Trainer:
         state, batch = self._train_state, make_batch(x, y, self._loss)
         if state.schedule and not self._has_fit:
             self._refuse_epochs(state.schedule)
-        forward, indices = self._single_forward(), BatchIndices(batch)
+        runner, indices = self._runners.for_step(), BatchIndices(batch)
         with shape_check(state.place, batch), state.step(indices) as step:
-            if forward is None:
-                loss = state.stepper.step(batch, step.rates, step.seed)
-            else:
-                loss = forward.train(indices, step.work, step.rates, step.seed)
+            loss = runner.train(step.work, batch, None, step.rates, step.seed)
         if state.stepper.synchronous:
             state.finiteness.read(step.number, loss)
         else:
@@ -219,7 +213,7 @@ class Trainer:
                 book = Log(log, known[1:], state.position, state.unlogged)
                 stack.enter_context(closing(book))
             stack.enter_context(state.targets.expecting(training, held_out))
-            forward, scoring = self._forwards(stack, training, held_out)
+            runner, scoring = stack.enter_context(self._runners.for_fit(training, held_out))
             state.begin_fit(training)
             self._follow_best(watch, training, held_out, scoring)
             self._stopping, self._has_fit = False, True
@@ -227,11 +221,11 @@ class Trainer:
             stops = state.position.closing and self._close_epoch(callbacks, watch)
             while len(history) < epochs and not stops:
                 state.position.closing = False
-                forward.recheck()
+                runner.recheck()
                 scoring.recheck()
                 epoch = state.position.epoch + 1
                 batches = self._batches(training, epoch, shuffle, shown)
-                metrics = {"epoch": epoch, "loss": train_epoch(state, forward, batches, book)}
+                metrics = {"epoch": epoch, "loss": train_epoch(state, runner, batches, book)}
                 if held_out:
                     scores = evaluate(state, scoring, held_out, self._measures)
                     metrics |= {f"val_{name}": score for name, score in scores.items()}
@@ -248,12 +242,8 @@ class Trainer:
         """The "loss" at inference, the "accuracy" where targets are classes, and the `metrics`."""
         require_whole("batch_size", batch_size, 1)
         state, examples = self._train_state, read_data(data, self._loss, batch_size)
-        run, caching = run_around(state.place), self._caching_now()
-        usage = caching.usage(False, state.setup.peers) if run or not caching.automatic else None
-        observed = run._source.observed if run else Observed()
-        forward = self._forward(Source(examples, usage, True, False, observed))
-        with state.targets.expecting(examples):
-            return evaluate(state, forward, examples, self._measures)
+        with self._runners.for_evaluation(examples) as runner, state.targets.expecting(examples):
+            return evaluate(state, runner, examples, self._measures)
 
     def save(self, folder: str | os.PathLike[str], *, delta: bool = False) -> None:
         """Write all that `restore` needs to go on as if the run had never stopped.
@@ -282,32 +272,12 @@ class Trainer:
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
 
-    def _forwards(
-        self, stack: ExitStack, training: Arrays | Stream, held_out: Any
-    ) -> tuple[Forward, Forward]:
-        """For the two data sets of a `fit`, which ends when the stack closes."""
-        caching = self._caching_now()
-        usage = caching.usage(isinstance(training, Arrays), self._train_state.setup.peers)
-        source = Source(training, usage, caching.frozen_dropout, True)
-        forward = self._forward(source)
-        scoring = self._forward(replace(source, data=held_out, training=False))
-
-        def notes() -> list[str]:
-            return plan_lines(source, [*forward.notes(), *scoring.notes()])
-
-        self._prefix_notes = notes
-        # A copy of the notes lets go of the copies of weights.
-        stack.callback(lambda: setattr(self, "_prefix_notes", notes().copy))
-        if run := run_around(self._train_state.place):
-            stack.callback(run._source.observed.add, source.observed)
-        return forward, scoring
-
     def _follow_best(
         self,
         watch: Watch | None,
         training: Arrays | Stream,
         held_out: Arrays | Stream | None,
-        scoring: Forward,
+        scoring: PrefixRunner,
     ) -> None:
         """Takes over the best epoch of an earlier `fit`, if it is of this model and this data."""
         state, earlier = self._train_state, self._train_state.best
@@ -383,35 +353,6 @@ class Trainer:
                 "yourself."
             )
         self._has_fit = True  # once is enough
-
-    def _forward(self, source: Source) -> Forward:
-        state = self._train_state
-        return forward_for(state.place, state.stepper, state.setup, source)
-
-    def _caching_now(self) -> Caching:
-        """Within `fast`, its options take the place of this trainer's defaults."""
-        own, run = self._caching, run_around(self._train_state.place)
-        if run is None:
-            return own
-        quiet = not (own.frozen_dropout and run._caching.frozen_dropout)
-        return replace(run._caching if own.automatic else own, frozen_dropout=not quiet)
-
-    def _single_forward(self) -> Forward | None:
-        """Single steps pass the frozen prefix by only where the user has asked for it."""
-        run, own = run_around(self._train_state.place), self._caching
-        if run is None and own.frozen_dropout and (own.automatic or own.cache is None):
-            return None
-        forwards, key = (self._single if run is None else run._forwards), self._train_state
-        if key not in forwards:
-            caching = self._caching_now()
-            usage = None if caching.automatic else caching.usage(False, key.setup.peers)
-            usage = run._source.usage if run and own.automatic else usage
-            observed = run._source.observed if run else Observed()
-            forwards[key] = self._forward(
-                Source(None, usage, caching.frozen_dropout, True, observed)
-            )
-        self._prefix_notes = forwards[key].plan
-        return forwards[key]
 
 
 def _name_of(callback: Callback) -> str:

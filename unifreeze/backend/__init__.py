@@ -3,28 +3,23 @@
 It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and step (`Runner`).
 """
 
+from unifreeze._cache._session import CacheSession
 from unifreeze._state import Notes, Resolved
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
 from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
-from unifreeze.backend._cut import Cut, Purpose, Request, Split, find_cut
+from unifreeze.backend._cut import Cut, NoCut, Purpose, Split, find_cut
+from unifreeze.backend._graph_runner import GraphRunner
 from unifreeze.backend._kernels import Choice, Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
+from unifreeze.backend._observed import Observed
 from unifreeze.backend._peers import Peers, Share
-from unifreeze.backend._step import (
-    Feed,
-    Item,
-    Options,
-    Runner,
-    Setup,
-    Stepper,
-    Unit,
-    Work,
-    snapshot,
-)
+from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner, Rows, Scores
+from unifreeze.backend._step import Feed, Runner, Setup, Stepper, snapshot
 from unifreeze.backend._structure import (
+    Array,
     Batch,
     input_names,
     leaves_in,
@@ -35,38 +30,48 @@ from unifreeze.backend._structure import (
     scored_logits,
 )
 from unifreeze.backend._view import Layer, Nature, Operation, Value
+from unifreeze.backend._work import Item, Options, Unit, Work
 
 __all__ = [
     "PROTOCOL_VERSION",
+    "Array",
     "Arrays",
     "Backend",
     "Batch",
     "Boundary",
     "Builder",
+    "CacheSession",
     "Cause",
     "Children",
     "Choice",
     "Cost",
     "Cut",
     "Feed",
+    "GraphRunner",
     "Held",
     "Item",
     "Kernels",
     "Layer",
     "LinearForm",
+    "LoopRunner",
     "LowRank",
     "Meter",
     "Nature",
+    "NoCut",
     "Notes",
+    "Observed",
     "Operation",
     "Ops",
     "Options",
     "Peers",
+    "PrefixOptions",
+    "PrefixRunner",
     "Profile",
     "Purpose",
-    "Request",
     "Resolved",
+    "Rows",
     "Runner",
+    "Scores",
     "Setup",
     "Share",
     "Split",

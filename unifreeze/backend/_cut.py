@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, SupportsFloat, TypeVar
+from typing import Generic, Literal, SupportsFloat, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze.backend._boundary import Boundary, downstream
-from unifreeze.backend._structure import Batch
+from unifreeze.backend._prefix import Scores
+from unifreeze.backend._structure import Array, Batch
 
 N = TypeVar("N", bound=Hashable)
 
@@ -59,10 +61,20 @@ def find_cut(
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a cut is wanted for."""
+class NoCut:
+    """Why a model is not cut, in words that can follow "The whole model runs at every step:".
 
-    purpose: Purpose
+    `has_prefix` is False where nothing is lost by that, since no frozen work comes first.
+    """
+
+    reason: str
+    has_prefix: bool = True
+
+
+NO_PREFIX = NoCut(
+    "its first operation trains, is random or may mix examples, so no prefix is frozen",
+    has_prefix=False,
+)
 
 
 class Split(ABC):
@@ -78,28 +90,32 @@ class Split(ABC):
         """Where the prefix ends for the batch that `serves` has just accepted, for `plan`."""
         return None
 
+    @abstractmethod
     def current(self) -> bool:
         """False if other code has changed a setting or a frozen value that the cut relies on."""
-        return True
 
-    def recipe(self, batch: Batch) -> bytes | None:
+    @abstractmethod
+    def recipe(self, batch: Batch) -> bytes:
         """A digest of the prefix for such batches: its operations, constants and frozen values.
 
         Entries of the cache are found by it, so batches of other sizes share entries if it leaves
-        out the size. Without one, they serve this split alone.
+        out the size.
         """
-        return None
 
     @abstractmethod
-    def features(self, batch: Batch) -> list[Any]:
+    def features(self, batch: Batch) -> Sequence[Array]:
         """The arrays at the edge, each with a row for each example that no other one affects."""
+
+    def to_numpy(self, array: object) -> NDArray[np.generic]:
+        """A feature or an input as a NumPy array."""
+        return np.asarray(array)
 
     @abstractmethod
     def step(
-        self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int
+        self, features: Sequence[Array], target: object, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
         """Like `Stepper.step`, from features as native or NumPy arrays."""
 
     @abstractmethod
-    def evaluate(self, features: Sequence[Any], target: Any) -> tuple[float, NDArray[Any] | None]:
+    def evaluate(self, features: Sequence[Array], target: object) -> Scores:
         """Like `Stepper.evaluate`, on a split that was made for it."""

@@ -3,21 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
 
+from unifreeze._cache._cost_model import Caches
+from unifreeze._cache._session import Miss
 from unifreeze.backend._boundary import Boundary, Cause, Stop
-
-
-class Miss(Enum):
-    """Why an example was not in the cache."""
-
-    NEW = auto()
-    CHANGED = auto()  # it was computed before, with other frozen values or operations
-    NO_ROOM = auto()  # it was computed before, just as now, and the cache has been full
-    LOST = auto()  # the same with room to spare, as when a folder was deleted
-    DISTRUSTED = auto()  # its graph has failed the check of first hits
-    UNTOLD = auto()  # there were too many examples to remember
 
 
 @dataclass
@@ -32,6 +22,7 @@ class Phase:
     gains: dict[Cause, float] = field(default_factory=partial(defaultdict, float))
     # The work of the calls in which the prefix ended so, by its last layer and what stopped it.
     ends: dict[tuple[str, Stop | None], float] = field(default_factory=partial(defaultdict, float))
+    caching: Caches = Caches.YES
 
     def add_call(self, work: float, boundary: Boundary, skipped: float) -> None:
         """Adds a forward pass, of whose work the share `skipped` was not done."""
@@ -43,13 +34,17 @@ class Phase:
             self.gains[cause] += work * share
 
     def add_examples(self, hits: int, misses: Iterable[Miss]) -> None:
+        """Adds a batch's examples, with the reason for each one that missed."""
         self.hits += hits
         self.misses.update(misses)
 
     def add(self, other: "Phase") -> None:
+        """Adds the sums of other calls."""
         self.work += other.work
         self.in_prefix += other.in_prefix
         self.skipped += other.skipped
+        if other.caching is not Caches.YES:
+            self.caching = other.caching
         self.add_examples(other.hits, other.misses.elements())
         for cause, work in other.gains.items():
             self.gains[cause] += work
@@ -65,5 +60,6 @@ class Observed:
     evaluation: Phase = field(default_factory=Phase)
 
     def add(self, other: "Observed") -> None:
+        """Adds what another runner has seen."""
         self.training.add(other.training)
         self.evaluation.add(other.evaluation)

@@ -5,80 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, SupportsFloat
+from typing import Any, SupportsFloat
 
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
-from unifreeze._state import Resolved
-from unifreeze.backend._cut import Request, Split
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._meter import Meter
 from unifreeze.backend._peers import Peers, Share
+from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner
 from unifreeze.backend._structure import Batch
-from unifreeze.backend._view import Layer, Value
-
-Algorithm = Literal["sgd", "adam", "adamw"]
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options of one group of values, with PyTorch's meanings.
-
-    `lr` is a number or a function of the step.
-    """
-
-    algorithm: Algorithm
-    lr: float | Callable[[Any], Any]
-    weight_decay: float = 0.0
-    momentum: float = 0.0
-    nesterov: bool = False
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-
-    def rate(self, step: Any) -> Any:
-        """The learning rate at a step."""
-        return self.lr(step) if callable(self.lr) else self.lr
-
-
-@dataclass(frozen=True, eq=False)
-class Item:
-    """One value of a model with its resolved state. A tied value is one item."""
-
-    path: str
-    value: Value
-    layer: Layer  # the owner of its first use
-    state: Resolved
-    role: str
-    aliases: tuple[str, ...]  # the paths of its other uses
-    paused: bool  # frozen for the moment only, so its optimizer state is kept
-
-    @property
-    def trainable(self) -> bool:
-        """Whether some of it gets gradients."""
-        return self.state.free and self.value.nature == "learnable"
-
-
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """What the optimizer updates with one step count: a value, or rows that began together."""
-
-    key: str  # stays the same for as long as the unit's optimizer state lives
-    item: Item
-    rows: tuple[int, ...] | None
-    group: int
-    axis: int = 0  # along which `rows` lie
-
-
-@dataclass(frozen=True, eq=False)
-class Work:
-    """A model under one policy."""
-
-    layer: Layer
-    items: Sequence[Item]
-    units: Sequence[Unit]
-    groups: Sequence[Options]  # empty under a native optimizer
-    paused: frozenset[str]  # keys of units that do not train now, but keep their state
+from unifreeze.backend._view import Layer
+from unifreeze.backend._work import Item, Options, Work
 
 
 @dataclass(frozen=True)
@@ -144,9 +82,9 @@ class Stepper(ABC):
         """
         raise EngineError("This backend cannot accumulate gradients. Use a larger batch.")
 
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        """The configured model, cut for batches like this one; or in words why it cannot be."""
-        return "this engine cannot cut a model"
+    def prefix(self, options: PrefixOptions) -> PrefixRunner | None:
+        """A runner that takes this stepper's steps past the frozen prefix, if it has one."""
+        return None
 
     def notes(self) -> list[str]:
         """The fast paths and workarounds of the present steps, a sentence each."""
@@ -193,6 +131,10 @@ class Runner(ABC):
 
     def peers(self, start: bool) -> Peers | None:
         """The other processes of this run, if any. Only with `start` may it connect to them."""
+        return None
+
+    def loop_runner(self, layer: Layer, options: PrefixOptions) -> LoopRunner | None:
+        """What serves any code that calls a model within `uf.fast`, if the engine is eager."""
         return None
 
     def meter(self) -> Meter | None:

@@ -5,9 +5,21 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from unifreeze._errors import DataError
+
+
+class Array(Protocol):
+    """An array of NumPy or of any engine, of which the core reads only the shape and the type."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+
+    @property
+    def dtype(self) -> object:
+        """The engine's own type of its elements."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +29,13 @@ class Batch:
     inputs: tuple[Any, ...]
     named: Mapping[str, Any]
     target: Any = None
+
+    @property
+    def size(self) -> int:
+        """The number of examples: the length of the first input, with nested ones coming last."""
+        given = (*self.inputs, *self.named.values())
+        shapes = (getattr(leaf, "shape", ()) for leaf in (*given, *leaves_in(given)))
+        return next((int(shape[0]) for shape in shapes if shape), 1)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

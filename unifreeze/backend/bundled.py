@@ -14,6 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._cache._cost_model import CostModel as CostModel
+from unifreeze._cache._session import Miss as Miss
+from unifreeze._cache._session import agree as agree
+from unifreeze._digests import array_digest as array_digest
+from unifreeze._digests import digest_of as digest_of
+from unifreeze._digests import joined_digest as joined_digest
+from unifreeze._dtypes import is_half
 from unifreeze._dtypes import numpy_type as numpy_type
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
 from unifreeze._errors import warn as warn
@@ -21,29 +28,21 @@ from unifreeze.backend._arrays import MASKED as MASKED
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._arrays import NumpyArrays as NumpyArrays
 from unifreeze.backend._build import LinearForm
-from unifreeze.backend._cut import Request, Split
+from unifreeze.backend._cut import NO_PREFIX as NO_PREFIX
 from unifreeze.backend._kernels import fast_paths_off as fast_paths_off
 from unifreeze.backend._low_rank import SwitchedOff as SwitchedOff
 from unifreeze.backend._low_rank import switched_off_error as switched_off_error
-from unifreeze.backend._observed import Miss as Miss
-from unifreeze.backend._observed import Observed as Observed
 from unifreeze.backend._observed import Phase as Phase
 from unifreeze.backend._peers import Share
 from unifreeze.backend._remembered import remembered_check as remembered_check
 from unifreeze.backend._rest import Rest as Rest
 from unifreeze.backend._settings import refuse_setting as refuse_setting
-from unifreeze.backend._skip import Features as Features
-from unifreeze.backend._skip import Reuse as Reuse
-from unifreeze.backend._skip import Skipper as Skipper
-from unifreeze.backend._skip import SkippingRunner as SkippingRunner
-from unifreeze.backend._skip import SkippingStepper as SkippingStepper
-from unifreeze.backend._skip import Store as Store
-from unifreeze.backend._skip import digest_of as digest_of
-from unifreeze.backend._skip import joined_digest as joined_digest
-from unifreeze.backend._step import Options, Setup, Stepper, Work
-from unifreeze.backend._structure import Batch, logits_of, own_loss
+from unifreeze.backend._step import Setup, Stepper
+from unifreeze.backend._structure import logits_of, own_loss
 from unifreeze.backend._view import Layer
+from unifreeze.backend._work import Options, Work
 
+is_narrow = is_half
 T = TypeVar("T")
 Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
 
@@ -51,8 +50,6 @@ Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an ou
 STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 PILE = "accumulated"  # the mean gradient of the batches that await their update
-
-NO_PREFIX = "its first operation trains, is random or may mix examples, so no prefix is frozen"
 
 
 class BundledStepper(Stepper):
@@ -110,17 +107,6 @@ class BundledStepper(Stepper):
         return notes + ["Trainable rows are updated in side tables."] * rows
 
 
-class CuttingStepper(BundledStepper):
-    """Of an engine that runs graphs. `cut` is the backend's `split_model`."""
-
-    def __init__(self, setup: Setup, cut: Callable[..., Split | str], update: Any) -> None:
-        super().__init__(setup, update)
-        self._cut = cut
-
-    def split(self, batch: Batch, request: Request) -> Split | str:
-        return self._cut(self, self._work, batch, request)
-
-
 def undone_write(path: str) -> str:
     """The line of a `plan` for a frozen buffer that the model has written to."""
     return f'"{path}" is frozen, so what the model wrote to it was undone.'
@@ -160,16 +146,6 @@ rebuild_listeners: list[Callable[[Layer, Layer], None]] = []
 def rebuilt(old: Layer, new: Layer) -> None:
     for listener in rebuild_listeners:
         listener(old, new)
-
-
-def is_narrow(dtype: Any) -> bool:
-    """Whether values of this type train through a master copy."""
-    return str(numpy_type(dtype) if isinstance(dtype, type) else dtype).endswith("float16")
-
-
-def array_digest(array: NDArray[Any]) -> bytes:
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return joined_digest([f"{array.dtype}{array.shape}", data])
 
 
 def loss_of(

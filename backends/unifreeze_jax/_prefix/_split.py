@@ -1,9 +1,10 @@
 """A model cut after its frozen prefix."""
 
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -11,8 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from unifreeze.backend import Batch, Boundary, Request, Split, Work, leaves_in
-from unifreeze.backend.bundled import NO_PREFIX, compiling, joined_digest
+from unifreeze.backend import (
+    Batch,
+    Boundary,
+    GraphRunner,
+    NoCut,
+    PrefixOptions,
+    PrefixRunner,
+    Purpose,
+    Setup,
+    Split,
+    Work,
+)
+from unifreeze.backend.bundled import NO_PREFIX, array_digest, compiling, joined_digest
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._prefix._cutting import Graph, is_moving
@@ -24,17 +36,42 @@ from unifreeze_jax._step._stepper import JaxStepper
 from unifreeze_jax._view._tracing import run
 
 
-def split_model(stepper: JaxStepper, work: Work, batch: Batch, request: Request) -> Split | str:
-    if any(unit.rows for unit in work.units):
-        return "a cut would lose the faster lookup of trainable rows"
-    values: list[Any] = [item.value for item in work.items]
-    apart = any(spans_processes(a := v.get()) and not a.is_fully_replicated for v in values)
-    if apart and request.purpose == "evaluate":
-        return "its values are sharded across processes"
-    split = JaxSplit(stepper, work, request)
-    if not split.serves(batch):
-        return NO_PREFIX
-    return split
+class PrefixStepper(JaxStepper):
+    """A stepper that has prefix runners. It keeps their cuts and digests for later fits."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        # For the last few models and purposes that were cut, the halves for each form of batch.
+        self._cuts: Callable[[Hashable], _Cuts] = lru_cache(8)(lambda key: {})
+        self._digests = _Digests()
+
+    def prefix(self, options: PrefixOptions) -> PrefixRunner:
+        return GraphRunner(self, self._setup, options, self._split)
+
+    def _split(self, work: Work, batch: Batch, purpose: Purpose) -> Split | NoCut:
+        if any(unit.rows for unit in work.units):
+            return NoCut("a cut would lose the faster lookup of trainable rows")
+        values: list[Any] = [item.value for item in work.items]
+        arrays = (value.get() for value in values)
+        sharded = any(spans_processes(a) and not a.is_fully_replicated for a in arrays)
+        if sharded and purpose == "evaluate":
+            return NoCut("its values are sharded across processes")
+        split = JaxSplit(self, work, purpose, self._cuts, self._digests)
+        return split if split.serves(batch) else NO_PREFIX
+
+
+class _Digests:
+    """The digests of values. JAX's arrays never change, so each is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Callable[[], object], bytes]] = {}
+
+    def of(self, value: Any) -> bytes:
+        array, known = value.get(), self._known.get(value.identity)
+        if known is None or known[0]() is not array or not isinstance(array, jax.Array):
+            known = weakref.ref(array), array_digest(np.asarray(local(array)))
+            self._known[value.identity] = known
+        return known[1]
 
 
 @dataclass(frozen=True)
@@ -46,26 +83,37 @@ class _Halves:
     boundary: Boundary
 
 
+_Cuts = dict[Hashable, _Halves | None]  # None for batches that have no frozen prefix
+
+
 class JaxSplit(Split):
     """A jaxpr holds its shapes, so each shape of batch is traced and cut anew."""
 
-    def __init__(self, stepper: JaxStepper, work: Work, request: Request) -> None:
+    def __init__(
+        self,
+        stepper: JaxStepper,
+        work: Work,
+        purpose: Purpose,
+        cuts: Callable[[Hashable], _Cuts],
+        digests: _Digests,
+    ) -> None:
         self._stepper, self._layer = stepper, work.layer
         self._items = work.items
         self._values: list[Any] = [item.value for item in work.items]
-        self._training = request.purpose != "evaluate"
-        self._inference = request.purpose == "inference"
+        self._training = purpose != "evaluate"
+        self._inference = purpose == "inference"
         self._recipes: dict[bytes, bytes] = {}
         self._digested: dict[int, Any] = {}  # the arrays that those were made from
         # The halves take the values as arguments, so a later fit can use them again.
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in self._arrays())
-        key = stepper.signature(), request.purpose, *forms
-        self._halves: dict[Any, _Halves | None] = stepper.cuts(key)
+        key = stepper.signature(), purpose, *forms
+        self._halves = cuts(key)
+        self._digests = digests
 
     def serves(self, batch: Batch) -> bool:
         leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
         forms = ((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
-        size = _size_of(batch)
+        size = batch.size
         key = _numeric_settings(), size, treedef, *forms
         if key not in self._halves:
             with compiling("Cutting the model"):
@@ -83,7 +131,7 @@ class JaxSplit(Split):
         halves = self._ready
         if halves.digest not in self._recipes:
             self._digested |= {place: self._values[place].get() for place in halves.used}
-            values = (self._stepper.digest(self._values[place]) for place in halves.used)
+            values = (self._digests.of(self._values[place]) for place in halves.used)
             self._recipes[halves.digest] = joined_digest([halves.digest, *values])
         return self._recipes[halves.digest]
 
@@ -193,13 +241,6 @@ class JaxSplit(Split):
 
 def _inputs(batch: Batch) -> Packed:
     return Packed.of(replace(batch, target=None))
-
-
-def _size_of(batch: Batch) -> int:
-    """The number of examples, read from the same input as the core reads it."""
-    parts = (*batch.inputs, *batch.named.values())
-    shapes = (getattr(each, "shape", ()) for each in (*parts, *leaves_in(parts)))
-    return next((shape[0] for shape in shapes if shape), 1)
 
 
 def _numeric_settings() -> str:

@@ -1,10 +1,9 @@
 """A trainer's steps."""
 
 import sys
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Setup, Split, Work, scored_logits
-from unifreeze.backend.bundled import CuttingStepper, array_digest, loss_of, norm
+from unifreeze.backend import Batch, Layer, Setup, Work, scored_logits
+from unifreeze.backend.bundled import BundledStepper, loss_of, norm
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
@@ -28,16 +27,13 @@ from unifreeze_jax._step._update import Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
 
 
-class JaxStepper(CuttingStepper):
-    def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
+class JaxStepper(BundledStepper):
+    def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         if callable(setup.loss) and not getattr(setup.loss, "_checked", False):
             setup = replace(setup, loss=OwnLoss(setup.loss))
-        super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
+        super().__init__(setup, Update() if native is None else NativeUpdate(native))
         self._programs: dict[Any, Checked] = {}  # so that an earlier policy compiles nothing
-        # The same for the last few models that fit has cut: a dict of halves for each key.
-        self.cuts: Callable[[Any], dict[Any, Any]] = lru_cache(8)(lambda key: {})
-        self._digests: dict[Any, tuple[Any, bytes]] = {}
         self._grads: Any = None
         # Letting go of a donated array waits for the step that took it, so it is held one more.
         self._spent: Any = None
@@ -65,14 +61,6 @@ class JaxStepper(CuttingStepper):
     def signature(self) -> Any:
         """All that a traced step depends on, but for the shapes of its arrays."""
         return structure(self._layer), self.layout.signature(), self._update.signature()
-
-    def digest(self, value: Any) -> bytes:
-        """Of a value's content. JAX's arrays never change, so each is read once."""
-        array, known = value.get(), self._digests.get(value.identity)
-        if known is None or known[0]() is not array or not isinstance(array, jax.Array):
-            known = weakref.ref(array), array_digest(np.asarray(local(array)))
-            self._digests[value.identity] = known
-        return known[1]
 
     def program(self, forward: Forward) -> Checked:
         """The compiled step of any function that computes the model's output."""

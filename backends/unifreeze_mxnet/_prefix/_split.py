@@ -9,7 +9,18 @@ import numpy as np
 from mxnet import nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Boundary, Cause, Purpose, Request, Split, Work, leaves_in
+from unifreeze.backend import (
+    Batch,
+    Boundary,
+    Cause,
+    GraphRunner,
+    NoCut,
+    PrefixOptions,
+    PrefixRunner,
+    Purpose,
+    Split,
+    Work,
+)
 from unifreeze.backend.bundled import NO_PREFIX, compiling, joined_digest
 from unifreeze_mxnet._prefix._contents import Contents
 from unifreeze_mxnet._prefix._cutting import CutModel, cut_model
@@ -20,16 +31,32 @@ from unifreeze_mxnet._step._tracing import Traced, input_arrays
 _BY_RULES = (Cause.MIXING, Cause.UNKNOWN)
 
 
-def split_model(stepper: MxnetStepper, work: Work, batch: Batch, request: Request) -> Split | str:
-    if isinstance(traced := stepper.graph(batch, request.purpose), str):
-        return traced
-    split = MxnetSplit(stepper, work, request.purpose)
-    if split.serves(batch):
-        return split
-    stop = split.boundary().stop
-    if stop is not None and stop.cause in _BY_RULES:
-        return f"{stop.name} comes before any frozen layer, and is not known to keep examples apart"
-    return NO_PREFIX
+class PrefixStepper(MxnetStepper):
+    """A stepper that has prefix runners. It keeps their cuts for later fits under one policy."""
+
+    def configure(self, work: Work) -> None:
+        super().configure(work)
+        self._cuts: dict[Purpose, Programs[CutModel]] = {}
+
+    def prefix(self, options: PrefixOptions) -> PrefixRunner:
+        return GraphRunner(self, self._setup, options, self._split)
+
+    def _split(self, work: Work, batch: Batch, purpose: Purpose) -> Split | NoCut:
+        if isinstance(traced := self.graph(batch, purpose), str):
+            return NoCut(traced)
+        cuts = self._cuts.setdefault(purpose, Programs(partial(self._cut, work, purpose)))
+        split = MxnetSplit(self, purpose, cuts)
+        if split.serves(batch):
+            return split
+        stop = split.boundary().stop
+        if stop is None or stop.cause not in _BY_RULES:
+            return NO_PREFIX
+        unknown = "is not known to keep examples apart"
+        return NoCut(f"{stop.name} comes before any frozen layer, and {unknown}")
+
+    def _cut(self, work: Work, purpose: Purpose, traced: Traced, batch: Batch) -> CutModel:
+        with compiling("Cutting the model"):
+            return cut_model(self.bind(traced, batch, purpose), work, purpose, batch.size)
 
 
 class MxnetSplit(Split):
@@ -37,10 +64,8 @@ class MxnetSplit(Split):
 
     _ready: CutModel
 
-    def __init__(self, stepper: MxnetStepper, work: Work, purpose: Purpose) -> None:
-        self._stepper, self._purpose = stepper, purpose
-        cut = partial(_cut, stepper, work, purpose)
-        self._cuts: Programs[CutModel] = stepper.cuts.setdefault(purpose, Programs(cut))
+    def __init__(self, stepper: MxnetStepper, purpose: Purpose, cuts: Programs[CutModel]) -> None:
+        self._stepper, self._purpose, self._cuts = stepper, purpose, cuts
         self._shared: list[nd.NDArray] = []
         self._contents: dict[str, Contents] = {}  # of what any prefix reads
 
@@ -72,6 +97,9 @@ class MxnetSplit(Split):
         pairs = zip(self._ready.features, arrays, strict=True)
         return [feature.to_rows(array) for feature, array in pairs]
 
+    def to_numpy(self, array: object) -> NDArray[np.generic]:
+        return array.asnumpy() if isinstance(array, nd.NDArray) else np.asarray(array)
+
     def step(
         self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
@@ -99,17 +127,3 @@ class MxnetSplit(Split):
                 rows = nd.array(rows, self._stepper.feeder.context, rows.dtype)
             arrays.append(feature.from_rows(rows))
         return arrays + self._shared
-
-
-def _cut(
-    stepper: MxnetStepper, work: Work, purpose: Purpose, traced: Traced, batch: Batch
-) -> CutModel:
-    with compiling("Cutting the model"):
-        return cut_model(stepper.bind(traced, batch, purpose), work, purpose, _size_of(batch))
-
-
-def _size_of(batch: Batch) -> int:
-    """The number of examples as the core counts it: by the first array, and nested ones last."""
-    given = (*batch.inputs, *batch.named.values())
-    shapes = (getattr(leaf, "shape", ()) for leaf in (*given, *leaves_in(given)))
-    return next((int(shape[0]) for shape in shapes if shape), 1)

@@ -1,7 +1,7 @@
 """A trainer's steps."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -15,12 +15,11 @@ from unifreeze.backend import (
     Layer,
     Purpose,
     Setup,
-    Split,
     Work,
     map_leaves,
     scored_logits,
 )
-from unifreeze.backend.bundled import CuttingStepper, lone_example, loss_of, norm, require_trained
+from unifreeze.backend.bundled import BundledStepper, lone_example, loss_of, norm, require_trained
 from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
@@ -35,10 +34,10 @@ from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._step._variances import Variances
 
 
-class MxnetStepper(CuttingStepper):
-    def __init__(self, setup: Setup, cut: Callable[..., Split | str]) -> None:
+class MxnetStepper(BundledStepper):
+    def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
-        super().__init__(setup, cut, Update() if native is None else NativeUpdate(native))
+        super().__init__(setup, Update() if native is None else NativeUpdate(native))
         self._pairs: Pairs = {}
         self._clipped_by: Any = None
 
@@ -47,7 +46,6 @@ class MxnetStepper(CuttingStepper):
         self.feeder, self._variances = Feeder(self._block), Variances(self._block)
         self._binding: Binding | None = None
         self._programs, self._eager = Programs(self._compile), ""
-        self.cuts: dict[Purpose, Programs[Any]] = {}  # kept here, so that a later fit finds them
         free = {name_of(item) for item in work.items if item.state.free}
         frozen = {name_of(item) for item in work.items if not item.state.free}
         self.tracer = Tracer(self._block, self._setup, free, frozen)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unifreeze.backend import Choice, Kernels
-from unifreeze.backend.bundled import Reuse
+from unifreeze.backend import Choice, Kernels, PrefixOptions
 from unifreeze_torch._internals import Feature
 from unifreeze_torch._prefix._folding import CHANNELS_LAST, PACKED, Convolutions, Fold, folds_in
 from unifreeze_torch._prefix._recipes import Form, Node, Slot, Step, ancestry, swapped
@@ -32,8 +31,8 @@ _SETUP = 0.1  # seconds, for copies of the weights and for oneDNN's own kernels
 class Computer:
     """Computes nodes on the kernels that were timed as fastest here."""
 
-    def __init__(self, reuse: Reuse, layers: LayerKernels, allowed: Allowed) -> None:
-        self._reuse, self._layers, self._allowed = reuse, layers, allowed
+    def __init__(self, options: PrefixOptions, layers: LayerKernels, allowed: Allowed) -> None:
+        self._options, self._layers, self._allowed = options, layers, allowed
         self.convolutions = Convolutions()
         self._choices: dict[str, Choice] = {}
         self._plain = ""  # why frozen convolutions may not take another kernel
@@ -51,7 +50,7 @@ class Computer:
         return [f"Frozen convolutions keep the plain kernel: {why}."]
 
     def may_fold(self, convolves: bool) -> bool:
-        if convolves and (why := why_plain(self._reuse.kernels) or self._reuse.no_copies):
+        if convolves and (why := why_plain(self._options.kernels) or self._options.no_copies):
             self._plain = why
             return False
         return convolves
@@ -162,8 +161,10 @@ class Computer:
             names = [PLAIN, CHANNELS_LAST]
             if lead.device.type == "cpu" and has_onednn():
                 names.append(PACKED)
-            kernels, examples = self._reuse.kernels, self._reuse.examples
-            self._choices[task] = kernels.choice(
+            examples = self._options.examples
+            if examples is None and self._options.batches:
+                examples = self._options.batches * batch
+            self._choices[task] = self._options.kernels.choice(
                 task, batch, names, examples=examples, setup=_SETUP
             )
         return self._choices[task]

@@ -1,15 +1,15 @@
 """The value of a recipe: from the cache for the examples that are in it, else computed."""
 
 import time
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from unifreeze.backend.bundled import Miss, Phase, Store, digest_of, numpy_type
+from unifreeze.backend import CacheSession
+from unifreeze.backend.bundled import Miss, Phase, agree, digest_of, numpy_type
 from unifreeze_torch._arrays import type_name
 from unifreeze_torch._prefix._computing import Computer, Rows
 from unifreeze_torch._prefix._contents import examples_of, from_examples, laid_out
@@ -25,7 +25,12 @@ class Lookup:
     """For one call of a model."""
 
     def __init__(
-        self, store: Store | None, computer: Computer, changes: Changes, phase: Phase, batch: int
+        self,
+        store: CacheSession | None,
+        computer: Computer,
+        changes: Changes,
+        phase: Phase,
+        batch: int,
     ) -> None:
         self._store, self._computer, self._changes = store, computer, changes
         self._phase, self._batch = phase, batch
@@ -64,48 +69,40 @@ class Lookup:
         self.regroup(self._batch)
         self._store = None
 
-    def _fetch(self, store: Store, target: Node) -> None:
+    def _fetch(self, store: CacheSession, target: Node) -> None:
         start, worked, self._asked = time.perf_counter(), self.worked, True
         self._changes.mark(give_keys(target, self._batch), self._kinds)
         if target.changing:
             self._compute_changing(target)
             return
-        recipe, examples = _recipe_of(target), target.examples
-        entries = store.find(recipe, examples)
-        if store.unchecked(recipe, examples) and not self._check(store, recipe, target, entries):
-            entries = [None] * self._batch
-        missing = tuple(place for place, entry in enumerate(entries) if entry is None)
-        if missing:
-            absent = [examples[place] for place in missing]
-            reasons = zip(missing, store.why_missed(recipe, absent), strict=True)
-            self._missed = dict(reasons) | self._missed
-            if not store.automatic:  # which judges its worth by the time of the whole work
-                self._recall_part(store, target, self._rows(missing))
-            made = self._entries(target, missing)
-            store.keep(recipe, absent, made)
-            for place, entry in zip(missing, made, strict=True):
-                entries[place] = entry
-        target.value, target.rows = from_examples(entries, target.form), None
+        found = store.get_or_compute(
+            _recipe_of(target),
+            target.examples,
+            partial(self._compute_missing, store, target),
+            partial(self._confirm, target),
+        )
+        self._missed = found.misses | self._missed
+        target.value, target.rows = from_examples(found.entries, target.form), None
         self.booked += time.perf_counter() - start - (self.worked - worked)
 
-    def _check(
-        self, store: Store, recipe: bytes, target: Node, entries: Sequence[bytes | None]
-    ) -> bool:
+    def _compute_missing(
+        self, store: CacheSession, target: Node, missing: Sequence[int]
+    ) -> list[bytes]:
+        if not store.automatic:  # which judges its worth by the time of the whole work
+            self._recall_part(store, target, self._rows(tuple(missing)))
+        return self._entries(target, tuple(missing))
+
+    def _confirm(self, target: Node, hits: Mapping[int, bytes]) -> bool:
         """Computes a few of the hits again. False if they differ from what was stored."""
-        found = {place: entry for place, entry in enumerate(entries) if entry is not None}
-        if not (places := tuple(found)[-_CHECKED:]):
-            return True
+        places = tuple(hits)[-_CHECKED:]
         worked = self.worked
         again = self._entries(target, places)
         self.booked -= self.worked - worked  # it happens once, so it says nothing of what pays
         self.worked = worked
         dtype = numpy_type(type_name(torch.empty(0, dtype=target.form.dtype)))
-
-        def numbers(parts: Sequence[bytes]) -> list[NDArray[np.generic]]:
-            return [np.frombuffer(b"".join(parts), dtype)]
-
+        stored = np.frombuffer(b"".join(hits[place] for place in places), dtype)
         half = target.half or any(map(is_reduced, precisions(target.form.device)))
-        return store.check(recipe, numbers([found[p] for p in places]), numbers(again), half)
+        return agree(stored, np.frombuffer(b"".join(again), dtype), half)
 
     def _compute_changing(self, target: Node) -> None:
         """Only the work before the first thing that keeps changing is looked up."""
@@ -118,7 +115,7 @@ class Lookup:
             self._missed = dict.fromkeys(range(self._batch), Miss.CHANGED) | self._missed
         target.value = laid_out(self._compute(target), target.form)
 
-    def _recall_part(self, store: Store, target: Node, rows: Rows) -> None:
+    def _recall_part(self, store: CacheSession, target: Node, rows: Rows) -> None:
         """Lets the work go on from the entries of a shorter prefix, as another policy has left."""
         if len(store.ends) >= _REMEMBERED:
             store.ends.clear()

@@ -6,7 +6,7 @@ has a thread of its own, which none of the caller's modes reach, and it draws no
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils import checkpoint as checkpointing
 
-from unifreeze.backend import Choice, Kernels
-from unifreeze.backend.bundled import Features, Miss, Reuse, Store, remembered_check, warn
+from unifreeze import Cache
+from unifreeze.backend import CacheSession, Choice, Kernels, PrefixOptions
+from unifreeze.backend.bundled import remembered_check, warn
 from unifreeze_torch._internals import Feature, Patch, compiled_code, missing, onednn_linear
 from unifreeze_torch._prefix._folding import CHANNELS_LAST, PACKED
-from unifreeze_torch._prefix._skipper import AnyLoop, InStepper
+from unifreeze_torch._prefix._runner import AnyLoop, Learned, ModelCaller
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import PLAIN
 from unifreeze_torch._step._segments import segments, watching_segments
@@ -98,34 +99,14 @@ class _Model(nn.Module):
         return functional.relu(functional.batch_norm(x, mean, variance.exp(), *affine))
 
 
-class _Entries(Store):
-    """The plainest cache, which trusts its hits."""
+class _Trusting(CacheSession):
+    """A cache whose first hits are not computed again, so that a wrong one shows."""
 
-    automatic = False
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(cache, automatic=False, finite=True, processes=1)
 
-    def __init__(self) -> None:
-        self.hits, self.ends = 0, set[Hashable]()
-        self._held: dict[bytes, bytes] = {}
-
-    def find(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
-        return [self._held.get(recipe + example) for example in examples]
-
-    peek = find
-
-    def keep(self, recipe: bytes, examples: Sequence[bytes], entries: Sequence[bytes]) -> None:
-        self._held |= {recipe + key: entry for key, entry in zip(examples, entries, strict=True)}
-
-    def unchecked(self, recipe: bytes, batch: Sequence[bytes]) -> bool:
+    def _check_is_due(self, graph_key: bytes, example_keys: Sequence[bytes]) -> bool:
         return False
-
-    def check(self, recipe: bytes, stored: Features, computed: Features, half: bool) -> bool:
-        return True
-
-    def why_missed(self, recipe: bytes, examples: Sequence[bytes]) -> list[Miss]:
-        return [Miss.NEW] * len(examples)
-
-    def count(self, hits: int, misses: int) -> None:
-        self.hits += hits
 
 
 class _Decided(Kernels):
@@ -166,7 +147,7 @@ def _outcome(model: _Model, call: Callable[[Tensor], Tensor], nan: bool) -> list
 def _compare(
     code: Code,
     *features: Feature,
-    store: Store | None = None,
+    session: CacheSession | None = None,
     kernel: str = PLAIN,
     frozen_dropout: bool = True,
     nan: bool = False,
@@ -175,10 +156,10 @@ def _compare(
     model = _Model(code)
     plain = copy.deepcopy(model).train(frozen_dropout)
     expected = _outcome(plain, plain, nan)
-    reuse = Reuse(store, frozen_dropout, _Decided(kernel))
-    skipper = InStepper(reuse, None, _allowing(*features))
-    _require_same(_outcome(model, lambda x: skipper.call(model, model, (x,), {}), nan), expected)
-    return skipper.notes()
+    options = PrefixOptions(session, frozen_dropout, _Decided(kernel))
+    caller = ModelCaller(options, Learned(_allowing(*features)))
+    _require_same(_outcome(model, lambda x: caller.forward(model, model, (x,), {}), nan), expected)
+    return caller.notes()
 
 
 def _require_same(got: Sequence[Tensor | None], expected: Sequence[Tensor | None]) -> None:
@@ -199,8 +180,8 @@ def _check_layer_calls() -> None:
             calls.append(module)
             return run(module, *args, **kwargs)
 
-    reuse = Reuse(None, True, _Decided(PLAIN))
-    with Noting(reuse, TorchLayer(model), _allowing(Feature.LAYER_CALLS)).active():
+    options = PrefixOptions(None, True, _Decided(PLAIN))
+    with Noting(options, TorchLayer(model), _allowing(Feature.LAYER_CALLS)).active():
         model(_numbers(1, 4))
     _require(calls == [model], "the patch of a layer's call did not fire")
 
@@ -246,8 +227,8 @@ def _check_encoder() -> None:
     encoder = nn.TransformerEncoder(Layer(), 1, enable_nested_tensor=False).eval()
     model = _Model(lambda model, x: encoder.forward(x, src_key_padding_mask=x[..., 0] > 2))
     model.encoder = encoder
-    skipper = InStepper(Reuse(None, True, _Decided(PLAIN)), None, _allowing())
-    skipper.call(model, model, (_numbers(1, 2, 4),), {})
+    caller = ModelCaller(PrefixOptions(None, True, _Decided(PLAIN)), Learned(_allowing()))
+    caller.forward(model, model, (_numbers(1, 2, 4),), {})
     _require(watched == [False], "the patch of TransformerEncoder did not fire")
 
 
@@ -266,8 +247,9 @@ def _check_lazy() -> None:
         again = _checkpoint(lambda h: (h * model.shift).sin(), h, use_reentrant=False)
         return again + half + taken
 
-    _compare(code, Feature.LAZY, Feature.COMPILED, store=(store := _Entries()))
-    _require(store.hits == 2, "an example that came again was not found")
+    entries = Cache(limit_mb=1000)
+    _compare(code, Feature.LAZY, Feature.COMPILED, session=_Trusting(entries))
+    _require(entries.hits == 2, "an example that came again was not found")
 
 
 def _check_compiled() -> None:
@@ -305,7 +287,8 @@ def _check_lean() -> None:
 def _check_convolutions(kernel: str, words: str) -> None:
     features = Feature.LAZY, Feature.COMPILED, Feature.FOLDED, Feature.PACKED
     for nan in (False, True):
-        notes = _compare(_Model.convolved, *features, store=_Entries(), kernel=kernel, nan=nan)
+        session = _Trusting(Cache(limit_mb=1000))
+        notes = _compare(_Model.convolved, *features, session=session, kernel=kernel, nan=nan)
         _require(any(words in note for note in notes), "its kernel did not run")
 
 

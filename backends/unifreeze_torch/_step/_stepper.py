@@ -1,22 +1,19 @@
 """A trainer's steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Layer, Setup, Work, scored_logits
+from unifreeze.backend import Batch, Layer, Scores, Setup, Work, scored_logits
 from unifreeze.backend.bundled import (
     BundledStepper,
     Check,
-    Reuse,
-    Skipper,
-    SkippingStepper,
     TargetChecks,
     loss_of,
     require_trained,
@@ -35,31 +32,25 @@ _NOTHING = nullcontext()
 _UNREAD = 32  # losses. Reading any one of them waits for all that the device has been given.
 
 
-class Caller(Protocol):
-    """Calls a model, and skips what it may. `version` is another object whenever that changes."""
-
-    def call(self, model: nn.Module, version: Any, args: Any, kwargs: Any) -> Any: ...
-
-    def notes(self) -> list[str]: ...
+# Calls a model on its inputs by position and by name. The second argument is another object
+# whenever the model or its policy has changed.
+Forward = Callable[[nn.Module, object, tuple[object, ...], Mapping[str, object]], object]
 
 
-class TorchStepper(BundledStepper, SkippingStepper):
-    """`make_skipper(reuse, stepper)` gives a skipper, which is the `caller` while active."""
+def _plain_call(
+    model: nn.Module, version: object, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> object:
+    return model(*args, **kwargs)
 
-    def __init__(self, setup: Setup, make_skipper: Callable[[Reuse, Any], Any]) -> None:
+
+class TorchStepper(BundledStepper):
+    """A prefix runner hands `step` and `evaluate` a `forward` that skips what is known."""
+
+    def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
-        self._make_skipper = make_skipper
-        reuse = Reuse(
-            None, True, setup.kernels, "a single step would not repay copies of the weights"
-        )
-        self._own_caller: Caller = make_skipper(reuse, None)
-        self.caller = self._own_caller
         self._evaluated: Any = None  # a model, a test that it is unchanged, and its settings
         self._half = torch.bfloat16 if setup.precision == "bfloat16" else None
-
-    def skipper(self, reuse: Reuse) -> Skipper:
-        return self._make_skipper(reuse, self)
 
     def configure(self, work: Work) -> None:
         self._work, self._model = work, runnable(work.layer)
@@ -72,9 +63,11 @@ class TorchStepper(BundledStepper, SkippingStepper):
         self.unread = 0 if self.synchronous else _UNREAD
         self._update.configure(work, self._gradients.tensors)
 
-    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
+    def step(
+        self, batch: Batch, rates: Sequence[float], seed: int, forward: Forward = _plain_call
+    ) -> Any:
         gradients, update = self._gradients, self._update
-        backward = partial(self._backward, self._feeder(batch), batch.target, seed)
+        backward = partial(self._backward, forward, self._feeder(batch), batch.target, seed)
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
@@ -90,13 +83,13 @@ class TorchStepper(BundledStepper, SkippingStepper):
                 side.push()
         return loss
 
-    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+    def evaluate(self, layer: Layer, batch: Batch, forward: Forward = _plain_call) -> Scores:
         model = runnable(layer)
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
             self._evaluated = model, layer.watch(), WithoutKeyValues(model)
         fed = (feeder := Feeder(model))(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model), self._evaluated[2]:
-            output = feeder.feed(partial(self.caller.call, model, self._evaluated), fed)
+            output = feeder.feed(partial(forward, model, self._evaluated), fed)
             loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)
         for module in model.modules():
             settle(module)
@@ -108,13 +101,13 @@ class TorchStepper(BundledStepper, SkippingStepper):
             list(self._gradients.tensors.values())
         ):
             notes.append("Updates run on torch's fused kernels.")
-        notes += [*self._own_caller.notes(), *super().notes()]
+        notes += super().notes()
         return notes + ["Steps compute in bfloat16 under autocast."] * bool(self._half)
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         return self._gradients.norms(norm_type)
 
-    def _backward(self, batch: Batch, target: Any, seed: int) -> Any:
+    def _backward(self, forward: Forward, batch: Batch, target: Any, seed: int) -> Any:
         gradients, share, peers = self._gradients, self._share, self._setup.peers
         seed += peers.rank if peers else 0
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
@@ -122,9 +115,7 @@ class TorchStepper(BundledStepper, SkippingStepper):
         random = seeded(self._feeder.device, seed)
         with self._modes, self._copies, self._no_key_values, random, gradients:
             with self._autocast():
-                output = self._feeder.feed(
-                    partial(self.caller.call, self._model, self._work), batch
-                )
+                output = self._feeder.feed(partial(forward, self._model, self._work), batch)
                 loss = self._loss(output, batch, check)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)

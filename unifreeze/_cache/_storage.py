@@ -41,7 +41,7 @@ _RENEWAL_SECONDS = 60
 _IS_VALID = f"abs(renewed - ?) < {_LEASE_SECONDS}"
 
 
-class MemoryShelf:
+class MemoryStorage:
     def __init__(self) -> None:
         self._recipes: dict[bytes, dict[bytes, bytes]] = {}
         self._bytes = self._count = 0
@@ -75,13 +75,13 @@ class MemoryShelf:
         self._recipes, self._bytes, self._count = {}, 0, 0
 
 
-class FolderShelf:
+class FolderStorage:
     """One SQLite file, whose transactions make it safe under a kill and under several writers.
 
     It is not synced to the disk, since each entry has a checksum. Whatever goes wrong is a miss.
 
-    A shelf holds a lease on each recipe that it uses, and no other shelf drops that recipe. The
-    lease ends with the shelf, or runs out if its process is killed or stops using the recipe.
+    A storage holds a lease on each recipe that it uses, and no other storage drops that recipe. The
+    lease ends with the storage, or runs out if its process is killed or stops using the recipe.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -1,20 +1,33 @@
 """The one mechanism behind a `Trainer` and `uf.fast`: it decides how each call of a model runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 
-from unifreeze.backend import Layer
-from unifreeze.backend.bundled import Phase, Reuse, Skipper, fast_paths_off, warn
+from unifreeze.backend import (
+    Batch,
+    Layer,
+    LoopRunner,
+    Observed,
+    PrefixOptions,
+    PrefixRunner,
+    Rows,
+    Scores,
+    Setup,
+    Work,
+)
+from unifreeze.backend.bundled import CostModel, Phase, digest_of, fast_paths_off, warn
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._internals import Feature, compiler_callback, has_compiled, transforms_active
 from unifreeze_torch._prefix._arguments import batch_size, is_decoder_cache, past_keys, tensors_in
 from unifreeze_torch._prefix._call import Call, in_custom_function
 from unifreeze_torch._prefix._computing import Computer
+from unifreeze_torch._prefix._contents import examples_of
 from unifreeze_torch._prefix._deferral import Deferral, Steps
 from unifreeze_torch._prefix._edges import Edges
 from unifreeze_torch._prefix._inference import Inference
@@ -29,12 +42,12 @@ from unifreeze_torch._prefix._interception import (
 from unifreeze_torch._prefix._keys import Changes
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._origins import DATA, Origin, Origins
-from unifreeze_torch._prefix._payoff import Payoff
 from unifreeze_torch._prefix._survey import Survey
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._lean import Lean
 from unifreeze_torch._step._segments import segments, watching_segments
+from unifreeze_torch._step._stepper import TorchStepper
 from unifreeze_torch._view._buffers import Copies
 
 Run = Callable[..., Any]  # `run(module, *args, **kwargs)` is the plain call
@@ -51,7 +64,7 @@ _NO_INPUT = "Nothing is cached in calls where no input is a plain tensor that ne
 
 @dataclass
 class Learned:
-    """What the skippers of one trainer, or of one `with`, teach each other."""
+    """What the runners of one trainer, or of one `with`, teach each other."""
 
     allowed: Allowed
     changes: Changes = field(default_factory=Changes)
@@ -67,27 +80,42 @@ class _Idle:
     edges: Edges  # as the last watched one has shown them
 
 
-class TorchSkipper(Skipper):
-    def __init__(self, reuse: Reuse, learned: Learned) -> None:
-        self._reuse, self._learned, self._allowed = reuse, learned, learned.allowed
-        self._layers = LayerKernels(reuse.kernels, self._allowed)
-        self._computer = Computer(reuse, self._layers, self._allowed)
-        self._payoff = Payoff(reuse.store is not None and reuse.store.automatic)
+class ModelCaller:
+    """Calls a model plainly or under a `Call`, whichever gains, and notes what it observes."""
+
+    def __init__(self, options: PrefixOptions, learned: Learned) -> None:
+        self.options, self._learned, self._allowed = options, learned, learned.allowed
+        self._layers = LayerKernels(options.kernels, self._allowed)
+        self._computer = Computer(options, self._layers, self._allowed)
+        self._costs = CostModel(judges=options.cache is not None and options.cache.automatic)
+        self.observed = Observed()
+        self._static = False  # no code of the user's runs between two calls
         self._version: object = None
         self._idle: dict[object, _Idle] = {}
         self._seen: dict[str, None] = {}
 
     def notes(self) -> list[str]:
         kernels = self._computer.notes() + self._layers.notes()
-        return [*self._seen, *self._payoff.notes(), *kernels, *self._allowed.notes()]
+        return [*self._seen, *kernels, *self._allowed.notes()]
 
     def recheck(self) -> None:
         if self._version is not None:
             self._survey.recheck()
 
+    def forward(
+        self,
+        model: nn.Module,
+        version: object,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Calls a model. `version` is another object whenever it or its policy has changed."""
+        self._follow(model, version)
+        return self._call(plainly, model, args, kwargs)
+
     def _follow(self, model: nn.Module, version: object) -> None:
         if version is not self._version:
-            self._survey, self._version = Survey(model, self._reuse.sealed), version
+            self._survey, self._version = Survey(model, self._static), version
             self._idle = {}
 
     def _call(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -101,10 +129,12 @@ class TorchSkipper(Skipper):
 
     def _decide(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
         tensors = tensors_in((args, kwargs))
-        may_cache = self._reuse.store is not None and self._allowed(Feature.WATCHING)
-        caches = may_cache and self._payoff.wanted(tensors)
+        may_cache = self.options.cache is not None and self._allowed(Feature.WATCHING)
+        caches = may_cache and self._costs.wants(partial(_first_examples, tensors))
+        if may_cache:
+            self._phase(module).caching = self._costs.decision
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
-        modes = module.training, torch.is_grad_enabled(), caches, self._reuse.kernels.off
+        modes = module.training, torch.is_grad_enabled(), caches, self.options.kernels.off
         kind = id(module), *modes, *shapes
         if (idle := self._idle.get(kind)) and idle.calls_left:
             idle.calls_left -= 1
@@ -124,17 +154,17 @@ class TorchSkipper(Skipper):
         return output
 
     def _wants_to_watch(self) -> bool:
-        return not (fast_paths_off() and self._reuse.frozen_dropout)
+        return not (fast_paths_off() and self.options.frozen_dropout)
 
     def _may_watch(self, module: nn.Module, kwargs: Any) -> bool:
-        if not self._reuse.frozen_dropout:
+        if not self.options.frozen_dropout:
             self._allowed.require(Feature.WATCHING, "frozen_dropout=False")
             self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
         if not (self._wants_to_watch() and self._allowed(Feature.WATCHING)):
             return False
         if refusal := self._refusal(module, kwargs):
             self._seen[f"A call ran as it is written, with no fast path, because {refusal}."] = None
-            if not self._reuse.frozen_dropout and module.training:
+            if not self.options.frozen_dropout and module.training:
                 warn(f"The frozen prefix keeps its dropout, because {refusal}.")
         return not refusal
 
@@ -151,7 +181,7 @@ class TorchSkipper(Skipper):
 
     def _phase(self, module: nn.Module) -> Phase:
         """A part of a model in training mode may be run without gradients, as a teacher is."""
-        root, observed = self._survey.root, self._reuse.observed
+        root, observed = self._survey.root, self.observed
         training = torch.is_grad_enabled() or (root.training and not self._survey.is_root(module))
         return observed.training if training else observed.evaluation
 
@@ -167,7 +197,7 @@ class TorchSkipper(Skipper):
         """The output, and whether watching the call has gained anything."""
         inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
         batch, phase = batch_size(inputs), self._phase(module)
-        store = self._reuse.store if caches else None
+        store = self.options.cache if caches else None
         lookup = Lookup(store, self._computer, self._learned.changes, phase, batch)
         lean = self._lean()
         call = self._begin(inputs, lookup, lean, edges, caches, phase)
@@ -182,7 +212,8 @@ class TorchSkipper(Skipper):
             edges.add_to(phase, computed=self._computer.work - computed)
         if lookup.examples:
             booked = call.seconds + lookup.booked
-            self._payoff.note(booked, lookup.worked, lookup.examples, lookup.misses)
+            self._costs.record(booked, lookup.worked, lookup.examples, lookup.misses)
+            phase.caching = self._costs.decision
         elif caches and not phase.work and self._allowed(Feature.LAZY):
             self._seen[_NO_WORK if batch else _NO_INPUT] = None
         self._warn_of_flag(edges)
@@ -191,7 +222,7 @@ class TorchSkipper(Skipper):
             if seen:
                 self._seen[note] = None
         faster = self._layers.uses + self._computer.uses > uses
-        return output, bool(not self._reuse.frozen_dropout or lookup.examples or saved or faster)
+        return output, bool(not self.options.frozen_dropout or lookup.examples or saved or faster)
 
     def _lean(self) -> Lean | None:
         """A hook of the older kind would be given the gradients of our own operation's operands."""
@@ -208,14 +239,14 @@ class TorchSkipper(Skipper):
         caches: bool,
         phase: Phase,
     ) -> Call:
-        survey, batch, quiet = self._survey, batch_size(inputs), not self._reuse.frozen_dropout
+        survey, batch, quiet = self._survey, batch_size(inputs), not self.options.frozen_dropout
         layers = None if fast_paths_off() else self._layers
         defers = batch > 0 and (caches or self._computer.may_fold(survey.convolves))
         defers = defers and self._allowed(Feature.LAZY)
         defers = defers and (not has_compiled() or self._allowed(Feature.COMPILED))
         if not (defers or quiet):
             return Call(layers, lean, None, edges)
-        training = phase is self._reuse.observed.training
+        training = phase is self.observed.training
         origins = Origins(batch, survey.in_gradients if training else None)
         for tensor in filter(origins.has_examples, inputs):
             if not survey.path_of(tensor):
@@ -246,38 +277,48 @@ class TorchSkipper(Skipper):
         )
 
 
-class InStepper(TorchSkipper):
-    """Without a stepper, it is the one that a stepper keeps for its single steps."""
+class StepRunner(ModelCaller, PrefixRunner):
+    """Takes a stepper's steps, and hands it its own way to call the model."""
 
-    def __init__(self, reuse: Reuse, stepper: Any, allowed: Allowed) -> None:
-        super().__init__(reuse, Learned(allowed) if stepper is None else stepper.caller._learned)
+    def __init__(self, stepper: TorchStepper, options: PrefixOptions, learned: Learned) -> None:
+        super().__init__(options, learned)
         self._stepper = stepper
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        before, self._stepper.caller = self._stepper.caller, self
-        try:
-            yield
-        finally:
-            self._stepper.caller = before
+    def train(
+        self, work: Work, batch: Batch, rows: Rows | None, rates: Sequence[float], seed: int
+    ) -> SupportsFloat:
+        if self._version is not work:
+            self._static = self.options.is_static(work)
+        return self._stepper.step(batch, rates, seed, self.forward)
 
-    def call(self, model: nn.Module, version: object, args: Any, kwargs: Any) -> Any:
-        self._follow(model, version)
-        return self._call(plainly, model, args, kwargs)
+    def evaluate(self, work: Work | None, layer: Layer, batch: Batch, rows: Rows | None) -> Scores:
+        self._static = work is not None and self.options.is_static(work)
+        return self._stepper.evaluate(layer, batch, self.forward)
 
 
-class AnyLoop(TorchSkipper):
+class PrefixStepper(TorchStepper):
+    """A stepper that has prefix runners, which learn from each other."""
+
+    def __init__(self, setup: Setup, allowed: Allowed) -> None:
+        super().__init__(setup)
+        self._learned = Learned(allowed)
+
+    def prefix(self, options: PrefixOptions) -> PrefixRunner:
+        return StepRunner(self, options, self._learned)
+
+
+class AnyLoop(ModelCaller, LoopRunner):
     """Takes the outermost call of any of the model's layers, as Lightning may call no other."""
 
-    def __init__(self, reuse: Reuse, layer: Layer, allowed: Allowed) -> None:
-        super().__init__(reuse, Learned(allowed))
+    def __init__(self, options: PrefixOptions, layer: Layer, allowed: Allowed) -> None:
+        super().__init__(options, Learned(allowed))
         self._layer = layer
         self._unchanged, self.buffers = layer.watch(), Copies(layer.native)
         self._follow(layer.native, self._unchanged)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        if not self._reuse.frozen_dropout:
+        if not self.options.frozen_dropout:
             self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
         if self.buffers.holds_any():
             self._allowed.require(Feature.LAYER_CALLS, "holding frozen buffers")
@@ -302,3 +343,11 @@ class AnyLoop(TorchSkipper):
             self._unchanged = self._layer.watch()
             self._follow(self._layer.native, self._unchanged)
         return self._call(run, module, args, kwargs)
+
+
+def _first_examples(tensors: Sequence[Tensor], count: int | None) -> list[bytes]:
+    """The digests of so many first examples in a call's first tensor, or of all."""
+    if not (tensors and is_ordinary(first := tensors[0]) and first.ndim and first.numel()):
+        return []
+    some = first[:count]
+    return list(map(digest_of, examples_of(some, 0, len(some))))

@@ -1,0 +1,84 @@
+"""The options `cache` and `frozen_dropout`, and the `PrefixOptions` that follow from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unifreeze._cache._store import Cache
+from unifreeze._data import Arrays, Stream, arrays_in, reads_labels
+from unifreeze._errors import UnifreezeError
+from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
+from unifreeze.backend._kernels import fast_paths_off
+
+# Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
+# the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
+_FEWEST_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Caching:
+    """The options as a user gives them to a `Trainer` or to `fast`.
+
+    Attributes:
+        cache: None if caching is off.
+        automatic: The cache is ours, not one that the user passed.
+        frozen_dropout: With False, the frozen prefix runs as at inference.
+    """
+
+    cache: Cache | None = None
+    automatic: bool = False
+    frozen_dropout: bool = True
+
+    @staticmethod
+    def of(cache: object, frozen_dropout: object) -> "Caching":
+        """Checks the two options, and resolves the names that `cache` takes."""
+        if not isinstance(frozen_dropout, bool):
+            raise UnifreezeError(f"frozen_dropout takes True or False, not {frozen_dropout!r}.")
+        if isinstance(cache, Cache):
+            return Caching(cache, automatic=False, frozen_dropout=frozen_dropout)
+        if not isinstance(cache, str) or cache not in ("auto", "inference", "off"):
+            raise UnifreezeError(
+                f'cache takes one of "auto", "inference", "off", or a uf.Cache(), not {cache!r}.'
+            )
+        if cache == "off":
+            return Caching(frozen_dropout=frozen_dropout)
+        return Caching(Cache(), automatic=True, frozen_dropout=frozen_dropout and cache == "auto")
+
+    def within(self, outer: "Caching") -> "Caching":
+        """A trainer's options inside `fast`, whose own take the place of its defaults."""
+        chosen = outer if self.automatic else self
+        return Caching(chosen.cache, chosen.automatic, self.frozen_dropout and outer.frozen_dropout)
+
+    def session(self, peers: Peers | None, *, finite: bool = False) -> CacheSession | None:
+        """A new session of the cache. `finite` says that the examples are sure to come again."""
+        if self.cache is None or fast_paths_off():
+            return None
+        return CacheSession(self.cache, self.automatic, finite, peers.size if peers else 1)
+
+
+def prefix_options(
+    session: CacheSession | None, frozen_dropout: bool, setup: Setup, data: Arrays | Stream | None
+) -> PrefixOptions:
+    """What a trainer may skip for a data set, or with None for the batches of single steps."""
+    batches = data.count() if data else None
+    too_short = batches and batches < _FEWEST_BATCHES
+    return PrefixOptions(
+        session,
+        frozen_dropout,
+        setup.kernels,
+        no_copies="so short an epoch would not repay copies of the weights" if too_short else "",
+        batches=batches,
+        examples=data.size if isinstance(data, Arrays) else None,
+        data=_in_memory(data),
+        own_loss=callable(setup.loss) and not reads_labels(setup.loss),
+    )
+
+
+def _in_memory(data: Arrays | Stream | None) -> Batch | None:
+    """The data, if it is in NumPy arrays, so that reading it runs no code of the user's."""
+    if not isinstance(data, Arrays):
+        return None
+    whole = data.whole
+    has_records = any(isinstance(part, list) for part in (*whole.inputs, *whole.named.values()))
+    is_plain = all(type(array) is np.ndarray for array in arrays_in(whole))
+    return whole if is_plain and not has_records else None

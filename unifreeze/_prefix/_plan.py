@@ -1,0 +1,192 @@
+"""The sentences of a `plan`, made from what was observed of the frozen prefix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unifreeze._cache._cost_model import Caches
+from unifreeze._cache._session import CacheStatus, Miss
+from unifreeze._cache._store import LIMIT_VARIABLE
+from unifreeze.backend import CacheSession, Cause, Observed, Stop
+from unifreeze.backend._kernels import fast_paths_off
+from unifreeze.backend._observed import Phase
+
+_LISTED_ENDS = 3
+_WORTH_A_CHANGE = 0.05  # of the forward work
+
+_STOPS = {
+    Cause.TRAINABLE: "where {value} trains",
+    Cause.UNFROZEN: "where {value} is not frozen, though it gets no gradient",
+    Cause.MOVING_NORM: "at a norm{layer} whose statistics move",
+    Cause.DROPOUT: "at dropout{layer}, which is random",
+    Cause.RANDOM: "at {operation}{layer}, which is random",
+    Cause.FLAGGED: "at {operation}{layer}, which asks for the gradient of an activation",
+    Cause.MIXING: "at {operation}{layer}, which may mix examples",
+    Cause.UNKNOWN: "at {operation}{layer}, which is not known to keep examples apart",
+    Cause.READ: "at {operation}{layer}, which reads the numbers",
+    Cause.WRITE: "at {operation}{layer}, which writes to shared memory",
+}
+_MISSES = {
+    Miss.NEW: "new",
+    Miss.CHANGED: "seen before, but with other frozen values, statistics or operations",
+    Miss.NO_ROOM: "seen before, but not kept",
+    Miss.LOST: "seen before, but lost or out of reach",
+    Miss.DISTRUSTED: "in a graph whose hits were found to be wrong",
+}
+_DECISIONS = {
+    Caches.GIVEN_UP: "The cache was left: computing this frozen prefix takes less than finding it.",
+    Caches.PAUSED: "No example has come again, so caching pauses until one does.",
+}
+_NO_DROPOUT = "pass frozen_dropout=False"
+_PIN = 'pin the norms with block.freeze(uf.role("statistic"))'
+_CHANGES = {
+    Cause.MOVING_NORM: _PIN,
+    Cause.DROPOUT: _NO_DROPOUT,
+    Cause.RANDOM: f"{_NO_DROPOUT}, if that noise is drawn only in training mode",
+    Cause.UNFROZEN: "freeze the values that never train, such as a teacher's",
+    Cause.FLAGGED: "take that flag off, as transformers' model.disable_input_require_grads() does",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What became of a frozen prefix. It holds no model and no features.
+
+    Attributes:
+        observed: The sums of the runners.
+        frozen_dropout: The option that they ran under.
+        notes: Their further sentences.
+        has_cache: Whether caching was on.
+        status: That of the cache, if it was used.
+    """
+
+    observed: Observed
+    frozen_dropout: bool
+    notes: Sequence[str]
+    has_cache: bool
+    status: CacheStatus | None
+
+    @staticmethod
+    def of(
+        observations: Sequence[Observed],
+        frozen_dropout: bool,
+        notes: Sequence[str],
+        session: CacheSession | None,
+    ) -> "Plan":
+        """The plan of some runners that share a session, as it stands now."""
+        total = Observed()
+        for observed in observations:
+            total.add(observed)
+        status = session.status() if session else None
+        return Plan(total, frozen_dropout, list(dict.fromkeys(notes)), session is not None, status)
+
+    def lines(self) -> list[str]:
+        """Training and evaluation, as far as each has run, then the notes, then the cache."""
+        training, evaluation = self.observed.training, self.observed.evaluation
+        lines = self._phase("Training", training) + self._phase("Evaluation", evaluation)
+        lines += self.notes
+        decisions = {training.caching, evaluation.caching}
+        lines += [words for decision, words in _DECISIONS.items() if decision in decisions]
+        if fast_paths_off():
+            lines.append("The fast paths are off, since UNIFREEZE_FAST=off.")
+        elif not self.has_cache:
+            lines.append("The cache is off.")
+        elif self.status:
+            lines.append(_fullness(self.status))
+        return lines
+
+    def obstacles(self) -> dict[str, str]:
+        """By their topic, the sentences on options that keep the cache from paying."""
+        found = {}
+        advice = self._advice(self.observed.training)
+        if advice and advice.change in (_CHANGES[Cause.DROPOUT], _CHANGES[Cause.RANDOM]):
+            found["dropout"] = str(advice)
+        if self.status and self.status.full_at is not None:
+            found["room"] = _fullness(self.status)
+        return found
+
+    def _phase(self, title: str, phase: Phase) -> list[str]:
+        if not (phase.work or phase.hits or phase.misses):
+            return []
+        heading = f"{title}:"
+        if phase.work:
+            heading += f" {phase.skipped / phase.work:.0%} of the forward work was skipped."
+        details = _ends(phase) + _counts(phase)
+        if advice := self._advice(phase):
+            details.append(str(advice))
+        return [heading, *(f"  {detail}" for detail in details)]
+
+    def _advice(self, phase: Phase) -> "_Advice | None":
+        """The one change that would let the most work be skipped, if any would matter."""
+        gains = {change: phase.gains.get(cause, 0) for cause, change in _CHANGES.items()}
+        if not self.frozen_dropout:
+            del gains[_CHANGES[Cause.DROPOUT]], gains[_CHANGES[Cause.RANDOM]]
+        if examples := phase.hits + phase.misses.total():
+            for_each = phase.in_prefix / examples
+            gains["give the cache more room"] = phase.misses[Miss.NO_ROOM] * for_each
+            # Norms that move in training give every evaluation other statistics.
+            if self.observed.training.gains.get(Cause.MOVING_NORM, 0) > 0:
+                gains[_PIN] += phase.misses[Miss.CHANGED] * for_each
+        change = max(gains, key=gains.__getitem__)
+        if not phase.work or gains[change] < _WORTH_A_CHANGE * phase.work:
+            return None
+        return _Advice(change, gains[change] / phase.work)
+
+
+@dataclass(frozen=True)
+class _Advice:
+    change: str
+    share: float  # of the forward work
+
+    def __str__(self) -> str:
+        gain = f"Up to {self.share:.0%} more of the work could then be skipped."
+        return f"To gain most, {self.change}. {gain}"
+
+
+def _fullness(status: CacheStatus) -> str:
+    holds = f"The cache holds {status.nbytes / 1e3:,.0f} kB."
+    if status.full_at is None:
+        return holds
+    if status.full_at == status.limit:
+        return (
+            f"{holds} It is full at {status.limit / 1e3:,.0f} kB, which is its limit. "
+            f"Set {LIMIT_VARIABLE}, or pass uf.Cache(limit_mb=...)."
+        )
+    return (
+        f'{holds} It is full at {status.full_at / 1e6:,.0f} MB, which is all that "auto" stores '
+        "until an example comes again. Pass a uf.Cache."
+    )
+
+
+def _ends(phase: Phase) -> list[str]:
+    """Where the prefix ended, beginning with the calls that did the most work."""
+    ends = sorted(phase.ends, key=phase.ends.__getitem__, reverse=True)
+    if not ends:
+        return []
+    if not (phase.hits or phase.misses or phase.in_prefix):
+        return [f"There is no frozen prefix to cache: it would end {_place(*ends[0])}."]
+    share = phase.in_prefix / phase.work if phase.work else 0
+    lines = [f"The frozen prefix holds {share:.0%} of the work. It ends {_place(*ends[0])}."]
+    lines += [f"It also ends {_place(*end)}." for end in ends[1:_LISTED_ENDS]]
+    if len(ends) > _LISTED_ENDS:
+        lines.append(f"It ends in {len(ends) - _LISTED_ENDS} more places.")
+    return lines
+
+
+def _place(after: str, stop: Stop | None) -> str:
+    start = f'after "{after}", ' if after else ""
+    if stop is None:
+        return f"{start}where its result is returned, kept, or read from outside Python"
+    return start + _STOPS[stop.cause].format(
+        value=f'"{stop.name}"' if stop.name else "a value",
+        operation=stop.name or "an operation",
+        layer=f' in "{stop.layer}"' if stop.layer else "",
+    )
+
+
+def _counts(phase: Phase) -> list[str]:
+    misses = phase.misses.total()
+    if not (phase.hits or misses):
+        return []
+    line = f"It is cached: {phase.hits:,} examples hit and {misses:,} missed"
+    reasons = [f"{phase.misses[why]:,} {_MISSES[why]}" for why in _MISSES if phase.misses[why]]
+    return [f"{line} ({'; '.join(reasons)})." if reasons else f"{line}."]
