@@ -16,10 +16,10 @@ from unifreeze._errors import (
     SelectionError,
     UnifreezeError,
 )
+from unifreeze._pickles import alias_for_pickles as _alias_for_pickles
 from unifreeze._policy._policy import Policy
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import kind, last_blocks, role, select, through
-from unifreeze.backend import bundled as _bundled
 from unifreeze.nn import _spec
 
 # A stored spec may name a family's modules, which register themselves when they are imported.
@@ -68,14 +68,15 @@ else:
         return sorted({*globals(), *_ON_FIRST_USE})
 
 
-# Where release 0.1 had the modules that its pickles name, and where they are now.
+# Where releases had the modules that their pickles name, and where they are now.
 _MOVED = {
     "_policy": "_policy._policy",
     "_selectors": "_policy._selectors",
     "_schedule": "_policy._schedule",
     "_place": "_tree._place",
+    "hosted": "_training._external",
 }
-_bundled.alias_for_pickles(__name__, _MOVED)
+_alias_for_pickles(__name__, _MOVED, HostedRun="ExternalRun")
 
 __all__ = [
     "Block",

@@ -9,19 +9,19 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from unifreeze import _freeze
 from unifreeze._checkpoint._key_matching import LoadReport
 from unifreeze._checkpoint._loading import load_weights
 from unifreeze._checkpoint._saving import save_block
+from unifreeze._edit import _freeze
+from unifreeze._edit._matching import find, match, require_order
+from unifreeze._edit._replace import replace_layer
 from unifreeze._errors import SelectionError
 from unifreeze._export._folders import export
-from unifreeze._matching import find, match, require_order
 from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._rules import Rule
 from unifreeze._policy._selectors import Selectable, select
 from unifreeze._predict import predict
-from unifreeze._surgery import replace_layer
 from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join

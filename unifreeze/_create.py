@@ -5,12 +5,12 @@ from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._checkpoint._digests import baselined
+from unifreeze._edit._matching import match
+from unifreeze._edit._replace import assemble, leaves, seeded
 from unifreeze._engines import backend_named, builder_of, view_of
 from unifreeze._errors import EngineError, PolicyError, require_whole
-from unifreeze._matching import match
 from unifreeze._policy._selectors import kind, select
 from unifreeze._state import mark_loaded
-from unifreeze._surgery import assemble, leaves, seeded
 from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._decide import sibling_statistics

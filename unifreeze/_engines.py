@@ -47,7 +47,7 @@ def first_working(preferred: Collection[str] = ()) -> str:
     raise EngineError(f"No engine works here. Get one of these:{faults}")
 
 
-def leads(backend: Backend) -> bool:
+def is_main_process(backend: Backend) -> bool:
     """Whether this is the one process of its run that prints and saves."""
     peers = backend.runner and backend.runner.peers(start=False)
     return not peers or peers.rank == 0

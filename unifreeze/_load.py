@@ -16,17 +16,17 @@ from unifreeze._checkpoint._loading import Arrival, check_trainable, restore_sta
 from unifreeze._checkpoint._origins import note_origin, read_origins
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._dtypes import is_half
+from unifreeze._edit._replace import assemble, leaves, seeded
 from unifreeze._engines import backend_named, builder_of
 from unifreeze._errors import CheckpointError, require_whole, warn
 from unifreeze._models._architecture import Architecture
 from unifreeze._models._published import TASKS
 from unifreeze._state import Baseline, Record, lift
-from unifreeze._surgery import assemble, leaves, seeded
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope, join
 from unifreeze.backend import Backend
-from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._spec import Slot
 
 _HEAD_SPREAD = 0.02  # of a new head's weights, as in transformers
@@ -141,7 +141,7 @@ def _narrow_types(model: Architecture, weights: Weights, backend: Backend) -> di
         for name in leaf._slots()
     )
     types = {path: weights.arrays[model.stored_as.get(path, path)].dtype.name for path in paths}
-    narrow = {path: name for path, name in types.items() if is_narrow(name)}
+    narrow = {path: name for path, name in types.items() if is_half(name)}
     if narrow and not builder_of(backend).widens:
         warn(
             f'{backend.name} cannot compute with 16-bit values in float32, so dtype="auto" holds '

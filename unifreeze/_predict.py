@@ -5,13 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from unifreeze._data import Arrays, arrays_in, in_native_order, make_batch, size_of, split_pair
-from unifreeze._datasets import columns_of, is_data_set
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, require_whole
 from unifreeze._tree._place import Place
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch, Layer, leaves_in, map_leaves
+from unifreeze.data._batches import (
+    Arrays,
+    arrays_in,
+    in_native_order,
+    make_batch,
+    size_of,
+    split_pair,
+)
+from unifreeze.data._datasets import columns_of, is_data_set
 from unifreeze.nn._module import Code
 
 _USUAL_SIZE = 32

@@ -3,8 +3,8 @@
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._edit._replace import low_rank_of
 from unifreeze._errors import EngineError
-from unifreeze._surgery import low_rank_of
 from unifreeze._tree._commit import commit
 from unifreeze._tree._scan import Node, Scope
 

@@ -12,10 +12,10 @@ except ModuleNotFoundError as error:
         f'{error}. Install unifreeze with its "jax" extra, or run: pip install jax flax optax'
     ) from error
 
-from unifreeze.backend import bundled as _bundled
+from unifreeze._pickles import alias_for_pickles as _alias_for_pickles
 from unifreeze_jax._backend import JaxBackend as _JaxBackend
-from unifreeze_jax._step._masks import combine, mask, nnx_filter, partition
-from unifreeze_jax._step._own_loop import carry_state, masked, pinned
+from unifreeze_jax._own_loop._masks import combine, mask, nnx_filter, partition
+from unifreeze_jax._own_loop._optimizer import carry_state, masked, pinned
 from unifreeze_jax._view._guards import guard_nnx_optimizers as _guard_nnx_optimizers
 
 backend = _JaxBackend()
@@ -27,13 +27,15 @@ _MOVED = {
     "_pins": "_view._pins",
     "_group": "_build._group",
     "_layers": "_build._layers",
-    "_masks": "_step._masks",
+    "_masks": "_own_loop._masks",
+    "_step._masks": "_own_loop._masks",
+    "_step._own_loop": "_own_loop._optimizer",
     "_tree_model": "_view._pytree._model",
     "_tree_index": "_view._pytree._index",
     "_tree_view": "_view._pytree._view",
     "_tree_guests": "_view._pytree._spec_layers",
 }
-_bundled.alias_for_pickles(__name__, _MOVED, Guest="SpecLayer")
+_alias_for_pickles(__name__, _MOVED, Guest="SpecLayer")
 
 __all__ = [
     "backend",

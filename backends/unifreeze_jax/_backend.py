@@ -11,14 +11,15 @@ from flax import nnx
 
 from unifreeze import EngineError
 from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper
-from unifreeze.backend.bundled import norm, refuse_forward
+from unifreeze.backend._refusals import refuse_forward
+from unifreeze.backend._stepping import norm
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._build._builder import JaxBuilder
 from unifreeze_jax._functions import JaxArrays
+from unifreeze_jax._own_loop._masks import Finder, split
+from unifreeze_jax._own_loop._optimizer import build_optimizer
 from unifreeze_jax._peers import find_peers
 from unifreeze_jax._prefix._split import PrefixStepper
-from unifreeze_jax._step._masks import Finder, split
-from unifreeze_jax._step._own_loop import build_optimizer
 from unifreeze_jax._step._parallel import alone
 from unifreeze_jax._view._pytree._model import TreeModel, is_model_tree
 from unifreeze_jax._view._tracing import run, structure, values_in
@@ -50,7 +51,7 @@ class JaxRunner(Runner):
         return PrefixStepper(setup)
 
     def meter(self) -> Meter:
-        from unifreeze_jax._step._counts import JaxMeter  # only benchmarks pay for its imports
+        from unifreeze_jax._bench._counts import JaxMeter  # only benchmarks pay for its imports
 
         return JaxMeter()
 

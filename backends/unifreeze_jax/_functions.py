@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import NDArray
 
-from unifreeze.backend.bundled import NumpyArrays, is_narrow
+from unifreeze._dtypes import is_half
+from unifreeze.backend._arrays import NumpyArrays
 from unifreeze_jax._widened import widened_product
 
 _LONG = 256  # queries
@@ -30,7 +31,7 @@ class JaxArrays(NumpyArrays):
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))  # which has no 64 bits by default
 
     def matmul(self, a: Any, b: Any) -> Any:
-        mixed = b.ndim == 2 and is_narrow(b.dtype) and a.dtype == jnp.float32
+        mixed = b.ndim == 2 and is_half(b.dtype) and a.dtype == jnp.float32
         return widened_product(a, b) if mixed else jnp.matmul(a, b)
 
     def pow(self, a: Any, b: Any) -> Any:

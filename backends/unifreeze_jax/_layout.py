@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from unifreeze.backend.bundled import is_narrow
+from unifreeze._dtypes import is_half
 from unifreeze_jax._arrays import is_array, is_inexact
 
 BRIDGE = "_unifreeze_bridge"
@@ -57,7 +57,7 @@ class Built(nnx.Module):
         raise NotImplementedError
 
     def widened(self, array: Any) -> Any:
-        return array.astype("float32") if WIDENS in vars(self) and is_narrow(array.dtype) else array
+        return array.astype("float32") if WIDENS in vars(self) and is_half(array.dtype) else array
 
 
 class Matrix(nnx.Param):

@@ -3,13 +3,13 @@
 Import this before `mxnet` itself, which does not import unaided beside NumPy 1.26.
 """
 
-from unifreeze.backend import bundled as _bundled
+from unifreeze._pickles import alias_for_pickles as _alias_for_pickles
 from unifreeze_mxnet._importing import import_mxnet as _import_mxnet
 
 _import_mxnet()
 
 from unifreeze_mxnet._backend import MxnetBackend as _MxnetBackend  # noqa: E402
-from unifreeze_mxnet._step._guards import guard_gluon_trainers as _guard_trainers  # noqa: E402
+from unifreeze_mxnet._own_loop._guards import guard_gluon_trainers as _guard_trainers  # noqa: E402
 
 backend = _MxnetBackend()
 _guard_trainers()  # on import, which unpickling a model with frozen rows also brings about
@@ -21,8 +21,9 @@ _MOVED = {
     "_symbols": "_view._symbols",
     "_group": "_build._group",
     "_layers": "_build._layers",
-    "_own_loop": "_step._own_loop",
+    "_own_loop": "_own_loop._optimizer",
+    "_step._own_loop": "_own_loop._optimizer",
 }
-_bundled.alias_for_pickles(__name__, _MOVED)
+_alias_for_pickles(__name__, _MOVED)
 
 __all__ = ["backend"]

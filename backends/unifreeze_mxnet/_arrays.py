@@ -11,7 +11,7 @@ from unifreeze.backend import Batch, map_leaves
 from unifreeze_mxnet._family import parameters_in, unbridged_parameters
 
 
-class Feeder:
+class InputCaster:
     """Brings batches to a model's device. Like Gluon itself, it holds indices as floats."""
 
     def __init__(self, block: Any) -> None:

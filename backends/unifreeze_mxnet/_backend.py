@@ -9,14 +9,15 @@ from mxnet import autograd, nd
 from numpy.typing import NDArray
 
 from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
-from unifreeze.backend.bundled import norm, refuse_forward, refuse_grads
-from unifreeze_mxnet._arrays import Feeder
+from unifreeze.backend._refusals import refuse_forward, refuse_grads
+from unifreeze.backend._stepping import norm
+from unifreeze_mxnet._arrays import InputCaster
 from unifreeze_mxnet._build._builder import MxnetBuilder
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._functions import MxnetArrays
+from unifreeze_mxnet._own_loop._optimizer import FollowingTrainer
 from unifreeze_mxnet._peers import find_peers
 from unifreeze_mxnet._prefix._split import PrefixStepper
-from unifreeze_mxnet._step._own_loop import FollowingTrainer
 from unifreeze_mxnet._view._view import GluonLayer
 
 
@@ -24,7 +25,7 @@ class MxnetRunner(Runner):
     peers, optimizer = staticmethod(find_peers), staticmethod(FollowingTrainer)
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
-        batch = Feeder(layer.native)(batch)
+        batch = InputCaster(layer.native)(batch)
         with autograd.pause():
             output = call_model(layer.native, batch.inputs, batch.named)
         return map_leaves(lambda x: x.asnumpy() if isinstance(x, nd.NDArray) else x, output)
@@ -33,7 +34,7 @@ class MxnetRunner(Runner):
         return PrefixStepper(setup)
 
     def meter(self) -> Meter:
-        from unifreeze_mxnet._step._counts import MxnetMeter  # only benchmarks pay for its imports
+        from unifreeze_mxnet._bench._counts import MxnetMeter  # only benchmarks pay for its imports
 
         return MxnetMeter()
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Arrays, leaves_in, map_leaves
-from unifreeze.backend.bundled import MASKED
+from unifreeze.backend._arrays import MASKED
 from unifreeze_mxnet._tensor import Tensor, is_array
 
 _UNARY = "abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil logical_not relu "

@@ -7,17 +7,20 @@ except ModuleNotFoundError as error:
         f'{error}. Install unifreeze with its "torch" extra, or run: pip install torch'
     ) from error
 
-from unifreeze.backend import bundled as _bundled
+from unifreeze._pickles import alias_for_pickles as _alias_for_pickles
+from unifreeze.backend._arrays import array_owners as _array_owners
 from unifreeze_torch._backend import TorchBackend as _TorchBackend
 
 backend = _TorchBackend()
 # torch.compile could not follow the search for these arrays' backend.
-_bundled.array_owners.update(
+_array_owners.update(
     dict.fromkeys((torch.Tensor, torch.nn.Parameter), (backend.name, backend.arrays))
 )
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {
+    "_hosting": "_external",
+    "_step._own_loop": "_own_loop._optimizer",
     "_view": "_view._view",
     "_pins": "_view._pins",
     "_guards": "_view._guards",
@@ -25,6 +28,6 @@ _MOVED = {
     "_group": "_build._group",
     "_linears": "_build._linears",
 }
-_bundled.alias_for_pickles(__name__, _MOVED)
+_alias_for_pickles(__name__, _MOVED)
 
 __all__ = ["backend"]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
 from unifreeze import EngineError
+from unifreeze._dtypes import numpy_type
 from unifreeze.backend import Batch, leaves_in, map_leaves
-from unifreeze.backend.bundled import lone_example, numpy_type
+from unifreeze.backend._refusals import lone_example
 from unifreeze_torch._internals import (
     differentiates_forward,
     own_buffer,
@@ -110,7 +111,7 @@ def is_dense(tensor: Any) -> bool:
     return tensor.layout is torch.strided and tensor.permute(order).is_contiguous()
 
 
-class Feeder:
+class InputCaster:
     """Brings batches to a model's device, and inputs to its type. Targets are never rounded."""
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -22,17 +22,17 @@ from unifreeze.backend import (
     Stepper,
     map_leaves,
 )
-from unifreeze.backend.bundled import refuse_forward, refuse_grads
-from unifreeze_torch._arrays import Feeder, to_numpy
+from unifreeze.backend._refusals import refuse_forward, refuse_grads
+from unifreeze_torch._arrays import InputCaster, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
 from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._functions import TorchArrays
+from unifreeze_torch._own_loop._optimizer import build_optimizer
 from unifreeze_torch._peers import find_peers
 from unifreeze_torch._prefix._runner import AnyLoop, PrefixStepper
 from unifreeze_torch._prefix._self_check import failure
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._gradients import norm
-from unifreeze_torch._step._own_loop import build_optimizer
 from unifreeze_torch._step._stepper import runnable
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import in_mode
@@ -44,7 +44,7 @@ class TorchRunner(Runner):
 
     def predict(self, layer: Layer, batch: Batch) -> Any:
         model = runnable(layer)
-        batch = (feeder := Feeder(model))(batch)
+        batch = (feeder := InputCaster(model))(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model):
             output = feeder.feed(lambda inputs, named: model(*inputs, **named), batch)
         # A copy, because an output may be a view of a weight or of the input.
@@ -57,7 +57,7 @@ class TorchRunner(Runner):
         return AnyLoop(options, layer, Allowed(failure))
 
     def meter(self) -> Meter:
-        from unifreeze_torch._step._counts import TorchMeter  # only benchmarks pay for its imports
+        from unifreeze_torch._bench._counts import TorchMeter  # only benchmarks pay for its imports
 
         return TorchMeter()
 

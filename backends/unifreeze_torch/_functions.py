@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from unifreeze import EngineError
 from unifreeze.backend import Arrays
-from unifreeze.backend.bundled import MASKED
+from unifreeze.backend._arrays import MASKED
 from unifreeze_torch._arrays import to_tensor
-from unifreeze_torch._widened import is_narrow, widened_linear
+from unifreeze_torch._widened import is_half, widened_linear
 
 _SAME = "abs exp expm1 log log1p sqrt sin cos tanh sign floor ceil isnan isfinite logical_not "
 _SAME += "relu sigmoid reshape broadcast_to squeeze full_like softmax log_softmax"
@@ -44,7 +44,7 @@ class TorchArrays(Arrays):
         return to_tensor(array).to(like.device, floats if array.dtype.kind == "f" else None)
 
     def matmul(self, a: Any, b: Any) -> Any:
-        mixed = isinstance(b, torch.Tensor) and b.ndim == 2 and is_narrow(b) and not is_narrow(a)
+        mixed = isinstance(b, torch.Tensor) and b.ndim == 2 and is_half(b) and not is_half(a)
         return widened_linear(a, b.T) if mixed else a @ b
 
     def floor_divide(self, a: Any, b: Any) -> Any:

@@ -9,12 +9,12 @@ from torch.overrides import handle_torch_function, has_torch_function
 WIDENS = "_unifreeze_widens"  # marks a module that does so
 
 
-def is_narrow(tensor: Any) -> bool:
+def is_half(tensor: Any) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def wide(tensor: Any) -> Any:
-    return tensor.float() if tensor is not None and is_narrow(tensor) else tensor
+    return tensor.float() if tensor is not None and is_half(tensor) else tensor
 
 
 def widened_linear(x: Any, weight: Any, bias: Any = None) -> Any:

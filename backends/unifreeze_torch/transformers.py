@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 from unifreeze import CheckpointError
 from unifreeze.backend import Item, snapshot
 from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft
-from unifreeze_torch._hosting import Host, HostCallback, sharding_refusal
+from unifreeze_torch._external import Host, HostCallback, sharding_refusal
 from unifreeze_torch._view._shadowing import shadowed
 from unifreeze_torch._view._view import unwrap
 

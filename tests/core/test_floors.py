@@ -15,28 +15,52 @@ CORE = [
     ["__main__", "_cli", "testing"],
     [""],
     ["bench", "_search"],
-    ["_training", "hosted"],
+    ["_training"],
     ["_prefix", "optim", "recipes", "_audit", "_create", "_load", "_unwrap"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
-    ["_freeze", "_surgery", "_matching", "_parameter", "_predict", "_merging"],
-    ["_tree", "_models"],
-    ["nn", "ops", "losses", "_policy", "_engines", "_data", "_datasets"],
+    ["_edit"],
+    ["_parameter", "_predict"],
+    ["_tree", "_models", "data"],
+    ["nn", "ops", "losses", "_policy", "_engines"],
     ["backend", "_cache", "_atomic", "_html"],
-    ["_state", "_errors", "_roles", "_machine", "_dtypes", "_digests"],
+    ["_state", "_errors", "_roles", "_machine", "_dtypes", "_digests", "_pickles"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_internals", "_functions", "_tensor", "_widened"]
 BACKEND = [
-    ["lightning", "transformers", "_hosting"],
+    ["lightning", "transformers", "_external"],
     [""],
     ["_backend"],
-    ["_prefix"],
+    ["_prefix", "_bench", "_own_loop"],
     ["_step"],
     ["_build"],
     ["_view"],
     BASE,
 ]
+# All that our backends import of the core, besides `unifreeze`, `nn`, `ops` and the protocol.
+SHARED = {
+    "unifreeze._cache._cost_model",
+    "unifreeze._cache._session",
+    "unifreeze._digests",
+    "unifreeze._dtypes",
+    "unifreeze._errors",
+    "unifreeze._pickles",
+    "unifreeze._training._external",
+    "unifreeze.backend._arrays",
+    "unifreeze.backend._build",
+    "unifreeze.backend._cut",
+    "unifreeze.backend._kernels",
+    "unifreeze.backend._low_rank",
+    "unifreeze.backend._meter",
+    "unifreeze.backend._observed",
+    "unifreeze.backend._refusals",
+    "unifreeze.backend._remembered",
+    "unifreeze.backend._rest",
+    "unifreeze.backend._settings",
+    "unifreeze.backend._stepping",
+    "unifreeze.backend._view",
+}
 PACKAGES = {ROOT / "unifreeze": CORE} | dict.fromkeys((ROOT / "backends").glob("uni*"), BACKEND)
 
 
@@ -73,6 +97,13 @@ def test_imports_go_down_and_never_round(package):
     graph = graph_of(package)
     assert len(graph) > 30 and upward(graph, PACKAGES[package]) == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_backends_import_only_the_listed_private_modules_of_the_core():
+    trees = (ast.parse(file.read_text()) for file in (ROOT / "backends").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    of_core = {node.module for node in nodes if node.module.startswith("unifreeze.")}
+    assert {module for module in of_core if "._" in module} == SHARED
 
 
 @pytest.mark.parametrize(

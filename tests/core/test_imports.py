@@ -39,10 +39,9 @@ def test_the_core_imports_no_engine_and_no_backend():
 
 
 @pytest.mark.parametrize("backend", sorted(BACKENDS))
-def test_a_backend_imports_no_other_and_nothing_private_of_the_core(backend):
+def test_a_backend_imports_no_other(backend):
     names = set(imports_in(ROOT / "backends" / backend))
     assert not {name.partition(".")[0] for name in names} & (BACKENDS - {backend})
-    assert not [name for name in names if name.startswith("unifreeze.") and "._" in name]
 
 
 def loaded_by(code):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import unifreeze as uf
-from unifreeze_torch._prefix._operations import KNOWN, LIKE, MAKERS, METADATA
+from unifreeze_torch._prefix._op_table import KNOWN, LIKE, MAKERS, METADATA
 
 torch.manual_seed(0)
 # On a coarse grid the first layer is exact in any batch, so no rounding can flip a `floor` or `>`.

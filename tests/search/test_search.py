@@ -91,7 +91,7 @@ def test_each_trial_scores_what_it_would_alone(uf_engine, maker, tmp_path):
 
 @pytest.mark.parametrize("family", ["vit", "bert", "llama", "resnet"])
 def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, monkeypatch):
-    from unifreeze_torch._prefix._computing import Computer
+    from unifreeze_torch._prefix._executor import Computer
 
     head = "image" if family in ("vit", "resnet") else "sequence"
     model = families.stock(tmp_path, family, head, num_hidden_layers=3, num_labels=3)

@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 
 import unifreeze as uf
 from support import values
+from unifreeze._edit._replace import leaves
 from unifreeze._models._bert import bert
 from unifreeze._models._published import Published
-from unifreeze._surgery import leaves
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

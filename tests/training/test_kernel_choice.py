@@ -165,7 +165,7 @@ def test_the_fastest_kernel_runs_and_gives_the_plain_result(timed, engine, kerne
 
 
 def test_kernels_take_turns_on_the_real_batches_and_none_is_computed_twice(monkeypatch):
-    computing = pytest.importorskip("unifreeze_torch._prefix._computing")
+    computing = pytest.importorskip("unifreeze_torch._prefix._executor")
     run_self_checks()
     seconds, clock, ran = {"plain": 1, "channels-last": 0.9, "packed": 0.5}, [0], []
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from unifreeze._checkpoint._weights import Weights
-from unifreeze._surgery import low_rank_of, require_adapters_on
+from unifreeze._edit._replace import low_rank_of, require_adapters_on
 from unifreeze._tree._scan import Node, Scope, join
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container

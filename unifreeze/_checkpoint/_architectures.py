@@ -7,10 +7,10 @@ from dataclasses import replace
 from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
 from unifreeze._checkpoint._weights import Weights, adapter_error
+from unifreeze._edit._replace import leaves
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._published import Published
 from unifreeze._models._registry import Architecture, recognise
-from unifreeze._surgery import leaves
 from unifreeze._tree._scan import join
 
 _MAX_SHARING = 100  # how many times its file's size a model may be, through ties

@@ -17,10 +17,10 @@ from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
 from unifreeze._checkpoint._origins import placed_origins, write_origins
-from unifreeze._engines import leads
+from unifreeze._edit._replace import spec_of
+from unifreeze._engines import is_main_process
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Baseline
-from unifreeze._surgery import spec_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 
@@ -87,7 +87,7 @@ def take_snapshot(
         kept=kept,
         adapters=adapters_in(scope),
     )
-    return Snapshot(arrays, manifest, writes=leads(place.backend))
+    return Snapshot(arrays, manifest, writes=is_main_process(place.backend))
 
 
 def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:

@@ -9,7 +9,7 @@ import click
 from unifreeze._cli._options import COUNT, PATH, RATE, model_and_data
 from unifreeze._cli._results import Result, print_results
 from unifreeze._cli._terminal import say
-from unifreeze._engines import backend_named, first_working, leads, probe, registered
+from unifreeze._engines import backend_named, first_working, is_main_process, probe, registered
 from unifreeze._errors import FreezeViolation, UnifreezeError, listing
 from unifreeze._policy._policy import Policy
 
@@ -84,7 +84,7 @@ def command(
         say(f"Stopped. The run is saved in {where}. Run the same command with --resume to go on.")
         raise SystemExit(130) from None
     finally:
-        if results and all(leads(backend_named(name)) for name in chosen):
+        if results and all(is_main_process(backend_named(name)) for name in chosen):
             print_results(results, as_json)
     if moved := [f"{path} on {result.engine}" for result in results for path in result.moved]:
         raise FreezeViolation(

@@ -16,10 +16,10 @@ from unifreeze._cli._classifier import Classifier, Steps, classifier_in
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._preprocessing import preprocessing_of
 from unifreeze._cli._data._tokenizing import tokenizing_of
+from unifreeze._edit._replace import leaves, low_rank_of
 from unifreeze._errors import CheckpointError
 from unifreeze._models._bert import UnclearHead
 from unifreeze._models._published import TASKS
-from unifreeze._surgery import leaves, low_rank_of
 from unifreeze._tree._commit import annotate
 
 _TASKS = {"image": "image", "text": "sequence"}

@@ -11,7 +11,7 @@ import click
 import unifreeze as uf
 from unifreeze._cli._options import COUNT, PATH, RATE, model_and_data
 from unifreeze._cli._terminal import say
-from unifreeze._engines import backend_named, first_working, leads
+from unifreeze._engines import backend_named, first_working, is_main_process
 
 _POLICY_FILE, _PAGE_FILE = "policy.toml", "search.html"
 
@@ -76,7 +76,7 @@ def command(
             metrics={MONITOR.removeprefix("val_"): balanced_accuracy},
             **job.trainer_options(),
         )
-        if not leads(backend_named(name)):
+        if not is_main_process(backend_named(name)):
             return
         click.echo(json.dumps(result.to_dict(), indent=2) if as_json else result)
         if out is None:

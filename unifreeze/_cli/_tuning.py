@@ -21,7 +21,7 @@ from unifreeze._cli._job import MONITOR, Job, balanced_accuracy
 from unifreeze._cli._report import save_report
 from unifreeze._cli._results import Result
 from unifreeze._cli._terminal import say
-from unifreeze._engines import leads
+from unifreeze._engines import is_main_process
 from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
 from unifreeze._training._resume import FILE, snapshot_trainer
 
@@ -82,7 +82,7 @@ def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: fl
         *(engine, accuracy, balanced_accuracy(logits, labels), epoch),
         *(counts["trainable"], counts["frozen"], report.moved, time.perf_counter() - start),
     )
-    if folder is not None and leads(run.net._place.backend):
+    if folder is not None and is_main_process(run.net._place.backend):
         save_report(folder / REPORT_FILE, job, result, run.net, run.trainer.history, logits)
         say(f"{engine}: saved {folder / MODEL_FILE}. See {folder / REPORT_FILE}.")
     return result

@@ -12,12 +12,12 @@ from unifreeze._checkpoint._digests import baseline_of, digests_of
 from unifreeze._checkpoint._origins import origin_of
 from unifreeze._checkpoint._sources import locate, without_commit
 from unifreeze._checkpoint._weights import Weights
+from unifreeze._edit._replace import linear_form
 from unifreeze._engines import builder_of
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._subject import Subject
 from unifreeze._models._renames import modern, other_names
 from unifreeze._state import Baseline
-from unifreeze._surgery import linear_form
 from unifreeze._tree._place import Place
 
 INSTEAD = 'Use format="transformers", or block.save(path, delta=True).'

@@ -10,7 +10,8 @@ from typing import Any
 from unifreeze._checkpoint._formats._safetensors import write_safetensors
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, faults_of
-from unifreeze._engines import leads
+from unifreeze._edit._replace import require_adapters_on
+from unifreeze._engines import is_main_process
 from unifreeze._errors import CheckpointError
 from unifreeze._export import _timm
 from unifreeze._export._base import companions_of, left_out
@@ -26,7 +27,6 @@ from unifreeze._export._merged import merged_values, type_to_open_in
 from unifreeze._export._peft import as_adapter
 from unifreeze._export._publishing import finish_interrupted, publishing
 from unifreeze._export._subject import Arrays, Subject, subject_of
-from unifreeze._surgery import require_adapters_on
 from unifreeze._tree._place import Place
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
@@ -56,7 +56,7 @@ def export(
     target, model = Path(folder).expanduser(), subject_of(place)
     if Path(model.source).is_absolute() and target.resolve() == Path(model.source):
         raise CheckpointError(f'The model was loaded from "{target}". Export it to another folder.')
-    if leads(place.backend):
+    if is_main_process(place.backend):
         require_room(target, form, overwrite)
     config, arrays = _contents(model, place, form)
     if own_inputs:
@@ -65,7 +65,7 @@ def export(
         texts = {PREPROCESSOR: json.dumps(_timm.preprocessor_of(settings))}
     else:
         texts = {}
-    if not leads(place.backend):
+    if not is_main_process(place.backend):
         return
     config_name, weights_name, _ = _FORMATS[form]
     _require_same_model(target / config_name, config)

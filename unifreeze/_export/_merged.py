@@ -4,17 +4,16 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from unifreeze._dtypes import numpy_type
+from unifreeze._dtypes import is_half, numpy_type
+from unifreeze._edit._lora import merged_weight, require_linear
+from unifreeze._edit._replace import linear_form
 from unifreeze._engines import builder_of
 from unifreeze._errors import CheckpointError
 from unifreeze._export._subject import Arrays, Subject
-from unifreeze._merging import merged_weight, require_linear
-from unifreeze._surgery import linear_form
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join
 from unifreeze._tree._types import main_type
 from unifreeze.backend import LinearForm
-from unifreeze.backend.bundled import is_narrow
 
 
 def merged_values(model: Subject, place: Place) -> Arrays:
@@ -38,7 +37,7 @@ def merged_values(model: Subject, place: Place) -> Arrays:
 def type_to_open_in(model: Subject, arrays: Arrays) -> str:
     """The model's own type, or float32 if that would round a merged or a wider value."""
     dtype = main_type(model.values.values()) or "float32"
-    if not is_narrow(dtype):
+    if not is_half(dtype):
         return dtype
     for array in arrays.values():
         if array.dtype.name != dtype and "float" in array.dtype.name:

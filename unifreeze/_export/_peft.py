@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from unifreeze._checkpoint._sources import without_commit
+from unifreeze._edit._replace import low_rank_of
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._changes import INSTEAD, changes_of
 from unifreeze._export._subject import Arrays, Subject
 from unifreeze._models._published import LanguageModel
 from unifreeze._models._renames import JOINED, in_memory
-from unifreeze._surgery import low_rank_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node
 from unifreeze.nn._module import module_of

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from unifreeze._checkpoint._origins import base_name, origin_of
 from unifreeze._checkpoint._sources import without_commit
+from unifreeze._edit._replace import low_rank_of, spec_of
 from unifreeze._errors import CheckpointError
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._registry import recognise
-from unifreeze._surgery import low_rank_of, spec_of
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use, join
 from unifreeze._tree._types import computed_type, main_type

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from unifreeze._cache._store import Cache
-from unifreeze._data import Arrays, Stream, arrays_in, reads_labels
 from unifreeze._errors import UnifreezeError
 from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
 from unifreeze.backend._kernels import fast_paths_off
+from unifreeze.data._batches import Arrays, Stream, arrays_in, reads_labels
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
 # the length of an epoch, not of the fit, so that a resumed run takes the same kernels.

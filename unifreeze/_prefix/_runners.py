@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from unifreeze._data import Arrays, Stream
 from unifreeze._prefix._fast import OpenRun, run_around
 from unifreeze._prefix._options import Caching, prefix_options
 from unifreeze._prefix._plan import Plan
@@ -18,6 +17,7 @@ from unifreeze.backend import (
     Setup,
     Stepper,
 )
+from unifreeze.data._batches import Arrays, Stream
 
 _NO_COPIES = "a single step would not repay copies of the weights"
 

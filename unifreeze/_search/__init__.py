@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._engines import leads
+from unifreeze._engines import is_main_process
 from unifreeze._errors import UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._search._blocks import FreshBlocks, cheap_collections, made_by
@@ -64,7 +64,7 @@ def search(
     first = made_by(make_block)
     trials.check(first)
     named, notes = (given, []) if given else default_policies(first._place.scope())
-    schedule, leading = trainer_options.get("schedule"), leads(first._place.backend)
+    schedule, leading = trainer_options.get("schedule"), is_main_process(first._place.backend)
     trained = {name: trained_under(name, each, first, schedule) for name, each in named.items()}
     blocks = FreshBlocks(make_block, first, set().union(*trained.values()))
     notes += blocks.notes

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._digests import array_digest
 from unifreeze._errors import UnifreezeError, listing
 from unifreeze._tree._scan import Use
-from unifreeze.backend.bundled import array_digest
 
 _ANEW = "Load, build or deep-copy the model inside make_block"
 _LAZY = (

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from unifreeze._data import Arrays, Stream
 from unifreeze._engines import runner_of
 from unifreeze._training._loop import train_epoch
 from unifreeze._training._trainer import Trainer
 from unifreeze.backend import CacheSession
+from unifreeze.data._batches import Arrays, Stream
 
 _BYTES_TO_TRAIN = 3 * 4  # for each element: its gradient and AdamW's two moments, in float32
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._edit._freeze import changes_for
 from unifreeze._errors import NothingToTrainError, PolicyError, SelectionError
-from unifreeze._freeze import changes_for
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import last_blocks

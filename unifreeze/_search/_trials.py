@@ -10,18 +10,18 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._data import read_data
 from unifreeze._errors import DataError, UnifreezeError, require_whole
 from unifreeze._policy._policy import Policy
 from unifreeze._prefix._options import Caching
 from unifreeze._search._memory import kept_for_backward, training_bytes
 from unifreeze._search._result import Trial
+from unifreeze._training._checks import Finiteness
 from unifreeze._training._evaluation import read_measures
 from unifreeze._training._losses import read_loss
 from unifreeze._training._stopping import Watch
 from unifreeze._training._trainer import Metrics, Trainer
-from unifreeze._training._vetting import Finiteness
 from unifreeze.backend import leaves_in
+from unifreeze.data._batches import read_data
 from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._data import BatchIndices, arrays_in
+from unifreeze._digests import array_digest
 from unifreeze._errors import DataError, PolicyError, UnifreezeError
 from unifreeze._tree._scan import Scope
 from unifreeze.backend import Backend, Peers, Share
-from unifreeze.backend.bundled import array_digest
+from unifreeze.data._batches import BatchIndices, arrays_in
 
 # Every meeting is one message of this form, so that processes which expect different things
 # still meet, and get an error instead of waiting for each other for ever.
@@ -50,7 +50,7 @@ class ProcessGroup:
             else BatchIndices(indices.source, indices.rows[:1], True)
         )
 
-    def meet(
+    def all_gather(
         self, doing: int, numbers: Sequence[float] = (), policy: int = 0
     ) -> list[Sequence[float]]:
         """Every process's numbers, once all are doing the same thing under the same policy."""
@@ -79,7 +79,7 @@ class ProcessGroup:
         assert self.peers is not None
         size = 0 if indices.stand_in else indices.size
         shapes = zlib.crc32(repr([tuple(a.shape[1:]) for a in arrays_in(indices.source)]).encode())
-        heard = self.meet(STEP, (size, size and count, shapes, anew), policy)
+        heard = self.all_gather(STEP, (size, size and count, shapes, anew), policy)
         sizes, targets, layouts, renewing = zip(*heard, strict=True)
         share = Share(
             sizes=tuple(map(int, sizes)),
@@ -95,7 +95,7 @@ class ProcessGroup:
         uses = [u for u in scope.entries.values() if u.value.shape is not None]
         fresh = [u.value for u in uses if (u.node.layer.identity, u.name) not in self._equalised]
         self._equalised = {(use.node.layer.identity, use.name): use for use in uses}
-        if len({count for (count,) in self.meet(STEP, (len(fresh),))}) > 1:
+        if len({count for (count,) in self.all_gather(STEP, (len(fresh),))}) > 1:
             raise UnifreezeError("A layer was replaced in some processes only. Replace it in all.")
         if not fresh:
             return
@@ -114,7 +114,7 @@ class ProcessGroup:
         if self.peers is None:
             return [list(arrays)]
         np.savez(file := io.BytesIO(), *arrays)
-        lengths = [int(length) for (length,) in self.meet(EVALUATION_END, (file.tell(),))]
+        lengths = [int(length) for (length,) in self.all_gather(EVALUATION_END, (file.tell(),))]
         heard = self.peers.gather(file.getvalue().ljust(max(lengths)))
         files = (np.load(io.BytesIO(each[:n])) for each, n in zip(heard, lengths, strict=True))
         return [[file[name] for name in file.files] for file in files]

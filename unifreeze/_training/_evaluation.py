@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._data import Arrays, BatchIndices, Stream
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._training._distributed import EVALUATION, EVALUATION_END
@@ -14,6 +13,7 @@ from unifreeze._training._losses import score, wanted_of
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch, PrefixRunner, leaves_in, map_leaves
+from unifreeze.data._batches import Arrays, BatchIndices, Stream
 from unifreeze.losses import CrossEntropy
 from unifreeze.losses._causal import in_parts
 from unifreeze.losses._cross_entropy import IGNORED
@@ -39,7 +39,7 @@ def evaluate(
     wanted = None if measures else wanted_of(loss, state.place, False)  # metrics get the logits
     work = state.current_work()
     for whole in data.batches(None):
-        processes.meet(EVALUATION)
+        processes.all_gather(EVALUATION)
         indices = processes.part(whole, False)
         if not indices.size:
             raise DataError("The batch holds no example. Pass at least one.")
@@ -61,7 +61,7 @@ def evaluate(
         total, weights = total + mean * weight, weights + weight
         if scored:
             hits, counted = hits + scored[0], counted + scored[1]
-    heard = processes.meet(EVALUATION_END, (total, weights, hits, counted))
+    heard = processes.all_gather(EVALUATION_END, (total, weights, hits, counted))
     sums = [sum(each) for each in zip(*heard, strict=True)]
     figures = {"loss": sums[0] / (sums[1] or 1)}
     figures |= {"accuracy": sums[2] / sums[3]} if sums[3] else {}

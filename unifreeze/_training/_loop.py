@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, SupportsFloat, TypeVar
 
-from unifreeze._data import BatchIndices
 from unifreeze._training._distributed import EPOCH_END
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Log
@@ -15,6 +14,7 @@ from unifreeze._training._replay import Replay, is_marked
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import PrefixRunner
+from unifreeze.data._batches import BatchIndices
 
 
 def train_epoch(
@@ -45,7 +45,7 @@ def train_epoch(
         with uninterrupted():
             losses.read(leaving=0)
     mean = position.epoch_loss
-    heard = processes.meet(EPOCH_END, (mean.total, mean.weight))
+    heard = processes.all_gather(EPOCH_END, (mean.total, mean.weight))
     total, weight = map(sum, zip(*heard, strict=True))
     return Mean(total, weight, mean.count).value
 

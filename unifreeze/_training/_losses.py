@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._data import reads_labels
 from unifreeze._errors import DataError, UnifreezeError, nearest, warn
 from unifreeze._models._published import LanguageModel
 from unifreeze._tree._place import Place
+from unifreeze.data._batches import reads_labels
 from unifreeze.losses._causal import CausalLM, Wanted
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
 from unifreeze.nn._module import module_of

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unifreeze._data import Arrays, BatchIndices, Stream, arrays_in
+from unifreeze._digests import array_digest, joined_digest
 from unifreeze._errors import DataError, warn
 from unifreeze._training._distributed import RESUME, ProcessGroup
 from unifreeze._training._position import Position
 from unifreeze.backend import Backend
-from unifreeze.backend.bundled import array_digest, joined_digest
+from unifreeze.data._batches import Arrays, BatchIndices, Stream, arrays_in
 
 Batches = Iterator[BatchIndices]
 
@@ -84,7 +84,7 @@ class Replay:
 
     def _as_in_first_process(self, answer: bool) -> bool:
         """A saved run holds the marks of the first process only."""
-        return bool(self._processes.meet(RESUME, (answer,))[0][0])
+        return bool(self._processes.all_gather(RESUME, (answer,))[0][0])
 
 
 def _is_readable(array: Any) -> bool:

@@ -8,13 +8,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from unifreeze._data import Arrays, BatchIndices, Stream
+from unifreeze._edit._freeze import changes_for, warn_of_overrides
+from unifreeze._edit._matching import require_unquantised
+from unifreeze._edit._replace import require_adapters_on
 from unifreeze._engines import runner_of
-from unifreeze._freeze import changes_for, warn_of_overrides
-from unifreeze._matching import require_unquantised
 from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
-from unifreeze._surgery import require_adapters_on
+from unifreeze._training._checks import Finiteness, Targets
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Row
@@ -23,12 +23,12 @@ from unifreeze._training._optimizer_state import OptimizerState
 from unifreeze._training._position import Position
 from unifreeze._training._replay import Replay, start_again
 from unifreeze._training._stopping import Best
-from unifreeze._training._vetting import Finiteness, Targets
 from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze._tree._shape_check import IndexCheck
 from unifreeze.backend import Setup, Work
+from unifreeze.data._batches import Arrays, BatchIndices, Stream
 from unifreeze.losses._causal import Wanted, in_parts
 from unifreeze.optim._optimizers import Optimizer
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from unifreeze._block import Block
 from unifreeze._cache._store import Cache
-from unifreeze._data import Arrays, BatchIndices, Stream, make_batch, read_data
-from unifreeze._engines import builder_of, leads, runner_of
+from unifreeze._engines import builder_of, is_main_process, runner_of
 from unifreeze._errors import PolicyError, UnifreezeError, require_whole
 from unifreeze._policy._schedule import Schedule
 from unifreeze._prefix._options import Caching
 from unifreeze._prefix._runners import Runners
+from unifreeze._training._checks import Targets, must_merge_last_batch
 from unifreeze._training._distributed import EPOCH_END, SAVE
 from unifreeze._training._evaluation import Measures, evaluate, read_measures
 from unifreeze._training._interrupts import uninterrupted
@@ -28,9 +28,9 @@ from unifreeze._training._losses import read_loss
 from unifreeze._training._norms import check_norm_type, named_norms
 from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import TrainState
-from unifreeze._training._vetting import Targets, needs_company
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import PrefixRunner, Setup
+from unifreeze.data._batches import Arrays, BatchIndices, Stream, make_batch, read_data
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
 
@@ -205,7 +205,7 @@ class Trainer:
         state, names = self._train_state, ("loss", "accuracy", *self._measures)
         known = ["loss", *(f"val_{name}" for name in names if held_out)]
         watch = Watch.of(monitor, mode, patience, keep_best, known)
-        leading, history = leads(state.place.backend), list[Metrics]()
+        leading, history = is_main_process(state.place.backend), list[Metrics]()
         shown = Progress(progress if leading else False, state.position.epoch + epochs)
         with ExitStack() as stack:
             book = None
@@ -255,7 +255,9 @@ class Trainer:
         from unifreeze._training._resume import save_trainer
 
         save_trainer(self._train_state, folder, delta)
-        self._train_state.processes.meet(SAVE)  # no process reads the folder before it is written
+        self._train_state.processes.all_gather(
+            SAVE
+        )  # no process reads the folder before it is written
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
         """Take the values, policy, optimizer state and position that `save` wrote."""
@@ -298,7 +300,9 @@ class Trainer:
         """Those that are left of an epoch."""
         state = self._train_state
         if isinstance(data, Arrays) and data.leaves_one:
-            data = replace(data, joins=needs_company(state.place, data, state.may_release()))
+            data = replace(
+                data, joins=must_merge_last_batch(state.place, data, state.may_release())
+            )
 
         def read() -> Iterator[BatchIndices]:
             return data.batches(np.random.default_rng([state.seed, epoch]) if shuffle else None)
@@ -335,7 +339,7 @@ class Trainer:
                     callback(metrics)
             uncalled.clear()
         stopping = self._stopping or bool(watch and state.best and watch.has_run_out(state.best))
-        return any(flag for (flag,) in state.processes.meet(EPOCH_END, (stopping,)))
+        return any(flag for (flag,) in state.processes.all_gather(EPOCH_END, (stopping,)))
 
     def _end_fit(self, keep_best: bool) -> None:
         state = self._train_state

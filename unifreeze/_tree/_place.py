@@ -8,7 +8,7 @@ from typing import Any
 from unifreeze._engines import backend_named, builder_of
 from unifreeze._errors import EngineError, SelectionError
 from unifreeze._state import Notes
-from unifreeze._tree._heirs import hand_down
+from unifreeze._tree._rebuilt import inherit_state
 from unifreeze._tree._scan import Scope, scan
 from unifreeze.backend import Backend, Layer
 from unifreeze.nn._containers import Chain, Container
@@ -53,7 +53,7 @@ class Place:
         before = dict(self.seen)
         self.seen.clear()
         self.seen.update((each.path, each.layer) for each in root.walk())
-        if hand_down(before, root) or stored:
+        if inherit_state(before, root) or stored:
             root = node = scan(self.root, stored)
         for name in self.path.split(".") if self.path else ():
             node = node.children[name]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._dtypes import is_half
 from unifreeze._tree._scan import Entry, Node, Use
 from unifreeze.backend import Backend, Builder
-from unifreeze.backend.bundled import is_narrow
 
 _COMPUTED_IN = ("float16", "bfloat16", "float32", "float64")
 
@@ -33,7 +33,7 @@ def main_type(uses: Iterable[Use]) -> str | None:
 
 
 def computed_type(use: Use) -> str:
-    widened = use.node.layer.notes.widens and is_narrow(use.value.dtype)
+    widened = use.node.layer.notes.widens and is_half(use.value.dtype)
     return "float32" if widened else use.value.dtype
 
 
@@ -42,7 +42,7 @@ def make_room(entry: Entry, array: NDArray[Any] | None = None) -> None:
 
     With `array`, that is only if it cannot hold those numbers.
     """
-    if not (entry.uses[0].node.layer.notes.widens and is_narrow(entry.value.dtype)):
+    if not (entry.uses[0].node.layer.notes.widens and is_half(entry.value.dtype)):
         return
     with np.errstate(all="ignore"):
         if array is None or (array.astype(entry.value.dtype).astype(array.dtype) != array).any():

@@ -126,3 +126,7 @@ class NumpyArrays(Arrays):
         for allowed in masks:
             scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
         return scores
+
+
+# The engine that computes with each type of array. `uf.ops` adds those that it meets.
+array_owners: dict[type, tuple[str, Arrays] | None] = dict.fromkeys((bool, int, float, type(None)))

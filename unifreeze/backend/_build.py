@@ -190,3 +190,11 @@ class Builder(ABC):
 
 def _unsupported(what: str) -> EngineError:
     return EngineError(f"This engine or kind of model cannot run {what}. Use another engine.")
+
+
+def form_like(spec: Any, weight: str = "weight", **options: Any) -> LinearForm | None:
+    """The form of a layer that computes what an `Embedding` or a `Conv2d` spec does."""
+    if hasattr(spec, "num_embeddings"):
+        return LinearForm(weight, spec.num_embeddings, spec.embedding_dim, True, like=spec)
+    form = LinearForm(weight, spec.in_channels, spec.out_channels, like=spec, **options)
+    return form if spec.groups == 1 else None

@@ -1,7 +1,10 @@
 """Metering: what a step was seen to cost. Only benchmarks need it."""
 
+import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -66,3 +69,12 @@ class Meter(ABC):
     def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], Any]:
         """One call of `step(*args)` that leaves `args` usable and waits for what it returns."""
         return partial(step, *args)
+
+
+@contextmanager
+def compiling(what: str) -> Iterator[None]:
+    """Logs the time of work that is done once, so that a benchmark can tell it from steps."""
+    start = time.perf_counter()
+    yield
+    seconds, logger = time.perf_counter() - start, logging.getLogger("unifreeze")
+    logger.debug("%s took %.2f s.", what, seconds, extra={"compile_seconds": seconds})

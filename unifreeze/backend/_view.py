@@ -242,3 +242,12 @@ class Layer(ABC):
     def watch(self) -> Callable[[], bool]:
         """A quick test, run before each step, that other code has changed no flag or layer."""
         return lambda: False
+
+
+# The core listens here for a layer that other code has just put in the place of an old one.
+rebuild_listeners: list[Callable[[Layer, Layer], None]] = []
+
+
+def rebuilt(old: Layer, new: Layer) -> None:
+    for listener in rebuild_listeners:
+        listener(old, new)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._data import arrays_in, make_batch, split_batch
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._training._trainer import Trainer
@@ -22,6 +21,7 @@ from unifreeze.bench._result import (
 )
 from unifreeze.bench._statistics import require_share
 from unifreeze.bench._timing import Question, sampler, time_interleaved, warm_up
+from unifreeze.data._batches import arrays_in, make_batch, split_batch
 from unifreeze.nn import Spec
 
 _SECONDS_PER_POLICY = 10.0

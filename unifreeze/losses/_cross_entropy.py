@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze import ops
+from unifreeze._dtypes import is_half
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze.backend import logits_of
-from unifreeze.backend.bundled import is_narrow
 
 IGNORED = -100
 
@@ -84,7 +84,7 @@ class CrossEntropy:
 
 
 def widened(x: Any) -> Any:
-    return ops.astype(x, "float32") if is_narrow(x.dtype) else x
+    return ops.astype(x, "float32") if is_half(x.dtype) else x
 
 
 def _are_probabilities(y: NDArray[Any]) -> bool:

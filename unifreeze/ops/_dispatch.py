@@ -10,7 +10,7 @@ from unifreeze._dtypes import numpy_type
 from unifreeze._engines import probe, registered
 from unifreeze._errors import DataError, EngineError
 from unifreeze.backend import Arrays, Backend
-from unifreeze.backend.bundled import NumpyArrays, array_owners
+from unifreeze.backend._arrays import NumpyArrays, array_owners
 
 _NUMPY = NumpyArrays()
 _CONSTANTS = np.ndarray, np.generic, list, tuple

@@ -9,9 +9,9 @@ from numbers import Real
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._edit._matching import match
 from unifreeze._engines import runner_of
 from unifreeze._errors import PolicyError, nearest, warn
-from unifreeze._matching import match
 from unifreeze._policy._selectors import select
 from unifreeze._tree._commit import watch
 from unifreeze._tree._place import Place

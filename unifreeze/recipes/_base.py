@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from unifreeze._block import Block
+from unifreeze._edit._replace import low_rank_of
 from unifreeze._errors import UnifreezeError
 from unifreeze._state import Record, choose
-from unifreeze._surgery import low_rank_of
 from unifreeze._tree._commit import Changes, annotate
 from unifreeze._tree._scan import Entry, Node, Scope
 from unifreeze.backend import Layer

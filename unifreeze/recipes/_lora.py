@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from unifreeze import nn
 from unifreeze._block import Block
+from unifreeze._dtypes import is_half
+from unifreeze._edit._replace import assemble, is_table, low_rank_of, seeded
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, require_whole
 from unifreeze._state import choose
-from unifreeze._surgery import assemble, is_table, low_rank_of, seeded
 from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join, scan
 from unifreeze._tree._types import main_type
 from unifreeze.backend import Layer, LinearForm, LowRank
-from unifreeze.backend.bundled import is_narrow
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Slot
 from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of, swap
@@ -137,7 +137,7 @@ def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Lay
     start = partial(_start, options.seed, is_table(form))
     group = assemble(spec, place.backend, start, join(node.path, target.name))
     for name in ("lora_A", "lora_B"):
-        if is_narrow(dtype):  # and between the two, nothing is rounded
+        if is_half(dtype):  # and between the two, nothing is rounded
             builder.bridge(group.children()[name], dtype, back=name == "lora_B")
         elif dtype != "float32":
             builder.cast(group.children()[name], dtype)

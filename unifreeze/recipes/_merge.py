@@ -3,16 +3,16 @@
 from contextlib import ExitStack
 
 from unifreeze._block import Block
+from unifreeze._dtypes import is_half
+from unifreeze._edit._lora import merged_weight, require_linear, rounds_update_away
+from unifreeze._edit._replace import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing
-from unifreeze._merging import merged_weight, require_linear, rounds_update_away
 from unifreeze._state import expose
-from unifreeze._surgery import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._tree._commit import commit
 from unifreeze._tree._scan import Entry, Node, join
 from unifreeze._tree._types import computed_type, make_room
 from unifreeze.backend import Builder
-from unifreeze.backend.bundled import is_narrow
 from unifreeze.recipes._base import scope_of, swap
 from unifreeze.recipes._targets import Target, fusing_layers
 
@@ -82,7 +82,7 @@ def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
 
 
 def _loses_update(adapter: Node, target: Target) -> bool:
-    if not is_narrow(computed_type(target.weight)):
+    if not is_half(computed_type(target.weight)):
         return False
     old = target.weight.value.read()
     return rounds_update_away(old, merged_weight(adapter, target.form, old.astype("float32")))
@@ -90,10 +90,10 @@ def _loses_update(adapter: Node, target: Target) -> bool:
 
 def _widen(builder: Builder, node: Node, dtype: str) -> list[Entry]:
     """Makes a layer float32 in its model of the type `dtype`. Returns the values that were cast."""
-    narrow = [use for use in node.all_uses() if is_narrow(use.value.dtype)]
+    narrow = [use for use in node.all_uses() if is_half(use.value.dtype)]
     builder.cast(node.layer, "float32")
     for use in narrow:
-        if is_narrow(use.value.dtype):  # an engine that promotes types casts no values itself
+        if is_half(use.value.dtype):  # an engine that promotes types casts no values itself
             use.value.widen()
     builder.bridge(node.layer, dtype)
     return [use.entry for use in narrow]

@@ -15,10 +15,10 @@ from unifreeze._block import Block
 from unifreeze._checkpoint._origins import origin_of
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, Weights, faults_of
+from unifreeze._edit._replace import is_table
 from unifreeze._errors import CheckpointError
 from unifreeze._export._peft import PREFIX, TOKENS
 from unifreeze._models._renames import JOINED, in_memory, other_names
-from unifreeze._surgery import is_table
 from unifreeze._tree._commit import annotate
 from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.recipes._base import scope_of

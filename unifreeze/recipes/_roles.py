@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from unifreeze._block import Block
+from unifreeze._edit._matching import warn_of_lookalikes
 from unifreeze._errors import SelectionError
-from unifreeze._matching import warn_of_lookalikes
 from unifreeze._policy._selectors import role
 from unifreeze._state import choose
 from unifreeze._tree._commit import commit

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from unifreeze._block import Block
 from unifreeze._checkpoint._digests import row_count
+from unifreeze._edit._replace import low_rank_of, switched_off
 from unifreeze._errors import PolicyError, SelectionError, listing
-from unifreeze._surgery import low_rank_of, switched_off
 from unifreeze._tree._scan import Entry, Scope
 from unifreeze.recipes._base import factors_in, scope_of
 

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from unifreeze._edit._matching import _Matcher, match
+from unifreeze._edit._replace import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, PolicyError, SelectionError, listing, warn
-from unifreeze._matching import _Matcher, match
 from unifreeze._policy._selectors import Selector, select
-from unifreeze._surgery import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.backend import Builder, LinearForm

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from unifreeze._block import Block
-from unifreeze._data import split_batch
 from unifreeze._engines import backend_named, engines
 from unifreeze._errors import UnifreezeError, require_whole
 from unifreeze._state import along
 from unifreeze._training._trainer import Trainer
+from unifreeze.data._batches import split_batch
 
 
 def assert_engines_agree(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend._refusals import refuse_taken
 from unifreeze_jax._build._group import AdaptedConv, AdaptedEmbed, Group
 from unifreeze_jax._build._layers import make_layer
 from unifreeze_jax._build._linears import linear_form

@@ -13,7 +13,8 @@ from jax import lax
 from numpy.typing import NDArray
 
 from unifreeze import nn
-from unifreeze.backend.bundled import is_narrow, lone_example
+from unifreeze._dtypes import is_half
+from unifreeze.backend._refusals import lone_example
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
 from unifreeze_jax._layout import WIDENS, Built, ChannelsLast, Filters, Matrix, channels_last, plain
 from unifreeze_jax._view._pins import FREE_ROWS, by_rows
@@ -56,7 +57,7 @@ class Linear(_Leaf):
     def flow(self, x: Any) -> Any:
         weight = get_raw(self.weight)
         weight = weight if isinstance(self.weight, Matrix) else weight.T
-        if WIDENS in vars(self) and is_narrow(weight.dtype):
+        if WIDENS in vars(self) and is_half(weight.dtype):
             return self._shifted(widened_product(plain(x).astype("float32"), weight))
         return self._shifted(plain(x).astype(weight.dtype) @ weight)
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 from unifreeze import EngineError, UnifreezeError, nn
 from unifreeze.backend import Layer, LinearForm
-from unifreeze.backend.bundled import form_like
+from unifreeze.backend._build import form_like
 from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._view._pytree._index import is_equinox

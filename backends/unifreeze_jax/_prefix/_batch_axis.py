@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
+from unifreeze._digests import array_digest, joined_digest
 from unifreeze.backend import Cause, Stop
-from unifreeze.backend.bundled import array_digest, joined_digest
 from unifreeze_jax._peers import local
 from unifreeze_jax._prefix._batch_rules import IDENTITIES, RULES, Lane, Shape
 from unifreeze_jax._prefix._liveness import body_of, live_equations

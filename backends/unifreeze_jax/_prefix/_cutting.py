@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
+from unifreeze._digests import joined_digest
 from unifreeze.backend import Boundary, Cause, Cut, Item, Stop, boundary_of, downstream, find_cut
-from unifreeze.backend.bundled import joined_digest
 from unifreeze_jax._prefix._batch_axis import STOPPED, BatchAxis, BatchTracker, Fact, equations_in
 from unifreeze_jax._prefix._liveness import live_equations, variables_among
 from unifreeze_jax._step._passes import multiply_adds

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from unifreeze._digests import array_digest, joined_digest
 from unifreeze.backend import (
     Batch,
     Boundary,
@@ -24,7 +25,8 @@ from unifreeze.backend import (
     Split,
     Work,
 )
-from unifreeze.backend.bundled import NO_PREFIX, array_digest, compiling, joined_digest
+from unifreeze.backend._cut import NO_PREFIX
+from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._prefix._cutting import Graph, is_moving

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from unifreeze.backend import Setup
-from unifreeze.backend.bundled import TargetChecks, compiling
+from unifreeze.backend._meter import compiling
+from unifreeze.backend._stepping import TargetChecks
 from unifreeze_jax._arrays import Packed, host_view
 from unifreeze_jax._step._own_loss import OwnLoss
 

@@ -10,8 +10,10 @@ import optax
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
+from unifreeze._dtypes import is_half
+from unifreeze._errors import warn
 from unifreeze.backend import Work
-from unifreeze.backend.bundled import MASTER, is_narrow, warn
+from unifreeze.backend._stepping import MASTER
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._rules import master_of, widened
 from unifreeze_jax._step._update import Arrays, Objective, Rule, Update
@@ -50,7 +52,7 @@ class NativeUpdate(Update):
             for i, (path, unit) in enumerate(zip(paths, work.units, strict=True))
         }
         params = dict(zip(self._labels, tensors, strict=True))
-        masters = {label: widened(t) for label, t in params.items() if is_narrow(t.dtype)}
+        masters = {label: widened(t) for label, t in params.items() if is_half(t.dtype)}
         state = _State(self._tx.init(params | masters), masters, np.float32(0))
         # A copy, because a state that holds the values themselves could not be donated.
         self.state = jax.tree.map(jnp.copy, state)

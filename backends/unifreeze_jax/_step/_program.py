@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from unifreeze import EngineError
 from unifreeze.backend import Batch, Setup, Work
-from unifreeze.backend.bundled import Check, loss_of, piled, require_trained
+from unifreeze.backend._refusals import require_trained
+from unifreeze.backend._stepping import Check, loss_of, piled
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._losses import named_loss

@@ -10,20 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from unifreeze._dtypes import is_half
 from unifreeze.backend import Options
-from unifreeze.backend.bundled import MASTER, is_narrow, moment_names
+from unifreeze.backend._stepping import MASTER, moment_names
 
 
 def widened(array: Any) -> Any:
-    return array.astype(jnp.float32) if is_narrow(array.dtype) else array
+    return array.astype(jnp.float32) if is_half(array.dtype) else array
 
 
 def state_names(options: Options, value: Any) -> tuple[str, ...]:
-    return moment_names(options) + (MASTER,) * is_narrow(value.dtype)
+    return moment_names(options) + (MASTER,) * is_half(value.dtype)
 
 
 def state_type(value: Any) -> Any:
-    return jnp.float32 if is_narrow(value.dtype) else value.dtype
+    return jnp.float32 if is_half(value.dtype) else value.dtype
 
 
 def master_of(value: Any, master: Any) -> Any:
@@ -37,7 +38,7 @@ def stepped(
     options: Options, value: Any, grad: Any, state: tuple[Any, ...], lr: Any, corrections: Any
 ) -> tuple[Any, tuple[Any, ...]]:
     """The new value and its new state, for the names that `state_names` gives."""
-    if not is_narrow(value.dtype):
+    if not is_half(value.dtype):
         step, state = change(options, value, grad, state, lr, corrections)
         return (value + step).astype(value.dtype), state
     master = master_of(value, state[-1])

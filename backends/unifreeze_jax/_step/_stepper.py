@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze.backend import Batch, Layer, Setup, Work, scored_logits
-from unifreeze.backend.bundled import BundledStepper, loss_of, norm
+from unifreeze.backend._stepping import BaseStepper, loss_of, norm
 from unifreeze_jax._arrays import Packed, get_raw, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._checked import Checked
@@ -27,7 +27,7 @@ from unifreeze_jax._step._update import Update, zeros_like
 from unifreeze_jax._view._tracing import run, structure, values_in
 
 
-class JaxStepper(BundledStepper):
+class JaxStepper(BaseStepper):
     def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         if callable(setup.loss) and not getattr(setup.loss, "_checked", False):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze.backend import Options, Unit, Work
-from unifreeze.backend.bundled import MOMENTS, STEP, living_on
+from unifreeze.backend._stepping import MOMENTS, STEP, living_on
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._rules import corrections_at, state_names, state_type, stepped
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from unifreeze.backend.bundled import Rest
+from unifreeze.backend._rest import Rest
 from unifreeze_jax._arrays import get_raw, is_array, set_raw
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from unifreeze._digests import array_digest
 from unifreeze.backend import Batch, Layer
-from unifreeze.backend.bundled import array_digest
 from unifreeze_jax._arrays import is_array, set_raw
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._view import arrays_among, module_of, modules_in, settings_in, view_module

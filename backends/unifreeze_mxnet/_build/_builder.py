@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, Wiring
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend._refusals import refuse_taken
 from unifreeze_mxnet._build._bridges import bridge
 from unifreeze_mxnet._build._group import Group
 from unifreeze_mxnet._build._layers import make_layer

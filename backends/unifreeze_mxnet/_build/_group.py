@@ -9,7 +9,8 @@ from mxnet import gluon
 
 from unifreeze import DataError
 from unifreeze.backend import Children, LowRank, Wiring, input_names, leaves_in
-from unifreeze.backend.bundled import refuse_setting, refuse_taken
+from unifreeze.backend._refusals import refuse_taken
+from unifreeze.backend._settings import refuse_setting
 from unifreeze_mxnet._build._adapted import SIZES, UpdatedWeight
 from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes, retrace
 from unifreeze_mxnet._ops import MxnetOps

@@ -4,7 +4,7 @@ from mxnet import gluon
 
 from unifreeze import nn
 from unifreeze.backend import Layer, LinearForm
-from unifreeze.backend.bundled import form_like
+from unifreeze.backend._build import form_like
 
 
 def linear_form(layer: Layer) -> LinearForm | None:

@@ -6,7 +6,7 @@ import numpy as np
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
-from unifreeze.backend.bundled import digest_of, joined_digest
+from unifreeze._digests import digest_of, joined_digest
 
 
 class Contents:

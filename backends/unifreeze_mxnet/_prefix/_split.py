@@ -9,6 +9,7 @@ import numpy as np
 from mxnet import nd
 from numpy.typing import NDArray
 
+from unifreeze._digests import joined_digest
 from unifreeze.backend import (
     Batch,
     Boundary,
@@ -21,7 +22,8 @@ from unifreeze.backend import (
     Split,
     Work,
 )
-from unifreeze.backend.bundled import NO_PREFIX, compiling, joined_digest
+from unifreeze.backend._cut import NO_PREFIX
+from unifreeze.backend._meter import compiling
 from unifreeze_mxnet._prefix._contents import Contents
 from unifreeze_mxnet._prefix._cutting import CutModel, cut_model
 from unifreeze_mxnet._step._program import Programs

@@ -11,7 +11,7 @@ from mxnet import nd
 from numpy.typing import NDArray
 
 from unifreeze.backend import Options
-from unifreeze.backend.bundled import MASTER, MOMENTS, STEP
+from unifreeze.backend._stepping import MASTER, MOMENTS, STEP
 
 State = dict[str, Any]
 MOST_TOGETHER = 50  # the kernel's limit

@@ -19,8 +19,9 @@ from unifreeze.backend import (
     map_leaves,
     scored_logits,
 )
-from unifreeze.backend.bundled import BundledStepper, lone_example, loss_of, norm, require_trained
-from unifreeze_mxnet._arrays import Feeder, Scalar, host_view
+from unifreeze.backend._refusals import lone_example, require_trained
+from unifreeze.backend._stepping import BaseStepper, loss_of, norm
+from unifreeze_mxnet._arrays import InputCaster, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
@@ -34,7 +35,7 @@ from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 from unifreeze_mxnet._step._variances import Variances
 
 
-class MxnetStepper(BundledStepper):
+class MxnetStepper(BaseStepper):
     def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
@@ -43,7 +44,7 @@ class MxnetStepper(BundledStepper):
 
     def configure(self, work: Work) -> None:
         self._work, self._block = work, work.layer.native
-        self.feeder, self._variances = Feeder(self._block), Variances(self._block)
+        self.feeder, self._variances = InputCaster(self._block), Variances(self._block)
         self._binding: Binding | None = None
         self._programs, self._eager = Programs(self._compile), ""
         free = {name_of(item) for item in work.items if item.state.free}
@@ -101,7 +102,7 @@ class MxnetStepper(BundledStepper):
         return self._descend(loss, program.counts, program.used, rates)
 
     def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
-        fed = Feeder(layer.native)(batch)
+        fed = InputCaster(layer.native)(batch)
         if self._pairs:  # it has trained, so a cut may have traced this batch in vain
             self.tracer.end_step()
         with autograd.pause():

@@ -9,14 +9,8 @@ from mxnet import gluon, nd
 from numpy.typing import NDArray
 
 from unifreeze.backend import Work, leaves_in
-from unifreeze.backend.bundled import (
-    MASTER,
-    MOMENTUM,
-    STEP,
-    living_on,
-    require_factory,
-    require_made,
-)
+from unifreeze.backend._refusals import require_factory, require_made
+from unifreeze.backend._stepping import MASTER, MOMENTUM, STEP, living_on
 from unifreeze_mxnet._step._rules import (
     MOST_TOGETHER,
     State,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
-from unifreeze.backend.bundled import refuse_taken
+from unifreeze.backend._refusals import refuse_taken
 from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._build._attention import attach, projections_of
 from unifreeze_torch._build._bridges import bridge

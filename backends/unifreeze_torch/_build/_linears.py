@@ -9,7 +9,8 @@ from torch import nn
 
 import unifreeze as uf
 from unifreeze.backend import Layer, LinearForm, LowRank
-from unifreeze.backend.bundled import SwitchedOff, form_like, switched_off_error
+from unifreeze.backend._build import form_like
+from unifreeze.backend._low_rank import SwitchedOff, switched_off_error
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
 from unifreeze_torch._build._updated_weight import stands_for, updated_weight

@@ -24,7 +24,7 @@ from unifreeze_torch._build._group import Group
 from unifreeze_torch._internals import own_modules
 from unifreeze_torch._view._kinds import is_conv1d
 from unifreeze_torch._view._shadowing import shadowed
-from unifreeze_torch._widened import is_narrow, wide
+from unifreeze_torch._widened import is_half, wide
 
 State = dict[str, Tensor]
 
@@ -143,7 +143,7 @@ def _merged(adapted: Mapping[str, Any]) -> State:
 
 def _is_widened(adapted: Mapping[str, Any], merged: State) -> bool:
     return any(
-        is_narrow(group.base_layer.weight) and not is_narrow(merged[f"{path}.weight"])
+        is_half(group.base_layer.weight) and not is_half(merged[f"{path}.weight"])
         for path, group in adapted.items()
     )
 

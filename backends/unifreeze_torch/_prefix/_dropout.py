@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from unifreeze_torch._prefix._operations import DROPOUTS
+from unifreeze_torch._prefix._op_table import DROPOUTS
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

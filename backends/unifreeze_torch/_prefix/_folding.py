@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from unifreeze_torch._internals import onednn_convolve, onednn_pack
-from unifreeze_torch._prefix._contents import content_digest
-from unifreeze_torch._prefix._recipes import Node, Slot, swapped
+from unifreeze_torch._prefix._graph import Node, Slot, swapped
+from unifreeze_torch._prefix._serialize import content_digest
 
 CHANNELS_LAST, PACKED = "channels-last", "packed"
 _NOTES = {

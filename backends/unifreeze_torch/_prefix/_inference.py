@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from unifreeze_torch._prefix._dropout import CAN_DROP, Arguments, drops, without_dropout
-from unifreeze_torch._prefix._survey import Survey
+from unifreeze_torch._prefix._model_info import Survey
 
 
 class Inference:

@@ -20,8 +20,8 @@ from unifreeze_torch._internals import (
     missing,
     unwatched,
 )
-from unifreeze_torch._prefix._call import Call, SecondRun
-from unifreeze_torch._prefix._deferred import computed_when_taken
+from unifreeze_torch._prefix._lazy_tensor import computed_when_taken
+from unifreeze_torch._prefix._trace_mode import Call, SecondRun
 from unifreeze_torch._step._segments import Again, segments, watching_segments
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._view import unwrap

@@ -8,9 +8,9 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from unifreeze.backend.bundled import digest_of
-from unifreeze_torch._prefix._contents import content_digest, examples_of
-from unifreeze_torch._prefix._recipes import Node, ancestry
+from unifreeze._digests import digest_of
+from unifreeze_torch._prefix._graph import Node, ancestry
+from unifreeze_torch._prefix._serialize import content_digest, examples_of
 
 _REMEMBERED = 4096  # kinds of recipe
 

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unifreeze._cache._session import Miss, agree
+from unifreeze._digests import digest_of
+from unifreeze._dtypes import numpy_type
 from unifreeze.backend import CacheSession
-from unifreeze.backend.bundled import Miss, Phase, agree, digest_of, numpy_type
+from unifreeze.backend._observed import Phase
 from unifreeze_torch._arrays import type_name
-from unifreeze_torch._prefix._computing import Computer, Rows
-from unifreeze_torch._prefix._contents import examples_of, from_examples, laid_out
+from unifreeze_torch._prefix._executor import Computer, Rows
+from unifreeze_torch._prefix._graph import Node, ancestry
 from unifreeze_torch._prefix._keys import Changes, give_keys
-from unifreeze_torch._prefix._recipes import Node, ancestry
+from unifreeze_torch._prefix._serialize import examples_of, from_examples, laid_out
 from unifreeze_torch._prefix._settings import is_reduced, precisions
 
 _REMEMBERED = 256  # ends of recipes

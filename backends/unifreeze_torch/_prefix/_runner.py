@@ -9,6 +9,9 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, nn
 
+from unifreeze._cache._cost_model import CostModel
+from unifreeze._digests import digest_of
+from unifreeze._errors import warn
 from unifreeze.backend import (
     Batch,
     Layer,
@@ -21,15 +24,13 @@ from unifreeze.backend import (
     Setup,
     Work,
 )
-from unifreeze.backend.bundled import CostModel, Phase, digest_of, fast_paths_off, warn
+from unifreeze.backend._kernels import fast_paths_off
+from unifreeze.backend._observed import Phase
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._internals import Feature, compiler_callback, has_compiled, transforms_active
 from unifreeze_torch._prefix._arguments import batch_size, is_decoder_cache, past_keys, tensors_in
-from unifreeze_torch._prefix._call import Call, in_custom_function
-from unifreeze_torch._prefix._computing import Computer
-from unifreeze_torch._prefix._contents import examples_of
-from unifreeze_torch._prefix._deferral import Deferral, Steps
-from unifreeze_torch._prefix._edges import Edges
+from unifreeze_torch._prefix._boundary import Edges
+from unifreeze_torch._prefix._executor import Computer
 from unifreeze_torch._prefix._inference import Inference
 from unifreeze_torch._prefix._interception import (
     CALLS,
@@ -41,8 +42,11 @@ from unifreeze_torch._prefix._interception import (
 )
 from unifreeze_torch._prefix._keys import Changes
 from unifreeze_torch._prefix._lookup import Lookup
-from unifreeze_torch._prefix._origins import DATA, Origin, Origins
-from unifreeze_torch._prefix._survey import Survey
+from unifreeze_torch._prefix._model_info import Survey
+from unifreeze_torch._prefix._provenance import DATA, Origin, Origins
+from unifreeze_torch._prefix._serialize import examples_of
+from unifreeze_torch._prefix._trace_mode import Call, in_custom_function
+from unifreeze_torch._prefix._tracer import Deferral, Steps
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._lean import Lean

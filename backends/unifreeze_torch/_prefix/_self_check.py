@@ -17,8 +17,9 @@ from torch.nn import functional
 from torch.utils import checkpoint as checkpointing
 
 from unifreeze import Cache
+from unifreeze._errors import warn
 from unifreeze.backend import CacheSession, Choice, Kernels, PrefixOptions
-from unifreeze.backend.bundled import remembered_check, warn
+from unifreeze.backend._remembered import remembered_check
 from unifreeze_torch._internals import Feature, Patch, compiled_code, missing, onednn_linear
 from unifreeze_torch._prefix._folding import CHANNELS_LAST, PACKED
 from unifreeze_torch._prefix._runner import AnyLoop, Learned, ModelCaller

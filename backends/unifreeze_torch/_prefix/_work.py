@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from unifreeze_torch._prefix._operations import KNOWN
+from unifreeze_torch._prefix._op_table import KNOWN
 
 Shape = Sequence[int]
 Formula = Callable[[Sequence[Shape], Shape], int]  # of its operands' shapes and its first result's

@@ -11,7 +11,7 @@ from unifreeze_torch._internals import own_parameters
 from unifreeze_torch._shards import is_sharded, whole
 from unifreeze_torch._step._parallel import Parallel
 from unifreeze_torch._step._rows import SideTable
-from unifreeze_torch._widened import is_narrow
+from unifreeze_torch._widened import is_half
 
 
 class Gradients:
@@ -78,7 +78,7 @@ class Gradients:
                 grads[key] = self.sides[key].gradient(whole(grad))
             elif grad.is_sparse and self._setup.native_optimizer is None:
                 grads[key] = grad.to_dense()
-            if is_narrow(grads[key]):  # norms and sums overflow in float16
+            if is_half(grads[key]):  # norms and sums overflow in float16
                 grads[key] = grads[key].float()
         if parallel:
             parallel.average(grads[key] for key in self.sides if key in grads)

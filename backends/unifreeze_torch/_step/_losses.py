@@ -6,16 +6,16 @@ import torch
 from torch.nn import functional
 
 from unifreeze.backend import leaves_in, map_leaves
-from unifreeze_torch._widened import is_narrow
+from unifreeze_torch._widened import is_half
 
 
 def as_wide_as(target: Any, output: Any) -> Any:
     """A 16-bit output in float32 if its targets are, since some of torch's losses take one type."""
     if not any(getattr(leaf, "dtype", None) is torch.float32 for leaf in leaves_in(target)):
         return output
-    if not any(torch.is_tensor(leaf) and is_narrow(leaf) for leaf in leaves_in(output)):
+    if not any(torch.is_tensor(leaf) and is_half(leaf) for leaf in leaves_in(output)):
         return output
-    return map_leaves(lambda x: x.float() if torch.is_tensor(x) and is_narrow(x) else x, output)
+    return map_leaves(lambda x: x.float() if torch.is_tensor(x) and is_half(x) else x, output)
 
 
 def named_loss(name: str, logits: Any, target: Any) -> Any:

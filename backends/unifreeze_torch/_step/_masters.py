@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from unifreeze.backend.bundled import MASTER
-from unifreeze_torch._widened import is_narrow
+from unifreeze.backend._stepping import MASTER
+from unifreeze_torch._widened import is_half
 
 
 def master_of(tensor: Any, state: dict[str, Any]) -> Any:
@@ -37,7 +37,7 @@ class Masters:
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._after(optimizer)  # in case the last step has failed
         groups = [group["params"] for group in optimizer.param_groups]
-        narrow = [(g, at, t) for g in groups for at, t in enumerate(g) if is_narrow(t)]
+        narrow = [(g, at, t) for g in groups for at, t in enumerate(g) if is_half(t)]
         if not narrow:
             return None
         if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:
@@ -72,7 +72,7 @@ class Masters:
         for key, tensor in zip(
             _members(saved["param_groups"]), _members(optimizer.param_groups), strict=True
         ):
-            for name, part in saved["state"].get(key, {}).items() if is_narrow(tensor) else ():
+            for name, part in saved["state"].get(key, {}).items() if is_half(tensor) else ():
                 if getattr(part, "shape", None) == tensor.shape and name != "step":
                     optimizer.state[tensor][name] = part.to(tensor.device, copy=True)
 
@@ -83,4 +83,4 @@ def _members(groups: Iterable[Any]) -> list[Any]:
 
 def _widen(state: dict[str, Any]) -> None:
     """Moments from before the value had a master copy."""
-    state |= {n: p.float() for n, p in state.items() if torch.is_tensor(p) and is_narrow(p)}
+    state |= {n: p.float() for n, p in state.items() if torch.is_tensor(p) and is_half(p)}

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from unifreeze._errors import warn
 from unifreeze.backend import Work
-from unifreeze.backend.bundled import MASTER, living_on, require_factory, require_made, warn
+from unifreeze.backend._refusals import require_factory, require_made
+from unifreeze.backend._stepping import MASTER, living_on
 from unifreeze_torch._step._masters import master_of
 from unifreeze_torch._step._native_state import flatten, unflatten
 from unifreeze_torch._step._rows import SideTable
 from unifreeze_torch._step._update import Tensors, Update
-from unifreeze_torch._widened import is_narrow
+from unifreeze_torch._widened import is_half
 
 Group = dict[str, Any]  # one of `param_groups`
 
@@ -52,7 +54,7 @@ class NativeUpdate(Update):
             self._stepped = dict(zip(tensors, self._stepped.values(), strict=True))
             return
         stepped = {
-            key: torch.nn.Parameter(tensor.detach().float()) if is_narrow(tensor) else tensor
+            key: torch.nn.Parameter(tensor.detach().float()) if is_half(tensor) else tensor
             for key, tensor in tensors.items()
         }
         self._take(self._make(list(stepped.values())))

@@ -11,14 +11,9 @@ from torch import nn
 
 from unifreeze import EngineError
 from unifreeze.backend import Batch, Layer, Scores, Setup, Work, scored_logits
-from unifreeze.backend.bundled import (
-    BundledStepper,
-    Check,
-    TargetChecks,
-    loss_of,
-    require_trained,
-)
-from unifreeze_torch._arrays import Feeder, copy_of, host_view, to_numpy, to_tensor
+from unifreeze.backend._refusals import require_trained
+from unifreeze.backend._stepping import BaseStepper, Check, TargetChecks, loss_of
+from unifreeze_torch._arrays import InputCaster, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
 from unifreeze_torch._step._key_values import WithoutKeyValues
@@ -43,7 +38,7 @@ def _plain_call(
     return model(*args, **kwargs)
 
 
-class TorchStepper(BundledStepper):
+class TorchStepper(BaseStepper):
     """A prefix runner hands `step` and `evaluate` a `forward` that skips what is known."""
 
     def __init__(self, setup: Setup) -> None:
@@ -54,7 +49,7 @@ class TorchStepper(BundledStepper):
 
     def configure(self, work: Work) -> None:
         self._work, self._model = work, runnable(work.layer)
-        self._feeder, self._modes = Feeder(self._model), Modes(self._model)
+        self._feeder, self._modes = InputCaster(self._model), Modes(self._model)
         self._copies, self._no_key_values = Copies(self._model), WithoutKeyValues(self._model)
         self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
@@ -87,7 +82,7 @@ class TorchStepper(BundledStepper):
         model = runnable(layer)
         if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
             self._evaluated = model, layer.watch(), WithoutKeyValues(model)
-        fed = (feeder := Feeder(model))(batch)
+        fed = (feeder := InputCaster(model))(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model), self._evaluated[2]:
             output = feeder.feed(partial(forward, model, self._evaluated), fed)
             loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)

@@ -11,19 +11,12 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from unifreeze.backend import Options, Work
-from unifreeze.backend.bundled import (
-    MASTER,
-    MOMENTS,
-    MOMENTUM,
-    STEP,
-    living_on,
-    moment_names,
-)
+from unifreeze.backend._stepping import MASTER, MOMENTS, MOMENTUM, STEP, living_on, moment_names
 from unifreeze_torch._arrays import is_dense, to_numpy, to_tensor
 from unifreeze_torch._shards import is_sharded, shaped_like
 from unifreeze_torch._step._masters import master_of
 from unifreeze_torch._step._rows import SideTable
-from unifreeze_torch._widened import is_narrow
+from unifreeze_torch._widened import is_half
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -48,7 +41,7 @@ class Update:
             batches.setdefault((unit.group, is_sharded(tensors[unit.key])), []).append(unit.key)
         self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
         self._settled = False
-        self._narrow = {key for key, tensor in tensors.items() if is_narrow(tensor)}
+        self._narrow = {key for key, tensor in tensors.items() if is_half(tensor)}
         self._fused = {}
         for keys in batches.values():
             fused = can_fuse([tensors[key] for key in keys], masters=True)
@@ -121,7 +114,7 @@ class Update:
 
 
 def _training_type(tensor: Any) -> Any:
-    return torch.float32 if is_narrow(tensor) else tensor.dtype
+    return torch.float32 if is_half(tensor) else tensor.dtype
 
 
 def can_fuse(tensors: Sequence[Any], masters: bool = False) -> bool:

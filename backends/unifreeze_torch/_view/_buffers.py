@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unifreeze import FreezeViolation
-from unifreeze.backend.bundled import undone_write
+from unifreeze.backend._stepping import undone_write
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._internals import own_buffer, own_buffers, unsaved_buffers
 

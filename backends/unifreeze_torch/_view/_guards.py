@@ -18,8 +18,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from unifreeze._errors import warn
 from unifreeze.backend import Resolved
-from unifreeze.backend.bundled import remembered_check, warn
+from unifreeze.backend._remembered import remembered_check
 from unifreeze_torch._arrays import is_dense
 from unifreeze_torch._internals import (
     OPTIMIZER_STATE,

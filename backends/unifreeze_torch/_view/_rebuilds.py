@@ -11,7 +11,7 @@ from torch import nn
 
 from unifreeze import PolicyError
 from unifreeze.backend import Layer
-from unifreeze.backend.bundled import rebuilt
+from unifreeze.backend._view import rebuilt
 from unifreeze_torch._internals import own_buffers, own_modules, own_parameters
 from unifreeze_torch._view._pins import holder_of, keep_mode
 

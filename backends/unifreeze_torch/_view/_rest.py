@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import map_leaves
-from unifreeze.backend.bundled import Rest
+from unifreeze.backend._rest import Rest
 from unifreeze_torch._arrays import copy_of, to_tensor
 from unifreeze_torch._internals import (
     load_own_state,

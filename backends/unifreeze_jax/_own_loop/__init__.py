@@ -1,0 +1,1 @@
+"""Holding the policy in a training loop of the user's own."""

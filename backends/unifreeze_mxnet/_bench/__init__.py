@@ -1,0 +1,1 @@
+"""Counting the work and the memory of a step, for `unifreeze.bench`."""

@@ -1,0 +1,94 @@
+"""Where the frozen prefix of one call ends and why, and how its work divides."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from unifreeze.backend import Boundary, Cause, Stop
+from unifreeze.backend._observed import Phase
+from unifreeze_torch._prefix._model_info import Survey
+from unifreeze_torch._prefix._op_table import Known, name_of
+from unifreeze_torch._prefix._provenance import Origin
+
+_CAUSES = {
+    Origin.MIXED: Cause.MIXING,
+    Origin.DROPPED: Cause.DROPOUT,
+    Origin.RANDOM: Cause.RANDOM,
+    Origin.FLAGGED: Cause.FLAGGED,
+    Origin.MOVING: Cause.MOVING_NORM,
+    Origin.UNFROZEN: Cause.UNFROZEN,
+    Origin.TRAINED: Cause.TRAINABLE,
+}
+_MOST_PLACED = 4  # ends of one call whose layer is looked for on the stack
+
+
+class Reader(NamedTuple):
+    """An operation that runs at once, and so needs the elements of its operands."""
+
+    func: object
+    origin: Origin  # of its result
+    known: Known | None
+    operands: Sequence[Tensor]
+
+    def cause(self) -> Cause:
+        if self.origin in _CAUSES:
+            return _CAUSES[self.origin]
+        if self.known is None:
+            return Cause.UNKNOWN
+        if self.known.writes:
+            return Cause.WRITE
+        return Cause.MIXING if self.known.rule else Cause.READ
+
+
+class Edges:
+    """What one call has shown. Work is counted in multiplications.
+
+    Attributes:
+        reader: The operation that is asking for elements now. None stands for any other reader.
+        deferred: The work that was put off.
+        eager: The work that ran at once, by what its result depends on.
+    """
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self.reader: Reader | None = None
+        self.deferred = 0
+        self.eager: Counter[Origin] = Counter()
+        self._ends: dict[tuple[str, Stop | None], None] = {}
+        self._first_stop: Stop | None = None
+
+    @property
+    def work(self) -> int:
+        return self.deferred + self.eager.total()
+
+    def ended(self, after: str) -> None:
+        """Frozen work, the last of which used the value at this path, is needed now."""
+        self._ends[after, self._stop()] = None
+
+    def stopped(self) -> None:
+        """The batch has met something that it cannot pass, perhaps before any frozen work."""
+        self._first_stop = self._first_stop or self._stop()
+
+    def add_to(self, phase: Phase, computed: float) -> None:
+        """Notes the call, in which so much of the work that was put off had to be done."""
+        if not (self.work and (self._ends or self._first_stop)):
+            return
+        (after, stop), *others = self._ends or [("", self._first_stop)]
+        gains = {_CAUSES[o]: work / self.work for o, work in self.eager.items() if o in _CAUSES}
+        share = self.deferred / self.work if self._ends else 0
+        skipped = max(self.deferred - computed, 0) / self.work
+        phase.add_call(self.work, Boundary(share, stop, gains, after), skipped)
+        for end in others:
+            phase.ends[end] += self.work
+
+    def _stop(self) -> Stop | None:
+        if (reader := self.reader) is None:
+            return None
+        cause = reader.cause()
+        if cause in (Cause.TRAINABLE, Cause.UNFROZEN):
+            paths = (self._survey.path_of(each) for each in reader.operands if each.requires_grad)
+            return Stop(cause, next(filter(None, paths), ""))
+        layer = self._survey.running() if len(self._ends) < _MOST_PLACED else ""
+        return Stop(cause, name_of(reader.func), layer)

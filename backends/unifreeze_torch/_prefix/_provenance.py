@@ -1,0 +1,91 @@
+"""What each real tensor of a call depends on. A mark lies on its memory, so views share it."""
+
+from enum import IntEnum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unifreeze_torch._internals import has_storage
+from unifreeze_torch._prefix._lazy_tensor import is_deferred, real
+from unifreeze_torch._step._segments import segments
+
+
+class Origin(IntEnum):
+    """A result takes the highest among its operands."""
+
+    CONSTANT = 0
+    DATA = 1
+    MIXED = 2  # several examples of the batch
+    DROPPED = 3
+    RANDOM = 4  # any other draw
+    FLAGGED = 5  # the model has asked for the gradient of an activation
+    MOVING = 6  # a norm's statistics that move
+    UNFROZEN = 7  # a value that is not frozen, in a part that training runs without gradients
+    TRAINED = 8
+
+
+CONSTANT, DATA, MIXED = Origin.CONSTANT, Origin.DATA, Origin.MIXED
+FLAGGED, TRAINED = Origin.FLAGGED, Origin.TRAINED
+SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.requires_grad.__set__])
+
+
+def storage_of(tensor: Any) -> Any:
+    plain = type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor)
+    plain = plain and not is_deferred(tensor)
+    return tensor.untyped_storage() if plain else None
+
+
+class Origins:
+    """In training, `in_gradients` gathers the ids of the values that are used with gradients on."""
+
+    def __init__(self, batch: int, in_gradients: set[int] | None) -> None:
+        self.batch, self._in_gradients = batch, in_gradients
+        self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self._flagged = False
+
+    def of(self, tensor: Any) -> Origin:
+        if is_deferred(tensor):
+            if tensor._real is None:
+                return DATA
+            return TRAINED if real(tensor) is tensor else self.of(tensor._real)
+        if tensor.requires_grad and isinstance(tensor, nn.Parameter):
+            return self._of_parameter(tensor)
+        if tensor.requires_grad and not self._flagged:
+            return TRAINED
+        storage = storage_of(tensor)
+        mark = CONSTANT if storage is None else self._marks.get(storage, CONSTANT)
+        return TRAINED if tensor.requires_grad and mark is not FLAGGED else mark
+
+    def _of_parameter(self, parameter: nn.Parameter) -> Origin:
+        if self._in_gradients is None:
+            return TRAINED
+        if torch.is_grad_enabled() or segments.depth:
+            self._in_gradients.add(id(parameter))
+        return TRAINED if id(parameter) in self._in_gradients else Origin.UNFROZEN
+
+    def has_examples(self, tensor: Any) -> bool:
+        """Whether its first axis could be the batch's. If it is not, entries simply miss."""
+        return not tensor.is_nested and bool(tensor.ndim) and tensor.shape[0] == self.batch
+
+    def mark(self, tensor: Any, origin: Origin) -> None:
+        telling = origin and (self._flagged or not tensor.requires_grad)
+        if telling and (storage := storage_of(tensor)) is not None:
+            self._marks[storage] = max(origin, self._marks.get(storage, CONSTANT))
+
+    def of_result(self, func: Any, kwargs: Any, operands: list[Any], noise: Origin) -> Origin:
+        """`noise` is what the operation itself brings in."""
+        origin = noise
+        for tensor in operands:
+            own = self.of(tensor)
+            origin = max(origin, MIXED if own is DATA and not self.has_examples(tensor) else own)
+        if func is functional.batch_norm and kwargs["training"]:
+            affine = [kwargs[name] for name in ("weight", "bias") if kwargs[name] is not None]
+            moves = len(operands) - len(affine) > 1 and kwargs["momentum"]
+            return max(origin, Origin.MOVING if moves else MIXED)
+        if origin and func in SETS_FLAG:
+            self._flagged = True
+            return max(origin, FLAGGED)
+        return origin

@@ -1,0 +1,143 @@
+"""What the steppers of our three backends share: optimizer state, accumulation and the loss."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from operator import methodcaller
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unifreeze.backend._peers import Share
+from unifreeze.backend._step import Setup, Stepper
+from unifreeze.backend._structure import logits_of, own_loss
+from unifreeze.backend._work import Options, Work
+
+T = TypeVar("T")
+
+Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
+
+# The slots of optimizer state have PyTorch's names, so that a run can move between engines.
+STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
+
+MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
+
+PILE = "accumulated"  # the mean gradient of the batches that await their update
+
+
+class BaseStepper(Stepper):
+    """`update` keeps the optimizer state by key."""
+
+    _work: Work
+
+    def __init__(self, setup: Setup, update: Any) -> None:
+        self._setup, self._update = setup, update
+        self._share: Share | None = None
+        self._portion: tuple[float, bool] | None = None
+        self._pile: dict[str, Any] = {}
+
+    def accumulate(self, share: float, final: bool) -> None:
+        self._portion = share, final
+
+    def share(self, share: Share) -> None:
+        self._share = share
+
+    def read_state(self, key: str) -> dict[str, Any]:
+        pile = {PILE: self._to_host(key, self._pile[key])} if key in self._pile else {}
+        return self._update.read(key) | pile
+
+    def write_state(self, key: str, state: Mapping[str, Any]) -> None:
+        if PILE in state and any(unit.key == key for unit in self._work.units):
+            self._pile[key] = self._from_host(key, state[PILE])
+        self._update.write(key, {name: part for name, part in state.items() if name != PILE})
+
+    def _follow_pile(self) -> None:
+        """A value that stops training gives up its share of the next update."""
+        self._pile = {u.key: self._pile[u.key] for u in self._work.units if u.key in self._pile}
+
+    def _piled(self, grads: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """The gradients of all batches since the last update, and whether the next one is due."""
+        if self._portion is None:
+            return grads, True
+        grads, final = piled(self._pile, grads, self._portion[0]), self._portion[1]
+        self._pile, self._portion = {} if final else grads, None
+        return grads, final
+
+    @abstractmethod
+    def _to_host(self, key: str, array: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _from_host(self, key: str, array: NDArray[Any]) -> Any: ...
+
+    def notes(self) -> list[str]:
+        rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
+        notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
+        notes += [
+            undone_write(item.path)
+            for item in self._work.items
+            if not item.state.free and item.path.rpartition(".")[2] in item.layer._undone_writes()
+        ]
+        return notes + ["Trainable rows are updated in side tables."] * rows
+
+
+def undone_write(path: str) -> str:
+    """The line of a `plan` for a frozen buffer that the model has written to."""
+    return f'"{path}" is frozen, so what the model wrote to it was undone.'
+
+
+def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, Any]:
+    """A running mean, in which a value that one batch did not use has a gradient of zero."""
+    means = {key: grad * share for key, grad in grads.items()}
+    for key, old in pile.items():
+        means[key] = old * (1 - share) + means[key] if key in means else old * (1 - share)
+    return means
+
+
+def loss_of(
+    setup: Setup,
+    output: Any,
+    target: Any,
+    check: Check,
+    named: Any,
+    mean: Any = methodcaller("mean"),
+) -> Any:
+    """The trainer's loss. `named(name, logits, target)` is the engine's form of a named one."""
+    if setup.named:
+        check(tuple(logits_of(output).shape))
+        return named(setup.named, logits_of(output), target)
+    if getattr(setup.loss, "_checked", False):
+        check(setup.loss._logits_shape(output))  # type: ignore[union-attr]
+    return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
+
+
+class TargetChecks:
+    """Checks a target before the forward pass, which moves statistics, where that can be done."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[Any, tuple[int, ...]] = {}
+
+    def begin(self, sizes: Any, check: Check) -> Check:
+        """Checks now if inputs of these sizes have run before, and gives the check for after."""
+        if (known := self._outputs.get(sizes)) is not None:
+            check(known)
+
+        def after(shape: tuple[int, ...]) -> None:
+            if shape != known:
+                check(shape)
+                self._outputs[sizes] = shape
+
+        return after
+
+
+def moment_names(options: Options) -> tuple[str, ...]:
+    return (MOMENTUM,) * bool(options.momentum) if options.algorithm == "sgd" else MOMENTS
+
+
+def living_on(states: Mapping[str, T], work: Work) -> dict[str, T]:
+    """The optimizer states, by key, that a new policy keeps."""
+    kept = {unit.key for unit in work.units} | work.paused
+    return {key: state for key, state in states.items() if key in kept}
+
+
+def norm(array: Any, order: float) -> float:
+    return float(np.linalg.norm(np.abs(array).astype(np.float64).ravel(), order))
