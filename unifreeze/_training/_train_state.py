@@ -1,14 +1,13 @@
 """A trainer's state, which keeps its stepper in line with the policy and the schedule."""
 
 import logging
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from unifreeze._edit._freeze import changes_for, warn_of_overrides
+from unifreeze._edit._freeze import warn_of_overrides
 from unifreeze._edit._matching import require_unquantised
 from unifreeze._edit._replace import require_adapters_on
 from unifreeze._engines import runner_of
@@ -22,6 +21,7 @@ from unifreeze._training._losses import wanted_of
 from unifreeze._training._optimizer_state import OptimizerState
 from unifreeze._training._position import Position
 from unifreeze._training._replay import Replay, start_again
+from unifreeze._training._stages import apply_due_stages, check_stages
 from unifreeze._training._stopping import Best
 from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
@@ -77,11 +77,9 @@ class TrainState:
         self._policy = 0
         self._warned: set[str] = set()
         # A mistyped selector fails now, not hours into the run.
-        scope = place.scope()
         if optimizer is not None:
-            optimizer._assign(place, scope)
-        if schedule is not None:
-            changes_for(schedule._between(-1, math.inf)._rules, place, scope)
+            optimizer._assign(place, place.scope())
+        check_stages(schedule, place)
 
     @contextmanager
     def step(self, indices: BatchIndices, last: bool = False) -> Iterator[Step]:
@@ -171,8 +169,10 @@ class TrainState:
 
         The work is a new object whenever something may have changed.
         """
-        if self.schedule is not None:
-            self._apply_due_stages(self.schedule)
+        position = self.position
+        position.staged = apply_due_stages(
+            self.schedule, self.place, position.staged, position.epoch, position.step
+        )
         scope = None
         if self.work is None or not self._unchanged():
             self.work, scope = None, self.place.scope()
@@ -198,14 +198,6 @@ class TrainState:
             scope = scope or self.place.scope()
             self.processes.equalise(scope)
         return scope, count
-
-    def _apply_due_stages(self, schedule: Schedule) -> None:
-        position = self.position
-        now = position.epoch if schedule._unit == "epoch" else position.step
-        if now > position.staged:
-            if rules := schedule._between(position.staged, now)._rules:
-                commit(changes_for(rules, self.place, self.place.scope()))
-            position.staged = now
 
     def _configure(self, scope: Scope) -> None:
         place = self.place

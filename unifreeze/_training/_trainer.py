@@ -31,6 +31,7 @@ from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import PrefixRunner, Setup
 from unifreeze.data._batches import Arrays, BatchIndices, Stream, make_batch, read_data
+from unifreeze.losses import CrossEntropy
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
 
@@ -114,7 +115,8 @@ class Trainer:
         native = None if ours else optimizer
         peers = runner_of(place.backend).peers(start=True)
         targets = Targets(place, loss)
-        setup = Setup(loss, targets.check, native, clip_norm, precision, peers)
+        shape = loss._logits_shape if isinstance(loss, CrossEntropy) else None
+        setup = Setup(loss, targets.check, native, clip_norm, precision, peers, logits_shape=shape)
         self._loss = loss
         self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
         self._runners = Runners(place, self._train_state.stepper, setup, caching)

@@ -6,7 +6,7 @@ It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and ste
 from unifreeze._cache._session import CacheSession
 from unifreeze._state import Notes, Resolved
 from unifreeze.backend._arrays import Arrays
-from unifreeze.backend._backend import PROTOCOL_VERSION, Backend
+from unifreeze.backend._backend import PROTOCOL_VERSION, Backend, TransformersModel
 from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
 from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
 from unifreeze.backend._cut import Cut, NoCut, Purpose, Split, find_cut
@@ -77,6 +77,7 @@ __all__ = [
     "Split",
     "Stepper",
     "Stop",
+    "TransformersModel",
     "Unit",
     "Value",
     "Wiring",

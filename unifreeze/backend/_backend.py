@@ -1,7 +1,9 @@
 """The object that an entry point in `unifreeze.backends` names."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +11,34 @@ from numpy.typing import NDArray
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
-from unifreeze.backend._stock import Stock
-from unifreeze.backend._view import Layer
+from unifreeze.backend._view import Layer, both_names
 
 PROTOCOL_VERSION = 1
+
+
+class TransformersModel(Protocol):
+    """A wrapped model of transformers, as `Block.export` needs it.
+
+    Paths are those that the model would have without LoRA.
+    """
+
+    config: dict[str, Any]
+    name_or_path: str  # its base, as the user typed it
+    commit: str | None  # of its base, where transformers has kept that
+
+    def save(self, folder: Path, arrays: Mapping[str, NDArray[Any]], dtype: str) -> None:
+        """Write the model with these values, and see that it reopens with them.
+
+        A tied value is one array at several paths. `dtype` is the type that the model opens in.
+        """
+
+    def base(
+        self, source: str, commit: str | None
+    ) -> tuple[dict[str, Any], Callable[[str], NDArray[Any] | None]]:
+        """Open the base that an adapter will be put on: its config, and a reader of values."""
+
+    def is_called(self, path: str) -> bool:
+        """Whether a layer is called, and not only read for its weight."""
 
 
 class Backend(ABC):
@@ -33,6 +59,11 @@ class Backend(ABC):
         """One of the engine's arrays, or anything that NumPy takes, as a NumPy array."""
         return np.asarray(array)
 
-    def _stock(self, layer: Layer) -> Stock | None:
+    def transformers_model(self, layer: Layer) -> TransformersModel | None:
         """The layer as a model of transformers, if it is one."""
         return None
+
+    _stock = transformers_model
+
+    def __init_subclass__(cls) -> None:
+        both_names(cls)

@@ -31,6 +31,8 @@ class Setup:
     precision: str = "float32"
     peers: Peers | None = None
     kernels: Kernels = field(default_factory=Kernels)
+    # For one of `uf.losses`: reads from an output the shape that `check` takes.
+    logits_shape: Callable[[object], tuple[int, ...]] | None = None
 
     @property
     def named(self) -> str:

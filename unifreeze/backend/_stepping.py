@@ -75,7 +75,7 @@ class BaseStepper(Stepper):
         notes += [
             undone_write(item.path)
             for item in self._work.items
-            if not item.state.free and item.path.rpartition(".")[2] in item.layer._undone_writes()
+            if not item.state.free and item.path.rpartition(".")[2] in item.layer.undone_writes()
         ]
         return notes + ["Trainable rows are updated in side tables."] * rows
 
@@ -105,8 +105,8 @@ def loss_of(
     if setup.named:
         check(tuple(logits_of(output).shape))
         return named(setup.named, logits_of(output), target)
-    if getattr(setup.loss, "_checked", False):
-        check(setup.loss._logits_shape(output))  # type: ignore[union-attr]
+    if setup.logits_shape is not None:
+        check(setup.logits_shape(output))
     return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
 
 

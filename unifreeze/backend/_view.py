@@ -15,7 +15,9 @@ from unifreeze._state import Notes, Resolved, resolve
 
 Nature = Literal["learnable", "statistic", "buffer"]
 
-_asides: dict[int, dict[Hashable, Any]] = {}  # by the id of a living layer, which may have no hash
+_transients: dict[
+    int, dict[Hashable, Any]
+] = {}  # by the id of a living layer, which may have no hash
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Value(ABC):
     def read(self) -> NDArray[Any]:
         """A copy of the value."""
 
-    def _contents(self) -> NDArray[Any]:
+    def contents(self) -> NDArray[Any]:
         """What an audit hashes: `read()`, or the bytes of a value that no one array holds."""
         return self.read()
 
@@ -111,6 +113,11 @@ class Value(ABC):
     def stash(self) -> Callable[[], None]:
         """Remember a pending gradient. The result puts it back after a temporary freeze."""
         return lambda: None
+
+    _contents = contents
+
+    def __init_subclass__(cls) -> None:
+        both_names(cls)
 
 
 class Layer(ABC):
@@ -169,36 +176,37 @@ class Layer(ABC):
         """Store notes on the layer, so that copying or pickling the model takes them along."""
 
     @property
-    def _holder(self) -> object:
-        """The engine's object that lives as long as this layer does."""
+    def holder(self) -> object:
+        """The engine's object whose lifetime is this layer's, and so that of `transient`."""
         return self.inner
 
     @property
-    def _aside(self) -> dict[Hashable, Any]:
-        """What is known of the layer in this process, and goes into no copy or pickle of it."""
-        holder = self._holder
-        if id(holder) not in _asides:
-            _asides[id(holder)] = {}
-            weakref.finalize(holder, _asides.pop, id(holder))
-        return _asides[id(holder)]
+    def transient(self) -> dict[Hashable, Any]:
+        """A dict for what is known of the layer in this process. No copy or pickle takes it."""
+        holder = self.holder
+        if id(holder) not in _transients:
+            _transients[id(holder)] = {}
+            weakref.finalize(holder, _transients.pop, id(holder))
+        return _transients[id(holder)]
 
-    def _noted_state(self, name: str, value: Value) -> Resolved:
+    def noted_state(self, name: str, value: Value) -> Resolved:
         """The state of one of the layer's values by its notes, for a guard that has no Block."""
         record = self.notes.records.get(name)
         return Resolved(True) if record is None else resolve(record, value.shape)
 
-    def _undone_writes(self) -> Collection[str]:
+    def undone_writes(self) -> Collection[str]:
         """The names of its frozen buffers that its own code was seen to write to, in vain."""
-        return self._aside.get(("undone", self.identity), ())
+        return self.transient.get(("undone", self.identity), ())
 
-    def _note_undone_write(self, name: str) -> None:
-        self._aside.setdefault(("undone", self.identity), set()).add(name)
+    def note_undone_write(self, name: str) -> None:
+        """Remember for `undone_writes` that a write to one of its frozen buffers was undone."""
+        self.transient.setdefault(("undone", self.identity), set()).add(name)
 
-    def _needs_casts(self, model: Layer) -> bool:
+    def needs_casts(self, model: Layer) -> bool:
         """Whether it runs in this model only through the casts that the library put around it."""
         return False
 
-    def _unwrap(self) -> None:
+    def unwrap(self) -> None:
         """Take the notes and the guards off this one layer. The engine's flags stay."""
         self.keep(Notes())
 
@@ -242,6 +250,27 @@ class Layer(ABC):
     def watch(self) -> Callable[[], bool]:
         """A quick test, run before each step, that other code has changed no flag or layer."""
         return lambda: False
+
+    _noted_state, _note_undone_write = noted_state, note_undone_write
+    _undone_writes, _needs_casts, _unwrap = undone_writes, needs_casts, unwrap
+
+    @property
+    def _aside(self) -> dict[Hashable, Any]:
+        return self.transient
+
+    def __init_subclass__(cls) -> None:
+        both_names(cls)
+
+
+def both_names(cls: type) -> None:
+    """Gives an override its other name too, until all code uses the public ones."""
+    names = "contents", "holder", "undone_writes", "needs_casts", "unwrap"
+    pairs = [(f"_{name}", name) for name in names] + [("_stock", "transformers_model")]
+    for old, new in pairs:
+        if old in vars(cls):
+            setattr(cls, new, vars(cls)[old])
+        elif new in vars(cls):
+            setattr(cls, old, vars(cls)[new])
 
 
 # The core listens here for a layer that other code has just put in the place of an old one.
