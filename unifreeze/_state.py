@@ -52,6 +52,8 @@ class Record:
     axis: int = 0  # along which `rows_on` and `rows_off` count
     overridden: str = ""  # the explicit freeze that other code has since set a flag over
     undone: str = ""  # likewise, the explicit release
+    # Some of what was loaded has been free, since LoRA came if the model has any. No file holds it.
+    released: bool = False
 
     @property
     def base(self) -> bool:
@@ -81,7 +83,9 @@ class Notes:
         return self == Notes(unchosen)
 
 
-_FREE, _FIXED = Resolved(True), Resolved(False)
+_FREE = Resolved(True)
+_FIXED = Resolved(False)
+_DIGEST_SIZE = 8  # bytes of a baseline for each row
 _OTHER_CODE = "other code, which set the engine's own flag"
 
 
@@ -99,6 +103,18 @@ def resolve(record: Record, shape: tuple[int, ...] | None) -> Resolved:
     if len(rows) in (0, count):
         return Resolved(bool(rows))
     return Resolved(True, rows, base, record.axis)
+
+
+def frees_loaded_rows(record: Record, state: Resolved, shape: tuple[int, ...]) -> bool:
+    """Whether a state lets something change that was loaded. Rows that were added since are not."""
+    if not (record.loaded and state.free):
+        return False
+    if state.rows is None:
+        return True
+    if record.baseline and record.baseline.digests and len(shape) > 1 and not state.axis:
+        return state.rows[0] < len(record.baseline.digests) // _DIGEST_SIZE
+    # Nothing tells how many rows were loaded. New ones are the last.
+    return state.rows[0] + len(state.rows) < shape[state.axis]
 
 
 def choose(
@@ -122,7 +138,9 @@ def flagged(record: Record, flag: bool) -> Record:
             overridden = record.cause
         if record.choice is True or record.rows_on:
             undone = record.cause
-    return replace(choose(record, flag, _OTHER_CODE), overridden=overridden, undone=undone)
+    released = record.released or (flag and record.loaded)
+    chosen = choose(record, flag, _OTHER_CODE)
+    return replace(chosen, overridden=overridden, undone=undone, released=released)
 
 
 def is_undone(record: Record) -> bool:
@@ -155,7 +173,11 @@ def rewind(earlier: Record, now: Record) -> Record:
     """An earlier state, with all that has happened to the value since."""
     now = _note_exposure(now)
     return replace(
-        earlier, trained=now.trained, baseline=now.baseline, exposed_rows=now.exposed_rows
+        earlier,
+        trained=now.trained,
+        released=now.released,
+        baseline=now.baseline,
+        exposed_rows=now.exposed_rows,
     )
 
 

@@ -112,15 +112,8 @@ _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, 
 
 
 def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
-    # The lowest version that holds the rules, so that an earlier release opens what it can.
-    version = 2 if any(rule.axis is not None or _is_new(rule.selector) for rule in rules) else 1
-    return {"version": version, "rule": [_write_rule(rule) for rule in rules]}
-
-
-def _is_new(selector: Any) -> bool:
-    if not isinstance(selector, Selector):
-        return False
-    return selector._form == "last_blocks" or any(map(_is_new, selector._parts))
+    """The rules as the data of a policy file."""
+    return {"version": VERSION, "rule": [_write_rule(rule) for rule in rules]}
 
 
 def read_rules(data: Any) -> list[Rule]:

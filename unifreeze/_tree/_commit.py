@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from unifreeze._state import Record
+from unifreeze._state import Record, frees_loaded_rows
 from unifreeze._tree._scan import Entry, collector_paused
 from unifreeze._tree._types import make_room
 from unifreeze.backend import Layer
@@ -33,10 +33,14 @@ def commit(changes: Mapping[Entry, Record], arrived: bool = False) -> None:
         state = entry.resolve(record)
         if state.free and state.rows is None:
             make_room(entry)
+        newly_free = state.free and record.loaded and not record.released
+        if newly_free and frees_loaded_rows(record, state, entry.value.shape or ()):
+            record = replace(record, released=True)
         for use in entry.uses:
             use.value.apply(state)
             layer = use.node.layer
-            layers.setdefault(layer.identity, (layer, {}))[1][use.name] = record
+            _, records = layers.setdefault(layer.identity, (layer, {}))
+            records[use.name] = record
     for layer, records in layers.values():
         annotate(layer, records={**layer.notes.records, **records})
 

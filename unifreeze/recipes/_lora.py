@@ -78,6 +78,12 @@ def lora(
     options = _Options(rank, scale, float(dropout), seed)
     scope, place = scope_of(block), block._place
     changes = fixed(base_of(scope), "lora")
+    if not any(map(low_rank_of, scope.root.walk())):
+        # The model as it is now is the base for `adapters_off`, however it has trained so far.
+        for entry in {use.entry for use in scope.root.all_uses()}:
+            record = changes.get(entry) or entry.record
+            if record.released:
+                changes[entry] = replace(record, released=False)
     groups: dict[Hashable, Layer] = {}
     before = {node.layer.identity for node in scope.root.walk()}
     usual = main_type(scope.root.all_uses()) or "float32"

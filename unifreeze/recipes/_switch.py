@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from unifreeze._block import Block
-from unifreeze._checkpoint._digests import row_count
+from unifreeze._checkpoint._digests import QuickBaseline, digests_of, quick_digests_of
 from unifreeze._edit._replace import low_rank_of, switched_off
 from unifreeze._errors import PolicyError, SelectionError, listing
+from unifreeze._state import frees_loaded_rows
 from unifreeze._tree._scan import Entry, Scope
 from unifreeze.recipes._base import factors_in, scope_of
 
@@ -15,8 +16,9 @@ from unifreeze.recipes._base import factors_in, scope_of
 def adapters_off(block: Block) -> Iterator[None]:
     """Within the `with`, layers with LoRA compute as their base layers, as a reference model needs.
 
-    A new head and new tokens stay as they are. A block in which other loaded values train is
-    refused, since its base is no longer there. So are training, saving and copying inside.
+    A new head and new tokens stay as they are. A block in which other loaded values train, or have
+    trained beside the adapters, is refused, since its base is no longer there. So are training,
+    saving and copying inside.
 
     Example:
         >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))
@@ -44,26 +46,42 @@ def _require_base(scope: Scope) -> None:
     if not any(map(low_rank_of, scope.nodes)):
         raise SelectionError(f"{scope.title} holds no LoRA layer. Add some with uf.recipes.lora.")
     factors = factors_in(scope)
-    moving = [
-        scope.relative(use.path)
+    base = {
+        scope.relative(use.path): entry
         for entry, use in scope.entries.items()
-        if entry not in factors and _moves_the_base(entry)
-    ]
-    if moving:
+        if entry not in factors and entry.value.nature != "buffer"
+    }
+    if moving := [path for path, entry in base.items() if _may_change(entry)]:
         raise PolicyError(
             f"{listing(moving)} came with the base and may change too, so the model without its "
-            "adapters is not the base. Load a second copy as the reference, or freeze them."
+            "adapters is not the base. Load a second copy as the reference, or freeze them before "
+            "they change."
+        )
+    if moved := [path for path, entry in base.items() if _has_changed(entry)]:
+        raise PolicyError(
+            f"{listing(moved)} came with the base and changed beside the adapters, so the model "
+            "without them is not the base. Load a second copy as the reference."
         )
 
 
-def _moves_the_base(entry: Entry) -> bool:
-    record, state = entry.record, entry.state
-    if not (record.loaded and state.free) or entry.value.nature == "buffer":
+def _may_change(entry: Entry) -> bool:
+    record = entry.record
+    return frees_loaded_rows(record, entry.resolve(record), entry.value.shape or ())
+
+
+def _has_changed(entry: Entry) -> bool:
+    """Whether a value that was free for a time differs from what was loaded.
+
+    No other value is read, since a training loop comes here at each step.
+    """
+    record = entry.record
+    if not record.released:
         return False
-    if state.rows is None:
+    loaded = record.baseline
+    if loaded is None or not loaded.digests:
         return True
-    shape, loaded = entry.value.shape or (), record.baseline
-    if loaded and loaded.digests and len(shape) > 1 and not state.axis:
-        return state.rows[0] < row_count(loaded.digests)
-    # Nothing tells how many rows were loaded. New ones are the last.
-    return state.rows[0] + len(state.rows) < shape[state.axis]
+    digests = quick_digests_of if isinstance(loaded, QuickBaseline) else digests_of
+    try:
+        return not digests(entry.value.read()).startswith(loaded.digests)  # new rows come last
+    except TypeError:  # a traced array has no numbers to compare
+        return True
