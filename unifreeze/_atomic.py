@@ -43,8 +43,13 @@ def replacing(
             f'Cannot write "{target}": {getattr(error, "strerror", None) or error}. '
             "Nothing there was changed. Free some space or choose another path."
         ) from None
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the renames in a folder outlast a loss of power."""
     with suppress(OSError):  # not every system can sync a folder
-        handle = os.open(target.parent, os.O_RDONLY)
+        handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
         finally:
@@ -52,7 +57,7 @@ def replacing(
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Clears what killed processes left behind."""
+    """Removes the drafts that killed processes left behind."""
     for draft in folder.glob(f"{glob.escape(prefix)}*{_SUFFIX}"):
         with suppress(OSError):
             written = max(part.stat().st_mtime for part in (draft, *draft.iterdir()))

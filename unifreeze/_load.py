@@ -64,31 +64,33 @@ def load(
         >>> [value.path for value in net.parameters() if value.trainable]
         ['fc.weight', 'fc.bias']
     """
-    backend, (count, labels) = backend_named(engine), _read_classes(task, classes)
+    backend = backend_named(engine)
+    count, labels = _read_classes(task, classes)
     if dtype not in ("float32", "auto"):
         raise CheckpointError(f'dtype takes "float32" or "auto", not {dtype!r:.40}.')
     files = locate(source, revision)
     weights = Weights(files.weights)
     check_trainable(trainable, weights)
     model = architecture_of(str(source), files, weights, task, count)
-    weights, manifest = complete(weights), weights.manifest
+    manifest = weights.manifest
+    weights = complete(weights)
     check_fit(str(source), model, weights.shapes)
     keeps = dtype == "auto" and trainable in (False, "saved")
-    narrow = _narrow_types(model, weights, backend) if keeps else {}
+    halves = _half_types(model, weights, backend) if keeps else {}
     with faults_of(files.weights):
         origins = read_origins(manifest) if manifest else {}
     arrivals: dict[str, Arrival] = {}
 
-    def read(path: str, slot: Slot) -> NDArray[Any]:
+    def read(path: str, slot: Slot) -> NDArray[np.generic]:
         name = model.stored_as.get(path, path)
         if model.is_new(path) and len(slot.shape) > 1:
             return seeded(0)(path, replace(slot, start="normal", scale=_HEAD_SPREAD))
         if model.is_new(path) or path in model.ties:
-            return np.zeros(slot.shape, narrow.get(path, slot.dtype))
+            return np.zeros(slot.shape, halves.get(path, slot.dtype))
         if name not in weights.arrays:
             arrivals[path] = Arrival(name, Baseline())
             return np.zeros(slot.shape, slot.dtype)
-        array = weights.read(name).astype(narrow.get(path, slot.dtype), copy=False)
+        array = weights.read(name).astype(halves.get(path, slot.dtype), copy=False)
         arrivals[path] = Arrival(name, baseline_from(weights, files.source, name, array))
         return array
 
@@ -99,7 +101,7 @@ def load(
         builder_of(backend).place(layer, str(device))
     scope = place.scope()
     for node in scope.nodes:
-        if any(use.path in narrow for use in node.uses):
+        if any(use.path in halves for use in node.uses):
             builder_of(backend).widen(node.layer)
             annotate(node.layer, widens=True)
     arrived = {use.entry: arrivals[use.path] for use in scope.uses if use.path in arrivals}
@@ -116,7 +118,8 @@ def load(
     return Block(place)
 
 
-def _read_classes(task: Any, classes: Any) -> tuple[int | None, list[str] | None]:
+def _read_classes(task: str | None, classes: Any) -> tuple[int | None, list[str] | None]:
+    """Checks the arguments for a new head, and gives the number of classes and their names."""
     if task not in (None, *TASKS) or (task is None and classes is not None):
         raise CheckpointError(
             f'Name the head with task="sequence", "token" or "image", not {task!r}.'
@@ -132,8 +135,8 @@ def _read_classes(task: Any, classes: Any) -> tuple[int | None, list[str] | None
     return len(labels), labels
 
 
-def _narrow_types(model: Architecture, weights: Weights, backend: Backend) -> dict[str, str]:
-    """By path. A batch norm is left out, since its statistics could not move in 16 bits."""
+def _half_types(model: Architecture, weights: Weights, backend: Backend) -> dict[str, str]:
+    """The 16-bit type of each value that keeps it, by path. Batch norms could not move in one."""
     paths = (
         join(path, name)
         for path, leaf in leaves(model.spec)
@@ -141,17 +144,18 @@ def _narrow_types(model: Architecture, weights: Weights, backend: Backend) -> di
         for name in leaf._slots()
     )
     types = {path: weights.arrays[model.stored_as.get(path, path)].dtype.name for path in paths}
-    narrow = {path: name for path, name in types.items() if is_half(name)}
-    if narrow and not builder_of(backend).widens:
+    halves = {path: name for path, name in types.items() if is_half(name)}
+    if halves and not builder_of(backend).widens:
         warn(
             f'{backend.name} cannot compute with 16-bit values in float32, so dtype="auto" holds '
             "them as float32 here. The outputs are the same, and no memory is saved."
         )
         return {}
-    return narrow
+    return halves
 
 
 def _mark_new(scope: Scope, model: Architecture) -> None:
+    """Marks what the file did not fill, such as a new head, as not loaded."""
     commit({entry: Record(True) for entry, use in scope.entries.items() if model.is_new(use.path)})
     for node in scope.nodes if model.new else ():
         if any(model.is_new(use.path) for use in node.all_uses()):

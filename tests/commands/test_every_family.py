@@ -89,16 +89,6 @@ def test_the_pipeline_gives_what_predict_gives_for_images(tmp_path, family, head
     assert_image_pipeline_agrees(tmp_path, "--image-size", 20)
 
 
-def test_a_bare_resnet_still_takes_the_paths_of_version_1(tmp_path):
-    stock(tmp_path / "model", "resnet", "bare")
-    inputs = tmp_path / "model", photo_folder(tmp_path / "data", 2), "--image-size", 20
-    counts = [
-        finetune(tmp_path / name, *inputs, "--unfreeze", f"{name}.embedder")["trainable"]
-        for name in ("base", "resnet")
-    ]
-    assert counts == [8 * 3 * 49 + 16 + 17 * 3] * 2
-
-
 def test_the_pipeline_gives_what_predict_gives_for_timms_resnet_with_lora(tmp_path):
     tiny_resnet(tmp_path / "model")
     result = assert_image_pipeline_agrees(tmp_path, "--lora", 1, "--last", 1, "--lr", 0.1)

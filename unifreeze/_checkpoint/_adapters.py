@@ -1,7 +1,6 @@
-"""An adapter's rank and scale, which its arrays mean nothing without."""
+"""The ranks and scales of LoRA adapters, in a model and in a file. Their arrays do not say them."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._edit._replace import low_rank_of, require_adapters_on
@@ -9,43 +8,46 @@ from unifreeze._tree._scan import Node, Scope, join
 from unifreeze.backend import LowRank
 from unifreeze.nn._containers import Container
 
-_LAST, _SCALE = "lora_B.weight", "lora_scale"
+_LAST = "lora_B.weight"
+_SCALE = "lora_scale"
 
 
 def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
-    """By the path of the last factor."""
+    """The rank and scale of each adapter in a model, by the path of its last factor."""
     require_adapters_on(scope.node.layer, "save or load its adapters")
     found: dict[str, tuple[int, float]] = {}
     for node in scope.nodes:
         own = dict(node.layer.adapters())
         if (wiring := low_rank_of(node)) and (uses := node.children["lora_B"].uses):
-            own[_LAST] = (uses[0].value.shape or (0,))[:2][-1], float(wiring.scale)
+            rank = (uses[0].value.shape or (0,))[:2][-1]
+            own[_LAST] = rank, float(wiring.scale)
         found |= {scope.relative(join(node.path, path)): each for path, each in own.items()}
     return {path: each for path, each in found.items() if path in scope.paths}
 
 
 def saved_scales(weights: Weights) -> dict[str, float]:
-    """Version 1 has them only in the spec of a built model, and `save_pretrained` as arrays."""
-    if (manifest := weights.manifest) is None:
+    """The scale of each adapter in a file, by the name of its last factor."""
+    manifest = weights.manifest
+    if manifest is None:  # `save_pretrained` stores them as arrays
         names = (name for name in weights.arrays if name.endswith(f".{_SCALE}"))
         return {name.removesuffix(_SCALE) + _LAST: weights.read(name).item() for name in names}
     listed = {path: scale for path, (_, scale) in manifest.adapters.items()}
-    return dict(_scales_in(manifest.spec, "")) | listed
+    return dict(_scales_in(manifest.spec, "")) | listed  # version 1 has them only in the spec
 
 
 def merged_names(scope: Scope, held: Collection[str]) -> set[str]:
-    """What a file may hold of an adapted layer beside its parts, for readers that know no LoRA."""
+    """The names that a file may add to an adapted layer, for readers that know no LoRA."""
     paths = (scope.relative(node.path) for node in scope.nodes if low_rank_of(node))
     whole = (path for path in paths if join(path, "base_layer.weight") in held)
     return {join(path, name) for path in whole for name in ("weight", "bias", _SCALE)}
 
 
 def is_fused(node: Node) -> bool:
-    """Whether it adapts a map that its parent computes, which release 0.1 left without one."""
+    """Whether an adapter is on a map that its parent computes. Release 0.1 adapted no such map."""
     return bool(low_rank_of(node)) and not node.children["base_layer"].all_uses()
 
 
-def _scales_in(spec: Any, path: str) -> Iterator[tuple[str, float]]:
+def _scales_in(spec: object, path: str) -> Iterator[tuple[str, float]]:
     if isinstance(spec, Container):
         if isinstance(spec._wiring, LowRank):
             yield join(path, _LAST), spec._wiring.scale

@@ -19,6 +19,7 @@ _MAX_SHARING = 100  # how many times its file's size a model may be, through tie
 def architecture_of(
     source: str, files: Files, weights: Weights, task: str | None = None, classes: int | None = None
 ) -> Architecture:
+    """The model in a file: the spec that `save` stored, or the family that its config names."""
     manifest = weights.manifest
     if manifest is None:
         if files.is_adapter:
@@ -66,7 +67,8 @@ def check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, 
             f'The weights in "{source}" do not fit its architecture. {found} If it is a variant, '
             "make the model with its own library and call uf.wrap(model, was_loaded=True)."
         )
-    stored, built = sum(map(math.prod, shapes.values())), sum(math.prod(s) for _, s in wanted)
+    stored = sum(math.prod(shape) for shape in shapes.values())
+    built = sum(math.prod(shape) for _, shape in wanted)
     if built > max(_MAX_SHARING * stored, 2**24):
         raise CheckpointError(
             f'"{source}" ties its values into a model over {_MAX_SHARING} times its own size, '

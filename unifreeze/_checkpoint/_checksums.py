@@ -22,19 +22,20 @@ class Altered(CorruptFile):
 
 
 def with_checksums(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, str]:
-    """The metadata to write with these arrays."""
-    header, data = _of_header(arrays, metadata), _of_data(arrays, arrays.__getitem__)
+    """The metadata, with the checksums of itself and of these arrays added."""
+    header = _of_header(arrays, metadata)
+    data = _of_data(arrays, arrays.__getitem__)
     return {**metadata, _KEY: f"{header} {data}"}
 
 
 def check_header(arrays: Mapping[str, Stored], metadata: Mapping[str, str]) -> None:
-    """Reads no array. A file without checksums passes."""
+    """Refuses a header that differs from its checksum, if it has one. Reads no array."""
     if _KEY in metadata and metadata[_KEY].partition(" ")[0] != _of_header(arrays, metadata):
         raise Altered("is damaged: its header does not match its checksum")
 
 
 def check_data(arrays: Mapping[str, Stored], metadata: Mapping[str, str]) -> None:
-    """Reads every array, one at a time. A file without checksums passes."""
+    """Refuses arrays that differ from their checksum, if they have one. Reads one at a time."""
     if _KEY not in metadata:
         return
     if metadata[_KEY].partition(" ")[2] != _of_data(arrays, lambda name: arrays[name].read()):

@@ -1,9 +1,7 @@
 """Deltas: taking out of a value what its base holds, and putting that back."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,11 +26,12 @@ from unifreeze._state import Baseline, Resolved
 _BY_HAND = "Make the base model, then call block.load_weights(path) on it."
 
 
-def keep(array: NDArray[Any], baseline: Baseline, state: Resolved) -> Kept | None:
+def keep(array: NDArray[np.generic], baseline: Baseline, state: Resolved) -> Kept | None:
     """What a delta may leave out of a value: the rows that are frozen and are as loaded."""
-    if not baseline.digests or (
-        state.free and (state.rows is None or state.axis or array.ndim < 2)
-    ):
+    if not baseline.digests:
+        return None
+    # Digests go by rows of the first axis, so only such rows can be free beside kept ones.
+    if state.free and (state.rows is None or state.axis or array.ndim < 2):
         return None
     digests = digests_of(array)
     now = quick_digests_of(array) if isinstance(baseline, QuickBaseline) else digests
@@ -40,11 +39,14 @@ def keep(array: NDArray[Any], baseline: Baseline, state: Resolved) -> Kept | Non
     rows = differing(now, baseline.digests).union(state.rows or ())
     if len(rows) == row_count(digests):
         return None
-    digest, listed = joint_digest(digests, rows), tuple(sorted(rows))
+    digest = joint_digest(digests, rows)
+    listed = tuple(sorted(rows))
     return Kept(array.shape, array.dtype.name, listed, digest, baseline.source, baseline.name)
 
 
-def fill_in(delta: Weights, path: str, kept: Kept, base: NDArray[Any]) -> NDArray[Any]:
+def fill_in(
+    delta: Weights, path: str, kept: Kept, base: NDArray[np.generic]
+) -> NDArray[np.generic]:
     """The whole value, from the base's and the delta's rows. It may reuse `base`."""
     array = base.astype(kept.dtype, copy=False)
     if array.shape != kept.shape:  # rows were added
@@ -61,7 +63,7 @@ def fill_in(delta: Weights, path: str, kept: Kept, base: NDArray[Any]) -> NDArra
 
 
 def complete(delta: Weights, unnamed: Weights | None = None) -> Weights:
-    """A delta with all that it left out, from the base that it names or else from `unnamed`."""
+    """The whole model of a delta, filled in from the base that it names, or else from `unnamed`."""
     kept = delta.manifest.kept if delta.manifest else {}
     if not kept:
         return delta
@@ -75,11 +77,12 @@ def complete(delta: Weights, unnamed: Weights | None = None) -> Weights:
                 f'"{delta.path}" is a delta over another base: "{base.path}" does not hold '
                 f'its "{part.name or path}". {_BY_HAND}'
             )
-        whole.arrays[path] = Stored(part.shape, numpy_type(part.dtype), _filler(delta, path, base))
+        read = partial(_read_whole, delta, path, part, base)
+        whole.arrays[path] = Stored(part.shape, numpy_type(part.dtype), read)
     return whole
 
 
-def baseline_from(weights: Weights, source: str, name: str, array: NDArray[Any]) -> Baseline:
+def baseline_from(weights: Weights, source: str, name: str, array: NDArray[np.generic]) -> Baseline:
     """The baseline of an array just read. After a delta it is still the delta's own base."""
     if not (weights.manifest and weights.manifest.kept):
         return Baseline(digests_of(array), source, name)
@@ -88,13 +91,12 @@ def baseline_from(weights: Weights, source: str, name: str, array: NDArray[Any])
     return Baseline(without(digests_of(array), kept.rows), kept.source, kept.name)
 
 
-def _filler(delta: Weights, path: str, base: Weights) -> Callable[[], NDArray[Any]]:
-    assert delta.manifest is not None
-    kept = delta.manifest.kept[path]
-    return lambda: fill_in(delta, path, kept, base.read(kept.name or path))
+def _read_whole(delta: Weights, path: str, kept: Kept, base: Weights) -> NDArray[np.generic]:
+    return fill_in(delta, path, kept, base.read(kept.name or path))
 
 
 def _grows_into(shape: tuple[int, ...], kept: Kept) -> bool:
+    """Whether a base's array of this shape, with the delta's rows added, can be the kept value."""
     if len(shape) < 2 or len(kept.shape) < 2:
         return shape == kept.shape
     return shape[1:] == kept.shape[1:] and kept.shape[0] <= shape[0] + len(kept.rows)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -21,7 +20,7 @@ class QuickBaseline(Baseline):
     """A baseline with digests that are several times faster to take, and that no file holds."""
 
 
-def digests_of(array: NDArray[Any]) -> bytes:
+def digests_of(array: NDArray[np.generic]) -> bytes:
     """A digest for each row. A vector or a scalar counts as one row."""
     form, rows = _rows_of(array)
     start = hashlib.sha256(form)
@@ -33,14 +32,14 @@ def digests_of(array: NDArray[Any]) -> bytes:
     return bytes(digests)
 
 
-def quick_digests_of(array: NDArray[Any]) -> bytes:
-    """Like `digests_of`, for a `QuickBaseline`."""
+def quick_digests_of(array: NDArray[np.generic]) -> bytes:
+    """A fast digest for each row, as a `QuickBaseline` holds them."""
     form, rows = _rows_of(array)
     seed = xxhash.xxh3_64_intdigest(form)
     return b"".join(xxhash.xxh3_64_digest(row, seed) for row in rows)
 
 
-def _rows_of(array: NDArray[Any]) -> tuple[bytes, Iterator[memoryview]]:
+def _rows_of(array: NDArray[np.generic]) -> tuple[bytes, Iterator[memoryview]]:
     """The type and shape of a row in words, and the bytes of each."""
     rows = array if array.ndim > 1 else array[None]
     form = f"{array.dtype.name} {list(rows.shape[1:])}".encode()
@@ -71,7 +70,7 @@ def row_count(digests: bytes) -> int:
     return len(digests) // _SIZE
 
 
-def baseline_of(record: Record, array: NDArray[Any], nature: str) -> Baseline:
+def baseline_of(record: Record, array: NDArray[np.generic], nature: str) -> Baseline:
     """The baseline from the load, or else the part of `array` that has been frozen ever since."""
     if record.baseline is not None:
         return record.baseline

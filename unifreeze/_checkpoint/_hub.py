@@ -15,13 +15,14 @@ from unifreeze._machine import home
 
 
 def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
-    """The first of these files that a model has, with its shards. Its folder names its commit."""
+    """Gets the first of these files that a model has, and its shards. Its folder is its commit."""
     try:
-        path = next(filter(None, (_cached(repo, name, revision) for name in names)), None)
+        path = _first_cached(repo, names, revision)
         try:
             path = path or _download_weights(repo, names, revision)
         except errors.LocalEntryNotFoundError:
-            if revision or not (path := _earlier_main(repo, names)):
+            path = None if revision else _earlier_main(repo, names)
+            if path is None:
                 raise
         for name in shard_names(path) if path.suffix == ".json" else ():
             if not (path.parent / name).is_file():
@@ -38,7 +39,7 @@ def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) 
 
 
 def fetch_beside(repo: str, name: str, commit: str) -> Path | None:
-    """A small file that another program may have left out when it cached the weights.
+    """Gets a small file beside the weights, such as a config. None if the model has none.
 
     `hf download` leaves no mark for a file that a model lacks. So if the hub cannot be reached, the
     cached list of the model's files decides, and without such a list, the cache is taken as whole.
@@ -100,7 +101,7 @@ def _earlier_main(repo: str, names: Sequence[str]) -> Path | None:
         commit = _note_of_main(repo).read_text(encoding="utf-8")
     except OSError:
         return None
-    if path := next(filter(None, (_cached(repo, name, commit) for name in names)), None):
+    if path := _first_cached(repo, names, commit):
         warn(
             f'Hugging Face cannot be reached, and the newest weights of "{repo}" are not cached. '
             f'Those that you loaded last are used. Pin them with revision="{commit}".'
@@ -119,13 +120,22 @@ def _note_of_main(repo: str) -> Path:
     return home() / "commits" / repo.replace("/", "--")
 
 
+def snapshots_folder(repo: str) -> Path:
+    """The folder in Hugging Face's cache that holds a folder for each commit of a model."""
+    return Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+
+
 def _on_offer(repo: str, names: Sequence[str]) -> str:
     """A sentence on the commits whose weights are cached, after a space."""
-    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    snapshots = snapshots_folder(repo)
     commits = {path.parent.name for name in names for path in snapshots.glob(f"*/{name}")}
     if not commits:
         return ""
     return f" Or name a commit that is cached: {listing([f'{repo}@{c}' for c in sorted(commits)])}."
+
+
+def _first_cached(repo: str, names: Sequence[str], revision: str | None) -> Path | None:
+    return next(filter(None, (_cached(repo, name, revision) for name in names)), None)
 
 
 def _cached(repo: str, name: str, revision: str | None) -> Path | None:

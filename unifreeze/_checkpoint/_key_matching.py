@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -44,6 +43,8 @@ class LoadReport:
 
 @dataclass
 class KeyMatch:
+    """Which array of a file each value of a block takes, and what is left over on both sides."""
+
     report: LoadReport = field(default_factory=LoadReport)
     names: dict[Entry, str] = field(default_factory=dict)  # the array that each value takes
     copies: dict[Entry, list[str]] = field(default_factory=dict)  # more of them, for a tied value
@@ -72,6 +73,7 @@ class KeyMatch:
 
 
 def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None = None) -> KeyMatch:
+    """Pairs a file's arrays with a block's values, by name, shape and type. Writes nothing."""
     manifest = weights.manifest
     kept = manifest.kept if manifest else {}
     layouts = {name: (stored.shape, stored.dtype) for name, stored in weights.arrays.items()}
@@ -91,14 +93,15 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
         merged = merged_names(scope, set(meant.values()))
         keys.report.unexpected[:] = [n for n in keys.report.unexpected if meant[n] not in merged]
     scaled = _other_scales(scope, weights, offers)
-    younger = _younger(scope) if manifest and manifest.version == 1 else set()
+    unstorable = _beyond_version_1(scope) if manifest and manifest.version == 1 else set()
     candidates = {
         entry: names
         for entry, names in offers.items()
         if entry not in scaled and all(_fits(entry, *layouts[n], n in kept) for n in names)
     }
     for entry, use in scope.entries.items():
-        path, value = scope.relative(use.path), use.value
+        path = scope.relative(use.path)
+        value = use.value
         # A layer's statistics share one state, so they load together or not at all.
         partners = all(other.entry in candidates for other in _partners(use))
         if entry in candidates and partners:
@@ -114,7 +117,7 @@ def match_keys(scope: Scope, weights: Weights, rename: Mapping[str, str] | None 
                 keys.clashes.append(f"{path} ({dtype} {shape} in the file, {ours} in the model)")
         elif (use.name == COUNTER and partners) or not value.persistent:
             keys.implied.append(entry)
-        elif entry in younger:
+        elif entry in unstorable:
             keys.absent.append(path)
         else:
             keys.report.missing.append(path)
@@ -134,9 +137,12 @@ def require_memory(path: str, value: Value) -> None:
 def _other_scales(
     scope: Scope, weights: Weights, offers: Mapping[Entry, list[str]]
 ) -> dict[Entry, str]:
-    """In words, for each adapter that the file holds under another scale."""
-    saved, found = saved_scales(weights), {}
-    for path, (rank, scale) in adapters_in(scope).items() if saved else ():
+    """The adapters that the file holds under another scale, each with words for the error."""
+    saved = saved_scales(weights)
+    if not saved:
+        return {}
+    found = {}
+    for path, (rank, scale) in adapters_in(scope).items():
         use = scope.paths[path]
         assert isinstance(use, Use)
         for theirs in (saved[name] for name in offers.get(use.entry, ()) if name in saved):
@@ -148,7 +154,8 @@ def _other_scales(
     return found
 
 
-def _younger(scope: Scope) -> set[Entry]:
+def _beyond_version_1(scope: Scope) -> set[Entry]:
+    """The values that a file of format version 1 could not hold."""
     fused = [use for node in filter(is_fused, scope.nodes) for use in node.all_uses()]
     return {use.entry for use in (*fused, *(use for use in scope.uses if use.name == REST))}
 
@@ -181,7 +188,7 @@ _SYNONYMS = {"gamma": "weight", "beta": "bias", "weight": "gamma", "bias": "beta
 
 
 def match_names(
-    names: Collection[str], natives: Mapping[str, Any], rename: Mapping[str, str] | None
+    names: Collection[str], natives: Mapping[str, object], rename: Mapping[str, str] | None
 ) -> dict[str, str]:
     """For each name in a file, the path of the block that it means, or else its plain spelling."""
     rules = _checked(rename, names)
@@ -220,6 +227,7 @@ def suggest_rename(missing: Sequence[str], unexpected: Sequence[str]) -> str:
 
 
 def _cuts(path: str) -> Iterator[tuple[str, str]]:
+    """The ways to cut a path into a prefix of at most three parts and the rest."""
     parts = path.split(".")
     return ((".".join(parts[:at]), ".".join(parts[at:])) for at in range(min(len(parts), 4)))
 
@@ -233,6 +241,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def _guesses(name: str, rules: Mapping[str, str]) -> list[str]:
+    """The paths that a name in a file may mean, the likeliest first."""
     spellings = _spellings(name)
     for old, new in rules.items():
         if rests := [rest for each in spellings if (rest := _after(old, each)) is not None]:
@@ -250,13 +259,14 @@ def _is_path(prefix: str) -> bool:
 
 
 def _after(prefix: str, name: str) -> str | None:
-    whole = prefix and _is_path(prefix)
-    fits = f"{name}.".startswith(f"{prefix}.") if whole else name.startswith(prefix)
-    return name[len(prefix) + bool(whole) :] if fits else None
+    """The rest of a name that starts with a prefix. None if it does not."""
+    if prefix and _is_path(prefix):
+        return name[len(prefix) + 1 :] if f"{name}.".startswith(f"{prefix}.") else None
+    return name[len(prefix) :] if name.startswith(prefix) else None
 
 
 def _checked(rename: Mapping[str, str] | None, names: Collection[str]) -> dict[str, str]:
-    """The rules without their final dots, the longest first."""
+    """Checks a user's `rename`, and gives its rules without final dots, the longest first."""
     rename = {} if rename is None else rename
     texts = isinstance(rename, Mapping) and all(
         isinstance(part, str) for pair in rename.items() for part in pair
@@ -274,15 +284,19 @@ def _checked(rename: Mapping[str, str] | None, names: Collection[str]) -> dict[s
     return dict(sorted(rules.items(), key=lambda rule: -len(rule[0])))
 
 
-def _by_engine_name(names: Collection[str], natives: Mapping[str, Any]) -> dict[str, str]:
-    """An exported graph knows values by their own names, under a prefix that counts instances."""
+def _by_engine_name(names: Collection[str], natives: Mapping[str, object]) -> dict[str, str]:
+    """The path that each name in an exported MXNet graph means. Empty for any other file.
+
+    Such a graph knows values by their own names, under a prefix that counts instances.
+    """
     exported = [_EXPORTED.sub("", name) for name in names if _EXPORTED.match(name)]
     own = {getattr(native, "name", None): path for path, native in natives.items()}
     named = {name: path for name, path in own.items() if isinstance(name, str)}
     if not exported or not named or natives.keys() & exported:
         return {}
     if not named.keys() & exported:
-        ours, theirs = _shared_prefix(named), _shared_prefix(exported)
+        ours = _shared_prefix(named)
+        theirs = _shared_prefix(exported)
         named = {theirs + name.removeprefix(ours): path for name, path in named.items()}
     return named
 

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +25,12 @@ from unifreeze._tree._types import make_room
 
 Trainable = bool | Literal["saved"]
 # Gives a value's baseline from its entry, its name in the file, and its old and new array.
-Tracker = Callable[[Entry, str, Any, NDArray[Any]], Baseline]
+Tracker = Callable[[Entry, str, NDArray[np.generic] | None, NDArray[np.generic]], Baseline]
 
 
 @dataclass(frozen=True)
 class Arrival:
-    """Where a value came from."""
+    """A value that was just read from a file: its name there, and its baseline."""
 
     name: str
     baseline: Baseline
@@ -49,8 +49,10 @@ def load_weights(
         files.require_whole_model(str(source))
     check_trainable(trainable, weights)
     keys = match_keys(scope, weights, rename)
-    if strict or (weights.manifest and weights.manifest.kept.keys() - keys.names.values()):
-        keys.require_whole(weights, scope, "Or pass strict=False to load what fits." * strict)
+    if strict:
+        keys.require_whole(weights, scope, "Or pass strict=False to load what fits.")
+    elif weights.manifest and weights.manifest.kept.keys() - keys.names.values():
+        keys.require_whole(weights, scope)  # a delta means nothing without all of its base
     if not keys.names:
         warnings.warn(f'Nothing in "{source}" fits {scope.title}.{keys.hint}', stacklevel=3)
     arrivals = write_values(
@@ -68,7 +70,7 @@ def load_weights(
     return keys.report
 
 
-def check_trainable(trainable: Any, weights: Weights) -> None:
+def check_trainable(trainable: object, weights: Weights) -> None:
     if trainable not in (True, False, "saved"):
         raise PolicyError(f'trainable takes True, False or "saved", not {trainable!r}.')
     if trainable == "saved" and weights.manifest is None:
@@ -86,14 +88,15 @@ def write_values(weights: Weights, keys: KeyMatch, track: Tracker) -> dict[Entry
             "They stay as the model has them."
         )
     arrivals: dict[Entry, Arrival] = {}
-    replaced: dict[Entry, Any] = {}
+    replaced: dict[Entry, NDArray[np.generic] | None] = {}
     # A lazy value cannot be given back, so those are read first and written last.
     lazy = {e: _read(weights, keys, e) for e in keys.names if e.value.shape is None}
     try:
         for entry, name in sorted(keys.names.items(), key=lambda pair: pair[0] in lazy):
             old = None if entry in lazy else entry.value.read()
             if name in kept and old is not None:
-                make_room(entry, new := fill_in(weights, name, kept[name], old.copy()))
+                new = fill_in(weights, name, kept[name], old.copy())
+                make_room(entry, new)
                 new = new.astype(entry.value.dtype, copy=False)
             else:
                 new = lazy[entry] if old is None else _read(weights, keys, entry)
@@ -128,7 +131,8 @@ def restore_state(
         annotate(node.layer, loaded=scope.relative(node.path) not in manifest.new_layers)
 
 
-def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[Any]:
+def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[np.generic]:
+    """A value's array from the file, in the model's type. Copies of a tied value must agree."""
     name, *others = dict.fromkeys([keys.names[entry], *keys.copies.get(entry, ())])
     array = weights.read(name)
     for other in others:
@@ -149,7 +153,7 @@ def _read(weights: Weights, keys: KeyMatch, entry: Entry) -> NDArray[Any]:
         ) from None
 
 
-def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def _same_bits(a: NDArray[np.generic], b: NDArray[np.generic]) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     word = f"u{min(a.itemsize, 8)}"
@@ -158,8 +162,10 @@ def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 
 def _note_loaded_layers(scope: Scope) -> None:
+    """Marks the layers as loaded whose values all are."""
     for node in scope.nodes:
-        if (uses := node.all_uses()) and all(use.entry.record.loaded for use in uses):
+        uses = node.all_uses()
+        if uses and all(use.entry.record.loaded for use in uses):
             for below in node.walk():
                 if not below.layer.notes.loaded:
                     annotate(below.layer, loaded=True)

@@ -4,10 +4,11 @@ Files outlive releases: every field is spelled out here, and docs/checkpoints.md
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
 from unifreeze._checkpoint._formats._safetensors import DTYPES
@@ -17,7 +18,6 @@ from unifreeze._checkpoint._formats._stored import (
     UnsupportedFile,
     checked_shape,
 )
-from unifreeze._checkpoint._locations import opened_source, stored_source
 from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError
 from unifreeze._state import Record
@@ -100,6 +100,12 @@ def read_manifest(
         version=data["version"],
         file=file,
     )
+    _check_against(manifest, shapes)
+    return manifest
+
+
+def _check_against(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuses a manifest that does not describe the arrays of its own file."""
     paths = shapes.keys() | manifest.kept.keys()
     ties = manifest.ties
     if paths != manifest.records.keys() or paths & ties.keys() or not paths >= {*ties.values()}:
@@ -108,7 +114,6 @@ def read_manifest(
         wanted = (len(kept.rows), *kept.shape[1:]) if kept.rows else None
         if shapes.get(path) != wanted or (kept.rows and kept.rows[-1] >= kept.shape[0]):
             raise CorruptFile(f'has metadata that describes other rows of "{path}" than it holds')
-    return manifest
 
 
 def require_version(section: Mapping[str, Any], newest: int, what: str) -> None:
@@ -119,13 +124,14 @@ def require_version(section: Mapping[str, Any], newest: int, what: str) -> None:
         )
 
 
-def typed(value: Any, kind: type[T]) -> T:
+def typed(value: object, kind: type[T]) -> T:
+    """A field of a file's metadata, which must be of exactly this type."""
     if type(value) is not kind:
         raise CorruptFile(f"has metadata with {value!r:.40} in place of a {kind.__name__}")
     return value
 
 
-def read_rows(rows: Any) -> tuple[int, ...]:
+def read_rows(rows: object) -> tuple[int, ...]:
     listed = tuple(typed(row, int) for row in typed(rows, list))
     if any(a >= b for a, b in zip((-1, *listed), listed, strict=False)):
         raise CorruptFile("has metadata with rows that are negative or out of order")
@@ -133,13 +139,14 @@ def read_rows(rows: Any) -> tuple[int, ...]:
 
 
 def read_axis(fields: Mapping[str, Any]) -> int:
-    """Earlier versions have none, and mean the first."""
-    if not 0 <= (axis := typed(fields.get("axis", 0), int)) < MAX_AXES:
+    """The axis along which rows count. Earlier versions have none, and mean the first."""
+    axis = typed(fields.get("axis", 0), int)
+    if not 0 <= axis < MAX_AXES:
         raise CorruptFile(f"has metadata with the axis {axis}")
     return axis
 
 
-def write_record(record: Record) -> dict[str, Any]:
+def write_record(record: Record) -> dict[str, object]:
     return {
         "initial": record.initial,
         "loaded": record.loaded,
@@ -167,7 +174,7 @@ def read_record(fields: Mapping[str, Any]) -> Record:
     )
 
 
-def _write_kept(kept: Kept, place: Callable[[str], str]) -> dict[str, Any]:
+def _write_kept(kept: Kept, place: Callable[[str], str]) -> dict[str, object]:
     return {
         "shape": kept.shape,
         "dtype": kept.dtype,
@@ -189,3 +196,33 @@ def _read_kept(fields: Mapping[str, Any], place: Callable[[str], str]) -> Kept:
         source=place(typed(fields["source"], str)),
         name=typed(fields["name"], str),
     )
+
+
+def is_absolute(source: str) -> bool:
+    """Whether a source is an absolute path, on this system or on another."""
+    return bool(PureWindowsPath(source).anchor)
+
+
+def stored_source(source: str, file: Path) -> str:
+    """How `file` is to name a base: an id as it is, and a local one by a relative path.
+
+    In memory a local source is an absolute path, so that it outlasts a change of directory. A file
+    holds the way from its own folder, which starts with a dot, as no Hugging Face id does.
+    """
+    if not is_absolute(source):
+        return source
+    if Path(source).anchor == file.resolve().anchor:
+        way = Path(os.path.relpath(source, file.parent.resolve())).as_posix()
+    else:  # no way leads to another drive, so the file can only find a copy beside itself
+        way = "/".join(PureWindowsPath(source).parts[1:][-2:])
+    return way if way.startswith("../") else f"./{way}"
+
+
+def opened_source(stored: str, file: Path) -> str:
+    """The id or absolute path of the base that `file` names. Up to 0.2, it was stored so."""
+    if not stored.startswith("."):
+        return stored
+    # The file may be a link to where it was saved, or lie among links, as in a cache.
+    folders = file.resolve().parent, file.parent.resolve()
+    places = [os.path.normpath(folder / stored) for folder in folders]
+    return next(filter(os.path.exists, places), places[0])

@@ -6,8 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unifreeze._checkpoint._locations import is_absolute, opened_source, stored_source
-from unifreeze._checkpoint._manifest import Manifest, require_version, typed
+from unifreeze._checkpoint._manifest import (
+    Manifest,
+    is_absolute,
+    opened_source,
+    require_version,
+    stored_source,
+    typed,
+)
 from unifreeze._checkpoint._sources import Files, without_commit
 from unifreeze._models._architecture import Architecture
 from unifreeze._models._published import TASKS
@@ -21,13 +27,18 @@ _LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names", "p
 def note_origin(
     scope: Scope, model: Architecture, files: Files, labels: Sequence[str] | None
 ) -> None:
-    """The labels lie on the head itself, so that they go when it is replaced."""
+    """Notes a loaded model's config and source on its root, and its labels on its head.
+
+    There the labels go with the head when it is replaced.
+    """
     if not model.name:
         return
     config = model.config
     own = {name: x for name, x in config.items() if name not in (*_LABELS, "_name_or_path")}
-    origin: dict[str, Any] = {"source": files.source}
-    if not files.hub_id:
+    origin: dict[str, object]
+    if files.hub_id:
+        origin = {"source": files.source}
+    else:
         origin = {"source": str(files.weights.parent.resolve()), "typed": files.typed_folder}
     origin["config"] = own | {"architectures": [model.name]}
     annotate(scope.node.layer, origin=json.dumps(origin))
@@ -55,7 +66,7 @@ def base_name(origin: Mapping[str, Any]) -> str:
 
 
 def write_origins(scope: Scope) -> dict[str, Any]:
-    """A section of a checkpoint, if there is anything to say."""
+    """The "origin" section of a checkpoint. Empty if no layer has an origin."""
     layers = {scope.relative(n.path): origin_of(n) for n in scope.nodes if n.layer.notes.origin}
     return {"origin": {"version": _VERSION, "layers": layers}} if layers else {}
 
@@ -69,6 +80,7 @@ def placed_origins(extra: Mapping[str, Any], file: Path) -> Mapping[str, Any]:
 
 
 def read_origins(manifest: Manifest) -> dict[str, str]:
+    """The origin of each layer that has one, in JSON, by its path."""
     if (section := manifest.extra.get("origin")) is None:
         return {}
     require_version(section, _VERSION, "origin")
@@ -81,7 +93,7 @@ def read_origins(manifest: Manifest) -> dict[str, str]:
 def _stored(origin: dict[str, Any], file: Path) -> dict[str, Any]:
     if "source" not in origin:
         return origin
-    stored: dict[str, Any] = origin | {"source": stored_source(origin["source"], file)}
+    stored = origin | {"source": stored_source(origin["source"], file)}
     if is_absolute(origin.get("typed", "")):
         stored["typed"] = None
     return stored

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._atomic import replacing
@@ -29,7 +29,7 @@ from unifreeze._tree._scan import Scope
 class Snapshot:
     """A checkpoint in memory."""
 
-    arrays: dict[str, NDArray[Any]]
+    arrays: dict[str, NDArray[np.generic]]
     manifest: Manifest
     writes: bool = True  # of several processes, all read the model and the first writes it
 
@@ -37,7 +37,7 @@ class Snapshot:
 def save_block(
     place: Place,
     path: str | os.PathLike[str],
-    extra: Mapping[str, Any] | None = None,
+    extra: Mapping[str, object] | None = None,
     delta: bool = False,
 ) -> None:
     write_snapshot(take_snapshot(place, extra, delta), path)
@@ -52,8 +52,9 @@ def stored_scope(place: Place) -> Scope:
 
 
 def take_snapshot(
-    place: Place, extra: Mapping[str, Any] | None = None, delta: bool = False
+    place: Place, extra: Mapping[str, object] | None = None, delta: bool = False
 ) -> Snapshot:
+    """Reads all that a checkpoint holds. `extra` has further sections for its manifest."""
     scope = stored_scope(place)
     items = scope.items()
     for item in items:
@@ -69,15 +70,18 @@ def take_snapshot(
         raise CheckpointError(
             f"Nothing in {scope.title} was loaded, so a delta has no base. Leave delta=True out."
         )
-    arrays: dict[str, NDArray[Any]] = {}
+    arrays: dict[str, NDArray[np.generic]] = {}
     kept: dict[str, Kept] = {}
     for item in items:
-        array, record = item.value.read(), records[item.path]
-        part = delta and keep(array, record.baseline or Baseline(), item.state)
-        if part:
-            kept[item.path] = part
-        if not part or part.rows:
-            arrays[item.path] = array[list(part.rows)] if part else array
+        array = item.value.read()
+        baseline = records[item.path].baseline or Baseline()
+        part = keep(array, baseline, item.state) if delta else None
+        if part is None:
+            arrays[item.path] = array
+            continue
+        kept[item.path] = part
+        if part.rows:
+            arrays[item.path] = array[list(part.rows)]
     manifest = Manifest(
         spec=spec_of(scope.node) if scope.whole else None,
         records=records,

@@ -32,14 +32,12 @@ class Files:
 
     @property
     def source(self) -> str:
-        """What finds these files again, from any working directory."""
+        """The absolute path, or the id and commit, that finds these files again."""
         if self.hub_id:
             return f"{self.hub_id}@{self.weights.parent.name}"
-        # An index may be a link, and its shards lie beside the link.
-        index = self.weights.name.endswith(".index.json")
-        return str(
-            self.weights.parent.resolve() / self.weights.name if index else self.weights.resolve()
-        )
+        if self.weights.name.endswith(".index.json"):  # it may be a link, with its shards beside it
+            return str(self.weights.parent.resolve() / self.weights.name)
+        return str(self.weights.resolve())
 
     @property
     def is_adapter(self) -> bool:
@@ -84,6 +82,7 @@ class Files:
 def locate(
     source: str | os.PathLike[str], revision: str | None = None, names: Sequence[str] = WEIGHT_NAMES
 ) -> Files:
+    """Finds the weights that a path or an id names, and downloads them if need be."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(f"Name a file, a folder or a Hugging Face id, not {source!r:.60}.")
     path = Path(source).expanduser()
@@ -101,18 +100,19 @@ def locate(
         raise
     except (OSError, ValueError) as error:
         raise CheckpointError(f'Cannot read "{source}": {error}. Check the path.') from None
-    found = isinstance(source, str) and _HUB_ID.fullmatch(source)
+    found = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if found and path.suffix not in _SUFFIXES:
         from unifreeze._checkpoint._hub import fetch_weights  # slow to import
 
-        return Files(fetch_weights(found[1], names, revision or found[2]), found[1])
+        repo, commit = found.groups()
+        return Files(fetch_weights(repo, names, revision or commit), repo)
     raise CheckpointError(
         f'There is no file or folder "{source}".{nearest(path.name, siblings)} Check the path.'
     )
 
 
 def without_commit(source: str) -> tuple[str, str | None]:
-    """A source, and the commit that it names if it is an id."""
+    """Splits "id@commit" into its two parts. Any other source has the commit None."""
     found = _HUB_ID.fullmatch(source)
     return (found[1], found[2]) if found else (source, None)
 

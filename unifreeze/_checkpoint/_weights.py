@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +60,7 @@ class Weights:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.arrays.items()}
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str) -> NDArray[np.generic]:
         stored = self.arrays.get(name) or self.optimizer[name]
         with faults_of(self.path):
             self._check_once()
@@ -97,6 +96,7 @@ def adapter_error(source: str) -> CheckpointError:
 
 
 def _open(path: Path, shard: bool = False) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Tells a file's format by its first bytes, and gives its arrays and its metadata."""
     disk = Disk(path)
     if not disk.size:
         raise CorruptFile("is empty")

@@ -1,13 +1,13 @@
-"""The `unifreeze` command. Each subcommand is the `command` of the module that has its name."""
+"""The `unifreeze` command. A subcommand is the `command` of the module with its name, or here."""
 
 import importlib
 import io
 import sys
-from typing import Any
 
 import click
 
 from unifreeze._cli._terminal import say
+from unifreeze._engines import probe, registered
 from unifreeze._errors import UnifreezeError
 
 _COMMANDS = ("search", "finetune", "predict", "export", "show", "diff", "bench", "engines")
@@ -18,14 +18,12 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
+        if cmd_name in self.commands or cmd_name not in _COMMANDS:
+            return super().get_command(ctx, cmd_name)
         return importlib.import_module(f"{__name__}._{cmd_name}").command
 
-    def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(
-            sys.stdout, io.TextIOWrapper
-        ):  # a name may hold what the terminal cannot show
+    def invoke(self, ctx: click.Context) -> object:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
@@ -39,3 +37,13 @@ class _Commands(click.Group):
 @click.version_option(package_name="unifreeze")
 def main() -> None:
     """Say what trains and what stays fixed, on PyTorch, JAX and MXNet."""
+
+
+@main.command()
+def engines() -> None:
+    """Show which engines work here, and how to get the others."""
+    width = max(map(len, registered()), default=0)
+    for name in registered():
+        found = probe(name)
+        state = f"does not work. {found}" if isinstance(found, str) else f"works ({found.version})"
+        click.echo(f"{name:{width}}  {state}")

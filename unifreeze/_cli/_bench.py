@@ -2,10 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
+from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze._engines import first_working
@@ -80,13 +80,15 @@ def _usual_policies(block: uf.Block) -> dict[str, uf.Policy]:
     return policies
 
 
-def _random_batch(block: uf.Block, size: int, pixels: int, length: int) -> tuple[Any, Any]:
+def _random_batch(
+    block: uf.Block, size: int, pixels: int, length: int
+) -> tuple[NDArray[np.generic], NDArray[np.float32]]:
     """Tokens, images or vectors, as the first weight asks for, and targets like the output."""
     first = next((p for p in block.parameters() if len(p.shape or ()) > 1), None)
     if first is None or first.shape is None:
         raise DataError("Cannot tell what this model takes. Call unifreeze.bench.compare on it.")
     rng = np.random.default_rng(0)
-    x: Any
+    x: NDArray[np.generic]
     if first.role == "embedding":
         x = rng.integers(0, first.shape[0], (size, length))
     else:

@@ -38,13 +38,18 @@ class Classifier:
         """For each text or image file, the probability of each class."""
         logits = np.empty((len(contents), len(self.classes)))
         for rows, inputs in self._batches(contents, size):
-            if (found := net.predict(*inputs)).shape[1:] != logits.shape[1:]:
+            found = net.predict(*inputs)
+            if found.shape[1:] != logits.shape[1:]:
                 raise CheckpointError("The file names other classes than it has. Save it again.")
             logits[rows] = found
         return ops.softmax(logits, axis=-1)
 
-    def _batches(self, contents: Sequence[Any], size: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-        steps, cuts = self.steps, range(size, len(contents), size)
+    def _batches(
+        self, contents: Sequence[Any], size: int
+    ) -> Iterator[tuple[NDArray[np.intp], tuple[NDArray[np.generic], ...]]]:
+        """Each batch's places among the contents, and the model's inputs for it."""
+        steps = self.steps
+        cuts = range(size, len(contents), size)
         if isinstance(steps, Preprocessing):
             for rows in np.split(np.arange(len(contents)), cuts):
                 yield rows, (Images([contents[row] for row in rows], steps)[rows - rows[0]],)
@@ -52,10 +57,11 @@ class Classifier:
         # Texts of like length share a batch. Few lengths, since JAX compiles for each.
         texts = steps.encode(contents)
         for rows in np.split(np.argsort([len(text) for text in texts], kind="stable"), cuts):
-            length = min(1 << (max(len(texts[rows[-1]]), 16) - 1).bit_length(), steps.length)
+            longest = max(len(texts[rows[-1]]), 16)
+            length = min(1 << (longest - 1).bit_length(), steps.length)  # the next power of 2
             yield rows, steps.padded([texts[row] for row in rows], length)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "version": _VERSION,
             "classes": list(self.classes),
@@ -66,6 +72,7 @@ class Classifier:
 
 
 def classifier_in(weights: Weights) -> Classifier | None:
+    """The classifier that `finetune` stored in a checkpoint. None for any other file."""
     if weights.manifest is None or SECTION not in weights.manifest.extra:
         return None
     with faults_of(weights.path):

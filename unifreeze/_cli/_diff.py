@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import click
 import numpy as np
@@ -60,7 +59,7 @@ def _names(weights: Weights) -> dict[str, str]:
     return {path: path for path in manifest.records} | dict(manifest.ties)
 
 
-def _compare(path: str, a: NDArray[Any], b: NDArray[Any]) -> _Difference | None:
+def _compare(path: str, a: NDArray[np.generic], b: NDArray[np.generic]) -> _Difference | None:
     notes = [f"{x} -> {y}" for x, y in ((a.shape, b.shape), (a.dtype, b.dtype)) if x != y]
     if a.shape != b.shape:
         return _Difference(path, ", ".join(notes))
@@ -85,5 +84,5 @@ def _as_row(each: _Difference) -> tuple[str, ...]:
     return each.path, each.note, counts, f"{each.largest:.3g}", f"{each.relative:.3g}"
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -17,6 +17,7 @@ from unifreeze._cli._terminal import say
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError
 from unifreeze._export._folders import export, require_room
+from unifreeze._export._subject import Arrays
 from unifreeze._load import load
 from unifreeze._models._vit import resize_positions
 from unifreeze._training._resume import FILE
@@ -66,7 +67,7 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwr
 
 
 def _give_origin(net: Block, classifier: "Classifier", checkpoint: str) -> None:
-    """Version 1 stored no config. A ResNet of timm's needs none, since its weights say it all."""
+    """Makes up the config that version 1 did not store. Only a ResNet of timm's needs none."""
     if not {"conv1", "fc"} <= net.children().keys():
         raise CheckpointError(
             f'"{checkpoint}" holds no config for transformers. To get a checkpoint that does, run '
@@ -78,9 +79,9 @@ def _give_origin(net: Block, classifier: "Classifier", checkpoint: str) -> None:
 
 
 def _own_inputs(
-    classifier: "Classifier", config: dict[str, Any], arrays: dict[str, Any]
+    classifier: "Classifier", config: dict[str, Any], arrays: Arrays
 ) -> Mapping[str, str]:
-    """The files that prepare inputs as training did, and a model that takes those."""
+    """Gives the files that prepare inputs as training did, and fits the model to those inputs."""
     if config.get("model_type") == "vit":  # which in transformers takes one size only
         resize_positions(config, arrays, classifier.steps.size)  # type: ignore[union-attr]
     if "problem_type" in config:  # the base's may ask for a sigmoid

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from unifreeze._cli._options import COUNT, PATH, RATE, model_and_data
-from unifreeze._cli._results import Result, print_results
 from unifreeze._cli._terminal import say
 from unifreeze._engines import backend_named, first_working, is_main_process, probe, registered
 from unifreeze._errors import FreezeViolation, UnifreezeError, listing
@@ -58,14 +57,14 @@ def command(
     **options: Any,
 ) -> None:
     """Train a classifier of images or texts on a pretrained model, evaluate it and audit it."""
-    from unifreeze._cli._job import make_job  # these are slow to import
-    from unifreeze._cli._out_folder import claimed
-    from unifreeze._cli._tuning import Interrupted, Recipe, require_free, saved_steps, tune
+    from unifreeze._cli._job import claimed, make_job  # these are slow to import
+    from unifreeze._cli._report import Result, print_results
+    from unifreeze._cli._tuning import Interrupted, Settings, require_free, saved_steps, tune
 
     if resume and out is None:
         raise UnifreezeError("--resume needs the run's folder. Pass the same --out as before.")
     rules = Policy() if policy is None else Policy.load(policy)
-    recipe = Recipe(last, rules, unfreeze, epochs, patience, lr)
+    settings = Settings(last, rules, unfreeze, epochs, patience, lr)
     chosen = _choose_engines(engine, out if resume else None)
     folders = {name: out / name for name in chosen} if out else {}
     job = make_job(**options, resumed=saved_steps(folders.values()) if resume else None)
@@ -79,7 +78,7 @@ def command(
                 require_free(folder, resume)
             for name in chosen:
                 say(f"{name}: training for {epochs} epochs.")
-                results.append(tune(job, recipe, name, folders.get(name)))
+                results.append(tune(job, settings, name, folders.get(name)))
     except Interrupted as where:
         say(f"Stopped. The run is saved in {where}. Run the same command with --resume to go on.")
         raise SystemExit(130) from None

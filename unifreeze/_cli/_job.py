@@ -1,11 +1,14 @@
-"""From the options of `finetune` and `search` to a model and data that fit each other."""
+"""What `finetune` and `search` begin with: a model and data that fit, and a folder to write to."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 import unifreeze as uf
@@ -18,11 +21,13 @@ from unifreeze._cli._data._image_folders import read_folder
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, imagenet_preprocessing
 from unifreeze._cli._data._table_examples import read_labelled
-from unifreeze._cli._data._tokenizing import Tokenizing, most_tokens
+from unifreeze._cli._data._tokenizing import Tokenizing, Tokens, most_tokens
 from unifreeze._cli._options import DIGITS_SIZE, MODELS
-from unifreeze._cli._pretrained import Pretrained
+from unifreeze._cli._pretrained import Inputs, Pretrained
 from unifreeze._cli._terminal import say
+from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import CheckpointError, DataError, listing
+from unifreeze._policy._selectors import Selector
 
 MONITOR = "val_balanced_accuracy"
 _BATCH_SIZE = 32
@@ -36,8 +41,8 @@ class Job:
     model: Pretrained
     data: DataSet
     steps: Steps
-    training: tuple[Any, NDArray[np.int64]]
-    held_out: tuple[Any, NDArray[np.int64]]
+    training: tuple[Inputs, NDArray[np.int64]]
+    held_out: tuple[Inputs, NDArray[np.int64]]
     augment: bool
     balance: bool
     lora: int | None
@@ -49,8 +54,8 @@ class Job:
         self, engine: str, last: int | None = None, stock: bool = True
     ) -> tuple[uf.Block, str]:
         """The model, and the path of its head's last layer. `last` blocks get adapters."""
-        classes, inputs = self.data.classes, self.training[0]
-        net, head = self.model.with_head(engine, classes, self.seed, inputs, stock)
+        inputs, _ = self.training
+        net, head = self.model.with_head(engine, self.data.classes, self.seed, inputs, stock)
         if self.lora:
             targets = _adaptable(net) & uf.last_blocks(last) if last else _adaptable(net)
             uf.recipes.lora(net, targets, rank=self.lora, alpha=2 * self.lora, seed=self.seed)
@@ -69,8 +74,9 @@ class Job:
         }
 
     def batch(self) -> int:
-        """A norm cannot take statistics from a last batch of one image."""
-        sizes, count = range(_BATCH_SIZE, 2 * _BATCH_SIZE), len(self.data.training)
+        """The batch size. By default it leaves no last batch of one, which a norm cannot take."""
+        sizes = range(_BATCH_SIZE, 2 * _BATCH_SIZE)
+        count = len(self.data.training)
         return self.batch_size or next(size for size in sizes if count % size != 1)
 
 
@@ -85,13 +91,14 @@ def make_job(
     resumed: Steps | None = None,
     **rest: Any,
 ) -> Job:
-    """`resumed` is how a saved run prepared its images, which it has to keep."""
+    """Reads the model's files and the data. A resumed run keeps its own steps, in `resumed`."""
     if data is not None and not data.exists():
         raise DataError(f'There is no file or folder "{data}". Check the path given to --data.')
     base = None if model is None else Pretrained.open(model)
     columns = Columns(text_column, image_column, label_column)
     examples = _read(data, columns, base.kind if base else None)
-    kind, base = examples.kind, base or Pretrained.open(MODELS[examples.kind])
+    kind = examples.kind
+    base = base or Pretrained.open(MODELS[kind])
     if base.kind != kind:
         raise CheckpointError(
             f'"{base.source}" does not take {kind}s, which {data or "the digits"} holds, but '
@@ -101,12 +108,14 @@ def make_job(
     for option, given in (idle if kind == "text" else {"--max-length": max_length}).items():
         if given:
             raise DataError(f"{option} does not apply to {kind}s. Leave it out.")
-    parts, steps = (examples.training, examples.held_out), base.steps()
+    steps = base.steps()
+    parts = examples.training, examples.held_out
     contents = [[example.content for example in part] for part in parts]
-    inputs: Sequence[Any]
+    inputs: Sequence[Inputs]
     if isinstance(steps, Tokenizing):
         steps = _for_texts(base, steps, max_length)
-        inputs, size = _tokens(steps, contents), ""
+        inputs = _tokens(steps, contents)
+        size = ""
     else:
         white = white_of(check_images([*contents[0], *contents[1]]))
         steps = _for_images(base, steps, data is None, image_size, white)
@@ -115,15 +124,17 @@ def make_job(
         augment = rest["seed"] if rest["augment"] else None
         inputs = Images(contents[0], steps, augment), Images(contents[1], steps)
         size = f" at {' by '.join(map(str, dict.fromkeys(steps.size)))} px"
-    training, held_out = zip(inputs, map(examples.labels, parts), strict=True)
+    training = inputs[0], examples.labels(examples.training)
+    held_out = inputs[1], examples.labels(examples.held_out)
     job = Job(base, examples, steps, training, held_out, **rest)
     _introduce(job, f"{base.source} on {data or 'the digits'}{size}")
     return job
 
 
-def balanced_accuracy(logits: NDArray[Any], y: NDArray[Any]) -> float:
+def balanced_accuracy(logits: NDArray[np.float32], y: NDArray[np.int64]) -> float:
     """The mean of the classes' recalls, which a rare class sways as much as a common one."""
-    right, counts = np.bincount(y, logits.argmax(-1) == y), np.bincount(y)
+    right = np.bincount(y, logits.argmax(-1) == y)
+    counts = np.bincount(y)
     return float(np.mean(right[counts > 0] / counts[counts > 0]))
 
 
@@ -167,11 +178,12 @@ def _for_texts(base: Pretrained, steps: Tokenizing, length: int | None) -> Token
     return replace(steps, length=length or steps.length)
 
 
-def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[Any]:
-    """All padded to one length, since the cache would miss a text that is padded to another."""
+def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[tuple[Tokens, Tokens]]:
+    """Each part's ids and mask, padded to one length: the cache tells paddings apart."""
     encoded = [steps.encode(texts) for texts in parts]
     lengths = np.array([len(text) for texts in encoded for text in texts])
-    longest, usual = int(lengths.max()), int(np.quantile(lengths, 0.95, method="higher"))
+    longest = int(lengths.max())
+    usual = int(np.quantile(lengths, 0.95, method="higher"))
     if full := int((lengths == steps.length).sum()):
         say(f"{full:,} texts reach the limit of {steps.length} tokens, and are cut there.")
     if longest > max(2 * usual, 32):
@@ -182,14 +194,15 @@ def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[Any]:
     return [steps.padded(texts, longest) for texts in encoded]
 
 
-def _adaptable(net: uf.Block) -> Any:
-    """A transformer's attention, or a ResNet's convolutions."""
+def _adaptable(net: uf.Block) -> Selector:
+    """The layers that get LoRA: a transformer's attention, or a ResNet's convolutions."""
     attends = any(node.kind == "attention" for node in net._place.scope().nodes)
     return uf.kind("attention" if attends else "conv")
 
 
 def _introduce(job: Job, title: str) -> None:
-    data, counts = job.data, job.data.counts()
+    data = job.data
+    counts = data.counts()
     for note in data.notes:
         say(note)
     say(
@@ -200,10 +213,32 @@ def _introduce(job: Job, title: str) -> None:
     say(f"Classes: {listing(named, 20)}.")
     if kept := job.model.kept(data.classes):
         new = [name for name in data.classes if name not in kept]
-        say(f"The model's head is kept{f', with new rows for {listing(new)}' * bool(new)}.")
+        added = f", with new rows for {listing(new)}" if new else ""
+        say(f"The model's head is kept{added}.")
     elif job.model.tuned:
         say(f"The model's classes were {listing(job.model.classes)}, so its head is drawn anew.")
     if counts.max() >= _LOPSIDED * counts.min() and not job.balance:
         say("The classes differ much in size. With --balance the rare ones count as much.")
     if job.augment:
         say("--augment turns the cache off, so every epoch runs the whole model.")
+
+
+@contextmanager
+def claimed(folder: Path, engine: str) -> Iterator[None]:
+    """Locks a run's folder, and fails now if it cannot be written. A kill lifts the lock."""
+    peers = runner_of(backend_named(engine)).peers(start=True)
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            if not peers or peers.rank == 0:  # which alone writes
+                stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout:
+            raise CheckpointError(
+                f'Another run is writing to "{folder}". Wait for it, or choose another --out.'
+            ) from None
+        except OSError as error:
+            raise CheckpointError(
+                f'Cannot write to "{folder}": {error.strerror}. Choose another --out.'
+            ) from None
+        yield

@@ -61,13 +61,15 @@ def command(
             f'"{path}" holds no class names or preprocessing. '
             "Give a model that `unifreeze finetune --out DIR` saved."
         )
-    columns, white = Columns(text_column, image_column), getattr(classifier.steps, "white", None)
+    columns = Columns(text_column, image_column)
+    white = getattr(classifier.steps, "white", None)
     queries = read_queries(classifier.kind, paths, texts, columns, white)
     read = (path, *paths, *(query.content for query in queries if classifier.kind == "image"))
     if sheet and sheet.exists() and any(map(sheet.samefile, read)):
         raise DataError(f'--csv would overwrite "{sheet}". Name a new file, such as results.csv.')
     with ExitStack() as stack:
-        draft = sheet and stack.enter_context(replacing(sheet, DataError))  # fails before the work
+        # A file that cannot be written is found before the work.
+        draft = stack.enter_context(replacing(sheet, DataError)) if sheet else None
         net = load(path, engine=engine or first_working([classifier.engine]), device=device)
         chances = classifier.classify(net, [query.content for query in queries], batch_size)
         rankings = [

@@ -1,7 +1,7 @@
 """The model that a run starts from: what it takes, seen in its files, and a head for it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,12 @@ from unifreeze._checkpoint._sources import Files, locate
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._classifier import Classifier, Steps, classifier_in
 from unifreeze._cli._data._examples import Kind
+from unifreeze._cli._data._images import Images
 from unifreeze._cli._data._preprocessing import preprocessing_of
-from unifreeze._cli._data._tokenizing import tokenizing_of
+from unifreeze._cli._data._tokenizing import Tokens, tokenizing_of
 from unifreeze._edit._replace import leaves, low_rank_of
 from unifreeze._errors import CheckpointError
+from unifreeze._models._architecture import Config
 from unifreeze._models._bert import UnclearHead
 from unifreeze._models._published import TASKS
 from unifreeze._tree._commit import annotate
@@ -26,6 +28,8 @@ _TASKS = {"image": "image", "text": "sequence"}
 _CAUSAL = ("gpt2", "llama", "qwen2", "qwen3")
 _FROM_PYTHON = "or train this one from Python with uf.Trainer"
 
+Inputs = Images | tuple[Tokens, Tokens]  # for texts, the ids and the attention mask
+
 
 @dataclass(frozen=True)
 class Pretrained:
@@ -33,7 +37,7 @@ class Pretrained:
     files: Files
     kind: Kind
     channels: int  # of its images
-    config: Mapping[str, Any]
+    config: Config
     home: str  # of a checkpoint, where the files of its base are
     saved: bool  # by unifreeze, with its layers
     tuned: Classifier | None
@@ -41,7 +45,7 @@ class Pretrained:
 
     @staticmethod
     def open(source: str) -> "Pretrained":
-        """Reads no weights, and refuses a model that could not be trained."""
+        """Looks at a model's files, without its weights. Refuses one that cannot be trained."""
         files = locate(source)
         weights = Weights(files.weights)
         with faults_of(files.weights):
@@ -74,11 +78,15 @@ class Pretrained:
                 "`unifreeze export`, and pass that folder as --model."
             )
         named = config.get("id2label") or {}
-        labels = [str(named.get(str(at))) for at in range(len(named))] * classifies
+        labels = [str(named.get(str(at))) for at in range(len(named))] if classifies else []
         labels = next((each["labels"] for each in origins.values() if "labels" in each), labels)
         tuned = classifier_in(weights)
         return Pretrained(
-            *(source, files, kind, getattr(first, "in_channels", 0), config),
+            source=source,
+            files=files,
+            kind=kind,
+            channels=getattr(first, "in_channels", 0),
+            config=config,
             home=origin.get("source", ""),
             saved=weights.manifest is not None,
             tuned=tuned,
@@ -100,26 +108,27 @@ class Pretrained:
         return shared if self.saved or len(shared) == len(self.classes) else []
 
     def with_head(
-        self, engine: str, classes: Sequence[str], seed: int, images: Any, stock: bool = True
+        self, engine: str, classes: Sequence[str], seed: int, inputs: Inputs, stock: bool = True
     ) -> tuple[uf.Block, str]:
         """The model with a head for the classes, and the path of its last layer.
 
-        Without `stock`, a bare ResNet gets the head that version 1 gave it, which has other paths.
+        Without `stock`, a bare ResNet gets the head that a saved run of version 1 has.
         """
         kept = self.kept(classes)
-        options: dict[str, Any] = {} if self.saved or not stock else {"task": _TASKS[self.kind]}
-        options |= {"classes": classes} if options and not kept else {}
+        options: dict[str, Any] = {}
+        if stock and not self.saved:
+            options = {"task": _TASKS[self.kind], "classes": None if kept else classes}
         net = uf.load(self.source, engine=engine, **options)
         if any(map(low_rank_of, net._place.scope().nodes)):
             uf.recipes.merge(net)  # what an earlier run has learned is now part of the base
-        old = _last_layer(net)
-        if old is None:  # it was saved without a head
-            head = uf.nn.Linear(net.predict(images[np.arange(1)]).size, len(classes))
+        path = _last_layer(net)
+        if path is None:  # it was saved without a head
+            head = uf.nn.Linear(net.predict(inputs[np.arange(1)]).size, len(classes))
             if "fc" in net.children():
                 return net.replace("fc", head, seed=seed), "fc"
             parts = uf.nn.Sequential(base=net, flatten=uf.nn.Flatten(), head=head)
             return uf.build(parts, seed=seed), "head"
-        path, before = old, {p.path: p.numpy() for p in net[old].parameters()}
+        before = {p.path: p.numpy() for p in net[path].parameters()}
         width = before[f"{path}.weight"].shape[1]
         net.replace(path, uf.nn.Linear(width, len(classes)), seed=seed)
         for value in net[path].parameters() if kept else ():
@@ -132,6 +141,6 @@ class Pretrained:
 
 
 def _last_layer(net: uf.Block) -> str | None:
-    """Its path, if it is linear."""
+    """The path of a model's last layer with a weight, if that is linear."""
     last = [p for p in net.parameters() if p.role == "weight"][-1]
     return (last.path.rpartition(".")[0] or None) if len(last.shape or ()) == 2 else None

@@ -1,18 +1,20 @@
-"""report.html: how a run of `finetune` went, and where its model goes wrong."""
+"""What `finetune` reports: its results as a table or as JSON, and report.html for each run."""
 
 import io
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from xml.etree.ElementTree import Element
 
+import click
 import numpy as np
 from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze._cli._data._images import Images
 from unifreeze._cli._job import MONITOR, Job
-from unifreeze._cli._results import Result
+from unifreeze._cli._terminal import print_table
 from unifreeze._html._charts import line_chart
 from unifreeze._html._elements import (
     Content,
@@ -32,7 +34,52 @@ _MISTAKES = 20
 _THUMBNAIL = 96  # pixels
 _EXCERPT = 400  # characters
 
-Array = NDArray[Any]
+Labels = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Result:
+    engine: str
+    accuracy: float
+    balanced_accuracy: float
+    epoch: int  # that the scores and the saved model are of
+    trainable: int
+    frozen: int
+    moved: Sequence[str]  # the frozen values that the audit saw change
+    seconds: float
+
+
+def print_results(results: Sequence[Result], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps([_as_data(result) for result in results], indent=2))
+    else:
+        scores = "held-out accuracy", "balanced"
+        header = ("engine", *scores, "trainable", "frozen", "time", "frozen bits")
+        print_table(header, [_as_row(result) for result in results])
+
+
+def _as_data(result: Result) -> dict[str, object]:
+    return {
+        "engine": result.engine,
+        "accuracy": result.accuracy,
+        "balanced_accuracy": result.balanced_accuracy,
+        "trainable": result.trainable,
+        "frozen": result.frozen,
+        "frozen_unchanged": not result.moved,
+        "seconds": round(result.seconds, 2),
+    }
+
+
+def _as_row(result: Result) -> tuple[str, ...]:
+    return (
+        result.engine,
+        f"{result.accuracy:.3f}",
+        f"{result.balanced_accuracy:.3f}",
+        f"{result.trainable:,}",
+        f"{result.frozen:,}",
+        f"{result.seconds:.1f} s",
+        "CHANGED" if result.moved else "unchanged",
+    )
 
 
 def save_report(
@@ -41,9 +88,10 @@ def save_report(
     result: Result,
     net: uf.Block,
     history: Sequence[Mapping[str, float]],
-    logits: Array,
+    logits: NDArray[np.float32],
 ) -> None:
-    labels, chances = job.held_out[1], uf.ops.softmax(logits.astype(np.float64), axis=-1)
+    _, labels = job.held_out
+    chances = uf.ops.softmax(logits.astype(np.float64), axis=-1)
     guesses = logits.argmax(-1)
     save_page(
         path,
@@ -58,9 +106,10 @@ def save_report(
 
 
 def _overview(job: Job, result: Result) -> list[Element]:
-    data, labels = job.data, job.held_out[1]
+    data = job.data
+    _, labels = job.held_out
     commonest = int(data.counts().argmax())
-    chance = (commonest in labels) / len(set(labels))
+    chance = 1 / len(set(labels)) if commonest in labels else 0
     audit = "Frozen values CHANGED, so do not use it." if result.moved else "No frozen bit changed."
     return [
         paragraph(
@@ -91,7 +140,7 @@ def _curves(history: Sequence[Mapping[str, float]]) -> Element:
     )
 
 
-def _scores(job: Job, labels: Array, guesses: Array) -> Element:
+def _scores(job: Job, labels: Labels, guesses: Labels) -> Element:
     from sklearn.metrics import precision_recall_fscore_support  # slow to import
 
     classes = job.data.classes
@@ -107,10 +156,11 @@ def _scores(job: Job, labels: Array, guesses: Array) -> Element:
     return table(("class", "precision", "recall", "F1", "held out", "trained on"), rows)
 
 
-def _confusion(classes: Sequence[str], labels: Array, guesses: Array) -> list[Element]:
+def _confusion(classes: Sequence[str], labels: Labels, guesses: Labels) -> list[Element]:
     from sklearn.metrics import confusion_matrix  # slow to import
 
-    wrong, totals = labels != guesses, np.bincount(labels, minlength=len(classes))
+    wrong = labels != guesses
+    totals = np.bincount(labels, minlength=len(classes))
     involved = np.bincount([*labels[wrong], *guesses[wrong], *set(labels)], minlength=len(classes))
     shown = np.sort(np.argsort(-involved, kind="stable")[:_MATRIX_CLASSES])
     counts = confusion_matrix(labels, guesses, labels=shown)
@@ -119,12 +169,16 @@ def _confusion(classes: Sequence[str], labels: Array, guesses: Array) -> list[El
         for at, row in zip(shown, counts, strict=True)
     )
     words = "Each row is a true class, and each column a predicted one. Shades are shares of a row."
-    words += f" These are the {len(shown)} most confused classes." * (len(shown) < len(classes))
+    if len(shown) < len(classes):
+        words += f" These are the {len(shown)} most confused classes."
     return [paragraph(words), table(["true class", *(classes[at] for at in shown)], rows)]
 
 
-def _mistakes(job: Job, labels: Array, guesses: Array, chances: Array) -> list[Element]:
-    wrong, own = np.flatnonzero(labels != guesses), chances[np.arange(len(labels)), labels]
+def _mistakes(
+    job: Job, labels: Labels, guesses: Labels, chances: NDArray[np.float64]
+) -> list[Element]:
+    wrong = np.flatnonzero(labels != guesses)
+    own = chances[np.arange(len(labels)), labels]
     if not len(wrong):
         return [paragraph("It made none.")]
     worst = wrong[np.argsort(own[wrong], kind="stable")[:_MISTAKES]].tolist()
@@ -146,12 +200,14 @@ def _mistakes(job: Job, labels: Array, guesses: Array, chances: Array) -> list[E
 
 def _shown(job: Job, rows: list[int]) -> list[Content]:
     """Images as the model saw them, or the start of texts."""
-    if not isinstance(images := job.held_out[0], Images):
+    images, _ = job.held_out
+    if not isinstance(images, Images):
         texts = (job.data.held_out[at].content for at in rows)
-        return [text[:_EXCERPT] + "…" * (len(text) > _EXCERPT) for text in texts]
+        return [f"{text[:_EXCERPT]}…" if len(text) > _EXCERPT else text for text in texts]
     shown: list[Content] = []
     for at, picture in zip(rows, images.cut(rows), strict=True):
         width = max(round(_THUMBNAIL * picture.width / picture.height), 1)
-        picture.resize((width, _THUMBNAIL)).save(encoded := io.BytesIO(), "PNG")
+        encoded = io.BytesIO()
+        picture.resize((width, _THUMBNAIL)).save(encoded, "PNG")
         shown.append(image(encoded.getvalue(), job.data.held_out[at].place))
     return shown

@@ -13,7 +13,8 @@ from unifreeze._cli._options import COUNT, PATH, RATE, model_and_data
 from unifreeze._cli._terminal import say
 from unifreeze._engines import backend_named, first_working, is_main_process
 
-_POLICY_FILE, _PAGE_FILE = "policy.toml", "search.html"
+_POLICY_FILE = "policy.toml"
+_PAGE_FILE = "search.html"
 
 
 @click.command()
@@ -50,11 +51,10 @@ def command(
     **options: Any,
 ) -> None:
     """Find which layers should train, and at what rate, by trying a few."""
-    from unifreeze._cli._job import MONITOR, balanced_accuracy, make_job  # slow to import
-    from unifreeze._cli._out_folder import claimed
+    from unifreeze._cli._job import MONITOR, balanced_accuracy, claimed, make_job  # slow to import
 
     policies = dict(map(_depth, last)) | {str(file): uf.Policy.load(file) for file in policy}
-    best_file = out and out / _POLICY_FILE
+    best_file = out / _POLICY_FILE if out else None
     if best_file and best_file.exists():
         raise uf.PolicyError(
             f'The search would overwrite "{best_file}". Remove it, or choose another --out.'
@@ -92,14 +92,14 @@ def command(
 
 
 def _depth(blocks: int) -> tuple[str, uf.Policy]:
-    """A model comes with its new values alone trainable."""
+    """The name and the policy for training so many last blocks beside the new values."""
     if not blocks:
         return "new values", uf.Policy()
     name = f"last {blocks} blocks" if blocks > 1 else "last block"
     return name, uf.Policy().unfreeze(uf.last_blocks(blocks))
 
 
-def _given(options: dict[str, Any]) -> list[str]:
+def _given(options: dict[str, object]) -> list[str]:
     """The options that `finetune` has too, as they were typed."""
     named = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value}
     return [str(word) for pair in named.items() for word in pair if word is not True]

@@ -12,7 +12,7 @@ def say(text: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
-    """The first `names` columns are text, and the others figures."""
+    """Prints a table whose first `names` columns are text, and the others figures."""
     from rich import box  # slow to import
     from rich.console import Console
     from rich.table import Table

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,22 +17,23 @@ from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._classifier import SECTION, Classifier, Steps, classifier_in
 from unifreeze._cli._data._tokenizing import Tokenizing
 from unifreeze._cli._job import MONITOR, Job, balanced_accuracy
-from unifreeze._cli._report import save_report
-from unifreeze._cli._results import Result
+from unifreeze._cli._report import Result, save_report
 from unifreeze._cli._terminal import say
 from unifreeze._engines import is_main_process
 from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
 from unifreeze._training._resume import FILE, snapshot_trainer
 
-MODEL_FILE, REPORT_FILE = "model.safetensors", "report.html"
+MODEL_FILE = "model.safetensors"
+REPORT_FILE = "report.html"
 _HEAD_RATE = 1e-2
 _NEW_RATE = 1e-3  # of adapters and a head's inner layers
 _LOADED_RATE = 1e-4  # the head's rate would wreck pretrained features
-_RUN, _RUN_VERSION = "finetune", 2
+_RUN = "finetune"  # the section of a saved run's manifest
+_RUN_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Settings:
     """The options that `finetune` has and `search` has not."""
 
     last: int | None
@@ -60,9 +60,9 @@ def saved_steps(folders: Iterable[Path]) -> Steps | None:
     return next((found.steps for run in runs if (found := classifier_in(Weights(run)))), None)
 
 
-def tune(job: Job, recipe: Recipe, engine: str, folder: Path | None) -> Result:
+def tune(job: Job, settings: Settings, engine: str, folder: Path | None) -> Result:
     start = time.perf_counter()
-    run = _Run(job, recipe, engine, folder)
+    run = _Run(job, settings, engine, folder)
     try:
         return _complete(run, job, engine, folder, start)
     except KeyboardInterrupt:
@@ -76,11 +76,17 @@ def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: fl
     with uf.audit(run.net, fail_on=()) as report:
         run.resume()
         epoch, logits = run.train()
-    counts, labels = run.net.summary(0).to_dict(), job.held_out[1]
-    accuracy = float(np.mean(logits.argmax(-1) == labels))
+    counts = run.net.summary(0).to_dict()
+    _, labels = job.held_out
     result = Result(
-        *(engine, accuracy, balanced_accuracy(logits, labels), epoch),
-        *(counts["trainable"], counts["frozen"], report.moved, time.perf_counter() - start),
+        engine=engine,
+        accuracy=float(np.mean(logits.argmax(-1) == labels)),
+        balanced_accuracy=balanced_accuracy(logits, labels),
+        epoch=epoch,
+        trainable=counts["trainable"],
+        frozen=counts["frozen"],
+        moved=report.moved,
+        seconds=time.perf_counter() - start,
     )
     if folder is not None and is_main_process(run.net._place.backend):
         save_report(folder / REPORT_FILE, job, result, run.net, run.trainer.history, logits)
@@ -89,34 +95,26 @@ def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: fl
 
 
 class _Run:
-    def __init__(self, job: Job, recipe: Recipe, engine: str, folder: Path | None) -> None:
-        self._job, self._recipe, self._folder = job, recipe, folder
+    def __init__(self, job: Job, settings: Settings, engine: str, folder: Path | None) -> None:
+        self._job = job
+        self._settings = settings
+        self._folder = folder
         version, self._saved_options = _saved_run(folder)
         # A run of version 1 keeps the layers that it began with, and so stays one.
         self._version = version or _RUN_VERSION
-        self.net, head = job.make_block(engine, recipe.last, stock=self._version > 1)
-        try:
-            _choose_values(self.net, recipe, adapted=bool(job.lora))
-        except uf.SelectionError as error:
-            if version or job.model.config.get("architectures") != ["ResNetModel"]:
-                raise
-            # Release 0.1 held such a model under "base", and its users' selectors say so.
-            (self.net, head), self._version = job.make_block(engine, recipe.last, stock=False), 1
-            try:
-                _choose_values(self.net, recipe, adapted=bool(job.lora))
-            except uf.SelectionError:
-                raise error from None
+        self.net, head = job.make_block(engine, settings.last, stock=self._version > 1)
+        _choose_values(self.net, settings, adapted=bool(job.lora))
         self.trainer = uf.Trainer(
             self.net,
-            optimizer=_optimizer(self.net, head, recipe.lr),
+            optimizer=_optimizer(self.net, head, settings.lr),
             metrics={MONITOR.removeprefix("val_"): self._score},
             **job.trainer_options(),
         )
         self._state = self.trainer._train_state
         classifier = Classifier(job.data.classes, job.steps, engine, job.model.saved)
         self._extra = {SECTION: classifier.to_dict()}
-        self._latest: NDArray[Any] | None = None  # the logits of the held-out examples
-        self._kept: NDArray[Any] | None = None  # those of the epoch to end with
+        self._latest: NDArray[np.float32] | None = None  # the logits of the held-out examples
+        self._kept: NDArray[np.float32] | None = None  # those of the epoch to end with
         self._saved_at: tuple[int, int] | None = None  # the epoch and the batch
         steps = job.steps
         # A resumed run must have these in common with the saved one. Version 1 lacks most.
@@ -125,13 +123,13 @@ class _Run:
             "--model": _digest(self.net),
             "--image-size": None if isinstance(steps, Tokenizing) else steps.size[0],
             "--max-length": steps.length if isinstance(steps, Tokenizing) else None,
-            "--lr": recipe.lr,
+            "--lr": settings.lr,
             "--batch-size": job.batch_size,
             "--seed": job.seed or None,
             "--augment": job.augment or None,
             "--balance": job.balance or None,
             "--lora": job.lora,
-            "--last": recipe.last,
+            "--last": settings.last,
             "--unfreeze or --policy": self.net.get_trainable(),
         }
 
@@ -148,10 +146,11 @@ class _Run:
         self._saved_at = self._now()
         say(f"{self.net.engine}: resuming after {self._state.position.step} steps.")
 
-    def train(self) -> tuple[int, NDArray[Any]]:
+    def train(self) -> tuple[int, NDArray[np.float32]]:
         """Trains the epochs that are left. Gives the one that it ends with, and its logits."""
-        job, state, patience = self._job, self._state, self._recipe.patience
-        left = self._recipe.epochs - state.position.epoch
+        state = self._state
+        patience = self._settings.patience
+        left = self._settings.epochs - state.position.epoch
         if left > 0 and not (patience and state.best and state.best.waited >= patience):
             self._fit(left)
         elif patience and state.best:
@@ -160,13 +159,14 @@ class _Run:
         if patience:
             say(f"{self.net.engine}: keeping epoch {epoch} of {state.position.epoch}, the best.")
         if self._kept is None:  # an earlier process trained it, and may have died between its files
-            self.trainer.evaluate(job.held_out, batch_size=job.batch())
+            self.trainer.evaluate(self._job.held_out, batch_size=self._job.batch())
             self._keep()
         assert self._kept is not None
         return epoch, self._kept
 
     def _fit(self, epochs: int) -> None:
-        job, patience = self._job, self._recipe.patience
+        job = self._job
+        patience = self._settings.patience
         try:
             self.trainer.fit(
                 job.training,
@@ -194,7 +194,7 @@ class _Run:
     def _now(self) -> tuple[int, int]:
         return self._state.position.epoch, self._state.position.batch
 
-    def _score(self, logits: NDArray[Any], labels: NDArray[Any]) -> float:
+    def _score(self, logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float:
         self._latest = logits
         return balanced_accuracy(logits, labels)
 
@@ -215,16 +215,17 @@ class _Run:
             self._saved_at = self._now()
 
     def _keep(self) -> None:
-        """The model as it is now becomes the run's result."""
+        """Makes the model, as it is now, the run's result."""
         self._kept = self._latest
         if self._folder is not None:
             save_block(self.net._place, self._folder / MODEL_FILE, self._extra)
 
 
-def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, Any] | None]:
-    """Its version and its options."""
-    if folder is None or not (path := folder / FILE).exists():
+def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, object] | None]:
+    """The version and the options of the run in a folder. None for both if there is none."""
+    if folder is None or not (folder / FILE).exists():
         return None, None
+    path = folder / FILE
     manifest = Weights(path).manifest
     with faults_of(path):
         section = (manifest.extra if manifest else {})[_RUN]
@@ -232,21 +233,21 @@ def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, Any] | None]:
         return section["version"], typed(section["options"], dict)
 
 
-def _choose_values(net: uf.Block, recipe: Recipe, adapted: bool) -> None:
-    """Flags come after the policy, which may begin by freezing everything."""
-    net.apply_policy(recipe.policy)
-    if recipe.last and not adapted:
-        net.unfreeze(uf.last_blocks(recipe.last))
-    if recipe.unfreeze:
-        net.unfreeze(*recipe.unfreeze)
+def _choose_values(net: uf.Block, settings: Settings, adapted: bool) -> None:
+    """Applies --policy and then the other flags, since a policy may begin by freezing all."""
+    net.apply_policy(settings.policy)
+    if settings.last and not adapted:
+        net.unfreeze(uf.last_blocks(settings.last))
+    if settings.unfreeze:
+        net.unfreeze(*settings.unfreeze)
     if adapted and not any(p.trainable for p in net.parameters() if ".lora_" in p.path):
         raise uf.PolicyError(
             '--policy freezes every adapter of --lora. Drop one, or add --unfreeze "*.lora_*".'
         )
 
 
-def _optimizer(net: uf.Block, head: str, lr: float | None) -> Any:
-    groups: dict[Any, Any] = {head: {"lr": lr or _HEAD_RATE}}
+def _optimizer(net: uf.Block, head: str, lr: float | None) -> uf.optim.AdamW:
+    groups: dict[object, dict[str, float]] = {head: {"lr": lr or _HEAD_RATE}}
     inner = (p for p in net.parameters() if not p.path.startswith(f"{head}."))
     if new := tuple(p.path for p in inner if p.trainable and not p.was_loaded):
         groups[new] = {"lr": lr or _NEW_RATE}
@@ -254,6 +255,6 @@ def _optimizer(net: uf.Block, head: str, lr: float | None) -> Any:
 
 
 def _digest(net: uf.Block) -> str:
-    """Of the pretrained values, so that the model may have moved to another folder."""
+    """A digest of the pretrained values, which knows a model again in another folder."""
     baselines = (entry.record.baseline for entry in net._place.scope().entries)
     return hashlib.sha256(b"".join(each.digests for each in baselines if each)).hexdigest()

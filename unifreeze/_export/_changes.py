@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import keep
-from unifreeze._checkpoint._digests import baseline_of, digests_of
+from unifreeze._checkpoint._digests import digests_of
 from unifreeze._checkpoint._origins import origin_of
 from unifreeze._checkpoint._sources import locate, without_commit
 from unifreeze._checkpoint._weights import Weights
@@ -16,6 +16,7 @@ from unifreeze._edit._replace import linear_form
 from unifreeze._engines import builder_of
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._subject import Subject
+from unifreeze._models._architecture import Config
 from unifreeze._models._renames import modern, other_names
 from unifreeze._state import Baseline
 from unifreeze._tree._place import Place
@@ -24,17 +25,19 @@ INSTEAD = 'Use format="transformers", or block.save(path, delta=True).'
 # transformers draws these anew where a file lacks them. They serve only to mask inputs in training.
 _MASKS = "masked_spec_embed", "mask_token"
 
-Baselines = Callable[[str, NDArray[Any]], Baseline]  # of the array at a path
+Baselines = Callable[[str, NDArray[np.generic]], Baseline]  # of the array at a path
 
 
 def changes_of(model: Subject, place: Place) -> tuple[list[str], dict[str, list[int]]]:
     """The layers to store whole, and for embeddings the rows to store."""
     config, baselines = _base_of(model)
     states = dict(zip(model.scope.entries, model.scope.items(), strict=True))
-    layers, tokens = dict[str, None](), dict[str, list[int]]()
+    layers: dict[str, None] = {}  # a set that keeps its order
+    tokens: dict[str, list[int]] = {}
     with_rows = set()
     for path, use in model.values.items():
-        state, layer = states[use.entry].state, path.rpartition(".")[0]
+        state = states[use.entry].state
+        layer = path.rpartition(".")[0]
         if use.entry in with_rows or (path.endswith(_MASKS) and not state.free):
             continue
         array = use.value.read()
@@ -48,7 +51,8 @@ def changes_of(model: Subject, place: Place) -> tuple[list[str], dict[str, list[
     owners = {path.rpartition(".")[0]: use.node for path, use in model.values.items()}
     layers |= {path: None for path in owners if path.endswith(tuple(filter(None, layers)))}
     beyond = [p for p in layers if p in model.adapters or not p or owners[p].children]
-    if beyond := beyond + [path for path in tokens if path in layers]:
+    beyond += [path for path in tokens if path in layers]
+    if beyond:
         raise CheckpointError(
             f"The own values of {listing([path or model.name for path in beyond])} train, or "
             "differ from the base's. An adapter cannot hold those of a layer that has LoRA or "
@@ -57,7 +61,7 @@ def changes_of(model: Subject, place: Place) -> tuple[list[str], dict[str, list[
     return list(layers), tokens
 
 
-def _takes_rows(model: Subject, place: Place, path: str, config: dict[str, Any]) -> bool:
+def _takes_rows(model: Subject, place: Place, path: str, config: Config) -> bool:
     """Whether PEFT's trainable tokens would compute what this table does.
 
     They look rows up as a plain embedding does, and tie the output layer if the base's config says.
@@ -76,15 +80,15 @@ def _takes_rows(model: Subject, place: Place, path: str, config: dict[str, Any])
     return len(holders) == 1
 
 
-def _base_of(model: Subject) -> tuple[dict[str, Any], Baselines]:
+def _base_of(model: Subject) -> tuple[Config, Baselines]:
     """The config of the base that PEFT will start from, and what that holds at each path."""
     if model.stock and model.source:
         return _stock_base(model)
     weights = cache(lambda: Weights(locate(model.source).weights))
 
-    def baselines(path: str, array: NDArray[Any]) -> Baseline:
+    def baselines(path: str, array: NDArray[np.generic]) -> Baseline:
         entry = model.values[path].entry
-        baseline = baseline_of(entry.record, array, entry.value.nature)
+        baseline = entry.record.baseline or Baseline()
         homes = baseline.source, str(Path(baseline.source).parent)
         if model.source and baseline.source and model.source not in homes:  # a tuned file
             first = next(p for p, use in model.values.items() if use.entry is entry)
@@ -94,12 +98,12 @@ def _base_of(model: Subject) -> tuple[dict[str, Any], Baselines]:
     return origin_of(model.scope.node).get("config", model.config), baselines
 
 
-def _stock_base(model: Subject) -> tuple[dict[str, Any], Baselines]:
-    """Other code may have changed a wrapped model before we saw it, so the base itself is read."""
+def _stock_base(model: Subject) -> tuple[Config, Baselines]:
+    """Reads the base of a wrapped model, which other code may have changed before we saw it."""
     assert model.stock is not None
     config, read = model.stock.base(*without_commit(model.source))
 
-    def baselines(path: str, array: NDArray[Any]) -> Baseline:
+    def baselines(path: str, array: NDArray[np.generic]) -> Baseline:
         theirs = read(path)
         if theirs is None or theirs.shape != array.shape:
             return Baseline()
@@ -108,11 +112,12 @@ def _stock_base(model: Subject) -> tuple[dict[str, Any], Baselines]:
     return config, baselines
 
 
-def _in_file(base: Weights, path: str, array: NDArray[Any]) -> Baseline:
-    """A base with a head and one without differ in a prefix."""
+def _in_file(base: Weights, path: str, array: NDArray[np.generic]) -> Baseline:
+    """The baseline of the base's array for a path. Its name may differ by a head's prefix."""
     names = {modern(name): name for name in base.arrays}
     names = {name.partition(".")[2]: stored for name, stored in names.items()} | names
     spellings = (x for name in (path, *other_names(path)) for x in (name, name.partition(".")[2]))
-    if (found := next((names[x] for x in spellings if "." in x and x in names), None)) is None:
+    found = next((names[x] for x in spellings if "." in x and x in names), None)
+    if found is None:
         return Baseline()
     return Baseline(digests_of(base.read(found).astype(array.dtype)))

@@ -1,4 +1,4 @@
-"""The files that go with a model's weights, and how they join those in the export's folder."""
+"""Companions, the files that go with a model's weights, and how they join an export's folder."""
 
 import hashlib
 import json
@@ -14,7 +14,8 @@ Contents = dict[str, bytes]  # by the files' names
 
 PREPROCESSOR = "preprocessor_config.json"
 RECORD = ".unifreeze-export.json"  # the digests of the companions that an export has brought
-_PROCESSOR, _SETTINGS = "processor_config.json", "tokenizer_config.json"
+_PROCESSOR = "processor_config.json"
+_SETTINGS = "tokenizer_config.json"
 _SPECIAL = "special_tokens_map.json"
 _FOLDERS = re.compile(r"\d+_[A-Z]\w*|\w*tokenizer\w*|additional_chat_templates|language_model")
 _KINDS = re.compile(
@@ -33,7 +34,7 @@ _OF_ITS_SETTINGS = re.compile(rf"{_SETTINGS}|{_SPECIAL}|.*chat_template.*")
 
 
 def is_companion(name: str) -> bool:
-    """All but weights in any format, the model card, data, and what a training run has left."""
+    """Whether an export takes a base's file: all but weights, the card, data and a run's logs."""
     if any(part.startswith(".") for part in name.split("/")):
         return False
     if "/" in name:
@@ -42,7 +43,7 @@ def is_companion(name: str) -> bool:
 
 
 def is_companion_folder(name: str) -> bool:
-    """As of sentence-transformers' pooling, or of a second tokenizer."""
+    """Whether a folder holds companions, such as a pooling's config or a second tokenizer."""
     return bool(_FOLDERS.fullmatch(name))
 
 
@@ -87,7 +88,7 @@ def _beside(own: Collection[str], offered: Contents) -> Contents:
 
 
 def _part_of_own(own: Collection[str], earlier: Collection[str], folder: Path) -> set[str]:
-    """A tokenizer that was saved over an earlier export's may have left some files as they were."""
+    """The files of an earlier export that belong to a tokenizer which the user saved over it."""
     if _SETTINGS not in own and not any(map(_is_vocabulary, own)):
         return set()
     names = set(filter(_OF_A_TOKENIZER.fullmatch, earlier))

@@ -5,35 +5,47 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unifreeze._checkpoint._formats._safetensors import write_safetensors
 from unifreeze._checkpoint._key_matching import require_memory
+from unifreeze._checkpoint._sources import without_commit
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, faults_of
 from unifreeze._edit._replace import require_adapters_on
 from unifreeze._engines import is_main_process
 from unifreeze._errors import CheckpointError
 from unifreeze._export import _timm
-from unifreeze._export._base import companions_of, left_out
 from unifreeze._export._companions import (
     PREPROCESSOR,
     RECORD,
     Contents,
     bring,
+    is_companion,
+    is_companion_folder,
     prepares_inputs,
     users_files,
 )
-from unifreeze._export._merged import merged_values, type_to_open_in
+from unifreeze._export._merged import left_out, merged_values, type_to_open_in
 from unifreeze._export._peft import as_adapter
 from unifreeze._export._publishing import finish_interrupted, publishing
 from unifreeze._export._subject import Arrays, Subject, subject_of
+from unifreeze._models._architecture import Config
 from unifreeze._tree._place import Place
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
-# Each format's config and weights, and the config that would be opened in their place.
+
+class _Names(NamedTuple):
+    """The files of a format."""
+
+    config: str
+    weights: str
+    rival: str  # the config that would be opened in their place
+
+
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
 _FORMATS = {
-    "transformers": (_CONFIG, "model.safetensors", ADAPTER_CONFIG),
-    "peft": (ADAPTER_CONFIG, "adapter_model.safetensors", _CONFIG),
+    "transformers": _Names(_CONFIG, "model.safetensors", rival=ADAPTER_CONFIG),
+    "peft": _Names(ADAPTER_CONFIG, "adapter_model.safetensors", rival=_CONFIG),
 }
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _IDENTITY = "model_type", "hidden_size", "num_hidden_layers"
@@ -49,11 +61,16 @@ def export(
     overwrite: bool,
     own_inputs: OwnInputs | None = None,
 ) -> None:
-    """`own_inputs` may amend the config and arrays, and gives files in place of the base's."""
+    """Writes a model to a folder, in the format "transformers" or "peft".
+
+    `own_inputs` may amend the config and the arrays. It gives the files of a tokenizer or a
+    preprocessor, which take the place of the base's.
+    """
     if form not in tuple(_FORMATS):
         raise CheckpointError(f'format takes "transformers" or "peft", not {form!r:.40}.')
     require_adapters_on(place.root, "be exported")
-    target, model = Path(folder).expanduser(), subject_of(place)
+    target = Path(folder).expanduser()
+    model = subject_of(place)
     if Path(model.source).is_absolute() and target.resolve() == Path(model.source):
         raise CheckpointError(f'The model was loaded from "{target}". Export it to another folder.')
     if is_main_process(place.backend):
@@ -67,8 +84,8 @@ def export(
         texts = {}
     if not is_main_process(place.backend):
         return
-    config_name, weights_name, _ = _FORMATS[form]
-    _require_same_model(target / config_name, config)
+    names = _FORMATS[form]
+    _require_same_model(target / names.config, config)
     made = {name: text.encode() for name, text in texts.items()}
     with publishing(target) as draft:
         _require_free(target, form, overwrite)  # another export may have come between
@@ -76,12 +93,13 @@ def export(
         offered = _from_the_base(model.source, made, own)
         if model.stock and form == "transformers":
             model.stock.save(draft.folder, arrays, config["dtype"])
-            if (generation := draft.folder / _GENERATION).exists():
+            generation = draft.folder / _GENERATION
+            if generation.exists():
                 made[_GENERATION] = generation.read_bytes()
                 generation.unlink()
         else:
-            (draft.folder / config_name).write_text(json.dumps(config, indent=2), encoding="utf-8")
-            write_safetensors(draft.folder / weights_name, _each_once(arrays), {"format": "pt"})
+            (draft.folder / names.config).write_text(json.dumps(config, indent=2), encoding="utf-8")
+            write_safetensors(draft.folder / names.weights, _each_once(arrays), {"format": "pt"})
         draft.removed.update(_weights_in(target))
         if draft.removed and not (target / RECORD).exists():
             own -= made.keys()  # they went with the weights that are being replaced
@@ -95,7 +113,7 @@ def require_room(target: Path, form: str, overwrite: bool) -> None:
 
 
 def _require_free(target: Path, form: str, overwrite: bool) -> None:
-    rival = _FORMATS[form][2]
+    rival = _FORMATS[form].rival
     if (target / rival).exists():
         raise CheckpointError(f'"{target}" holds another model\'s {rival}. Name another folder.')
     if (weights := _weights_in(target)) and not overwrite:
@@ -134,16 +152,16 @@ def _contents(model: Subject, place: Place, form: str) -> tuple[dict[str, Any], 
 
 
 def _each_once(arrays: Arrays) -> Arrays:
-    """The tie of an output layer is in the config. Any other tied value is stored at each path."""
+    """The arrays without a tied `lm_head`, whose tie the config holds. Other ties stay copies."""
     if arrays.get("lm_head.weight") is next(iter(arrays.values())):
         return {path: array for path, array in arrays.items() if path != "lm_head.weight"}
     return arrays
 
 
 def _from_the_base(source: str, made: Contents, own: set[str]) -> Contents:
-    """The base may be out of reach if the export has a tokenizer or preprocessor without it."""
+    """The companions to take from the base. Its loss is no error if they would not be needed."""
     try:
-        offered = companions_of(source)
+        offered = _companions_of(source)
     except CheckpointError as error:
         if made or any(map(prepares_inputs, own)):
             return {}
@@ -154,8 +172,8 @@ def _from_the_base(source: str, made: Contents, own: set[str]) -> Contents:
     return {name: data for name, data in offered.items() if not (made and prepares_inputs(name))}
 
 
-def _require_same_model(file: Path, config: Mapping[str, Any]) -> None:
-    """A later export may replace an earlier one. Another model's tokenizer would outlive it."""
+def _require_same_model(file: Path, config: Config) -> None:
+    """Refuses to replace the export of another model, whose tokenizer would stay behind."""
     if not file.exists():
         return
     with faults_of(file):
@@ -169,3 +187,35 @@ def _require_same_model(file: Path, config: Mapping[str, Any]) -> None:
                 f'"{file.parent}" holds another model, whose {key} is {there[key]!s:.80}. '
                 "Name another folder."
             )
+
+
+def _companions_of(source: str) -> Contents:
+    """Every companion of a base, which is a folder or an id with its commit."""
+    if not source:
+        return {}
+    repo, commit = without_commit(source)
+    if Path(source).is_absolute():
+        files = _in_folder(Path(source))
+    else:
+        from unifreeze._export._hub import fetch_companions  # slow to import
+
+        files = fetch_companions(repo, commit)
+    contents = {}
+    for name, file in files.items():
+        with faults_of(file):
+            contents[name] = file.read_bytes()
+    if any(b'"auto_map"' in data for name, data in contents.items() if name.endswith(".json")):
+        return contents
+    return {name: data for name, data in contents.items() if not name.endswith(".py")}
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise CheckpointError(f'The base "{folder}" is no longer there.')
+    if not (folder / "config.json").is_file():  # then it is no model's folder
+        return {}
+    with faults_of(folder):
+        paths = list(folder.iterdir())
+        below = [x for path in paths if is_companion_folder(path.name) for x in path.rglob("*")]
+    files = {path.relative_to(folder).as_posix(): path for path in paths + below if path.is_file()}
+    return {name: path for name, path in files.items() if is_companion(name)}

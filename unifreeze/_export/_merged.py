@@ -1,9 +1,12 @@
 """A whole model's values, with LoRA merged into the copy, in a type that keeps the update."""
 
+import re
 from collections.abc import Hashable
 
 import numpy as np
 
+from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._dtypes import is_half, numpy_type
 from unifreeze._edit._lora import merged_weight, require_linear
 from unifreeze._edit._replace import linear_form
@@ -15,16 +18,19 @@ from unifreeze._tree._scan import Node, join
 from unifreeze._tree._types import main_type
 from unifreeze.backend import LinearForm
 
+_POOLED = ("bert", "roberta", "xlm-roberta", "vit")  # whose bare models hold a pooler
+
 
 def merged_values(model: Subject, place: Place) -> Arrays:
-    """A tied value is one array at each of its paths, unless LoRA there makes it differ."""
+    """Every value by its path, with LoRA merged in. Tied ones that stay equal are one array."""
     updates = _updates(model, place)
     arrays: Arrays = {}
     read: dict[Hashable, str] = {}
     for path, use in model.values.items():
         adapters = updates.get(path, [])
         key = use.entry, *(node.layer.identity for node, _ in adapters)
-        if (first := read.setdefault(key, path)) != path:
+        first = read.setdefault(key, path)
+        if first != path:
             arrays[path] = arrays[first]
             continue
         arrays[path] = model.read(path)
@@ -49,12 +55,13 @@ def type_to_open_in(model: Subject, arrays: Arrays) -> str:
 
 
 def _updates(model: Subject, place: Place) -> dict[str, list[tuple[Node, LinearForm]]]:
-    """By the path of the weight. One that fuses several maps may have an adapter for each."""
+    """The adapters to merge into each weight, by its path. A fused weight may have several."""
     builder = builder_of(place.backend)
     updates: dict[str, list[tuple[Node, LinearForm]]] = {}
     bases = []
     for path, node in model.adapters.items():
-        base, (above, _, name) = node.children["base_layer"], path.rpartition(".")
+        base = node.children["base_layer"]
+        above, _, name = path.rpartition(".")
         parent = model.scope.paths.get(above)
         if isinstance(parent, Node) and (form := builder.fused(parent.layer).get(name)):
             weight = join(above, form.weight)
@@ -68,3 +75,20 @@ def _updates(model: Subject, place: Place) -> dict[str, list[tuple[Node, LinearF
         updates.setdefault(weight, []).append((node, form))
     require_linear(place, bases)
     return updates
+
+
+def left_out(model: Subject) -> Arrays:
+    """The base's values that transformers' class holds, though its output does not use them."""
+    pooled = model.name.endswith("Model") and model.config.get("model_type") in _POOLED
+    if not (model.source and (pooled or model.name.startswith("Dinov2"))):
+        return {}
+    try:
+        weights = Weights(locate(model.source).weights)
+    except CheckpointError as error:
+        if not pooled:  # a mask token starts at zero, and serves only in pretraining
+            return {}
+        raise CheckpointError(f"The export needs the pooler of its base. {error}") from None
+    pattern = r"pooler\.dense\.\w+$" if pooled else r"embeddings\.mask_token$"
+    prefix = next(iter(model.values)).partition("embeddings.")[0]
+    ends = ((name, re.search(pattern, name)) for name in weights.arrays)
+    return {prefix + end[0]: weights.read(name) for name, end in ends if end}

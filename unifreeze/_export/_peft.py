@@ -1,6 +1,7 @@
 """A PEFT adapter: LoRA's factors, the layers that changed whole, and the rows of new tokens."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node
 from unifreeze.nn._module import module_of
 
-PREFIX, TOKENS = "base_model.model.", "token_adapter.trainable_tokens_delta"
+PREFIX = "base_model.model."
+TOKENS = "token_adapter.trainable_tokens_delta"
 
 
 def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
-    """Its config and its arrays."""
+    """The config and the arrays of a model's adapter, as PEFT stores them."""
     _require_adaptable(model)
     # Servers read no patterns of ranks and scales, so all layers get the same.
     rank = max(map(_rank_of, model.adapters.values()))
@@ -32,7 +34,8 @@ def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
     if joined := [path for path in (*model.adapters, *layers) if path.endswith(JOINED)]:
         raise CheckpointError(f"transformers holds {listing(joined)} as two layers. {INSTEAD}")
     for path in model.values:
-        if (layer := path.rpartition(".")[0]) in layers:
+        layer = path.rpartition(".")[0]
+        if layer in layers:
             arrays[path] = model.read(path)
         elif layer in tokens:
             arrays[f"{layer}.{TOKENS}"] = model.read(path)[tokens[layer]]
@@ -77,10 +80,12 @@ def _require_adaptable(model: Subject) -> None:
 def _factors(node: Node, rank: int, scale: float) -> Arrays:
     """The same update under this rank and scale: padded with zeros, and with `lora_B` rescaled."""
     first, last = (node.children[name].uses[0] for name in ("lora_A", "lora_B"))
-    down, up = first.value.read(), last.value.read()
+    down = first.value.read()
+    up = last.value.read()
     if first.kind == "embedding":
         down = down.T
-    if (ratio := _scale_of(node) / scale) != 1:
+    ratio = _scale_of(node) / scale
+    if ratio != 1:
         up = up.astype(np.promote_types(up.dtype, "float32")) * ratio
     extra = rank - len(down)
     down = np.concatenate([down, np.zeros((extra, *down.shape[1:]), down.dtype)])
@@ -105,8 +110,8 @@ def _dropout_of(node: Node) -> float:
     return getattr(dropout.layer.notes.spec, "p", 0.0) if dropout else 0.0
 
 
-def _class_of(model: Subject) -> dict[str, Any]:
-    """With the names of its classes, for which PEFT's config has no other place."""
+def _class_of(model: Subject) -> Mapping[str, object]:
+    """PEFT's `auto_mapping`: the model's class, and its labels, which have no other place."""
     described = {"base_model_class": model.name, "parent_library": "transformers"}
     if not model.name.endswith(("Classification", "Detection", "Segmentation")):
         return described
@@ -115,7 +120,7 @@ def _class_of(model: Subject) -> dict[str, Any]:
 
 
 def _name(model: Subject, path: str) -> str:
-    """As transformers holds it. A bare model lacks the prefix that its file may have."""
+    """A path as transformers names it in memory. A bare model lacks the prefix of its file."""
     if model.stock:
         return path
     children = model.scope.node.children

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from unifreeze._atomic import sync_folder
 from unifreeze._errors import CheckpointError
 
 _STAGE = ".unifreeze-export"
@@ -34,7 +35,8 @@ class Draft:
 @contextmanager
 def publishing(folder: Path) -> Iterator[Draft]:
     """Gives a draft, whose files all enter `folder` at once. Its other files stay."""
-    stage, is_new = folder / _STAGE, not folder.exists()
+    stage = folder / _STAGE
+    is_new = not folder.exists()
     try:
         with _faults(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -42,7 +44,8 @@ def publishing(folder: Path) -> Iterator[Draft]:
                 _settle(folder)
                 try:
                     (stage / "new").mkdir(parents=True)
-                    yield (draft := Draft(stage / "new"))
+                    draft = Draft(stage / "new")
+                    yield draft
                     _switch(folder, draft)
                 finally:
                     _settle(folder)
@@ -60,13 +63,15 @@ def finish_interrupted(folder: Path) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """The files at any depth."""
+    """The files at any depth of a folder, as sorted paths relative to it."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def _switch(folder: Path, draft: Draft) -> None:
-    stage, written = folder / _STAGE, names_in(draft.folder)
+    """Makes the folder show the draft's files, by links, or else by a plan for `_settle`."""
+    stage = folder / _STAGE
+    written = names_in(draft.folder)
     names = sorted({*written, *draft.removed})
     for name in names:
         if (folder / name).exists() and not (folder / name).is_file():
@@ -91,9 +96,9 @@ def _switch(folder: Path, draft: Draft) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         through = stage.resolve() / "current" / name
         _point(folder / name, os.path.relpath(through, (folder / name).parent.resolve()), stage)
-    _sync(folder)
+    sync_folder(folder)
     _point(stage / "current", "new", stage)
-    _sync(stage)
+    sync_folder(stage)
 
 
 def _point(link: Path, target: str, stage: Path) -> None:
@@ -109,7 +114,8 @@ def _settle(folder: Path) -> None:
     if (stage / _PLAN).exists():
         _move_in(folder, stage)
     for name in sorted({*names_in(stage / "old"), *names_in(stage / "new")}):
-        link, file = folder / name, stage / "current" / name
+        link = folder / name
+        file = stage / "current" / name
         if link.is_symlink() and _STAGE in link.readlink().parts:
             if file.exists():
                 file.replace(link)
@@ -118,12 +124,12 @@ def _settle(folder: Path) -> None:
         if link.parent != folder:
             with suppress(OSError):  # it holds files
                 link.parent.rmdir()
-    _sync(folder)
+    sync_folder(folder)
     shutil.rmtree(stage)
 
 
 def _move_in(folder: Path, stage: Path) -> None:
-    """Without links, the old weights go first and the new ones come last, so no mix opens."""
+    """Publishes without links. Old weights go first and new ones come last, so no mix opens."""
     waiting = names_in(stage / "new")
     weights = [name for name in waiting if name.endswith(_OPENED_BY) and "/" not in name]
     for name in [*weights, *json.loads((stage / _PLAN).read_text())]:
@@ -133,18 +139,9 @@ def _move_in(folder: Path, stage: Path) -> None:
         (stage / "new" / name).replace(folder / name)
 
 
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # not every system can sync a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
-
-
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Another export into this folder waits, since it would take our stage for a dead one."""
+    """Makes another export into this folder wait. It would take our stage for a dead one."""
     if sys.platform == "win32":
         yield
         return

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._origins import base_name, origin_of
@@ -16,30 +17,31 @@ from unifreeze._models._registry import recognise
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use, join
 from unifreeze._tree._types import computed_type, main_type
-from unifreeze.backend import LowRank
-from unifreeze.backend._stock import Stock
+from unifreeze.backend import LowRank, TransformersModel
 from unifreeze.nn._containers import Container
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, NDArray[np.generic]]
 _KEEP = "Export the part that was loaded, or keep the whole with block.save."
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A model as an export sees it."""
+
     scope: Scope
     config: dict[str, Any]
     source: str  # its base: an absolute folder, or an id with its commit
     base_name: str  # its base, as the user typed it
     values: dict[str, Use]  # by the paths that they would have without LoRA
     adapters: dict[str, Node]  # by the paths of the layers that they adapt
-    stock: Stock | None = None  # for a wrapped model
+    stock: TransformersModel | None = None  # for a wrapped model
 
     @property
     def name(self) -> str:
         return self.config["architectures"][0]
 
-    def read(self, path: str) -> NDArray[Any]:
-        """In the type that the model computes in."""
+    def read(self, path: str) -> NDArray[np.generic]:
+        """The array at a path, in the type that the model computes in."""
         use = self.values[path]
         return use.value.read().astype(computed_type(use), copy=False)
 
@@ -63,7 +65,7 @@ def subject_of(place: Place) -> Subject:
         config = _fitted(origin["config"], values)
         _require_stock(scope, config, values)
         return Subject(scope, config, origin["source"], base_name(origin), values, adapters)
-    if scope.whole and (stock := place.backend._stock(scope.node.layer)):
+    if scope.whole and (stock := place.backend.transformers_model(scope.node.layer)):
         name = without_commit(stock.name_or_path)[0]
         return Subject(
             scope, stock.config, _source_of(stock, values), name, values, adapters, stock
@@ -74,15 +76,16 @@ def subject_of(place: Place) -> Subject:
     )
 
 
-def _source_of(stock: Stock, values: dict[str, Use]) -> str:
+def _source_of(stock: TransformersModel, values: dict[str, Use]) -> str:
     typed = stock.name_or_path
     if not typed:
         return ""
     if Path(typed).is_dir() or Path(typed).is_absolute() or typed.startswith("."):
         return str(Path(typed).resolve())
     repo, commit = without_commit(typed)
-    if not (commit := commit or stock.commit):
-        from unifreeze._export._snapshots import loaded_commit  # slow to import
+    commit = commit or stock.commit
+    if not commit:
+        from unifreeze._export._hub import loaded_commit  # slow to import
 
         arrays = (use.value.read() for use in values.values())
         commit = loaded_commit(repo, arrays, main_type(values.values()) or "float32")
@@ -90,16 +93,18 @@ def _source_of(stock: Stock, values: dict[str, Use]) -> str:
 
 
 def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
-    """With the sizes that `grow` and `replace` may have changed."""
+    """The config, updated with the sizes, labels and ties that `grow` and `replace` changed."""
     uses = list(values.values())
     if "vocab_size" in config and uses[0].kind == "embedding":
         config["vocab_size"] = (uses[0].value.shape or ())[0]
     if config["architectures"][0].endswith(tuple(TASKS.values())):
-        count, known = (uses[-1].value.shape or ())[0], origin_of(uses[-1].node).get("labels", [])
+        head = origin_of(uses[-1].node)
+        count = (uses[-1].value.shape or ())[0]
+        known = head.get("labels", [])
         labels = [*known, *(f"LABEL_{at}" for at in range(len(known), count))][:count]
         config["id2label"] = {str(at): label for at, label in enumerate(labels)}
         config["label2id"] = {label: at for at, label in enumerate(labels)}
-        if kind := origin_of(uses[-1].node).get("problem_type"):
+        if kind := head.get("problem_type"):
             config["problem_type"] = kind
     if "lm_head.weight" in values:
         config["tie_word_embeddings"] = values["lm_head.weight"].entry is uses[0].entry
@@ -113,7 +118,7 @@ def _fitted(config: dict[str, Any], values: dict[str, Use]) -> dict[str, Any]:
 
 
 def _require_stock(scope: Scope, config: dict[str, Any], values: dict[str, Use]) -> None:
-    """The model must be the one that its own export would load as."""
+    """Refuses a model whose layers are not those that its own export would load as."""
     shapes = {path: use.value.shape or () for path, use in values.items()}
     config = {"architecture": "resnet0"} | config  # release 0.2 loaded files without one
     stock = recognise(scope.title, Published(config, shapes)).spec._described()
@@ -124,7 +129,8 @@ def _require_stock(scope: Scope, config: dict[str, Any], values: dict[str, Use])
         )
 
 
-def _first_change(node: Node, stock: Any, path: str) -> str | None:
+def _first_change(node: Node, stock: object, path: str) -> str | None:
+    """The path of the first layer that differs from the spec `stock`, LoRA aside."""
     own = node.layer.notes.spec
     if isinstance(own, Container) and isinstance(own._wiring, LowRank):
         return _first_change(node.children["base_layer"], stock, path)

@@ -1,7 +1,6 @@
 """A ResNet of timm's as transformers' ResNet, which has the same layers under other names."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from unifreeze._errors import CheckpointError
@@ -18,6 +17,7 @@ def is_timm(config: Config) -> bool:
 
 
 def renamed(path: str, headed: bool) -> str:
+    """The name in transformers' ResNet, with a head or without, of a path in timm's."""
     if path.startswith("fc."):
         return path.replace("fc", "classifier.1", 1)
     if found := _BLOCK.fullmatch(path):
@@ -27,7 +27,7 @@ def renamed(path: str, headed: bool) -> str:
     else:
         part, _, name = path.partition("1.")
         path = f"embedder.embedder.{_PARTS[part]}"
-    return f"{'resnet.' * headed}{path}.{name}"
+    return f"resnet.{path}.{name}" if headed else f"{path}.{name}"
 
 
 def config_of(config: Config, shapes: Shapes) -> dict[str, Any]:
@@ -36,8 +36,10 @@ def config_of(config: Config, shapes: Shapes) -> dict[str, Any]:
     widths = [shapes[path][0] for path in firsts if path in shapes]
     depths = [0] * len(widths)
     for path, shape in shapes.items():
-        if (found := _BLOCK.fullmatch(path)) and found.group(3, 4) == ("conv", "2"):
-            depths[stage := int(found[1]) - 1] += 1
+        found = _BLOCK.fullmatch(path)
+        if found and found.group(3, 4) == ("conv", "2"):  # of which each block has one
+            stage = int(found[1]) - 1
+            depths[stage] += 1
             if shape[:2] != (widths[stage] // (4 if last == 3 else 1),) * 2:
                 raise CheckpointError(
                     f'"{path}" is wider than in transformers\' ResNet, or has groups, so the '
@@ -53,8 +55,8 @@ def config_of(config: Config, shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def preprocessor_of(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """From a config's `pretrained_cfg`."""
+def preprocessor_of(settings: Config) -> dict[str, object]:
+    """The config of transformers' image processor for timm's `pretrained_cfg`."""
     return {
         "image_processor_type": "ConvNextImageProcessor",
         "size": {"shortest_edge": settings.get("input_size", [224])[-1]},

@@ -33,12 +33,12 @@ Series = Mapping[str, Sequence[Point | tuple[float, float]]]
 
 
 def line_chart(title: str, series: Series, *, x: str, y: str) -> Element:
-    """`x` and `y` name the axes. A point that is not finite leaves a gap."""
+    """A line for each series, on axes named `x` and `y`. A point that is not finite is a gap."""
     return _chart(title, series, x, y, joined=True)
 
 
 def scatter_chart(title: str, series: Series, *, x: str, y: str) -> Element:
-    """The x axis, which is a cost, begins at 0. A point that is not finite is left out."""
+    """The finite points of each series. The x axis, which is a cost, begins at 0."""
     return _chart(title, series, x, y, joined=False)
 
 
@@ -60,8 +60,10 @@ class _Axis:
             return _Axis([10.0**n for n in range(first, last + stride, stride)], start, end, True)
         if math.isclose(low, high, rel_tol=1e-4):
             margin = 1 if whole else abs(low) / 10 or 1
-            low, high = low - margin * bool(low), high + margin
-        least = max((high - low) / 5, whole)
+            high += margin
+            if low:  # an axis that starts at 0 goes on doing so
+                low -= margin
+        least = max((high - low) / 5, 1 if whole else 0)
         unit = 10.0 ** math.floor(math.log10(least))
         step = next(n * unit for n in (1, 2, 5, 10) if n * unit >= least)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
@@ -73,29 +75,33 @@ class _Axis:
         return self.start + (self.end - self.start) * (at - low) / (high - low)
 
     def named(self, name: str) -> str:
-        return name + " (log scale)" * self.logarithmic
+        return f"{name} (log scale)" if self.logarithmic else name
 
 
 def _chart(title: str, given: Series, x: str, y: str, joined: bool) -> Element:
     series = {name: [Point(*point) for point in points] for name, points in given.items()}
     shown = [point for points in series.values() for point in points if _is_finite(point)]
-    across = _Axis.over([point.x for point in shown] + [0] * (not joined), _LEFT, _RIGHT)
+    xs = [point.x for point in shown]
+    across = _Axis.over(xs if joined else [*xs, 0], _LEFT, _RIGHT)
     up = _Axis.over([point.y for point in shown], _BOTTOM, _TOP)
-    parts, legend = list(_frame(across, up, x, y)), []
+    parts = list(_frame(across, up, x, y))
+    legend = []
     taken = [(across.place(p.x) - 5, across.place(p.x) + 5, up.place(p.y)) for p in shown]
     for number, (name, points) in enumerate(series.items()):
-        shape, colour = _SHAPES[number % len(_SHAPES)], f"series-{number % _COLOURS}"
+        shape = _SHAPES[number % len(_SHAPES)]
+        colour = f"series-{number % _COLOURS}"
         drawn = []
         for run in (list(run) for finite, run in groupby(points, _is_finite) if finite):
             places = [(across.place(point.x), up.place(point.y)) for point in run]
+            size = 1.0
             if joined:
                 corners = " ".join(f"{left:.1f},{top:.1f}" for left, top in places)
                 drawn.append(element("polyline", points=corners, class_="curve"))
-            size = 1 if not joined else 0.8 if len(run) <= 30 else 0.3
+                size = 0.8 if len(run) <= 30 else 0.3
             for point, (left, top) in zip(run, places, strict=True):
                 words = ", ".join(filter(None, (name, point.label)))
                 tip = element("title", f"{words}: {x} {point.x:.4g}, {y} {point.y:.4g}")
-                moved = f"translate({left:.1f} {top:.1f}) scale({size})"
+                moved = f"translate({left:.1f} {top:.1f}) scale({size:g})"
                 drawn.append(element("path", tip, d=shape, transform=moved))
                 drawn += _label(point.label, left, top, taken)
         parts.append(element("g", *drawn, class_=colour))
@@ -126,7 +132,10 @@ def _frame(across: _Axis, up: _Axis, x: str, y: str) -> Iterator[Element]:
 def _label(
     text: str, left: float, top: float, taken: list[tuple[float, float, float]]
 ) -> list[Element]:
-    """To the right of its point, or else to the left. With no room, only the tooltip has it."""
+    """A label to the right of its point, or else to the left, or none if there is no room.
+
+    `taken` has the start, end and height of all that is drawn already, and gains the label's.
+    """
     width = 6 * len(text)
     for start, anchor in ((left + 8, "start"), (left - 8 - width, "end")) if text else ():
         end = start + width

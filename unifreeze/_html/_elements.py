@@ -12,7 +12,7 @@ _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def element(tag: str, *content: Content, **attributes: str | float | None) -> Element:
-    """`class_` gives the attribute "class", and `aria_label` "aria-label". None is left out."""
+    """An element. `class_` gives the attribute "class", `aria_label` "aria-label", None none."""
     made = Element(tag)
     for name, value in attributes.items():
         if value is not None:
@@ -45,12 +45,12 @@ def preformatted(text: str) -> Element:
 
 
 def side_by_side(*parts: Element) -> Element:
-    """As many to a line as the screen has room for."""
+    """The parts in rows, with as many to a row as the screen has room for."""
     return element("div", *parts, class_="beside")
 
 
 def image(encoded: bytes, description: str, kind: str = "png") -> Element:
-    """The bytes of a "png" or "jpeg" file, held in the page itself."""
+    """An image that the page itself holds, from the bytes of a "png" or "jpeg" file."""
     source = f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
     return element("img", src=source, alt=description)
 
@@ -58,7 +58,7 @@ def image(encoded: bytes, description: str, kind: str = "png") -> Element:
 def table(
     heads: Sequence[str], rows: Iterable[Sequence[Content]], *, words: int = 1, marked: int = -1
 ) -> Element:
-    """Its first `words` columns hold words, and the others numbers. The row `marked` stands out."""
+    """A table with words in its first `words` columns, then numbers. Row `marked` stands out."""
 
     def row(tag: str, cells: Sequence[Content], kind: str | None = None) -> Element:
         made = [c if isinstance(c, Element) and c.tag == tag else element(tag, c) for c in cells]

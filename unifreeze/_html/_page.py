@@ -46,7 +46,9 @@ def page(title: str, *content: Content, heading: bool = True) -> str:
         element("title", title),
         element("style", _STYLE),
     )
-    body = element("body", *[element("h1", title)] * heading, *content)
+    if heading:
+        content = (element("h1", title), *content)
+    body = element("body", *content)
     return f"<!doctype html>\n{markup(element('html', head, body, lang='en'))}\n"
 
 

@@ -30,7 +30,7 @@ def _member(archive: Archive, name: str) -> Stored:
     if math.prod(checked_shape(shape)) * dtype.itemsize > archive.sizes[name]:
         raise CorruptFile(f'claims a size for "{name}" that it does not hold')
 
-    def read() -> NDArray[Any]:
+    def read() -> NDArray[np.generic]:
         with archive.open(name) as file:
             read_header(file, name)
             array = fill(file, shape[::-1], dtype).T if fortran else fill(file, shape, dtype)
@@ -39,7 +39,8 @@ def _member(archive: Archive, name: str) -> Stored:
     return Stored(shape, dtype, read)
 
 
-def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    """The shape of an `.npy` array, whether it is in Fortran's order, and its type."""
     numpy: Any = npy  # typed in part only
     first = numpy.read_magic(file) == (1, 0)
     read = numpy.read_array_header_1_0 if first else numpy.read_array_header_2_0

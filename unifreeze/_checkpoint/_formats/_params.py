@@ -2,7 +2,6 @@
 
 import math
 import struct
-from typing import Any
 
 from unifreeze._checkpoint._formats._stored import (
     MAX_AXES,
@@ -17,7 +16,10 @@ from unifreeze._checkpoint._formats._stored import (
 from unifreeze._dtypes import numpy_type
 
 MAGIC = (0x112).to_bytes(8, "little")
-_WIDE_SHAPES, _STORAGE_TYPES, _SCALARS = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # what each added
+# The versions of an array's record, each named for what it added.
+_WIDE_SHAPES = 0xF993FAC8
+_STORAGE_TYPES = 0xF993FAC9
+_SCALARS = 0xF993FACA
 _DTYPES = (
     *("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"),
     *("int16", "uint16", "uint32", "uint64", "bfloat16"),
@@ -26,13 +28,14 @@ _DTYPES = (
 
 class _Cursor:
     def __init__(self, disk: Disk, at: int) -> None:
-        self.disk, self.at = disk, at
+        self.disk = disk
+        self.at = at
 
     def take(self, count: int) -> bytes:
         self.at += count
         return self.disk.bytes_at(self.at - count, count)
 
-    def numbers(self, layout: str) -> tuple[Any, ...]:
+    def numbers(self, layout: str) -> tuple[int, ...]:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
 

@@ -1,7 +1,7 @@
 """Reading a pickle as data. It imports nothing, and calls only the functions that it is given."""
 
 import pickletools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -9,7 +9,7 @@ from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
 
 MAX_STEPS = 2_000_000
 _MAX_ARGUMENTS = 16
-_CONSTANTS: dict[str, Callable[[], Any]] = {
+_CONSTANTS: dict[str, Callable[[], object]] = {
     "NONE": lambda: None,
     "NEWTRUE": lambda: True,
     "NEWFALSE": lambda: False,
@@ -24,7 +24,9 @@ _LITERALS = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 
-Known = Mapping[str, Callable[..., Any]]
+_COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # of items taken
+
+Known = Mapping[str, Callable[..., object]]  # a stand-in for each name that may be called
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,18 @@ class Unbuilt:
     """An object that only running `name` could make, and the data that it would be given."""
 
     name: str
-    parts: list[Any]
+    parts: list[object]
 
 
-def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) -> Any:
-    """The next pickle of a file in memory. `known` has stand-ins for some names.
+def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], object]) -> Any:
+    """Reads the next pickle of a file in memory. `persistent` resolves its persistent ids.
 
     `pickle.Unpickler` with its own `find_class` would still let a few bytes ask for a memo of
     gigabytes, or hash a tuple so deep that the interpreter crashes.
     """
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks under each mark
-    memo: dict[Any, Any] = {}
+    memo: dict[object, object] = {}
     for step, (opcode, argument, _) in enumerate(pickletools.genops(file)):
         op = opcode.name
         if step > MAX_STEPS:
@@ -67,11 +69,12 @@ def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) ->
             below.append(stack)
             stack = []
         elif op in ("TUPLE", "FROZENSET", "APPENDS", "ADDITEMS", "SETITEMS"):
-            items, stack = stack, below.pop()
+            items = stack
+            stack = below.pop()
             _gather(op, items, stack)
-        elif op in ("TUPLE1", "TUPLE2", "TUPLE3", "APPEND", "SETITEM"):
-            count = {"APPEND": 1, "SETITEM": 2}.get(op) or int(op[-1])
-            _gather(op, [stack.pop() for _ in range(count)][::-1], stack)
+        elif op in _COUNTS:
+            items = [stack.pop() for _ in range(_COUNTS[op])]
+            _gather(op, items[::-1], stack)
         elif op == "GLOBAL":
             stack.append(Name(str(argument).replace(" ", ".")))
         elif op == "STACK_GLOBAL":
@@ -96,7 +99,8 @@ def unpickle(file: IO[bytes], known: Known, persistent: Callable[[Any], Any]) ->
     return stack.pop()
 
 
-def call(known: Known, maker: Any, arguments: Any) -> Any:
+def call(known: Known, maker: Any, arguments: Sequence[object]) -> object:
+    """Calls the stand-in for `maker`. Without one, gives an `Unbuilt` and runs nothing."""
     if not (isinstance(maker, Name) and maker.name in known):
         return Unbuilt(maker.name, [arguments])
     if len(arguments) > _MAX_ARGUMENTS:
@@ -104,7 +108,8 @@ def call(known: Known, maker: Any, arguments: Any) -> Any:
     return known[maker.name](*arguments)
 
 
-def _gather(op: str, items: list[Any], stack: list[Any]) -> None:
+def _gather(op: str, items: list[object], stack: list[Any]) -> None:
+    """Makes a tuple of the items, or puts them into the container on top of the stack."""
     if not op.startswith(("TUPLE", "FROZENSET")) and isinstance(stack[-1], Unbuilt):
         stack[-1].parts.append(items)
     elif op.startswith("SETITEM"):
@@ -116,7 +121,7 @@ def _gather(op: str, items: list[Any], stack: list[Any]) -> None:
         stack.append(tuple(items))
 
 
-def text_keys(pairs: Any = ()) -> dict[str, Any]:
+def text_keys(pairs: Iterable[tuple[object, object]] = ()) -> dict[str, object]:
     """A dict without the keys that could name no weight, so that none of those is hashed."""
     return {str(key): value for key, value in pairs if type(key) in (str, int)}
 

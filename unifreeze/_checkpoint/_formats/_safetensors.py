@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,30 +38,33 @@ DTYPES = {
 
 
 def read_safetensors(disk: Disk) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The arrays and the metadata."""
+    """Reads the header, and gives the arrays, still on the disk, and the metadata."""
     length = int.from_bytes(disk.bytes_at(0, 8), "little")
     require_header(length)
     header = json.loads(disk.bytes_at(8, length))
     metadata = dict(header.pop("__metadata__", None) or {})
     require_count(len(header))
-    arrays, reached = {}, 0
+    arrays = {}
+    reached = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in DTYPES:
             raise UnsupportedFile(
                 f'holds "{name}" in the type {entry["dtype"]}', "Save it as floats."
             )
-        shape, dtype = checked_shape(entry["shape"]), numpy_type(DTYPES[entry["dtype"]])
+        shape = checked_shape(entry["shape"])
+        dtype = numpy_type(DTYPES[entry["dtype"]])
         end = reached + math.prod(shape) * dtype.itemsize
         if entry["data_offsets"] != [reached, end]:
             raise CorruptFile(
                 f'claims a size for "{name}" that its place in the file does not have'
             )
-        arrays[name], reached = disk.array_at(8 + length + reached, shape, dtype), end
+        arrays[name] = disk.array_at(8 + length + reached, shape, dtype)
+        reached = end
     return arrays, metadata
 
 
 def write_safetensors(
-    path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]
+    path: Path, arrays: Mapping[str, NDArray[np.generic]], metadata: dict[str, str]
 ) -> None:
     path.touch()
     mode = path.stat().st_mode

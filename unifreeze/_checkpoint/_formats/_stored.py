@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +41,8 @@ class Stored:
     """An array whose extent has been checked against its file, and that has not been read."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[], NDArray[Any]]
+    dtype: np.dtype[np.generic]
+    read: Callable[[], NDArray[np.generic]]
 
 
 class Disk:
@@ -64,10 +64,10 @@ class Disk:
         self.file.seek(start)
         return self.file.read(count)
 
-    def array_at(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+    def array_at(self, start: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Stored:
         self.require(start + math.prod(shape) * dtype.itemsize)
 
-        def read() -> NDArray[Any]:
+        def read() -> NDArray[np.generic]:
             self.file.seek(start)
             return fill(self.file, shape, dtype)
 
@@ -87,11 +87,10 @@ class Archive:
         self.sizes = {member.filename: member.file_size for member in members}
         require_count(len(members))
         disk.require(sum(member.compress_size for member in members))
+        most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATION}
         for member in members:
-            most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATION}
             if member.file_size > member.compress_size * most.get(member.compress_type, 0):
                 raise CorruptFile(f'claims an absurd size or compression for "{member.filename}"')
-
             if not member.CRC:  # torch can be told to write none, and zipfile then checks none
                 del member.CRC
         self._checked: set[str] = set()
@@ -102,22 +101,25 @@ class Archive:
     def is_seekable(self, name: str) -> bool:
         return self._zip.getinfo(name).compress_type == zipfile.ZIP_STORED
 
-    def part(self, name: str, start: int, count: int) -> NDArray[Any]:
+    def part(self, name: str, start: int, count: int) -> NDArray[np.generic]:
         """Some bytes of a member. zipfile would read all before them again for each part."""
         if not start and count == self.sizes[name]:
             with self.open(name) as file:
                 return fill(file, (count,), BYTE)
-        if name not in self._checked:
+        if name not in self._checked:  # zipfile checks the CRC once a member is read to its end
             with self.open(name) as file:
                 while file.read(_CHUNK):
                     pass
             self._checked.add(name)
         header = self._zip.getinfo(name).header_offset
-        start += header + 30 + sum(struct.unpack("<HH", self._disk.bytes_at(header + 26, 4)))
-        return self._disk.array_at(start, (count,), BYTE).read()
+        # The data follows a header of 30 bytes, which ends with the lengths of two more fields.
+        fields = sum(struct.unpack("<HH", self._disk.bytes_at(header + 26, 4)))
+        return self._disk.array_at(header + 30 + fields + start, (count,), BYTE).read()
 
 
-def fill(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def fill(
+    file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]
+) -> NDArray[np.generic]:
     """An array from a file's next bytes, with no second copy of them in memory."""
     array = np.empty(shape, dtype)
     target = array.reshape(-1).view(np.uint8).data
@@ -130,13 +132,14 @@ def fill(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArr
     return array
 
 
-def checked_shape(sizes: Any) -> tuple[int, ...]:
-    fits = isinstance(sizes, Sequence) and len(sizes) <= MAX_AXES
-    if not fits or not all(type(size) is int and 0 <= size < _MAX_AXIS for size in sizes):
-        raise CorruptFile(
-            f"claims an absurd shape (the limit is {MAX_AXES} axes, each below 2**31)"
-        )
-    return tuple(sizes)
+def checked_shape(sizes: object) -> tuple[int, ...]:
+    if (
+        isinstance(sizes, Sequence)
+        and len(sizes) <= MAX_AXES
+        and all(type(size) is int and 0 <= size < _MAX_AXIS for size in sizes)
+    ):
+        return tuple(sizes)
+    raise CorruptFile(f"claims an absurd shape (the limit is {MAX_AXES} axes, each below 2**31)")
 
 
 def require_count(count: int) -> None:

@@ -1,7 +1,7 @@
 """The tensors in a pickle of torch's, as arrays that are still on the disk."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NoReturn
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._checkpoint._formats._pickles import Known, call, text_keys
+from unifreeze._checkpoint._formats._pickles import Known, Name, call, text_keys
 from unifreeze._checkpoint._formats._safetensors import DTYPES
 from unifreeze._checkpoint._formats._stored import (
     CorruptFile,
@@ -36,7 +36,7 @@ _TYPES["torch.storage.UntypedStorage"] = "uint8"
 @dataclass(frozen=True)
 class Storage:
     key: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     bytes: int
 
 
@@ -51,18 +51,22 @@ class Tensors:
 
     def __init__(
         self,
-        reader: Callable[[str, int, int], NDArray[Any]],
+        reader: Callable[[str, int, int], NDArray[np.generic]],
         seekable: Callable[[str], bool] = lambda key: True,
         swapped: bool = False,
     ) -> None:
         self.storages: dict[str, Storage] = {}
-        self._reader, self._seekable, self._swapped = reader, seekable, swapped
+        self._reader = reader
+        self._seekable = seekable
+        self._swapped = swapped
         self._whole = lru_cache(4)(lambda key, size: reader(key, 0, size))
 
     def stand_ins(self) -> Known:
+        """For each function by which torch rebuilds a tensor, ours with the same arguments."""
         rebuilt: Known = {
             "tensor": self._tensor,
-            "tensor_v2": self._typed_by_storage,
+            # The fifth and sixth arguments are for autograd. Version 2 has its storage's type.
+            "tensor_v2": lambda *given: self._tensor(*given[:4], *(None, *given[6:7])),
             "tensor_v3": lambda *given: self._tensor(*given[:4], *given[6:]),
             "sparse_tensor": _sparse,
             **dict.fromkeys(
@@ -85,7 +89,8 @@ class Tensors:
             "collections.defaultdict": lambda *_: {},
         }
 
-    def storage(self, reference: Any) -> Any:
+    def storage(self, reference: Sequence[Any]) -> object:
+        """Resolves a persistent id of the pickle, which names a storage."""
         if reference[0] == "module":  # a pickled model's class, with its source
             return reference[1]
         tag, kind, key, _, count, *view = reference
@@ -94,32 +99,32 @@ class Tensors:
         dtype = numpy_type(_TYPES[kind.name])
         return self.storages.setdefault(key, Storage(key, dtype, max(count, 0) * dtype.itemsize))
 
-    def _typed_by_storage(self, *given: Any) -> Stored:
-        return self._tensor(*given[:4], flags=given[6] if given[6:] else None)  # type: ignore[misc]
-
     def _tensor(
         self,
         storage: Storage,
-        offset: Any,
-        sizes: Any,
-        steps: Any,
-        kind: Any = None,
-        flags: Any = None,
+        offset: int,
+        sizes: object,
+        steps: object,
+        kind: Name | None = None,
+        flags: Mapping[str, bool] | None = None,
     ) -> Stored:
         if kind is not None and kind.name not in _TYPES:
             return _unread(f"a tensor of {kind.name:.80}", sizes)
         dtype = storage.dtype if kind is None else numpy_type(_TYPES[kind.name])
-        shape, strides = checked_shape(sizes), checked_shape(steps)
+        shape = checked_shape(sizes)
+        strides = checked_shape(steps)
         count = math.prod(shape)
-        span = count and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        # The elements of the storage from the tensor's first to its last.
+        span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
         inside = type(offset) is int and 0 <= offset <= storage.bytes // dtype.itemsize - span
         if count and (not inside or count > max(span, _MAX_EXPANDED)):
             raise CorruptFile("claims a size for a tensor that its data does not have")
 
-        def read() -> NDArray[Any]:
+        def read() -> NDArray[np.generic]:
             if not count:
                 return np.empty(shape, dtype)
-            start, size = offset * dtype.itemsize, span * dtype.itemsize
+            start = offset * dtype.itemsize
+            size = span * dtype.itemsize
             # Columns of one matrix each span all of it, so it is read once for them.
             shared = size < storage.bytes and (span > 2 * count or not self._seekable(storage.key))
             if shared:
@@ -128,19 +133,23 @@ class Tensors:
                 data = self._reader(storage.key, start, size)
             view: Any = np.ndarray(shape, dtype, data, 0, [n * dtype.itemsize for n in strides])
             array = np.array(view, order="C") if shared else np.asarray(view, order="C")
-            array = array.byteswap() if self._swapped else array
-            array = array.conj() if flags and flags.get("conj") else array
-            return np.asarray(-array if flags and flags.get("neg") else array)
+            if self._swapped:
+                array = array.byteswap()
+            if flags and flags.get("conj"):
+                array = array.conj()
+            if flags and flags.get("neg"):
+                array = -array
+            return np.asarray(array)
 
         return Stored(shape, dtype, read)
 
 
-def _first(given: Any = None, *_: Any) -> Any:
+def _first(given: object = None, *_: object) -> object:
     return given
 
 
-def _unread(what: str, shape: Any) -> Stored:
-    """The file opens, and is refused only if this value is wanted."""
+def _unread(what: str, shape: object) -> Stored:
+    """A tensor that cannot be read. The file opens, and is refused only if this one is wanted."""
 
     def read() -> NoReturn:
         raise UnsupportedFile(f"holds {what} among its weights", "Save it as a plain tensor.")
@@ -148,17 +157,20 @@ def _unread(what: str, shape: Any) -> Stored:
     return Stored(checked_shape(shape), np.dtype(np.float32), read)
 
 
-def _sparse(layout: Any, parts: Any) -> Stored:
-    shape = checked_shape(parts[2 if layout == "torch.sparse_coo" else 3])
+def _sparse(layout: str, parts: Sequence[Any]) -> Stored:
+    """A sparse tensor that is read as dense. Its parts are indices, then values, then the shape."""
+    at = 1 if layout == "torch.sparse_coo" else 2  # of the values
+    shape = checked_shape(parts[at + 1])
     compressed = layout in ("torch.sparse_csr", "torch.sparse_csc") and len(shape) == 2
     if not (compressed or layout == "torch.sparse_coo") or math.prod(shape) > _MAX_SPARSE:
         return _unread("a sparse tensor in blocks or of great size", shape)
-    return Stored(shape, parts[1 + compressed].dtype, partial(_dense, layout, parts, shape))
+    return Stored(shape, parts[at].dtype, partial(_dense, layout, parts, shape))
 
 
-def _dense(layout: str, parts: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+def _dense(layout: str, parts: Sequence[Stored], shape: tuple[int, ...]) -> NDArray[np.generic]:
     if layout == "torch.sparse_coo":
-        places, values = tuple(parts[0].read()), parts[1].read()
+        indices, values = (part.read() for part in parts[:2])
+        places = tuple(indices)
     else:
         starts, others, values = (part.read() for part in parts[:3])
         own = np.searchsorted(starts, np.arange(len(others)), "right") - 1

@@ -33,7 +33,8 @@ def read_torch_archive(
         raise UnsupportedFile(
             "is a TorchScript program, not weights", "Save its state_dict() instead."
         )
-    swapped, data = False, f"{folder}data/"
+    data = f"{folder}data/"
+    swapped = False
     if f"{folder}byteorder" in archive.sizes:
         with archive.open(f"{folder}byteorder") as file:
             swapped = file.read(3) == b"big"
@@ -58,7 +59,8 @@ def read_torch_legacy(disk: Disk) -> tuple[dict[str, Stored], dict[str, str]]:
     )
     head = io.BytesIO(disk.bytes_at(0, min(disk.size, MAX_HEADER)))
     try:
-        if (first := _unpickle(contents, head)) != _LEGACY_MAGIC:
+        first = _unpickle(contents, head)
+        if first != _LEGACY_MAGIC:
             _weights_in(first)  # which names the code, if there is any
             raise UnsupportedFile(
                 "is a pickle that torch.save did not write", "Save it as .npz instead."
@@ -84,13 +86,13 @@ def _unpickle(contents: Tensors, file: io.BytesIO) -> Any:
     return unpickle(file, contents.stand_ins(), contents.storage)
 
 
-def _metadata_in(saved: Any) -> dict[str, str]:
-    """The training scripts of timm and torchvision name the model beside its weights."""
+def _metadata_in(saved: object) -> dict[str, str]:
+    """The model's name, which the training scripts of timm and torchvision save with it."""
     name = saved.get("arch") if isinstance(saved, dict) else None
     return {"arch": name} if isinstance(name, str) else {}
 
 
-def _weights_in(saved: Any) -> dict[str, Stored]:
+def _weights_in(saved: object) -> dict[str, Stored]:
     """The tensors of the state dict in whatever was saved, by their dotted names."""
     for _ in range(_MAX_NESTING):
         if not isinstance(saved, dict) or (key := _nest_in(saved)) is None:
@@ -98,11 +100,13 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
         saved = saved[key]
     found: dict[str, Stored] = {}
     unbuilt = [saved] if isinstance(saved, Unbuilt) else []
-    level, seen = [("", saved)] if isinstance(saved, dict) else [], 0
+    level = [("", saved)] if isinstance(saved, dict) else []
+    seen = 0  # bytes that the names take, roughly
     for _ in range(_MAX_NESTING):
         items = []
         for prefix, nest in level:
-            if (seen := seen + sum(len(prefix) + len(key) + 64 for key in nest)) > MAX_HEADER:
+            seen += sum(len(prefix) + len(key) + 64 for key in nest)
+            if seen > MAX_HEADER:
                 raise CorruptFile(f"holds more names than the limit of {MAX_ARRAYS:,} arrays needs")
             items += [(prefix + key, value) for key, value in nest.items()]
         found |= {name: value for name, value in items if isinstance(value, Stored)}
@@ -119,6 +123,7 @@ def _weights_in(saved: Any) -> dict[str, Stored]:
 
 
 def _nest_in(saved: dict[str, Any]) -> str | None:
+    """The key under which a training script has put the weights, if it has."""
     nests = (key for key in _NESTS if isinstance(saved.get(key), dict))
     keys = [key for key in nests if _holds_tensors(saved[key], set())]  # "model" may be a config
     for other in keys[1:]:
@@ -130,10 +135,11 @@ def _nest_in(saved: dict[str, Any]) -> str | None:
     return next(iter(keys), None)
 
 
-def _holds_tensors(whole: Any, visited: set[int]) -> bool:
+def _holds_tensors(whole: object, visited: set[int]) -> bool:
     stack = [whole]
     while stack:
-        if isinstance(part := stack.pop(), Stored):
+        part = stack.pop()
+        if isinstance(part, Stored):
             return True
         if isinstance(part, Unbuilt | dict | list | tuple) and id(part) not in visited:
             visited.add(id(part))

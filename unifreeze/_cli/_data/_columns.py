@@ -27,7 +27,7 @@ _PARTS = ("split", "set", "subset")
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the user gave."""
+    """Finds a table's columns, by the names that the user gave or else by the usual ones."""
 
     text: str | None = None
     image: str | None = None
@@ -47,17 +47,17 @@ class Columns:
 
     def read(self, path: Path, labelled: bool) -> Table:
         def rate(row: list[str]) -> int:
-            inputs = self._matches(row, "text") or self._matches(row, "image")
-            return bool(inputs) + bool(labelled and self._matches(row, "label"))
+            found = 1 if self._matches(row, "text") or self._matches(row, "image") else 0
+            return found + 1 if labelled and self._matches(row, "label") else found
 
         return read_table(path, rate)
 
     def inputs(self, table: Table, wanted: Kind | None) -> tuple[Kind, int]:
-        """`wanted` is what the model takes, which decides where a table holds both."""
+        """The kind and column of the inputs. If there are both, the model's `wanted` decides."""
         if self.text is not None or self.image is not None:
             kind: Kind = "text" if self.image is None else "image"
             return kind, self.find(table, kind)
-        first = table.rows[0][1] if table.rows else []
+        first = table.rows[0].cells if table.rows else []
         files = [at for at, cell in enumerate(first) if is_image(cell)]
         texts = [at for at in self._matches(table.header, "text") if at not in files]
         if texts and files and wanted is None:
@@ -70,13 +70,16 @@ class Columns:
             return "text", self.find(table, "text")
         if len(files) == 1 or not (files or named):
             ids = [at for at, name in enumerate(table.header) if _plain(name) == "id"]
-            if found := files or ids * (wanted == "image"):
-                return "image", found[0]
+            if files:
+                return "image", files[0]
+            if ids and wanted == "image":
+                return "image", ids[0]
         kind = "image" if named or files else wanted or "text"
         return kind, self.find(table, kind)
 
     def find(self, table: Table, role: str) -> int:
-        found, given = self._matches(table.header, role), getattr(self, role)
+        """The one column for the role "text", "image" or "label"."""
+        found = self._matches(table.header, role)
         if len(found) == 1:
             return found[0]
         if found:
@@ -84,6 +87,7 @@ class Columns:
             fault = f"several columns that may hold the {role}s: {names}"
         else:
             names = listing([f'"{name:.40}"' for name in table.header], 20)
+            given = getattr(self, role)
             fault = f'no column named "{given or role}". Its columns seem to be {names}'
         raise DataError(f'"{table.path}" has {fault}. Name the right one with --{role}-column.')
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from unifreeze._errors import DataError
 
@@ -21,7 +22,19 @@ _HEADER_WITHIN = 50  # rows
 _SEPARATORS = "\t,;|"  # a tab first, so that a single column may hold commas
 _FORMULA = re.compile(r"(?!-?[\d.]+\Z)(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r\n])")
 
-Row = tuple[int, list[str]]  # its number, as a spreadsheet shows it, and its cells
+
+class Row(NamedTuple):
+    number: int  # as a spreadsheet shows it
+    cells: list[str]
+
+
+class _Header(NamedTuple):
+    """A row that may be the header, if the table has this separator."""
+
+    separator: str
+    number: int
+    last_line: int
+    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -37,21 +50,22 @@ def is_table(path: Path) -> bool:
 
 
 def read_table(path: Path, rate: Callable[[list[str]], int]) -> Table:
-    """`rate` counts the wanted columns that a row names. The header is the row that names most.
+    """Reads a table whose header is the row in which `rate` counts the most wanted columns.
 
     That finds the separator too, and passes over any title above the table.
     """
     lines = _lines(path)
     csv.field_size_limit(_MAX_CELL)
-    found = [(separator, *row) for separator in _SEPARATORS for row in _first(lines, separator)]
+    found = [row for separator in _SEPARATORS for row in _headers(lines, separator)]
     if not found:
         raise DataError(
             f'"{path}" is empty. Give a table with a header and a row for each example.'
         )
-    separator, number, end, header = max(found, key=lambda f: (rate(f[3]), len(f[3]), -f[1]))
+    best = max(found, key=lambda row: (rate(row.cells), len(row.cells), -row.number))
+    separator, number, last_line, header = best
     if not rate(header):  # the caller will name the columns that there are
         return Table(path, header, number, [])
-    rows = partial(_rows, path, lines[end:], number, header, separator)
+    rows = partial(_rows, path, lines[last_line:], number, header, separator)
     if separator != "\t":
         return Table(path, header, number, rows(csv.QUOTE_MINIMAL))
     # Some programs write a TSV with quotes, and others without. There, two would swallow rows.
@@ -69,7 +83,7 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str |
 
 
 def _as_text(cell: str | float) -> str | float:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escapes a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
@@ -94,30 +108,32 @@ def _lines(path: Path) -> list[str]:
     return list(io.StringIO(text, newline=None))
 
 
-def _first(lines: list[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The rows that may be the header: each one's number, its last line, and its cells."""
+def _headers(lines: list[str], separator: str) -> Iterator[_Header]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     with suppress(csv.Error):  # under the wrong separator, a quote may seem never to end
         for number, row in enumerate(islice(reader, _HEADER_WITHIN), 1):
             if cells := _trimmed(row):
-                yield number, reader.line_num, cells
+                yield _Header(separator, number, reader.line_num, cells)
 
 
 def _rows(
     path: Path, lines: list[str], above: int, header: list[str], separator: str, quoting: int
 ) -> list[Row]:
     options = {"delimiter": separator, "skipinitialspace": True, "quoting": quoting}
-    rows, number = list[Row](), above
+    reader = csv.reader(lines, strict=True, **options)  # type: ignore[arg-type]
+    rows: list[Row] = []
+    number = above
     try:
-        for number, row in enumerate(csv.reader(lines, strict=True, **options), above + 1):  # type: ignore[arg-type]
-            if len(cells := _trimmed(row)) > len(header):
+        for number, row in enumerate(reader, above + 1):
+            cells = _trimmed(row)
+            if len(cells) > len(header):
                 raise DataError(
                     f'Row {number} of "{path}" has {len(cells)} cells, and its header '
                     f"{len(header)}. Put quotes around a text that holds {separator!r}, and name "
                     "every column."
                 )
             if cells and cells != header:  # tables that were joined repeat their header
-                rows.append((number, cells + [""] * (len(header) - len(cells))))
+                rows.append(Row(number, cells + [""] * (len(header) - len(cells))))
             if len(rows) > MAX_ROWS:
                 raise DataError(
                     f'"{path}" has over {MAX_ROWS:,} rows, the limit for a table. Use a part of it.'

@@ -56,7 +56,10 @@ def make_data_set(
     order: Sequence[str],
     notes: Sequence[str] = (),
 ) -> DataSet:
-    """`order` lists the labels. Without `held_out`, a fifth of each class is held out."""
+    """Checks examples and makes a set of them, with its classes in the given order.
+
+    Without `held_out`, a fifth of each class is held out.
+    """
     present = {example.label for example in training}
     classes = tuple(label for label in dict.fromkeys(order) if label in present)
     if len(classes) < 2:
@@ -87,7 +90,8 @@ def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     members: dict[str, list[int]] = {}
     for index, example in enumerate(examples):
         members.setdefault(example.label, []).append(index)
-    rng, held = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    held = set()
     for indices in members.values():
         count = max(round(len(indices) / 5), 1) if len(indices) > 1 else 0
         held.update(rng.permutation(indices)[:count].tolist())

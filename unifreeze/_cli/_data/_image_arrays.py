@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +23,6 @@ _IMAGES = ("images", "x", "image", "imgs", "inputs", "data", "arr_0")
 _LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
 _CLASSES = ("classes", "class_names", "target_names", "label_names")
 _IN_MEMORY = 2**28  # bytes; a larger array is unpacked to a temporary file and read from there
-
-Array = NDArray[Any]
 
 
 def read_digits() -> DataSet:
@@ -69,7 +66,7 @@ def _pair(names: Mapping[str, str], part: str) -> tuple[str, str] | None:
     return (x, y) if x and y else None
 
 
-def _load(archive: Archive, member: str) -> Array:
+def _load(archive: Archive, member: str) -> NDArray[np.generic]:
     if archive.sizes[member] <= _IN_MEMORY:
         return read_npz(archive, [member])[member.removesuffix(".npy")].read()
     with archive.open(member) as file, tempfile.TemporaryFile() as unpacked:
@@ -79,13 +76,22 @@ def _load(archive: Archive, member: str) -> Array:
         return np.memmap(unpacked, dtype, "r", shape=shape, order="F" if fortran else "C")
 
 
-def _data_set(source: str, pairs: list[tuple[Array, Array]], classes: list[str] | None) -> DataSet:
+def _data_set(
+    source: str,
+    pairs: list[tuple[NDArray[np.generic], NDArray[np.generic]]],
+    classes: list[str] | None,
+) -> DataSet:
     pairs = [(_channels_last(source, x), _labels(source, y, len(x))) for x, y in pairs]
-    low, high = min(float(x.min()) for x, _ in pairs), max(float(x.max()) for x, _ in pairs)
+    low = min(float(x.min()) for x, _ in pairs)
+    high = max(float(x.max()) for x, _ in pairs)
     if not np.isfinite([low, high]).all():
         raise DataError(f'The images in "{source}" hold NaN or infinity. Remove those images.')
-    black, white = (low, max(high, low + 1)) if low < 0 else (0.0, full_scale(high))
-    notes = [f"Pixels run from {low:.3g} to {high:.3g}: taken as black and white."] * (low < 0)
+    notes = []
+    if low < 0:
+        black, white = low, max(high, low + 1)
+        notes.append(f"Pixels run from {low:.3g} to {high:.3g}: taken as black and white.")
+    else:
+        black, white = 0.0, full_scale(high)
     values = np.unique(np.concatenate([y for _, y in pairs]))
     names = dict(zip(values.tolist(), _texts(values), strict=True))
     if classes is not None and values.dtype.kind in "iu":
@@ -106,11 +112,11 @@ def _data_set(source: str, pairs: list[tuple[Array, Array]], classes: list[str] 
     return make_data_set(source, "image", training, held, [*names.values()], notes)
 
 
-def _key(pixels: Array) -> str:
+def _key(pixels: NDArray[np.generic]) -> str:
     return str(zlib.crc32(pixels.tobytes()))
 
 
-def _channels_last(source: str, x: Array) -> Array:
+def _channels_last(source: str, x: NDArray[np.generic]) -> NDArray[np.generic]:
     if x.ndim == 4 and x.shape[1] in (1, 3, 4) and (x.shape[3] > 4 or x.shape[1] < x.shape[3]):
         x = x.transpose(0, 2, 3, 1)
     shaped = x.ndim == 3 or (x.ndim == 4 and x.shape[3] in (1, 3, 4))
@@ -122,7 +128,7 @@ def _channels_last(source: str, x: Array) -> Array:
     return x[..., 0] if x.shape[3:] == (1,) else x
 
 
-def _labels(source: str, y: Array, count: int) -> Array:
+def _labels(source: str, y: NDArray[np.generic], count: int) -> NDArray[np.generic]:
     numeric = y.dtype.kind in "biuf"
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
@@ -137,10 +143,10 @@ def _labels(source: str, y: Array, count: int) -> Array:
     return y.astype(np.int64) if numeric else y
 
 
-def _texts(array: Array) -> list[str]:
+def _texts(array: NDArray[np.generic]) -> list[str]:
     items = array.reshape(-1).tolist()
     return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in items]
 
 
-def _open(pixels: Array, black: float, white: float) -> Image.Image:
+def _open(pixels: NDArray[np.generic], black: float, white: float) -> Image.Image:
     return opaque(Image.fromarray(to_bytes(pixels, black, white)))

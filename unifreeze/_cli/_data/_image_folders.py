@@ -32,10 +32,11 @@ def read_folder(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
 
 
 def images_below(folder: Path) -> tuple[list[Path], list[str]]:
-    """With a note on the other files."""
+    """The image files at any depth of a folder, and a note on the other files."""
     with _readable():
         files = list(_files(folder, frozenset()))
-    if not (images := [file for file in files if is_image(file.name)]):
+    images = [file for file in files if is_image(file.name)]
+    if not images:
         raise DataError(f'"{folder}" holds no image. Check the path.')
     return images, _passed_over("no images", [f for f in files if not is_image(f.name)], folder)
 
@@ -75,26 +76,27 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         *_passed_over("no images of a class", others, root),
         *_passed_over("it has no folder for each class", flat, root),
         *_passed_over("neither the training part nor the held-out one", unused, root),
-        _alike_inside(classes),
-        f"The images in {labelled.name} are held out." if labelled and held else "",
+        *_alike_inside(classes),
     ]
+    if labelled and held:
+        notes.append(f"The images in {labelled.name} are held out.")
     order = sorted({example.label for example in examples})
-    return make_data_set(str(root), "image", examples, held, order, [*filter(None, notes)])
+    return make_data_set(str(root), "image", examples, held, order, notes)
 
 
-def _alike_inside(classes: Sequence[Path]) -> str:
-    """A note where the classes may be the parts of the set, or hold them."""
-    inside = {tuple(map(_name, _folders(folder))) for folder in classes}
-    if len(inside) != 1 or len(names := inside.pop()) < 2:
-        return ""
-    return (
-        f"Every class has the folders {listing(names)}, and their images are pooled. If those are "
-        "the classes, or parts to keep apart, lay the set out as train/CLASS and val/CLASS."
-    )
+def _alike_inside(classes: Sequence[Path]) -> list[str]:
+    """A note if all classes have the same subfolders, which may be the true classes or parts."""
+    inside = [*{tuple(map(_name, _folders(folder))) for folder in classes}]
+    if len(inside) != 1 or len(inside[0]) < 2:
+        return []
+    return [
+        f"Every class has the folders {listing(inside[0])}, and their images are pooled. If those "
+        "are the classes, or parts to keep apart, lay the set out as train/CLASS and val/CLASS."
+    ]
 
 
 def _parts(folders: Sequence[Path]) -> tuple[Path | None, list[Path]]:
-    """The part to train on, and those that could be held out. A photo of a train has a class."""
+    """The folder to train on, and those that could be held out. "train" may also be a class."""
     nested = [folder for folder in folders if len(_classes_in(folder)) > 1]
     loosely = _named(nested, TRAINING_NAMES, loose=True)
     held_out = _named(folders, HELD_OUT_NAMES, loose=bool(loosely))
@@ -108,7 +110,7 @@ def _parts(folders: Sequence[Path]) -> tuple[Path | None, list[Path]]:
 
 
 def _named(paths: Sequence[Path], names: Sequence[str], loose: bool) -> list[Path]:
-    """Those that have one of the names, in that order. `loose` allows other words beside it."""
+    """The paths that have one of the names, in that order. `loose` allows other words too."""
 
     def words(path: Path) -> list[str]:
         name = path.name if path.is_dir() else path.stem
@@ -143,6 +145,7 @@ def _tables(folder: Path) -> list[Path]:
 
 
 def _examples(root: Path, classes: Sequence[Path], others: list[Path]) -> list[Example]:
+    """The images of the class folders. Other files and empty folders are added to `others`."""
     examples = []
     for folder in classes:
         files = list(_files(folder, frozenset()))
@@ -155,7 +158,7 @@ def _examples(root: Path, classes: Sequence[Path], others: list[Path]) -> list[E
 
 def _passed_over(why: str, paths: Sequence[Path], root: Path) -> list[str]:
     names = listing([str(path.relative_to(root)) for path in paths], 3)
-    return [f"Passed over, as {why}: {names}."] * bool(paths)
+    return [f"Passed over, as {why}: {names}."] if paths else []
 
 
 def _files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -177,7 +180,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _name(path: Path) -> str:
-    """macOS spells accents otherwise than other systems, and a name may be no UTF-8 at all."""
+    """A file's name in one spelling. macOS splits accents, and a name may be no UTF-8 at all."""
     return unicodedata.normalize("NFC", path.name.encode(errors="backslashreplace").decode())
 
 

@@ -40,14 +40,17 @@ class Images:
     def __init__(
         self, pictures: Sequence[Picture], preprocessing: Preprocessing, augment: int | None = None
     ) -> None:
-        self._pictures, self._preprocessing, self._augment = pictures, preprocessing, augment
+        self._pictures = pictures
+        self._preprocessing = preprocessing
+        self._augment = augment
         self.shape = (len(pictures), len(preprocessing.mean), *preprocessing.size)
         self.dtype = np.dtype(np.float32)
         self._room = _MEMORY // (4 * math.prod(preprocessing.size))
         self._kept: dict[int, Image.Image] = {}
 
     def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
-        images = self.cut(numbers := np.asarray(rows).tolist())
+        numbers = np.asarray(rows).tolist()
+        images = self.cut(numbers)
         if self._augment is not None:
             # Each epoch deals other batches, and a resumed run the same ones as an unbroken run.
             rng = np.random.default_rng([self._augment, *numbers])
@@ -61,7 +64,8 @@ class Images:
 
     def _cut(self, row: int) -> Image.Image:
         if (image := self._kept.get(row)) is None:
-            picture, steps = self._pictures[row], self._preprocessing
+            picture = self._pictures[row]
+            steps = self._preprocessing
             image = steps.cut(picture() if callable(picture) else open_image(picture, steps.white))
             if len(self._kept) < self._room:
                 self._kept[row] = image
@@ -87,17 +91,20 @@ def open_image(path: Path, white: float | None) -> Image.Image:
 
 
 def check_images(pictures: Iterable[object]) -> list[Path]:
-    """Reads only headers, so that most bad files are named before any work. Gives the deep ones."""
-    faults, deep = list[str](), list[Path]()
+    """Refuses files whose headers are bad, before any work. Gives those of over 8 bits a pixel."""
+    faults: list[str] = []
+    deep: list[Path] = []
     for path in (picture for picture in pictures if isinstance(picture, Path)):
         try:
             with warnings.catch_warnings(action="ignore"), _opened(path) as image:
-                deep += [path] * _is_deep(image)
+                if _is_deep(image):
+                    deep.append(path)
         except DataError as error:
             faults.append(str(error))
+    if len(faults) > 20:
+        faults[20:] = [f"And {len(faults) - 20} more."]
     if faults:
-        more = [f"And {len(faults) - 20} more."] * (len(faults) > 20)
-        raise DataError("\n".join(faults[:20] + more))
+        raise DataError("\n".join(faults))
     return deep
 
 
@@ -127,7 +134,7 @@ def to_bytes(pixels: NDArray[np.generic], black: float, white: float) -> NDArray
 
 
 def _is_deep(image: Image.Image) -> bool:
-    """Pillow would clip such an image at 255."""
+    """Whether an image has over 8 bits a pixel. Pillow would clip it at 255."""
     return image.mode.startswith("I") or image.mode == "F"
 
 
@@ -136,7 +143,8 @@ def _levels(image: Image.Image) -> NDArray[np.float32]:
 
 
 def _augmented(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    area, shape = rng.uniform(_LEAST_AREA, 1), (4 / 3) ** rng.uniform(-1, 1)
+    area = rng.uniform(_LEAST_AREA, 1)
+    shape = (4 / 3) ** rng.uniform(-1, 1)
     shares = np.minimum(np.sqrt([area * shape, area / shape]), 1)
     starts = rng.uniform(0, 1 - shares)
     left, top, right, bottom = np.clip([starts, starts + shares], 0, 1).ravel() * (image.size * 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from PIL import Image
 from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
 from unifreeze._errors import CheckpointError
+from unifreeze._models._architecture import Config
 
 MAX_SIZE = 4096
 _MOST_RESIZED = 2**25  # pixels; a long, thin image would become larger than that
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 # What each of transformers' processors does where its config is silent.
 _VIT: dict[str, Any] = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5}
@@ -60,10 +62,11 @@ class Preprocessing:
             raise ValueError(f"{self} is not valid")
 
     def at(self, side: int | None) -> Preprocessing:
-        """For squares of another size, which show as much of an image."""
+        """The same steps for squares of another size, which show as much of an image."""
         if side is None or self.size == (side, side):
             return self
-        resized, (height, width) = self.resized, self.size
+        resized = self.resized
+        height, width = self.size
         if isinstance(resized, tuple):
             resized = round(resized[0] * side / height), round(resized[1] * side / width)
         elif resized is not None:
@@ -97,7 +100,7 @@ class Preprocessing:
         batch /= 255 * std
         return batch
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return dict(vars(self))
 
     @staticmethod
@@ -114,13 +117,15 @@ class Preprocessing:
 
     @staticmethod
     def from_version_1(data: Mapping[str, Any]) -> Preprocessing:
-        side, statistics = typed(data["size"], int), _statistics(data["mean"], data["std"])
+        side = typed(data["size"], int)
+        statistics = _statistics(data["mean"], data["std"])
         resized = int(side / data["crop"])
         return Preprocessing((side, side), resized, data["interpolation"], *statistics, rounds=True)
 
     def files(self) -> dict[str, str]:
-        """For transformers, whose BiT processor can take every one of these steps."""
-        sides, resized = ("height", "width"), self.resized or self.size
+        """The files for transformers, whose BiT processor can take every one of these steps."""
+        sides = "height", "width"
+        resized = self.resized or self.size
         size = {"shortest_edge": resized} if isinstance(resized, int) else None
         config = {
             "image_processor_type": "BitImageProcessor",
@@ -146,7 +151,7 @@ class Preprocessing:
 
 
 def preprocessing_of(files: Files) -> Preprocessing | None:
-    """The model's own, from what timm or transformers wrote. None if neither did."""
+    """A model's preprocessing, from what timm or transformers wrote. None if neither did."""
     config = files.config()
     try:
         if timm := config.get("pretrained_cfg"):
@@ -160,21 +165,21 @@ def preprocessing_of(files: Files) -> Preprocessing | None:
 
 
 def imagenet_preprocessing() -> Preprocessing:
-    return Preprocessing((224, 224), 256, "bilinear", *_IMAGENET)
+    return Preprocessing((224, 224), 256, "bilinear", _IMAGENET_MEAN, _IMAGENET_STD)
 
 
-def _from_timm(config: Mapping[str, Any]) -> Preprocessing:
+def _from_timm(config: Config) -> Preprocessing:
     side = int(config.get("input_size", [224])[-1])
     resized = int(side / min(float(config.get("crop_pct", 0.875)), 1.0))
     return Preprocessing(
         (side, side),
         (resized, resized) if config.get("crop_mode") == "squash" else resized,
         config.get("interpolation", "bicubic"),
-        *_statistics(config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])),
+        *_statistics(config.get("mean", _IMAGENET_MEAN), config.get("std", _IMAGENET_STD)),
     )
 
 
-def _from_transformers(given: Mapping[str, Any], model: Mapping[str, Any]) -> Preprocessing:
+def _from_transformers(given: Config, model: Config) -> Preprocessing:
     name = given.get("image_processor_type") or given.get("feature_extractor_type")
     name = name or _USUAL.get(model.get("model_type", ""), "ViT")
     family = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
@@ -202,9 +207,11 @@ def _from_transformers(given: Mapping[str, Any], model: Mapping[str, Any]) -> Pr
 
 
 def _size(size: Any, square: bool) -> int | Size:
-    """The shorter side, or both."""
+    """A processor's size, as the shorter side or as both. `square` makes one number mean both."""
     if not isinstance(size, Mapping):
-        return _pair(size) if np.ndim(size) else (int(size),) * 2 if square else int(size)
+        if np.ndim(size):
+            return _pair(size)
+        return (int(size), int(size)) if square else int(size)
     given = {name: side for name, side in size.items() if side is not None}
     if given.keys() not in ({"shortest_edge"}, {"height", "width"}):
         raise ValueError(f"its size, {given}, is neither a shortest edge nor a height and width")
@@ -216,5 +223,7 @@ def _pair(sides: Any) -> Size:
     return typed(height, int), typed(width, int)
 
 
-def _statistics(mean: Any, std: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _statistics(
+    mean: Iterable[float], std: Iterable[float]
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return tuple(map(float, mean)), tuple(map(float, std))

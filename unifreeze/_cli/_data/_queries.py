@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from unifreeze._cli._data._columns import Columns
 from unifreeze._cli._data._csv import is_table
@@ -19,7 +18,7 @@ _FORMS = {"image": "image files, folders or tables", "text": '--text "...", or a
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    content: Any  # a text, or the path of an image
+    content: str | Path  # a text, or the path of an image
     cells: Mapping[tuple[str, int], str]  # by their column's name, and how many before had it
 
     @property
@@ -30,7 +29,7 @@ class Query:
 def read_queries(
     kind: Kind, paths: Sequence[Path], texts: Sequence[str], columns: Columns, white: float | None
 ) -> list[Query]:
-    """`white` is the scale on which the model learnt images of more than 8 bits."""
+    """The texts or images to classify. `white` is the model's scale for those of over 8 bits."""
     fix = f"This model classifies {kind}s. Give it {_FORMS[kind]}."
     if not (paths or texts) or (texts and kind == "image"):
         raise DataError(fix)
@@ -48,7 +47,8 @@ def read_queries(
             for note in notes:
                 say(note)
     deep = check_images(query.content for query in queries)
-    if white and (theirs := white_of(deep) or 0) > white:
+    theirs = white_of(deep) if white else None
+    if white and theirs and theirs > white:
         say(
             f"The model learnt with {white:g} as white, and these images go up to {theirs:g}. "
             "All that is brighter counts as white, so bring them to the scale of the training set."

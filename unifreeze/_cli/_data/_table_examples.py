@@ -38,10 +38,12 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     empty = [str(number) for number, cells in table.rows if not cells[at]]
     if kind == "text" and 0 < len(empty) < len(table.rows):
         notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
-        table = replace(table, rows=[row for row in table.rows if row[1][at]])
-    contents, labels = inputs_in(table, kind, at), _labels(table, label_at)
+        table = replace(table, rows=[row for row in table.rows if row.cells[at]])
+    contents = inputs_in(table, kind, at)
+    labels = _labels(table, label_at)
     notes += _glued(table, set(labels))
-    training, held_out = list[Example](), list[Example]()
+    training: list[Example] = []
+    held_out: list[Example] = []
     for (number, _), content, label in zip(table.rows, contents, labels, strict=True):
         part = held_out if number in held else training
         part.append(Example(label, _key(content), content, f"row\u00a0{number}"))
@@ -52,6 +54,7 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
 
 
 def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
+    """The texts in a column, or the image files that it names."""
     if not any(cells[at] for _, cells in table.rows):
         raise DataError(
             f'"{table.path}" has nothing below "{table.header[at]}". Give each {kind} a row.'
@@ -59,7 +62,8 @@ def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
     if kind == "text":
         return [_clean(cells[at]) for _, cells in table.rows]
     names = [cells[at] for _, cells in table.rows]
-    home, stem = table.path.parent, table.path.stem
+    home = table.path.parent
+    stem = table.path.stem
     below = (stem, f"{stem}_images", f"{stem}/{stem}", "images", "train")
     folders = [home, *(home / name for name in below), Path()]
     folder = max(folders, key=lambda f: sum(bool(_file(f, name)) for name in names[:_SAMPLE]))
@@ -81,7 +85,8 @@ def _divided(table: Table, at: int | None) -> tuple[Table, set[int], list[str]]:
     """The rows to use, the numbers of those among them that are held out, and notes."""
     if at is None:
         return table, set(), []
-    column, parts = table.header[at], {number: cells[at].lower() for number, cells in table.rows}
+    column = table.header[at]
+    parts = {number: cells[at].lower() for number, cells in table.rows}
     found = set(parts.values())
     held = next((name for name in HELD_OUT_NAMES if name in found), None)
     if held is None or found.isdisjoint(TRAINING_NAMES):
@@ -91,12 +96,12 @@ def _divided(table: Table, at: int | None) -> tuple[Table, set[int], list[str]]:
     if unused := found - {held, *TRAINING_NAMES}:
         names = listing([f'"{name}"' for name in sorted(unused)])
         notes.append(f"Passed over, as neither the training part nor the held-out one: {names}.")
-    rows = [row for row in table.rows if parts[row[0]] not in unused]
+    rows = [row for row in table.rows if parts[row.number] not in unused]
     return replace(table, rows=rows), {n for n, part in parts.items() if part == held}, notes
 
 
 def _glued(table: Table, labels: set[str]) -> list[str]:
-    """Two stray quotes make one cell of all the rows between them, with their labels."""
+    """A note on cells that seem to hold several rows, as two stray quotes make them."""
 
     def holds_rows(cell: str) -> bool:
         lines = [_SEPARATOR.split(line) for line in cell.split("\n") if line]
@@ -104,10 +109,12 @@ def _glued(table: Table, labels: set[str]) -> list[str]:
         return rows >= max(len(lines) - 1, 1)
 
     found = [str(n) for n, cells in table.rows if any("\n" in c and holds_rows(c) for c in cells)]
+    if not found:
+        return []
     return [
         f"A cell seems to hold several rows, in row {listing(found)}. If a text there starts with "
         "a quote of its own, put quotes around the text, and double those inside it."
-    ] * bool(found)
+    ]
 
 
 def _file(folder: Path, name: str) -> Path | None:
@@ -116,7 +123,7 @@ def _file(folder: Path, name: str) -> Path | None:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """Windows turns its slashes, macOS splits its accents, and ids often lack their suffix."""
+    """The names that a cell may mean: with other slashes, other accents, or a suffix added."""
     yield name
     name = name.replace("\\", "/")
     yield from (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
@@ -127,11 +134,14 @@ def _labels(table: Table, at: int) -> list[str]:
     labels = [_clean(cells[at]) for _, cells in table.rows]
     missing = set(filter(_MISSING.fullmatch, set(labels)))
     vague = {label for label in set(labels) if label.lower() in _MISSING_NUMBER}
-    if (rest := set(labels) - missing - vague) and all(map(_WHOLE.fullmatch, rest)):
-        labels, missing = [_WHOLE.sub(r"\1", label) for label in labels], missing | vague
+    rest = set(labels) - missing - vague
+    if rest and all(map(_WHOLE.fullmatch, rest)):
+        labels = [_WHOLE.sub(r"\1", label) for label in labels]
+        missing |= vague
     if empty := [str(number) for number, cells in table.rows if cells[at] in missing]:
+        rows = "rows" if len(empty) > 1 else "row"
         raise DataError(
-            f'"{table.path}" has no label in row{"s" * (len(empty) > 1)} {listing(empty)}. '
+            f'"{table.path}" has no label in {rows} {listing(empty)}. '
             f'Put a class under "{table.header[at]}" there, or remove what has none.'
         )
     first: dict[str, tuple[str, int]] = {}

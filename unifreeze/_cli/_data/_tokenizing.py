@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, implementations, normalizers, processors
 from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
 from unifreeze._errors import CheckpointError
+from unifreeze._models._architecture import Config
 
 _MAX_BYTES = 64 * 2**20  # of a tokenizer's JSON
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -30,8 +31,8 @@ Tokens = NDArray[np.int32]
 class Tokenizing:
     definition: str  # the tokenizer's JSON
     length: int  # longer texts are cut
-    side: str  # on which they are
-    padding: int  # its token
+    side: str  # on which they are cut
+    padding: int  # the id of the token that pads
 
     def __post_init__(self) -> None:
         if self.length < self.fewest:
@@ -49,7 +50,7 @@ class Tokenizing:
 
     @property
     def fewest(self) -> int:
-        """One token of a text, and those that are put around it."""
+        """The least length: one token of a text, and those that are put around it."""
         return self._tokenizer.num_special_tokens_to_add(False) + 1
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
@@ -68,9 +69,9 @@ class Tokenizing:
     def _packed(self) -> str:
         return base64.b64encode(zlib.compress(self.definition.encode())).decode()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         settings = {"length": self.length, "side": self.side, "padding": self.padding}
-        return settings | {"tokenizer": self._packed}
+        return {**settings, "tokenizer": self._packed}
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Tokenizing:
@@ -80,7 +81,7 @@ class Tokenizing:
         )
 
     def files(self) -> dict[str, str]:
-        """For transformers, whose plainest class takes the tokenizer as it is."""
+        """The files for transformers, whose plainest class takes the tokenizer as it is."""
         added = self._tokenizer.get_added_tokens_decoder()
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -95,8 +96,8 @@ class Tokenizing:
         }
 
 
-def tokenizing_of(source: str, files: Files, model: Mapping[str, Any]) -> Tokenizing:
-    """As transformers would read the files beside a model with this config."""
+def tokenizing_of(source: str, files: Files, model: Config) -> Tokenizing:
+    """The tokenizer of a model with this config, read from its files as transformers would."""
     config = {**files.config("special_tokens_map.json"), **files.config("tokenizer_config.json")}
     try:
         tokenizer = _tokenizer_in(source, files, config)
@@ -117,20 +118,24 @@ def tokenizing_of(source: str, files: Files, model: Mapping[str, Any]) -> Tokeni
         ) from None
 
 
-def most_tokens(model: Mapping[str, Any]) -> int:
-    skipped = (_padding(model) + 1) * _is_roberta(model)  # its positions follow the padding's id
-    return model.get("max_position_embeddings", 512) - skipped
+def most_tokens(model: Config) -> int:
+    positions = model.get("max_position_embeddings", 512)
+    if _is_roberta(model):  # its positions start after the padding's id
+        return positions - _padding(model) - 1
+    return positions
 
 
-def _padding(model: Mapping[str, Any]) -> int:
-    return int(_is_roberta(model)) if model.get("pad_token_id") is None else model["pad_token_id"]
+def _padding(model: Config) -> int:
+    if model.get("pad_token_id") is not None:
+        return model["pad_token_id"]
+    return 1 if _is_roberta(model) else 0
 
 
-def _is_roberta(model: Mapping[str, Any]) -> bool:
+def _is_roberta(model: Config) -> bool:
     return "roberta" in model.get("model_type", "")
 
 
-def _tokenizer_in(source: str, files: Files, config: Mapping[str, Any]) -> Tokenizer:
+def _tokenizer_in(source: str, files: Files, config: Config) -> Tokenizer:
     if whole := files.beside("tokenizer.json"):
         if whole.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {_MAX_BYTES // 2**20} MiB")
@@ -138,7 +143,7 @@ def _tokenizer_in(source: str, files: Files, config: Mapping[str, Any]) -> Token
     named = {role: config[role] for role in _ROLES if config.get(role)}
     named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}
     if words := files.beside("vocab.txt"):
-        made: Any = implementations.BertWordPieceTokenizer(
+        made = implementations.BertWordPieceTokenizer(
             str(words),
             strip_accents=config.get("strip_accents"),
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),

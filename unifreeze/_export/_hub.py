@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._digests import digests_of
-from unifreeze._checkpoint._hub import fetch_beside
+from unifreeze._checkpoint._hub import fetch_beside, snapshots_folder
 from unifreeze._checkpoint._sources import WEIGHT_NAMES
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._dtypes import numpy_type
@@ -26,7 +26,7 @@ _USUAL = (
 
 
 def fetch_companions(repo: str, commit: str | None) -> dict[str, Path]:
-    """By the hub's list of the files. If the hub cannot be reached, those that are cached."""
+    """Gets the companions that the hub lists for a model, or offline those that are cached."""
     try:
         info = hub.model_info(repo, revision=commit, timeout=_PATIENCE)
     except Exception as error:  # each version of the client has other HTTP errors
@@ -38,7 +38,7 @@ def fetch_companions(repo: str, commit: str | None) -> dict[str, Path]:
 def _without_a_list(repo: str, commit: str | None, error: Exception) -> dict[str, Path]:
     files: dict[str, Path] = {}
     if commit:
-        cached = _snapshots_of(repo) / commit
+        cached = snapshots_folder(repo) / commit
         files = {name: cached / name for name in names_in(cached) if is_companion(name)}
         if getattr(error, "response", None) is not None:
             files |= _fetch(repo, commit, _USUAL)
@@ -55,10 +55,10 @@ def _fetch(repo: str, commit: str, names: Iterable[str]) -> dict[str, Path]:
     return {name: file for name, file in files.items() if file}
 
 
-def loaded_commit(repo: str, arrays: Iterable[NDArray[Any]], dtype: str) -> str | None:
+def loaded_commit(repo: str, arrays: Iterable[NDArray[np.generic]], dtype: str) -> str | None:
     """The cached commit whose weights a model holds, since transformers keeps no note of it."""
     weights = {}
-    for snapshot in sorted(_snapshots_of(repo).glob("*")):
+    for snapshot in sorted(snapshots_folder(repo).glob("*")):
         files = (snapshot / name for name in WEIGHT_NAMES)
         if file := next(filter(Path.is_file, files), None):
             weights[snapshot] = file
@@ -77,12 +77,13 @@ def loaded_commit(repo: str, arrays: Iterable[NDArray[Any]], dtype: str) -> str 
 
 
 def _digests_in(file: Path, dtype: str) -> set[bytes]:
-    """Without names, since transformers renames values as it loads them."""
+    """The digests of a file's arrays, unnamed, since transformers renames values as it loads."""
     weights = Weights(file)
     return {digests_of(weights.read(name).astype(numpy_type(dtype))) for name in weights.arrays}
 
 
 def _differ(snapshots: list[Path]) -> bool:
+    """Whether these commits disagree on their config or on a companion."""
     seen: dict[str, bytes] = {}
     for snapshot in snapshots if len(snapshots) > 1 else ():
         for name in names_in(snapshot):
@@ -91,7 +92,3 @@ def _differ(snapshots: list[Path]) -> bool:
                 if seen.setdefault(name, data) != data:
                     return True
     return False
-
-
-def _snapshots_of(repo: str) -> Path:
-    return Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
