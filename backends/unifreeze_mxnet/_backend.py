@@ -1,7 +1,6 @@
 """The three parts of the protocol, put together."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -22,9 +21,10 @@ from unifreeze_mxnet._view._view import GluonLayer
 
 
 class MxnetRunner(Runner):
-    peers, optimizer = staticmethod(find_peers), staticmethod(FollowingTrainer)
+    peers = staticmethod(find_peers)
+    optimizer = staticmethod(FollowingTrainer)
 
-    def predict(self, layer: Layer, batch: Batch) -> Any:
+    def predict(self, layer: Layer, batch: Batch) -> object:
         batch = InputCaster(layer.native)(batch)
         with autograd.pause():
             output = call_model(layer.native, batch.inputs, batch.named)
@@ -39,18 +39,19 @@ class MxnetRunner(Runner):
         return MxnetMeter()
 
     def grad_norms(
-        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+        self, layer: Layer, items: Sequence[Item], grads: object, norm_type: float
     ) -> dict[str, float]:
         refuse_grads(grads, "MXNet")
         norms = {}
         for item in items:
-            parameter, rows = item.value.native, item.state.rows
-            if parameter._data is not None and parameter._data[0]._fresh_grad:
-                grad = nd.add_n(
-                    *(g.as_in_context(parameter.list_ctx()[0]) for g in parameter._grad)
-                )
-                free = grad.asnumpy().take(rows, item.state.axis) if rows else grad.asnumpy()
-                norms[item.path] = norm(free, norm_type)
+            parameter = item.value.native
+            if parameter._data is None or not parameter._data[0]._fresh_grad:
+                continue
+            context = parameter.list_ctx()[0]
+            grad = nd.add_n(*(part.as_in_context(context) for part in parameter._grad)).asnumpy()
+            if item.state.rows:
+                grad = grad.take(item.state.rows, item.state.axis)
+            norms[item.path] = norm(grad, norm_type)
         return norms
 
 
@@ -62,11 +63,11 @@ class MxnetBackend(Backend):
     runner = MxnetRunner()
     arrays = MxnetArrays()
 
-    def view(self, native: Any, forward: Any = None) -> Layer | None:
+    def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, mx.gluon.Block):
             return None
         refuse_forward(forward, "a Gluon Block")
         return GluonLayer(native)
 
-    def to_numpy(self, array: Any) -> NDArray[Any]:
+    def to_numpy(self, array: object) -> NDArray[np.generic]:
         return array.asnumpy() if isinstance(array, mx.nd.NDArray) else np.asarray(array)

@@ -1,52 +1,53 @@
-"""Which Gluon blocks hold which. A hybridized ancestor keeps the graph that it first traced."""
+"""Walking a tree of Gluon blocks: down to its parameters, and up to the blocks that hold it."""
 
 from collections.abc import Iterator
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from mxnet import gluon
 
 BRIDGE = "_unifreeze_bridge"  # marks a block that has another type than its model
 # Gluon links only downwards, so every parent that a view has passed is noted here.
-_parents: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()
+_parents: WeakKeyDictionary[gluon.Block, WeakSet[gluon.Block]] = WeakKeyDictionary()
 
 
-def note_parent(parent: Any, child: Any) -> None:
+def note_parent(parent: gluon.Block, child: gluon.Block) -> None:
     if child not in _parents:
         _parents[child] = WeakSet()
     _parents[child].add(parent)
 
 
-def retrace(block: Any) -> None:
-    """Makes a block, and all that hold it, trace their graphs again."""
-    stack, seen = [block], set()
+def retrace(block: gluon.Block) -> None:
+    """Makes a block and its ancestors trace again, since a hybridized one keeps its first graph."""
+    stack = [block]
+    seen = set()
     while stack:
-        if (current := stack.pop()) not in seen:
+        current = stack.pop()
+        if current not in seen:
             seen.add(current)
             if isinstance(current, gluon.HybridBlock):
                 current._clear_cached_op()
             stack.extend(_parents.get(current, ()))
 
 
-def blocks_in(block: Any) -> Iterator[Any]:
+def blocks_in(block: gluon.Block) -> Iterator[gluon.Block]:
     yield block
     for child in block._children.values():
         yield from blocks_in(child)
 
 
-def is_stock(block: Any) -> bool:
-    """Whether it runs no code of the user's."""
+def is_stock(block: gluon.Block) -> bool:
+    """Whether a block's class is Gluon's or ours, and runs no code of the user's."""
     ours = type(block).__module__.startswith(("mxnet.", "unifreeze_mxnet."))
     return ours and not isinstance(block, gluon.nn.HybridLambda | gluon.nn.Lambda)
 
 
-def reads_shapes(block: Any) -> bool:
-    """Whether it was built from a `Module` whose code may."""
+def reads_shapes(block: gluon.Block) -> bool:
+    """Whether a block was built from a `Module`, whose code may read its inputs' shapes."""
     return bool(getattr(vars(block).get("_wiring"), "shaped", False))
 
 
-def eager_blocks(block: Any) -> Iterator[Any]:
-    """Those whose code Gluon would run at every call."""
+def eager_blocks(block: gluon.Block) -> Iterator[gluon.Block]:
+    """The blocks whose code Gluon runs at every call, since no compiled graph covers them."""
     compiles = getattr(block, "_compiles", None)  # a Group decides that for itself
     if not (getattr(block, "_active", False) and (compiles is None or compiles())):
         yield block
@@ -54,8 +55,8 @@ def eager_blocks(block: Any) -> Iterator[Any]:
             yield from eager_blocks(child)
 
 
-def own_parameters(block: Any) -> dict[str, Any]:
-    """By structural names, since prefixed ones (dense3_weight) change from run to run."""
+def own_parameters(block: gluon.Block) -> dict[str, gluon.Parameter]:
+    """A block's own parameters by attribute. Gluon's names (dense3_weight) vary from run to run."""
     named = dict(block._reg_params)
     listed = set(map(id, named.values()))
     for name, parameter in block.params.items():  # these may never have been set as attributes
@@ -64,13 +65,14 @@ def own_parameters(block: Any) -> dict[str, Any]:
     return named
 
 
-def unbridged_parameters(block: Any) -> Iterator[Any]:
-    """Without those of the blocks that cast their inputs themselves."""
+def unbridged_parameters(block: gluon.Block) -> Iterator[gluon.Parameter]:
+    """The parameters of a model, but for those of blocks that cast their inputs themselves."""
     if BRIDGE not in vars(block):
         yield from own_parameters(block).values()
         for child in block._children.values():
             yield from unbridged_parameters(child)
 
 
-def parameters_in(block: Any) -> list[Any]:
+def parameters_in(block: gluon.Block) -> list[gluon.Parameter]:
+    """The parameters of a block and of all blocks in it. A shared one is listed once."""
     return list({id(p): p for b in blocks_in(block) for p in own_parameters(b).values()}.values())

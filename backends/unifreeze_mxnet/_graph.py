@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mxnet as mx
 
@@ -18,13 +18,15 @@ _FLAT = re.compile("BlockGrad|argm(ax|in)|equal|greater|lesser|logical|one_hot|(
 
 
 class Wire(NamedTuple):
+    """An output of a node, as an operator reads it. `version` orders the writes to a variable."""
+
     node: Node
     output: int = 0
     version: int = 0
 
     @property
     def result(self) -> Wire:
-        """The same for all wires from one output. A version only orders the writes to it."""
+        """This wire without its version, and so equal for all wires from one output."""
         return Wire(self.node, self.output)
 
 
@@ -34,7 +36,13 @@ class Node:
     name: str
     inputs: list[Wire] = field(default_factory=list)
     attrs: dict[str, str] = field(default_factory=dict)
-    subgraphs: Any = None
+    subgraphs: list[object] | None = None  # of control flow, as JSON
+
+    def become(self, op: str, inputs: list[Wire], attrs: dict[str, str]) -> None:
+        """Turns into another operator, in place, so that all wires from this node follow."""
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
 
     def flag(self, name: str, default: bool = False) -> bool:
         if name not in self.attrs:
@@ -69,17 +77,19 @@ class Node:
         return self.draws or self.op.startswith(_OPAQUE)
 
 
-def operator(op: str, name: str, *inputs: Wire, **attrs: Any) -> Wire:
+def operator(op: str, name: str, *inputs: Wire, **attrs: object) -> Wire:
     return Wire(Node(op, name, list(inputs), {key: str(value) for key, value in attrs.items()}))
 
 
-def read_symbol(symbol: Any) -> list[Wire]:
+def read_symbol(symbol: mx.sym.Symbol) -> list[Wire]:
     """The outputs of a copy of the symbol's graph."""
     return read_graph(symbol.tojson(remove_amp_cast=False))
 
 
 def read_graph(text: str) -> list[Wire]:
-    data, nodes = json.loads(text), list[Node]()
+    """The outputs of a graph that MXNet has written as JSON."""
+    data = json.loads(text)
+    nodes: list[Node] = []
     for entry in data["nodes"]:
         inputs = [Wire(nodes[index], *rest) for index, *rest in entry["inputs"]]
         attrs = entry.get("attrs", {})
@@ -87,23 +97,23 @@ def read_graph(text: str) -> list[Wire]:
     return [Wire(nodes[index], *rest) for index, *rest in data["heads"]]
 
 
-def nodes_of(outputs: Iterable[Wire], stops: Collection[tuple[Node, int]] = ()) -> list[Node]:
+def nodes_of(outputs: Iterable[Wire], stops: Collection[Wire] = ()) -> list[Node]:
     """The nodes behind some outputs, inputs first, without going past the stops."""
     done: dict[Node, None] = {}
-    stack = [(wire.node, False) for wire in reversed(list(outputs)) if wire[:2] not in stops]
+    stack = [(wire.node, False) for wire in reversed(list(outputs)) if wire.result not in stops]
     while stack:
         node, ready = stack.pop()
         if ready:
             done[node] = None
         elif node not in done:
             stack.append((node, True))
-            stack.extend((w.node, False) for w in reversed(node.inputs) if w[:2] not in stops)
+            for wire in reversed(node.inputs):
+                if not stops or wire.result not in stops:
+                    stack.append((wire.node, False))
     return list(done)
 
 
-def write_symbol(
-    outputs: Sequence[Wire], stops: Mapping[tuple[Node, int], str] | None = None
-) -> Any:
+def write_symbol(outputs: Sequence[Wire], stops: Mapping[Wire, str] | None = None) -> mx.sym.Symbol:
     """A symbol for these outputs, in which each stop is a variable of the given name."""
     stops = stops or {}
     variables = {stop: Node("null", name) for stop, name in stops.items()}
@@ -111,15 +121,16 @@ def write_symbol(
     numbers = {node: number for number, node in enumerate(nodes)}
 
     def written(wire: Wire) -> list[int]:
-        if wire[:2] in variables:
-            return [numbers[variables[wire[:2]]], 0, 0]
+        if wire.result in variables:
+            return [numbers[variables[wire.result]], 0, 0]
         return [numbers[wire.node], wire.output, wire.version]
 
-    entries = [
-        {"op": n.op, "name": n.name, "attrs": n.attrs, "inputs": list(map(written, n.inputs))}
-        | ({"subgraphs": n.subgraphs} if n.subgraphs else {})
-        for n in nodes
-    ]
+    entries: list[dict[str, object]] = []
+    for node in nodes:
+        inputs = list(map(written, node.inputs))
+        entries.append({"op": node.op, "name": node.name, "attrs": node.attrs, "inputs": inputs})
+        if node.subgraphs:
+            entries[-1]["subgraphs"] = node.subgraphs
     data = {
         "nodes": entries,
         "arg_nodes": [numbers[node] for node in nodes if node.op == "null"],
@@ -129,16 +140,15 @@ def write_symbol(
     return mx.sym.load_json(json.dumps(data))
 
 
-def describe(outputs: Sequence[Wire], variable: Callable[[str], Any]) -> str:
-    """A graph without the names of its operators, which change from trace to trace."""
+def describe(outputs: Sequence[Wire]) -> str:
+    """A graph as text, without the names of its operators, which change from trace to trace."""
     places = {node: place for place, node in enumerate(nodes_of(outputs))}
 
     def read(wires: Sequence[Wire]) -> list[tuple[int, int]]:
         return [(places[wire.node], wire.output) for wire in wires]
 
     nodes = [
-        variable(n.name) if n.op == "null" else (n.op, n.attrs, read(n.inputs), n.subgraphs)
-        for n in places
+        n.name if n.op == "null" else (n.op, n.attrs, read(n.inputs), n.subgraphs) for n in places
     ]
     return repr((nodes, read(outputs)))
 
@@ -149,7 +159,8 @@ def shapes_of(wires: Sequence[Wire], known: Mapping[str, Shape]) -> list[Shape]:
         return []
     symbol = write_symbol(wires)
     given = {name: known[name] for name in symbol.list_arguments() if name in known}
-    return [shape or () for shape in symbol.infer_shape_partial(**given)[1] or [()] * len(wires)]
+    _, shapes, _ = symbol.infer_shape_partial(**given)
+    return [shape or () for shape in shapes] if shapes else [()] * len(wires)
 
 
 def types_of(wires: Sequence[Wire], known: Mapping[str, str]) -> list[str]:
@@ -158,4 +169,5 @@ def types_of(wires: Sequence[Wire], known: Mapping[str, str]) -> list[str]:
         return []
     symbol = write_symbol(wires)
     given = {name: known[name] for name in symbol.list_arguments() if name in known}
-    return [getattr(kind, "__name__", "") for kind in symbol.infer_type_partial(**given)[1]]
+    _, types, _ = symbol.infer_type_partial(**given)
+    return [getattr(kind, "__name__", "") for kind in types]

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def import_mxnet() -> None:
-    """Raises an ImportError that says what to do. NumPy is left as it was found."""
+    """Imports MXNet, or raises an ImportError that says what to do. NumPy is left as it was."""
     if "mxnet" in sys.modules:
         return
     # The import reads np.bool, which NumPy 1.24 removed.

@@ -1,21 +1,24 @@
-"""The workers of a `dist_sync` kvstore."""
+"""Data-parallel training over the workers of a `dist_sync` kvstore."""
 
 import atexit
 import os
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet import nd
 
-from unifreeze.backend import Peers
+from unifreeze.backend import Peers, Share
 
 _FIRST_KEY = 1 << 20  # above those that a Gluon trainer of the user's would take
 
 
 def find_peers(start: bool) -> Peers | None:
+    """The workers of this run, if there are several. Only with `start` does it connect to them."""
     launched = os.environ.get("DMLC_ROLE") == "worker"
-    if not launched or not (start or _connect.cache_info().currsize):
+    connected = _connect.cache_info().currsize > 0
+    if not launched or not (start or connected):
         return None
     peers = _connect()
     return peers if peers.size > 1 else None
@@ -29,30 +32,57 @@ def _connect() -> "MxnetPeers":
 
 
 class MxnetPeers(Peers):
-    """The servers hold no optimizer, so they only add. Each worker updates its own values."""
+    """The workers of a kvstore, whose servers only add. Each worker updates its own values."""
 
-    def __init__(self, store: Any) -> None:
-        self.rank, self.size = store.rank, store.num_workers
+    def __init__(self, store: mx.kv.KVStore) -> None:
+        self.rank = store.rank
+        self.size = store.num_workers
         self._store = store
         self._keys: dict[int, int] = {}
 
     def leave(self) -> None:
-        """Only a store that is freed before the engine stops lets the servers end."""
-        mx.nd.waitall()
+        """Frees the store. The servers end only if that happens before the engine stops."""
+        nd.waitall()
         del self._store
 
-    def total(self, flat: Any) -> Any:
+    def total(self, flat: nd.NDArray) -> nd.NDArray:
         """The sum of a flat float32 array over all workers."""
         if flat.size not in self._keys:
             self._keys[flat.size] = _FIRST_KEY + len(self._keys)
-            self._store.init(self._keys[flat.size], mx.nd.zeros_like(flat))
-        summed = mx.nd.empty(flat.shape, flat.context)
+            self._store.init(self._keys[flat.size], nd.zeros_like(flat))
+        summed = nd.empty(flat.shape, flat.context)
         self._store.push(self._keys[flat.size], flat)
         self._store.pull(self._keys[flat.size], out=summed)
         return summed
 
+    def average(
+        self,
+        share: Share,
+        loss: nd.NDArray,
+        grads: Sequence[nd.NDArray],
+        used: Sequence[bool],
+        statistics: Sequence[nd.NDArray],
+    ) -> tuple[nd.NDArray, list[bool]]:
+        """Averages gradients and moving statistics over all workers, in place and in one message.
+
+        Returns the loss of the joined batch, and which gradients any worker has `used`.
+        """
+        fraction = share.sizes[self.rank] / sum(share.sizes)
+        parts = [loss * share.weight, nd.array(used, loss.context)]
+        for grad, is_used in zip(grads, used, strict=True):
+            parts.append(grad * share.weight if is_used else nd.zeros_like(grad))
+        parts += [array * fraction for array in statistics]
+        parts = [part.reshape(-1).astype("float32", copy=False) for part in parts]
+        flat = self.total(nd.concat(*parts, dim=0))
+        at = 1 + len(used)
+        for array in (*grads, *statistics):
+            flat[at : at + array.size].reshape(array.shape).copyto(array)
+            at += array.size
+        users = flat[1 : 1 + len(used)].asnumpy()
+        return flat[:1].copy(), [count > 0 for count in users]
+
     def gather(self, message: bytes) -> list[bytes]:
         rows = np.zeros((self.size, len(message)), np.float32)
         rows[self.rank] = np.frombuffer(message, np.uint8)
-        heard = self.total(mx.nd.array(rows.ravel())).asnumpy().reshape(rows.shape)
+        heard = self.total(nd.array(rows.ravel())).asnumpy().reshape(rows.shape)
         return [row.astype(np.uint8).tobytes() for row in heard]

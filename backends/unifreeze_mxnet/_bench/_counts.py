@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from unittest.mock import patch
 
 import mxnet as mx
 import numpy as np
@@ -16,36 +14,43 @@ from mxnet import autograd, gluon, nd
 
 from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
 from unifreeze_mxnet._arrays import InputCaster
-from unifreeze_mxnet._bench._operations import around_backward, profile, profiling
+from unifreeze_mxnet._bench._operations import around_backward, patched, profile, profiling
 from unifreeze_mxnet._family import parameters_in
 
 _BULK = "MXNET_EXEC_BULK_EXEC_TRAIN"
 
 
 class MxnetMeter(Meter):
-    """MXNet counts no FLOPs, so the measure of work is the backward operators that ran."""
+    """Measures work in the backward operators that ran, since MXNet counts no FLOPs."""
 
-    def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
-        trainers, update, held = set(), gluon.Trainer._update, {}
+    def observe(self, native: gluon.Block, step: Callable[[], object]) -> Cost:
+        trainers: set[gluon.Trainer] = set()
+        held: dict[gluon.Parameter, list[Held]] = {}
+        compilations = 0
+        plain_update = gluon.Trainer._update
+        plain_compile = nd.CachedOp.__init__
 
         def note_gradients() -> None:
-            held.update(
-                {p: [_held(p, g) for g in p._grad] for p in parameters_in(native) if p._grad}
-            )
+            for parameter in parameters_in(native):
+                if parameter._grad:
+                    held[parameter] = [_held(parameter, grad) for grad in parameter._grad]
 
-        def noting(trainer: Any, *args: Any, **options: Any) -> None:
+        def update(trainer: gluon.Trainer, *args: object, **options: object) -> None:
             trainers.add(trainer)
             note_gradients()  # a step may go on to freeze what it has just updated
-            update(trainer, *args, **options)
+            plain_update(trainer, *args, **options)
+
+        def compile_graph(*args: object, **options: object) -> None:
+            nonlocal compilations
+            compilations += 1
+            plain_compile(*args, **options)
 
         with TemporaryDirectory() as folder:
             try:
                 with (
                     profiling(Path(folder, "p"), profile_symbolic=True, profile_imperative=True),
-                    patch.object(
-                        nd.CachedOp, "__init__", autospec=True, side_effect=nd.CachedOp.__init__
-                    ) as made,
-                    patch.object(gluon.Trainer, "_update", noting),
+                    patched(nd.CachedOp, "__init__", compile_graph),
+                    patched(gluon.Trainer, "_update", update),
                     _operators_apart(),
                 ):
                     step()
@@ -63,44 +68,53 @@ class MxnetMeter(Meter):
             for array in leaves_in(slots)
             if isinstance(array, nd.NDArray)
         ]
-        size, state_or_none = sum(grad.nbytes for grad in grads), state if trainers else None
-        return Cost(operators, "backward operators", size, made.call_count, grads, state_or_none)
+        size = sum(grad.nbytes for grad in grads)
+        unit = "backward operators"
+        return Cost(operators, unit, size, compilations, grads, state if trainers else None)
 
-    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
+    def profile(self, native: gluon.Block, step: Callable[[], object]) -> Profile:
         return profile(step, InputCaster(native).context)
 
     def wait(self, values: Sequence[Value]) -> None:
         nd.waitall()
 
 
-def _held(parameter: Any, array: Any) -> Held:
+def _held(parameter: gluon.Parameter, array: nd.NDArray) -> Held:
     return Held(id(parameter), array.shape, math.prod(array.shape) * np.dtype(array.dtype).itemsize)
 
 
 @contextmanager
 def _operators_apart() -> Iterator[None]:
-    """A static graph runs its operators in bulks, whose names the profiler cuts short.
+    """Keeps a static graph from running its operators in bulks, whose names the profiler cuts.
 
     It settles its bulks once for each executor. An extra forward pass keeps the usual executor
     busy, so the step gets a spare one, and later steps run as they did.
     """
-    call, busy = nd.CachedOp.__call__, []
+    call = nd.CachedOp.__call__
+    busy = []
 
-    def call_on_spare(*args: Any, **options: Any) -> Any:
+    def call_on_spare(*args: object, **options: object) -> object:
         if autograd.is_recording():
             busy.append(call(*args, **options))
         return call(*args, **options)
 
-    @contextmanager
-    def apart() -> Iterator[None]:
-        # The engine's threads read the environment, and crash if it changes under them.
-        nd.waitall()
-        with patch.dict(os.environ, {_BULK: "0"}):
-            try:
-                yield
-            finally:
-                nd.waitall()
-
-    with patch.object(nd.CachedOp, "__call__", call_on_spare), around_backward(apart):
+    with patched(nd.CachedOp, "__call__", call_on_spare), around_backward(_without_bulks):
         yield
     nd.waitall()
+
+
+@contextmanager
+def _without_bulks() -> Iterator[None]:
+    nd.waitall()  # the engine's threads read the environment, and crash if it changes under them
+    before = os.environ.get(_BULK)
+    os.environ[_BULK] = "0"
+    try:
+        yield
+    finally:
+        try:
+            nd.waitall()  # which raises what an operator has raised
+        finally:
+            if before is None:
+                del os.environ[_BULK]
+            else:
+                os.environ[_BULK] = before

@@ -7,13 +7,13 @@ import ctypes
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -24,11 +24,12 @@ from unifreeze_mxnet._graph import Wire, nodes_of, read_symbol, shapes_of
 from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._tracing import Compiled
 
-_invoke, _call_graph = nd.register._imperative_invoke, nd.CachedOp.__call__
+_invoke = nd.register._imperative_invoke
+_call_graph = nd.CachedOp.__call__
 _START, _BACKWARD, _BACKWARD_END = "start", "backward", "backward end"
 
 
-def profile(step: Callable[[], Any], context: Any) -> Profile:
+def profile(step: Callable[[], object], context: mx.Context) -> Profile:
     operations = _Operations(context)
     with TemporaryDirectory() as folder:
         file = Path(folder, "profile.json")
@@ -50,7 +51,7 @@ def profile(step: Callable[[], Any], context: Any) -> Profile:
 
 @contextmanager
 def profiling(file: Path, **wanted: bool) -> Iterator[None]:
-    """The profiler deletes the file that it is given, even a device."""
+    """Runs MXNet's profiler. It deletes the file that it is given, even if that is a device."""
     parts = ("profile_symbolic", "profile_imperative", "profile_memory", "profile_api")
     nd.waitall()
     options = dict.fromkeys(parts, False) | wanted
@@ -65,11 +66,22 @@ def profiling(file: Path, **wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
-def around_backward(context: Callable[[], Any]) -> Iterator[None]:
+def patched(owner: type | ModuleType, name: str, replacement: object) -> Iterator[None]:
+    """Replaces an attribute within the `with`."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def around_backward(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Runs each backward pass in a context."""
 
-    def wrapped(differentiate: Any) -> Any:
-        def run(*args: Any, **options: Any) -> Any:
+    def wrapped(differentiate: Callable[..., object]) -> Callable[..., object]:
+        def run(*args: object, **options: object) -> object:
             with context():
                 return differentiate(*args, **options)
 
@@ -77,39 +89,47 @@ def around_backward(context: Callable[[], Any]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for owner, name in ((nd.NDArray, "backward"), (autograd, "backward"), (autograd, "grad")):
-            stack.enter_context(patch.object(owner, name, wrapped(getattr(owner, name))))
+            stack.enter_context(patched(owner, name, wrapped(getattr(owner, name))))
         yield
 
 
-def _memory(events: Sequence[Any], counter: str) -> tuple[int, int]:
-    """What the backward pass freed, and the peak outside that pass, whose threads race."""
+def _memory(events: Sequence[Mapping[str, Any]], counter: str) -> tuple[int, int]:
+    """The bytes that the backward pass freed, and the peak outside it, where no threads race."""
     level = start = peak = before = kept = 0
-    racing = False
+    in_backward = False
     for event in sorted((e for e in events if "ts" in e), key=lambda event: event["ts"]):
-        if (name := event["name"]) == counter:
+        if event["name"] == counter:
             level = event["args"][counter]
-        elif name == _START:
-            start, peak, kept = level, level, 0
-        elif name == _BACKWARD:
-            before, racing = level, True
-        elif name == _BACKWARD_END:
-            kept, racing = max(kept, before - level), False
-        peak = peak if racing else max(peak, level)
+        elif event["name"] == _START:
+            start = peak = level
+            kept = 0
+        elif event["name"] == _BACKWARD:
+            before = level
+            in_backward = True
+        elif event["name"] == _BACKWARD_END:
+            kept = max(kept, before - level)
+            in_backward = False
+        if not in_backward:
+            peak = max(peak, level)
     return kept, peak - start
 
 
 class _Operations:
-    def __init__(self, context: Any) -> None:
-        self.flops, self.opaque = 0, False
-        self._context, self._domain = context, mx.profiler.Domain("unifreeze")
+    def __init__(self, context: mx.Context) -> None:
+        self.flops = 0
+        self.opaque = False  # whether a graph ran whose operators cannot be seen
+        self._context = context
+        self._domain = mx.profiler.Domain("unifreeze")
         self._spare = nd.zeros(1, context)
-        self._symbols: list[Callable[[], Any]] = []  # of the graphs whose owners are being called
+        self._symbols: list[Callable[[], mx.sym.Symbol]] = []  # of the graphs being called
         self._formulas = {_handle(name): formula for name, formula in MULTIPLICATIONS.items()}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def naming(call: Any, symbol_of: Callable[[Any], Any]) -> Any:
-            def run(owner: Any, *args: Any) -> Any:
+        def naming(
+            call: Callable[..., object], symbol_of: Callable[..., mx.sym.Symbol]
+        ) -> Callable[..., object]:
+            def run(owner: gluon.HybridBlock | Compiled, *args: object) -> object:
                 self._symbols.append(lambda: symbol_of(owner))
                 try:
                     return call(owner, *args)
@@ -126,10 +146,10 @@ class _Operations:
 
         hybrid = naming(gluon.HybridBlock._call_cached_op, lambda block: block._cached_graph[1])
         with (
-            patch.object(nd.register, "_imperative_invoke", self._run_operator),
-            patch.object(nd.CachedOp, "__call__", lambda *args: self._run_graph(*args)),
-            patch.object(gluon.HybridBlock, "_call_cached_op", hybrid),
-            patch.object(Compiled, "__call__", naming(Compiled.__call__, lambda c: c.symbol)),
+            patched(nd.register, "_imperative_invoke", self._run_operator),
+            patched(nd.CachedOp, "__call__", lambda *args: self._run_graph(*args)),
+            patched(gluon.HybridBlock, "_call_cached_op", hybrid),
+            patched(Compiled, "__call__", naming(Compiled.__call__, lambda c: c.symbol)),
             around_backward(marked),
         ):
             yield
@@ -139,13 +159,20 @@ class _Operations:
         self._domain.new_marker(name).mark()
 
     def _settle(self) -> None:
-        """The worker lets go of an operator's arrays only after it has reported that one done."""
+        """Waits until arrays are freed, which is only after their operator was reported done."""
         nd.waitall()
         with autograd.pause():
             _invoke(_handle("negative"), [self._spare], [], [], self._spare, False, False)
         nd.waitall()
 
-    def _run_operator(self, handle: int, inputs: Any, keys: Any, values: Any, *rest: Any) -> Any:
+    def _run_operator(
+        self,
+        handle: int,
+        inputs: Sequence[nd.NDArray],
+        keys: Sequence[str],
+        values: Sequence[object],
+        *rest: object,
+    ) -> nd.NDArray | list[nd.NDArray]:
         output = _invoke(handle, inputs, keys, values, *rest)
         if formula := self._formulas.get(handle):
             first = output[0] if isinstance(output, list | tuple) else output
@@ -154,7 +181,7 @@ class _Operations:
         self._settle()
         return output
 
-    def _run_graph(self, graph: Any, *arrays: Any) -> Any:
+    def _run_graph(self, graph: nd.CachedOp, *arrays: nd.NDArray) -> nd.NDArray | list[nd.NDArray]:
         symbol = self._symbols[-1]() if self._symbols else None
         outputs = [] if symbol is None else read_symbol(symbol)
         nodes = nodes_of(outputs)
@@ -163,9 +190,8 @@ class _Operations:
             return _call_graph(graph, *arrays)
         given = dict(zip(symbol.list_inputs(), arrays, strict=True))
         # An RNN's first state is made with a batch size of 0, which only the whole graph fills in.
-        if sources := [
-            Wire(n) for n in nodes if not n.inputs and n.op != "null" and "shape" in n.attrs
-        ]:
+        sources = [Wire(n) for n in nodes if not n.inputs and n.op != "null" and "shape" in n.attrs]
+        if sources:
             known = {name: array.shape for name, array in given.items()}
             for wire, shape in zip(sources, shapes_of([*sources, *outputs], known), strict=False):
                 wire.node.attrs["shape"] = str(shape)
@@ -173,12 +199,13 @@ class _Operations:
         results = {node: [given[node.name]] for node in nodes if node.op == "null"}
         for node in [node for node in nodes if node.op != "null"]:
             attrs = {key: text for key, text in node.attrs.items() if not key.startswith("__")}
-            attrs |= {} if node.inputs else {"ctx": str(self._context)}
-            inputs, rest = [results[w.node][w.output] for w in node.inputs], (graph.is_np_sym, True)
+            if not node.inputs:
+                attrs["ctx"] = str(self._context)
+            inputs = [results[wire.node][wire.output] for wire in node.inputs]
             if node.op != "_copy":  # for which a compiled graph makes no array
-                inputs = self._run_operator(
-                    _handle(node.op), inputs, list(attrs), list(attrs.values()), None, *rest
-                )
+                keys, values = list(attrs), list(attrs.values())
+                rest = (None, graph.is_np_sym, True)  # `out`, `is_np_op` and `output_is_list`
+                inputs = self._run_operator(_handle(node.op), inputs, keys, values, *rest)
             results[node] = inputs
             for wire in node.inputs:
                 uses[wire.node] -= 1
@@ -189,7 +216,8 @@ class _Operations:
 
 
 @cache
-def _handle(operator: str) -> Any:
+def _handle(operator: str) -> int:
     handle = ctypes.c_void_p()
     check_call(_LIB.NNGetOpHandle(c_str(operator), ctypes.byref(handle)))
+    assert handle.value is not None
     return handle.value

@@ -1,12 +1,16 @@
-"""The weight that an adapted Gluon block shows: base plus update, whose writes reach the base."""
+"""The `weight` that a Gluon layer with LoRA shows: the base's plus the update."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
 import mxnet as mx
+import numpy as np
 from mxnet import autograd, gluon, nd
+from numpy.typing import NDArray
 
 from unifreeze import EngineError
+from unifreeze_mxnet._arrays import Operand
 
 # Gluon keeps a layer's sizes under these names, and has no public ones.
 SIZES = "_units", "_in_units", "_channels", "_in_channels", "_kwargs"
@@ -15,8 +19,9 @@ SIZES = "_units", "_in_units", "_channels", "_in_channels", "_kwargs"
 class UpdatedWeight:
     """Stands for the base layer's `Parameter`, with the update in its data."""
 
-    def __init__(self, group: Any) -> None:
-        vars(self).update(_group=group, _base=group.base_layer.weight)
+    def __init__(self, group: gluon.Block) -> None:
+        vars(self)["_group"] = group  # past `__setattr__`, which writes to the base
+        vars(self)["_base"] = group.base_layer.weight
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a copy is asked for these before it has a base
@@ -28,7 +33,8 @@ class UpdatedWeight:
 
     def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
         total = self._total(nd, lambda parameter: parameter.data(ctx))
-        total.__class__, total.writable = _ReadOnly, False
+        total.__class__ = _ReadOnly
+        total.writable = False
         return total
 
     def list_data(self) -> list[nd.NDArray]:
@@ -37,7 +43,7 @@ class UpdatedWeight:
     def var(self) -> mx.sym.Symbol:
         return self._total(mx.sym, lambda parameter: parameter.var())
 
-    def set_data(self, data: Any) -> None:
+    def set_data(self, data: nd.NDArray | NDArray[np.generic]) -> None:
         """Gives the base what makes the layer compute with these numbers."""
         ctx = self._base.list_ctx()[0]
         self._base.shape = data.shape  # raises for another one
@@ -47,11 +53,11 @@ class UpdatedWeight:
             wanted = (written.astype(update.dtype) - update).astype(written.dtype)
             self._base.set_data(nd.where(written != self.data(ctx), wanted, self._base.data(ctx)))
 
-    def _total(self, F: Any, read: Callable[[gluon.Parameter], Any]) -> Any:
+    def _total(self, F: ModuleType, read: Callable[[gluon.Parameter], Operand]) -> Operand:
         base = read(self._base).astype(self._group.lora_A.weight.dtype)
         return (base + self._update(F, read)).astype(self._base.dtype)
 
-    def _update(self, F: Any, read: Callable[[gluon.Parameter], Any]) -> Any:
+    def _update(self, F: ModuleType, read: Callable[[gluon.Parameter], Operand]) -> Operand:
         group = self._group
         down, up = (F.flatten(read(layer.weight)) for layer in (group.lora_A, group.lora_B))
         table = isinstance(group.lora_A, gluon.nn.Embedding)
@@ -60,21 +66,21 @@ class UpdatedWeight:
 
 
 class _ReadOnly(nd.NDArray):
-    """`writable` stops `+=` and the like, but no assignment to a slice."""
+    """An array that refuses assignment to a slice, which `writable = False` lets through."""
 
     __slots__ = ()
 
-    def __getitem__(self, key: Any) -> nd.NDArray:
+    def __getitem__(self, key: object) -> nd.NDArray:
         part = super().__getitem__(key)
         if not part.writable:  # it is a view
             part.__class__ = _ReadOnly
         return part
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise EngineError(
             "The weight of a layer with LoRA is computed at each read, so this write would be "
             "lost. Change a copy, and pass it to layer.weight.set_data."
         )
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.copy().__reduce__()

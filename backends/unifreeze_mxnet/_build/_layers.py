@@ -1,18 +1,22 @@
 """A Gluon layer for each leaf spec."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import gluon
 from numpy.typing import NDArray
 
 from unifreeze import nn
+from unifreeze_mxnet._arrays import Operand
 
 _NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
-def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+def make_layer(spec: nn.Spec, arrays: Mapping[str, NDArray[np.generic]]) -> gluon.HybridBlock:
+    """The Gluon layer for a spec, holding these arrays, which have PyTorch's names."""
     layer = _MAKERS[type(spec)](spec)
     renamed = _NORM_NAMES if isinstance(layer, BatchNorm | LayerNorm) else {}
     shown = {name: renamed.get(name, name) for name in arrays if name != "num_batches_tracked"}
@@ -24,25 +28,26 @@ def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
         else:  # Gluon's norms hold a scale and a shift even where they learn none
             parameter.initialize(ctx=mx.cpu())
     if "num_batches_tracked" in arrays:
-        layer.num_batches_tracked = int(arrays["num_batches_tracked"])
+        layer.num_batches_tracked = int(arrays["num_batches_tracked"].item())
     layer._shown = shown
     return layer
 
 
 class BatchNorm(gluon.nn.BatchNorm):
-    """A `Trainer` gives it PyTorch's unbiased running variance, and counts its batches."""
+    """A batch norm that, under a `Trainer`, counts its batches and tracks an unbiased variance."""
 
     num_batches_tracked = 0
 
 
 class LayerNorm(gluon.nn.LayerNorm):
-    def __init__(self, spec: Any) -> None:
-        learns, self._sizes = spec.elementwise_affine, spec.normalized_shape
+    def __init__(self, spec: nn.LayerNorm) -> None:
+        self._sizes = spec.normalized_shape
+        learns = spec.elementwise_affine
         super().__init__(epsilon=spec.eps, scale=learns, center=learns and spec.bias)
         for parameter in (self.gamma, self.beta):
             parameter._shape = self._sizes
 
-    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand, gamma: Operand, beta: Operand) -> Operand:
         if len(self._sizes) == 1:
             return super().hybrid_forward(F, x, gamma, beta)
         # The operator takes one axis, so the last few are merged.
@@ -52,24 +57,24 @@ class LayerNorm(gluon.nn.LayerNorm):
 
 
 class RMSNorm(gluon.HybridBlock):
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: nn.RMSNorm) -> None:
         super().__init__()
         self._spec = spec
         if spec.elementwise_affine:
             self.weight = self.params.get("weight", shape=spec.normalized_shape)
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand, weight: Operand | None = None) -> Operand:
         axes = tuple(range(-len(self._spec.normalized_shape), 0))
         y = F.broadcast_mul(x, F.rsqrt(F.mean(F.square(x), axes, True) + self._spec.eps))
         return y if weight is None else F.broadcast_mul(y, weight)
 
 
 class Embedding(gluon.nn.Embedding):
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: nn.Embedding) -> None:
         super().__init__(spec.num_embeddings, spec.embedding_dim)
         self._padding = spec.padding_idx
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand, weight: Operand) -> Operand:
         vectors = super().hybrid_forward(F, x, weight)
         if self._padding is None:
             return vectors
@@ -84,27 +89,28 @@ class _Plain(gluon.HybridBlock):
 
 
 class Identity(_Plain):
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand) -> Operand:
         return F.identity(x)
 
 
 class SiLU(_Plain):
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand) -> Operand:
         return x * F.sigmoid(x)
 
 
 class GELU(_Plain):
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand) -> Operand:
         if self._spec.approximate == "tanh":
             return 0.5 * x * (1 + F.tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
         return F.LeakyReLU(x, act_type="gelu")
 
 
 class Flatten(_Plain):
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand) -> Operand:
         # In a target shape, 0 keeps an axis, -1 takes what is left, -2 keeps the remaining axes
         # and -3 merges two.
-        kept, end = (0,) * self._spec.start_dim, self._spec.end_dim
+        kept = (0,) * self._spec.start_dim
+        end = self._spec.end_dim
         if end == -1:
             return F.reshape(x, (*kept, -1))
         for _ in range(end - len(kept)):
@@ -113,24 +119,24 @@ class Flatten(_Plain):
 
 
 class AdaptiveAvgPool2d(_Plain):
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Operand) -> Operand:
         if self._spec.output_size == (1, 1):
             return F.Pooling(x, kernel=(1, 1), pool_type="avg", global_pool=True)
         return F.contrib.AdaptiveAvgPooling2D(x, output_size=self._spec.output_size)
 
 
-def _linear(spec: Any) -> Any:
+def _linear(spec: nn.Linear) -> gluon.nn.Dense:
     return gluon.nn.Dense(spec.out_features, use_bias=spec.bias, flatten=False)
 
 
-def _conv(spec: Any) -> Any:
+def _conv(spec: nn.Conv2d) -> gluon.nn.Conv2D:
     sizes = (spec.kernel_size, spec.stride, spec.padding, spec.dilation, spec.groups)
     return gluon.nn.Conv2D(
         spec.out_channels, *sizes, use_bias=spec.bias, in_channels=spec.in_channels
     )
 
 
-def _batch_norm(spec: Any) -> Any:
+def _batch_norm(spec: nn.BatchNorm1d | nn.BatchNorm2d) -> BatchNorm:
     epsilon = spec.eps
     if isinstance(spec, nn.BatchNorm1d):
         # oneDNN would reuse the kernel of a norm that saw single pixels with their channels last,
@@ -141,7 +147,7 @@ def _batch_norm(spec: Any) -> Any:
     return BatchNorm(scale=spec.affine, center=spec.affine, **options)
 
 
-_MAKERS: dict[type, Any] = {
+_MAKERS: dict[type, Callable[..., gluon.HybridBlock]] = {
     nn.Linear: _linear,
     nn.Conv2d: _conv,
     nn.BatchNorm1d: _batch_norm,

@@ -1,8 +1,7 @@
-"""What keeps frozen rows fixed under any Gluon trainer, which knows only whole parameters."""
+"""Keeping frozen rows fixed under any Gluon trainer, which knows only whole parameters."""
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 from mxnet import gluon
 
@@ -20,7 +19,7 @@ def guard_gluon_trainers() -> None:
 
 def _guarded(plain: Callable[..., None]) -> Callable[..., None]:
     @wraps(plain)
-    def update(trainer: Any, *args: object, **kwargs: object) -> None:
+    def update(trainer: gluon.Trainer, *args: object, **kwargs: object) -> None:
         saved: list[SideTable] = []
         if not isinstance(trainer, FollowingTrainer):  # which updates the free rows alone
             for parameter in trainer._params:
@@ -36,7 +35,7 @@ def _guarded(plain: Callable[..., None]) -> Callable[..., None]:
     return update
 
 
-def _require_local_update(trainer: Any, parameter: Any) -> None:
+def _require_local_update(trainer: gluon.Trainer, parameter: gluon.Parameter) -> None:
     if not trainer._kv_initialized:
         trainer._init_kvstore()
     if trainer._update_on_kvstore:
@@ -46,8 +45,8 @@ def _require_local_update(trainer: Any, parameter: Any) -> None:
         )
 
 
-def _frozen_rows(parameter: Any, free: FreeRows) -> list[SideTable]:
-    """A copy of them on each device. Their gradient is zeroed, so that they gather no momentum."""
+def _frozen_rows(parameter: gluon.Parameter, free: FreeRows) -> list[SideTable]:
+    """Copies a parameter's frozen rows on each device. A zeroed gradient gives them no momentum."""
     rows = sorted(set(range(parameter.shape[free.axis])) - set(free.rows))
     for grad in parameter.list_grad():
         if grad.stype == "default":

@@ -1,19 +1,19 @@
 """`optimizer.build(block)`: a Gluon trainer that follows the policy."""
 
 from dataclasses import replace
-from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet import gluon
+from mxnet import gluon, nd
 
 from unifreeze.backend import Feed, Options, Resolved
+from unifreeze_mxnet._graph import Shape
 from unifreeze_mxnet._step._rows import SideTable
 from unifreeze_mxnet._step._rules import State, update
 
 
 class Optimizer(mx.optimizer.Optimizer):
-    """PyTorch's arithmetic. Setting its learning rate scales every group in proportion."""
+    """Updates with PyTorch's arithmetic. Setting its learning rate scales every group's."""
 
     def __init__(self, lr: float) -> None:
         super().__init__(learning_rate=lr or 1.0)
@@ -21,13 +21,13 @@ class Optimizer(mx.optimizer.Optimizer):
         self.steps = 0
         self.orders: dict[int, tuple[Options, Resolved]] = {}
 
-    def create_state_multi_precision(self, index: int, weight: Any) -> State:
+    def create_state_multi_precision(self, index: int, weight: nd.NDArray) -> State:
         return {}  # `update` keeps master copies itself
 
-    def create_state(self, index: int, weight: Any) -> State:
+    def create_state(self, index: int, weight: nd.NDArray) -> State:
         return {}
 
-    def update(self, index: int, weight: Any, grad: Any, state: dict[str, Any]) -> None:
+    def update(self, index: int, weight: nd.NDArray, grad: nd.NDArray, state: State) -> None:
         self._update_count(index)
         options, wanted = self.orders[index]
         rows, axis = wanted.rows, wanted.axis
@@ -44,11 +44,11 @@ class Optimizer(mx.optimizer.Optimizer):
         update(options, lr, side.table, side.rows_of(grad), state["held"], self.rescale_grad)
         side.push()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"orders": {}}  # rates may be functions
 
 
-def _carry(state: dict[Any, Any], rows: Any, axis: int, shape: tuple[int, ...]) -> None:
+def _carry(state: State, rows: tuple[int, ...] | None, axis: int, shape: tuple[int, ...]) -> None:
     """Keeps the moments of the elements that go on training. New ones start from zero."""
     held = state.get("held", {})
     for name, array in held.items():
@@ -60,16 +60,17 @@ def _carry(state: dict[Any, Any], rows: Any, axis: int, shape: tuple[int, ...]) 
     state.update({"for": (rows, shape), "axis": axis, "held": held})
 
 
-def _index(rows: Any, axis: int, shape: tuple[int, ...]) -> Any:
+def _index(rows: tuple[int, ...] | None, axis: int, shape: Shape) -> tuple[list[int] | slice, ...]:
+    """The NumPy index of some rows of an array of this shape, or of all of it."""
     return tuple(list(rows) if rows and at == axis else slice(n) for at, n in enumerate(shape))
 
 
 class FollowingTrainer(gluon.Trainer):
-    """It holds the frozen values too, which cost nothing until they get a gradient."""
+    """A Gluon trainer over all learnable values. Frozen ones cost nothing until they train."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._members = feed.read()[1]
+        _, self._members = feed.read()
         parameters = [item.value.native for item, _ in self._members]
         # On a kvstore the updates would not see the policy, and would overwrite assigned values.
         super().__init__(parameters, Optimizer(feed.default.rate(0)), update_on_kvstore=False)
@@ -92,9 +93,10 @@ class FollowingTrainer(gluon.Trainer):
         self._optimizer.steps += 1
 
     def _follow(self) -> None:
+        """Takes in new values, and drops the state of those that have stopped training."""
         if not self._feed.changed():
             return
-        self._members = self._feed.read()[1]
+        _, self._members = self._feed.read()
         present = {id(item.value.native): item for item, _ in self._members}
         for index, parameter in enumerate(self._params):
             item = present.pop(id(parameter), None)
@@ -111,7 +113,7 @@ class FollowingTrainer(gluon.Trainer):
             self._reset_kvstore()
 
 
-def _stand_in(name: str, contexts: Any) -> Any:
+def _stand_in(name: str, contexts: list[mx.Context]) -> gluon.Parameter:
     parameter = gluon.Parameter(name, grad_req="null", shape=(1,), init="zeros")
     parameter.initialize(ctx=contexts)
     return parameter

@@ -42,7 +42,8 @@ class BatchAxis:
     def __init__(
         self, nodes: Sequence[Node], shapes: Mapping[Wire, Shape], data: Collection[Node], size: int
     ) -> None:
-        self._shapes, self.size = shapes, size
+        self._shapes = shapes
+        self.size = size
         self.strides = {Wire(node): prod(shapes[Wire(node)][1:]) for node in data}
         self.stops: dict[Node, Stop] = {}
         self._divided: dict[Use, list[Use] | None] = {}
@@ -63,11 +64,11 @@ class BatchAxis:
                 lost.add(node)
 
     def holds_batch(self, node: Node) -> bool:
-        """Whether each of its results has a part for each example."""
+        """Whether each result of a node has a part for each example."""
         return all(wire in self.strides for wire in self._results[node])
 
     def sources(self, use: Use) -> list[Use]:
-        """What an operator reads to compute this."""
+        """What an operator reads to compute a result, and how it reads each."""
         if use.stride is None or use.wire.node.op == "null":
             return [Use(wire) for wire in _read_by(use.wire.node)]
         sources = self._divided[use]
@@ -75,7 +76,7 @@ class BatchAxis:
         return sources
 
     def example_shape(self, use: Use) -> Shape:
-        """The shape that it would have in a batch of one."""
+        """The shape that a result would have in a batch of one."""
         shape = list(self._shapes[use.wire])
         if use.stride is not None:
             place = place_at(tuple(shape), self.size, use.stride)
@@ -84,7 +85,7 @@ class BatchAxis:
         return tuple(shape)
 
     def _has_rule(self, node: Node) -> bool:
-        """Whether there is a rule, and all that the rule needs."""
+        """Whether an operator has a rule, and all the shapes that the rule needs are known."""
         rule = RULES.get(node.op)
         if rule is None:
             return False
@@ -100,7 +101,8 @@ class BatchAxis:
             return True
         shape = self._shapes[wire]
         for place in places_in(shape, self.size):
-            if (sources := self._sources_at(wire, place, 0)) is not None:
+            sources = self._sources_at(wire, place, 0)
+            if sources is not None:
                 self.strides[wire] = place.stride(shape)
                 self._divided[Use(wire, self.strides[wire])] = sources
                 return True

@@ -149,7 +149,7 @@ def _leaky_relu(call: Call, axis: int) -> Axes:
 
 
 def _varying(call: Call, place: Place) -> Places:
-    """A constant, such as a range, that differs from place to place."""
+    """Refuses every place, for a constant that differs from place to place, such as a range."""
     return None
 
 
@@ -173,14 +173,14 @@ def _fully_connected(call: Call, place: Place) -> Places:
 
 @_by_axis
 def _upsampling(call: Call, axis: int) -> Axes:
-    """Its further inputs are a weight if it is bilinear, and else more images."""
+    """UpSampling's further inputs are a weight if it is bilinear, and else more images."""
     if axis != 0:
         return None
     return call.every(0) if call.node.attrs["sample_type"] == "nearest" else call.first(0)
 
 
 def _norm(default: int) -> Rule:
-    """Of a layer norm, or of a batch norm once it is pinned. One that moves ends a prefix."""
+    """The rule of a layer norm, or of a pinned batch norm. One that moves ends a prefix."""
 
     def follow(call: Call, axis: int) -> Axes:
         return None if axis in call.axes("axis", default) else call.first(axis)
@@ -190,7 +190,7 @@ def _norm(default: int) -> Rule:
 
 @_by_axis
 def _softmax(call: Call, axis: int) -> Axes:
-    """Its lengths have all axes but the one that it works along."""
+    """A softmax may take lengths, which have all axes but the one that it works along."""
     along = call.axes("axis", -1)
     if not along or axis in along:
         return None
@@ -199,7 +199,7 @@ def _softmax(call: Call, axis: int) -> Axes:
 
 @_by_axis
 def _rnn(call: Call, axis: int) -> Axes:
-    """Its data is (time, batch, width), and its states are (layers, batch, width)."""
+    """An RNN's data is (time, batch, width), and its states are (layers, batch, width)."""
     if axis != 1 or call.node.flag("use_sequence_length"):
         return None
     return [1, None, *[1] * (len(call.inputs) - 2)]
@@ -274,7 +274,7 @@ def _reduction(call: Call, axis: int) -> Axes:
 
 
 def _along(name: str, default: int | None) -> Callable[[Call, Place], Places]:
-    """Of an operator that works along the axes in an attribute, or without any along all."""
+    """The rule of an operator that works along the axes in an attribute, or else along all."""
 
     def follow(call: Call, axis: int) -> Axes:
         named = call.axes(name, default)
@@ -289,7 +289,8 @@ def _along(name: str, default: int | None) -> Callable[[Call, Place], Places]:
 @_by_axis
 def _take(call: Call, axis: int) -> Axes:
     """The axes of the indices stand in the place of the one that they index."""
-    (along,), count = call.axes("axis", 0), len(call.inputs[1])
+    (along,) = call.axes("axis", 0)
+    count = len(call.inputs[1])
     if axis < along:
         return [axis, None]
     if axis < along + count:
@@ -300,7 +301,8 @@ def _take(call: Call, axis: int) -> Axes:
 @_by_axis
 def _pick(call: Call, axis: int) -> Axes:
     """The indices and the output may each keep the picked axis or lack it."""
-    along, (data, indices) = call.axes("axis", -1), call.inputs
+    along = call.axes("axis", -1)
+    data, indices = call.inputs
     if not along or len(data) == 1:
         return None
     if len(call.output) < len(data):
@@ -326,7 +328,8 @@ def _transpose(call: Call, axis: int) -> Axes:
 
 @_by_axis
 def _swap(call: Call, axis: int) -> Axes:
-    (one,), (other,) = call.axes("dim1", 0), call.axes("dim2", 0)
+    (one,) = call.axes("dim1", 0)
+    (other,) = call.axes("dim2", 0)
     return [{one: other, other: one}.get(axis, axis)]
 
 

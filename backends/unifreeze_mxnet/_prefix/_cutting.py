@@ -9,12 +9,12 @@ from mxnet.ndarray import NDArray
 from unifreeze.backend import Boundary, Cause, Purpose, Stop, Work, boundary_of, downstream
 from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of
 from unifreeze_mxnet._prefix._batch_axis import BatchAxis, Use
-from unifreeze_mxnet._prefix._recipe import Recipe, recipe_of
+from unifreeze_mxnet._prefix._cache_key import CacheKey, cache_key_of
 from unifreeze_mxnet._step._binding import name_of, side_name
 from unifreeze_mxnet._step._dropout import switch_off_dropout
 from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._program import BoundGraph, Program
-from unifreeze_mxnet._step._split_norms import TWIN
+from unifreeze_mxnet._step._statistics import TWIN, VARIANCE, moving_norms
 from unifreeze_mxnet._step._tracing import TARGET
 
 
@@ -47,19 +47,19 @@ class CutModel:
         program: Its two halves.
         features: The arrays at the edge.
         shared: The names of the inputs that have no row for each example.
-        recipe: What the prefix computes.
-        frozen: The arrays that the recipe names.
+        key: What the prefix computes.
+        frozen: The arrays that the key names.
         boundary: Where the prefix ends, and why.
-        quieted: How many operators have had their dropout switched off.
+        dropouts_off: How many operators have had their dropout switched off.
     """
 
     program: Program
     features: Sequence[Feature]
     shared: Sequence[str]
-    recipe: Recipe
+    key: CacheKey
     frozen: Mapping[str, NDArray]
     boundary: Boundary
-    quieted: int
+    dropouts_off: int
 
 
 def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> CutModel:
@@ -68,7 +68,7 @@ def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> Cut
     data = [node for node in inputs if graph.shape(Wire(node))[:1] == (size,)]
     shared = [node.name for node in inputs if node not in data]
     stops = _changing(graph, work)
-    quieted = switch_off_dropout(graph.nodes, stops) if purpose == "inference" else 0
+    dropouts_off = switch_off_dropout(graph.nodes, stops) if purpose == "inference" else 0
     if purpose != "evaluate":
         stops = {node: Stop(Cause.DROPOUT, node.op) for node in graph.nodes if node.drops} | stops
     axis = BatchAxis(graph.nodes, graph.shapes, data, size)
@@ -76,12 +76,12 @@ def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> Cut
     cut = graph.cut(data, stops, axis.holds_batch)
     edge = graph.edge(cut)
     features = [_feature(wire, graph, axis) for wire in edge]
-    recipe = recipe_of(edge, axis, graph.types, graph.inputs)
-    frozen = {name: graph.arrays[name] for name in recipe.values}
+    key = cache_key_of(edge, axis, graph.types, graph.inputs)
+    frozen = {name: graph.arrays[name] for name in key.values}
     boundary = _boundary(graph, data, stops, cut.prefix)
-    boundary = replace(boundary, after=_last_layer(recipe.values, work))
+    boundary = replace(boundary, after=_last_layer(key.values, work))
     program = Program(graph, cut, shared)  # last, since it rewrites sums by the batch's shape
-    return CutModel(program, features, shared, recipe, frozen, boundary, quieted)
+    return CutModel(program, features, shared, key, frozen, boundary, dropouts_off)
 
 
 def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:
@@ -93,8 +93,8 @@ def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:
     for node in graph.nodes:
         if node.impure:
             stops[node] = Stop(Cause.RANDOM if node.draws else Cause.UNKNOWN, node.op)
-    for node in graph.moving_norms():
-        variance = node.inputs[4].node.name.removesuffix(TWIN)
+    for node in moving_norms(graph.nodes):
+        variance = node.inputs[VARIANCE].node.name.removesuffix(TWIN)
         stops[node] = Stop(Cause.MOVING_NORM, layer=_last_layer([variance], work))
     return stops
 

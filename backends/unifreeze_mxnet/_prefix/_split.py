@@ -1,16 +1,19 @@
 """A model cut after its frozen prefix."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 from mxnet import nd
+from mxnet.base import _LIB, check_call
 from numpy.typing import NDArray
 
-from unifreeze._digests import joined_digest
+from unifreeze._digests import digest_of, joined_digest
 from unifreeze.backend import (
+    Array,
     Batch,
     Boundary,
     Cause,
@@ -19,12 +22,12 @@ from unifreeze.backend import (
     PrefixOptions,
     PrefixRunner,
     Purpose,
+    Scores,
     Split,
     Work,
 )
 from unifreeze.backend._cut import NO_PREFIX
 from unifreeze.backend._meter import compiling
-from unifreeze_mxnet._prefix._contents import Contents
 from unifreeze_mxnet._prefix._cutting import CutModel, cut_model
 from unifreeze_mxnet._step._program import Programs
 from unifreeze_mxnet._step._stepper import MxnetStepper
@@ -44,7 +47,8 @@ class PrefixStepper(MxnetStepper):
         return GraphRunner(self, self._setup, options, self._split)
 
     def _split(self, work: Work, batch: Batch, purpose: Purpose) -> Split | NoCut:
-        if isinstance(traced := self.graph(batch, purpose), str):
+        traced = self.graph(batch, purpose)
+        if isinstance(traced, str):
             return NoCut(traced)
         cuts = self._cuts.setdefault(purpose, Programs(partial(self._cut, work, purpose)))
         split = MxnetSplit(self, purpose, cuts)
@@ -62,17 +66,20 @@ class PrefixStepper(MxnetStepper):
 
 
 class MxnetSplit(Split):
-    """A static graph keeps the shapes of its first call, so each shape of batch has its own cut."""
+    """A model's cuts for one purpose: one for each shape of batch, as static graphs need."""
 
-    _ready: CutModel
+    _ready: CutModel  # the cut for the batch that `serves` last saw
 
     def __init__(self, stepper: MxnetStepper, purpose: Purpose, cuts: Programs[CutModel]) -> None:
-        self._stepper, self._purpose, self._cuts = stepper, purpose, cuts
+        self._stepper = stepper
+        self._purpose = purpose
+        self._cuts = cuts
         self._shared: list[nd.NDArray] = []
         self._contents: dict[str, Contents] = {}  # of what any prefix reads
 
     def serves(self, batch: Batch) -> bool:
-        if isinstance(traced := self._stepper.graph(batch, self._purpose), str):
+        traced = self._stepper.graph(batch, self._purpose)
+        if isinstance(traced, str):
             return False
         if self._stepper.tracer.has_code and not self.current():  # that code may just have written
             return False
@@ -90,9 +97,9 @@ class MxnetSplit(Split):
         return all(contents.unchanged() for contents in self._contents.values())
 
     def recipe(self, batch: Batch) -> bytes:
-        recipe = self._ready.recipe
-        digests = [self._contents[name].digest for name in recipe.values]
-        return joined_digest([recipe.text, *digests])
+        key = self._ready.key
+        digests = [self._contents[name].digest for name in key.values]
+        return joined_digest([key.text, *digests])
 
     def features(self, batch: Batch) -> list[nd.NDArray]:
         arrays = self._ready.program.features(self._inputs(batch))
@@ -103,29 +110,57 @@ class MxnetSplit(Split):
         return array.asnumpy() if isinstance(array, nd.NDArray) else np.asarray(array)
 
     def step(
-        self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int
+        self, features: Sequence[Array], target: object, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
-        arrays, fed = self._for_rest(features), self._stepper.feeder.target(target)
+        arrays = self._for_rest(features)
+        fed = self._stepper.caster.target(target)
         return self._stepper.train(self._ready.program, arrays, fed, target, rates, seed)
 
-    def evaluate(self, features: Sequence[Any], target: Any) -> tuple[float, NDArray[Any] | None]:
-        arrays, fed = self._for_rest(features), self._stepper.feeder.target(target)
+    def evaluate(self, features: Sequence[Array], target: object) -> Scores:
+        arrays = self._for_rest(features)
+        fed = self._stepper.caster.target(target)
         return self._stepper.score(self._ready.program, arrays, fed, target)
 
     def _changes_modes(self) -> bool:
         """Whether frozen layers run as at inference, which they must even if none can be cached."""
         stop = self._ready.boundary.stop
         ended_by_rules = stop is not None and stop.cause in _BY_RULES
-        return self._purpose == "inference" and (self._ready.quieted > 0 or ended_by_rules)
+        return self._purpose == "inference" and (self._ready.dropouts_off > 0 or ended_by_rules)
 
     def _inputs(self, batch: Batch) -> dict[str, nd.NDArray]:
-        return input_arrays(self._stepper.feeder(replace(batch, target=None)))
+        return input_arrays(self._stepper.caster(replace(batch, target=None)))
 
-    def _for_rest(self, features: Sequence[Any]) -> list[nd.NDArray]:
+    def _for_rest(self, features: Sequence[Array]) -> list[nd.NDArray]:
         """The arrays at the edge as the graph holds them, and then the shared inputs."""
         arrays = []
         for feature, rows in zip(self._ready.features, features, strict=True):
             if isinstance(rows, np.ndarray):
-                rows = nd.array(rows, self._stepper.feeder.context, rows.dtype)
+                rows = nd.array(rows, self._stepper.caster.context, rows.dtype)
             arrays.append(feature.from_rows(rows))
         return arrays + self._shared
+
+
+class Contents:
+    """A digest of an array's type, shape and bytes. MXNet has no version that shows a write."""
+
+    def __init__(self, array: nd.NDArray) -> None:
+        # These are asked once, since each is a call into MXNet and `unchanged` runs at every step.
+        dtype = np.dtype(array.dtype)
+        self._array = array
+        self._size = array.size * dtype.itemsize
+        self._on_host = array.context.device_type != "gpu" and array.stype == "default"
+        self._bytes_digest = self._read()
+        self.digest = joined_digest([f"{dtype}{array.shape}", self._bytes_digest])
+
+    def unchanged(self) -> bool:
+        """Whether the array still holds what it held."""
+        return self._read() == self._bytes_digest
+
+    def _read(self) -> bytes:
+        """The digest of the array's bytes. On the CPU they are read where they lie."""
+        if not (self._on_host and self._size):
+            return digest_of(self._array.asnumpy().tobytes())
+        address = ctypes.c_void_p()
+        self._array.wait_to_read()
+        check_call(_LIB.MXNDArrayGetData(self._array.handle, ctypes.byref(address)))
+        return digest_of((ctypes.c_ubyte * self._size).from_address(address.value or 0))

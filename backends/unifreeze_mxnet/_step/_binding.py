@@ -1,25 +1,23 @@
 """A model's arrays under one policy, as a trainer's graphs read them."""
 
 from collections.abc import Collection
-from typing import Any
 
-from mxnet import autograd
+from mxnet import autograd, gluon, nd
 
 from unifreeze import EngineError
 from unifreeze.backend import Item, Resolved, Work
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._graph import nodes_of
 from unifreeze_mxnet._step._rows import SideTable, lookups_of, shorten_lookups
-from unifreeze_mxnet._step._split_norms import SplitNorms
+from unifreeze_mxnet._step._statistics import BETA, SplitNorms, moving_norms
 from unifreeze_mxnet._step._tracing import Trace
 from unifreeze_mxnet._step._update import Pairs
 from unifreeze_mxnet._view._biases import fix_biases
 from unifreeze_mxnet._view._gradients import set_trainable
-from unifreeze_mxnet._view._kinds import BATCH_NORMS
 
 
-def arrays_of(block: Any) -> dict[str, Any]:
-    """Second handles on a model's arrays, which autograd does not know."""
+def arrays_of(block: gluon.Block) -> dict[str, nd.NDArray]:
+    """A model's arrays by name, as handles that share their memory but are unknown to autograd."""
     return {p.name: p.list_data()[0].detach() for p in parameters_in(block) if p._data is not None}
 
 
@@ -34,74 +32,82 @@ def side_name(key: str) -> str:
 
 
 class Binding:
-    """Gradients go to the parameters' own buffers, and those of rows to side tables."""
+    """Connects graphs to a model's arrays. Gradients go to Gluon's buffers, or to side tables."""
 
     def __init__(self, work: Work) -> None:
         self.arrays = arrays_of(work.layer.native)
-        self._parameters = {unit.key: unit.item.value.native for unit in work.units}
-        self._ready = {key: p for key, p in self._parameters.items() if p._data is not None}
+        parameters = {unit.key: unit.item.value.native for unit in work.units}
+        self._parameters = {key: p for key, p in parameters.items() if p._data is not None}
         self._sides = {
-            unit.key: SideTable(self.arrays[self._ready[unit.key].name], unit.rows, unit.axis)
+            unit.key: SideTable(self.arrays[self._parameters[unit.key].name], unit.rows, unit.axis)
             for unit in work.units
             if unit.rows
         }
         self._short: set[str] = set()  # units whose gradient arrives in their side table
-        self.fixed = 0
+        self.separate_biases = 0  # in the last graph that was bound
         self.norms = SplitNorms(work, self.arrays)
         whole = (i for i in work.items if i.state == Resolved(True) and i.role == "statistic")
         names = map(name_of, whole)
         self.statistics = [self.arrays[name] for name in names if name in self.arrays]
         self.statistics += self.norms.twins.values()
-        if any(len(parameter._data) > 1 for parameter in self._ready.values()):
+        if any(len(parameter._data) > 1 for parameter in self._parameters.values()):
             raise EngineError(
                 "This model's parameters live on several devices, and a Trainer uses one. "
                 "Start one worker for each device, with a dist_sync kvstore."
             )
-        for parameter in self._ready.values():
+        for parameter in self._parameters.values():
             set_trainable(parameter, True)
 
-    def bind(self, trace: Trace, training: bool) -> tuple[dict[str, Any], set[str]]:
+    def bind(self, trace: Trace, training: bool) -> tuple[dict[str, nd.NDArray], set[str]]:
         """Fits a graph to the policy. Gives its arrays, and the names of the trainable ones."""
-        bound = self.arrays | (self.norms.bind(nodes_of(trace.outputs)) if training else {})
-        nodes, rows = nodes_of(trace.outputs), (k for k, s in self._sides.items() if not s.axis)
-        given = {wire.node.name for wire in trace.outputs}  # a loss may read a table itself
-        lookups = {key: lookups_of(nodes, self._ready[key].name) for key in rows}
-        self._short = {
-            key for key, found in lookups.items() if found and self._ready[key].name not in given
+        bound = dict(self.arrays)
+        if training:
+            bound |= self.norms.bind(nodes_of(trace.outputs))
+        nodes = nodes_of(trace.outputs)
+        returned = {wire.node.name for wire in trace.outputs}  # a loss may read a table itself
+        lookups = {
+            key: lookups_of(nodes, self._parameters[key].name)
+            for key, side in self._sides.items()
+            if side.axis == 0 and self._parameters[key].name not in returned
         }
+        self._short = {key for key, found in lookups.items() if found}
         trainable = set()
-        for key, parameter in self._ready.items():
+        for key, parameter in self._parameters.items():
             if key in self._short:
-                name, side = side_name(key), self._sides[key]
+                name = side_name(key)
+                side = self._sides[key]
                 bound |= shorten_lookups(lookups[key], side, name)
                 array, grad = side.table, side.grad
             else:
-                name, array, grad = parameter.name, bound[parameter.name], parameter.list_grad()[0]
+                name = parameter.name
+                array, grad = bound[name], parameter.list_grad()[0]
             bound[name] = array.detach()
             autograd.mark_variables(bound[name], grad, "write")
             trainable.add(name)
-        for node in nodes:  # a norm moves its statistics only if the backward pass reaches it
-            moves = node.op in BATCH_NORMS and not node.flag("use_global_stats")
-            if moves and (shift := node.inputs[2].node.name) in bound.keys() - trainable:
+        for norm in moving_norms(nodes):  # it moves its statistics only if the backward pass comes
+            shift = norm.inputs[BETA].node.name
+            if shift in bound and shift not in trainable:
                 bound[shift] = bound[shift].detach()
                 bound[shift].attach_grad()
-        self.fixed = fix_biases(nodes, trainable)
+        self.separate_biases = fix_biases(nodes, trainable)
         return bound, trainable
 
     def pull(self) -> None:
+        """Brings side tables and twins up to date with the model, before a step."""
         for side in self._sides.values():
             side.pull()
         self.norms.pull()
 
     def push(self) -> None:
+        """Writes side tables and twins back to the model, after a step."""
         for side in self._sides.values():
             side.push()
         self.norms.push()
 
     def clear(self) -> None:
-        """Before a step on the block itself, which writes gradients as its own flags say."""
+        """Forgets old gradients before an eager step, which writes them as `grad_req` says."""
         self._short = set()
-        for parameter in self._ready.values():
+        for parameter in self._parameters.values():
             parameter.list_data()[0]._fresh_grad = False
             if parameter.grad_req == "add":
                 parameter.zero_grad()
@@ -109,8 +115,9 @@ class Binding:
     def pairs(self) -> Pairs:
         """Each array to update and its gradient."""
         pairs = {}
-        for key, parameter in self._ready.items():
-            side, grad = self._sides.get(key), parameter._grad[0]
+        for key, parameter in self._parameters.items():
+            side = self._sides.get(key)
+            grad = parameter._grad[0]
             if side is None:
                 pairs[key] = self.arrays[parameter.name], grad
             else:
@@ -120,5 +127,5 @@ class Binding:
     def used(self, names: Collection[str] | None) -> list[bool]:
         """Which of the pairs a graph with these variables uses; for None, the last eager step."""
         if names is None:
-            return [bool(parameter._data[0]._fresh_grad) for parameter in self._ready.values()]
-        return [parameter.name in names for parameter in self._ready.values()]
+            return [bool(parameter._data[0]._fresh_grad) for parameter in self._parameters.values()]
+        return [parameter.name in names for parameter in self._parameters.values()]

@@ -5,7 +5,6 @@ A symbol does not know which block made it, so the trace marks the dropout that 
 
 from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import mxnet as mx
 from mxnet import autograd, gluon
@@ -19,7 +18,8 @@ _STAYS_ON = "__unifreeze_trains__"  # operators ignore an attribute in double un
 
 def switch_off_dropout(nodes: Sequence[Node], changing: Collection[Node]) -> int:
     """Switches off the unmarked dropout that nothing changing leads to, and counts it."""
-    reached, count = set(changing), 0
+    reached = set(changing)
+    count = 0
     for node in nodes:
         stays_on = node.drops and _STAYS_ON in node.attrs
         if stays_on or any(wire.node in reached for wire in node.inputs):
@@ -31,8 +31,10 @@ def switch_off_dropout(nodes: Sequence[Node], changing: Collection[Node]) -> int
 
 
 @contextmanager
-def frozen_at_inference(model: Any, free: Set[str], frozen: Set[str], data: str) -> Iterator[None]:
-    """Put this around a trace.
+def frozen_at_inference(
+    model: gluon.Block, free: Set[str], frozen: Set[str], data: str
+) -> Iterator[None]:
+    """Makes the trace within the `with` tell the frozen prefix from the blocks that train.
 
     It marks the operators of blocks that train. Other code of the user's that asks for the mode,
     as stochastic depth does, is told "inference" while it lies in the frozen prefix.
@@ -45,9 +47,9 @@ def frozen_at_inference(model: Any, free: Set[str], frozen: Set[str], data: str)
     """
     blocks = set(blocks_in(model))
     training = _blocks_that_train(blocks, free, frozen)
-    calls: list[tuple[Any, ExitStack]] = []
+    calls: list[tuple[gluon.Block, ExitStack]] = []
 
-    def context_for(block: Any, args: Any) -> AbstractContextManager[Any]:
+    def context_for(block: gluon.Block, args: tuple[object, ...]) -> AbstractContextManager[object]:
         if block in training:
             return _marking(block)
         if any(caller in training for caller, _ in calls):
@@ -59,13 +61,14 @@ def frozen_at_inference(model: Any, free: Set[str], frozen: Set[str], data: str)
             return autograd.predict_mode()
         return nullcontext()
 
-    def enter(block: Any, args: Any) -> None:
+    def enter(block: gluon.Block, args: tuple[object, ...]) -> None:
         stack = ExitStack()
         stack.enter_context(context_for(block, args))
         calls.append((block, stack))
 
-    def leave(*_: Any) -> None:
-        calls.pop()[1].close()
+    def leave(*_: object) -> None:
+        _, stack = calls.pop()
+        stack.close()
 
     for parameter in parameters_in(model):
         parameter.var()  # which Gluon keeps, so it must not be made under the mark
@@ -81,8 +84,10 @@ def frozen_at_inference(model: Any, free: Set[str], frozen: Set[str], data: str)
                 leave()
 
 
-def _blocks_that_train(blocks: Collection[Any], free: Set[str], frozen: Set[str]) -> set[Any]:
-    """Those that hold values of which none is frozen, and the dropout layers of LoRA."""
+def _blocks_that_train(
+    blocks: Collection[gluon.Block], free: Set[str], frozen: Set[str]
+) -> set[gluon.Block]:
+    """The blocks that hold values of which none is frozen, and the dropout layers of LoRA."""
     found = set()
     for block in blocks:
         names = {parameter.name for parameter in parameters_in(block)}
@@ -94,7 +99,7 @@ def _blocks_that_train(blocks: Collection[Any], free: Set[str], frozen: Set[str]
 
 
 @contextmanager
-def _marking(block: Any) -> Iterator[None]:
+def _marking(block: gluon.Block) -> Iterator[None]:
     """Marks the operators of one call of a block."""
     with ExitStack() as stack:
         stack.enter_context(mx.AttrScope(**{_STAYS_ON: "1"}))
@@ -106,7 +111,7 @@ def _marking(block: Any) -> Iterator[None]:
         yield
 
 
-def _marked(symbol: Any) -> Any:
+def _marked(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     outputs = read_symbol(symbol)
     for node in nodes_of(outputs):
         if node.drops:

@@ -1,10 +1,13 @@
 """The named losses, on arrays or on symbols."""
 
-from typing import Any
+from types import ModuleType
+
+from unifreeze_mxnet._arrays import Operand
 
 
-def named_loss(F: Any, name: str, logits: Any, target: Any) -> Any:
-    logits, target = F.cast(logits, "float32"), F.stop_gradient(F.cast(target, "float32"))
+def named_loss(F: ModuleType, name: str, logits: Operand, target: Operand) -> Operand:
+    logits = F.cast(logits, "float32")
+    target = F.stop_gradient(F.cast(target, "float32"))
     if name == "cross_entropy":
         counted = target != -100
         picked = F.pick(F.log_softmax(logits), target * counted)

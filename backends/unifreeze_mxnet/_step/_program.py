@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from mxnet import autograd
@@ -13,8 +13,8 @@ from mxnet.ndarray import NDArray
 
 from unifreeze.backend import Batch, Cut, find_cut
 from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of, operator, shapes_of, write_symbol
+from unifreeze_mxnet._step._statistics import VARIANCE, moving_norms
 from unifreeze_mxnet._step._tracing import TARGET, Compiled, Trace, Traced, layout_of
-from unifreeze_mxnet._view._kinds import BATCH_NORMS
 
 T = TypeVar("T")
 
@@ -38,8 +38,10 @@ class BoundGraph:
         trainable: Collection[str],
         inputs: Mapping[str, NDArray],
     ) -> None:
-        self.outputs, self.structure = trace.outputs, trace.structure
-        self.arrays, self.trainable = dict(arrays), trainable
+        self.outputs = trace.outputs
+        self.structure = trace.structure
+        self.arrays = dict(arrays)
+        self.trainable = trainable
         self.inputs = list(inputs)
         self.nodes = nodes_of(self.outputs)
         self.sources = {node: [wire.node for wire in node.inputs] for node in self.nodes}
@@ -56,14 +58,10 @@ class BoundGraph:
     def variables(self, names: Collection[str]) -> list[Node]:
         return [node for node in self.nodes if node.op == "null" and node.name in names]
 
-    def moving_norms(self) -> list[Node]:
-        norms = (node for node in self.nodes if node.op in BATCH_NORMS)
-        return [node for node in norms if not node.flag("use_global_stats")]
-
     def changing(self) -> list[Node]:
         """The nodes, dropout aside, that may give other results at the next step."""
         impure = [node for node in self.nodes if node.impure]
-        return [*self.variables({*self.trainable, TARGET}), *self.moving_norms(), *impure]
+        return [*self.variables({*self.trainable, TARGET}), *moving_norms(self.nodes), *impure]
 
     def cut(
         self, data: Collection[Node], changing: Collection[Node], storable: Callable[[Node], bool]
@@ -79,7 +77,7 @@ class BoundGraph:
 
 
 class Program:
-    """The frozen prefix, which runs outside autograd, and the rest.
+    """A model compiled in two halves: its frozen prefix, outside autograd, and the rest.
 
     Args:
         graph: The model, whose nodes it changes.
@@ -95,7 +93,7 @@ class Program:
         self.counts = _norm_counts(graph)
         self._arrays = graph.arrays
         self._edge = graph.edge(cut)
-        stops = {wire[:2]: f"unifreeze_edge{number}" for number, wire in enumerate(self._edge)}
+        stops = {wire.result: f"unifreeze_edge{number}" for number, wire in enumerate(self._edge)}
         self._names = [*stops.values(), *shared]
         _use_plain_sums(graph)
         _shield_sums(cut.rest, stops, graph.trainable)
@@ -131,25 +129,26 @@ def step_program(graph: BoundGraph) -> Program:
     return Program(graph, graph.cut(data, graph.changing() + dropout, lambda node: True))
 
 
-def _variable_at(wire: Wire, stops: Mapping[tuple[Node, int], str]) -> str | None:
+def _variable_at(wire: Wire, stops: Mapping[Wire, str]) -> str | None:
     """The name under which the rest is given a wire's array, or None if it computes that."""
     if wire.node.op == "null":
-        return stops.get(wire[:2], wire.node.name)
-    return stops.get(wire[:2])
+        return stops.get(wire.result, wire.node.name)
+    return stops.get(wire.result)
 
 
 def _reached_by_gradients(graph: BoundGraph) -> set[str]:
     """The names of the variables to which the backward pass can lead."""
-    flat = {wire[:2] for node in graph.nodes for wire in node.inputs if wire.node.flat}
+    flat = {wire.result for node in graph.nodes for wire in node.inputs if wire.node.flat}
     return {node.name for node in nodes_of(graph.outputs, flat) if node.op == "null"}
 
 
 def _norm_counts(graph: BoundGraph) -> dict[str, int]:
     """How many numbers each moving norm averages, by the name of its variance."""
-    norms, counts = graph.moving_norms(), {}
+    norms = moving_norms(graph.nodes)
+    counts = {}
     for norm in norms:
-        data, variance = norm.inputs[0], norm.inputs[4].node.name
-        counts[variance] = prod(graph.shape(data)) // len(graph.arrays[variance])
+        variance = norm.inputs[VARIANCE].node.name
+        counts[variance] = prod(graph.shape(norm.inputs[0])) // len(graph.arrays[variance])
     if len(counts) < len(norms):
         warnings.warn(
             "A batch norm that trains is called twice in one step, and MXNet then moves its "
@@ -160,18 +159,25 @@ def _norm_counts(graph: BoundGraph) -> dict[str, int]:
 
 
 def _use_plain_sums(graph: BoundGraph) -> None:
-    """A sum that does not broadcast needs no backward operator."""
+    """Makes each sum of equal shapes a plain one, which needs no backward operator."""
     for node in graph.nodes:
         if node.op == "broadcast_add" and len(set(map(graph.shape, node.inputs))) == 1:
             node.op = "elemwise_add"
 
 
-def _shield_sums(nodes: Sequence[Node], stops: Collection[Any], trainable: Collection[str]) -> None:
-    """A sum hands one gradient array to all its terms. If one of them is an input that wants no
-    gradient, a static graph leaves that array unwritten, and the others get stale memory."""
+def _shield_sums(
+    nodes: Sequence[Node], stops: Collection[Wire], trainable: Collection[str]
+) -> None:
+    """Blocks the gradient of each term of a sum that is an input and wants none.
+
+    A sum hands one gradient array to all its terms. If one of them is such an input, a static
+    graph leaves that array unwritten, and the others get stale memory.
+    """
     for node in nodes:
-        for place, wire in enumerate(node.inputs if node.op in ("elemwise_add", "add_n") else ()):
-            if wire[:2] in stops or (wire.node.op == "null" and wire.node.name not in trainable):
+        if node.op not in ("elemwise_add", "add_n"):
+            continue
+        for place, wire in enumerate(node.inputs):
+            if wire.result in stops or (wire.node.op == "null" and wire.node.name not in trainable):
                 node.inputs[place] = operator("BlockGrad", f"{node.name}_term{place}", wire)
 
 
@@ -183,7 +189,8 @@ class Programs(Generic[T]):
         self.known: dict[Hashable, T] = {}
 
     def get(self, traced: Traced, batch: Batch) -> T:
-        if (key := (traced, layout_of(batch))) not in self.known:
+        key = (traced, layout_of(batch))
+        if key not in self.known:
             if len(self.known) >= _REMEMBERED:
                 del self.known[next(iter(self.known))]
             self.known[key] = self._make(traced, batch)

@@ -1,7 +1,6 @@
 """Training some rows of a value through a small side table."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mxnet import nd
@@ -12,21 +11,26 @@ from unifreeze_mxnet._graph import Node, Wire, operator
 class SideTable:
     """A copy of a unit's rows, so that optimizer state and time follow their number."""
 
-    def __init__(self, array: Any, rows: Sequence[int], axis: int = 0) -> None:
-        self.array, self.rows, self.axis = array, rows, axis
+    def __init__(self, array: nd.NDArray, rows: Sequence[int], axis: int = 0) -> None:
+        self.array = array
+        self.rows = rows
+        self.axis = axis
         self._index = nd.array(rows, array.context, "int64")
         self.table = self.rows_of(array)
         self.grad = nd.zeros_like(self.table)
 
-    def rows_of(self, whole: Any, out: Any = None) -> Any:
+    def rows_of(self, whole: nd.NDArray, out: nd.NDArray | None = None) -> nd.NDArray:
         dense = whole.tostype("default") if whole.stype != "default" else whole
         return nd.take(dense, self._index, axis=self.axis, out=out)
 
     def pull(self) -> None:
+        """Reads the rows from the whole array."""
         self.rows_of(self.array, self.table)
 
     def push(self) -> None:
-        array, table, index = self.array, self.table, self._index.reshape(1, -1)
+        """Writes the rows back to the whole array."""
+        array, table = self.array, self.table
+        index = self._index.reshape(1, -1)
         if self.axis:  # the operator scatters along the first axis only
             array, table = (x.swapaxes(0, self.axis) for x in (array, table))
         nd._internal._scatter_set_nd(array, table, index, array.shape, out=array)
@@ -44,12 +48,13 @@ def lookups_of(nodes: Sequence[Node], name: str) -> list[Node]:
     return users if all(node.op == "Embedding" for node in users) else []
 
 
-def shorten_lookups(lookups: Sequence[Node], side: SideTable, name: str) -> dict[str, Any]:
+def shorten_lookups(lookups: Sequence[Node], side: SideTable, name: str) -> dict[str, nd.NDArray]:
     """Sends the gradient of these lookups to a side table, and gives the arrays that that adds.
 
     The side table holds the table's own rows, so adding it and taking it away changes no output.
     """
-    (count, width), context, dtype = side.array.shape, side.array.context, side.array.dtype
+    count, width = side.array.shape
+    context, dtype = side.array.context, side.array.dtype
     # Every other row's gradient goes to one spare row, which is far quicker than masking it.
     places = np.full(count, len(side.rows), np.float32)
     places[list(side.rows)] = np.arange(len(side.rows))
@@ -61,13 +66,13 @@ def shorten_lookups(lookups: Sequence[Node], side: SideTable, name: str) -> dict
         plain = node
         while plain.op != "Embedding":
             plain = plain.inputs[0].node
-        ids, tag = plain.inputs[0], f"{name}_{number}"
+        ids = plain.inputs[0]
+        tag = f"{name}_{number}"
         at = operator("take", f"{tag}_at", place_of, ids)
         own = operator("Embedding", f"{tag}_own", at, padded, dtype=np.dtype(dtype), **sizes)
         held = operator("BlockGrad", f"{tag}_held", own)
         old = Wire(Node(node.op, f"{tag}_table", node.inputs, node.attrs))
-        node.op, node.attrs = "elemwise_add", {}
-        node.inputs = [old, operator("elemwise_sub", f"{tag}_zero", own, held)]
+        node.become("elemwise_add", [old, operator("elemwise_sub", f"{tag}_zero", own, held)], {})
     return {
         f"{name}_places": nd.array(places, context),
         f"{name}_spare": nd.zeros((1, width), context, dtype),

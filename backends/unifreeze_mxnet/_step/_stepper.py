@@ -1,12 +1,12 @@
-"""A trainer's steps."""
+"""A trainer's steps: on a compiled graph where the model has one, and else eagerly."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
@@ -14,6 +14,7 @@ from unifreeze.backend import (
     Batch,
     Layer,
     Purpose,
+    Scores,
     Setup,
     Work,
     map_leaves,
@@ -27,26 +28,28 @@ from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
 from unifreeze_mxnet._step._binding import Binding, name_of
 from unifreeze_mxnet._step._losses import named_loss
-from unifreeze_mxnet._step._parallel import join
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
+from unifreeze_mxnet._step._statistics import Variances
 from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
-from unifreeze_mxnet._step._variances import Variances
 
 
 class MxnetStepper(BaseStepper):
     def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
-        self._pairs: Pairs = {}
-        self._clipped_by: Any = None
+        self._pairs: Pairs = {}  # of the last step
+        self._clipped_by: nd.NDArray | None = None
 
     def configure(self, work: Work) -> None:
-        self._work, self._block = work, work.layer.native
-        self.feeder, self._variances = InputCaster(self._block), Variances(self._block)
-        self._binding: Binding | None = None
-        self._programs, self._eager = Programs(self._compile), ""
+        self._work = work
+        self._block = work.layer.native
+        self.caster = InputCaster(self._block)
+        self._variances = Variances(self._block)
+        self._binding: Binding | None = None  # made at the first batch, which settles all shapes
+        self._programs = Programs(self._compile)
+        self._why_eager = ""
         free = {name_of(item) for item in work.items if item.state.free}
         frozen = {name_of(item) for item in work.items if not item.state.free}
         self.tracer = Tracer(self._block, self._setup, free, frozen)
@@ -54,10 +57,11 @@ class MxnetStepper(BaseStepper):
         self._follow_pile()
         self._update.configure(work)
 
-    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Any:
-        fed = self.feeder(batch)
-        if isinstance(traced := self.graph(fed, "train"), str):
-            self._eager = traced
+    def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Scalar:
+        fed = self.caster(batch)
+        traced = self.graph(fed, "train")
+        if isinstance(traced, str):
+            self._why_eager = traced
             return self._step_eagerly(fed, batch.target, rates, seed)
         program = self._programs.get(traced, fed)
         features = program.features(input_arrays(fed))
@@ -67,8 +71,9 @@ class MxnetStepper(BaseStepper):
         """The model's graph for this step, or in words why it must run eagerly."""
         if self._binding is None:
             if any(parameter._deferred_init for parameter in parameters_in(self._block)):
+                fed = self.caster(batch)
                 with autograd.pause():  # gives deferred layers their shapes
-                    call_model(self._block, (fed := self.feeder(batch)).inputs, fed.named)
+                    call_model(self._block, fed.inputs, fed.named)
             self._binding = Binding(self._work)
         return self.tracer.graph(batch, purpose)
 
@@ -77,7 +82,7 @@ class MxnetStepper(BaseStepper):
         assert self._binding is not None
         trace = traced.read()
         arrays, trainable = self._binding.bind(trace, training=purpose != "evaluate")
-        return BoundGraph(trace, arrays, trainable, input_arrays(self.feeder(batch)))
+        return BoundGraph(trace, arrays, trainable, input_arrays(self.caster(batch)))
 
     def _compile(self, traced: Traced, batch: Batch) -> Program:
         return step_program(self.bind(traced, batch, "train"))
@@ -85,12 +90,12 @@ class MxnetStepper(BaseStepper):
     def train(
         self,
         program: Program,
-        features: Sequence[Any],
-        target: Any,
-        given: Any,
+        features: Sequence[nd.NDArray],
+        target: object,
+        given: object,
         rates: Sequence[float],
         seed: int,
-    ) -> Any:
+    ) -> Scalar:
         """One step from the edge of a program. `given` is the target as the user passed it."""
         assert self._binding is not None
         self.tracer.end_step()
@@ -98,10 +103,10 @@ class MxnetStepper(BaseStepper):
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
         with autograd.record():
-            loss = self._program_loss(program, features, target, given)[0]
+            loss, _ = self._program_loss(program, features, target, given)
         return self._descend(loss, program.counts, program.used, rates)
 
-    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+    def evaluate(self, layer: Layer, batch: Batch) -> Scores:
         fed = InputCaster(layer.native)(batch)
         if self._pairs:  # it has trained, so a cut may have traced this batch in vain
             self.tracer.end_step()
@@ -109,7 +114,10 @@ class MxnetStepper(BaseStepper):
             output = call_model(layer.native, fed.inputs, fed.named)
             return _scored(self._loss(output, fed.target, batch.target), output)
 
-    def score(self, program: Program, features: Sequence[Any], target: Any, given: Any) -> Any:
+    def score(
+        self, program: Program, features: Sequence[nd.NDArray], target: object, given: object
+    ) -> Scores:
+        """Like `evaluate`, from the edge of a program."""
         assert self._binding is not None
         self.tracer.end_step()
         self._binding.pull()
@@ -118,12 +126,13 @@ class MxnetStepper(BaseStepper):
 
     def notes(self) -> list[str]:
         notes = ["The step is hybridized."]
-        if self._eager:
-            notes = [f"The step runs eagerly, because {self._eager}."]
-        if self._binding is not None and self._binding.fixed:
+        if self._why_eager:
+            notes = [f"The step runs eagerly, because {self._why_eager}."]
+        if self._binding is not None and self._binding.separate_biases:
             notes.append(
-                f"{self._binding.fixed} biases are added apart from their frozen weights, since "
-                "MXNet would give them no gradient. That costs no gradient for the weights."
+                f"{self._binding.separate_biases} biases are added apart from their frozen "
+                "weights, since MXNet would give them no gradient. That costs no gradient for the "
+                "weights."
             )
         notes += super().notes()
         if any(unit.rows for unit in self._work.units):
@@ -136,21 +145,21 @@ class MxnetStepper(BaseStepper):
         scale = 1.0 if self._clipped_by is None else float(self._clipped_by.asscalar())
         return {key: norm(g.asnumpy(), norm_type) / scale for key, (_, g) in self._pairs.items()}
 
-    def _to_host(self, key: str, array: Any) -> NDArray[Any]:
+    def _to_host(self, key: str, array: nd.NDArray) -> NDArray[np.generic]:
         return array.asnumpy()
 
-    def _from_host(self, key: str, array: NDArray[Any]) -> Any:
-        return nd.array(array, self.feeder.context, array.dtype)
+    def _from_host(self, key: str, array: NDArray[np.generic]) -> nd.NDArray:
+        return nd.array(array, self.caster.context, array.dtype)
 
     def _reseed(self, seed: int) -> None:
         mx.random.seed(seed ^ (self._setup.peers.rank if self._setup.peers else 0))
 
-    def _step_eagerly(self, fed: Batch, given: Any, rates: Sequence[float], seed: int) -> Any:
+    def _step_eagerly(self, fed: Batch, given: object, rates: Sequence[float], seed: int) -> Scalar:
         assert self._binding is not None
         if self._binding.norms.twins:
             warnings.warn(
                 "Statistics cannot move in some rows only, and stay pinned whole, where a step "
-                f"runs eagerly. This one does, because {self._eager}.",
+                f"runs eagerly. This one does, because {self._why_eager}.",
                 stacklevel=2,
             )
         self._reseed(seed)
@@ -160,16 +169,20 @@ class MxnetStepper(BaseStepper):
             loss = self._loss(call_model(self._block, fed.inputs, fed.named), fed.target, given)
         return self._descend(loss, counts, None, rates)
 
-    def _program_loss(self, program: Program, features: Any, target: Any, given: Any) -> Any:
+    def _program_loss(
+        self, program: Program, features: Sequence[nd.NDArray], target: object, given: object
+    ) -> tuple[nd.NDArray, object]:
+        """The loss and the model's output, from a program's edge."""
         if self._setup.named:
             if program.output_shape:
                 self._setup.check(program.output_shape, host_view(given))
-            return program.rest(features, {TARGET: target})
+            loss, logits = program.rest(features, {TARGET: target})
+            return loss, logits
         outputs = program.rest(features, {})
         output = map_leaves(outputs.__getitem__, program.structure)
         return self._loss(output, target, given), output
 
-    def _loss(self, output: Any, target: Any, given: Any) -> Any:
+    def _loss(self, output: object, target: object, given: object) -> nd.NDArray:
         def check(shape: tuple[int, ...]) -> None:
             self._setup.check(shape, host_view(given))
 
@@ -178,39 +191,59 @@ class MxnetStepper(BaseStepper):
         return loss_of(self._setup, output, target, check, partial(named_loss, nd))
 
     def _descend(
-        self, loss: Any, counts: Mapping[str, int], used: Any, rates: Sequence[float]
-    ) -> Any:
-        assert self._binding is not None
-        require_trained(used is None or any(self._binding.used(used)))
+        self,
+        loss: nd.NDArray,
+        counts: Mapping[str, int],
+        variables: Collection[str] | None,
+        rates: Sequence[float],
+    ) -> Scalar:
+        """Runs the backward pass, and the update if one is due.
+
+        Args:
+            loss: The loss, as autograd has recorded it.
+            counts: How many numbers each moving norm has averaged, by the name of its variance.
+            variables: The names that the graph's gradients reach. None for an eager step.
+            rates: The learning rate of each group.
+        """
+        binding = self._binding
+        assert binding is not None
+        require_trained(variables is None or any(binding.used(variables)))
         if 1 in counts.values():
             raise lone_example()
-        with self._variances.unbiased(counts, self._binding.norms.twins):
+        with self._variances.unbiased(counts, binding.norms.twins):
             loss.backward()
-        for statistic in self._binding.statistics:
+        for statistic in binding.statistics:
             # The backward pass moves it without telling the engine, so a later read could come
             # first. A write waits for that pass, and every read waits for the write.
             statistic *= 1
-        loss, pairs, flags = loss.detach(), self._binding.pairs(), self._binding.used(used)
-        if isinstance(peers := self._setup.peers, MxnetPeers) and self._share:
-            loss, self._pairs = join(
-                peers, self._share, loss, pairs, flags, self._binding.statistics
-            )
-        else:
-            self._pairs = dict(compress(pairs.items(), flags))
-        means, final = self._piled({key: widened(grad) for key, (_, grad) in self._pairs.items()})
-        self._pairs, self._clipped_by = {k: (pairs[k][0], grad) for k, grad in means.items()}, None
-        if self._setup.clip_norm is not None and final:
-            grads = [grad for _, grad in self._pairs.values()]
-            total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
-            self._clipped_by = nd.minimum(self._setup.clip_norm / (total + 1e-6), 1)
-            for grad in grads:
-                grad *= self._clipped_by.astype(grad.dtype, copy=False)
-        if final:
+        loss = loss.detach()
+        pairs = binding.pairs()
+        used = binding.used(variables)
+        peers = self._setup.peers
+        if isinstance(peers, MxnetPeers) and self._share:
+            grads = [grad for _, grad in pairs.values()]
+            loss, used = peers.average(self._share, loss, grads, used, binding.statistics)
+        own = {key: widened(grad) for key, (_, grad) in compress(pairs.items(), used)}
+        means, is_due = self._piled(own)
+        self._pairs = {key: (pairs[key][0], grad) for key, grad in means.items()}
+        self._clipped_by = None
+        if is_due:
+            if self._setup.clip_norm is not None:
+                self._clipped_by = _clip(means.values(), self._setup.clip_norm)
             self._update.apply(self._pairs, rates)
-        self._binding.push()
+        binding.push()
         return Scalar(loss)
 
 
-def _scored(loss: Any, output: Any) -> tuple[float, NDArray[Any] | None]:
+def _clip(grads: Collection[nd.NDArray], most: float) -> nd.NDArray:
+    """Scales gradients in place so that their joint norm is at most `most`. Gives the factor."""
+    total = nd.concat(*(grad.norm().astype("float32") for grad in grads), dim=0).norm()
+    factor = nd.minimum(most / (total + 1e-6), 1)
+    for grad in grads:
+        grad *= factor.astype(grad.dtype, copy=False)
+    return factor
+
+
+def _scored(loss: nd.NDArray, output: object) -> Scores:
     logits = scored_logits(output)
     return float(loss.asscalar()), None if logits is None else logits.asnumpy()

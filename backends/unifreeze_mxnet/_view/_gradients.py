@@ -1,7 +1,8 @@
-"""Which of a parameter's arrays autograd follows."""
+"""Switching a parameter's gradient on and off, and noting which of its rows train."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from mxnet import gluon
 
 from unifreeze.backend import Resolved
 
@@ -12,23 +13,23 @@ _ROWS = "_unifreeze_rows"
 
 @dataclass(frozen=True)
 class FreeRows:
-    """Lies on a parameter whose other rows are frozen, where any Gluon trainer finds it."""
+    """The trainable rows of a parameter. It lies on that, where any Gluon trainer finds it."""
 
     rows: tuple[int, ...]
     axis: int
 
 
-def note_rows(parameter: Any, state: Resolved) -> None:
+def note_rows(parameter: gluon.Parameter, state: Resolved) -> None:
     vars(parameter).pop(_ROWS, None)
     if state.rows is not None:
         vars(parameter)[_ROWS] = FreeRows(state.rows, state.axis)
 
 
-def free_rows(parameter: Any) -> FreeRows | None:
+def free_rows(parameter: gluon.Parameter) -> FreeRows | None:
     return vars(parameter).get(_ROWS)
 
 
-def set_trainable(parameter: Any, trainable: bool) -> None:
+def set_trainable(parameter: gluon.Parameter, trainable: bool) -> None:
     if trainable and parameter.grad_req == "null":
         parameter.grad_req = vars(parameter).get(_REQUEST, "write")
     elif not trainable and parameter.grad_req != "null":
@@ -37,24 +38,25 @@ def set_trainable(parameter: Any, trainable: bool) -> None:
     attach(parameter)
 
 
-def has_trained(parameter: Any) -> bool:
-    """Whether it took gradients before it was frozen."""
+def has_trained(parameter: gluon.Parameter) -> bool:
+    """Whether a parameter took gradients before it was frozen."""
     return _REQUEST in vars(parameter)
 
 
-def set_reached(parameter: Any, reached: bool) -> None:
+def set_reached(parameter: gluon.Parameter, reached: bool) -> None:
     """Makes the backward pass come as far as a frozen parameter, which no optimizer then sees.
 
     BatchNorm moves its statistics in that pass, so it must get there even if nothing there trains.
     """
-    was_reached, vars(parameter)[_REACHED] = vars(parameter).get(_REACHED), reached
+    was_reached = vars(parameter).get(_REACHED)
+    vars(parameter)[_REACHED] = reached
     if was_reached and not reached and parameter.grad_req == "null" and parameter._data:
         parameter._data = [array.detach() for array in parameter._data]
     attach(parameter)
 
 
-def attach(parameter: Any) -> None:
-    """A copy of a parameter has gradient arrays that autograd does not know."""
+def attach(parameter: gluon.Parameter) -> None:
+    """Makes a parameter's gradient arrays known to autograd, as those of a copy are not."""
     if parameter._data is None or parameter._data[0].grad is not None:
         return
     if parameter.grad_req != "null":

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 from mxnet.gluon import nn
 from mxnet.gluon.nn.basic_layers import _BatchNorm
@@ -33,7 +32,7 @@ def kind_of(cls: type) -> str | None:
     return next((kind for kind, classes in _BY_CLASS.items() if issubclass(cls, classes)), None)
 
 
-def units_of(operator: str, options: Mapping[str, Any]) -> Mapping[str, int] | None:
+def units_of(operator: str, options: Mapping[str, object]) -> Mapping[str, int] | None:
     """The axes of an operator's weight that hold its input and output units."""
     last = str(options.get("layout")).endswith("C")
     units = {
@@ -41,6 +40,7 @@ def units_of(operator: str, options: Mapping[str, Any]) -> Mapping[str, int] | N
         "Convolution": {"out": 0, "in": -1 if last else 1},
         "Deconvolution": {"in": 0, "out": -1 if last else 1},
     }.get(operator)
-    # The other axis counts within a group, so a row of it belongs to several units.
-    grouped = int(options.get("num_group", 1)) > 1
-    return units and {side: axis for side, axis in units.items() if not (axis and grouped)}
+    if units and int(str(options.get("num_group", 1))) > 1:
+        # The other axis counts within a group, so a row of it belongs to several units.
+        return {side: axis for side, axis in units.items() if axis == 0}
+    return units

@@ -1,16 +1,15 @@
 """Gluon parameters as values."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet import gluon
 from numpy.typing import NDArray
 
 from unifreeze.backend import Nature, Resolved, Value
 from unifreeze_mxnet._family import retrace
 from unifreeze_mxnet._tensor import SCALAR
-from unifreeze_mxnet._view import _pins
 from unifreeze_mxnet._view._biases import fix_bias
 from unifreeze_mxnet._view._buffers import hold
 from unifreeze_mxnet._view._gradients import note_rows, set_reached, set_trainable
@@ -25,14 +24,20 @@ _SIZES = {
 _SPLIT = "_unifreeze_split"  # marks a statistic that moves in some rows, under a Trainer
 
 
+def is_pinned(block: gluon.Block) -> bool | None:
+    """Whether a batch norm keeps its statistics fixed. None for a layer that has no such switch."""
+    options = vars(block).get("_kwargs", {})
+    return bool(options["use_global_stats"]) if "use_global_stats" in options else None
+
+
 class GluonValue(Value):
-    def __init__(self, block: Any, parameter: Any, nature: Nature) -> None:
+    def __init__(self, block: gluon.Block, parameter: gluon.Parameter, nature: Nature) -> None:
         self.block = block
         self._parameter = parameter
         self.nature = nature
 
     @property
-    def native(self) -> Any:
+    def native(self) -> gluon.Parameter:
         return self._parameter
 
     @property
@@ -50,14 +55,15 @@ class GluonValue(Value):
     def flag(self) -> bool | None:
         if self.nature == "learnable":
             return self._parameter.grad_req != "null"
-        whole = self.nature == "statistic" and not vars(self._parameter).get(_SPLIT)
-        pinned = self._is_pinned() if whole else None
+        if self.nature != "statistic" or vars(self._parameter).get(_SPLIT):
+            return None
+        pinned = self._is_pinned()
         return None if pinned is None else not pinned
 
     @property
     def units(self) -> Mapping[str, int] | None:
-        own, ndim = vars(self.block), len(self.shape or ())
-        if ndim < 2 or self._parameter is not own.get("weight"):
+        own = vars(self.block)
+        if len(self.shape or ()) < 2 or self._parameter is not own.get("weight"):
             return None
         if isinstance(self.block, mx.gluon.nn.Embedding):
             return {"in": 0, "out": 1}
@@ -69,29 +75,32 @@ class GluonValue(Value):
         splits = self.nature == "statistic" and self._is_pinned() is not None
         return self.nature == "learnable" or splits
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> NDArray[np.generic]:
         if self.nature == "statistic":  # a user's backward pass may be moving it unannounced
             mx.nd.waitall()
         return self._parameter.list_data()[0].asnumpy().reshape(self.shape)
 
-    def write(self, array: NDArray[Any]) -> None:
-        parameter, data = self._parameter, mx.nd.array(np.atleast_1d(array), dtype=array.dtype)
+    def write(self, array: NDArray[np.generic]) -> None:
+        parameter = self._parameter
+        data = mx.nd.array(np.atleast_1d(array), dtype=array.dtype)
         if parameter._data is not None:
             parameter.set_data(data)
             return
         contexts = parameter.list_ctx() if parameter._deferred_init else [mx.current_context()]
-        parameter._shape, parameter._deferred_init = array.shape, ()
+        parameter._shape = array.shape
+        parameter._deferred_init = ()
         parameter._init_impl(data, contexts)
 
-    def resize(self, array: NDArray[Any]) -> None:
-        parameter, block = self._parameter, self.block
+    def resize(self, array: NDArray[np.generic]) -> None:
+        parameter = self._parameter
         if parameter.shape != array.shape:
-            parameter._shape, parameter._var = array.shape, None
+            parameter._shape = array.shape
+            parameter._var = None  # its symbol holds the old shape
             parameter._init_impl(mx.nd.array(array, dtype=array.dtype), parameter.list_ctx())
         for side, axis in (self.units or {}).items():
-            for table in (vars(block), vars(block).get("_kwargs", {})):
+            for table in (vars(self.block), vars(self.block).get("_kwargs", {})):
                 table.update(dict.fromkeys(table.keys() & _SIZES[side], array.shape[axis]))
-        retrace(block)
+        retrace(self.block)
 
     def apply(self, state: Resolved) -> None:
         changes = self.flag not in (None, state.free)
@@ -114,8 +123,8 @@ class GluonValue(Value):
 
     def stash(self) -> Callable[[], None]:
         parameter = self._parameter
-        grads, fresh = parameter._grad, [array._fresh_grad for array in parameter._data or ()]
-        arrays = parameter._data
+        arrays, grads = parameter._data, parameter._grad
+        fresh = [array._fresh_grad for array in arrays or ()]
 
         def restore() -> None:
             # The old arrays come back too, because a recorded graph may still point at them.
@@ -127,12 +136,17 @@ class GluonValue(Value):
         return restore
 
     def _is_pinned(self) -> bool | None:
-        return _pins.is_pinned(self.block)
+        return is_pinned(self.block)
 
     def _pin(self, pinned: bool) -> None:
-        _pins.pin(self.block, pinned)
+        # BatchNorm moves its statistics whatever `grad_req` says, unless it uses global ones.
+        # Running it under `predict_mode` instead would give wrong input gradients.
+        if is_pinned(self.block) not in (None, pinned):
+            self.block._kwargs["use_global_stats"] = pinned
+            retrace(self.block)
 
-    def _shift(self) -> Any:
+    def _shift(self) -> gluon.Parameter:
+        """The beta of the batch norm that holds this value."""
         return self.block.beta
 
     def _fix_bias(self) -> None:
@@ -140,14 +154,14 @@ class GluonValue(Value):
 
 
 class SymbolValue(GluonValue):
-    def __init__(self, block: Any, parameter: Any, nature: Nature) -> None:
-        self._graph = graph = SymbolState.of(block)
-        super().__init__(
-            block, parameter, "statistic" if parameter.name in graph.statistics else nature
-        )
-        self.operation = graph.operations.get(parameter.name)
+    def __init__(self, block: gluon.Block, parameter: gluon.Parameter, nature: Nature) -> None:
+        self._graph = SymbolState.of(block)
+        if parameter.name in self._graph.statistics:
+            nature = "statistic"
+        super().__init__(block, parameter, nature)
+        self.operation = self._graph.operations.get(parameter.name)
 
-    def resize(self, array: NDArray[Any]) -> None:
+    def resize(self, array: NDArray[np.generic]) -> None:
         Value.resize(self, array)  # its operators hold the old size
 
     @property
@@ -162,8 +176,9 @@ class SymbolValue(GluonValue):
         if self.operation:
             self._graph.pin(self.block, self.operation.name, pinned)
 
-    def _shift(self) -> Any:
-        return self.operation and self.block.params[self._graph.shifts[self.operation.name]]
+    def _shift(self) -> gluon.Parameter:
+        assert self.operation is not None
+        return self.block.params[self._graph.shifts[self.operation.name]]
 
     def _fix_bias(self) -> None:
         if self.operation and self.operation.kind == "linear":
@@ -175,11 +190,11 @@ class Counter(Value):
 
     nature: Nature = "statistic"
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: gluon.Block) -> None:
         self._block = block
 
     @property
-    def native(self) -> Any:
+    def native(self) -> int:
         return self._block.num_batches_tracked
 
     @property
@@ -197,13 +212,13 @@ class Counter(Value):
     @property
     def flag(self) -> bool | None:
         split = vars(self._block.running_var).get(_SPLIT)
-        return None if split else not _pins.is_pinned(self._block)
+        return None if split else not is_pinned(self._block)
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> NDArray[np.generic]:
         return np.array(self.native, np.int64)
 
-    def write(self, array: NDArray[Any]) -> None:
-        self._block.num_batches_tracked = int(array)
+    def write(self, array: NDArray[np.generic]) -> None:
+        self._block.num_batches_tracked = int(array.item())
 
     def apply(self, state: Resolved) -> None:
-        """It follows the other statistics, which are always set with it."""
+        """Does nothing. The count follows the other statistics, which are always set with it."""

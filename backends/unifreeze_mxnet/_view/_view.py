@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 from mxnet import gluon
@@ -21,10 +20,10 @@ from unifreeze_mxnet._family import (
     parameters_in,
     retrace,
 )
-from unifreeze_mxnet._view._buffers import undone_writes
+from unifreeze_mxnet._view._buffers import written_in_vain
 from unifreeze_mxnet._view._gradients import attach, set_reached
 from unifreeze_mxnet._view._kinds import kind_of
-from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue
+from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue, is_pinned
 
 _NOTES = "_unifreeze"
 _NO_NOTES = Notes()
@@ -32,14 +31,14 @@ _OURS = "unifreeze_mxnet."
 
 
 class GluonLayer(Layer):
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: gluon.Block) -> None:
         self._block = block
         self._wiring = vars(block).get("_wiring")
         chained = type(block) in (gluon.nn.Sequential, gluon.nn.HybridSequential)
         self.sequential = self._wiring.sequential if self._wiring else chained
 
     @property
-    def native(self) -> Any:
+    def native(self) -> gluon.Block:
         return self._block
 
     @property
@@ -57,22 +56,22 @@ class GluonLayer(Layer):
 
     @property
     def notes(self) -> Notes:
-        return vars(self._block).get(_NOTES) or self._aside.get(_NOTES, _NO_NOTES)
+        return vars(self._block).get(_NOTES) or self.transient.get(_NOTES, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
         if notes._plain:
-            self._aside[_NOTES] = notes
+            self.transient[_NOTES] = notes
             vars(self._block).pop(_NOTES, None)
         else:
             vars(self._block)[_NOTES] = notes
 
-    def _undone_writes(self) -> Collection[str]:
-        return [name for name, own in own_parameters(self._block).items() if own in undone_writes]
+    def undone_writes(self) -> Collection[str]:
+        return [name for name, p in own_parameters(self._block).items() if p in written_in_vain]
 
-    def _needs_casts(self, model: Layer) -> bool:
+    def needs_casts(self, model: Layer) -> bool:
         return vars(self._block).get(BRIDGE) is not None
 
-    def _unwrap(self) -> None:
+    def unwrap(self) -> None:
         self.keep(_NO_NOTES)
         parameters = own_parameters(self._block).values()
         for parameter in parameters:
@@ -89,7 +88,8 @@ class GluonLayer(Layer):
         return {name: layer for name in self._block._children if (layer := self.child(name))}
 
     def child(self, name: str) -> Layer | None:
-        if (child := self._block._children.get(name)) is None:
+        child = self._block._children.get(name)
+        if child is None:
             return None
         note_parent(self._block, child)
         return GluonLayer(child)
@@ -98,9 +98,10 @@ class GluonLayer(Layer):
         block = self._block
         cls = SymbolValue if isinstance(block, gluon.SymbolBlock) else GluonValue
         shown = vars(block).get("_shown")  # a built layer lists its values by PyTorch's names
-        parameters = (
-            own_parameters(block) if shown is None else {n: vars(block)[shown[n]] for n in shown}
-        )
+        if shown is None:
+            parameters = own_parameters(block)
+        else:
+            parameters = {name: vars(block)[attribute] for name, attribute in shown.items()}
         values: dict[str, Value] = {
             name.replace(".", "_"): cls(block, parameter, self._nature(name, parameter))
             for name, parameter in parameters.items()
@@ -110,15 +111,16 @@ class GluonLayer(Layer):
         return values
 
     def replace(self, name: str, layer: Layer) -> None:
-        block, new = self._block, layer.native
+        block = self._block
+        new = layer.native
         if isinstance(block, gluon.HybridBlock) and not isinstance(new, gluon.HybridBlock):
             raise EngineError(
                 f"{self.type_name} is a HybridBlock, so its layers must be too, and "
                 f"{layer.type_name} is not. Derive it from HybridBlock."
             )
         like = next((p for p in parameters_in(block) if p._data is not None), None)
+        contexts = None if like is None else like.list_ctx()
         for parameter in parameters_in(new):
-            contexts = like and like.list_ctx()
             if parameter._data is None and not parameter._deferred_init:
                 parameter.initialize(ctx=contexts)
             elif contexts and parameter.list_ctx() != contexts:
@@ -131,30 +133,30 @@ class GluonLayer(Layer):
         retrace(block)
 
     def watch(self) -> Callable[[], bool]:
-        blocks, parameters = list(blocks_in(self._block)), parameters_in(self._block)
+        blocks = list(blocks_in(self._block))
+        parameters = parameters_in(self._block)
         tables = [block._children for block in blocks]
-        switches = [b._kwargs for b in blocks if "use_global_stats" in vars(b).get("_kwargs", ())]
-        request, arrays = attrgetter("_grad_req"), attrgetter("_data")
+        norms = [block._kwargs for block in blocks if is_pinned(block) is not None]
+        request_of = attrgetter("_grad_req")
+        arrays_of = attrgetter("_data")
 
-        def look() -> Any:
-            held = [*chain.from_iterable(t.values() for t in tables), *map(arrays, parameters)]
-            flags = [*map(request, parameters), *(s["use_global_stats"] for s in switches)]
-            return held, flags
+        def parts() -> list[object]:
+            children = chain.from_iterable(table.values() for table in tables)
+            return [*children, *map(arrays_of, parameters)]
 
-        held, flags = look()  # kept alive, so that their ids stay theirs
+        def flags() -> list[object]:
+            return [*map(request_of, parameters), *(norm["use_global_stats"] for norm in norms)]
 
-        def unchanged() -> bool:
-            now = look()
-            return now[1] == flags and list(map(id, now[0])) == list(map(id, held))
+        old_parts = parts()  # kept alive, so that their ids stay theirs
+        old_flags = flags()
+        return lambda: flags() == old_flags and list(map(id, parts())) == list(map(id, old_parts))
 
-        return unchanged
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         for parameter in parameters_in(self._block):
             attach(parameter)
 
-    def _nature(self, name: str, parameter: Any) -> Nature:
+    def _nature(self, name: str, parameter: gluon.Parameter) -> Nature:
         if name.startswith(("running_", "moving_")) and (self.notes.kind or self.kind) == "norm":
             return "statistic"
         floats = np.dtype(parameter.dtype or "float32").kind == "f"

@@ -1,4 +1,4 @@
-"""A frozen prefix written down as it would be for one example, so that all sizes of batch agree.
+"""The cache key of a frozen prefix, written for one example so that all sizes of batch agree.
 
 The rules promise that each operator gives an example what it would give it alone. So two prefixes
 that read the same here give an example the same features.
@@ -13,19 +13,21 @@ from unifreeze_mxnet._prefix._batch_rules import RULES
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`text` numbers the frozen values that it reads, and `values` names them in that order.
+class CacheKey:
+    """What a prefix computes. `MxnetSplit.recipe` digests it with the contents of its values.
 
-    It holds none of Gluon's names, which change from run to run.
+    Attributes:
+        text: The operations. Frozen values have numbers here, since Gluon's names vary by run.
+        values: The names of those values, in the order of their numbers.
     """
 
     text: str
     values: list[str]
 
 
-def recipe_of(
+def cache_key_of(
     edge: Sequence[Wire], axis: BatchAxis, types: Mapping[str, str], inputs: Collection[str]
-) -> Recipe:
+) -> CacheKey:
     """Describes the work behind an edge.
 
     Args:
@@ -41,7 +43,9 @@ def recipe_of(
     steps: dict[str, int] = {}  # equal steps share a number, however often the graph holds them
     numbers: dict[Use, int] = {}
     for use, kind in zip(uses, types_of(wires, types), strict=True):
-        node, sources, shape = use.wire.node, axis.sources(use), axis.example_shape(use)
+        node = use.wire.node
+        sources = axis.sources(use)
+        shape = axis.example_shape(use)
         if node.op != "null" and RULES[node.op].copies and axis.example_shape(sources[0]) == shape:
             # Code leaves such an operator out where the shapes already fit, as for one example.
             numbers[use] = numbers[sources[0]]
@@ -54,7 +58,7 @@ def recipe_of(
         else:
             what = f"value {values.setdefault(node.name, len(values))}"
         numbers[use] = steps.setdefault(f"{kind}{shape}: {what}", len(steps))
-    return Recipe("\n".join([*steps, str([numbers[end] for end in ends])]), list(values))
+    return CacheKey("\n".join([*steps, str([numbers[end] for end in ends])]), list(values))
 
 
 def _inputs_first(ends: Sequence[Use], axis: BatchAxis) -> Iterator[Use]:
