@@ -1,49 +1,102 @@
-"""What the core's wirings do with arrays."""
+"""`uf.ops` on JAX's arrays, and how wirings get those."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
+from unifreeze._dtypes import is_half
 from unifreeze.backend import Ops
+from unifreeze.backend._arrays import Dropout, NumpyArrays
 from unifreeze_jax._layout import ChannelsLast, channels_last, plain
+from unifreeze_jax._widened import widened_product
+
+_LONG = 256  # queries
 
 
 class JaxOps(Ops):
-    def lift(self, array: Any) -> Any:
+    """Gives a wiring its images in NCHW, whichever layout the layer before has left them in."""
+
+    def lift(self, array: object) -> jax.Array:
         return plain(array)
 
-    def lower(self, array: Any) -> Any:
-        return array
+    def flatten(self, x: jax.Array | ChannelsLast, start: int) -> jax.Array:
+        return super().flatten(plain(x), start)
 
-    def add(self, a: Any, b: Any) -> Any:
-        if isinstance(a, ChannelsLast) or isinstance(b, ChannelsLast):
-            return ChannelsLast(channels_last(a) + channels_last(b))
-        return a + b
-
-    def add_update(self, x: Any, update: Any) -> Any:
+    def add_update(
+        self, x: jax.Array | ChannelsLast, update: jax.Array | ChannelsLast
+    ) -> jax.Array | ChannelsLast:
         if isinstance(x, ChannelsLast):
             return ChannelsLast(self.add_update(x.array, channels_last(update)))
         return (x + plain(update).reshape(x.shape)).astype(x.dtype)
-
-    def scale(self, x: Any, factor: float) -> Any:
-        return plain(x) * factor
-
-    def flatten(self, x: Any, start: int) -> Any:
-        x = plain(x)
-        return x.reshape(*x.shape[:start], -1)
-
-    def first_token(self, x: Any) -> Any:
-        return plain(x)[:, 0]
-
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        x = plain(x)
-        if mask is None:
-            return x.mean(1)
-        weights = (mask != 0)[..., None].astype(x.dtype)
-        return (x * weights).sum(1) / jnp.maximum(weights.sum(1), 1)
 
 
 class LayoutOps(JaxOps):
     """For the library's own modules, which only add images up, and may keep them in NHWC."""
 
     plain = True
+
+
+class JaxArrays(NumpyArrays):
+    def __init__(self) -> None:
+        super().__init__(jnp)
+        names = "relu", "sigmoid", "silu", "softmax", "log_softmax"
+        vars(self).update({name: getattr(jax.nn, name) for name in names})
+        vars(self)["stop_gradient"] = jax.lax.stop_gradient
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, jax.Array)
+
+    def convert(self, array: NDArray[np.generic], like: jax.Array) -> jax.Array:
+        floats = array.dtype.kind == "f" and jnp.issubdtype(like.dtype, jnp.floating)
+        return jnp.asarray(array, like.dtype if floats else None)
+
+    def astype(self, x: jax.Array, dtype: str) -> jax.Array:
+        return x.astype(jax.dtypes.canonicalize_dtype(dtype))  # which has no 64 bits by default
+
+    def matmul(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        mixed = b.ndim == 2 and is_half(b.dtype) and a.dtype == jnp.float32
+        return widened_product(a, b) if mixed else jnp.matmul(a, b)
+
+    def pow(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        # JAX's gradient for the base is NaN at 0 ** 0, unless the exponent is a Python int.
+        if self.owns(a) and not isinstance(b, int) and jnp.issubdtype(a.dtype, jnp.floating):
+            a = a + ((a == 0) & (b == 0))
+        return jnp.pow(a, b)
+
+    def gelu(self, x: jax.Array, approximate: str) -> jax.Array:
+        return jax.nn.gelu(x, approximate=approximate == "tanh")
+
+    def take(self, x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+        return jnp.take(x, indices.astype("int32"), axis)
+
+    def take_along_axis(self, x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+        return jnp.take_along_axis(x, indices.astype("int32"), axis)
+
+    def _attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        masks: list[jax.Array],
+        causal: bool,
+        drop: Dropout | None,
+    ) -> jax.Array:
+        """Attends over a long causal text in halves, since the first needs no later keys.
+
+        Quarters gain little more, and take nearly twice as long to compile.
+        """
+        queries, keys = q.shape[-2], k.shape[-2]
+        if not causal or queries < _LONG:
+            return super()._attend(q, k, v, masks, causal, drop)
+        masks = [jnp.broadcast_to(m, (*m.shape[:-2], queries, keys)) for m in masks]
+        found = []
+        for start, stop in (0, queries // 2), (queries // 2, queries):
+            seen = [m[..., start:stop, :stop] for m in masks]
+            scores = self._scores(q[..., start:stop, :], k[..., :stop, :], seen)
+            # Dividing the product, and not the weights, keeps one array of their size less.
+            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+            kept = (drop(weights) if drop else weights).astype(v.dtype)
+            product = jnp.matmul(kept, v[..., :stop, :], preferred_element_type=scores.dtype)
+            found.append((product / weights.sum(-1, keepdims=True)).astype(v.dtype))
+        return jnp.concatenate(found, -2)

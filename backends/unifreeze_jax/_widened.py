@@ -1,21 +1,23 @@
 """Multiplying by a 16-bit matrix in float32, and keeping no float32 copy of it."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 
 @jax.custom_vjp
-def widened_product(x: Any, matrix: Any) -> Any:
+def widened_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return x @ _widened_after(x, matrix)
 
 
 @jax.jit
-def _widened_after(x: Any, matrix: Any) -> Any:
-    """XLA's CPU compiler would widen every matrix first, and keep it for the backward pass.
+def _widened_after(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """The matrix in the type of `x`, computed only once `x` is known.
 
-    It does so across `checkpoint` and barriers too, so this one waits for `x` to be known.
+    XLA's CPU compiler would widen every matrix first, and keep it for the backward pass. It does so
+    across `checkpoint` and barriers too.
     """
     first = x.ravel()[:1].sum()
     return jnp.where((first > 1) & (first < 0), 0, matrix).astype(x.dtype)
@@ -25,15 +27,20 @@ def _widened_after(x: Any, matrix: Any) -> Any:
 WIDENING = _widened_after.__name__
 
 
-def _forward(x: Any, matrix: Any) -> Any:
+# What the backward pass needs: the input, if the matrix trains, and the matrix.
+_Kept: TypeAlias = "tuple[jax.Array | None, jax.Array]"
+
+
+def _forward(x: CustomVJPPrimal, matrix: CustomVJPPrimal) -> tuple[jax.Array, _Kept]:
     kept = x.value if matrix.perturbed else None
     return widened_product(x.value, matrix.value), (kept, matrix.value)
 
 
-def _backward(kept: Any, grad: Any) -> Any:
-    (x, matrix), batch = kept, list(range(len(grad.shape) - 1))
-    if isinstance(grad, jax.custom_derivatives.SymbolicZero):
+def _backward(kept: _Kept, grad: jax.Array) -> "tuple[jax.Array | None, jax.Array | None]":
+    if isinstance(grad, SymbolicZero):
         return None, None
+    x, matrix = kept
+    batch = list(range(grad.ndim - 1))
     own = None if x is None else jnp.tensordot(x, grad, (batch, batch)).astype(matrix.dtype)
     return grad @ _widened_after(grad, matrix).T, own
 

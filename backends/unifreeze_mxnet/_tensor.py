@@ -5,49 +5,55 @@ holds indices and truth values as floats.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import mxnet as mx
 import numpy as np
 
 from unifreeze import EngineError, ops
+from unifreeze.backend import Array
 
 SCALAR = "_unifreeze_scalar"  # marks a parameter that stands for a scalar
 
+Native: TypeAlias = mx.nd.NDArray | mx.sym.Symbol
+A = TypeVar("A", bound=Array)
+_Operator = Callable[["_Arithmetic", object], "Tensor"]
+
 
 class _Inputs(threading.local):
-    arrays: Mapping[str, Any] = {}
+    arrays: Mapping[str, mx.nd.NDArray] = {}
 
 
 _inputs = _Inputs()
 
 
 @contextmanager
-def knowing(arrays: Mapping[str, Any]) -> Iterator[None]:
-    """Within a trace, its inputs, from whose shapes and types every other follows."""
-    before, _inputs.arrays = _inputs.arrays, arrays
+def knowing(arrays: Mapping[str, mx.nd.NDArray]) -> Iterator[None]:
+    """Gives a trace's inputs by name, so that each symbol's shape and type can be inferred."""
+    before = _inputs.arrays
+    _inputs.arrays = arrays
     try:
         yield
     finally:
         _inputs.arrays = before
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, mx.nd.NDArray | mx.sym.Symbol | Tensor)
 
 
-def _forward(name: str) -> Any:
+def _operator(name: str) -> _Operator:
     return lambda self, other: getattr(ops, name)(self, other)
 
 
-def _backward(name: str) -> Any:
+def _reflected(name: str) -> _Operator:
     return lambda self, other: getattr(ops, name)(other, self)
 
 
-def _logical(name: str) -> Any:
-    def operator(self: Any, other: Any) -> Any:
+def _logical(name: str) -> _Operator:
+    def operator(self: "_Arithmetic", other: object) -> "Tensor":
         if type(other) is int:
             raise EngineError("MXNet cannot compute with the bits of a number. Use % and //.")
         return getattr(ops, name)(self, other)
@@ -58,35 +64,36 @@ def _logical(name: str) -> Any:
 class _Arithmetic:
     __slots__ = ()
 
-    __add__, __radd__ = _forward("add"), _backward("add")
-    __sub__, __rsub__ = _forward("subtract"), _backward("subtract")
-    __mul__, __rmul__ = _forward("multiply"), _backward("multiply")
-    __truediv__, __rtruediv__ = _forward("divide"), _backward("divide")
-    __pow__, __rpow__ = _forward("pow"), _backward("pow")
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
 
-    def __neg__(self) -> Any:
+    def __neg__(self: A) -> A:
         return ops.negative(self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self: A) -> A:
         return ops.abs(self)
 
 
 class Tensor(_Arithmetic):
     __array_ufunc__ = None  # so that NumPy leaves a mixed operation to us
 
-    def __init__(self, raw: Any, scalar: bool = False) -> None:
-        self.raw, self.scalar = raw, scalar
+    def __init__(self, raw: Native, scalar: bool = False) -> None:
+        self.raw = raw
+        self.scalar = scalar
         self.F = mx.nd if isinstance(raw, mx.nd.NDArray) else mx.sym
         self._shape: tuple[int, ...] | None = () if scalar else None
 
     @staticmethod
-    def of(array: Any) -> "Tensor":
+    def of(array: "Native | Tensor") -> "Tensor":
         if isinstance(array, Tensor):
             return array
         whole = isinstance(array, mx.nd.NDArray) and np.dtype(array.dtype).kind != "f"
         return Tensor(array.astype("float32") if whole else array, isinstance(array, BareScalar))
 
-    def bare(self) -> Any:
+    def bare(self) -> Native:
         """The engine's own array, from which `of` tells again whether it is a scalar."""
         if self.F is mx.sym or self.scalar == isinstance(self.raw, BareScalar):
             return self.raw
@@ -105,19 +112,19 @@ class Tensor(_Arithmetic):
         return len(self.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[np.generic]:
         if self.F is mx.nd:
             return np.dtype(self.raw.dtype)
-        narrow = {name: x.dtype == np.float16 for name, x in _read_by(self.raw).items()}
-        types = {name: np.float16 if half else np.float32 for name, half in narrow.items()}
+        inputs = _read_by(self.raw).items()
+        types = {name: np.float16 if x.dtype == np.float16 else np.float32 for name, x in inputs}
         return np.dtype(self.raw.infer_type_partial(**types)[1][0] or "float32")
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Tensor":
         return ops.permute_dims(self, range(self.ndim)[::-1])
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> "Tensor":
         return ops.matrix_transpose(self)
 
     def __len__(self) -> int:
@@ -129,18 +136,21 @@ class Tensor(_Arithmetic):
     def __bool__(self) -> bool:
         return bool(self.raw.asscalar())  # a symbol has no value, and its step then runs eagerly
 
-    def __getitem__(self, key: Any) -> Any:
-        parts = list(key) if isinstance(key, tuple) else [key]
+    def __getitem__(self, key: object) -> "Tensor":
+        parts: list[Any] = list(key) if isinstance(key, tuple) else [key]
         if not all(p is ... or isinstance(p, int | np.integer | slice | None) for p in parts):
             raise EngineError("A Module cannot index by arrays on every engine. Use uf.ops.take.")
-        result, axis = self, 0
+        result = self
+        axis = 0
         for part in parts:
             if part is ...:
                 axis += self.ndim - sum(p is not None and p is not ... for p in parts)
             elif part is None:
-                result, axis = ops.expand_dims(result, axis), axis + 1
+                result = ops.expand_dims(result, axis)
+                axis += 1
             elif isinstance(part, slice):
-                result, axis = result._sliced(axis, part), axis + 1
+                result = result._sliced(axis, part)
+                axis += 1
             else:
                 picked = self.F.slice_axis(result.raw, axis=axis, begin=part, end=part + 1 or None)
                 result = ops.squeeze(Tensor(picked), axis)
@@ -156,19 +166,19 @@ class Tensor(_Arithmetic):
             return Tensor(self.F.slice_axis(self.raw, axis=axis, begin=rows.start, end=rows.stop))
         return ops.take(self, ops.arange(len(rows), like=self) * rows.step + rows.start, axis=axis)
 
-    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _backward("floor_divide")
-    __mod__, __rmod__ = _forward("remainder"), _backward("remainder")
-    __matmul__, __rmatmul__ = _forward("matmul"), _backward("matmul")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
     __and__, __rand__ = _logical("logical_and"), _logical("logical_and")
     __or__, __ror__ = _logical("logical_or"), _logical("logical_or")
-    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
-    __lt__, __le__ = _forward("less"), _forward("less_equal")
-    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> "Tensor":
         return self
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> "Tensor":
         return ops.logical_not(self)
 
 
@@ -178,11 +188,11 @@ class BareScalar(_Arithmetic, mx.nd.NDArray):
     __slots__ = ()
 
 
-def _read_by(symbol: Any) -> dict[str, Any]:
+def _read_by(symbol: mx.sym.Symbol) -> dict[str, mx.nd.NDArray]:
     return {name: _inputs.arrays[name] for name in symbol.list_inputs() if name in _inputs.arrays}
 
 
-def _inferred(symbol: Any) -> tuple[int, ...]:
+def _inferred(symbol: mx.sym.Symbol) -> tuple[int, ...]:
     known = {name: tuple(array.shape) for name, array in _read_by(symbol).items()}
     shape = (symbol.infer_shape_partial(**known)[1] or [None])[0]
     if not shape or 0 in shape:

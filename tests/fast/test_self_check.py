@@ -90,8 +90,8 @@ def test_no_other_file_names_anything_private_of_torch():
             for name in filter(other_torch.PRIVATE.fullmatch, names):
                 if name in known or any(hasattr(sample, name) for sample in samples):
                     found.append((file.name, name))
-    # A module and a method of ours, which have the names of modules of torch.
-    assert set(found) <= {("__init__.py", "_guards"), ("_functions.py", "_native")}
+    # A module of ours, which has the name of a module of torch.
+    assert set(found) <= {("__init__.py", "_guards")}
 
 
 @pytest.fixture

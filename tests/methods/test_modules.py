@@ -201,34 +201,6 @@ def test_on_mxnet_a_branch_on_data_runs_eagerly_and_a_foreign_trace_has_no_shape
         outer(mx.nd.array(IDS))
 
 
-def test_a_backend_with_only_the_released_ops_runs_bert_and_refuses_the_rest(monkeypatch, tmp_path):
-    from support.methods import tiny_bert
-    from unifreeze.backend import Ops
-    from unifreeze_torch._build import _group
-
-    torch = need_torch()
-
-    class Released(type(_group._OPS)):
-        plain, lift, lower = False, Ops.lift, Ops.lower
-
-        def positions(self, ids):
-            return torch.arange(ids.shape[1]).expand_as(ids)
-
-        def attend(self, query, key, value, mask, heads, dropout):
-            parts = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-            mixed = torch.nn.functional.scaled_dot_product_attention(
-                *parts, mask[:, None, None] > 0
-            )
-            return mixed.transpose(1, 2).flatten(2)
-
-    block = uf.load(tiny_bert(tmp_path), engine="torch")
-    expected = block.predict(IDS, IDS > 1)
-    monkeypatch.setattr(_group, "_OPS", Released())
-    np.testing.assert_allclose(block.predict(IDS, IDS > 1), expected, atol=1e-5)
-    with pytest.raises(uf.EngineError, match=r"lacks uf\.ops\.sigmoid"):
-        uf.build(Gated(5, 2), engine="torch").predict(X)
-
-
 def test_one_spec_in_two_places_and_a_bound_method_are_refused():
     class Holder(nn.Module):
         def __init__(self, **members):

@@ -96,7 +96,8 @@ class Conv1D(nn.Module):
     _transposed = True
 
     def __init__(self, inputs: int, outputs: int) -> None:
-        self.weight, self.bias = nn.Weight((inputs, outputs), "normal"), nn.Weight(outputs)
+        self.weight: Any = nn.Weight((inputs, outputs), "normal")
+        self.bias: Any = nn.Weight(outputs)
 
     def forward(self, input: Any) -> Any:
         return ops.matmul(input, self.weight) + self.bias

@@ -37,7 +37,7 @@ class ViTEmbeddings(nn.Module):
         width, channels = config["hidden_size"], config.get("num_channels", 3)
         image, patch = _pair(config.get("image_size", 224)), _pair(config["patch_size"])
         self.rows, self.columns = image[0] // patch[0], image[1] // patch[1]
-        self.cls_token = nn.Weight((1, 1, width))
+        self.cls_token: Any = nn.Weight((1, 1, width))
         self.position_embeddings = nn.Weight((1, 1 + self.rows * self.columns, width))
         self.patch_embeddings = nn.Sequential(projection=nn.Conv2d(channels, width, patch, patch))
         self.dropout = _dropout(config)

@@ -2,9 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +15,15 @@ from unifreeze import nn
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
-from unifreeze.backend import Batch, Children, Layer, Ops, Wiring
+from unifreeze.backend import Arrays, Batch, Children, Layer, Ops, Wiring
+from unifreeze.backend._arrays import array_owners
 from unifreeze.nn._containers import Container
 from unifreeze.nn._module import Code
 from unifreeze.nn._shapes import Shape, misfit, output_shape
 from unifreeze.nn._spec import Leaf
 
 _DLPACK_CPU = 1
+_Indices = NDArray[np.integer[Any]]
 
 
 @contextmanager
@@ -56,31 +58,31 @@ def _refuse_unknown_input(place: Place, batch: Batch, error: TypeError) -> None:
 
 
 class IndexCheck:
-    """JAX and MXNet do not fail on an index out of range: they give NaN, or another row.
+    """Refuses a token id that is out of range, for which JAX and MXNet give NaN or another row.
 
-    It spares batches like earlier ones, and so holds while the model keeps its layers and sizes.
+    It skips batches like earlier ones, so it is valid while the model keeps its layers and sizes.
     """
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._passed: dict[Any, list[tuple[int, int]]] = {}  # ranges, by the shapes of a batch
+        self._passed: dict[Hashable, list[tuple[int, int]]] = {}  # ranges, by the shapes of a batch
         self._last: Callable[[], Batch | None] = lambda: None
 
     def __call__(self, batch: Batch) -> None:
         if batch is self._last():  # a data set is checked whole, and only once
             return
-        whole, batch = batch, self._on_host(batch)
-        given = (*batch.inputs, *batch.named.values())
-        ranges = [(x.min(), x.max()) for x in given if _indices(x) is not None]
+        on_host = self._on_host(batch)
+        given = (*on_host.inputs, *on_host.named.values())
+        ranges = [(x.min(), x.max()) for x in map(_indices, given) if x is not None]
         if not ranges:
             return
-        layout = *batch.named, *((getattr(x, "shape", 0), _indices(x) is None) for x in given)
+        layout = *on_host.named, *((getattr(x, "shape", 0), _indices(x) is None) for x in given)
         old = self._passed.get(layout, ranges)
         wide = [(min(a, c), max(b, d)) for (a, b), (c, d) in zip(old, ranges, strict=True)]
         if wide != self._passed.get(layout):
-            _run(self._place, batch, whole=False)
+            _run(self._place, on_host, whole=False)
             self._passed[layout] = wide
-        self._last = weakref.ref(whole)
+        self._last = weakref.ref(batch)
 
     @cached_property
     def _embeds(self) -> bool:
@@ -91,12 +93,12 @@ class IndexCheck:
         inputs = tuple(map(self._as_indices, batch.inputs))
         return Batch(inputs, {name: self._as_indices(x) for name, x in batch.named.items()})
 
-    def _as_indices(self, x: Any) -> Any:
+    def _as_indices(self, x: object) -> object:
         if _indices(x) is not None or len(getattr(x, "shape", ())) not in (1, 2):
             return x
         if not self._embeds or not _is_in_host_memory(x):
             return x
-        array = self._place.backend.to_numpy(x)
+        array: Any = self._place.backend.to_numpy(x)
         if array.dtype.kind == "f" and np.all((np.abs(array) < 2**31) & (array == array.round())):
             return array.astype(np.int64)  # MXNet holds indices as floats
         return array
@@ -109,7 +111,7 @@ def _has_embedding(layer: Layer) -> bool:
     return isinstance(spec, nn.Embedding)
 
 
-def _is_in_host_memory(array: Any) -> bool:
+def _is_in_host_memory(array: object) -> bool:
     """Whether reading it stalls no accelerator."""
     if not hasattr(array, "__dlpack_device__"):
         return hasattr(array, "dtype")
@@ -123,19 +125,107 @@ class _Unknown(Exception):
     """The run has reached a layer that it cannot, or need not, see through."""
 
 
-@dataclass(frozen=True)
+class _Misfit(Exception):
+    """An operation's shapes do not fit. The text follows the name of the group that ran it."""
+
+
+@dataclass(frozen=True, eq=False)
 class _Array:
+    """Stands in for an array, with the few operators that the library's own wirings use."""
+
     shape: Shape = ()  # on the class too, which is how a walk over inputs knows an array
-    indices: NDArray[Any] | None = None
+    indices: _Indices | None = None
     positions: bool = False
 
+    def __add__(self, other: object) -> "_Array":
+        if not isinstance(other, _Array):
+            raise _Unknown
+        try:
+            return _Array(np.broadcast_shapes(self.shape, other.shape))
+        except ValueError:
+            raise _Misfit(
+                f"cannot add arrays of shapes {self.shape} and {other.shape}. "
+                "The layers on a residual path must keep their input's shape."
+            ) from None
 
-def _indices(x: Any) -> NDArray[Any] | None:
+    def __mul__(self, factor: object) -> "_Array":
+        if not isinstance(factor, int | float | np.number):
+            raise _Unknown
+        return _Array(self.shape)
+
+    __rmul__ = __mul__
+
+    def __getitem__(self, key: object) -> "_Array":
+        if key != (slice(None), 0):
+            raise _Unknown
+        return self.without_tokens()
+
+    def without_tokens(self) -> "_Array":
+        return _Array((*self.shape[:1], *self.shape[2:]))
+
+
+class _ShapeArrays(Arrays):
+    """The operations of `uf.ops` that BERT and `Pool` use. Any other one ends the run."""
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, _Array)
+
+    def convert(self, array: NDArray[np.generic], like: _Array) -> _Array:
+        raise _Unknown
+
+    def mean(self, x: _Array, axes: Shape | None, keepdims: bool) -> _Array:
+        if axes != (1,) or keepdims:
+            raise _Unknown
+        return x.without_tokens()
+
+    def masked_mean(self, x: _Array, mask: object) -> _Array:
+        _check_mask(x, mask)
+        return x.without_tokens()
+
+    def positions(self, ids: _Array) -> _Array:
+        if len(ids.shape) != 2:
+            raise _Misfit(
+                f"takes token ids of shape (batch, tokens), not {ids.shape}. "
+                "For one sequence, pass ids[None]."
+            )
+        return _Array(ids.shape, positions=True)
+
+    def attention(
+        self, parts: Sequence[_Array], heads: int | None, padding: object, *others: object
+    ) -> _Array:
+        mask, causal, scale, dropout = others
+        if not heads or causal or dropout is None or mask is not None or scale is not None:
+            raise _Unknown
+        _check_mask(parts[0], padding)
+        return parts[0]
+
+
+class _ShapeOps(Ops):
+    plain = True
+
+    def flatten(self, x: _Array, start: int) -> _Array:
+        return _Array((*x.shape[:start], math.prod(x.shape[start:])))
+
+
+array_owners[_Array] = "shape check's", _ShapeArrays()
+
+
+def _check_mask(x: _Array, mask: object) -> None:
+    if isinstance(mask, _Array) and mask.shape != x.shape[:2]:
+        raise _Misfit(
+            f"takes an attention_mask of shape {x.shape[:2]}, not {mask.shape}. "
+            "Give one number for each token."
+        )
+
+
+def _indices(x: object) -> _Indices | None:
     return x if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.size else None
 
 
 def _run(place: Place, batch: Batch, whole: bool) -> None:
-    def seen(x: Any) -> Any:
+    """Raises a `DataError` for a misfit. Without `whole`, it stops after the embeddings."""
+
+    def seen(x: object) -> object:
         return _Array(tuple(x.shape), _indices(x)) if hasattr(x, "shape") else x
 
     named = {name: seen(x) for name, x in batch.named.items()}
@@ -149,10 +239,16 @@ def _run(place: Place, batch: Batch, whole: bool) -> None:
         return
 
 
-def _call(layer: Layer, path: str, whole: bool, inputs: Any, named: dict[str, Any]) -> Any:
+def _call(
+    layer: Layer, path: str, whole: bool, inputs: tuple[object, ...], named: dict[str, object]
+) -> object:
     spec = layer.notes.spec
     if isinstance(spec, Container):
-        return spec._wiring.forward(_ShapeOps(path), _Members(layer, path, whole), *inputs, **named)
+        try:
+            return spec._wiring.forward(_ShapeOps(), _Members(layer, path, whole), *inputs, **named)
+        except _Misfit as reason:
+            group = f'"{path}"' if path else "The model"
+            raise DataError(f"{group} {reason}") from None
     x = next(iter((*inputs, *named.values())), None)
     if not (isinstance(spec, Leaf) and isinstance(x, _Array)):
         raise _Unknown
@@ -160,7 +256,8 @@ def _call(layer: Layer, path: str, whole: bool, inputs: Any, named: dict[str, An
         raise _Unknown
     spec = spec._resized({name: value.shape or () for name, value in layer.values().items()})
     title = f'"{path}" ({type(spec).__name__})' if path else type(spec).__name__
-    if fault := misfit(spec, x.shape) or _out_of_range(spec, x):
+    fault = misfit(spec, x.shape) or _out_of_range(spec, x)
+    if fault:
         raise DataError(f"{title} {fault}")
     return _Array(output_shape(spec, x.shape))
 
@@ -174,7 +271,9 @@ def _out_of_range(spec: Leaf, x: _Array) -> str | None:
             f"has {rows} positions, but the sequences have {x.shape[1]} tokens. "
             f"Cut them, as with tokenizer(..., truncation=True, max_length={rows})."
         )
-    for index in () if x.indices is None else (x.indices.max(), x.indices.min()):
+    if x.indices is None:
+        return None
+    for index in (x.indices.max(), x.indices.min()):
         if not 0 <= index < rows:
             return (
                 f"has {rows} rows, so the index {index} is out of range. Use the model's own "
@@ -185,8 +284,10 @@ def _out_of_range(spec: Leaf, x: _Array) -> str | None:
 
 class _Members(Children):
     def __init__(self, layer: Layer, path: str, whole: bool) -> None:
-        self._layers, self._path, self._whole = layer.children(), path, whole
         self._layer = layer
+        self._layers = layer.children()
+        self._path = path
+        self._whole = whole
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._layers)
@@ -200,10 +301,7 @@ class _Members(Children):
             return spec._wiring.inputs(_Members(layer, "", self._whole))
         return ("input",)
 
-    def native(self, name: str) -> Any:
-        return None
-
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, _Array]:
         return {name: _Array(value.shape or ()) for name, value in self._layer.values().items()}
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
@@ -211,53 +309,5 @@ class _Members(Children):
         members = _Members(layer, join(self._path, name), self._whole)
         return getattr(layer.notes.spec, "_wiring", None), members
 
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
         return _call(self._layers[name], join(self._path, name), self._whole, inputs, named)
-
-
-class _ShapeOps(Ops):
-    def __init__(self, path: str) -> None:
-        self._title = f'"{path}"' if path else "The model"
-
-    def add(self, a: Any, b: Any) -> Any:
-        try:
-            return _Array(np.broadcast_shapes(a.shape, b.shape))
-        except ValueError:
-            raise DataError(
-                f"{self._title} cannot add arrays of shapes {a.shape} and {b.shape}. "
-                "The layers on a residual path must keep their input's shape."
-            ) from None
-
-    def scale(self, x: Any, factor: float) -> Any:
-        return _Array(x.shape)
-
-    def flatten(self, x: Any, start: int) -> Any:
-        return _Array((*x.shape[:start], math.prod(x.shape[start:])))
-
-    def first_token(self, x: Any) -> Any:
-        return self.mean_token(x, None)
-
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        self._check_mask(x, mask)
-        return _Array((*x.shape[:1], *x.shape[2:]))
-
-    def positions(self, ids: Any) -> Any:
-        if len(ids.shape) != 2:
-            raise DataError(
-                f"{self._title} takes token ids of shape (batch, tokens), not {ids.shape}. "
-                "For one sequence, pass ids[None]."
-            )
-        return replace(ids, indices=None, positions=True)
-
-    def attend(
-        self, query: Any, key: Any, value: Any, mask: Any | None, heads: int, dropout: Any
-    ) -> Any:
-        self._check_mask(query, mask)
-        return query
-
-    def _check_mask(self, x: Any, mask: Any | None) -> None:
-        if isinstance(mask, _Array) and mask.shape != x.shape[:2]:
-            raise DataError(
-                f"{self._title} takes an attention_mask of shape {x.shape[:2]}, not {mask.shape}. "
-                "Give one number for each token."
-            )

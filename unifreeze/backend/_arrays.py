@@ -3,10 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from unifreeze.backend._structure import Array
 
 MASKED = -1e4  # added to attention scores. It fits 16-bit floats, and its exponential is 0.
 _SAME = """abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil isnan isfinite
@@ -18,6 +21,29 @@ _NAMES |= {"pow": "power", "permute_dims": "transpose", "concat": "concatenate"}
 _REDUCTIONS = "sum", "mean", "prod", "max", "min", "argmax", "argmin"
 
 
+class Tensor(Array, Protocol):
+    """An array as code for every engine sees it: with a shape, slices and NumPy's operators."""
+
+    @property
+    def ndim(self) -> int: ...
+    def __getitem__(self, key: object, /) -> Self: ...
+    def __neg__(self) -> Self: ...
+    def __add__(self, other: Self | float, /) -> Self: ...
+    def __radd__(self, other: float, /) -> Self: ...
+    def __sub__(self, other: Self | float, /) -> Self: ...
+    def __rsub__(self, other: float, /) -> Self: ...
+    def __mul__(self, other: Self | float, /) -> Self: ...
+    def __rmul__(self, other: float, /) -> Self: ...
+    def __truediv__(self, other: Self | float, /) -> Self: ...
+    def __rtruediv__(self, other: float, /) -> Self: ...
+    def __pow__(self, other: Self | float, /) -> Self: ...
+    def __rpow__(self, other: float, /) -> Self: ...
+    def __matmul__(self, other: Self, /) -> Self: ...
+    def __le__(self, other: Self | float, /) -> Self: ...
+    def __eq__(self, other: object, /) -> Self: ...  # type: ignore[override]
+    def __ne__(self, other: object, /) -> Self: ...  # type: ignore[override]
+
+
 class Arrays(ABC):
     """Has a method for each operation of `uf.ops` that the core does not make from others.
 
@@ -25,102 +51,123 @@ class Arrays(ABC):
     whose method is missing is refused by name.
     """
 
+    groups_heads = False  # `attention` takes keys of fewer heads, so the core need not repeat them
+
     @abstractmethod
-    def owns(self, array: Any) -> bool:
+    def owns(self, array: object) -> bool:
         """Whether it is one of this engine's arrays, or stands for one in a trace."""
 
     @abstractmethod
-    def convert(self, array: NDArray[Any], like: Any) -> Any:
-        """A NumPy array as a constant that can meet `like`."""
+    def convert(self, array: NDArray[np.generic], like: Any) -> object:
+        """A NumPy array as the engine's constant, on the device and in the float type of `like`."""
+
+
+Floats = NDArray[np.floating[Any]]
+Dropout = Callable[[Floats], Floats]
 
 
 class NumpyArrays(Arrays):
-    """For NumPy, and for a library `xp` that has its functions."""
+    """The operations in NumPy, or in a library `xp` that has its functions, such as `jax.numpy`."""
 
-    def __init__(self, xp: Any = np) -> None:
+    def __init__(self, xp: ModuleType = np) -> None:
         self.xp = xp
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Floats]:
         if name in _REDUCTIONS:
             return lambda x, axis, keepdims: getattr(self.xp, name)(x, axis=axis, keepdims=keepdims)
         if name in _NAMES:
             return getattr(self.xp, _NAMES[name])
         raise AttributeError(name)
 
-    def owns(self, array: Any) -> bool:
+    def owns(self, array: object) -> bool:
         return isinstance(array, np.ndarray | np.generic)
 
-    def convert(self, array: NDArray[Any], like: Any) -> Any:
+    def convert(self, array: NDArray[np.generic], like: Array) -> Array:
         return array
 
-    def astype(self, x: Any, dtype: str) -> Any:
+    def astype(self, x: Array, dtype: str) -> Array:
         return self.xp.asarray(x).astype(dtype)
 
-    def full_like(self, x: Any, number: float) -> Any:
+    def full_like(self, x: Array, number: float) -> Array:
         return self.xp.full_like(x, number)
 
-    def arange(self, count: int, like: Any) -> Any:
+    def arange(self, count: int, like: Array) -> Array:
         return self.xp.arange(count)
 
-    def positions(self, ids: Any) -> Any:
+    def positions(self, ids: Array) -> Array:
         return self.xp.broadcast_to(self.xp.arange(ids.shape[1]), ids.shape)
 
-    def cumulative_sum(self, x: Any, axis: int) -> Any:
+    def cumulative_sum(self, x: Array, axis: int) -> Array:
         return self.xp.cumsum(x, axis)
 
-    def one_hot(self, x: Any, count: int) -> Any:
+    def one_hot(self, x: Array, count: int) -> Array:
         return (self.xp.asarray(x)[..., None] == self.xp.arange(count)).astype("float32")
 
-    def stop_gradient(self, x: Any) -> Any:
+    def masked_mean(self, x: Floats, mask: Floats) -> Floats:
+        weights = (mask != 0)[..., None].astype(x.dtype)
+        return (x * weights).sum(1) / self.xp.maximum(weights.sum(1), 1)
+
+    def stop_gradient(self, x: Array) -> Array:
         return x
 
-    def relu(self, x: Any) -> Any:
+    def relu(self, x: Floats) -> Floats:
         return np.maximum(x, 0)
 
-    def sigmoid(self, x: Any) -> Any:
+    def sigmoid(self, x: Floats) -> Floats:
         return np.exp(-np.logaddexp(0, np.negative(x)))
 
-    def silu(self, x: Any) -> Any:
+    def silu(self, x: Floats) -> Floats:
         return x * self.sigmoid(x)
 
-    def gelu(self, x: Any, approximate: str) -> Any:
+    def gelu(self, x: Floats, approximate: str) -> Floats:
         x = np.asarray(x)
         if approximate == "tanh":
             return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return (x / 2 * np.vectorize(math.erfc, "d")(-x / math.sqrt(2))).astype((x / 2).dtype)
 
-    def softmax(self, x: Any, axis: int) -> Any:
+    def softmax(self, x: Floats, axis: int) -> Floats:
         return np.exp(self.log_softmax(x, axis))
 
-    def log_softmax(self, x: Any, axis: int) -> Any:
+    def log_softmax(self, x: Floats, axis: int) -> Floats:
         shifted = x - np.max(x, axis, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
     def attention(
         self,
-        parts: Sequence[Any],
+        parts: Sequence[Floats],
         heads: int | None,
-        padding: Any,
-        mask: Any,
+        padding: Floats | None,
+        mask: Floats | None,
         causal: bool,
         scale: float | None,
-        dropout: Callable[[Any], Any] | None,
-    ) -> Any:
+        dropout: Dropout | None,
+    ) -> Floats:
         # jax.nn.dot_product_attention takes no dropout, and XLA fuses these lines as it does those.
         q, k, v = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) if heads else x for x in parts)
         q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-        given = None if padding is None else padding[:, None, None], mask
-        masks = [allowed != 0 for allowed in given if allowed is not None]
-        if causal:  # twice, so that a query among left padding does not see later keys either
+        masks = []
+        if padding is not None:
+            masks.append(padding[:, None, None] != 0)
+        if mask is not None:
+            masks.append(mask != 0)
+        if causal:  # it counts twice, so that a query among left padding sees no later keys either
             masks.append(2 * np.tri(q.shape[-2], k.shape[-2]) - 1)
-        mixed = self._mixed(q, k, v, masks, causal, dropout)
+        mixed = self._attend(q, k, v, masks, causal, dropout)
         return mixed.swapaxes(1, 2).reshape(*parts[0].shape[:2], -1) if heads else mixed
 
-    def _mixed(self, q: Any, k: Any, v: Any, masks: list[Any], causal: bool, dropout: Any) -> Any:
+    def _attend(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        masks: list[Floats],
+        causal: bool,
+        drop: Dropout | None,
+    ) -> Floats:
         weights = self.softmax(self._scores(q, k, masks), -1).astype(v.dtype)
-        return (dropout(weights) if dropout else weights) @ v
+        return (drop(weights) if drop else weights) @ v
 
-    def _scores(self, q: Any, k: Any, masks: list[Any]) -> Any:
+    def _scores(self, q: Floats, k: Floats, masks: list[Floats]) -> Floats:
         scores = q @ k.swapaxes(-1, -2)
         scores = scores.astype(self.xp.promote_types(scores.dtype, "float32"))
         for allowed in masks:
@@ -128,5 +175,6 @@ class NumpyArrays(Arrays):
         return scores
 
 
-# The engine that computes with each type of array. `uf.ops` adds those that it meets.
+# For each type of operand, the name and the `Arrays` of its engine. Plain numbers have none.
+# `uf.ops` adds the types that it meets.
 array_owners: dict[type, tuple[str, Arrays] | None] = dict.fromkeys((bool, int, float, type(None)))

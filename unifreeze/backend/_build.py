@@ -5,64 +5,34 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
-from unifreeze.backend._arrays import MASKED
-from unifreeze.backend._limited import Limited
+from unifreeze.backend._structure import map_leaves
 from unifreeze.backend._view import Layer
 
 
-class Ops(ABC):
-    """What a `Wiring` may do with an engine's arrays. Sequences are (batch, tokens, width)."""
+class Ops:
+    """Hands an engine's arrays to a `Wiring`. The defaults suit arrays that act like NumPy's."""
 
-    MASKED = MASKED  # added to the attention scores of padding
-    plain = False  # `lift` and `lower` would change nothing, and are not called
+    plain = False  # a `Module` or a `Residual` can take the arrays without `lift` and `lower`
 
-    def lift(self, array: Any) -> Any:
-        """An array as a `Module`'s own code gets it: with operators, and known to `uf.ops`.
+    def lift(self, array: object) -> Any:
+        """An array as a wiring computes with it: with operators, and known to `uf.ops`."""
+        return array
 
-        Without an override, that code can do only what these methods can.
-        """
-        return Limited(self, array) if hasattr(array, "shape") else array
-
-    def lower(self, array: Any) -> Any:
+    def lower(self, array: object) -> object:
         """The inverse of `lift`, which also passes whatever `lift` did not make."""
-        return array.array if isinstance(array, Limited) else array
+        return array
 
-    @abstractmethod
-    def add(self, a: Any, b: Any) -> Any:
-        """`a + b`."""
+    def flatten(self, x: Any, start: int) -> object:
+        """For LoRA: `x` with its axes from `start` on merged. `start` may count from the end."""
+        return x.reshape(*x.shape[:start], -1)
 
-    def add_update(self, x: Any, update: Any) -> Any:
-        """`x + update`. Override it where a linear layer may give another shape or type."""
-        return self.add(x, update)
-
-    def scale(self, x: Any, factor: float) -> Any:
-        """`x * factor`."""
-        raise _unsupported("LoRA or BERT")
-
-    def flatten(self, x: Any, start: int) -> Any:
-        """`x` with its axes from `start` on merged into one. `start` may count from the end."""
-        raise _unsupported("LoRA")
-
-    @abstractmethod
-    def first_token(self, x: Any) -> Any:
-        """`x[:, 0]`."""
-
-    @abstractmethod
-    def mean_token(self, x: Any, mask: Any | None) -> Any:
-        """The mean over the tokens whose mask is 1."""
-
-    def positions(self, ids: Any) -> Any:
-        """0, 1, 2, ... along each sequence of `ids`, in their shape."""
-        raise _unsupported("BERT")
-
-    def attend(
-        self, query: Any, key: Any, value: Any, mask: Any | None, heads: int, dropout: Any
-    ) -> Any:
-        """Multi-head attention to the tokens whose mask is 1. `dropout` is a native layer."""
-        raise _unsupported("BERT")
+    def add_update(self, x: Any, update: Any) -> object:
+        """For LoRA: `x + update`. Override it where a layer may give another shape or type."""
+        return x + update
 
 
 class Children(ABC):
@@ -76,25 +46,57 @@ class Children(ABC):
     def inputs(self, name: str) -> tuple[str, ...]:
         """The names of the inputs that a child declares, its main input first."""
 
-    def native(self, name: str) -> Any:
+    def native(self, name: str) -> object:
         """A child itself, for an operation that fuses it."""
         raise _unsupported("BERT")
 
     @abstractmethod
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
         """Run a child."""
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, object]:
         """The layer's own arrays, with PyTorch's names and layouts."""
         return {}
 
-    def matrix(self, name: str) -> Any:
-        """The weight of a child that only multiplies by it, if no hook sees that or the group."""
+    def matrix(self, name: str) -> object | None:
+        """The weight of a linear child without a bias. None if a hook watches it or the group."""
         return None
 
     def inside(self, name: str) -> "tuple[Wiring | None, Children]":
         """A child's wiring, if it is a group, and its own children and values."""
         raise _unsupported("a Module that reaches into its layers")
+
+
+class Child:
+    """One of a group's `Children`, as a `Module`'s `forward` sees it: a layer to call."""
+
+    # It has no public attribute, since each name may be that of a value or layer inside it.
+    __slots__ = "_children", "_name", "_ops"
+
+    def __init__(self, ops: Ops, children: Children, name: str) -> None:
+        self._ops = ops
+        self._children = children
+        self._name = name
+
+    def __call__(self, *inputs: object, **named: object) -> Any:
+        ops = self._ops
+        if ops.plain:
+            return self._children.call(self._name, *inputs, **named)
+        inputs, named = map_leaves(ops.lower, (inputs, named))
+        return map_leaves(ops.lift, self._children.call(self._name, *inputs, **named))
+
+
+def native_of(child: Child) -> object:
+    """The engine's own layer behind a `Child`, such as the `dropout` of `Arrays.attention`."""
+    return child._children.native(child._name)
+
+
+def matrix_of(child: Child) -> Any:
+    """The child's `Children.matrix`, as a `forward` computes with it, or None."""
+    matrix = child._children.matrix(child._name)
+    if matrix is None or child._ops.plain:
+        return matrix
+    return child._ops.lift(matrix)
 
 
 class Wiring(ABC):
@@ -135,14 +137,14 @@ class Builder(ABC):
     widens = False  # `leaf` and `hold` keep 16-bit arrays as they are, and `widen` works
 
     @abstractmethod
-    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[np.generic]]) -> Any:
         """A layer without children. It may keep the arrays instead of copying them."""
 
     @abstractmethod
     def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
         """A layer that shares these children and runs `wiring` over them."""
 
-    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+    def hold(self, layer: Layer, name: str, array: NDArray[np.generic], constant: bool) -> None:
         """Give a group a value of its own: a learnable one, or a buffer."""
         raise _unsupported("a Module with a Weight")
 

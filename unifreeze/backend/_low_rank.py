@@ -1,11 +1,15 @@
-"""LoRA's wiring, and what it must know of a linear layer."""
+"""LoRA's wiring, and the one that replaces it within `adapters_off`."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, NoReturn, SupportsIndex
 
+from numpy.typing import NDArray
+
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze.backend._build import Children, Ops, Wiring
+
+_Factor = NDArray[Any]  # or an array with NumPy's methods, such as JAX's
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,19 @@ class LowRank(Wiring):
         if not math.isfinite(self.scale) or not isinstance(self.flatten_from, int):
             raise UnifreezeError(f"LoRA takes a finite scale and a whole axis, not {self}.")
 
-    def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
+    def forward(self, ops: Ops, children: Children, /, input: object, **named: object) -> object:
         output = children.call("base_layer", input, **named)
         if self.scale:
             output = ops.add_update(output, self._update(ops, children, input))
         return children.call("activation", output) if "activation" in children.names() else output
 
-    def _update(self, ops: Ops, children: Children, input: Any) -> Any:
+    def _update(self, ops: Ops, children: Children, input: object) -> object:
         flat = input if self.flatten_from == -1 else ops.flatten(input, self.flatten_from)
         if "lora_dropout" in children.names():
             flat = children.call("lora_dropout", flat)
         # Scaling is cheapest between the two, where there are only `rank` numbers a token.
-        return children.call("lora_B", ops.scale(children.call("lora_A", flat), self.scale))
+        scaled = ops.lift(children.call("lora_A", flat)) * self.scale
+        return children.call("lora_B", ops.lower(scaled))
 
 
 @dataclass(frozen=True)
@@ -50,3 +55,11 @@ def switched_off_error(action: str) -> PolicyError:
         f"The model cannot {action} within uf.recipes.adapters_off, where its adapters do "
         "nothing. Do that outside the `with`."
     )
+
+
+def update_of(down: _Factor, up: _Factor, scale: float, table: bool) -> _Factor:
+    """LoRA's update as one array, in PyTorch's layouts. A `table` is an embedding's."""
+    if table:
+        return down @ up.T * scale
+    product = up.reshape(up.shape[:2]) @ down.reshape(down.shape[0], -1)
+    return product.reshape(up.shape[0], *down.shape[1:]) * scale

@@ -1,14 +1,14 @@
 """A `Module`'s settings are fixed once it is built, since some engines read them only once."""
 
-from typing import Any
-
 from unifreeze._errors import UnifreezeError
 
 
 def refuse_setting(native: object, name: str) -> None:
     """Raises if an attribute that is about to be set on a built layer is one of its settings."""
-    held: dict[str, Any] = getattr(native, "__dict__", {})
-    wiring: Any = held.get("_wiring")
+    held = getattr(native, "__dict__", {})
+    wiring = held.get("_wiring")
+    if wiring is None:
+        return
     # The engine's own attributes, such as torch's `training`, may have a setting's name.
     if name not in held and name in getattr(wiring, "settings", ()) and wiring.custom:
         raise setting_refused(wiring.label, name)

@@ -2,15 +2,19 @@
 
 Asked to, a loaded language model gives its hidden states and its output matrix in their place. The
 loss then sweeps over that matrix in parts, and works its gradients out on the way.
+
+The request is a context variable, since a stepper hands a model nothing but the batch's arrays.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from unifreeze import ops
+from unifreeze.backend._arrays import Tensor
+from unifreeze.backend._build import Child, matrix_of
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy, widened
 
 _PART = 2**22  # logits
@@ -30,6 +34,7 @@ _wanted: ContextVar[Wanted | None] = ContextVar("wanted", default=None)
 
 @contextmanager
 def in_parts(wanted: Wanted | None) -> Iterator[None]:
+    """Asks a language model to leave its logits to the loss. With None, it computes them."""
     token = _wanted.set(wanted)
     try:
         yield
@@ -37,14 +42,18 @@ def in_parts(wanted: Wanted | None) -> Iterator[None]:
         _wanted.reset(token)
 
 
-def unprojected(hidden: Any, head: Any) -> dict[str, Any] | None:
+def unprojected(hidden: Tensor, head: Child) -> dict[str, Tensor] | None:
     """What a language model returns in place of `head(hidden)`, if it is asked to and can."""
-    if (wanted := _wanted.get()) is None or (matrix := head._matrix()) is None:
+    wanted = _wanted.get()
+    if wanted is None:
+        return None
+    matrix = matrix_of(head)
+    if matrix is None:
         return None
     output = {"hidden": hidden, "matrix": matrix}
     if wanted.hidden or wanted.matrix:
         return output
-    normaliser, best = _sweep(_by_token(hidden), matrix, False, True)
+    normaliser, best = _sweep(_by_token(hidden), matrix, rows=False, best=True)
     # A stepper hands on nothing but the logits, so the likeliest tokens go by that name.
     shape = hidden.shape[:2]
     return output | {
@@ -54,10 +63,11 @@ def unprojected(hidden: Any, head: Any) -> dict[str, Any] | None:
 
 
 class CausalLM(CrossEntropy):
-    """Each token's output should give the next label."""
+    """Cross-entropy between each token's output and the next token's label."""
 
-    def __call__(self, outputs: Any, y: Any) -> Any:
-        if not _is_unprojected(outputs) or (wanted := _wanted.get()) is None:
+    def __call__(self, outputs: object, y: Tensor) -> Tensor:
+        wanted = _wanted.get()
+        if wanted is None or not _is_unprojected(outputs):
             return super().__call__(outputs, y)
         hidden, matrix = _by_token(outputs["hidden"]), outputs["matrix"]
         y = ops.reshape(self._aligned(y), (-1, 1))
@@ -70,7 +80,7 @@ class CausalLM(CrossEntropy):
         if "normaliser" in outputs:
             normaliser = ops.reshape(outputs["normaliser"], (-1, 1))
         else:
-            normaliser, mean_row = _sweep(*fixed, wanted.hidden, False)
+            normaliser, mean_row = _sweep(*fixed, rows=wanted.hidden, best=False)
         loss = ops.sum(ops.where(counted, normaliser - picked, 0) * shares)
         if wanted.hidden:
             loss = _with_gradient(loss, hidden, mean_row * shares)
@@ -78,7 +88,7 @@ class CausalLM(CrossEntropy):
             loss = _with_gradient(loss, matrix, _expected_states(*fixed, normaliser, shares))
         return loss
 
-    def _logits_shape(self, outputs: Any) -> tuple[int, ...]:
+    def _logits_shape(self, outputs: object) -> tuple[int, ...]:
         if _is_unprojected(outputs):
             return *outputs["hidden"].shape[:-1], outputs["matrix"].shape[0]
         return super()._logits_shape(outputs)
@@ -91,11 +101,11 @@ class CausalLM(CrossEntropy):
         return "causal_lm"
 
 
-def _sweep(hidden: Any, matrix: Any, rows: bool, best: bool) -> tuple[Any, Any]:
+def _sweep(hidden: Tensor, matrix: Tensor, *, rows: bool, best: bool) -> tuple[Tensor, Tensor]:
     """For each token, the log of its summed exponentials.
 
-    With it comes the matrix's mean row under the softmax, which is that log's gradient, or else the
-    place of the largest logit.
+    The second result is, with `rows`, the matrix's mean row under the softmax, which is that log's
+    gradient. With `best`, it is the place of the largest logit.
     """
     top: Any = None
     total: Any = 0
@@ -108,7 +118,8 @@ def _sweep(hidden: Any, matrix: Any, rows: bool, best: bool) -> tuple[Any, Any]:
             place = ops.astype(ops.argmax(logits, axis=-1, keepdims=True), "float32") + start
             found = place if top is None else ops.where(ops.greater(peak, top), place, found)
         top = ops.maximum(before, peak)
-        kept, exponentials = ops.exp(before - top), ops.exp(logits - top)
+        kept = ops.exp(before - top)
+        exponentials = ops.exp(logits - top)
         total = total * kept + ops.sum(exponentials, axis=-1, keepdims=True)
         if rows:
             product = ops.matmul(ops.astype(exponentials, part.dtype), part)
@@ -120,9 +131,10 @@ def _sweep(hidden: Any, matrix: Any, rows: bool, best: bool) -> tuple[Any, Any]:
     return top + ops.log(total), found / total if rows else found
 
 
-def _expected_states(hidden: Any, matrix: Any, normaliser: Any, shares: Any) -> Any:
+def _expected_states(hidden: Tensor, matrix: Tensor, normaliser: Tensor, shares: Tensor) -> Tensor:
     """The normaliser's gradient by the matrix: for each word, the states by its probability."""
-    weighted, found = widened(hidden) * shares, []
+    weighted = widened(hidden) * shares
+    found = []
     for _, part in _parts(hidden, matrix):
         probabilities = ops.permute_dims(ops.exp(_logits(hidden, part) - normaliser), (1, 0))
         found.append(ops.stop_gradient(ops.matmul(probabilities, weighted)))
@@ -131,7 +143,7 @@ def _expected_states(hidden: Any, matrix: Any, normaliser: Any, shares: Any) -> 
     return ops.concat(found)
 
 
-def _parts(hidden: Any, matrix: Any) -> Iterator[tuple[int, Any]]:
+def _parts(hidden: Tensor, matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Where each part of the vocabulary starts, and its rows of the matrix."""
     words = matrix.shape[0]
     count = min(max(-(-hidden.shape[0] * words // _PART), 2), _MOST_PARTS)
@@ -140,25 +152,25 @@ def _parts(hidden: Any, matrix: Any) -> Iterator[tuple[int, Any]]:
         yield start, ops.astype(matrix[start : min(start + size, words)], hidden.dtype)
 
 
-def _logits(hidden: Any, part: Any) -> Any:
+def _logits(hidden: Tensor, part: Tensor) -> Tensor:
     return widened(ops.matmul(hidden, ops.permute_dims(part, (1, 0))))
 
 
-def _after(result: Any, x: Any) -> Any:
+def _after(result: Tensor, x: Tensor) -> Tensor:
     """`x`, once the result is known. XLA would make all parts at once if none had to wait."""
     never = ops.logical_and(ops.greater(result, 1), ops.less(result, 0))
     return ops.stop_gradient(ops.where(never, 0, x))
 
 
-def _with_gradient(loss: Any, x: Any, gradient: Any) -> Any:
+def _with_gradient(loss: Tensor, x: Tensor, gradient: Tensor) -> Tensor:
     """The same number, whose gradient by `x` is larger by the one given."""
     term = ops.sum(widened(x) * ops.stop_gradient(gradient))
     return loss + (term - ops.stop_gradient(term))
 
 
-def _by_token(hidden: Any) -> Any:
+def _by_token(hidden: Tensor) -> Tensor:
     return ops.reshape(hidden, (-1, hidden.shape[-1]))
 
 
-def _is_unprojected(outputs: Any) -> bool:
+def _is_unprojected(outputs: object) -> TypeGuard[Mapping[str, Tensor]]:
     return isinstance(outputs, Mapping) and "matrix" in outputs and _wanted.get() is not None

@@ -1,17 +1,20 @@
 """Cross-entropy, written once in `uf.ops`."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from unifreeze import ops
 from unifreeze._dtypes import is_half
 from unifreeze._errors import DataError, UnifreezeError
-from unifreeze.backend import logits_of
+from unifreeze.backend import Array, logits_of
+from unifreeze.backend._arrays import Floats, Tensor
 
 IGNORED = -100
+
+A = TypeVar("A", bound=Array)
 
 
 class CrossEntropy:
@@ -24,22 +27,22 @@ class CrossEntropy:
         label_smoothing: The share of each target that is spread evenly over all classes.
     """
 
-    _checked = True  # a stepper hands the trainer its output's shape, to check the targets by
+    _checked = True
 
-    def __init__(self, weight: Any = None, label_smoothing: float = 0.0) -> None:
+    def __init__(self, weight: ArrayLike | None = None, label_smoothing: float = 0.0) -> None:
         if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
             raise UnifreezeError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
         self._smoothing: float = float(label_smoothing)
-        self._weight: NDArray[Any] | None = _class_weights(weight)
+        self._weight: Floats | None = _class_weights(weight)
         if self._smoothing and self._weight is not None and not self._weight.all():
             raise UnifreezeError(
                 "With label_smoothing, a batch of classes whose weight is 0 has a loss and nothing "
                 "to divide it by. To leave a class out, give its examples the label -100."
             )
 
-    def __call__(self, outputs: Any, y: Any) -> Any:
-        logits = logits_of(outputs)
-        classes, soft = logits.shape[-1], tuple(y.shape) == tuple(logits.shape)
+    def __call__(self, outputs: object, y: Any) -> Any:
+        logits: Tensor = logits_of(outputs)
+        classes = logits.shape[-1]
         if self._weight is not None and len(self._weight) != classes:
             raise DataError(
                 f"CrossEntropy has {len(self._weight)} weights, and the model {classes} outputs. "
@@ -47,7 +50,7 @@ class CrossEntropy:
             )
         logs = ops.log_softmax(ops.reshape(widened(logits), (-1, classes)))
         weighted = logs if self._weight is None else ops.multiply(logs, self._weight)
-        if soft:
+        if tuple(y.shape) == tuple(logits.shape):  # probabilities
             given = ops.reshape(y, (-1, classes))
             targets = given * (1 - self._smoothing) + self._smoothing / classes
             return -ops.mean(ops.sum(ops.multiply(weighted, targets), axis=-1))
@@ -67,32 +70,34 @@ class CrossEntropy:
         weight = None if self._weight is None else self._weight.tolist()
         return f"CrossEntropy(weight={weight}, label_smoothing={self._smoothing})"
 
-    def _logits_shape(self, outputs: Any) -> tuple[int, ...]:
+    def _logits_shape(self, outputs: object) -> tuple[int, ...]:
         return tuple(logits_of(outputs).shape)
 
-    def _aligned(self, y: Any) -> Any:
+    def _aligned(self, y: A) -> A:
         """The class that each output should give."""
         return y
 
-    def _count(self, y: NDArray[Any]) -> float:
-        """What the loss is a mean over."""
+    def _count(self, y: Floats) -> float:
+        """How many targets count, each by its class's weight. The loss is a mean over these."""
         if _are_probabilities(y):
             return float(y.size // y.shape[-1])
-        classes = (aligned := self._aligned(y))[aligned != IGNORED].astype(int)
+        aligned = self._aligned(y)
+        classes = aligned[aligned != IGNORED].astype(int)
         weight = self._weight
         return float(classes.size if weight is None else weight.take(classes, mode="clip").sum())
 
 
-def widened(x: Any) -> Any:
+def widened(x: A) -> A:
+    """A 16-bit array in float32, and any other as it is."""
     return ops.astype(x, "float32") if is_half(x.dtype) else x
 
 
-def _are_probabilities(y: NDArray[Any]) -> bool:
+def _are_probabilities(y: Floats) -> bool:
     floats = y.dtype.kind not in "biu" and y.ndim > 1
     return bool(floats and (y >= 0).all() and np.allclose(y.sum(-1), 1, atol=1e-2))
 
 
-def _class_weights(weight: Any) -> NDArray[Any] | None:
+def _class_weights(weight: object) -> Floats | None:
     if weight is None:
         return None
     try:

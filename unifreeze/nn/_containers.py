@@ -1,15 +1,17 @@
 """Specs that connect other layers, with the wirings that say how."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from unifreeze import ops as uf_ops
 from unifreeze._errors import DataError, UnifreezeError, nearest
 from unifreeze.backend import Children, LowRank, Ops, Wiring, main_output
 from unifreeze.nn._spec import Spec, arguments_of, register
 from unifreeze.nn._weight import Weight
+from unifreeze.ops._reductions import masked_mean
 
 _NEVER_MAIN = "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"
 
@@ -20,7 +22,10 @@ class Container(Spec):
     _weights: Mapping[str, Weight] = MappingProxyType({})
 
     def __init__(
-        self, wiring: Wiring, parts: Mapping[str, Any], weights: Mapping[str, Weight] | None = None
+        self,
+        wiring: Wiring,
+        parts: Mapping[str, object],
+        weights: Mapping[str, Weight] | None = None,
     ) -> None:
         for name in (*parts, *(weights or ())):
             if not name or "." in name or name.startswith("_"):
@@ -28,7 +33,10 @@ class Container(Spec):
                     f'A layer cannot be named "{name}". Use no dot and no leading underscore.'
                 )
         self._wiring = wiring
-        self._parts = {n: p._described() if isinstance(p, Spec) else p for n, p in parts.items()}
+        self._parts: dict[str, Any] = {
+            name: part._described() if isinstance(part, Spec) else part
+            for name, part in parts.items()
+        }
         first: dict[int, str] = {}
         for name, part in parts.items():
             if first.setdefault(id(part), name) != name and _holds_weights(self._parts[name]):
@@ -39,7 +47,7 @@ class Container(Spec):
         if weights:
             self._weights = dict(weights)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         if self._wiring.custom:
             raise UnifreezeError(
                 f"{self._wiring.label} is a Module, whose code JSON cannot hold. Build the model, "
@@ -65,8 +73,8 @@ class Container(Spec):
             and list(self._parts.items()) == list(other._parts.items())
         )
 
-    def _compared(self) -> dict[str, Any]:
-        ours = not self._wiring.custom  # whose values come from a file
+    def _compared(self) -> dict[str, object]:
+        ours = not self._wiring.custom  # our modules' values come from a file, so only shapes count
         return {name: weight.shape if ours else weight for name, weight in self._weights.items()}
 
     def __hash__(self) -> int:
@@ -77,19 +85,23 @@ class Container(Spec):
         return f"{self._wiring.label}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
 
 
-def _holds_weights(part: Any) -> bool:
+def _holds_weights(part: object) -> bool:
     if not isinstance(part, Container):
         return False
     learns = any(not weight.constant for weight in part._weights.values())
     return learns or any(map(_holds_weights, part._parts.values()))
 
 
-def _settings_of(wiring: Any) -> dict[str, Any]:
+def _settings_of(wiring: Any) -> dict[str, object]:
     return arguments_of(wiring) if is_dataclass(wiring) else dict(wiring.settings)
 
 
 def register_wirings(*wirings: type[Wiring]) -> None:
-    def make(wiring: Any, /, layers: Any = (), **arguments: Any) -> Container:
+    """Lets a file name containers with these wirings."""
+
+    def make(
+        wiring: type[Wiring], /, layers: Iterable[tuple[str, Spec]] = (), **arguments: object
+    ) -> Container:
         return Container(wiring(**arguments), dict(layers))
 
     for wiring in wirings:
@@ -103,7 +115,7 @@ class Sequential(Container):
     `attention_mask` go to every child that declares them.
     """
 
-    def __init__(self, /, *layers: Any, **named: Any) -> None:
+    def __init__(self, /, *layers: object, **named: object) -> None:
         if layers and named:
             raise UnifreezeError("Sequential takes its layers all by position or all by name.")
         super().__init__(Chain(), named or {str(i): layer for i, layer in enumerate(layers)})
@@ -112,7 +124,7 @@ class Sequential(Container):
 class Residual(Container):
     """`x + layer(x)`."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: object) -> None:
         super().__init__(Skip(), {"layer": layer})
 
 
@@ -130,14 +142,19 @@ class Chain(Wiring):
 
     def inputs(self, children: Children) -> tuple[str, ...]:
         """All of the first child's, and all but the main one of each other."""
-        each = (children.inputs(name)[bool(at) :] for at, name in enumerate(children.names()))
-        return tuple(dict.fromkeys(name for names in each for name in names)) or ("input",)
+        declared: list[str] = []
+        for at, name in enumerate(children.names()):
+            own = children.inputs(name)
+            declared += own if at == 0 else own[1:]
+        return tuple(dict.fromkeys(declared)) or ("input",)
 
-    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+    def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         names = children.names()
         wanted = [children.inputs(name) if named or len(inputs) > 1 else () for name in names]
-        if named and not (inputs and wanted and all(n in wanted[0][1:] for n in named)):
-            inputs = _checked(self.inputs(children), inputs, named)
+        if named:
+            first_takes_all = inputs and wanted and all(name in wanted[0][1:] for name in named)
+            if not first_takes_all:
+                inputs = _positional_inputs(self.inputs(children), inputs, named)
         if len(inputs) > 1:  # later children want a mask that came by position, too
             for place in range(1, min(len(inputs), len(wanted[0]))):
                 named[wanted[0][place]] = inputs[place]
@@ -149,9 +166,10 @@ class Chain(Wiring):
         return inputs[0]
 
 
-def _checked(
-    declared: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]
-) -> tuple[Any, ...]:
+def _positional_inputs(
+    declared: tuple[str, ...], inputs: tuple[object, ...], named: dict[str, object]
+) -> tuple[object, ...]:
+    """Takes a main input of another name out of `named`, and refuses any other unknown name."""
     unknown = [name for name in named if name not in declared]
     if not inputs and unknown and declared[0] not in named and _stands_for(unknown[0], declared[0]):
         inputs = (named.pop(unknown.pop(0)),)
@@ -164,7 +182,7 @@ def _checked(
 
 
 def _stands_for(given: str, declared: str) -> bool:
-    """Engines name a plain layer's one input differently, so a name of no other meaning serves."""
+    """Whether the name `given` may mean the main input, which each engine names differently."""
     return declared not in ("input_ids", "pixel_values") and given not in _NEVER_MAIN
 
 
@@ -175,8 +193,11 @@ class Skip(Wiring):
     def inputs(self, children: Children) -> tuple[str, ...]:
         return ("input", *children.inputs("layer")[1:])
 
-    def forward(self, ops: Ops, children: Children, /, input: Any, **named: Any) -> Any:
-        return ops.add(input, main_output(children.call("layer", input, **named)))
+    def forward(self, ops: Ops, children: Children, /, input: object, **named: object) -> object:
+        output = main_output(children.call("layer", input, **named))
+        if ops.plain:
+            return input + output
+        return ops.lower(ops.lift(input) + ops.lift(output))
 
 
 @dataclass(frozen=True)
@@ -192,11 +213,14 @@ class Pooling(Wiring):
         return ("input", "attention_mask")
 
     def forward(
-        self, ops: Ops, children: Children, /, input: Any, attention_mask: Any = None
-    ) -> Any:
+        self, ops: Ops, children: Children, /, input: object, attention_mask: object = None
+    ) -> object:
+        x = ops.lift(input)
         if self.mode == "first":
-            return ops.first_token(input)
-        return ops.mean_token(input, attention_mask)
+            return ops.lower(x[:, 0])
+        if attention_mask is None:
+            return ops.lower(uf_ops.mean(x, axis=1))
+        return ops.lower(masked_mean(x, ops.lift(attention_mask)))
 
 
 register_wirings(Chain, Skip, Pooling, LowRank)

@@ -1,6 +1,6 @@
 """`Module`: a layer whose code runs on every engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -12,13 +12,18 @@ from unifreeze import ops as uf_ops
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
+from unifreeze.backend._arrays import Tensor
+from unifreeze.backend._build import Child
 from unifreeze.backend._settings import setting_refused
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
 
+# What a stored setting must be: in words, and as a test.
+Setting = tuple[str, Callable[[object], bool]]
+
 _BOUND = "_uf_bound"  # marks the stand-in for a module that its forward gets as `self`
-# By their ids, the modules whose attributes a model or a container has taken. A copy is free.
+# By their ids, the modules that a model or a container has read, and that may no longer change.
 _taken: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
 
 
@@ -40,8 +45,9 @@ class Module(Spec):
     """
 
     _kind: ClassVar[str | None] = None
-    _stored: ClassVar[Mapping[str, Any] | None] = None  # of ours: each setting's meaning and test
-    _shapeless: ClassVar[bool] = False  # of ours: it needs no more than the methods of `Ops`
+    # Only the library's own modules set these two, each in its own class.
+    _stored: ClassVar[Mapping[str, Setting] | None] = None  # the settings that a file holds
+    _shapeless: ClassVar[bool] = False  # it reads no shape, so MXNet hybridizes and JAX keeps NHWC
     _causal: ClassVar[bool] = False  # each token sees only those before it
     _transposed: ClassVar[bool] = False  # a linear layer whose weight is (inputs, outputs)
 
@@ -49,7 +55,7 @@ class Module(Spec):
         """The output, computed with the attributes, operators and `uf.ops`."""
         raise NotImplementedError
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return self._container().to_dict()
 
     def _described(self) -> Spec:
@@ -59,17 +65,18 @@ class Module(Spec):
         return container
 
     def _container(self) -> Container:
-        cls, held = type(self), vars(self)
+        cls = type(self)
+        held = vars(self)
         if cls.forward is Module.forward:
             raise UnifreezeError(f"{cls.__name__} has no forward. Write one: def forward(self, x).")
         if "_stored" not in vars(cls):
             _refuse_ambiguous(self, cls.__name__, {})
-        parts, weights = _sorted_out(held, cls.__name__)
+        parts, weights = _layers_and_weights(held, cls.__name__)
         settings = {n: value for n, value in held.items() if n not in parts and n not in weights}
         lists = [name for name in parts if isinstance(held[name], list | tuple | dict)]
         return Container(Code(cls, settings, lists), parts, weights)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if _BOUND in vars(self):
             raise EngineError(
                 f'{type(self).__name__}.forward sets "{name}", which would be lost: some engines '
@@ -83,8 +90,12 @@ class Module(Spec):
 class Code(Wiring):
     """A module's class and settings, which run over the layers and values that were built."""
 
-    def __init__(self, module: type[Module], settings: Mapping[str, Any], lists: Any = ()) -> None:
-        self.module, self.settings, self.lists = module, dict(settings), frozenset(lists)
+    def __init__(
+        self, module: type[Module], settings: Mapping[str, object], lists: Iterable[str] = ()
+    ) -> None:
+        self.module = module
+        self.settings = dict(settings)
+        self.lists = frozenset(lists)  # the attributes that hold a list or a dict of layers
 
     label = property(lambda self: self.module.__name__)
     kind = property(lambda self: self.module._kind)
@@ -95,13 +106,14 @@ class Code(Wiring):
     def inputs(self, children: Children) -> tuple[str, ...]:
         return self.names
 
-    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+    def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         if ops.plain:
             return self.bind(ops, children).forward(*inputs, **named)
         inputs, named = map_leaves(ops.lift, (inputs, named))
         return map_leaves(ops.lower, self.bind(ops, children).forward(*inputs, **named))
 
-    def bind(self, ops: Ops, children: Children) -> Any:
+    def bind(self, ops: Ops, children: Children) -> Module:
+        """The `self` of a `forward`, whose attributes are the built layers and their arrays."""
         bound = object.__new__(self.module)
         bound.__dict__.update(self.settings)
         bound.__dict__.update(_members(ops, children, self.lists), _uf_bound=True)
@@ -109,8 +121,9 @@ class Code(Wiring):
 
     def __eq__(self, other: object) -> bool:
         try:
-            same = isinstance(other, Code) and self.module is other.module
-            return same and self.settings == getattr(other, "settings", None)
+            if not isinstance(other, Code) or self.module is not other.module:
+                return False
+            return self.settings == other.settings
         except ValueError:  # a setting holds an array
             return self is other
 
@@ -128,27 +141,17 @@ class Listed(Wiring):
     keyed: bool = False
     label = "ModuleList"
 
-    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+    def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         raise EngineError("This is a Module's list of layers, which only that Module can run.")
 
 
-class _Layer:
-    """A child, as `forward` sees it."""
+class _Layer(Child):
+    """A child whose own layers and values a `forward` can read as attributes."""
 
-    __slots__ = "_children", "_name", "_ops"
-
-    def __init__(self, ops: Ops, children: Children, name: str) -> None:
-        self._ops, self._children, self._name = ops, children, name
-
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
-        ops = self._ops
-        if ops.plain:
-            return self._children.call(self._name, *inputs, **named)
-        inputs, named = map_leaves(ops.lower, (inputs, named))
-        return map_leaves(ops.lift, self._children.call(self._name, *inputs, **named))
+    __slots__ = ()
 
     def __getattr__(self, name: str) -> Any:
-        if name in _Layer.__slots__:  # torch.compile reads each before it is first set
+        if name in Child.__slots__:  # torch.compile reads each before it is first set
             raise AttributeError(name)
         wiring, inside = self._children.inside(self._name)
         if isinstance(wiring, Code):
@@ -156,8 +159,10 @@ class _Layer:
         members = _members(self._ops, inside, ())
         if isinstance(wiring, LowRank) and name not in members:
             own = getattr(members["base_layer"], name)
-            adapted = name == "weight" and wiring.scale  # an adapter that is off has a scale of 0
-            return _updated(own, members, wiring.scale) if adapted else own
+            if name != "weight" or not wiring.scale:  # an adapter that is off has a scale of 0
+                return own
+            down, up = members["lora_A"].weight, members["lora_B"].weight
+            return _merged_weight(own, down, up, wiring.scale)
         if name not in members:
             raise AttributeError(
                 f'In a forward, "{self._name}" has only its layers and values '
@@ -165,27 +170,21 @@ class _Layer:
             )
         return members[name]
 
-    def _matrix(self) -> Any:
-        matrix = self._children.matrix(self._name)
-        return matrix if matrix is None or self._ops.plain else self._ops.lift(matrix)
 
-    def _native(self) -> Any:
-        return self._children.native(self._name)
-
-
-def _updated(weight: Any, adapter: Mapping[str, Any], scale: float) -> Any:
-    """Code that reads an adapted layer's weight gets what a merge would make of it."""
-    down, up = adapter["lora_A"].weight, adapter["lora_B"].weight
-    up, rank = uf_ops.reshape(up, up.shape[:2]), up.shape[1]
-    table = tuple(down.shape) == (weight.shape[0], rank) and up.shape[0] == weight.shape[1]
-    if table == (tuple(down.shape) == (rank, *weight.shape[1:]) and up.shape[0] == weight.shape[0]):
+def _merged_weight(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """An adapted layer's weight as a merge would make it, from the weights of LoRA's factors."""
+    outputs, rank = up.shape[:2]
+    up = uf_ops.reshape(up, (outputs, rank))
+    # The weight is (inputs, outputs) in an embedding, and (outputs, inputs, ...) in other layers.
+    fits_embedding = tuple(down.shape) == (weight.shape[0], rank) and outputs == weight.shape[1]
+    fits_others = tuple(down.shape) == (rank, *weight.shape[1:]) and outputs == weight.shape[0]
+    if fits_embedding == fits_others:
         raise EngineError("A forward cannot read this weight under LoRA. Call the layer instead.")
-    if table:
-        return weight + uf_ops.matmul(down, uf_ops.permute_dims(up, (1, 0))) * scale
-    return (
-        weight
-        + uf_ops.reshape(uf_ops.matmul(up, uf_ops.reshape(down, (rank, -1))), weight.shape) * scale
-    )
+    if fits_embedding:
+        update = uf_ops.matmul(down, uf_ops.permute_dims(up, (1, 0)))
+    else:
+        update = uf_ops.reshape(uf_ops.matmul(up, uf_ops.reshape(down, (rank, -1))), weight.shape)
+    return weight + update * scale
 
 
 def module_of(layer: Layer) -> type[Module]:
@@ -193,21 +192,25 @@ def module_of(layer: Layer) -> type[Module]:
     return getattr(getattr(layer.notes.spec, "_wiring", None), "module", Module)
 
 
-def layers_of(bound: Module) -> dict[str, Any]:
+def layers_of(bound: Module) -> dict[str, Child]:
     """In a `forward`, the module's layers in their order."""
     return {name: member for name, member in vars(bound).items() if isinstance(member, _Layer)}
 
 
-def _members(ops: Ops, children: Children, lists: Any) -> dict[str, Any]:
-    members: dict[str, Any] = dict(children.values())
+def _members(ops: Ops, children: Children, lists: Collection[str]) -> dict[str, Any]:
+    """A group's arrays and layers by name, as a `forward` sees them."""
+    members = dict(children.values())
     if members and not ops.plain:
         members = {name: ops.lift(array) for name, array in members.items()}
     for name in children.names():
-        members[name] = (_listed if name in lists else _Layer)(ops, children, name)
+        if name in lists:
+            members[name] = _listed(ops, children, name)
+        else:
+            members[name] = _Layer(ops, children, name)
     return members
 
 
-def _listed(ops: Ops, children: Children, name: str) -> Any:
+def _listed(ops: Ops, children: Children, name: str) -> object:
     wiring, inside = children.inside(name)
     if not isinstance(wiring, Listed):
         return _Layer(ops, children, name)
@@ -215,13 +218,13 @@ def _listed(ops: Ops, children: Children, name: str) -> Any:
     return members if wiring.keyed else [members[str(at)] for at in range(len(members))]
 
 
-def _refuse_ambiguous(member: Any, path: str, seen: dict[int, str]) -> None:
-    """PyTorch would share a layer that is held twice, and `Sequential` builds it twice."""
+def _refuse_ambiguous(member: object, path: str, seen: dict[int, str]) -> None:
+    """Refuses a spec that is held twice: PyTorch would share it, and `Sequential` builds two."""
     if isinstance(getattr(member, "__self__", None), Module):
         raise UnifreezeError(
             f"{path} is a bound method, which sees no built layer. Call the method itself."
         )
-    inner: Any = ()
+    inner: Iterable[tuple[object, object]] = ()
     if isinstance(member, Module) and "_stored" not in vars(type(member)):
         inner = vars(member).items()
     elif isinstance(member, list | tuple | dict):
@@ -239,15 +242,19 @@ def _refuse_ambiguous(member: Any, path: str, seen: dict[int, str]) -> None:
         _refuse_ambiguous(each, f"{path}.{name}", seen)
 
 
-def _has_values(spec: Any) -> bool:
+def _has_values(spec: object) -> bool:
     spec = spec._described() if isinstance(spec, Spec) else spec
     if isinstance(spec, Container):
         return any(map(_has_values, spec._parts.values()))
     return isinstance(spec, Leaf) and bool(spec._slots())
 
 
-def _sorted_out(members: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], dict[str, Weight]]:
-    parts, weights = dict[str, Any](), dict[str, Weight]()
+def _layers_and_weights(
+    members: Mapping[str, object], owner: str
+) -> tuple[dict[str, object], dict[str, Weight]]:
+    """The layers and the weights among a module's attributes. The rest are its settings."""
+    parts: dict[str, object] = {}
+    weights: dict[str, Weight] = {}
     for name, member in members.items():
         if isinstance(member, Weight):
             weights[name] = member
@@ -260,14 +267,18 @@ def _sorted_out(members: Mapping[str, Any], owner: str) -> tuple[dict[str, Any],
             )
         elif isinstance(member, list | tuple | dict):
             keyed = member.items() if isinstance(member, dict) else enumerate(member)
-            inner = _sorted_out({str(key): each for key, each in keyed}, f"{owner}.{name}")
-            if 0 < sum(map(len, inner)) < len(member):
+            named = {str(key): each for key, each in keyed}
+            inner_parts, inner_weights = _layers_and_weights(named, f"{owner}.{name}")
+            count = len(inner_parts) + len(inner_weights)
+            if 0 < count < len(member):
                 raise UnifreezeError(
                     f"{owner}.{name} mixes layers with other things. Keep those apart, and put "
                     "uf.nn.Identity() where there is no layer."
                 )
-            if any(inner):
-                parts[name] = Container(Listed(isinstance(member, dict)), *inner)
+            if count:
+                parts[name] = Container(
+                    Listed(isinstance(member, dict)), inner_parts, inner_weights
+                )
     return parts, weights
 
 
@@ -278,7 +289,11 @@ def register_modules(*modules: type[Module]) -> None:
 
 
 def _from_file(
-    module: type[Module], /, layers: Any = (), weights: Any = (), **settings: Any
+    module: type[Module],
+    /,
+    layers: Iterable[tuple[str, Spec]] = (),
+    weights: Iterable[tuple[str, list[int]]] = (),
+    **settings: object,
 ) -> Container:
     known = module._stored or {}
     if settings.keys() != known.keys():

@@ -1,24 +1,25 @@
 """Attention, which each engine computes in its own fastest way."""
 
-from typing import Any
+from collections.abc import Callable
 
-from unifreeze.ops._dispatch import prepared
+from unifreeze.backend import Array
+from unifreeze.ops._dispatch import A, groups_heads, prepared
 from unifreeze.ops._shapes import repeat
 
 
 def attention(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: A,
+    key: A,
+    value: A,
     /,
     *,
     heads: int | None = None,
-    padding: Any = None,
-    mask: Any = None,
+    padding: Array | None = None,
+    mask: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
-    dropout: Any = None,
-) -> Any:
+    dropout: Callable[[A], A] | None = None,
+) -> A:
     """`softmax(scale * query @ key.mT) @ value`, on arrays of (batch, heads, tokens, width).
 
     Args:
@@ -33,11 +34,9 @@ def attention(
         dropout: A `Dropout` of the calling `Module`, for the attention weights.
     """
     method, (*parts, padding, mask) = prepared("attention", (query, key, value, padding, mask))
-    share = (
-        1
-        if heads or hasattr(method, "groups") or len(parts[1].shape) < 4
-        else parts[0].shape[-3] // parts[1].shape[-3]
-    )
-    if share > 1:
-        parts[1:] = [repeat(x, share, axis=-3) for x in parts[1:]]
+    query, key, value = parts
+    if not (heads or groups_heads(query)) and len(key.shape) >= 4:
+        share = query.shape[-3] // key.shape[-3]
+        if share > 1:
+            parts = [query, repeat(key, share, axis=-3), repeat(value, share, axis=-3)]
     return method(parts, heads, padding, mask, causal, scale, dropout)

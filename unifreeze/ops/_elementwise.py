@@ -1,30 +1,30 @@
 """Operations on each element. Two operands broadcast, and one of them may be a number."""
 
 from collections.abc import Callable
-from typing import Any
 
 from unifreeze._errors import DataError
-from unifreeze.ops._dispatch import run, type_name
+from unifreeze.ops._dispatch import A, Operand, run, type_name
 
 
-def _unary(name: str, meaning: str) -> Callable[[Any], Any]:
-    def operation(x: Any, /) -> Any:
+def _unary(name: str, meaning: str) -> Callable[[A], A]:
+    def operation(x: A, /) -> A:
         return run(name, (x,))
 
-    return _named(operation, name, meaning)
+    _describe(operation, name, meaning)
+    return operation
 
 
-def _binary(name: str, meaning: str) -> Callable[[Any, Any], Any]:
-    def operation(x1: Any, x2: Any, /) -> Any:
+def _binary(name: str, meaning: str) -> Callable[[A | float, Operand], A]:
+    def operation(x1: A | float, x2: Operand, /) -> A:
         return run(name, (x1, x2))
 
-    return _named(operation, name, meaning)
+    _describe(operation, name, meaning)
+    return operation
 
 
-def _named(operation: Any, name: str, meaning: str) -> Any:
+def _describe(operation: Callable[..., object], name: str, meaning: str) -> None:
     operation.__name__ = operation.__qualname__ = name
     operation.__doc__ = meaning
-    return operation
 
 
 abs = _unary("abs", "`|x|`.")
@@ -68,44 +68,44 @@ logical_or = _binary("logical_or", "`x1 or x2`.")
 matmul = _binary("matmul", "`x1 @ x2`, over any leading axes.")
 
 
-def square(x: Any, /) -> Any:
+def square(x: A, /) -> A:
     """`x * x`."""
     return multiply(x, x)
 
 
-def gelu(x: Any, /, *, approximate: str = "none") -> Any:
+def gelu(x: A, /, *, approximate: str = "none") -> A:
     """The Gaussian error linear unit: exact, or with `approximate="tanh"` its tanh form."""
     if approximate not in ("none", "tanh"):
         raise DataError(f'approximate takes "none" or "tanh", not {approximate!r}.')
     return run("gelu", (x,), approximate)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Any:
+def where(condition: A, x1: Operand, x2: Operand, /) -> A:
     """`x1` where the condition holds, and `x2` elsewhere."""
     return run("where", (condition, x1, x2))
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+def clip(x: A, /, min: Operand | None = None, max: Operand | None = None) -> A:
     """`x`, held between two bounds."""
     x = x if min is None else where(less(x, min), min, x)
     return x if max is None else where(greater(x, max), max, x)
 
 
-def astype(x: Any, dtype: Any, /) -> Any:
+def astype(x: A, dtype: object, /) -> A:
     """`x` in another type: a name such as "float32", or an array's `dtype`."""
     return run("astype", (x,), type_name(dtype))
 
 
-def full_like(x: Any, /, fill_value: float) -> Any:
+def full_like(x: A, /, fill_value: float) -> A:
     """One number, in the shape and type of `x`."""
     return run("full_like", (x,), fill_value)
 
 
-def zeros_like(x: Any, /) -> Any:
+def zeros_like(x: A, /) -> A:
     """Zeros in the shape and type of `x`."""
     return full_like(x, 0)
 
 
-def ones_like(x: Any, /) -> Any:
+def ones_like(x: A, /) -> A:
     """Ones in the shape and type of `x`."""
     return full_like(x, 1)

@@ -42,7 +42,7 @@ class _All(nn.Module):
             for case in drawn
         ]
         factors = (_factors(_expected(case, case.operands).shape) for case in drawn)
-        self.factors = [nn.Weight(each.shape, each, constant=True) for each in factors]
+        self.factors: list[Any] = [nn.Weight(each.shape, each, constant=True) for each in factors]
 
     def forward(self, x: Any) -> Any:
         pairs = zip(self.functions, self.operands, strict=True)

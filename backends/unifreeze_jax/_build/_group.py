@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 
 from unifreeze import EngineError
@@ -11,28 +12,31 @@ from unifreeze.backend._refusals import refuse_taken
 from unifreeze.backend._settings import refuse_setting
 from unifreeze_jax._build._adapted import WEIGHTS, UpdatedWeight, updated_weight
 from unifreeze_jax._build._layers import Linear
-from unifreeze_jax._layout import Built, ChannelsLast, plain
+from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
 from unifreeze_jax._view._pins import unpinned_class
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._view import NnxLayer
 
+_OPS = JaxOps()
+_LAYOUT_OPS = LayoutOps()
+
 
 class Group(Built):
     _wiring: Any
 
-    def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
+    def __init__(self, wiring: Wiring, children: Mapping[str, object]) -> None:
         self._wiring = wiring
         self._names = tuple(children)
         for name, child in children.items():
             refuse_taken(self, name, "An NNX module")
             setattr(self, name, nnx.data(child))
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: jax.Array, **named: jax.Array) -> jax.Array:
         return plain(self.typed(*inputs, **named))
 
-    def flow(self, *inputs: Any, **named: Any) -> Any:
+    def flow(self, *inputs: jax.Array, **named: jax.Array) -> jax.Array:
         ops = _OPS if self._wiring.shaped else _LAYOUT_OPS
         return self._wiring.forward(ops, _Members(self), *inputs, **named)
 
@@ -44,7 +48,7 @@ class Group(Built):
             return updated_weight(self, name)
         return getattr(self.base_layer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         refuse_setting(self, name)
         if isinstance(value, UpdatedWeight):
             raise EngineError(
@@ -57,6 +61,7 @@ class Group(Built):
             super().__setattr__(name, value)
 
     def _is_the_bases(self, name: str) -> bool:
+        """Whether this is a LoRA group, and the attribute belongs to its base layer."""
         own = vars(self)
         if name.startswith("_") or name in own.get("_names", ()):
             return False
@@ -64,7 +69,7 @@ class Group(Built):
 
 
 class _Members(Children):
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: nnx.Module) -> None:
         self._group = group
 
     def names(self) -> tuple[str, ...]:
@@ -78,10 +83,10 @@ class _Members(Children):
             return declared_inputs(child)
         return input_names(unpinned_class(child).__call__)
 
-    def native(self, name: str) -> Any:
+    def native(self, name: str) -> nnx.Module:
         return getattr(self._group, name)
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, jax.Array]:
         held: Any = NnxLayer(self._group).values()
         arrays = {n: v.get().transpose(v.axes) if v.axes else v.get() for n, v in held.items()}
         # `ops.matmul` widens a linear layer's matrix, and keeps no copy.
@@ -89,16 +94,17 @@ class _Members(Children):
             return {name: self._group.widened(array) for name, array in arrays.items()}
         return arrays
 
-    def matrix(self, name: str) -> Any:
+    def matrix(self, name: str) -> "jax.Array | None":
         child = getattr(self._group, name)
-        plain = type(child) is Linear and "bias" not in vars(child)
-        return _Members(child).values()["weight"] if plain else None
+        if type(child) is not Linear or "bias" in vars(child):
+            return None
+        return _Members(child).values()["weight"]
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = getattr(self._group, name)
         return vars(child).get("_wiring"), _Members(child)
 
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
         child = getattr(self._group, name)
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
             return child.typed(*inputs, **named)
@@ -108,7 +114,7 @@ class _Members(Children):
 class AdaptedConv(Group):
     """LoRA on NNX's own convolution, which takes and gives NHWC."""
 
-    def flow(self, *inputs: Any, **named: Any) -> Any:
+    def flow(self, *inputs: jax.Array, **named: jax.Array) -> jax.Array:
         return self._wiring.forward(_OPS, _ConvMembers(self), ChannelsLast(*inputs), **named).array
 
 
@@ -117,20 +123,20 @@ class AdaptedEmbed(Group):
 
     _wiring: LowRank
 
-    def attend(self, query: Any) -> Any:
+    def attend(self, query: jax.Array) -> jax.Array:
         if not self._wiring.scale:
             return self.base_layer.attend(query)
-        down, up = (_Members(self).inside(n)[1].values()["weight"] for n in ("lora_A", "lora_B"))
+        down = _Members(self.lora_A).values()["weight"]
+        up = _Members(self.lora_B).values()["weight"]
         return _OPS.add_update(
             self.base_layer.attend(query), query @ up * self._wiring.scale @ down.T
         )
 
 
 class _ConvMembers(_Members):
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    """Calls NNX's own convolution in NHWC."""
+
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
         if name == "base_layer":
-            return ChannelsLast(self.native(name)(inputs[0].array, **named))
+            return ChannelsLast(self.native(name)(channels_last(inputs[0]), **named))
         return super().call(name, *inputs, **named)
-
-
-_OPS, _LAYOUT_OPS = JaxOps(), LayoutOps()

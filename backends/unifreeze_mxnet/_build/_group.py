@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import mxnet as mx
@@ -14,14 +15,14 @@ from unifreeze.backend._settings import refuse_setting
 from unifreeze_mxnet._build._adapted import SIZES, UpdatedWeight
 from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes, retrace
 from unifreeze_mxnet._ops import MxnetOps
-from unifreeze_mxnet._tensor import SCALAR, Tensor
+from unifreeze_mxnet._tensor import SCALAR, Native, Tensor
 from unifreeze_mxnet._view._buffers import copies
 
 
 class Group(gluon.HybridBlock):
     """Hybridized from the start, unless it holds code of the user's that is not."""
 
-    def __init__(self, wiring: Wiring, children: Mapping[str, Any]) -> None:
+    def __init__(self, wiring: Wiring, children: Mapping[str, gluon.Block]) -> None:
         super().__init__()
         self._wiring: Any = wiring
         self._named: tuple[str, ...] = ()
@@ -32,14 +33,15 @@ class Group(gluon.HybridBlock):
             note_parent(self, child)
         self._active = True
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> Native:
         named = {name: array for name, array in named.items() if array is not None}
         if (len(inputs), tuple(named)) != (self._count, self._named):
-            self._count, self._named = len(inputs), tuple(named)
+            self._count = len(inputs)
+            self._named = tuple(named)
             self._clear_cached_op()  # a Gluon graph takes a fixed list of positional inputs
         return super().__call__(*inputs, *named.values())
 
-    def forward(self, x: Any, *args: Any) -> Any:
+    def forward(self, x: Native, *args: Native) -> Native:
         if self._cached_op is not None:
             return super().forward(x, *args)
         if not self._compiles():
@@ -49,12 +51,12 @@ class Group(gluon.HybridBlock):
             warnings.filterwarnings("ignore", ".* input to HybridBlock is not used")
             return super().forward(x, *args)
 
-    def hybrid_forward(self, F: Any, *arrays: Any, **values: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, *arrays: Native, **values: Native) -> Native:
         count = len(arrays) - len(self._named)
         named = dict(zip(self._named, arrays[count:], strict=True))
         return self._wiring.forward(MxnetOps(F), _Members(self, F), *arrays[:count], **named)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> gluon.Block:
         return list(self._children.values())[index]
 
     def __getattr__(self, name: str) -> Any:
@@ -67,7 +69,7 @@ class Group(gluon.HybridBlock):
             return self.activation
         return getattr(self.base_layer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         refuse_setting(self, name)
         if self._is_the_bases(name):
             setattr(self.base_layer, name, value)
@@ -76,12 +78,13 @@ class Group(gluon.HybridBlock):
             super().__setattr__(name, value)
 
     def _is_the_bases(self, name: str) -> bool:
+        """Whether this is a LoRA group, and the attribute belongs to its base layer."""
         own = vars(self)
         if (name.startswith("_") and name not in SIZES) or name in own or hasattr(Group, name):
             return False
         return isinstance(own.get("_wiring"), LowRank) and hasattr(own.get("base_layer"), name)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A compiled graph cannot be copied or pickled.
         return vars(self) | {"_cached_graph": (), "_cached_op": None, "_cached_op_args": []}
 
@@ -95,7 +98,7 @@ class Group(gluon.HybridBlock):
         )
 
 
-def declared_inputs(block: Any) -> tuple[str, ...]:
+def declared_inputs(block: gluon.Block) -> tuple[str, ...]:
     if isinstance(block, Group):
         return block._wiring.inputs(_Members(block))
     if not isinstance(block, gluon.HybridBlock) or isinstance(block, gluon.SymbolBlock):
@@ -104,18 +107,21 @@ def declared_inputs(block: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name not in block._reg_params)
 
 
-def call_model(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+def call_model(
+    block: gluon.Block, inputs: tuple[object, ...], named: Mapping[str, object]
+) -> Native:
     with copies(block):
         return call(block, inputs, named)
 
 
-def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+def call(block: gluon.Block, inputs: tuple[object, ...], named: Mapping[str, object]) -> Native:
     """Calls any block with named inputs, which Gluon itself takes only by position."""
     named = {name: array for name, array in named.items() if array is not None}
     if isinstance(block, Group) or not named:
         return block(*inputs, **named)
     declared = declared_inputs(block)[len(inputs) :]
-    if unknown := [name for name in named if name not in declared]:
+    unknown = [name for name in named if name not in declared]
+    if unknown:
         raise DataError(
             f'{type(block).__name__} takes no input named "{unknown[0]}". '
             f"It takes: {', '.join(declared_inputs(block))}."
@@ -125,8 +131,10 @@ def call(block: Any, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
 
 
 class _Members(Children):
-    def __init__(self, group: Any, F: Any = None) -> None:
-        self._group, self._blocks, self._F = group, group._children, F
+    def __init__(self, group: gluon.Block, F: ModuleType | None = None) -> None:
+        self._group = group
+        self._blocks = group._children
+        self._F = F
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._blocks)
@@ -134,10 +142,10 @@ class _Members(Children):
     def inputs(self, name: str) -> tuple[str, ...]:
         return declared_inputs(self._blocks[name])
 
-    def native(self, name: str) -> Any:
+    def native(self, name: str) -> gluon.Block:
         return self._blocks[name]
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, Tensor]:
         shown = vars(self._group).get("_shown") or {name: name for name in self._group._reg_params}
         held = {name: self._group._reg_params[attribute] for name, attribute in shown.items()}
         return {
@@ -145,11 +153,13 @@ class _Members(Children):
             for name, p in held.items()
         }
 
-    def matrix(self, name: str) -> Any:
+    def matrix(self, name: str) -> Native | None:
         child = self._blocks[name]
-        plain = type(child) is gluon.nn.Dense and child.bias is None and child.act is None
-        seen = child._forward_hooks or child._forward_pre_hooks or self._group._forward_hooks
-        if not plain or seen or child._flatten or "forward" in vars(child):
+        if type(child) is not gluon.nn.Dense or child._flatten or "forward" in vars(child):
+            return None
+        if child.bias is not None or child.act is not None:
+            return None
+        if child._forward_hooks or child._forward_pre_hooks or self._group._forward_hooks:
             return None
         return _Members(child, self._F).values()["weight"].raw
 
@@ -157,5 +167,5 @@ class _Members(Children):
         child = self._blocks[name]
         return vars(child).get("_wiring"), _Members(child, self._F)
 
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    def call(self, name: str, /, *inputs: object, **named: object) -> Native:
         return call(self._blocks[name], inputs, named)

@@ -1,6 +1,11 @@
 """A module that runs one of the core's wirings over its children."""
 
+import dis
+import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,9 +21,12 @@ from unifreeze_torch._internals import (
     own_modules,
     own_parameters,
 )
-from unifreeze_torch._ops import CopyingOps, TorchOps, writes_in_place
+from unifreeze_torch._ops import CopyingOps, TorchOps
 from unifreeze_torch._view._view import unwrap
 from unifreeze_torch._widened import WIDENS, wide
+
+_OPS = TorchOps()
+_COPYING = CopyingOps()
 
 
 class Group(nn.Module):
@@ -31,9 +39,9 @@ class Group(nn.Module):
             refuse_taken(self, name, "A torch module")
             self.add_module(name, child)
         below = (module for module in self.modules() if isinstance(module, Group))
-        self._writes = writes_in_place(wiring) or any(group._writes for group in below)
+        self._writes = _writes_in_place(wiring) or any(group._writes for group in below)
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
+    def forward(self, *inputs: object, **named: object) -> Any:
         if not self._wiring.sequential or named or len(inputs) != 1:
             ops = _COPYING if self._writes and self._wiring.custom else _OPS
             return self._wiring.forward(ops, _Members(self), *inputs, **named)
@@ -43,7 +51,7 @@ class Group(nn.Module):
             x = child(x if type(x) is Tensor or x is inputs[0] else main_output(x))
         return x
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         refuse_setting(self, name)
         super().__setattr__(name, value)
 
@@ -58,8 +66,9 @@ class Group(nn.Module):
 
 
 class _Members(Children):
-    def __init__(self, group: Any) -> None:
-        self._group, self._children = group, own_modules(group)
+    def __init__(self, group: nn.Module) -> None:
+        self._group = group
+        self._children = own_modules(group)
 
     def names(self) -> tuple[str, ...]:
         return tuple(self._children)
@@ -70,10 +79,10 @@ class _Members(Children):
             return child._wiring.inputs(_Members(child))
         return input_names(type(child).forward)
 
-    def native(self, name: str) -> Any:
+    def native(self, name: str) -> nn.Module:
         return self._children[name]
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, Tensor]:
         group = self._group
         names = *own_parameters(group), *own_buffers(group)
         values = {name: getattr(group, name) for name in names} if names else {}
@@ -82,20 +91,72 @@ class _Members(Children):
             return values if group._wiring.kind == "linear" else map_leaves(wide, values)
         return values
 
-    def matrix(self, name: str) -> Any:
+    def matrix(self, name: str) -> object | None:
         child = self._children[name]
-        plain = type(child) in (nn.Linear, Linear) and child.bias is None
-        seen = has_hooks(child) or has_hooks(self._group) or has_global_hooks()
-        seen = seen or "forward" in vars(child)
-        return child.weight if plain and not seen else None
+        if type(child) not in (nn.Linear, Linear) or child.bias is not None:
+            return None
+        if has_hooks(child) or has_hooks(self._group) or has_global_hooks():
+            return None
+        return None if "forward" in vars(child) else child.weight
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
         child = unwrap(self._children[name])
         return vars(child).get("_wiring"), _Members(child)
 
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
         return self._children[name](*inputs, **named)
 
 
-_OPS = TorchOps()
-_COPYING = CopyingOps()
+def _writes_in_place(wiring: Wiring) -> bool:
+    """Whether a user's `Module` has a statement such as `x += y`, also in a function that it calls.
+
+    Only then are copies worth their time.
+    """
+    if not wiring.custom or not hasattr(wiring, "module"):
+        return False
+    members = [member for cls in wiring.module.__mro__ for member in vars(cls).values()]
+    waiting = [*members, *getattr(wiring, "settings", {}).values()]
+    seen = set()
+    while waiting:
+        function = waiting.pop()
+        for wrapper in ("__func__", "fget", "func"):  # a static method, a property, a partial
+            function = getattr(function, wrapper, function)
+        if not isinstance(function, FunctionType) or function in seen or _is_library(function):
+            continue
+        seen.add(function)
+        if any(map(_assigns_in_place, _codes_in(function.__code__))):
+            return True
+        waiting += _named_by(function)
+    return False
+
+
+def _is_library(function: FunctionType) -> bool:
+    return (function.__module__ or "").partition(".")[0] in ("unifreeze", "torch", "numpy", "abc")
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+@cache
+def _assigns_in_place(code: CodeType) -> bool:
+    return any(
+        step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        for step in dis.get_instructions(code)
+    )
+
+
+def _named_by(function: FunctionType) -> list[object]:
+    """What a function may call: its globals, their members by the same names, and its closure."""
+    names = {name for code in _codes_in(function.__code__) for name in code.co_names}
+    found = [function.__globals__.get(name) for name in names]
+    homes = [each for each in found if inspect.ismodule(each) or inspect.isclass(each)]
+    found += [vars(home).get(name) for home in homes for name in names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # its variable has no value yet
+            found.append(cell.cell_contents)
+    return found
