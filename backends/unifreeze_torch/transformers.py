@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 
 from unifreeze import CheckpointError
 from unifreeze.backend import Item, snapshot
-from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft
+from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft, prepare_to_resume
 from unifreeze_torch._external import Host, HostCallback, sharding_refusal
 from unifreeze_torch._view._shadowing import shadowed
 from unifreeze_torch._view._view import unwrap
@@ -148,6 +148,7 @@ class _Files:
             plain(*args, **options)
 
     def _load_model(self, plain: Callable[..., None], folder: str, *args: object) -> None:
+        prepare_to_resume(self._model, Path(folder))
         if (file := Path(folder, "trainer_state.json")).exists():
             saved = TrainerState.load_from_json(file).stateful_callbacks.get(_KEY, {})
             self.keep(saved.get("attributes", {}).get("base_values", ()))

@@ -76,6 +76,16 @@ def test_a_write_lands_on_torch_and_touches_no_other_row(kind):
         close(merge(block)["0.weight"].numpy(), expected)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_torch_layer_that_is_reset_has_the_weight_that_was_drawn(kind):
+    torch, (_, layer) = need_torch(), on_torch(kind)
+    plain = copy.deepcopy(layer.base_layer)
+    for each in (plain, layer):
+        torch.manual_seed(1)
+        each.reset_parameters()
+    close(layer.weight.detach().numpy(), plain.weight.detach().numpy())
+
+
 def test_a_new_token_of_a_stock_model_takes_its_vector():
     torch, transformers = need_torch(), pytest.importorskip("transformers")
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
@@ -105,6 +115,12 @@ def test_what_cannot_land_on_torch_raises_and_the_rest_is_plain():
         layer.weight.data = torch.zeros(9, 6)
     with pytest.raises(uf.EngineError, match="cannot take a hook"):
         layer.weight.register_hook(print)
+    with pytest.raises(uf.EngineError, match="DLPack"):
+        torch.from_dlpack(layer.weight.detach())
+    with pytest.raises(uf.EngineError, match="another Parameter cannot take its place"):
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+    layer.weight = torch.nn.Parameter(layer.base_layer.weight.detach().clone())
+    assert block["0.base_layer.weight"].frozen
     weight = layer.weight.detach()
     copies = weight.clone(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), weight * 1
     for each in copies:
@@ -131,6 +147,8 @@ def test_attention_takes_writes_and_keeps_its_fused_path():
     expected = attention.in_proj_weight.detach().numpy().copy()
     with torch.no_grad():
         attention.in_proj_weight *= 2
+    with pytest.raises(uf.EngineError, match="another Parameter"):
+        attention.in_proj_weight = torch.nn.Parameter(torch.tensor(expected))
     expected *= 2
     attention.in_proj_weight.data[7] = expected[7] = 1
     close(merge(block)["layers.0.self_attn.in_proj_weight"].numpy(), expected)

@@ -137,6 +137,42 @@ def test_rows_and_a_late_freeze_hold_when_a_schedule_free_optimizer_changes_its_
         assert moved_rows(start["1.weight"], block["1.weight"].numpy()) == [1, 2]
 
 
+@pytest.mark.parametrize("name", ["ScheduleFreeWrapper", "ScheduleFreeWrapperReference"])
+def test_rows_and_a_late_freeze_hold_under_a_schedule_free_torch_wrapper(name):
+    torch, model = need_torch(), torch_net()
+    start = values(block := uf.wrap(model).freeze("1", rows=[0]))
+    wrapper = getattr(pytest.importorskip("schedulefree"), name)
+    optimizer = wrapper(torch.optim.SGD(model.parameters(), 0.1), weight_decay_at_y=0.1)
+    optimizer.train()
+    torch_steps(model, optimizer)
+    before = values(block.freeze("0"))
+    optimizer.eval()
+    assert changed(block, before) == {"1.weight", "1.bias"}
+    assert moved_rows(start["1.weight"], block["1.weight"].numpy()) == [1, 2]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_values_and_rows_hold_when_the_closure_of_a_torch_optimizer_raises(by_name):
+    torch, model, calls = need_torch(), torch_net(), []
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=4)
+
+    def closure():
+        calls.append(None)
+        if len(calls) == 7:  # the third of the second step
+            raise KeyboardInterrupt
+        optimizer.zero_grad()
+        loss = model(torch.tensor(X)).square().mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    before = values(block := uf.wrap(model).freeze("0").freeze("1", rows=[0]))
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    assert changed(block, before) == {"1.weight", "1.bias"}
+    assert moved_rows(before["1.weight"], block["1.weight"].numpy()) == [1, 2]
+
+
 def test_a_frozen_model_in_a_new_process_has_all_of_its_guards(tmp_path):
     model = torch_net()
     uf.wrap(model).freeze("0")

@@ -230,9 +230,9 @@ def test_a_release_that_peft_undoes_is_named_before_any_step(host, tmp_path):
     torch.testing.assert_close(model.state_dict(), before)
 
 
-def with_peft(folder, **options):
+def with_peft(folder, model=None, **options):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(hosts.Net(), peft.LoraConfig(target_modules=["head"]))
+    model = model or peft.get_peft_model(hosts.Net(), peft.LoraConfig(target_modules=["head"]))
     schedule = uf.Schedule.unfreezing(["*.upper", "*.lower"], every=2)
     options |= {"remove_unused_columns": False, "label_names": ["labels"]}
     train("transformers", folder, uf.wrap(model), schedule, **options)
@@ -248,6 +248,24 @@ def test_pefts_saves_hold_the_base_values_that_have_changed(tmp_path):
     for safe in (True, False):
         model.save_pretrained(tmp_path / str(safe), safe_serialization=safe)
         torch.testing.assert_close(reopened(tmp_path / str(safe)), model.state_dict())
+
+
+def test_base_values_that_came_with_a_peft_adapter_stay_in_its_next_save(tmp_path):
+    with_peft(tmp_path).save_pretrained(tmp_path / "first")
+    peft = pytest.importorskip("peft")
+    model = peft.PeftModel.from_pretrained(hosts.Net(), tmp_path / "first", is_trainable=True)
+    train("transformers", tmp_path, uf.wrap(model), remove_unused_columns=False)
+    model.save_pretrained(tmp_path / "second")
+    torch.testing.assert_close(reopened(tmp_path / "second"), model.state_dict())
+
+
+def test_a_peft_model_resumes_only_from_a_checkpoint_with_all_that_has_trained(tmp_path):
+    model = with_peft(tmp_path, save_strategy="epoch")
+    whole = copy.deepcopy(model.state_dict())
+    with pytest.raises(uf.CheckpointError, match=r"lower\.bias.*since this checkpoint"):
+        with_peft(tmp_path, model, resume=str(tmp_path / "checkpoint-4"))
+    with_peft(tmp_path, model, resume=str(tmp_path / "checkpoint-12"))
+    torch.testing.assert_close(model.state_dict(), whole)
 
 
 @pytest.mark.parametrize("resumed", [False, True])

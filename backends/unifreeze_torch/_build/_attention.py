@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from unifreeze.backend import LinearForm
-from unifreeze_torch._build._updated_weight import stands_for, updated_weight
+from unifreeze_torch._build._updated_weight import require_replaceable, stands_for, updated_weight
 from unifreeze_torch._internals import own_modules, own_parameters
 
 _NAMES = "q_proj", "k_proj", "v_proj"
@@ -42,8 +42,12 @@ def _adapted_class(base: type) -> type:
         return _revive, (base,), module.__getstate__()
 
     def assign(module: Any, name: str, value: object) -> None:
-        if name not in names or not stands_for(value, own_parameters(module)[name]):
-            super(adapted, module).__setattr__(name, value)
+        if name in names:
+            weight = own_parameters(module)[name]
+            if stands_for(value, weight):
+                return
+            require_replaceable(weight, value, partial(_with_updates, name, module))
+        super(adapted, module).__setattr__(name, value)
 
     names = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
     members: dict[str, Any] = {name: _weight_property(name) for name in names}

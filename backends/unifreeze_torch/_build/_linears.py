@@ -1,6 +1,7 @@
 """torch's linear layers, convolutions and embeddings, as LoRA needs them."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from unifreeze.backend._build import form_like
 from unifreeze.backend._low_rank import SwitchedOff, switched_off_error
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
-from unifreeze_torch._build._updated_weight import stands_for, updated_weight
+from unifreeze_torch._build._updated_weight import require_replaceable, stands_for, updated_weight
 from unifreeze_torch._internals import (
     AdjustsState,
     backward_task,
@@ -83,15 +84,29 @@ class LowRankGroup(AdjustsState, Group):
         if name in modules or "base_layer" not in modules:
             return super().__getattr__(name)
         base = modules["base_layer"]
-        if name != "weight":
-            return getattr(base, name)
-        return updated_weight(base.weight, partial(self.updated, transposed=is_conv1d(base)))
+        if name == "weight":
+            return updated_weight(base.weight, partial(self.updated, transposed=is_conv1d(base)))
+        if name == "reset_parameters":
+            return partial(self._reset, base.reset_parameters)
+        return getattr(base, name)
+
+    def _reset(self, reset_base: Callable[[], None]) -> None:
+        """Draws a weight anew, which then reads as it was drawn, without the update on top."""
+        reset_base()
+        with torch.no_grad():
+            self.weight.copy_(self.base_layer.weight)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_the_bases(name):
             super().__setattr__(name, value)
-        elif not stands_for(value, getattr(self.base_layer, name, None)):
-            setattr(self.base_layer, name, value)  # as when transformers ties its weights again
+            return
+        base = self.base_layer
+        if stands_for(value, getattr(base, name, None)):
+            return
+        if name == "weight":
+            with_update = partial(self.updated, transposed=is_conv1d(base))
+            require_replaceable(base.weight, value, with_update)
+        setattr(base, name, value)
 
     def _is_the_bases(self, name: str) -> bool:
         if name.startswith("_") or name in vars(self) or hasattr(Group, name):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unifreeze import EngineError
 from unifreeze.backend import leaves_in, map_leaves
@@ -37,6 +37,24 @@ def stands_for(value: object, base: object) -> bool:
     if not isinstance(value, UpdatedWeight):
         return False
     return value.source.base is base and value.plain is value.source.total
+
+
+@torch.no_grad()
+def require_replaceable(
+    base: Tensor, value: object, with_update: Callable[[Tensor], Tensor]
+) -> None:
+    """Refuses a Parameter for the base's place, if the layer would then add its update to it.
+
+    One with the base's own numbers may come, as when transformers ties its weights again.
+    """
+    if not isinstance(value, nn.Parameter) or value.is_meta or not is_ordinary(base):
+        return
+    if not (torch.equal(value.to(base), base) or torch.equal(with_update(base), base)):
+        raise EngineError(
+            "The weight of a layer with LoRA is its base's plus the update, so another Parameter "
+            "cannot take its place. To set its numbers, write layer.weight.data = tensor. To "
+            "replace only the base's, assign to layer.base_layer.weight."
+        )
 
 
 def _torch_computes_with_it() -> bool:
@@ -91,6 +109,8 @@ class UpdatedWeight(Tensor):
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if name in _HOOKS:
             raise _refusal("take a hook")
+        if name == "__dlpack__" and not kwargs.get("copy"):  # no write to that memory is seen
+            raise _refusal("be shared through DLPack")
         if name == "__set__" and isinstance(args[0], cls):
             return args[0].set_attribute(func.__self__.__name__, args[1])
         if name == "requires_grad_" and args[0].plain is args[0].source.total:

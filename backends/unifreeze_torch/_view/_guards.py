@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from unifreeze._errors import warn
-from unifreeze.backend import Resolved
+from unifreeze.backend import Resolved, input_names
 from unifreeze.backend._remembered import remembered_check
 from unifreeze_torch._arrays import is_dense
 from unifreeze_torch._internals import (
@@ -39,10 +40,13 @@ _ROWS = "_unifreeze_rows"
 _RENORMED = "_unifreeze_renormed"
 _live_guards: weakref.WeakSet[RowGuard] = weakref.WeakSet()
 _LARGE_COPY = 2**28  # bytes
+_SCHEDULE_FREE_WRAPPERS = "ScheduleFreeWrapper", "ScheduleFreeWrapperReference"
 wrapped_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 Undo = Callable[[], None]
-Hook = Callable[[Optimizer, object, object], None]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Hook = Callable[[Optimizer, Args, Kwargs], tuple[Args, Kwargs] | None]
 # For each optimizer, a list for each step that is under way. A subclass's step calls its base's.
 _undos: weakref.WeakKeyDictionary[Optimizer, list[list[Undo]]] = weakref.WeakKeyDictionary()
 
@@ -135,6 +139,7 @@ def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
     """So that clipping and norms see the trainable rows only."""
     if (rows := reference()) is None or tensor.grad is None:
         return
+    _guard_wrappers()  # the last chance before the first step of one that was imported late
     if tensor.grad.is_sparse and not rows.axis:
         sparse_values(tensor.grad)[rows.frozen()[sparse_indices(tensor.grad)[0]]] = 0
     else:
@@ -149,10 +154,11 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     keep_gradients_under_checkpointing()
     Patch(OPTIMIZER_STATE, _noticing).install()
+    _guard_wrappers()
     classes = Optimizer.__subclasses__()
     while classes:
         cls = classes.pop()
-        _guard_modes(cls)
+        _guard_methods(cls)
         classes += cls.__subclasses__()
 
 
@@ -180,15 +186,15 @@ def _uncompiled(hook: Hook) -> Hook:
     """In a compiled step, the compiler would drop or reorder a hook's writes through `.data`."""
 
     @wraps(hook)
-    def run(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def run(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         plain = torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook
-        plain(optimizer, args, kwargs)
+        return plain(optimizer, args, kwargs)
 
     return run
 
 
 @_uncompiled
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     for group in optimizer.param_groups:
         if group.get("fused") and not all(map(is_dense, group["params"])):
             group["fused"] = False
@@ -197,15 +203,43 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
                 "to what lies in them. Its group now runs with fused=False.",
                 stacklevel=4,
             )
-    _guard_modes(type(optimizer))
-    _undos.setdefault(optimizer, []).append(_protect(optimizer))
+    _guard_methods(type(optimizer))
+    _guard_wrappers()
+    undos = _protect(optimizer)
+    _undos.setdefault(optimizer, []).append(undos)
+    return _with_guarded_closure(optimizer, args, kwargs) if undos else None
 
 
 @_uncompiled
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     if under_way := _undos.get(optimizer):
         for undo in reversed(under_way.pop()):
             undo()
+
+
+def _with_guarded_closure(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A step's arguments, with a closure that undoes the step's harm if it raises.
+
+    torch calls no hook after a step that has failed. `args` begins with the optimizer.
+    """
+
+    def guarded(closure: Callable[..., object], /, *inputs: object, **named: object) -> object:
+        try:
+            return closure(*inputs, **named)
+        except BaseException:
+            while _undos.get(optimizer):
+                _after_step(optimizer, (), {})
+            raise
+
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": partial(guarded, closure)}
+    if (
+        len(args) > 1
+        and callable(args[1])
+        and input_names(type(optimizer).step)[:1] == ("closure",)
+    ):
+        return (args[0], partial(guarded, args[1]), *args[2:]), kwargs
+    return args, kwargs
 
 
 def _protect(optimizer: Optimizer) -> list[Undo]:
@@ -272,21 +306,29 @@ def _step_on_copy(rows: RowGuard) -> Undo:
     return keep
 
 
-def _guard_modes(cls: type[Optimizer]) -> None:
-    """A schedule-free optimizer also moves values in its `train` and `eval`."""
-    for name in ("train", "eval"):
-        switch = getattr(cls, name, None)
-        if inspect.isfunction(switch) and not hasattr(switch, "holds_frozen"):
-            setattr(cls, name, _holding(switch))
+def _guard_methods(cls: type, names: tuple[str, ...] = ("train", "eval")) -> None:
+    """Guards methods that call no hooks. A schedule-free optimizer moves values in these two."""
+    for name in names:
+        method = getattr(cls, name, None)
+        if inspect.isfunction(method) and not hasattr(method, "holds_frozen"):
+            setattr(cls, name, _holding(method))
 
 
-def _holding(switch: Callable[..., object]) -> Callable[..., object]:
-    @wraps(switch)
+def _guard_wrappers() -> None:
+    """Guards the wrappers of `schedulefree`, which are no `Optimizer`s and so call no hooks."""
+    if package := sys.modules.get("schedulefree"):
+        for name in _SCHEDULE_FREE_WRAPPERS:
+            _guard_methods(getattr(package, name, object), ("step", "train", "eval"))
+
+
+def _holding(method: Callable[..., object]) -> Callable[..., object]:
+    @wraps(method)
     def held(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
-        # A wrapper, such as accelerate's, only hands the call on to the one that has the groups.
-        undos = _protect(optimizer) if "param_groups" in vars(optimizer) else []
+        # accelerate's wrapper only hands the call on to the optimizer that has the groups.
+        hands_on = isinstance(optimizer, Optimizer) and "param_groups" not in vars(optimizer)
+        undos = [] if hands_on else _protect(optimizer)
         try:
-            return switch(optimizer, *args, **kwargs)
+            return method(optimizer, *args, **kwargs)
         finally:
             for undo in reversed(undos):
                 undo()
@@ -298,7 +340,8 @@ def _holding(switch: Callable[..., object]) -> Callable[..., object]:
 def _noticing(set_state: Callable[..., None]) -> Callable[..., None]:
     @wraps(set_state)
     def noticed(optimizer: Optimizer, state: object) -> None:
-        _guard_modes(type(optimizer))
+        _guard_methods(type(optimizer))
+        _guard_wrappers()
         set_state(optimizer, state)
 
     return noticed
