@@ -13,9 +13,8 @@ from unifreeze_torch._backend import TorchBackend as _TorchBackend
 
 backend = _TorchBackend()
 # torch.compile could not follow the search for these arrays' backend.
-_array_owners.update(
-    dict.fromkeys((torch.Tensor, torch.nn.Parameter), (backend.name, backend.arrays))
-)
+for _cls in (torch.Tensor, torch.nn.Parameter):
+    _array_owners[_cls] = backend.name, backend.arrays
 
 # Where release 0.1 had the modules that its pickles name, and where they are now.
 _MOVED = {

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,13 +39,15 @@ from unifreeze_torch._view._view import TorchLayer
 
 
 class TorchRunner(Runner):
-    peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
+    peers = staticmethod(find_peers)
+    optimizer = staticmethod(build_optimizer)
 
-    def predict(self, layer: Layer, batch: Batch) -> Any:
+    def predict(self, layer: Layer, batch: Batch) -> object:
         model = runnable(layer)
-        batch = (feeder := InputCaster(model))(batch)
+        caster = InputCaster(model)
+        batch = caster(batch)
         with in_mode(model, False), torch.no_grad(), Copies(model):
-            output = feeder.feed(lambda inputs, named: model(*inputs, **named), batch)
+            output = caster.feed(lambda inputs, named: model(*inputs, **named), batch)
         # A copy, because an output may be a view of a weight or of the input.
         return map_leaves(lambda x: to_numpy(x).copy() if torch.is_tensor(x) else x, output)
 
@@ -62,7 +63,7 @@ class TorchRunner(Runner):
         return TorchMeter()
 
     def grad_norms(
-        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+        self, layer: Layer, items: Sequence[Item], grads: object, norm_type: float
     ) -> dict[str, float]:
         refuse_grads(grads, "torch")
         held = ((item.path, item.value.native.grad) for item in items)
@@ -77,25 +78,27 @@ class TorchBackend(Backend):
     runner = TorchRunner()
     arrays = TorchArrays()
 
-    def view(self, native: Any, forward: Any = None) -> Layer | None:
+    def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, torch.nn.Module):
             return None
         refuse_forward(forward, "a torch Module")
         _refuse_keras(native)
         return TorchLayer(native)
 
-    def to_numpy(self, array: Any) -> NDArray[Any]:
+    def to_numpy(self, array: object) -> NDArray[np.generic]:
         return to_numpy(array) if isinstance(array, torch.Tensor) else np.asarray(array)
 
-    def _stock(self, layer: Layer) -> TorchStock | None:
+    def transformers_model(self, layer: Layer) -> TorchStock | None:
         return TorchStock(layer.inner) if is_stock(layer.inner) else None
 
 
 def _refuse_keras(model: torch.nn.Module) -> None:
-    """On its torch backend a Keras layer is a Module, but it keeps flags and modes of its own."""
+    """Refuses Keras's layers, which are Modules but keep flags and modes of their own."""
     layer_class = getattr(sys.modules.get("keras"), "Layer", None)
-    for path, module in model.named_modules() if layer_class else ():
-        if isinstance(module, layer_class or ()):
+    if layer_class is None:
+        return
+    for path, module in model.named_modules():
+        if isinstance(module, layer_class):
             raise EngineError(
                 f'"{path or type(module).__name__}" is a Keras layer. Keras decides by itself what '
                 "trains and which statistics move, so a freeze would not hold. Use Keras's own "

@@ -1,6 +1,6 @@
-"""What the two `FreezeCallback`s share: keeping a host's optimizers and DDP in line."""
+"""What the two `FreezeCallback`s share: keeping another trainer's optimizers and DDP in line."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from weakref import ReferenceType, WeakSet, ref
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Adagrad, Optimizer
 
 from unifreeze import Block, Cache, CheckpointError, EngineError, Schedule
-from unifreeze._training._external import ExternalRun
+from unifreeze._training._external import AuditReport, ExternalRun
 from unifreeze.backend import Item, snapshot
 from unifreeze_torch._internals import DDP_FORWARD, Patch
 from unifreeze_torch._step._masters import Masters
@@ -26,7 +27,7 @@ _SHARDING = "deepspeed.", "torch.distributed.fsdp.", "torch_xla.distributed.fsdp
 _with_masters: WeakSet[Optimizer] = WeakSet()
 
 
-class HostCallback:
+class BaseFreezeCallback:
     def __init__(
         self,
         block: Block,
@@ -46,7 +47,7 @@ class HostCallback:
         return self._host.run.plan
 
     @property
-    def report(self) -> Any:
+    def report(self) -> AuditReport | None:
         """What the audit has found in the last run, or None without one."""
         return self._host.run.report
 
@@ -69,7 +70,7 @@ class Host:
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
         """Has optimizers save their members, and take those back before they load their state.
 
-        This lasts, since a host may save after the run has ended. Hooks would not do: an optimizer
+        This lasts, since a trainer may save after the run. Hooks would not do: an optimizer
         with methods of its own may never call them, or may check its groups first.
         """
         for optimizer in map(_innermost, optimizers):
@@ -96,10 +97,10 @@ class Host:
         self.until_end.enter_context(_DDP_FOLLOWS)
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:
-        """Comes before each step. Gives the values, if their state may have changed."""
+        """Prepares for a step. Gives the values, if their state may have changed."""
         items = self.run.advance(epoch, step)
         if items is not None:
-            self._enrol(_learnable(items))
+            self._add_to_optimizer(_learnable(items))
         return items
 
     def end(self, failed: bool = False) -> None:
@@ -114,19 +115,24 @@ class Host:
         held = {id(tensor) for optimizer in self._optimizers for tensor in _members(optimizer)}
         return [item for item in items if id(item.value.native) not in held]
 
+    def _can_add(self) -> bool:
+        """Whether there is just one optimizer, and values can be added to it."""
+        return len(self._optimizers) == 1 and _takes_members(self._optimizers[0])
+
     def _require_room(self, items: Sequence[Item]) -> None:
         """Refuses values that are to train, and that the optimizers could not train."""
-        optimizers, missing = self._optimizers, self._missing(items)
-        if missing and not (len(optimizers) == 1 and _takes_members(optimizers[0])):
+        optimizers = self._optimizers
+        missing = self._missing(items)
+        if missing and not self._can_add():
             names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
             raise EngineError(
                 f'"{missing[0].path}" is to train, but is in no optimizer, and FreezeCallback '
                 f"cannot add it to {names or 'none'}. Make each optimizer with all that it will "
                 "ever train, frozen or not, and freeze what none is to train."
             )
-        narrow = {id(item.value.native): item for item in items if is_half(item.value.native)}
+        halves = {id(item.value.native): item for item in items if is_half(item.value.native)}
         for optimizer in optimizers:
-            held = [narrow[id(tensor)] for tensor in _members(optimizer) if id(tensor) in narrow]
+            held = [halves[id(tensor)] for tensor in _members(optimizer) if id(tensor) in halves]
             if held and not _takes_masters(optimizer):
                 raise EngineError(
                     f'"{held[0].path}" is {held[0].value.dtype}, which rounds small updates away, '
@@ -134,7 +140,7 @@ class Host:
                     "model float32, and train with mixed precision."
                 )
 
-    def _enrol(self, items: Sequence[Item]) -> None:
+    def _add_to_optimizer(self, items: Sequence[Item]) -> None:
         """Gives the optimizer what has been released, and frees the state of what is frozen."""
         trainable = [item for item in items if item.trainable]
         self._require_room(trainable)
@@ -146,7 +152,7 @@ class Host:
             group.get("param_names", []).append(item.path)
         for optimizer in self._optimizers:
             _prepare(optimizer)
-        if len(self._optimizers) == 1 and _takes_members(self._optimizers[0]):
+        if self._can_add():
             for item in items:
                 if not (item.trainable or item.paused):
                     self._optimizers[0].state.pop(item.value.native, None)
@@ -168,16 +174,21 @@ def _tensors(block: Block) -> dict[str, Tensor]:
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
-    """Without accelerate's wrapper."""
-    return _innermost(optimizer.optimizer) if "optimizer" in vars(optimizer) else optimizer
+    """The optimizer inside accelerate's wrappers."""
+    inner = vars(optimizer).get("optimizer")
+    return optimizer if inner is None else _innermost(inner)
 
 
 def _delegates(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers that one hands its work to, as ZeroRedundancyOptimizer does."""
     found: list[object] = []
     for part in vars(optimizer).values():
-        parts = part.values() if isinstance(part, dict) else part
-        found += parts if isinstance(part, dict | list | tuple) else [part]
+        if isinstance(part, dict):
+            found += part.values()
+        elif isinstance(part, list | tuple):
+            found += part
+        else:
+            found.append(part)
     return [part for part in found if isinstance(part, Optimizer)]
 
 
@@ -214,9 +225,10 @@ def _give_masters(optimizer: Optimizer) -> None:
         Masters(optimizer)
 
 
-def _save(weak: ReferenceType[Any], block: Block) -> dict[str, Any]:
+def _save(weak: ReferenceType[Optimizer], block: Block) -> dict[str, object]:
     """An optimizer's `state_dict`, with the paths of its members."""
-    optimizer: Any = weak()
+    optimizer = weak()
+    assert optimizer is not None
     saved = type(optimizer).state_dict(optimizer)
     groups = optimizer.param_groups
     if len(saved.get("param_groups", ())) == len(groups):
@@ -230,10 +242,11 @@ def _save(weak: ReferenceType[Any], block: Block) -> dict[str, Any]:
 
 
 def _load(
-    weak: ReferenceType[Any], block: Block, carried: set[str], state_dict: Mapping[str, Any]
+    weak: ReferenceType[Optimizer], block: Block, carried: set[str], state_dict: Mapping[str, Any]
 ) -> None:
     """An optimizer's `load_state_dict`, for the members that it had when it was saved."""
-    optimizer: Any = weak()
+    optimizer = weak()
+    assert optimizer is not None
     saved = dict(state_dict)
     records = saved.pop(_GROUPS, None) or saved.get("param_groups", ())
     fits = len(records) == len(optimizer.param_groups)
@@ -266,8 +279,8 @@ def _regroup(
             group["params"][:] = [tensors[p] if p else others.pop(0) for p in record[_PATHS]]
 
 
-def _following(forward: Any) -> Any:
-    def following(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _following(forward: Callable[..., object]) -> Callable[..., object]:
+    def following(ddp: DistributedDataParallel, /, *args: object, **kwargs: object) -> object:
         if torch.is_grad_enabled():
             follow_flags(ddp)
         return forward(ddp, *args, **kwargs)

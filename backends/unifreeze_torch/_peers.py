@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from typing import Any
 
 import torch
 from torch import distributed
@@ -11,6 +10,7 @@ from unifreeze.backend import Peers
 
 
 def find_peers(start: bool) -> Peers | None:
+    """This run's other processes, if any. With `start`, it makes a launch's process group."""
     if not distributed.is_available():
         return None
     if start and not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -23,21 +23,22 @@ def find_peers(start: bool) -> Peers | None:
 
 class TorchPeers(Peers):
     def __init__(self) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
 
     def gather(self, message: bytes) -> list[bytes]:
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         heard = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(heard, own, group=_host_group(distributed.group.WORLD))
+        distributed.all_gather(heard, own, group=_cpu_group(distributed.group.WORLD))
         return [each.numpy().tobytes() for each in heard]
 
 
-def group_for(tensor: Any) -> Any:
-    """A process group that was made without a backend serves only the host's accelerator."""
-    return _host_group(distributed.group.WORLD) if tensor.is_cpu else None
+def group_for(tensor: torch.Tensor) -> "distributed.ProcessGroup | None":
+    """The group that can exchange a tensor. The default, None, may serve only the accelerator."""
+    return _cpu_group(distributed.group.WORLD) if tensor.is_cpu else None
 
 
 @cache
-def _host_group(world: Any) -> Any:
-    """Messages go between the hosts, so that they never wait for a GPU."""
+def _cpu_group(world: object) -> "distributed.ProcessGroup":
+    """A group on the CPU for each default group, so that messages never wait for a GPU."""
     return distributed.new_group(backend="gloo")

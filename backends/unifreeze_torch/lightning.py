@@ -1,9 +1,8 @@
 """A policy, a schedule and the fast paths under Lightning."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from unifreeze import EngineError
 from unifreeze.backend import Item
-from unifreeze_torch._external import HostCallback, sharding_refusal
+from unifreeze_torch._external import BaseFreezeCallback, sharding_refusal
 from unifreeze_torch._internals import NormBase
 from unifreeze_torch._view._pins import fixed_rows, is_pinned
 from unifreeze_torch._view._shadowing import shadowed
@@ -24,7 +23,7 @@ __all__ = ["FreezeCallback"]
 _SHARDING = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
-class FreezeCallback(HostCallback, Callback):
+class FreezeCallback(BaseFreezeCallback, Callback):
     """Trains a block under Lightning by its policy, with the fast paths and an audit.
 
     It applies the schedule, hands released values to the optimizer and to DDP, and keeps the
@@ -39,7 +38,7 @@ class FreezeCallback(HostCallback, Callback):
         frozen_dropout: As for `uf.fast`.
     """
 
-    _spawned_with: dict[str, Any] | None = None  # the policy that the first process keeps
+    _spawned_with: Mapping[str, object] | None = None  # the policy that the first process keeps
     _averages: "_Averages | None" = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -57,9 +56,9 @@ class FreezeCallback(HostCallback, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._host.begin(pl_module, trainer.optimizers)
-        self._averages = averages = _Averages(pl_module, trainer.callbacks)
+        self._averages = _Averages(pl_module, trainer.callbacks)
         self._host.until_end.callback(delattr, self, "_averages")
-        for owner, name, wrapper in averages.wrappers():
+        for owner, name, wrapper in self._averages.wrappers():
             self._host.until_end.enter_context(shadowed(owner, name, wrapper))
         self._advance(trainer)
 
@@ -89,10 +88,10 @@ class FreezeCallback(HostCallback, Callback):
         if stage == "fit":  # a tuner ends its runs without any other call
             self._host.end(failed=True)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return self._host.run.state()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
         self._host.run.restore(state_dict)
 
     def _advance(self, trainer: Trainer) -> None:
@@ -151,23 +150,25 @@ class _Averages:
                     continue
                 wanted = tensor.detach().to(copy)
                 if item.state.rows is not None:
-                    rows, axis = torch.tensor(item.state.rows, device=copy.device), item.state.axis
+                    rows = torch.tensor(item.state.rows, device=copy.device)
+                    axis = item.state.axis
                     wanted = wanted.index_copy(axis, rows, copy.data.index_select(axis, rows))
                 copy.data.copy_(wanted)
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    """In the order by which Lightning pairs a model with its average."""
+    """A model's tensors, in the order by which Lightning pairs a model with its average."""
     return chain(model.parameters(), model.buffers())
 
 
 def _reset_norms(swa: Callback, plain: Callable[[nn.Module], None], model: nn.Module) -> None:
-    """StochasticWeightAveraging gathers statistics anew. It is shown those that may move."""
+    """Lets StochasticWeightAveraging reset only those statistics that may move."""
     live = [m for m in model.modules() if isinstance(m, NormBase) and not is_pinned(m)]
     free = [norm for norm in live if fixed_rows(norm) is None]
     with shadowed(model, "modules", lambda _: iter(free)):
         plain(model)
     for norm in live:
         if fixed_rows(norm) is not None:
-            swa.momenta[norm], norm.momentum = norm.momentum, None
+            swa.momenta[norm] = norm.momentum
+            norm.momentum = None
             norm.reset_running_stats()  # which keeps its frozen rows

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 from unifreeze import CheckpointError
 from unifreeze.backend import Item, snapshot
 from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft, prepare_to_resume
-from unifreeze_torch._external import Host, HostCallback, sharding_refusal
+from unifreeze_torch._external import BaseFreezeCallback, Host, sharding_refusal
 from unifreeze_torch._view._shadowing import shadowed
 from unifreeze_torch._view._view import unwrap
 
@@ -20,7 +20,7 @@ __all__ = ["FreezeCallback"]
 _KEY = "unifreeze"  # in trainer_state.json. The Trainer would rebuild a class of this name.
 
 
-class FreezeCallback(HostCallback, TrainerCallback):
+class FreezeCallback(BaseFreezeCallback, TrainerCallback):
     """Trains a block under a `Trainer` by its policy, with the fast paths and an audit.
 
     It applies the schedule, hands released values to the optimizer and to DDP, and keeps the
@@ -37,30 +37,34 @@ class FreezeCallback(HostCallback, TrainerCallback):
 
     _files: "_Files | None" = None  # while `Trainer.train` runs
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **given: Any) -> None:
+    def on_train_begin(
+        self, args: object, state: TrainerState, control: object, **given: Any
+    ) -> None:
         if (saved := state.stateful_callbacks.get(_KEY)) is not None:
             self._host.run.restore(saved["attributes"])
         self._host.begin(given["model"], [given["optimizer"]])
         if self._files is not None:
             self._files.begin()
 
-    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **given: Any) -> None:
+    def on_step_begin(
+        self, args: object, state: TrainerState, control: object, **_: object
+    ) -> None:
         items = self._host.advance(int(state.epoch or 0), state.global_step)
         if items is not None and self._files is not None:
             self._files.keep(_paths(item for item in items if item.state.free))
 
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **given: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._note(state)
 
-    def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **given: Any) -> None:
+    def on_epoch_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._note(state)
 
-    def on_train_end(self, args: Any, state: TrainerState, control: Any, **given: Any) -> None:
+    def on_train_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         if self._files is None:  # or else the audit also sees what later callbacks do
             self._host.end()
 
     def _note(self, state: TrainerState) -> None:
-        """No callback runs just before a save, and any of them may ask for one."""
+        """Puts the policy into the Trainer's state, since no callback runs just before a save."""
         attributes = self._host.run.state()
         if self._files is not None:
             attributes["base_values"] = list(self._files.base_values)
@@ -93,7 +97,7 @@ class _Files:
 
     @contextmanager
     def wrapping(self) -> Iterator[None]:
-        """The Trainer tells no callback of these."""
+        """Wraps the Trainer's saving and loading, of which it tells no callback."""
         wrappers: dict[str, Callable[..., object]] = {
             "save_model": self._save_model,
             "_load_from_checkpoint": self._load_model,
@@ -107,7 +111,7 @@ class _Files:
             yield
 
     def begin(self) -> None:
-        """Comes once the policy of a checkpoint is restored."""
+        """Refuses a run that would lose values. A checkpoint's policy is restored by now."""
         host = self._host
         coming = _paths(host.run.releases())
         self._left_out(coming)  # refuses now what could not be saved later
@@ -141,7 +145,7 @@ class _Files:
         return left_out_by_peft(self._model, {p: tensors[p] for p in paths if p in tensors})
 
     def _save_model(self, plain: Callable[..., None], *args: object, **options: object) -> None:
-        """By default a ViT is saved under older names, which a run that resumes passes over."""
+        # By default a ViT is saved under older names, which a run that resumes passes over.
         with ExitStack() as stack:
             if isinstance(self._model, PreTrainedModel):
                 stack.enter_context(shadowed(self._model, "save_pretrained", _under_own_names))
@@ -154,9 +158,11 @@ class _Files:
             self.keep(saved.get("attributes", {}).get("base_values", ()))
         plain(folder, *args)
 
-    def _after_load(self, plain: Callable[[Any], None], result: Any) -> None:
+    def _after_load(self, plain: Callable[[object], None], result: Any) -> None:
+        """Notes the values that a load has passed over, for keys that the model did not know."""
         if result.unexpected_keys:
-            held, missing = self._model.state_dict(keep_vars=True), set(result.missing_keys)
+            held = self._model.state_dict(keep_vars=True)
+            missing = set(result.missing_keys)
             loaded = {id(tensor) for name, tensor in held.items() if name not in missing}
             unloaded = {id(held[name]) for name in missing & held.keys()} - loaded
             self._unloaded = {p for p, t in self._host.tensors().items() if id(t) in unloaded}
@@ -170,12 +176,13 @@ class _Files:
         self._host.end()  # what is frozen now may have been training then, which is no fault
         tensors = self._host.tensors()
         for path, before in self.base_values.items():
+            assert before is not None
             tensors[path].data.copy_(before)
         plain()
 
 
 def _paths(items: Iterable[Item]) -> list[str]:
-    """Of weights and statistics. Other buffers are free in any model that was not frozen."""
+    """The paths of weights and statistics. Other buffers are free in any model that was not frozen."""
     return [item.path for item in items if item.value.nature != "buffer"]
 
 
@@ -184,7 +191,7 @@ def _under_own_names(plain: Callable[..., None], *args: object, **options: objec
 
 
 def _attended(plain: Callable[..., object]) -> Callable[..., object]:
-    """transformers tells no callback of an exception, so `Trainer.train` itself is wrapped."""
+    """Wraps `Trainer.train`, since transformers tells no callback of an exception."""
 
     @wraps(plain)
     def train(trainer: Trainer, *args: object, **options: object) -> object:

@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze.backend import LinearForm
 from unifreeze_torch._build._updated_weight import require_replaceable, stands_for, updated_weight
 from unifreeze_torch._internals import own_modules, own_parameters
 
 _NAMES = "q_proj", "k_proj", "v_proj"
+_WEIGHTS = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
 _PLAIN = "_unifreeze_plain_class"
 
 
-def projections_of(module: Any) -> Mapping[str, LinearForm]:
+def projections_of(module: nn.Module) -> Mapping[str, LinearForm]:
+    """Where an attention layer's weights hold its queries', keys' and values' maps."""
     if not isinstance(module, nn.MultiheadAttention):
         return {}
-    width, held = module.embed_dim, own_parameters(module)
+    width = module.embed_dim
+    held = own_parameters(module)
     if held.get("in_proj_weight") is not None:
         form = partial(LinearForm, "in_proj_weight", width, width)
         return {name: form(first=at * width) for at, name in enumerate(_NAMES)}
@@ -26,8 +28,8 @@ def projections_of(module: Any) -> Mapping[str, LinearForm]:
     return {n: LinearForm(f"{n}_weight", w.shape[1], width) for n, w in weights if w is not None}
 
 
-def attach(module: Any, name: str, adapter: Any) -> None:
-    """Its code reads those tensors, so it gets a subclass in which they come with the update."""
+def attach(module: nn.MultiheadAttention, name: str, adapter: nn.Module | None) -> None:
+    """Gives a projection an adapter, or with None takes it away."""
     if adapter is None:
         del own_modules(module)[name]
     else:
@@ -37,47 +39,42 @@ def attach(module: Any, name: str, adapter: Any) -> None:
 
 
 @cache
-def _adapted_class(base: type) -> type:
-    def reduce(module: Any, protocol: int) -> Any:
+def _adapted_class(base: type[nn.Module]) -> type[nn.Module]:
+    """A subclass whose weights come with their updates, since the layer's code reads them."""
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         return _revive, (base,), module.__getstate__()
 
-    def assign(module: Any, name: str, value: object) -> None:
-        if name in names:
+    def assign(module: nn.Module, name: str, value: Tensor) -> None:
+        if name in _WEIGHTS:
             weight = own_parameters(module)[name]
             if stands_for(value, weight):
                 return
             require_replaceable(weight, value, partial(_with_updates, name, module))
-        super(adapted, module).__setattr__(name, value)
+        base.__setattr__(module, name, value)
 
-    names = "in_proj_weight", *(f"{name}_weight" for name in _NAMES)
-    members: dict[str, Any] = {name: _weight_property(name) for name in names}
-    members |= {
-        _PLAIN: base,
-        "__reduce_ex__": reduce,
-        "__setattr__": assign,
-        "__module__": __name__,
-    }
-    adapted: Any = type(base.__name__, (base,), members)
-    return adapted
+    members = {_PLAIN: base, "__reduce_ex__": reduce, "__setattr__": assign, "__module__": __name__}
+    members |= {name: _weight_property(name) for name in _WEIGHTS}
+    return type(base.__name__, (base,), members)
 
 
-def _revive(base: type) -> Any:
+def _revive(base: type[nn.Module]) -> nn.Module:
     return object.__new__(_adapted_class(base))
 
 
 def _weight_property(name: str) -> property:
-    def read(module: Any) -> Any:  # torch 2.6 compiles no property that is made of a `partial`
+    # torch 2.6 compiles no property that is made of a `partial`.
+    def read(module: nn.Module) -> Tensor:
         return updated_weight(own_parameters(module)[name], partial(_with_updates, name, module))
 
     return property(read)
 
 
-def _with_updates(name: str, module: Any, weight: Any) -> Any:
+def _with_updates(name: str, module: nn.Module, weight: Tensor) -> Tensor:
     adapters = own_modules(module)
-    parts = [
-        adapters[key].updated(rows) if key in adapters else rows
-        for key, form in projections_of(module).items()
-        if form.weight == name
-        for rows in [weight[form.first : form.first + form.outputs]]
-    ]
+    parts = []
+    for key, form in projections_of(module).items():
+        if form.weight == name:
+            rows = weight[form.first : form.first + form.outputs]
+            parts.append(adapters[key].updated(rows) if key in adapters else rows)
     return torch.cat(parts) if parts else weight

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from unifreeze import EngineError
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
@@ -13,7 +15,6 @@ from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._build._attention import attach, projections_of
 from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
-from unifreeze_torch._build._layers import make_layer
 from unifreeze_torch._build._linears import LowRankGroup, is_packed, linear_form
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
 from unifreeze_torch._build._widening import widen
@@ -23,15 +24,25 @@ from unifreeze_torch._view._ddp_check import check_under_ddp
 class TorchBuilder(Builder):
     widens = True
 
-    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
-        return make_layer(spec, arrays)
+    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[np.generic]]) -> nn.Module:
+        # Specs have torch's names and arguments, so each maps straight to its class.
+        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in spec.to_dict().items()}
+        cls = getattr(nn, str(arguments.pop("type")))
+        tensors = {name: to_tensor(array) for name, array in arrays.items()}
+        if cls is nn.Embedding:  # its initialiser, on the meta device, imports the whole compiler
+            return cls(**arguments, _weight=tensors["weight"])
+        if not tensors:
+            return cls(**arguments)
+        layer = cls(**arguments, device=torch.device("meta"))  # draws no random numbers
+        layer.load_state_dict(tensors, assign=True)
+        return layer
 
-    def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
+    def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Group:
         keep_adapters_in_saves(LowRankGroup)
         cls = LowRankGroup if isinstance(wiring, LowRank) else Group
         return cls(wiring, {name: child.native for name, child in children.items()})
 
-    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+    def hold(self, layer: Layer, name: str, array: NDArray[np.generic], constant: bool) -> None:
         refuse_taken(layer.inner, name, "A torch module")
         if constant:
             layer.inner.register_buffer(name, to_tensor(array))
@@ -57,7 +68,7 @@ class TorchBuilder(Builder):
         return projections_of(layer.inner)
 
     def attach(self, layer: Layer, name: str, adapter: Layer | None) -> None:
-        attach(layer.inner, name, adapter and adapter.native)
+        attach(layer.inner, name, None if adapter is None else adapter.native)
         check_under_ddp(layer.inner)
 
     def rewire(self, layer: Layer, wiring: Wiring) -> None:

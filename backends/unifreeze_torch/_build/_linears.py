@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import unifreeze as uf
 from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze.backend._build import form_like
 from unifreeze.backend._low_rank import SwitchedOff, switched_off_error
+from unifreeze_torch._arrays import inner_tensors
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
 from unifreeze_torch._build._updated_weight import require_replaceable, stands_for, updated_weight
@@ -42,38 +43,51 @@ def linear_form(layer: Layer) -> LinearForm | None:
     return LinearForm("weight", columns, rows) if isinstance(module, nn.Linear) else None
 
 
-def _convolution_form(module: Any) -> LinearForm | None:
+def _convolution_form(module: nn.Conv2d) -> LinearForm | None:
     left, right, top, bottom = padding_of(module)
     if (left, top) != (right, bottom) or (module.padding_mode != "zeros" and (left or top)):
         return None
-    sizes = module.kernel_size, module.stride, (top, left), module.dilation, module.groups
+    sizes: tuple[Any, ...] = (
+        module.kernel_size,
+        module.stride,
+        (top, left),
+        module.dilation,
+        module.groups,
+    )
     return form_like(uf.nn.Conv2d(module.in_channels, module.out_channels, *sizes))
 
 
 class LowRankGroup(AdjustsState, Group):
-    """Stands in for its base layer, since stock models read the attributes of their layers."""
+    """A layer with LoRA. It shows its base layer's attributes, since stock models read those."""
 
     _wiring: LowRank
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         keep_adapters_in_saves(LowRankGroup)
 
-    def updated(self, weight: Any, transposed: bool = False) -> Any:
+    def updated(self, weight: Tensor, transposed: bool = False) -> Tensor:
         """A weight with this adapter's update, summed in the adapter's type."""
         if not self._wiring.scale:
             return weight
-        down = own_modules(self)["lora_A"]
-        first, second = own_modules(self)["lora_B"].weight.flatten(1), down.weight.flatten(1)
-        factors = (second.T, first.T) if transposed else (first, second)
-        factors = (second, first.T) if isinstance(down, nn.Embedding) else factors
-        total = weight.flatten(1).to(first.dtype).addmm(*factors, alpha=self._wiring.scale)
+        children = own_modules(self)
+        down = children["lora_A"].weight.flatten(1)
+        up = children["lora_B"].weight.flatten(1)
+        if isinstance(children["lora_A"], nn.Embedding):
+            factors = down, up.T
+        elif transposed:
+            factors = down.T, up.T
+        else:
+            factors = up, down
+        total = weight.flatten(1).to(up.dtype).addmm(*factors, alpha=self._wiring.scale)
         return total.to(weight.dtype).view_as(weight)
 
-    def adjust_state(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
+    def adjust_state(self, state: dict[str, Tensor], prefix: str, errors: list[str]) -> None:
         if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer
-            state.pop(f"{prefix}weight", None), state.pop(f"{prefix}bias", None)
-        scale, own = float(state.pop(f"{prefix}lora_scale", self._wiring.scale)), self._wiring.scale
+            state.pop(f"{prefix}weight", None)
+            state.pop(f"{prefix}bias", None)
+        own = self._wiring.scale
+        scale = float(state.pop(f"{prefix}lora_scale", own))
         if not math.isclose(scale, own, rel_tol=1e-6):
             errors.append(
                 f"{prefix[:-1]} was saved with alpha / rank = {scale:g}, and has {own:g}."
@@ -113,7 +127,7 @@ class LowRankGroup(AdjustsState, Group):
             return False
         return name in ("weight", "bias") or name in vars(self.base_layer)
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
+    def forward(self, *inputs: object, **named: object) -> object:
         if isinstance(self._wiring, SwitchedOff) and _in_backward_pass():
             raise switched_off_error("compute a checkpointed segment again")
         return super().forward(*inputs, **named)
@@ -129,16 +143,16 @@ def _in_backward_pass() -> bool:
 
 
 def is_packed(module: nn.Module) -> bool:
-    """torch's own quantised layers hold no tensor. Other libraries' wrap whole numbers in one."""
+    """Whether a layer's weight is quantised.
+
+    torch's own such layers hold no tensor. Those of other libraries wrap whole numbers in one.
+    """
     home = type(module).__module__
     if home.startswith("torch.ao.nn.") and ".quantized." in home and ".reference." not in home:
         return hasattr(module, "set_weight_bias") or hasattr(module, "set_weight")
     return any(map(_wraps_whole_numbers, module.parameters(recurse=False)))
 
 
-def _wraps_whole_numbers(tensor: Any) -> bool:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return False
-    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    inner = [part for part in parts if isinstance(part, torch.Tensor)]
-    return any(not part.is_floating_point() or _wraps_whole_numbers(part) for part in inner)
+def _wraps_whole_numbers(tensor: Tensor) -> bool:
+    parts = inner_tensors(tensor)
+    return any(not part.is_floating_point() or _wraps_whole_numbers(part) for part in parts)

@@ -65,7 +65,9 @@ def _saving(plain: Callable[..., object], low_rank: type) -> Callable[..., objec
         adapted = {} if lost else groups
         merged = _merged(adapted)
         untied = _are_tied(model, groups)
-        state = (_apart(state) if untied else state) | merged
+        if untied:
+            state = _apart(state)
+        state = state | merged
         if of_transformers:  # its Trainer loads by the model's own names, and passes over others
             call.arguments.setdefault("save_original_format", False)
         with shadowed(model, "state_dict", lambda *_, **__: dict(state)):
@@ -80,7 +82,7 @@ def _saving(plain: Callable[..., object], low_rank: type) -> Callable[..., objec
 
 
 def _loading(plain: Callable[..., object], low_rank: type) -> Callable[..., object]:
-    """The Trainer loads with `strict=False`, so adapters under other names would start anew."""
+    """Refuses adapters under other names, which would start anew under `strict=False`."""
 
     @wraps(plain)
     def load_state_dict(
@@ -89,7 +91,9 @@ def _loading(plain: Callable[..., object], low_rank: type) -> Callable[..., obje
         modules = model.named_modules(remove_duplicate=False)
         if paths := {path for path, module in modules if isinstance(module, low_rank)}:
             saved = {key.removesuffix(".lora_scale") for key in state_dict if "lora_scale" in key}
-            if (strays := saved - paths) and (unfilled := paths - saved):
+            strays = saved - paths
+            unfilled = paths - saved
+            if strays and unfilled:
                 raise CheckpointError(
                     f'The weights hold an adapter for "{min(strays)}", where the model has none, '
                     f'and none for "{min(unfilled)}". Adapt the layers that were adapted then, or '
@@ -155,7 +159,7 @@ def _are_tied(model: nn.Module, groups: Mapping[str, Group]) -> bool:
 
 
 def _apart(state: State) -> State:
-    """With a tensor of its own under every name, so that none is dropped as a duplicate."""
+    """The state with no tensor under two names, so that none is dropped as a duplicate."""
     uses = Counter(tensor.data_ptr() for tensor in state.values() if is_ordinary(tensor))
     return {
         name: tensor.clone() if is_ordinary(tensor) and uses[tensor.data_ptr()] > 1 else tensor

@@ -1,5 +1,7 @@
 """Saving a wrapped model of transformers, so that `from_pretrained` gives it back."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import re
@@ -7,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -19,6 +22,11 @@ from unifreeze_torch._arrays import copy_of, to_tensor
 from unifreeze_torch._build._linears import LowRankGroup
 from unifreeze_torch._internals import own_modules
 from unifreeze_torch._view._view import unwrap
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+Arrays = Mapping[str, NDArray[np.generic]]
 
 _KEEP = "Change the config to match, or keep the model with block.save."
 # Whatever the base lacks is drawn at random, and must not repeat the user's own draw by chance.
@@ -31,9 +39,13 @@ def is_stock(module: nn.Module) -> bool:
 
 
 class TorchStock:
-    """The skeleton that the config describes only names and checks. The tensors decide."""
+    """A model of transformers, for export.
 
-    def __init__(self, model: Any) -> None:
+    A skeleton without memory, built from the config, gives the names and is checked against.
+    What is written comes from the live tensors.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._skeleton = _skeleton_of(model)
         _require_same_layers(model, self._skeleton, "")
@@ -41,7 +53,7 @@ class TorchStock:
         self.name_or_path: str = model.name_or_path
         self.commit: str | None = getattr(model.config, "_commit_hash", None)
 
-    def save(self, folder: Path, arrays: Mapping[str, NDArray[Any]], dtype: str) -> None:
+    def save(self, folder: Path, arrays: Arrays, dtype: str) -> None:
         skeleton = _tied_like(arrays, self._skeleton).to(getattr(torch, dtype))
         for config in _configs_in(skeleton):
             config.dtype = getattr(torch, dtype)
@@ -61,7 +73,7 @@ class TorchStock:
 
     def base(
         self, source: str, commit: str | None
-    ) -> tuple[dict[str, Any], Callable[[str], NDArray[Any] | None]]:
+    ) -> tuple[dict[str, object], Callable[[str], NDArray[np.generic] | None]]:
         task = f'open the base "{source}", which an adapter is compared with'
         with _in_transformers(task, "Set model.name_or_path to the base's folder or id."):
             base = type(self._model).from_pretrained(
@@ -74,7 +86,7 @@ class TorchStock:
         return base.config.to_dict(), lambda p: copy_of(tensors[p]) if p in tensors else None
 
     def is_called(self, path: str) -> bool:
-        """Judged by the code of the layers above it, since no input is at hand to try."""
+        # Judged by the code of the layers above it, since no input is at hand to try.
         names = path.split(".")
         for depth in range(len(names)):
             above = self._skeleton.get_submodule(".".join(names[:depth]))
@@ -89,10 +101,11 @@ class TorchStock:
 
 @contextmanager
 def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
-    """Keeps its reports off the terminal, and leaves the random state as it was."""
+    """Runs transformers' code quietly, keeps the random state, and words what that code raises."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -109,12 +122,12 @@ def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _built(cls: type, config: Any) -> Any:
+def _built(cls: type, config: PreTrainedConfig) -> PreTrainedModel:
     with _in_transformers(f"build a {cls.__name__} from its config"), torch.device("meta"):
         return cls(config)
 
 
-def _skeleton_of(model: Any) -> Any:
+def _skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
     """What `from_pretrained` would build, without memory, and with the tokens that `grow` added."""
     skeleton = _built(type(model), copy.deepcopy(model.config))
     tokens, described = _token_count(model), _token_count(skeleton)
@@ -126,7 +139,7 @@ def _skeleton_of(model: Any) -> Any:
     return _built(type(model), skeleton.config)
 
 
-def _token_count(model: Any) -> int | None:
+def _token_count(model: PreTrainedModel) -> int | None:
     with suppress(NotImplementedError, AttributeError):  # it has no embedding of tokens
         table = _plain(model.get_input_embeddings())
         if isinstance(table, nn.Embedding):
@@ -134,19 +147,20 @@ def _token_count(model: Any) -> int | None:
     return None
 
 
-def _configs_in(skeleton: Any) -> list[Any]:
+def _configs_in(skeleton: PreTrainedModel) -> list[PreTrainedConfig]:
     return [module.config for module in skeleton.modules() if is_stock(module)]
 
 
-def _plain(module: Any) -> Any:
-    """Without the wrappers of torch and of LoRA."""
+def _plain(module: nn.Module) -> nn.Module:
+    """The layer inside the wrappers of torch and of LoRA."""
     module = unwrap(module)
     return unwrap(module.base_layer) if isinstance(module, LowRankGroup) else module
 
 
 def _require_same_layers(module: nn.Module, stock: nn.Module, path: str) -> None:
     module = _plain(module)
-    ours, theirs = (type_before_parametrizations(each) for each in (module, stock))
+    ours: type[nn.Module] = type_before_parametrizations(module)
+    theirs: type[nn.Module] = type_before_parametrizations(stock)
     children, wanted = _children(module), _children(stock)
     odd = sorted(children.keys() ^ wanted.keys())
     fits = issubclass(ours, theirs) and ours.forward is theirs.forward
@@ -161,7 +175,7 @@ def _require_same_layers(module: nn.Module, stock: nn.Module, path: str) -> None
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
-    """Without the adapters that LoRA attaches for the maps that `MultiheadAttention` fuses."""
+    """A layer's children, but for the adapters of the maps that `MultiheadAttention` fuses."""
     children = {name: child for name, child in own_modules(module).items() if child is not None}
     if isinstance(module, nn.MultiheadAttention):
         return {n: x for n, x in children.items() if not isinstance(_plain(x), nn.Identity)}
@@ -173,7 +187,7 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in own}
 
 
-def _tied_like(arrays: Mapping[str, NDArray[Any]], skeleton: Any) -> Any:
+def _tied_like(arrays: Arrays, skeleton: PreTrainedModel) -> PreTrainedModel:
     """The skeleton, with `tie_word_embeddings` turned over if that gives the model's ties."""
     ties = _ties(arrays)
     described = _ties(skeleton.state_dict(keep_vars=True))
@@ -194,9 +208,10 @@ def _ties(values: Mapping[str, object]) -> set[frozenset[str]]:
     return {frozenset(group) for group in paths.values() if len(group) > 1}
 
 
-def _tensors_to_store(arrays: Mapping[str, NDArray[Any]], skeleton: Any) -> dict[str, Tensor]:
-    """A value is left out only where both the model and `from_pretrained` tie it to another."""
-    tensors, seen = {}, set()
+def _tensors_to_store(arrays: Arrays, skeleton: PreTrainedModel) -> dict[str, Tensor]:
+    """All values but those that both the model and `from_pretrained` tie to another."""
+    tensors = {}
+    seen = set()
     for path, array in arrays.items():
         if arrays.get(skeleton.all_tied_weights_keys.get(path)) is array:
             continue
@@ -205,7 +220,7 @@ def _tensors_to_store(arrays: Mapping[str, NDArray[Any]], skeleton: Any) -> dict
     return tensors
 
 
-def _require_values(reopened: Mapping[str, Tensor], arrays: Mapping[str, NDArray[Any]]) -> None:
+def _require_values(reopened: Mapping[str, Tensor], arrays: Arrays) -> None:
     for path in [*arrays, *(path for path in reopened if path not in arrays)]:
         if not (path in arrays and path in reopened and _equal(reopened[path], arrays[path])):
             raise CheckpointError(
@@ -213,7 +228,7 @@ def _require_values(reopened: Mapping[str, Tensor], arrays: Mapping[str, NDArray
             )
 
 
-def _equal(tensor: Tensor, array: NDArray[Any]) -> bool:
+def _equal(tensor: Tensor, array: NDArray[np.generic]) -> bool:
     wanted = to_tensor(array)
     if tensor.shape != wanted.shape:
         return False

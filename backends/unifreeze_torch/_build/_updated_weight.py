@@ -5,7 +5,7 @@ layer.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ _HOOKS = "register_hook", "register_post_accumulate_grad_hook"
 
 
 def updated_weight(base: Tensor, with_update: Callable[[Tensor], Tensor]) -> Tensor:
-    """`with_update(base)`, for the caller of the attribute that calls this."""
+    """`with_update(base)`, as a tensor whose writes reach the base. Call it from the attribute."""
     total = with_update(base)
     if total is base or torch.compiler.is_compiling():
         return total
@@ -58,7 +58,7 @@ def require_replaceable(
 
 
 def _torch_computes_with_it() -> bool:
-    """torch's attention layers only read it, and leave their fused path for any subclass."""
+    """Whether a layer of torch's reads the weight. Those leave a fused path for any subclass."""
     reader = sys._getframe(3)
     in_torch = reader.f_globals.get("__name__", "").startswith("torch.nn.modules.")
     return in_torch and reader.f_code.co_name == "forward"
@@ -72,7 +72,8 @@ class _Sum:
 
     def show(self, view: Tensor) -> "UpdatedWeight":
         shown = view.as_subclass(UpdatedWeight)
-        shown.source, shown.plain = self, view
+        shown.source = self
+        shown.plain = view
         return shown
 
     def holds(self, tensor: object) -> bool:
@@ -83,7 +84,7 @@ class _Sum:
 
     @torch.no_grad()
     def refresh(self) -> Tensor:
-        """Follows any training since it was read. Returns a copy of the present sum."""
+        """Brings the sum up to date with any training since it was read, and gives a copy."""
         present = self.with_update(self.base.detach())
         self.total.data.copy_(present)
         return present.clone()
@@ -105,8 +106,11 @@ class UpdatedWeight(Tensor):
     plain: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        kwargs = kwargs or {}
         if name in _HOOKS:
             raise _refusal("take a hook")
         if name == "__dlpack__" and not kwargs.get("copy"):  # no write to that memory is seen
@@ -128,7 +132,7 @@ class UpdatedWeight(Tensor):
             return result
         return map_leaves(lambda leaf: _shown(leaf, sources), result)
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: Tensor) -> None:
         base = self.source.base
         if name != "data":
             setattr(base if self.plain is self.source.total else self.plain, name, value)
@@ -138,7 +142,7 @@ class UpdatedWeight(Tensor):
             self.data.copy_(value.detach())
 
 
-def _targets(name: str, args: Any, kwargs: Any) -> list[UpdatedWeight]:
+def _targets(name: str, args: Sequence[object], kwargs: dict[str, object]) -> list[UpdatedWeight]:
     """The sums that a call writes to. `torch.nn.init` passes its tensor by name."""
     in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     targets = [kwargs.get("out")]
@@ -151,7 +155,7 @@ def _plain(leaf: object) -> object:
     return leaf.plain if isinstance(leaf, UpdatedWeight) else leaf
 
 
-def _shown(leaf: Any, sources: set[_Sum]) -> object:
+def _shown(leaf: Tensor, sources: set[_Sum]) -> Tensor:
     return next((source.show(leaf) for source in sources if source.holds(leaf)), leaf)
 
 

@@ -1,8 +1,6 @@
 """torch's layers, for 16-bit values in a model that computes in float32."""
 
-from typing import Any
-
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from unifreeze_torch._widened import WIDENS, wide, widened_linear
@@ -14,28 +12,28 @@ def widen(module: nn.Module) -> None:
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return widened_linear(input, self.weight, self.bias)
 
 
 class Conv2d(nn.Conv2d):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, wide(self.weight), wide(self.bias))
 
 
 class Embedding(nn.Embedding):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return wide(super().forward(input))
 
 
 class LayerNorm(nn.LayerNorm):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         values = wide(self.weight), wide(self.bias)
         return functional.layer_norm(input, self.normalized_shape, *values, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return functional.rms_norm(input, self.normalized_shape, wide(self.weight), self.eps)
 
 

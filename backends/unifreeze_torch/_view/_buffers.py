@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,6 +20,7 @@ _undone: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 def hold(module: nn.Module, name: str, held: bool) -> None:
+    """Marks a buffer as one that `Copies` protects, or takes the mark away."""
     global _changes
     names = vars(module).get(_HELD, frozenset())
     if held != (name in names):
@@ -49,7 +49,9 @@ class Copies(threading.local):
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self._root, self._seen, self._depth = root, -1, 0
+        self._root = root
+        self._seen = -1  # `_changes` when the owners of frozen buffers were last listed
+        self._depth = 0
         self._calls = 0
 
     def holds_any(self) -> bool:
@@ -82,18 +84,22 @@ class Copies(threading.local):
         # A layer may have declared a buffer anew, as one that is not saved.
         kept = [held for held in self._held if held.name not in unsaved_buffers(held.module)]
         written = [own_buffer(held.module, held.name) for held in kept]
-        attributes, self._attributes, self._held = self._attributes, {}, []
+        attributes = self._attributes
+        self._attributes = {}
+        self._held = []
         resized = []
         for held, tensor in zip(kept, written, strict=True):
             own_buffers(held.module)[held.name] = held.tensor
             if tensor is None or tensor.shape != held.tensor.shape:
                 resized.append(held)
                 vars(held.module).update(attributes[held.module])  # one may note the new length
-        if resized and failure is None:
+        if failure is not None:
+            return
+        if resized:
             raise _resized(resized[0].path)
-        if failure is None:
-            for held, tensor in zip(kept, written, strict=True):
-                self._note_write(held, tensor)
+        for held, tensor in zip(kept, written, strict=True):
+            assert tensor is not None
+            self._note_write(held, tensor)
 
     def _to_hold(self) -> list[_Held]:
         if self._seen != _changes:
@@ -107,8 +113,8 @@ class Copies(threading.local):
             if (tensor := own_buffer(module, name)) is not None and _is_copied(tensor)
         ]
 
-    def _note_write(self, held: _Held, written: Any) -> None:
-        """A comparison waits for an accelerator, so there only calls 1, 2, 4, 8, ... make one."""
+    def _note_write(self, held: _Held, written: Tensor) -> None:
+        # A comparison waits for an accelerator, so there only calls 1, 2, 4, 8, ... make one.
         due = held.tensor.is_cpu or self._calls.bit_count() == 1
         if due and held.name not in undone_writes(held.module) and _differ(held.tensor, written):
             _undone.setdefault(held.module, set()).add(held.name)
@@ -122,12 +128,15 @@ def _is_copied(tensor: Tensor) -> bool:
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:
-    """By content, since a write through `.data` leaves no other trace."""
+    """Whether their contents differ. A write through `.data` leaves no other trace."""
     if not (is_ordinary(old) and is_ordinary(new)):
         return False
     if (old.dtype, old.device) != (new.dtype, new.device):
         return True
-    return not torch.equal(old, new) and bool(((old != new) & ~(old.isnan() & new.isnan())).any())
+    if torch.equal(old, new):
+        return False
+    both_nan = old.isnan() & new.isnan()
+    return bool(((old != new) & ~both_nan).any())
 
 
 def _resized(path: str) -> FreezeViolation:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from unifreeze._errors import warn
 from unifreeze.backend import Resolved, input_names
@@ -56,9 +57,8 @@ def guard(module: nn.Module, name: str, state: Resolved) -> None:
     guards = vars(module).get(_ROWS, {})
     if name in guards:
         guards.pop(name).disarm()
-    for stale in [
-        key for key, rows in guards.items() if rows.tensor is own_parameters(module)[name]
-    ]:
+    tensor = own_parameters(module)[name]
+    for stale in [key for key, rows in guards.items() if rows.tensor is tensor]:
         guards.pop(stale).disarm()  # under the name that it had before a reparametrisation
     if state.rows is not None:
         _require_step_hooks()
@@ -87,20 +87,20 @@ class RowGuard:
         frozen[list(state.rows or ())] = False
         self.__setstate__((module, name, tensor, frozen, state.later_rows, state.axis))
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> tuple[object, ...]:
         return self._module, self._name, self._armed, self._frozen, self._later_free, self.axis
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._module, self._name, tensor, self._frozen, self._later_free, *axis = state
         self.axis: int = axis[0] if axis else 0  # release 0.1 pickled none
-        self._placed: Any = None, None
+        self._placed_for: tuple[int, torch.device] | None = None
         self._arm(tensor)
         _live_guards.add(self)
         install()
 
     @property
-    def tensor(self) -> Any:
-        """Once other code has reparametrised the value, the tensor that the name last had."""
+    def tensor(self) -> Tensor:
+        """The guarded tensor. After a reparametrisation, it is the one that the name last had."""
         tensor = own_parameters(self._module).get(self._name)
         if tensor is not None and tensor is not self._armed:
             self._arm(tensor)
@@ -108,35 +108,42 @@ class RowGuard:
 
     def frozen(self) -> torch.Tensor:
         """A mask over the rows that the value has now."""
-        return self._on_device()[0]
+        self._place()
+        return self._mask
 
-    def free(self) -> torch.Tensor:
+    def free(self) -> Tensor:
         """The numbers of the other rows."""
-        return self._on_device()[1]
+        self._place()
+        return self._free
 
-    def _on_device(self) -> Any:
-        """Kept, since a copy to a device waits for it."""
-        tensor, mask = self.tensor, self._frozen
-        if self._placed[0] != (key := (count := tensor.shape[self.axis], tensor.device)):
-            extra = mask.new_full((max(count - len(mask), 0),), not self._later_free)
-            mask = torch.cat([mask, extra])[:count]
-            self._placed = key, (mask.to(tensor.device), (~mask).nonzero()[:, 0].to(tensor.device))
-        return self._placed[1]
+    def _place(self) -> None:
+        """Fits the mask to the tensor's rows and device. It is kept, since a copy there waits."""
+        tensor = self.tensor
+        count = tensor.shape[self.axis]
+        if self._placed_for == (count, tensor.device):
+            return
+        added = max(count - len(self._frozen), 0)
+        extra = self._frozen.new_full((added,), not self._later_free)
+        mask = torch.cat([self._frozen, extra])[:count]
+        self._mask = mask.to(tensor.device)
+        self._free = (~mask).nonzero()[:, 0].to(tensor.device)
+        self._placed_for = count, tensor.device
 
     def disarm(self) -> None:
         _live_guards.discard(self)
         if self._hook is not None:
             self._hook.remove()
 
-    def _arm(self, tensor: Any) -> None:
-        self._armed, self._hook = tensor, None
+    def _arm(self, tensor: Tensor) -> None:
+        self._armed = tensor
+        self._hook: RemovableHandle | None = None
         if tensor.requires_grad:
             hook = partial(_zero_frozen_rows, weakref.ref(self))
             self._hook = tensor.register_post_accumulate_grad_hook(hook)
 
 
-def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
-    """So that clipping and norms see the trainable rows only."""
+def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Tensor) -> None:
+    """Zeroes the frozen rows of a gradient, so that clipping and norms see only the others."""
     if (rows := reference()) is None or tensor.grad is None:
         return
     _guard_wrappers()  # the last chance before the first step of one that was imported late
@@ -150,6 +157,7 @@ def _zero_frozen_rows(reference: weakref.ref[RowGuard], tensor: Any) -> None:
 
 @cache
 def install() -> None:
+    """Sets up the guards that all models and optimizers of the process share."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     keep_gradients_under_checkpointing()
@@ -164,14 +172,15 @@ def install() -> None:
 
 @cache
 def _require_step_hooks() -> None:
-    """Frozen rows are put back by hooks around every optimizer's step, so those must fire."""
+    """Raises unless the hooks around an optimizer's step fire, which put frozen rows back."""
     build = f"step hooks on torch {torch.__version__} ({torch.version.git_version})"
     if why := remembered_check(build, _check_step_hooks):
         raise refusal(Feature.GUARDS, f"{why}, so rows cannot be frozen")
 
 
 def _check_step_hooks() -> str:
-    optimizer, fired = torch.optim.SGD([torch.zeros(1, device="cpu")]), []
+    optimizer = torch.optim.SGD([torch.zeros(1, device="cpu")])
+    fired = []
 
     def note(stepping: object, args: object, kwargs: object) -> None:
         if stepping is optimizer:
@@ -183,7 +192,7 @@ def _check_step_hooks() -> str:
 
 
 def _uncompiled(hook: Hook) -> Hook:
-    """In a compiled step, the compiler would drop or reorder a hook's writes through `.data`."""
+    """Keeps a hook from the compiler, which would drop or reorder its writes through `.data`."""
 
     @wraps(hook)
     def run(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -263,7 +272,7 @@ def _protect(optimizer: Optimizer) -> list[Undo]:
 
 
 def _hold_whole(tensors: list[Tensor], optimizer: Optimizer) -> list[Undo]:
-    """Only those of wrapped models: another's optimizer may mean to move them, as an average."""
+    """Copies the frozen tensors of wrapped models. Others may be meant to move, as an average."""
     modules = (module for module in wrapped_modules if vars(module))  # one may be half unpickled
     ours = {id(tensor) for module in modules for tensor in own_parameters(module).values()}
     frozen = [t for t in tensors if id(t) in ours and not nn.parameter.is_lazy(t)]
@@ -282,8 +291,9 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
 
 
 def _hold_rows(rows: RowGuard) -> Undo:
-    """An optimizer may write through an older view of the tensor, or give it new memory."""
-    tensor, mask = rows.tensor, rows.frozen()
+    """Copies the frozen rows, for an optimizer that may keep a view or give them new memory."""
+    tensor = rows.tensor
+    mask = rows.frozen()
     part, frozen = local_rows(tensor, mask, rows.axis)
     saved = part[frozen]
 
@@ -295,8 +305,9 @@ def _hold_rows(rows: RowGuard) -> Undo:
 
 
 def _step_on_copy(rows: RowGuard) -> Undo:
-    """torch's own optimizers get a copy to write to, of which only the free rows are kept."""
-    tensor, axis, free = rows.tensor, rows.axis, rows.free()
+    """Gives one of torch's own optimizers a copy to write to, and keeps only its free rows."""
+    tensor, axis = rows.tensor, rows.axis
+    free = rows.free()
     own = tensor.data
     tensor.data = own.clone()
 
@@ -348,8 +359,8 @@ def _noticing(set_state: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def regrouping(optimizer: Any) -> Iterator[None]:
-    """For an optimizer's own hook that changes its members. Those hooks run after the guards."""
+def regrouping(optimizer: Optimizer) -> Iterator[None]:
+    """Lets an optimizer's own step hook, which runs after the guards, change its members."""
     _after_step(optimizer, (), {})
     yield
     _before_step(optimizer, (), {})
@@ -368,11 +379,14 @@ def _restore_renormed(module, inputs: tuple[torch.Tensor], output: torch.Tensor)
         module.weight.data[rows] = saved
 
 
-def _save_rows(module: Any, inputs: Any) -> None:
+def _save_rows(module: nn.Embedding, inputs: tuple[Tensor, ...]) -> None:
+    """Copies the frozen rows among those that an embedding is about to look up."""
     table = module.weight
     rows = inputs[0].unique() if inputs else torch.arange(len(table), device=table.device)
-    if module.weight.requires_grad:
+    if table.requires_grad:
         rows_guard = vars(module).get(_ROWS, {}).get("weight")
-        if not (rows_guard and rows_guard.axis):  # frozen columns cross every row
-            rows = rows[rows_guard.frozen()[rows]] if rows_guard else rows[:0]
-    vars(module)[_RENORMED] = rows, module.weight.data[rows]
+        if rows_guard is None:
+            rows = rows[:0]
+        elif rows_guard.axis == 0:  # frozen columns cross every row
+            rows = rows[rows_guard.frozen()[rows]]
+    vars(module)[_RENORMED] = rows, table.data[rows]

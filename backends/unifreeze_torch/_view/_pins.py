@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze_torch._internals import (
     NormBase,
@@ -29,17 +29,18 @@ _MOVING = "running_mean", "running_var"
 class _Listed:
     """Lies on a module whose statistics are frozen, so that copies of it are listed too."""
 
-    everyone: ClassVar[WeakSet[Any]] = WeakSet()
+    everyone: ClassVar[WeakSet["_Listed"]] = WeakSet()
+    module: nn.Module
 
     def __init__(self, module: nn.Module) -> None:
         self.__setstate__({"module": module})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, nn.Module]) -> None:
         vars(self).update(state)
         self.everyone.add(self)
 
 
-def holder_of(name: str, statistic: Any) -> Any:
+def holder_of(name: str, statistic: Tensor) -> nn.Module | None:
     """The module in which a tensor is a frozen statistic, if there is one."""
     modules = (listed.module for listed in list(_Listed.everyone))
     whole = (module for module in modules if vars(module))  # one may be half unpickled
@@ -65,29 +66,33 @@ def only_held(module: nn.Module) -> bool:
 
 
 def can_split(module: nn.Module) -> bool:
+    """Whether it is a norm whose channels can be pinned one by one."""
     plain = _FIXED in vars(module) or "forward" not in vars(module)
     return isinstance(module, NormBase) and plain
 
 
-def fixed_rows(module: nn.Module) -> Any:
+def fixed_rows(module: nn.Module) -> Tensor | None:
+    """The mask of the pinned channels, if a norm is pinned in part."""
     return vars(module).get(_FIXED)
 
 
 def keep_mode(old: nn.Module, new: nn.Module) -> None:
-    """Code that rebuilds a pinned layer copies the pin's mode, and not the one that it hides."""
+    """Hands on the mode that a pin hides, since code that rebuilds a layer copies only the pin's."""
     if is_pinned(old) and is_pinned(new):
         vars(new)[_WANTED] = vars(old)[_WANTED]
 
 
-def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> None:
+def pin(module: nn.Module, pinned: bool, free_rows: tuple[int, ...] | None = None) -> None:
+    """Pins a layer's statistics or lets them move. With `free_rows`, only those channels move."""
     attributes = vars(module)
     if attributes.pop(_FIXED, None) is not None:
         del attributes["forward"]
     if free_rows is not None:
-        fixed = torch.ones(len(module.running_mean), dtype=torch.bool)
+        fixed = torch.ones(len(own_buffers(module)["running_mean"]), dtype=torch.bool)
         fixed[list(free_rows)] = False
         attributes.update({_FIXED: fixed, "forward": partial(_split_forward, module)})
-    attributes.pop("reset_running_stats", None), attributes.pop(_LISTED, None)
+    attributes.pop("reset_running_stats", None)
+    attributes.pop(_LISTED, None)
     if isinstance(module, NormBase) and (pinned or free_rows):
         attributes["reset_running_stats"] = partial(_reset_free_rows, module)
         attributes[_LISTED] = _Listed(module)
@@ -106,10 +111,10 @@ def pin(module: Any, pinned: bool, free_rows: tuple[int, ...] | None = None) -> 
 
 
 @contextmanager
-def _only_free_rows(module: Any) -> Iterator[Any]:
-    """The body works on copies of the statistics. Gives the mask of the rows that are not taken."""
+def _only_free_rows(module: nn.Module) -> Iterator[Tensor]:
+    """Keeps only what the body writes to a norm's free channels. Gives the mask of the others."""
     held = {name: own_buffers(module)[name] for name in _MOVING}
-    fixed = fixed_rows(module).to(module.running_mean.device)
+    fixed = vars(module)[_FIXED].to(held["running_mean"].device)
     own_buffers(module).update({name: tensor.clone() for name, tensor in held.items()})
     try:
         yield fixed
@@ -119,18 +124,17 @@ def _only_free_rows(module: Any) -> Iterator[Any]:
         own_buffers(module).update(held)
 
 
-def _reset_free_rows(module: Any) -> None:
-    """`swa_utils.update_bn` and `reset_parameters` begin by forgetting the statistics."""
-    if isinstance(
-        module, nn.modules.lazy.LazyModuleMixin
-    ):  # a lazy norm is being given its first ones
+def _reset_free_rows(module: nn.BatchNorm1d) -> None:
+    """Stands in for `reset_running_stats`, which `update_bn` and `reset_parameters` call."""
+    is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+    if is_lazy:  # it is being given its first statistics
         type(module).reset_running_stats(module)
     elif not is_pinned(module):
         with _only_free_rows(module):
             type(module).reset_running_stats(module)
 
 
-def _split_forward(module: Any, input: Any) -> Any:
+def _split_forward(module: nn.Module, input: Tensor) -> Tensor:
     """Each channel is normalised as a pinned norm would, or as a live one would."""
     run = partial(type(module).forward, module, input)
     if not module.training:
@@ -146,7 +150,8 @@ def _split_forward(module: Any, input: Any) -> Any:
 
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:
     type(module).train(module, mode)
-    vars(module)[_WANTED], module.training = mode, False
+    vars(module)[_WANTED] = mode
+    module.training = False
     return module
 
 
@@ -184,7 +189,7 @@ class Modes:
         if list(map(_training, self._layers)) != self._wanted:
             pairs = zip(self._layers, self._wanted, strict=True)
             self._flipped = [module for module, wanted in pairs if module.training != wanted]
-            self.__exit__()
+            self.__exit__()  # flipping is its own inverse
 
     def __exit__(self, *error: object) -> None:
         for module in self._flipped:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ReferenceType, WeakKeyDictionary, ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze import PolicyError
 from unifreeze.backend import Layer
@@ -15,13 +14,17 @@ from unifreeze.backend._view import rebuilt
 from unifreeze_torch._internals import own_buffers, own_modules, own_parameters
 from unifreeze_torch._view._pins import holder_of, keep_mode
 
+View = Callable[[nn.Module], Layer]
+
 # What pruning, and the older weight and spectral norms, make of a tensor.
 _PARTS = "orig", "v", "g", "u", "mask"
 _CHAINS = "_unifreeze_chains"  # a layer's parametrisations, for when torch has dropped them
-_owners: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of each dict of parametrisations
+# For each dict of parametrisations, the layer that it belongs to.
+_owners: WeakKeyDictionary[nn.Module, ReferenceType[nn.Module]] = WeakKeyDictionary()
 
 
-def forebears_of(module: Any) -> Mapping[str, Sequence[str]]:
+def forebears_of(module: nn.Module) -> Mapping[str, Sequence[str]]:
+    """For each of a layer's values, the names that it may have had before a reparametrisation."""
     names = {*own_parameters(module).keys(), *own_buffers(module).keys()}
     found: dict[str, Sequence[str]] = {}
     for name in names:
@@ -31,7 +34,7 @@ def forebears_of(module: Any) -> Mapping[str, Sequence[str]]:
         else:  # the reparametrisation may have been removed
             found[name] = [old for part in _PARTS if (old := f"{name}_{part}") not in names]
     if nn.utils.parametrize.is_parametrized(module):
-        for name, chain in module.parametrizations.items():
+        for name, chain in own_modules(module)["parametrizations"].items():
             # The parameters of the parametrisations themselves are new, as an adapter's are.
             held = [*chain.named_parameters(recurse=False), *chain.named_buffers()]
             found |= {f"parametrizations.{name}.{path}": (name,) for path, _ in held}
@@ -39,20 +42,21 @@ def forebears_of(module: Any) -> Mapping[str, Sequence[str]]:
 
 
 @cache
-def listen(view: Callable[[nn.Module], Layer]) -> None:
+def listen(view: View) -> None:
+    """From now on, hears of every child, buffer and parameter that any module is given."""
     nn.modules.module.register_module_module_registration_hook(partial(_new_child, view))
     nn.modules.module.register_module_buffer_registration_hook(partial(_new_buffer, view))
     nn.modules.module.register_module_parameter_registration_hook(partial(_new_tensor, view))
 
 
-def _new_child(view: Callable[[Any], Layer], parent: Any, name: str, new: Any) -> None:
+def _new_child(view: View, parent: nn.Module, name: str, new: nn.Module | None) -> None:
     if name == "parametrizations" and isinstance(new, nn.ModuleDict):
         _owners[new] = ref(parent)
-    elif isinstance(parent, nn.ModuleDict) and parent in _owners and _owners[parent]() is not None:
+    elif (owner := _owner_of(parent)) is not None:
         own_modules(parent)[name] = new  # which torch is about to do
-        owner = view(_owners[parent]())
-        vars(owner.inner).setdefault(_CHAINS, {})[name] = new
-        rebuilt(owner, owner)
+        layer = view(owner)
+        vars(layer.inner).setdefault(_CHAINS, {})[name] = new
+        rebuilt(layer, layer)
     old = own_modules(parent).get(name) if isinstance(own_modules(parent), dict) else None
     if old is None or new is None or old is new or torch.compiler.is_compiling():
         return
@@ -62,12 +66,18 @@ def _new_child(view: Callable[[Any], Layer], parent: Any, name: str, new: Any) -
         keep_mode(olds.get(path, module), module)
 
 
-def _new_tensor(view: Callable[[Any], Layer], module: Any, name: str, new: Any) -> None:
-    """A new Parameter requires a gradient, whatever the one that it was made from did."""
+def _owner_of(module: nn.Module) -> nn.Module | None:
+    """The layer whose dict of parametrisations this is, if it is one."""
+    return _owners[module]() if isinstance(module, nn.ModuleDict) and module in _owners else None
+
+
+def _new_tensor(view: View, module: nn.Module, name: str, new: Tensor | None) -> None:
+    """Keeps a rebuilt Parameter frozen, since a new one always requires a gradient."""
     if torch.compiler.is_compiling() or new is None:
         return
     _take_back(view, module, name)
-    if not (layer := view(module)).notes.records:
+    layer = view(module)
+    if not layer.notes.records:
         return
     old = own_parameters(module).get(name)
     if old is None and not name.endswith("_g"):  # weight norm's pair is whole once _v is there
@@ -77,22 +87,24 @@ def _new_tensor(view: Callable[[Any], Layer], module: Any, name: str, new: Any) 
         new.requires_grad = False
 
 
-def _new_buffer(view: Callable[[Any], Layer], module: Any, name: str, new: Any) -> None:
+def _new_buffer(view: View, module: nn.Module, name: str, new: Tensor | None) -> None:
     if torch.compiler.is_compiling() or new is None:
         return
     _take_back(view, module, name)  # torch makes a buffer of a frozen weight that is plain again
     if name == "running_mean":
         _refuse_reset(module, new)
     # A new norm is given an old one's tensors. This one comes last.
-    taken = name == "num_batches_tracked" and name in own_buffers(module)
-    if taken and (old := holder_of(name, new)) not in (None, module):
+    if name != "num_batches_tracked" or name not in own_buffers(module):
+        return
+    old = holder_of(name, new)
+    if old is not None and old is not module:
         own_buffers(module)[name] = new  # which torch is about to do
         rebuilt(view(old), view(module))
         keep_mode(old, module)
 
 
 def _refuse_reset(module: nn.Module, new: torch.Tensor) -> None:
-    """Lightning's StochasticWeightAveraging forgets statistics by putting zeros in their place."""
+    """Refuses zeros for frozen statistics, as Lightning's StochasticWeightAveraging assigns."""
     old = own_buffers(module).get("running_mean")
     if old is None or holder_of("running_mean", old) is not module or old.is_meta or new.is_meta:
         return
@@ -103,15 +115,18 @@ def _refuse_reset(module: nn.Module, new: torch.Tensor) -> None:
         )
 
 
-def _take_back(view: Callable[[Any], Layer], module: Any, name: str) -> None:
-    """A weight that is plain again finds its record under a name that it may have had."""
-    if (chain := vars(module).get(_CHAINS, {}).pop(name, None)) is not None:
-        layer, records = view(module), view(chain).notes.records
-        last = {f"{name}_orig": records[key] for key in records.keys() & {"original", "original1"}}
-        layer.keep(replace(layer.notes, records={**layer.notes.records, **last}))
+def _take_back(view: View, module: nn.Module, name: str) -> None:
+    """Moves the record of a removed parametrisation to where the plain weight will look for it."""
+    chain = vars(module).get(_CHAINS, {}).pop(name, None)
+    if chain is None:
+        return
+    records = view(chain).notes.records
+    last = {f"{name}_orig": records[key] for key in records.keys() & {"original", "original1"}}
+    layer = view(module)
+    layer.keep(replace(layer.notes, records={**layer.notes.records, **last}))
 
 
-def _repeats(new: Any, old: Any) -> bool:
+def _repeats(new: Tensor, old: Tensor) -> bool:
     """Whether it holds the old values, but for rows that were added or dropped at the end."""
     if not all(type(t) is nn.Parameter and not t.is_meta for t in (new, old)):
         return False

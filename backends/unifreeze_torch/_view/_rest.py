@@ -23,23 +23,25 @@ from unifreeze_torch._internals import (
 _TAG = "__torch__"  # marks a dict that stands for one of torch's objects
 
 
-def rest_of(module: Any) -> Rest | None:
-    may = _saves_more(module.__class__) or state_hooks(module)
-    return TorchRest(module) if may and _others(module) else None
+def rest_of(module: nn.Module) -> Rest | None:
+    may_have_more = _saves_more(module.__class__) or state_hooks(module)
+    return TorchRest(module) if may_have_more and _others(module) else None
 
 
 @cache
-def _saves_more(cls: Any) -> bool:
+def _saves_more(cls: type[nn.Module]) -> bool:
     return saves_its_own_way(cls) or cls.get_extra_state is not nn.Module.get_extra_state
 
 
-def _others(module: Any) -> dict[str, Any]:
+def _others(module: nn.Module) -> dict[str, object]:
+    """The entries of a module's own state that are no parameter and no buffer."""
     saved = own_state(module)
     tensors = {*own_parameters(module).keys(), *own_buffers(module).keys()}
     others = {name: part for name, part in saved.items() if name not in tensors}
     if state_hooks(module):  # which may add entries, or only rename some
-        below = (c.state_dict(prefix=f"{n}.", keep_vars=True) for n, c in module.named_children())
-        known = set(saved).union(*below)
+        known = set(saved)
+        for name, child in module.named_children():
+            known.update(child.state_dict(prefix=f"{name}.", keep_vars=True))
         held = set(map(id, (*module.parameters(), *module.buffers())))
         whole = module.state_dict(keep_vars=True).items()
         others |= {name: part for name, part in whole if name not in known and id(part) not in held}
@@ -47,10 +49,10 @@ def _others(module: Any) -> dict[str, Any]:
 
 
 class TorchRest(Rest):
-    def get(self) -> Any:
+    def get(self) -> object:
         return map_leaves(_plain, _others(self._owner))
 
-    def put(self, tree: Any) -> None:
+    def put(self, tree: object) -> None:
         module = self._owner
         if state_hooks(module):
             module.load_state_dict(module.state_dict() | _native(tree), strict=False)
@@ -58,7 +60,8 @@ class TorchRest(Rest):
         load_own_state(module, own_state(module) | _native(tree))
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: object) -> object:
+    """One of torch's objects as arrays and JSON data."""
     if isinstance(leaf, torch.dtype):
         return {_TAG: "dtype", "name": str(leaf).removeprefix("torch.")}
     if not isinstance(leaf, torch.Tensor):
@@ -72,7 +75,8 @@ def _plain(leaf: Any) -> Any:
     return {_TAG: "per_channel", "parts": map_leaves(_plain, [*parts, leaf.q_per_channel_axis()])}
 
 
-def _native(part: Any) -> Any:
+def _native(part: object) -> Any:
+    """The inverse of `_plain`, for a whole tree."""
     if isinstance(part, list | tuple):
         return type(part)(map(_native, part))
     if not isinstance(part, dict):
@@ -83,8 +87,5 @@ def _native(part: Any) -> Any:
         return to_tensor(part["data"])
     if part[_TAG] == "dtype":
         return {n: t for n, t in vars(torch).items() if type(t) is torch.dtype}[part["name"]]
-    make = {
-        "per_tensor": per_tensor_quantized,
-        "per_channel": per_channel_quantized,
-    }
+    make = {"per_tensor": per_tensor_quantized, "per_channel": per_channel_quantized}
     return make[part[_TAG]](*_native(part["parts"]))

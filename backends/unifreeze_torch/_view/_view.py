@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
 from unifreeze_torch._arrays import BRIDGE, contents_of, copy_of, to_tensor, type_name
@@ -26,9 +26,8 @@ from unifreeze_torch._internals import (
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._view import _buffers, _guards, _pins, _rebuilds
 from unifreeze_torch._view._ddp_check import check_under_ddp
-from unifreeze_torch._view._kinds import kind_of
+from unifreeze_torch._view._kinds import kind_of, note_sizes, units_of
 from unifreeze_torch._view._rest import rest_of
-from unifreeze_torch._view._units import note_sizes, units_of
 
 # On the module, since attributes on a Parameter vanish in deepcopy and in
 # load_state_dict(assign=True).
@@ -49,7 +48,8 @@ class _Beacon:
 
 
 def _arrived(module: nn.Module | None) -> _Beacon:
-    """Pickles name this. The module has no attributes yet."""
+    """Guards a module that is being copied or unpickled, and has no attributes yet."""
+    # Pickles name this function.
     _guards.install()
     _rebuilds.listen(TorchLayer)
     if module is not None:
@@ -76,7 +76,7 @@ class TorchValue(Value):
             self.role = "bias" if name.startswith("bias") else "weight"
 
     @property
-    def native(self) -> Any:
+    def native(self) -> Tensor:
         parameters = own_parameters(self.module)
         return (parameters if self.name in parameters else own_buffers(self.module))[self.name]
 
@@ -108,16 +108,17 @@ class TorchValue(Value):
         splits = self.nature == "statistic" and _pins.can_split(self.module)
         return self.nature == "learnable" or splits
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> NDArray[np.generic]:
         return copy_of(self.native)
 
-    def _contents(self) -> NDArray[Any]:
+    def contents(self) -> NDArray[np.generic]:
         return contents_of(self.native)
 
-    def write(self, array: NDArray[Any]) -> None:
-        if self.shape is None:
-            self.native.materialize(array.shape)
-        if (old := self.native).layout is not torch.strided:
+    def write(self, array: NDArray[np.generic]) -> None:
+        old = self.native
+        if isinstance(old, nn.UninitializedParameter | nn.UninitializedBuffer):
+            old.materialize(array.shape)
+        if old.layout is not torch.strided:
             sparse = to_tensor(array).to(old.device).to_sparse(layout=old.layout)
             if self.name in own_buffers(self.module):
                 own_buffers(self.module)[self.name] = sparse
@@ -125,12 +126,12 @@ class TorchValue(Value):
                 old.data = sparse
             return
         with torch.no_grad():
-            self.native.copy_(shaped_like(self.native, to_tensor(array)))
+            old.copy_(shaped_like(old, to_tensor(array)))
 
     def widen(self) -> None:
         self.native.data = self.native.data.float()
 
-    def resize(self, array: NDArray[Any]) -> None:
+    def resize(self, array: NDArray[np.generic]) -> None:
         tensor = self.native
         if tensor.shape != array.shape:
             # A live graph holds the old shape, and only set_ makes autograd forget it.
@@ -143,8 +144,10 @@ class TorchValue(Value):
     def apply(self, state: Resolved) -> None:
         _rebuilds.listen(TorchLayer)
         module = self.module
-        if self.nature == "statistic" and not (self.shape == () and _pins.can_split(module)):
-            _pins.pin(module, not state.free, state.rows)  # a count of batches follows the rest
+        if self.nature == "statistic":
+            counts_batches = self.shape == () and _pins.can_split(module)
+            if not counts_batches:  # that count follows the other statistics
+                _pins.pin(module, not state.free, state.rows)
         # A pin is enough for torch's own layers. Other code may write in any mode.
         pinned = self.nature == "statistic" and type(module).__module__.startswith("torch.")
         if self.name in own_buffers(module) and not pinned:
@@ -173,17 +176,17 @@ class TorchLayer(Layer):
         self._outer = module
         self._module = unwrap(module)
         wiring = vars(self._module).get("_wiring")
-        self._label = wiring and wiring.label
+        self._label = wiring.label if wiring else None
         cls = type(self._module)
         chained = issubclass(cls, nn.Sequential) and cls.forward is nn.Sequential.forward
         self.sequential = wiring.sequential if wiring else chained
 
     @property
-    def native(self) -> Any:
+    def native(self) -> nn.Module:
         return self._outer
 
     @property
-    def inner(self) -> Any:
+    def inner(self) -> nn.Module:
         return self._module
 
     @property
@@ -215,27 +218,27 @@ class TorchLayer(Layer):
     def notes(self) -> Notes:
         if self._module not in _guards.wrapped_modules:  # the hooks ask of any module
             return vars(self._module).get(_NOTES, _NO_NOTES)
-        return vars(self._module).get(_NOTES) or self._aside.get(_NOTES, _NO_NOTES)
+        return vars(self._module).get(_NOTES) or self.transient.get(_NOTES, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
         module = self._module
         _guards.wrapped_modules.add(module)
         if notes._plain:
-            self._aside[_NOTES] = notes
+            self.transient[_NOTES] = notes
             vars(module).pop(_NOTES, None)
             vars(module).pop(_BEACON, None)
         else:
             vars(module).update({_NOTES: notes, _BEACON: _Beacon(module)})
 
-    def _undone_writes(self) -> Collection[str]:
+    def undone_writes(self) -> Collection[str]:
         return _buffers.undone_writes(self._module)
 
-    def _needs_casts(self, model: Layer) -> bool:
+    def needs_casts(self, model: Layer) -> bool:
         if BRIDGE not in vars(self._module):
             return False
         return len({t.dtype for t in model.inner.parameters() if t.is_floating_point()}) > 1
 
-    def _unwrap(self) -> None:
+    def unwrap(self) -> None:
         module = self._module
         self.keep(_NO_NOTES)
         mode = module.training
@@ -255,7 +258,8 @@ class TorchLayer(Layer):
         return TorchLayer(modules[name]) if name in modules and modules[name] is not None else None
 
     def values(self) -> Mapping[str, Value]:
-        module, values = self._module, {}
+        module = self._module
+        values = {}
         settle(module)
         for name, tensor in own_parameters(module).items():
             if tensor is not None:
@@ -284,9 +288,11 @@ class TorchLayer(Layer):
         }
 
     def replace(self, name: str, layer: Layer) -> None:
-        old, new = own_modules(self._module)[name], layer.native
+        old = own_modules(self._module)[name]
+        new = layer.native
         tensors = chain(old.parameters(), self._module.parameters())
-        if (like := next((t for t in tensors if t.is_floating_point()), None)) is not None:
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        if like is not None:
             new.to(like.device)
         own_modules(self._module)[name] = new.train(self._module.training)
         check_under_ddp(new)
@@ -296,7 +302,8 @@ class TorchLayer(Layer):
         tables = [
             t for m in modules for t in (own_modules(m), own_parameters(m)) if isinstance(t, dict)
         ]
-        seen, tensors = [table.copy() for table in tables], list(self._outer.parameters())
+        seen = [table.copy() for table in tables]
+        tensors = list(self._outer.parameters())
         # Dicts compare by identity first, and then by ==, which two equal scalars would pass.
         scalars = [
             (own_parameters(m), name, tensor)
@@ -309,7 +316,8 @@ class TorchLayer(Layer):
         telling = tensors[:1] + [tensor for m in lookups for tensor in m.parameters()]
         flag = attrgetter("requires_grad", "dtype")
         form = attrgetter("device", "data.shape")
-        flags, forms = list(map(flag, tensors)), list(map(form, telling))
+        flags = list(map(flag, tensors))
+        forms = list(map(form, telling))
 
         def unchanged() -> bool:
             try:
