@@ -182,7 +182,7 @@ class _Files:
 
 
 def _paths(items: Iterable[Item]) -> list[str]:
-    """The paths of weights and statistics. Other buffers are free in any model that was not frozen."""
+    """The paths of weights and statistics. Other buffers are free unless a model was frozen."""
     return [item.path for item in items if item.value.nature != "buffer"]
 
 

@@ -122,7 +122,7 @@ class ExternalRun:
             stack.close()
 
     def state(self) -> dict[str, object]:
-        """The policy and the schedule's position, as JSON data. It is cheap enough for each step."""
+        """The policy and the schedule's position, as JSON data. Cheap enough for each step."""
         unchanged, fields = self._written or (None, {})
         if unchanged is None or not unchanged():
             scope = self.block._place.scope()

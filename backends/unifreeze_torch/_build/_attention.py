@@ -39,7 +39,7 @@ def attach(module: nn.MultiheadAttention, name: str, adapter: nn.Module | None) 
 
 
 @cache
-def _adapted_class(base: type[nn.Module]) -> type[nn.Module]:
+def _adapted_class(base: type[nn.Module]) -> type:
     """A subclass whose weights come with their updates, since the layer's code reads them."""
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
@@ -58,7 +58,7 @@ def _adapted_class(base: type[nn.Module]) -> type[nn.Module]:
     return type(base.__name__, (base,), members)
 
 
-def _revive(base: type[nn.Module]) -> nn.Module:
+def _revive(base: type) -> nn.Module:
     return object.__new__(_adapted_class(base))
 
 

@@ -17,6 +17,7 @@ from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._linears import LowRankGroup, is_packed, linear_form
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._build._switch import rewire
 from unifreeze_torch._build._widening import widen
 from unifreeze_torch._view._ddp_check import check_under_ddp
 
@@ -26,8 +27,13 @@ class TorchBuilder(Builder):
 
     def leaf(self, spec: Any, arrays: Mapping[str, NDArray[np.generic]]) -> nn.Module:
         # Specs have torch's names and arguments, so each maps straight to its class.
-        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in spec.to_dict().items()}
-        cls = getattr(nn, str(arguments.pop("type")))
+        fields = spec.to_dict()
+        cls = getattr(nn, fields["type"])
+        arguments: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in fields.items()
+            if name != "type"
+        }
         tensors = {name: to_tensor(array) for name, array in arrays.items()}
         if cls is nn.Embedding:  # its initialiser, on the meta device, imports the whole compiler
             return cls(**arguments, _weight=tensors["weight"])
@@ -72,7 +78,7 @@ class TorchBuilder(Builder):
         check_under_ddp(layer.inner)
 
     def rewire(self, layer: Layer, wiring: Wiring) -> None:
-        layer.inner._wiring = wiring
+        rewire(layer.inner, wiring)
 
     def is_packed(self, layer: Layer) -> bool:
         return is_packed(layer.inner)

@@ -116,7 +116,8 @@ class UpdatedWeight(Tensor):
         if name == "__dlpack__" and not kwargs.get("copy"):  # no write to that memory is seen
             raise _refusal("be shared through DLPack")
         if name == "__set__" and isinstance(args[0], cls):
-            return args[0].set_attribute(func.__self__.__name__, args[1])
+            args[0].set_attribute(func.__self__.__name__, args[1])
+            return None
         if name == "requires_grad_" and args[0].plain is args[0].source.total:
             func(args[0].source.base, *args[1:], **kwargs)
             return args[0]

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,8 @@ wrapped_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 Undo = Callable[[], None]
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
-Hook = Callable[[Optimizer, Args, Kwargs], tuple[Args, Kwargs] | None]
+Result = TypeVar("Result")
+Hook = Callable[[Optimizer, Args, Kwargs], Result]
 # For each optimizer, a list for each step that is under way. A subclass's step calls its base's.
 _undos: weakref.WeakKeyDictionary[Optimizer, list[list[Undo]]] = weakref.WeakKeyDictionary()
 
@@ -191,11 +192,11 @@ def _check_step_hooks() -> str:
     return "" if len(fired) == 2 else "the hooks around an optimizer's step did not fire"
 
 
-def _uncompiled(hook: Hook) -> Hook:
+def _uncompiled(hook: Hook[Result]) -> Hook[Result]:
     """Keeps a hook from the compiler, which would drop or reorder its writes through `.data`."""
 
     @wraps(hook)
-    def run(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    def run(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Result:
         plain = torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook
         return plain(optimizer, args, kwargs)
 

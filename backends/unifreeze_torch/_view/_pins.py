@@ -77,7 +77,7 @@ def fixed_rows(module: nn.Module) -> Tensor | None:
 
 
 def keep_mode(old: nn.Module, new: nn.Module) -> None:
-    """Hands on the mode that a pin hides, since code that rebuilds a layer copies only the pin's."""
+    """Hands on the mode that a pin hides, which code that rebuilds a layer does not copy."""
     if is_pinned(old) and is_pinned(new):
         vars(new)[_WANTED] = vars(old)[_WANTED]
 

@@ -24,7 +24,8 @@ _TAG = "__torch__"  # marks a dict that stands for one of torch's objects
 
 
 def rest_of(module: nn.Module) -> Rest | None:
-    may_have_more = _saves_more(module.__class__) or state_hooks(module)
+    cls: type = module.__class__
+    may_have_more = _saves_more(cls) or state_hooks(module)
     return TorchRest(module) if may_have_more and _others(module) else None
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -132,7 +133,7 @@ class TorchValue(Value):
         self.native.data = self.native.data.float()
 
     def resize(self, array: NDArray[np.generic]) -> None:
-        tensor = self.native
+        tensor: Any = self.native  # torch's types lack the `set_` that takes a tensor
         if tensor.shape != array.shape:
             # A live graph holds the old shape, and only set_ makes autograd forget it.
             with torch.no_grad():
