@@ -158,7 +158,7 @@ def test_steps_read_no_values(net, monkeypatch):
     trainer, reads = uf.Trainer(net, loss="cross_entropy"), []
     trainer.step(*vectors())
     value_class = type(net["a.bias"]._use.value)
-    for name in ("read", "_contents"):
+    for name in ("read", "contents"):
         read = getattr(value_class, name)
         monkeypatch.setattr(
             value_class, name, lambda self, read=read: reads.append(1) or read(self)

@@ -1,6 +1,6 @@
 """LoRA on the projections that `MultiheadAttention` keeps as bare tensors, not as layers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import torch
@@ -41,6 +41,7 @@ def attach(module: nn.MultiheadAttention, name: str, adapter: nn.Module | None) 
 @cache
 def _adapted_class(base: type[nn.Module]) -> type:
     """A subclass whose weights come with their updates, since the layer's code reads them."""
+    plain_assign: Callable[..., None] = base.__setattr__
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         return _revive, (base,), module.__getstate__()
@@ -51,7 +52,7 @@ def _adapted_class(base: type[nn.Module]) -> type:
             if stands_for(value, weight):
                 return
             require_replaceable(weight, value, partial(_with_updates, name, module))
-        base.__setattr__(module, name, value)
+        plain_assign(module, name, value)
 
     members = {_PLAIN: base, "__reduce_ex__": reduce, "__setattr__": assign, "__module__": __name__}
     members |= {name: _weight_property(name) for name in _WEIGHTS}

@@ -44,6 +44,9 @@ def forebears_of(module: nn.Module) -> Mapping[str, Sequence[str]]:
 @cache
 def listen(view: View) -> None:
     """From now on, hears of every child, buffer and parameter that any module is given."""
+    # This loads the core's listener for `rebuilt`, which a process that only unpickles lacks.
+    from unifreeze import Block  # noqa: F401
+
     nn.modules.module.register_module_module_registration_hook(partial(_new_child, view))
     nn.modules.module.register_module_buffer_registration_hook(partial(_new_buffer, view))
     nn.modules.module.register_module_parameter_registration_hook(partial(_new_tensor, view))
