@@ -105,6 +105,71 @@ def test_a_later_fit_cuts_nothing_again_and_sees_a_write_to_a_frozen_value(caplo
     assert "Cutting the model" not in caplog.text
 
 
+# Buffers that the default for loaded values leaves free
+
+
+class Centred(gluon.HybridBlock):
+    """It has a constant before its body, and after it a centre that moves by `rate` at a call."""
+
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.scale = self.params.get_constant("scale", [[1.0, 2, 3, 4]])
+        self.centre = self.params.get_constant("centre", [[0.0] * 4])
+        self.body = layers.Dense(4, in_units=4)
+        self.head = layers.Dense(3, in_units=4)
+
+    def hybrid_forward(self, F, x, scale, centre):
+        if self.rate:
+            with mx.autograd.pause():
+                self.centre.data()[:] += self.rate
+        return self.head(F.broadcast_sub(self.body(F.broadcast_mul(x, scale)), centre))
+
+
+def centred(rate=0, hybridized=False):
+    mx.random.seed(0)
+    net = Centred(rate)
+    net.initialize(mx.init.Xavier())
+    net.hybridize(hybridized)
+    block = uf.wrap(net, was_loaded=True, new="head")
+    assert not block["scale"].frozen
+    return block
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+def test_a_free_constant_is_cached_and_a_write_to_it_is_a_miss(hybridized):
+    def two_fits(cache):
+        block = centred(hybridized=hybridized)
+        trainer = fitted(block, ROWS, cache)
+        block.native.scale.data()[:] *= 2
+        trainer.fit((ROWS, LABELS), batch_size=4)
+        return values(block)
+
+    cache = uf.Cache()
+    assert_close(two_fits(cache), two_fits("off"), 1e-5)
+    assert (cache.hits, cache.misses) == (9, 18)
+
+
+def test_a_write_to_a_free_constant_between_steps_is_a_miss():
+    def three_steps(cache):
+        block = centred(hybridized=True)
+        trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1), cache=cache)
+        for factor in (1, 1, 2):
+            block.native.scale.data()[:] *= factor
+            trainer.step(ROWS, LABELS)
+        return values(block)
+
+    cache = uf.Cache()
+    assert_close(three_steps(cache), three_steps("off"), 1e-5)
+    assert (cache.hits, cache.misses) == (9, 18)
+
+
+def test_a_buffer_that_the_model_writes_to_ends_the_prefix(boundaries):
+    cache = compared(lambda: centred(rate=0.1), ROWS)
+    assert boundaries[-1].stop == Stop(Cause.UNFROZEN, "centre")
+    assert cache.hits >= 5  # all but the first batch, which came before any write was seen
+
+
 # Graphs that mix examples
 
 

@@ -10,7 +10,7 @@ from unifreeze.backend import Boundary, Cause, Purpose, Stop, Work, boundary_of,
 from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of
 from unifreeze_mxnet._prefix._batch_axis import BatchAxis, Use
 from unifreeze_mxnet._prefix._cache_key import CacheKey, cache_key_of
-from unifreeze_mxnet._step._binding import name_of, side_name
+from unifreeze_mxnet._step._binding import free_buffers, name_of, side_name
 from unifreeze_mxnet._step._dropout import switch_off_dropout
 from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._program import BoundGraph, Program
@@ -62,8 +62,13 @@ class CutModel:
     dropouts_off: int
 
 
-def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> CutModel:
-    """Cuts a graph, whose batch has `size` examples, as late as the rules allow."""
+def cut_model(
+    graph: BoundGraph, work: Work, purpose: Purpose, size: int, written: Collection[str]
+) -> CutModel:
+    """Cuts a graph, whose batch has `size` examples, as late as the rules allow.
+
+    A free buffer counts as frozen, unless an operator writes to it or it is named in `written`.
+    """
     inputs = graph.variables(graph.inputs)
     data = [node for node in inputs if graph.shape(Wire(node))[:1] == (size,)]
     shared = [node.name for node in inputs if node not in data]
@@ -71,6 +76,7 @@ def cut_model(graph: BoundGraph, work: Work, purpose: Purpose, size: int) -> Cut
     dropouts_off = switch_off_dropout(graph.nodes, stops) if purpose == "inference" else 0
     if purpose != "evaluate":
         stops = {node: Stop(Cause.DROPOUT, node.op) for node in graph.nodes if node.drops} | stops
+    stops |= _written_buffers(graph, work, written)
     axis = BatchAxis(graph.nodes, graph.shapes, data, size)
     stops = axis.stops | stops
     cut = graph.cut(data, stops, axis.holds_batch)
@@ -107,9 +113,15 @@ def _free_values(work: Work) -> dict[str, Stop]:
             stops[name_of(item)] = Stop(Cause.TRAINABLE, item.path)
         elif item.state.free and item.role == "statistic":
             stops[name_of(item)] = Stop(Cause.MOVING_NORM, layer=item.path.rpartition(".")[0])
-        elif item.state.free:
-            stops[name_of(item)] = Stop(Cause.UNFROZEN, item.path)
     return stops
+
+
+def _written_buffers(graph: BoundGraph, work: Work, by_code: Collection[str]) -> dict[Node, Stop]:
+    """The variables of the free buffers that the model's code or its operators write to."""
+    written = {wire.node.name for node in graph.nodes for wire in node.inputs if wire.version}
+    paths = free_buffers(work)
+    nodes = graph.variables(written.union(by_code) & paths.keys())
+    return {node: Stop(Cause.UNFROZEN, paths[node.name]) for node in nodes}
 
 
 def _last_layer(names: Sequence[str], work: Work) -> str:

@@ -1,7 +1,7 @@
 """A model cut after its frozen prefix."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import SupportsFloat
@@ -29,6 +29,7 @@ from unifreeze.backend import (
 from unifreeze.backend._cut import NO_PREFIX
 from unifreeze.backend._meter import compiling
 from unifreeze_mxnet._prefix._cutting import CutModel, cut_model
+from unifreeze_mxnet._step._binding import free_buffers
 from unifreeze_mxnet._step._program import Programs
 from unifreeze_mxnet._step._stepper import MxnetStepper
 from unifreeze_mxnet._step._tracing import Traced, input_arrays
@@ -42,6 +43,7 @@ class PrefixStepper(MxnetStepper):
     def configure(self, work: Work) -> None:
         super().configure(work)
         self._cuts: dict[Purpose, Programs[CutModel]] = {}
+        self.written_buffers: set[str] = set()  # free ones that the model was seen to write to
 
     def prefix(self, options: PrefixOptions) -> PrefixRunner:
         return GraphRunner(self, self._setup, options, self._split)
@@ -51,7 +53,7 @@ class PrefixStepper(MxnetStepper):
         if isinstance(traced, str):
             return NoCut(traced)
         cuts = self._cuts.setdefault(purpose, Programs(partial(self._cut, work, purpose)))
-        split = MxnetSplit(self, purpose, cuts)
+        split = MxnetSplit(self, purpose, cuts, free_buffers(work))
         if split.serves(batch):
             return split
         stop = split.boundary().stop
@@ -62,7 +64,8 @@ class PrefixStepper(MxnetStepper):
 
     def _cut(self, work: Work, purpose: Purpose, traced: Traced, batch: Batch) -> CutModel:
         with compiling("Cutting the model"):
-            return cut_model(self.bind(traced, batch, purpose), work, purpose, batch.size)
+            graph = self.bind(traced, batch, purpose)
+            return cut_model(graph, work, purpose, batch.size, self.written_buffers)
 
 
 class MxnetSplit(Split):
@@ -70,10 +73,17 @@ class MxnetSplit(Split):
 
     _ready: CutModel  # the cut for the batch that `serves` last saw
 
-    def __init__(self, stepper: MxnetStepper, purpose: Purpose, cuts: Programs[CutModel]) -> None:
+    def __init__(
+        self,
+        stepper: PrefixStepper,
+        purpose: Purpose,
+        cuts: Programs[CutModel],
+        free: Collection[str],
+    ) -> None:
         self._stepper = stepper
         self._purpose = purpose
         self._cuts = cuts
+        self._free_buffers = free
         self._shared: list[nd.NDArray] = []
         self._contents: dict[str, Contents] = {}  # of what any prefix reads
 
@@ -81,7 +91,7 @@ class MxnetSplit(Split):
         traced = self._stepper.graph(batch, self._purpose)
         if isinstance(traced, str):
             return False
-        if self._stepper.tracer.has_code and not self.current():  # that code may just have written
+        if self._stepper.tracer.has_code and not self._follow_writes():
             return False
         self._ready = ready = self._cuts.get(traced, replace(batch, target=None))
         inputs = self._inputs(batch) if ready.shared else {}
@@ -120,6 +130,20 @@ class MxnetSplit(Split):
         arrays = self._for_rest(features)
         fed = self._stepper.caster.target(target)
         return self._stepper.score(self._ready.program, arrays, fed, target)
+
+    def _follow_writes(self) -> bool:
+        """Takes the free buffers that code has just written to out of the prefix.
+
+        False if it has written to a frozen value.
+        """
+        for name, contents in list(self._contents.items()):
+            if not contents.unchanged():
+                if name not in self._free_buffers:
+                    return False
+                self._stepper.written_buffers.add(name)
+                self._cuts.known.clear()
+                del self._contents[name]
+        return True
 
     def _changes_modes(self) -> bool:
         """Whether frozen layers run as at inference, which they must even if none can be cached."""

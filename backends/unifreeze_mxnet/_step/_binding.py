@@ -26,6 +26,12 @@ def name_of(item: Item) -> str:
     return getattr(item.value.native, "name", "")
 
 
+def free_buffers(work: Work) -> dict[str, str]:
+    """The path of each buffer that is not frozen, by the name of its variable."""
+    buffers = (item for item in work.items if item.value.nature == "buffer")
+    return {name_of(item): item.path for item in buffers if item.state.free}
+
+
 def side_name(key: str) -> str:
     """The name of the variable for the side table of the unit with this key."""
     return f"unifreeze_rows{key}"

@@ -26,7 +26,7 @@ from unifreeze_mxnet._arrays import InputCaster, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
-from unifreeze_mxnet._step._binding import Binding, name_of
+from unifreeze_mxnet._step._binding import Binding, free_buffers, name_of
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
@@ -50,7 +50,7 @@ class MxnetStepper(BaseStepper):
         self._binding: Binding | None = None  # made at the first batch, which settles all shapes
         self._programs = Programs(self._compile)
         self._why_eager = ""
-        free = {name_of(item) for item in work.items if item.state.free}
+        free = {name_of(item) for item in work.items if item.state.free} - set(free_buffers(work))
         frozen = {name_of(item) for item in work.items if not item.state.free}
         self.tracer = Tracer(self._block, self._setup, free, frozen)
         self._pairs = {}
