@@ -266,17 +266,37 @@ def test_attention_broadcasts_one_head_of_keys(uf_engine):
     np.testing.assert_allclose(outputs, mixed(None, x), atol=1e-5)
 
 
-def test_mxnet_warns_of_a_norm_that_is_called_twice():
-    class Twice(nn.Module):
-        def __init__(self):
-            self.norm = nn.BatchNorm1d(5)
+class Thrice(nn.Module):
+    """Its graph holds the calls of its norm in another order than its code does."""
 
-        def forward(self, x):
-            return self.norm(x) + self.norm(3 * x)
+    def __init__(self):
+        self.norm, self.head = nn.BatchNorm1d(5), nn.Linear(5, 3)
 
+    def forward(self, x):
+        first = self.norm(x)
+        second = self.norm(3 * x + 1)
+        few = self.norm(x[:3] - 2)
+        return self.head(ops.mean(few * few * few, axis=0) + second * first)
+
+
+@pytest.mark.parametrize("rows", [None, [1]])
+@pytest.mark.parametrize("way", ["step", "fit"])
+def test_on_mxnet_a_norm_that_is_called_several_times_moves_as_on_torch(way, rows):
+    def trained(engine):
+        block = uf.build(Thrice(), engine=engine).freeze("head.bias")
+        if rows:
+            block.freeze("norm", rows=rows)
+        trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1))
+        if way == "fit":
+            trainer.fit((X, Y), epochs=2, batch_size=8, validation=(X, Y))
+        else:
+            trainer.step(X, Y)
+            trainer.step(X[:6], Y[:6])
+        return values(block) | trainer.evaluate((X, Y), batch_size=8)
+
+    need_torch()
     need_mxnet()
-    with pytest.warns(UserWarning, match="called twice"):
-        uf.Trainer(uf.build(Twice(), engine="mxnet")).step(X, Y)
+    assert_close(trained("mxnet"), trained("torch"), 1e-4)
 
 
 class Factors(nn.Module):

@@ -217,3 +217,40 @@ def test_statistics_are_read_after_the_backward_pass_that_moves_them(own_loop):
         at_once = mean.numpy() if own_loop else mean.native.data().asnumpy()
         mx.nd.waitall()
         np.testing.assert_array_equal(at_once, mean.numpy())
+
+
+@pytest.mark.parametrize("sort", ["traced", "eager", "eager around a hybridized block", "built"])
+def test_a_norm_that_is_called_twice_moves_in_the_order_of_its_calls(sort):
+    class Siamese(gluon.HybridBlock if sort == "traced" else gluon.Block):
+        def __init__(self, body):
+            super().__init__()
+            self.body, self.head = body, gluon.nn.Dense(3, in_units=5)
+
+        def compare(self, x):
+            first = self.body(x)
+            return self.head(self.body(3 * x + 1) * first)
+
+    if sort == "traced":
+        Siamese.hybrid_forward = lambda self, F, x: self.compare(x)
+    else:
+        Siamese.forward = Siamese.compare
+    if sort == "built":
+        body = uf.build(uf.nn.BatchNorm1d(5), engine="mxnet").native
+    else:
+        body = gluon.nn.HybridSequential()
+        body.add(gluon.nn.BatchNorm(in_channels=5))
+        body.initialize()
+        body.hybridize("hybridized" in sort)
+    model = Siamese(body)
+    model.head.initialize()
+    trainer = uf.Trainer(uf.wrap(model))
+    mean, variance = np.zeros(5), np.ones(5)
+    for seed in range(2):
+        x, y = vectors(seed=seed)
+        trainer.step(x, y)
+        for seen in (x, 3 * x + 1):
+            mean = 0.9 * mean + 0.1 * seen.mean(0)
+            variance = 0.9 * variance + 0.1 * seen.var(0, ddof=1 if sort == "built" else 0)
+    norm = body if sort == "built" else body[0]
+    np.testing.assert_allclose(norm.running_mean.data().asnumpy(), mean, atol=1e-5)
+    np.testing.assert_allclose(norm.running_var.data().asnumpy(), variance, atol=1e-4)

@@ -14,7 +14,7 @@ from unifreeze_mxnet._step._binding import free_buffers, name_of, side_name
 from unifreeze_mxnet._step._dropout import switch_off_dropout
 from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._program import BoundGraph, Program
-from unifreeze_mxnet._step._statistics import TWIN, VARIANCE, moving_norms
+from unifreeze_mxnet._step._statistics import moving_norms, variance_of
 from unifreeze_mxnet._step._tracing import TARGET
 
 
@@ -100,8 +100,7 @@ def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:
         if node.impure:
             stops[node] = Stop(Cause.RANDOM if node.draws else Cause.UNKNOWN, node.op)
     for node in moving_norms(graph.nodes):
-        variance = node.inputs[VARIANCE].node.name.removesuffix(TWIN)
-        stops[node] = Stop(Cause.MOVING_NORM, layer=_last_layer([variance], work))
+        stops[node] = Stop(Cause.MOVING_NORM, layer=_last_layer([variance_of(node)], work))
     return stops
 
 

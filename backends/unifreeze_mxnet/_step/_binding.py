@@ -9,7 +9,7 @@ from unifreeze.backend import Item, Resolved, Work
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._graph import nodes_of
 from unifreeze_mxnet._step._rows import SideTable, lookups_of, shorten_lookups
-from unifreeze_mxnet._step._statistics import BETA, SplitNorms, moving_norms
+from unifreeze_mxnet._step._statistics import BETA, MovingNorms, SplitNorms, moving_norms
 from unifreeze_mxnet._step._tracing import Trace
 from unifreeze_mxnet._step._update import Pairs
 from unifreeze_mxnet._view._biases import fix_biases
@@ -51,11 +51,12 @@ class Binding:
         }
         self._short: set[str] = set()  # units whose gradient arrives in their side table
         self.separate_biases = 0  # in the last graph that was bound
-        self.norms = SplitNorms(work, self.arrays)
+        self.split_norms = SplitNorms(work, self.arrays)
+        self.moving_norms = MovingNorms(work.layer.native, self.arrays | self.split_norms.twins)
         whole = (i for i in work.items if i.state == Resolved(True) and i.role == "statistic")
         names = map(name_of, whole)
         self.statistics = [self.arrays[name] for name in names if name in self.arrays]
-        self.statistics += self.norms.twins.values()
+        self.statistics += self.split_norms.twins.values()
         if any(len(parameter._data) > 1 for parameter in self._parameters.values()):
             raise EngineError(
                 "This model's parameters live on several devices, and a Trainer uses one. "
@@ -68,7 +69,8 @@ class Binding:
         """Fits a graph to the policy. Gives its arrays, and the names of the trainable ones."""
         bound = dict(self.arrays)
         if training:
-            bound |= self.norms.bind(nodes_of(trace.outputs))
+            bound |= self.split_norms.bind(nodes_of(trace.outputs))
+            bound |= self.moving_norms.bind(nodes_of(trace.outputs))
         nodes = nodes_of(trace.outputs)
         returned = {wire.node.name for wire in trace.outputs}  # a loss may read a table itself
         lookups = {
@@ -102,13 +104,13 @@ class Binding:
         """Brings side tables and twins up to date with the model, before a step."""
         for side in self._sides.values():
             side.pull()
-        self.norms.pull()
+        self.split_norms.pull()
 
     def push(self) -> None:
         """Writes side tables and twins back to the model, after a step."""
         for side in self._sides.values():
             side.push()
-        self.norms.push()
+        self.split_norms.push()
 
     def clear(self) -> None:
         """Forgets old gradients before an eager step, which writes them as `grad_req` says."""

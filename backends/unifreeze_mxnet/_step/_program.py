@@ -1,6 +1,5 @@
 """A traced model, compiled for one policy and one shape of batch."""
 
-import warnings
 from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
@@ -144,17 +143,10 @@ def _reached_by_gradients(graph: BoundGraph) -> set[str]:
 
 def _norm_counts(graph: BoundGraph) -> dict[str, int]:
     """How many numbers each moving norm averages, by the name of its variance."""
-    norms = moving_norms(graph.nodes)
     counts = {}
-    for norm in norms:
+    for norm in moving_norms(graph.nodes):
         variance = norm.inputs[VARIANCE].node.name
         counts[variance] = prod(graph.shape(norm.inputs[0])) // len(graph.arrays[variance])
-    if len(counts) < len(norms):
-        warnings.warn(
-            "A batch norm that trains is called twice in one step, and MXNet then moves its "
-            "statistics otherwise than PyTorch and JAX. Join the inputs into one call.",
-            stacklevel=3,
-        )
     return counts
 
 

@@ -30,7 +30,6 @@ from unifreeze_mxnet._step._binding import Binding, free_buffers, name_of
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
-from unifreeze_mxnet._step._statistics import Variances
 from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 
@@ -46,7 +45,6 @@ class MxnetStepper(BaseStepper):
         self._work = work
         self._block = work.layer.native
         self.caster = InputCaster(self._block)
-        self._variances = Variances(self._block)
         self._binding: Binding | None = None  # made at the first batch, which settles all shapes
         self._programs = Programs(self._compile)
         self._why_eager = ""
@@ -156,7 +154,7 @@ class MxnetStepper(BaseStepper):
 
     def _step_eagerly(self, fed: Batch, given: object, rates: Sequence[float], seed: int) -> Scalar:
         assert self._binding is not None
-        if self._binding.norms.twins:
+        if self._binding.split_norms.twins:
             warnings.warn(
                 "Statistics cannot move in some rows only, and stay pinned whole, where a step "
                 f"runs eagerly. This one does, because {self._why_eager}.",
@@ -165,7 +163,7 @@ class MxnetStepper(BaseStepper):
         self._reseed(seed)
         self._binding.pull()
         self._binding.clear()
-        with self._variances.counting() as counts, autograd.record():
+        with self._binding.moving_norms.watching() as counts, autograd.record():
             loss = self._loss(call_model(self._block, fed.inputs, fed.named), fed.target, given)
         return self._descend(loss, counts, None, rates)
 
@@ -210,7 +208,7 @@ class MxnetStepper(BaseStepper):
         require_trained(variables is None or any(binding.used(variables)))
         if 1 in counts.values():
             raise lone_example()
-        with self._variances.unbiased(counts, binding.norms.twins):
+        with binding.moving_norms.corrected(counts):
             loss.backward()
         for statistic in binding.statistics:
             # The backward pass moves it without telling the engine, so a later read could come

@@ -14,6 +14,7 @@ from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameter
 from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._dropout import frozen_at_inference
 from unifreeze_mxnet._step._losses import named_loss
+from unifreeze_mxnet._step._statistics import norms_in, numbering_calls
 from unifreeze_mxnet._tensor import knowing
 
 TARGET = "unifreeze_target"
@@ -72,6 +73,7 @@ class Tracer:
         self._graphs: dict[Hashable, Traced | str] = {}
         self._earlier: dict[Hashable, Traced | str] = {}  # the last trace of each, from any step
         self._changes = 0
+        self._norms = norms_in(block)
         self._reads_shapes = any(map(reads_shapes, blocks_in(block)))
         self._adapted = [b for b in blocks_in(block) if isinstance(vars(b).get("_wiring"), LowRank)]
 
@@ -137,6 +139,7 @@ class Tracer:
                 autograd.pause() if purpose == "evaluate" else autograd.record(),
                 self._modes(purpose),
                 knowing(arrays),
+                numbering_calls(self._norms),
             ):
                 output = call_model(block, *symbols)
         except UnifreezeError:
