@@ -148,12 +148,17 @@ def test_a_frozen_channel_is_normalised_as_by_a_pinned_norm(uf_engine):
 
 
 @on(["mxnet-block"])
-def test_statistics_that_a_step_cannot_split_are_pinned_with_a_warning(flavour):
-    block = flavour.wrap()
+def test_an_eager_step_refuses_split_statistics_until_they_are_pinned(flavour):
+    block = flavour.wrap().freeze("bn", rows=[0])
     before = values(block)
-    with pytest.warns(UserWarning, match="in some rows only.*pinned"):
-        flavour.stepper(block.freeze("bn", rows=[0]), "trainer")(1)
+    step = flavour.stepper(block, "trainer")
+    with pytest.raises(uf.EngineError, match=r'"bn.running_mean".*some rows.*not a HybridBlock'):
+        step()
+    assert not changed(block, before)
+    block.freeze(uf.role("statistic"))
+    step()
     assert changed(block, before).isdisjoint(p.path for p in statistics(block))
+    assert moved_rows(before["bn.beta"], block["bn.beta"].numpy()) == [1, 2, 3, 4, 5]
 
 
 @on(["jax-equinox"])

@@ -10,6 +10,7 @@ import numpy as np
 from mxnet import autograd, gluon, nd
 from mxnet.gluon.nn.basic_layers import _BatchNorm
 
+from unifreeze import EngineError
 from unifreeze.backend import Work, leaves_in
 from unifreeze_mxnet._build._layers import BatchNorm
 from unifreeze_mxnet._family import blocks_in, eager_blocks
@@ -53,6 +54,15 @@ def numbering_calls(norms: Iterable[_BatchNorm]) -> Iterator[None]:
         for norm in norms:
             hooks.enter_context(norm.register_forward_hook(number))
         yield
+
+
+def split_statistics(name: str, why: str) -> EngineError:
+    """The error for a norm with frozen channels, where no twin can move the others."""
+    return EngineError(
+        f'"{name}" belongs to a batch norm whose statistics are frozen in some rows only. On MXNet '
+        f"that needs the compiled step of a uf.Trainer, and {why}. Pin the statistics whole with "
+        'block.freeze(uf.role("statistic")), or release them whole with unfreeze.'
+    )
 
 
 class SplitNorms:

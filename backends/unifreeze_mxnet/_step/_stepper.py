@@ -1,6 +1,5 @@
 """A trainer's steps: on a compiled graph where the model has one, and else eagerly."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
@@ -30,6 +29,7 @@ from unifreeze_mxnet._step._binding import Binding, free_buffers, name_of
 from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
+from unifreeze_mxnet._step._statistics import split_statistics
 from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 
@@ -155,11 +155,9 @@ class MxnetStepper(BaseStepper):
     def _step_eagerly(self, fed: Batch, given: object, rates: Sequence[float], seed: int) -> Scalar:
         assert self._binding is not None
         if self._binding.split_norms.twins:
-            warnings.warn(
-                "Statistics cannot move in some rows only, and stay pinned whole, where a step "
-                f"runs eagerly. This one does, because {self._why_eager}.",
-                stacklevel=2,
-            )
+            items = self._work.items
+            path = next(item.path for item in items if item.role == "statistic" and item.state.rows)
+            raise split_statistics(path, f"this step runs eagerly, because {self._why_eager}")
         self._reseed(seed)
         self._binding.pull()
         self._binding.clear()
