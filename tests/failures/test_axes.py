@@ -161,6 +161,30 @@ def test_an_eager_step_refuses_split_statistics_until_they_are_pinned(flavour):
     assert moved_rows(before["bn.beta"], block["bn.beta"].numpy()) == [1, 2, 3, 4, 5]
 
 
+@on(["mxnet-block", "mxnet-hybrid", "mxnet-symbol"])
+@pytest.mark.parametrize("how", ["native", "built"])
+def test_a_gluon_loop_refuses_split_statistics_until_they_are_whole(flavour, how):
+    block = flavour.wrap()
+    step = flavour.stepper(block, how)
+    block.freeze(flavour.at("bn"), rows=[0])
+    before = values(block)
+    with pytest.raises(uf.EngineError, match=r'"bn_.*some rows.*a loop of your own'):
+        step()
+    assert not changed(block, before)
+    block.unfreeze(uf.role("statistic"))
+    step()
+    assert changed(block, before) >= {p.path for p in statistics(block)}
+
+
+@on(["mxnet-block", "mxnet-hybrid", "mxnet-symbol"])
+def test_after_unwrap_a_gluon_norm_that_had_frozen_rows_moves_as_a_plain_one(flavour):
+    plain = flavour.wrap()
+    unwrapped = uf.wrap(uf.unwrap(flavour.wrap().freeze(flavour.at("bn"), rows=[0])))
+    for block in (plain, unwrapped):
+        flavour.stepper(block, "native")(2)
+    assert not changed(unwrapped, values(plain))
+
+
 @on(["jax-equinox"])
 def test_statistics_that_cannot_be_split_are_refused_until_they_are_pinned(flavour):
     block = flavour.wrap()

@@ -8,7 +8,9 @@ from mxnet import gluon
 from unifreeze import EngineError
 from unifreeze_mxnet._own_loop._optimizer import FollowingTrainer
 from unifreeze_mxnet._step._rows import SideTable
+from unifreeze_mxnet._step._statistics import split_statistics
 from unifreeze_mxnet._view._gradients import FreeRows, free_rows
+from unifreeze_mxnet._view._values import is_split
 
 
 def guard_gluon_trainers() -> None:
@@ -20,10 +22,14 @@ def guard_gluon_trainers() -> None:
 def _guarded(plain: Callable[..., None]) -> Callable[..., None]:
     @wraps(plain)
     def update(trainer: gluon.Trainer, *args: object, **kwargs: object) -> None:
+        for parameter in trainer._params:
+            if is_split(parameter):
+                raise split_statistics(parameter.name, "this is a loop of your own")
         saved: list[SideTable] = []
         if not isinstance(trainer, FollowingTrainer):  # which updates the free rows alone
             for parameter in trainer._params:
-                if (free := free_rows(parameter)) and parameter.grad_req != "null":
+                free = free_rows(parameter)
+                if free and parameter.grad_req != "null":
                     _require_local_update(trainer, parameter)
                     saved += _frozen_rows(parameter, free)
         try:

@@ -21,13 +21,18 @@ _SIZES = {
     "out": ("_units", "_channels", "_output_dim", "num_filter", "output_dim"),
     "in": ("_in_units", "_in_channels", "_input_dim", "input_dim"),
 }
-_SPLIT = "_unifreeze_split"  # marks a statistic that moves in some rows, under a Trainer
+_SPLIT = "_unifreeze_split"  # marks a statistic that moves in some rows only, and its norm's beta
 
 
 def is_pinned(block: gluon.Block) -> bool | None:
     """Whether a batch norm keeps its statistics fixed. None for a layer that has no such switch."""
     options = vars(block).get("_kwargs", {})
     return bool(options["use_global_stats"]) if "use_global_stats" in options else None
+
+
+def is_split(parameter: gluon.Parameter) -> bool:
+    """Whether it is a statistic or the beta of a norm whose statistics move in some rows only."""
+    return hasattr(parameter, _SPLIT)
 
 
 class GluonValue(Value):
@@ -55,7 +60,7 @@ class GluonValue(Value):
     def flag(self) -> bool | None:
         if self.nature == "learnable":
             return self._parameter.grad_req != "null"
-        if self.nature != "statistic" or vars(self._parameter).get(_SPLIT):
+        if self.nature != "statistic" or is_split(self._parameter):
             return None
         pinned = self._is_pinned()
         return None if pinned is None else not pinned
@@ -107,9 +112,12 @@ class GluonValue(Value):
         hold(self._parameter, not state.free)
         if self.nature == "statistic":
             # The operator moves all rows or none, so only a Trainer's own graph can split them.
-            vars(self._parameter).pop(_SPLIT, None)
-            if state.rows:
-                vars(self._parameter)[_SPLIT] = True
+            # Any other trainer refuses the mark, and may hold only the learnable values.
+            if state.rows or is_split(self._parameter):
+                for parameter in (self._parameter, self._shift()):
+                    vars(parameter).pop(_SPLIT, None)
+                    if state.rows:
+                        vars(parameter)[_SPLIT] = True
             pinned = state != Resolved(True)
             changes = self._is_pinned() not in (None, pinned)
             self._parameter.grad_req = "null"
@@ -211,8 +219,7 @@ class Counter(Value):
 
     @property
     def flag(self) -> bool | None:
-        split = vars(self._block.running_var).get(_SPLIT)
-        return None if split else not is_pinned(self._block)
+        return None if is_split(self._block.running_var) else not is_pinned(self._block)
 
     def read(self) -> NDArray[np.generic]:
         return np.array(self.native, np.int64)

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet import gluon
 
 from unifreeze import EngineError
-from unifreeze.backend import Layer, Nature, Notes, Value, input_names
+from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
 from unifreeze_mxnet._family import (
     BRIDGE,
     blocks_in,
@@ -23,7 +23,7 @@ from unifreeze_mxnet._family import (
 from unifreeze_mxnet._view._buffers import written_in_vain
 from unifreeze_mxnet._view._gradients import attach, set_reached
 from unifreeze_mxnet._view._kinds import kind_of
-from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue, is_pinned
+from unifreeze_mxnet._view._values import Counter, GluonValue, SymbolValue, is_pinned, is_split
 
 _NOTES = "_unifreeze"
 _NO_NOTES = Notes()
@@ -73,6 +73,9 @@ class GluonLayer(Layer):
 
     def unwrap(self) -> None:
         self.keep(_NO_NOTES)
+        for value in self.values().values():
+            if value.nature == "statistic" and is_split(value.native):
+                value.apply(Resolved(True))  # its norm was pinned only for the sake of some rows
         parameters = own_parameters(self._block).values()
         for parameter in parameters:
             set_reached(parameter, False)
