@@ -5,7 +5,7 @@ import pytest
 
 import unifreeze as uf
 from support import changed, values, vectors
-from support.methods import need_torch
+from support.methods import need_mxnet, need_torch
 
 X, Y = vectors()
 
@@ -251,3 +251,61 @@ def test_the_plan_of_a_trainer_names_them_too(uf_engine):
     block.unfreeze("vq")
     trainer.fit((X, Y), epochs=1)
     assert "undone" not in trainer.plan
+
+
+def gluon_with_buffers(work, **arrays):
+    """A loaded Gluon layer under a new head. It holds the arrays, and calls `work` on itself."""
+    mx = need_mxnet()
+
+    class Holder(mx.gluon.Block):
+        def __init__(self):
+            super().__init__()
+            for name, array in arrays.items():
+                constant = mx.nd.array(array, dtype=array.dtype)
+                setattr(self, name, self.params.get_constant(name, constant))
+
+        def forward(self, x):
+            with mx.autograd.pause():
+                work(self)
+            return x
+
+    net = mx.gluon.nn.Sequential()
+    net.add(Holder(), mx.gluon.nn.Dense(3, in_units=5))
+    net.initialize()
+    return uf.wrap(net, was_loaded=True, new="1")
+
+
+@pytest.mark.parametrize("way", ["step", "predict"])
+def test_on_mxnet_a_frozen_table_that_grows_raises_by_name_until_it_is_released(way):
+    def grow(layer):
+        mx = need_mxnet()
+        if layer.table.shape != (5,):
+            layer.table._shape = (5,)  # Gluon has no public way to change a shape
+            layer.table._init_impl(mx.nd.arange(5), [mx.cpu()])
+
+    def run(block):
+        return uf.Trainer(block).step(X, Y) if way == "step" else block.predict(X)
+
+    block = gluon_with_buffers(grow, table=np.arange(2, dtype="float32"))
+    before = values(block)
+    with pytest.raises(uf.FreezeViolation, match=r'shape of "\w+_table".*unfreeze'):
+        run(block)
+    assert block.native[0].table.shape == (2,) and not changed(block, before)
+    run(block.unfreeze("0.table"))
+    assert block["0.table"].numpy().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_on_mxnet_large_whole_numbers_are_audited_and_not_copied():
+    def write(layer):
+        for buffer in (layer.packed, layer.count, layer.floats):
+            buffer.data()[0] = 1
+
+    block = gluon_with_buffers(
+        write,
+        packed=np.zeros(2**20 + 1, "uint8"),
+        count=np.zeros(2**20, "uint8"),
+        floats=np.zeros(2**20, "float32"),
+    )
+    with uf.audit(block, fail_on=()) as report:
+        block.predict(X)
+    assert report.moved == ["0.packed"]
