@@ -1,9 +1,10 @@
 """`Block.predict`: on one batch, or batch by batch in memory that follows their size."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, require_whole
@@ -15,7 +16,7 @@ from unifreeze.data._batches import (
     arrays_in,
     in_native_order,
     make_batch,
-    size_of,
+    no_example,
     split_pair,
 )
 from unifreeze.data._datasets import columns_of, is_data_set
@@ -24,25 +25,33 @@ from unifreeze.nn._module import Code
 _USUAL_SIZE = 32
 
 
-def predict(place: Place, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    layer, runner, check = place.runnable(), runner_of(place.backend), IndexCheck(place)
-    size = None if "batch_size" not in named or _declares(layer) else named.pop("batch_size")
+def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) -> Any:
+    """The model's output at inference, as NumPy arrays. `named` may hold a `batch_size`."""
+    layer = place.runnable()
+    runner = runner_of(place.backend)
+    check_indices = IndexCheck(place)
+    size: Any = None
+    if "batch_size" in named and not _declares_batch_size(layer):
+        size = named.pop("batch_size")
 
-    def run(batch: Batch) -> Any:
-        check(batch)
-        if not size_of(batch):
-            raise DataError("The batch holds no example. Pass at least one.")
+    def run(batch: Batch) -> object:
+        check_indices(batch)
+        if not batch.size:
+            raise no_example()
         with shape_check(place, batch):
             return runner.predict(layer, batch)
 
-    data: Any = inputs[0] if len(inputs) == 1 else None
+    data = inputs[0] if len(inputs) == 1 else None
     if _is_loader(data):
         return _joined(run, (_inputs_of(each, named) for each in data), None)
     whole = _inputs_of(columns_of(data), named) if is_data_set(data) else Batch(inputs, named)
     if size is None and not is_data_set(data):
         return run(map_leaves(in_native_order, whole) if _is_swapped(whole) else whole)
-    require_whole("batch_size", size := _USUAL_SIZE if size is None else size, 1)
-    if len(counts := {array.shape[0] for array in arrays_in(whole)}) != 1 or 0 in counts:
+    if size is None:
+        size = _USUAL_SIZE
+    require_whole("batch_size", size, 1)
+    counts = {array.shape[0] for array in arrays_in(whole)}
+    if len(counts) != 1 or 0 in counts:
         raise DataError(
             f"batch_size needs inputs with one number of examples, not {sorted(counts)}. "
             "Give each array a row for each example."
@@ -55,33 +64,37 @@ def _is_swapped(batch: Batch) -> bool:
     return any(isinstance(x, np.ndarray) and not x.dtype.isnative for x in leaves_in(batch))
 
 
-def _declares(layer: Layer) -> bool:
+def _declares_batch_size(layer: Layer) -> bool:
     """Whether the model takes an input named "batch_size" itself."""
     if layer.sequential:
-        return any(map(_declares, layer.children().values()))
+        return any(map(_declares_batch_size, layer.children().values()))
     wiring = getattr(layer.notes.spec, "_wiring", None)
     return "batch_size" in (wiring.names if isinstance(wiring, Code) else layer.inputs)
 
 
-def _is_loader(data: Any) -> bool:
-    """What can be indexed too is taken for one input, as a graph or a list of images is."""
+def _is_loader(data: object) -> TypeGuard[Iterable[object]]:
+    """Whether it gives batches. What can be indexed too, as a graph can, is one input."""
     streams = any(cls.__name__ == "IterableDataset" for cls in type(data).__mro__)
     return isinstance(data, Iterable) and (streams or not hasattr(data, "__getitem__"))
 
 
-def _inputs_of(given: Any, named: Mapping[str, Any]) -> Batch:
-    """Without the targets, which a loader or a data set made for training brings along."""
+def _inputs_of(given: object, named: Mapping[str, object]) -> Batch:
+    """A batch without the targets that a loader or a data set for training brings along."""
     x, _ = split_pair(given, None)
     x = {name: x[name] for name in x if name != "labels"} if isinstance(x, Mapping) else x
     batch = make_batch(x, None, None)
     return Batch(batch.inputs, {**batch.named, **named})
 
 
-def _joined(run: Any, batches: Iterator[Batch], total: int | None) -> Any:
+def _joined(run: Callable[[Batch], object], batches: Iterator[Batch], total: int | None) -> object:
     """The outputs as one. Where the number of examples is known, they are never held twice."""
-    form, joined, at = None, list[Any](), 0
+    form = None
+    joined: list[object] = []  # the room for each leaf of the output
+    at = 0
     for batch in batches:
-        leaves, size = leaves_in(output := run(batch)), size_of(batch)
+        output = run(batch)
+        leaves = leaves_in(output)
+        size = batch.size
         if not at:
             form = output
             joined = [_room_for(leaf, total) for leaf in leaves]
@@ -95,13 +108,14 @@ def _joined(run: Any, batches: Iterator[Batch], total: int | None) -> Any:
     return map_leaves(lambda _: next(whole), form)
 
 
-def _room_for(leaf: Any, total: int | None) -> Any:
+def _room_for(leaf: object, total: int | None) -> object:
+    """Where a leaf of all batches goes: an array, or a list while their number is unknown."""
     if isinstance(leaf, np.ndarray):
         return [] if total is None else np.empty((total, *leaf.shape[1:]), leaf.dtype)
     return leaf if isinstance(leaf, str | int | float) else None  # a cache serves one batch only
 
 
-def _fill(room: Any, at: int, size: int, leaf: Any) -> None:
+def _fill(room: Any, at: int, size: int, leaf: NDArray[np.generic]) -> None:
     first = room[0] if isinstance(room, list) and room else room
     if leaf.shape != (size, *getattr(first, "shape", leaf.shape)[1:]):
         raise DataError(

@@ -38,6 +38,55 @@ def test_packed_texts_stay_apart_in_a_wrapped_causal_model(inside):
     assert model(texts).past_key_values is not None  # generation keeps its cache
 
 
+PACKED = {
+    "input_ids": np.array([[1, 2, 3, 4, 5, 6]]),
+    "position_ids": np.array([[0, 1, 2, 0, 1, 2]]),
+}
+
+
+def tiny(name):
+    need_torch()
+    cls = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return cls(cls.config_class(vocab_size=10, num_hidden_layers=1, initializer_range=0.5, **sizes))
+
+
+@pytest.mark.xfail(reason="the torch stepper lacks call_settings")
+def test_packed_texts_stay_apart_for_the_metrics_of_a_model_without_logits():
+    model = tiny("LlamaModel")
+    alone = model(need_torch().tensor([[4, 5, 6]])).last_hidden_state.sum().item()
+    trainer = uf.Trainer(
+        uf.wrap(model),
+        loss=lambda outputs, y: outputs.last_hidden_state.sum(),
+        metrics={"second": lambda outputs, y: outputs["last_hidden_state"][:, 3:].sum()},
+    )
+    assert trainer.evaluate((PACKED, np.zeros(1)))["second"] == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name, more, words",
+    [
+        ("BloomForCausalLM", {}, "BloomForCausalLM ignores them"),
+        ("LlamaForCausalLM", {"attention_mask": np.ones((1, 6), int)}, "Leave the mask out"),
+    ],
+)
+def test_packed_texts_are_refused_where_they_would_see_each_other(name, more, words):
+    trainer = uf.Trainer(uf.wrap(tiny(name)), loss="causal_lm")
+    for call in (trainer.fit, trainer.evaluate, trainer.step):
+        with pytest.raises(uf.DataError, match=words):
+            call(PACKED | more | {"labels": PACKED["input_ids"]})
+
+
+def test_the_positions_of_padding_start_no_packed_text():
+    padded = {
+        "position_ids": np.array([[1, 1, 0, 1, 2, 0]]),
+        "attention_mask": np.array([[0, 0, 1, 1, 1, 0]]),
+        "labels": np.array([[-100, -100, -100, 4, 5, -100]]),
+    }
+    trainer = uf.Trainer(uf.wrap(tiny("LlamaForCausalLM")), loss="causal_lm")
+    assert float(trainer.step(PACKED | padded)) > 0
+
+
 X, _ = vectors(6)
 Y1, Y2 = X[:, :3] * 2, np.arange(6.0)
 

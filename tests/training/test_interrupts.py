@@ -1,6 +1,7 @@
 """A run that is interrupted anywhere, and then resumed, is the unbroken run."""
 
 import errno
+import itertools
 import signal
 from pathlib import Path
 
@@ -221,6 +222,56 @@ def test_a_loader_that_gives_the_same_order_trains_each_example_once(tmp_path, s
     seen, trainer = interrupted(data := loader(shuffle), after, tmp_path)
     trainer.fit(data if after == 16 else loader(shuffle))  # a new one has the same seed
     assert sorted(seen) == [[n] for n in range(16)]
+
+
+def test_a_new_epoch_over_a_shuffled_loader_says_that_its_order_was_not_saved(tmp_path):
+    _, trainer = interrupted(loader(shuffle=True), 16, tmp_path)
+    with pytest.warns(UserWarning, match="from epoch 2 on its order is not") as said:
+        trainer.fit(loader(shuffle=True), epochs=3)
+    assert len(said) == 1
+    _, trainer = interrupted(loader(shuffle=False), 16, tmp_path)
+    trainer.fit(loader(shuffle=False), epochs=2)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_loss_that_raises_has_not_moved_the_statistics(error):
+    torch = need_torch()
+
+    def run(fails_at):
+        torch.manual_seed(0)
+        net = uf.wrap(torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3)))
+        calls = itertools.count(1)
+
+        def loss(outputs, y):
+            if next(calls) == fails_at:
+                raise error
+            return torch.nn.functional.cross_entropy(outputs, y)
+
+        trainer = uf.Trainer(net, loss=loss)
+        if fails_at:
+            with pytest.raises(error):
+                trainer.fit(DATA, batch_size=4)
+        trainer.fit(DATA, batch_size=4)
+        return net
+
+    assert not changed(run(fails_at=2), values(run(fails_at=None)))
+
+
+@pytest.mark.parametrize("kept", [True, False], ids=["passed again", "left out"])
+def test_a_callback_that_raised_gets_its_epoch_again(kept):
+    trainer = uf.Trainer(uf.build(mlp_spec(), engine=ENGINE))
+    saved, later, faults = [], [], [OSError()]
+
+    def save(metrics):
+        if metrics["epoch"] == 2 and faults:
+            raise faults.pop()
+        saved.append(metrics["epoch"])
+
+    callbacks = [save, lambda metrics: later.append(metrics["epoch"])]
+    with pytest.raises(OSError):
+        trainer.fit(DATA, epochs=3, callbacks=callbacks)
+    trainer.fit(DATA, callbacks=callbacks if kept else callbacks[1:])
+    assert (saved, later) == ([1, 2, 3] if kept else [1], [1, 2, 3])
 
 
 def test_batches_that_differ_only_after_the_first_are_noticed(tmp_path):

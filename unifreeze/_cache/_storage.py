@@ -16,6 +16,7 @@ from unifreeze._errors import UnifreezeError
 OVERHEAD = 128  # bytes that an entry takes besides its features, in a dict or in a table
 
 _FILE = "features-v1.sqlite"  # another version gets another file, so that both can share a folder
+# The column "recipe" holds the graph key.
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS entries (
         recipe BLOB, example BLOB, checksum BLOB, features BLOB, UNIQUE (recipe, example)
@@ -25,8 +26,8 @@ _SCHEMA = (
         recipe BLOB, holder BLOB, renewed REAL, PRIMARY KEY (recipe, holder)
     ) WITHOUT ROWID""",
 )
-# It jumps through the index from recipe to recipe, where DISTINCT would visit every entry.
-_RECIPES = """
+# It jumps through the index from graph to graph, where DISTINCT would visit every entry.
+_GRAPH_KEYS = """
     WITH RECURSIVE found (recipe) AS (
         SELECT min(recipe) FROM entries
         UNION ALL
@@ -42,28 +43,30 @@ _IS_VALID = f"abs(renewed - ?) < {_LEASE_SECONDS}"
 
 
 class MemoryStorage:
+    """Entries by graph key and then by example key, in this process."""
+
     def __init__(self) -> None:
-        self._recipes: dict[bytes, dict[bytes, bytes]] = {}
+        self._graphs: dict[bytes, dict[bytes, bytes]] = {}
         self._bytes = self._count = 0
 
-    def get(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
-        return list(map(self._recipes.get(recipe, {}).get, examples))
+    def get(self, graph_key: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
+        return list(map(self._graphs.get(graph_key, {}).get, examples))
 
-    def put(self, recipe: bytes, entries: Mapping[bytes, bytes]) -> None:
-        held = self._recipes.setdefault(recipe, {})
+    def put(self, graph_key: bytes, entries: Mapping[bytes, bytes]) -> None:
+        held = self._graphs.setdefault(graph_key, {})
         for example in entries.keys() - held.keys():
             held[example] = entries[example]
             self._bytes += len(entries[example])
             self._count += 1
 
-    def drop(self, recipe: bytes) -> bool:
-        held = self._recipes.pop(recipe)
+    def drop(self, graph_key: bytes) -> bool:
+        held = self._graphs.pop(graph_key)
         self._bytes -= sum(map(len, held.values()))
         self._count -= len(held)
         return True
 
     def droppable(self) -> list[bytes]:
-        return list(self._recipes)
+        return list(self._graphs)
 
     def nbytes(self) -> int:
         return self._bytes
@@ -72,7 +75,8 @@ class MemoryStorage:
         return self._bytes + OVERHEAD * self._count
 
     def clear(self) -> None:
-        self._recipes, self._bytes, self._count = {}, 0, 0
+        self._graphs = {}
+        self._bytes = self._count = 0
 
 
 class FolderStorage:
@@ -80,8 +84,8 @@ class FolderStorage:
 
     It is not synced to the disk, since each entry has a checksum. Whatever goes wrong is a miss.
 
-    A storage holds a lease on each recipe that it uses, and no other storage drops that recipe. The
-    lease ends with the storage, or runs out if its process is killed or stops using the recipe.
+    A storage holds a lease on each graph that it uses, and no other storage drops that graph. The
+    lease ends with the storage, or runs out if its process is killed or stops using the graph.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -106,42 +110,50 @@ class FolderStorage:
                 return shutil.disk_usage(folder).free + self.taken()
         return 0
 
-    def get(self, recipe: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
+    def get(self, graph_key: bytes, examples: Sequence[bytes]) -> list[bytes | None]:
         query = "SELECT example, checksum, features FROM entries WHERE recipe = ? AND example = ?"
-        rows = self._database.read("entries", query, [(recipe, each) for each in examples])
+        rows = self._database.read("entries", query, [(graph_key, each) for each in examples])
         found = {
             example: features
             for example, checksum, features in rows
             if type(example) is type(features) is bytes
-            and checksum == _checksum(recipe, example, features)
+            and checksum == _checksum(graph_key, example, features)
         }
-        in_use = bool(found) or recipe in self._renewed
-        if in_use and abs(time.time() - self._renewed.get(recipe, 0)) > _RENEWAL_SECONDS:
-            self._write_with_lease(recipe)
+        in_use = bool(found) or graph_key in self._renewed
+        if in_use and abs(time.time() - self._renewed.get(graph_key, 0)) > _RENEWAL_SECONDS:
+            self._write_with_lease(graph_key)
         return list(map(found.get, examples))
 
-    def put(self, recipe: bytes, entries: Mapping[bytes, bytes]) -> None:
-        rows = [(recipe, key, _checksum(recipe, key, data), data) for key, data in entries.items()]
-        self._write_with_lease(recipe, ("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows))
+    def put(self, graph_key: bytes, entries: Mapping[bytes, bytes]) -> None:
+        rows = [
+            (graph_key, key, _checksum(graph_key, key, data), data) for key, data in entries.items()
+        ]
+        self._write_with_lease(
+            graph_key, ("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+        )
 
-    def drop(self, recipe: bytes) -> bool:
+    def drop(self, graph_key: bytes) -> bool:
         """Ends its lease, and deletes the entries unless another holds one. False if it cannot."""
         release = "DELETE FROM leases WHERE recipe = ? AND holder = ?"
         leases = f"SELECT 1 FROM leases WHERE recipe = ? AND {_IS_VALID}"
         delete = f"DELETE FROM entries WHERE recipe = ? AND NOT EXISTS ({leases})"
         written = self._database.write(
-            (release, [(recipe, self._holder)]), (delete, [(recipe, recipe, time.time())])
+            (release, [(graph_key, self._holder)]), (delete, [(graph_key, graph_key, time.time())])
         )
         if written:
-            self._renewed.pop(recipe, None)
+            self._renewed.pop(graph_key, None)
         return written
 
     def droppable(self) -> list[bytes]:
-        """The recipes that it uses itself, and those that nobody uses."""
+        """The graphs that it uses itself, and those that nobody uses."""
         query = f"SELECT recipe FROM leases WHERE {_IS_VALID}"
         leased = {row[0] for row in self._database.read("leases", query, [(time.time(),)])}
-        recipes = [row[0] for row in self._database.read("entries", _RECIPES)]
-        return [recipe for recipe in recipes if recipe in self._renewed or recipe not in leased]
+        graph_keys = [row[0] for row in self._database.read("entries", _GRAPH_KEYS)]
+        return [
+            graph_key
+            for graph_key in graph_keys
+            if graph_key in self._renewed or graph_key not in leased
+        ]
 
     def nbytes(self) -> int:
         return self._number("SELECT total(length(features)) FROM entries")
@@ -159,12 +171,12 @@ class FolderStorage:
         rows = self._database.read("entries", query)
         return int(rows[0][0]) if rows else 0
 
-    def _write_with_lease(self, recipe: bytes, *statements: Statement) -> None:
+    def _write_with_lease(self, graph_key: bytes, *statements: Statement) -> None:
         now = time.time()
         tidy = f"DELETE FROM leases WHERE NOT {_IS_VALID}", [(now,)]
-        renew = "INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", [(recipe, self._holder, now)]
+        renew = "INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", [(graph_key, self._holder, now)]
         if self._database.write(*statements, tidy, renew):
-            self._renewed[recipe] = now
+            self._renewed[graph_key] = now
 
 
 def _end_leases(database: Database, holder: bytes, process: int) -> None:
@@ -172,5 +184,5 @@ def _end_leases(database: Database, holder: bytes, process: int) -> None:
         database.write_in_passing("DELETE FROM leases WHERE holder = ?", (holder,))
 
 
-def _checksum(recipe: bytes, example: bytes, features: bytes) -> bytes:
-    return xxh3_64_digest(recipe + example + xxh3_64_digest(features))
+def _checksum(graph_key: bytes, example: bytes, features: bytes) -> bytes:
+    return xxh3_64_digest(graph_key + example + xxh3_64_digest(features))

@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import Any
 
 from unifreeze._cache._storage import FolderStorage, MemoryStorage
 from unifreeze._errors import UnifreezeError
@@ -51,7 +50,7 @@ class Cache:
         self._storage = MemoryStorage() if self._folder is None else FolderStorage(self._folder)
         self._lock = threading.RLock()
         self._hits = self._misses = 0
-        self._last_asked: dict[bytes, int] = {}  # for each recipe, by the count of examples
+        self._last_asked: dict[bytes, int] = {}  # by graph key: the count of examples at that time
         self._ends: set[Hashable] = set()
         self._met: set[int] = set()  # hashes of examples that were computed, to explain misses
         self._was_full = False
@@ -85,11 +84,12 @@ class Cache:
         counts = f"{self.hits:,} hits, {self.misses:,} misses"
         return f"<Cache in {where}: {self.nbytes / 1e6:,.1f} MB, {counts}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type["Cache"], tuple[Path | None, float | None]]:
         """Another process gets the same folder, or an empty cache in its own memory."""
         return Cache, (self._folder, self._limit_mb)
 
     def _limit(self, processes: int) -> float:
+        """The bytes that it may take in one of so many processes."""
         given = None if self._limit_mb is None else self._limit_mb * 1e6
         if isinstance(self._storage, FolderStorage):
             return self._storage.room() / 4 if given is None else given
@@ -98,21 +98,23 @@ class Cache:
         return (_memory_limit() if given is None else given) / processes
 
     def _make_room(self, needed: int, limit: float, size: int) -> float:
-        """Drops recipes that have gone out of use, and gives the bytes that are free then.
+        """Drops graphs that have gone out of use, and gives the bytes that are free then.
 
         Epochs come round again, so dropping the oldest entries for the newest would never hit.
-        For the same reason, a folder keeps the recipes that other live runs use.
+        For the same reason, a folder keeps the graphs that other live runs use.
         """
-        if (free := limit - self._storage.taken()) >= needed:
+        free = limit - self._storage.taken()
+        if free >= needed:
             return free
         # Unused for as long as it would take to fill the cache twice.
         before = self._hits + self._misses - 2 * limit / size
-        for recipe in sorted(self._storage.droppable(), key=lambda r: self._last_asked.get(r, -1)):
-            if free >= needed or self._last_asked.get(recipe, -math.inf) >= before:
+        droppable = self._storage.droppable()
+        for graph_key in sorted(droppable, key=lambda key: self._last_asked.get(key, -1)):
+            if free >= needed or self._last_asked.get(graph_key, -math.inf) >= before:
                 break
-            if not self._storage.drop(recipe):
+            if not self._storage.drop(graph_key):
                 break
-            self._last_asked.pop(recipe, None)
+            self._last_asked.pop(graph_key, None)
             free = limit - self._storage.taken()
         return free
 

@@ -1,1 +1,1 @@
-"""Passing the frozen prefix by: the options, `fast`, a trainer's runners, and the plan."""
+"""Skipping the frozen prefix: the options, `fast`, a trainer's runners, and the plan."""

@@ -8,7 +8,7 @@ from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
 from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
 from unifreeze.backend._kernels import fast_paths_off
-from unifreeze.data._batches import Arrays, Stream, arrays_in, reads_labels
+from unifreeze.data._batches import Arrays, Stream, arrays_in, is_own_loss
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
 # the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
@@ -70,7 +70,7 @@ def prefix_options(
         batches=batches,
         examples=data.size if isinstance(data, Arrays) else None,
         data=_in_memory(data),
-        own_loss=callable(setup.loss) and not reads_labels(setup.loss),
+        own_loss=is_own_loss(setup.loss),
     )
 
 

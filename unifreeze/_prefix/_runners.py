@@ -37,7 +37,7 @@ class Runners:
         self._steps_skip = own_cache or not caching.frozen_dropout
 
     def plan(self) -> Plan | None:
-        """That of the last fit, or of later single steps that passed the frozen prefix by."""
+        """The plan of the last fit, or of later single steps that skipped the frozen prefix."""
         if isinstance(self._last, Plan):
             return self._last
         return _plan_of(self._last) if self._last else None
@@ -63,7 +63,8 @@ class Runners:
         try:
             yield trains, scores
         finally:
-            plan = self._last = _plan_of((trains, scores))  # which lets go of copies of weights
+            plan = _plan_of((trains, scores))
+            self._last = plan  # which lets go of copies of weights
             if run:
                 run.finished.add(plan.observed)
 

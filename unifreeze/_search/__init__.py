@@ -1,8 +1,11 @@
 """`search`: which layers should train, found by trying."""
 
 import gc
+import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -12,17 +15,16 @@ from unifreeze._errors import UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._search._blocks import FreshBlocks, cheap_collections, made_by
 from unifreeze._search._policies import default_policies, read_policies, trained_under
-from unifreeze._search._progress import Progress
-from unifreeze._search._result import SearchResult, Trial
+from unifreeze._search._result import SearchResult, Trial, label_of, score_of
 from unifreeze._search._trials import Trials
 
 
 @cheap_collections()
 def search(
     make_block: Callable[[], Block],
-    data: Any,
+    data: object,
     *,
-    validation: Any,
+    validation: object,
     policies: Mapping[str, Policy] | None = None,
     lrs: Iterable[float] = (1e-2, 1e-3, 1e-4),
     epochs: int = 5,
@@ -59,12 +61,15 @@ def search(
         >>> best.name, best.lr
         ('all', 0.01)
     """
-    rates, given = _read_rates(lrs), read_policies(policies)
+    rates = _read_rates(lrs)
+    given = read_policies(policies)
     trials = Trials(data, validation, epochs, batch_size, monitor, mode, trainer_options)
     first = made_by(make_block)
     trials.check(first)
     named, notes = (given, []) if given else default_policies(first._place.scope())
-    schedule, leading = trainer_options.get("schedule"), is_main_process(first._place.backend)
+    schedule = trainer_options.get("schedule")
+    if not is_main_process(first._place.backend):
+        progress = False
     trained = {name: trained_under(name, each, first, schedule) for name, each in named.items()}
     blocks = FreshBlocks(make_block, first, set().union(*trained.values()))
     notes += blocks.notes
@@ -77,8 +82,9 @@ def search(
 
     # The shortest frozen prefix goes first, so that the longer ones can go on from its entries.
     order = sorted(named, key=lambda name: -len(trained[name]))
-    with Progress(progress if leading else False, len(named) * len(rates), epochs) as shown:
-        for name, lr in ((name, lr) for name in order for lr in rates):
+    shown = _Progress(progress, len(named) * len(rates), epochs)
+    with shown.running():
+        for name, lr in itertools.product(order, rates):
             try:
                 gc.collect()  # a model is full of circles, and two may not fit in memory
                 shown.begin(name, lr)
@@ -92,10 +98,54 @@ def search(
     return result()
 
 
-def _read_rates(lrs: Any) -> list[float]:
-    several = isinstance(lrs, Iterable) and getattr(lrs, "shape", None) != ()
-    rates: list[Any] = list(lrs) if several else [lrs]
-    numbers = all(isinstance(lr, Real) and not isinstance(lr, bool) for lr in rates)
-    if not (rates and numbers and all(0 < lr < math.inf for lr in rates)):
+def _read_rates(lrs: object) -> list[float]:
+    rates = [lrs]
+    if isinstance(lrs, Iterable) and getattr(lrs, "shape", None) != ():
+        rates = list(lrs)
+    numbers = [float(lr) for lr in rates if isinstance(lr, Real) and not isinstance(lr, bool)]
+    if not rates or len(numbers) < len(rates) or not all(0 < lr < math.inf for lr in numbers):
         raise UnifreezeError(f"lrs takes numbers above 0, such as (1e-3, 1e-4), not {lrs!r:.60}.")
-    return list(dict.fromkeys(map(float, rates)))
+    return list(dict.fromkeys(numbers))
+
+
+class _Progress:
+    """On standard error: a line for each trial, and on a terminal a bar."""
+
+    def __init__(self, wanted: bool | None, trials: int, epochs: int) -> None:
+        self._shown = sys.stderr.isatty() if wanted is None else wanted
+        self._trials, self._epochs = trials, epochs
+        self._done = 0
+        self._bar = None
+        if self._shown and sys.stderr.isatty():
+            from rich import progress  # slow to import
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                "epochs",
+                progress.TimeElapsedColumn(),
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("", total=trials * epochs)
+
+    def running(self) -> AbstractContextManager[object]:
+        return self._bar or nullcontext()
+
+    def begin(self, name: str, lr: float) -> None:
+        if self._bar:
+            done = self._done * self._epochs  # also those that a diverged trial left out
+            self._bar.update(self._task, description=label_of(name, lr), completed=done)
+
+    def advance(self) -> None:
+        if self._bar:
+            self._bar.advance(self._task)
+
+    def end(self, trial: Trial, monitor: str) -> None:
+        self._done += 1
+        if self._shown:
+            title = f"trial {self._done}/{self._trials}  {label_of(trial.name, trial.lr)}"
+            print(f"{title}  {monitor} {score_of(trial)}  {trial.seconds:.1f} s", file=sys.stderr)

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._digests import array_digest
@@ -19,8 +18,9 @@ _LAZY = (
 
 @contextmanager
 def cheap_collections() -> Iterator[None]:
-    """A collection after each trial would else visit every object of every imported engine."""
-    if ours := not gc.get_freeze_count():
+    """Hides what exists now from garbage collections, which would visit all of each engine."""
+    ours = not gc.get_freeze_count()
+    if ours:
         gc.collect()
         gc.freeze()
     try:
@@ -30,13 +30,15 @@ def cheap_collections() -> Iterator[None]:
             gc.unfreeze()
 
 
-def made_by(make_block: Any) -> Block:
+def made_by(make_block: object) -> Block:
+    """Calls the user's function, and checks what it gives."""
     if not callable(make_block) or hasattr(make_block, "parameters"):
         raise UnifreezeError(
             f"make_block takes a function that makes the model, not a {type(make_block).__name__}, "
             "since each trial needs its own. Pass one such as lambda: uf.load(...)."
         )
-    if not isinstance(block := make_block(), Block):
+    block = make_block()
+    if not isinstance(block, Block):
         raise UnifreezeError(
             f"make_block must return a Block, not a {type(block).__name__}. "
             "Call uf.wrap on a model, or uf.build on a spec."
@@ -45,12 +47,16 @@ def made_by(make_block: Any) -> Block:
 
 
 class FreshBlocks:
-    """`trained` has the paths of the values that some trial changes."""
+    """Makes the trials' blocks, and sees that each starts as the first one did.
+
+    `trained` has the paths of the values that some trial changes.
+    """
 
     def __init__(
         self, make_block: Callable[[], Block], first: Block, trained: Collection[str]
     ) -> None:
-        self._make_block, uses = make_block, _uses(first)
+        self._make_block = make_block
+        uses = _uses(first)
         self._shapes = {path: use.value.shape for path, use in uses.items()}
         held = {p: use for p, use in uses.items() if use.value.shape is not None}
         new = (path for path, use in held.items() if not use.entry.record.loaded)
@@ -58,12 +64,13 @@ class FreshBlocks:
         loaded = (path for path in held if path in trained and path not in self._starts)
         self._digests = {path: array_digest(held[path].value.read()) for path in loaded}
         lazy = [path for path in uses if path not in held]
-        self.notes = [_LAZY.format(listing(lazy, 2))] * bool(lazy)
+        self.notes = [_LAZY.format(listing(lazy, 2))] if lazy else []
         # Only while these live is their identity their own. The rest of the model can go.
         self._first = {path: use.value for path, use in uses.items() if path in trained}
 
     def next(self) -> Block:
-        uses = _uses(block := made_by(self._make_block))
+        block = made_by(self._make_block)
+        uses = _uses(block)
         taken = {value.identity for value in self._first.values()}
         if shared := [path for path, use in uses.items() if use.value.identity in taken]:
             raise UnifreezeError(
@@ -72,11 +79,10 @@ class FreshBlocks:
             )
         self._first = {}
         shapes = {path: use.value.shape for path, use in uses.items()}
-        other = sorted(path for path, _ in shapes.items() ^ self._shapes.items()) or [
-            path
-            for path, digest in self._digests.items()
-            if array_digest(uses[path].value.read()) != digest
-        ]
+        other = sorted(path for path, _ in shapes.items() ^ self._shapes.items())
+        if not other:
+            digests = self._digests.items()
+            other = [path for path, was in digests if array_digest(uses[path].value.read()) != was]
         if other:
             raise UnifreezeError(
                 f'make_block gave another "{other[0]}" than the first time, so the trials cannot '

@@ -1,7 +1,6 @@
 """The policies of a search: the default ones, and what each would train."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._edit._freeze import changes_for
@@ -9,6 +8,7 @@ from unifreeze._errors import NothingToTrainError, PolicyError, SelectionError
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import last_blocks
+from unifreeze._training._stages import rules_after
 from unifreeze._training._train_state import carve_out
 from unifreeze._tree._repeats import repeated_blocks
 from unifreeze._tree._scan import Entry, Node, Scope
@@ -16,12 +16,14 @@ from unifreeze._tree._scan import Entry, Node, Scope
 _DEPTHS = {"last block": 1, "last 2 blocks": 2}
 
 
-def read_policies(policies: Any) -> dict[str, Policy]:
-    named = isinstance(policies, Mapping) and all(isinstance(name, str) for name in policies)
-    if policies is None or (
-        named and policies and all(isinstance(each, Policy) for each in policies.values())
-    ):
-        return dict(policies or {})
+def read_policies(policies: object) -> dict[str, Policy]:
+    """Checks the user's argument. It gives no policy for None."""
+    if policies is None:
+        return {}
+    if isinstance(policies, Mapping) and policies:
+        pairs = policies.items()
+        if all(isinstance(name, str) and isinstance(each, Policy) for name, each in pairs):
+            return dict(policies)
     raise PolicyError(
         'policies takes one or more by name, as in {"head": uf.Policy().freeze().unfreeze("fc")}, '
         f"not {policies!r:.60}."
@@ -29,11 +31,15 @@ def read_policies(policies: Any) -> dict[str, Policy]:
 
 
 def default_policies(scope: Scope) -> tuple[dict[str, Policy], list[str]]:
-    """With notes on those that this model lacks. Each sets every value, whatever its state was."""
+    """The policies to try by default, with notes on those that this model lacks.
+
+    Each sets every value, whatever its state was.
+    """
     learnable = {entry for entry in scope.entries if entry.learnable}
     free = {entry for entry in scope.entries if entry.state.free}
     new = {entry for entry in free if not entry.record.loaded or entry.state.rows}
-    policies, notes, base = {}, [], Policy().freeze()
+    policies, notes = {}, []
+    base = Policy().freeze()
     if learnable and learnable <= new:
         policies["new values"] = _only(new, scope)
         notes.append(
@@ -62,12 +68,13 @@ def default_policies(scope: Scope) -> tuple[dict[str, Policy], list[str]]:
 
 def trained_under(name: str, policy: Policy, block: Block, schedule: Schedule | None) -> set[str]:
     """The paths of the values that a trial may change. The block stays as it is."""
-    place, scope = block._place, block._place.scope()
+    place = block._place
+    scope = place.scope()
     rules = rules_of(policy)
     try:
         changes = changes_for(rules, place, scope)
         if schedule is not None:  # whatever any stage releases
-            stages = rules_of(schedule._between(-1, float("inf")))
+            stages = rules_after(schedule, -1)
             changes = changes_for((*rules, *(rule for rule in stages if rule.free)), place, scope)
     except SelectionError as error:
         raise SelectionError(f'The policy "{name}" does not fit the model. {error}') from None

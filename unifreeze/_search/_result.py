@@ -64,13 +64,15 @@ class SearchResult:
     @property
     def best(self) -> Trial:
         """The trial with the best score, and of equals the one that trains least."""
-        if (place := self._best_place()) is None:
+        place = self._best_place()
+        if place is None:
             raise UnifreezeError(_NO_BEST)
         return self.trials[place]
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, ready for JSON. A number that is not finite is None."""
-        trials, place = list(map(_plain, self.trials)), self._best_place()
+        trials = list(map(_plain, self.trials))
+        place = self._best_place()
         return {
             "version": _VERSION,
             "monitor": self._monitor,
@@ -92,7 +94,8 @@ class SearchResult:
             raise UnifreezeError(f'"{path}" does not say its format. End it in .json or .html.')
 
     def __repr__(self) -> str:
-        rows, best = [self._heads(), *map(_cells, self.trials)], self._best_place()
+        rows = [self._heads(), *map(_cells, self.trials)]
+        best = self._best_place()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = []
         for place, (name, *numbers) in enumerate(rows, -1):
@@ -102,8 +105,12 @@ class SearchResult:
         return "\n".join([*lines, "", *sentences])
 
     def _best_place(self) -> int | None:
-        ranks = ((self._sign * t.score, t.trainable, n) for n, t in enumerate(self.trials))
-        return min((rank for rank in ranks if math.isfinite(rank[0])), default=[None])[-1]
+        ranks = {
+            place: (self._sign * trial.score, trial.trainable)
+            for place, trial in enumerate(self.trials)
+            if math.isfinite(trial.score)
+        }
+        return min(ranks, key=ranks.__getitem__, default=None)
 
     def _heads(self) -> list[str]:
         return ["policy", "lr", self._monitor, "epoch", "trainable", "seconds", "s/epoch", "memory"]
@@ -168,14 +175,20 @@ def _cells(trial: Trial) -> list[str]:
     from unifreeze._summary._wording import _size, printable, share
 
     return [
-        *(printable(trial.name), f"{trial.lr:g}", score_of(trial), str(trial._epoch or "")),
+        printable(trial.name),
+        f"{trial.lr:g}",
+        score_of(trial),
+        str(trial._epoch or ""),
         share(Tally(trial.trainable, trial._total)),
-        *(f"{trial.seconds:.2f}", f"{trial._epoch_seconds:.3f}"),
+        f"{trial.seconds:.2f}",
+        f"{trial._epoch_seconds:.3f}",
         "unknown" if trial._bytes is None else _size(trial._bytes),
     ]
 
 
-def _plain(trial: Trial) -> dict[str, Any]:
+def _plain(trial: Trial) -> dict[str, object]:
+    """A trial as JSON data."""
+
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 

@@ -5,33 +5,36 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any
 
 import numpy as np
 
 from unifreeze._block import Block
+from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError, require_whole
 from unifreeze._policy._policy import Policy
 from unifreeze._prefix._options import Caching
-from unifreeze._search._memory import kept_for_backward, training_bytes
 from unifreeze._search._result import Trial
-from unifreeze._training._checks import Finiteness
-from unifreeze._training._evaluation import read_measures
+from unifreeze._training._evaluation import Measure, metric_names, read_measures
+from unifreeze._training._loop import Metrics, train_epoch
 from unifreeze._training._losses import read_loss
 from unifreeze._training._stopping import Watch
-from unifreeze._training._trainer import Metrics, Trainer
-from unifreeze.backend import leaves_in
-from unifreeze.data._batches import read_data
+from unifreeze._training._trainer import Trainer
+from unifreeze.backend import CacheSession, leaves_in
+from unifreeze.data._batches import Arrays, Stream, read_data
 from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
+_BYTES_TO_TRAIN = 3 * 4  # for each element: its gradient and AdamW's two moments, in float32
 
 
 class Trials:
+    """Checks the arguments of a search, and runs its trials with them."""
+
     def __init__(
         self,
-        data: Any,
-        validation: Any,
+        data: object,
+        validation: object,
         epochs: int,
         batch_size: int,
         monitor: str,
@@ -54,10 +57,13 @@ class Trials:
             )
         loss = read_loss(options.get("loss", "cross_entropy"))
         self._examples = read_data(data, loss, batch_size)
-        held_out = validation is not None and read_data(validation, loss, batch_size)
+        if validation is not None:
+            read_data(validation, loss, batch_size)  # so that a fault shows before any trial
         measures = read_measures(options.get("metrics"))
-        known = ["loss", *(f"val_{name}" for name in ("loss", "accuracy", *measures) if held_out)]
-        self.watch: Watch = Watch.of(monitor, mode, None, True, known)
+        known = metric_names(measures, validates=validation is not None)
+        watch = Watch.of(monitor, mode, patience=None, keep_best=True, known=known)
+        assert watch is not None
+        self.watch = watch
         caching = Caching.of(options.get("cache", "auto"), options.get("frozen_dropout", True))
         self._options: dict[str, Any] = {
             **options,
@@ -65,13 +71,13 @@ class Trials:
             "frozen_dropout": caching.frozen_dropout,
             "metrics": {name: partial(_measured, each) for name, each in measures.items()},
         }
-        self._fit: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "progress": False}
+        self._epochs, self._batch_size = epochs, batch_size
         self._data, self._validation = data, validation
         self._kept: dict[str, int | None] = {}  # by policy, since the rate makes no difference
         self._notes: dict[str, str] = {}  # by topic
 
     def check(self, block: Block) -> None:
-        """The options that only a trainer can judge."""
+        """Checks the options that only a trainer can judge."""
         Trainer(block, **{name: x for name, x in self._options.items() if name != "device"})
 
     def notes(self) -> list[str]:
@@ -83,8 +89,10 @@ class Trials:
         from unifreeze._summary._parts import snapshot  # rich is slow to import
 
         trainer = Trainer(block.apply_policy(policy), optimizer=AdamW(lr), **self._options)
-        trainer._train_state.finiteness = _Quiet()
-        scores, times = list[float](), [time.perf_counter()]
+        # Some rates are meant to be too high, and the table says which were.
+        trainer._train_state.finiteness.silent = True
+        scores: list[float] = []
+        times = [time.perf_counter()]
 
         def end_epoch(metrics: Metrics) -> None:
             times.append(time.perf_counter())
@@ -95,47 +103,77 @@ class Trials:
 
         with np.errstate(over="ignore", invalid="ignore"):
             history = trainer.fit(
-                self._data, validation=self._validation, callbacks=[end_epoch], **self._fit
+                self._data,
+                epochs=self._epochs,
+                batch_size=self._batch_size,
+                validation=self._validation,
+                progress=False,
+                callbacks=[end_epoch],
             )
         tally = snapshot(block._place.scope()).tally
         if plan := trainer._runners.plan():
             self._notes |= plan.obstacles()
         if name not in self._kept:
             self._kept[name] = self._count_memory(trainer)
+        kept = self._kept[name]
+        held = tally.total_bytes + _BYTES_TO_TRAIN * tally.trainable
         diverged = _diverged(history[-1])
         scored = [(score, n) for n, score in enumerate(scores, 1) if math.isfinite(score)]
         score, epoch = (math.nan, None) if diverged or not scored else min(scored)
         return Trial(
-            *(name, policy, lr, self.watch.sign * score, history, tally.trainable),
+            name=name,
+            policy=policy,
+            lr=lr,
+            score=self.watch.sign * score,
+            history=history,
+            trainable=tally.trainable,
             seconds=times[-1] - times[0],
             _total=tally.total,
             _epoch=epoch,
             _diverged=diverged,
             _epoch_seconds=float(np.diff(times).min()),
-            _bytes=training_bytes(tally.total_bytes, tally.trainable, self._kept[name]),
+            _bytes=None if kept is None else held + kept,
         )
 
     def _count_memory(self, trainer: Trainer) -> int | None:
         try:
-            return kept_for_backward(trainer, self._examples)
+            return _kept_for_backward(trainer, self._examples)
         except Exception as error:  # a model that trains may still refuse to be watched
             self._notes["memory"] = f"Memory could not be counted: {error!r:.200}"
             return None
 
 
-class _Quiet(Finiteness):
-    """Some rates are meant to be too high, and the table says which were."""
+def _kept_for_backward(trainer: Trainer, data: Arrays | Stream) -> int | None:
+    """The bytes that the engine is seen to keep in one more step, or None if it cannot tell.
 
-    def read(self, step: int, loss: SupportsFloat) -> float:
-        return float(loss)
+    They are counted, since the process's size would follow the cache and the order of the trials.
+    """
+    state, caching = trainer._train_state, trainer._runners.caching
+    meter = runner_of(state.place.backend).meter()
+    if meter is None:
+        return None
+    session = None
+    if caching.cache:
+        processes = state.setup.peers.size if state.setup.peers else 1
+        session = _Uncounted(caching.cache, automatic=False, finite=True, processes=processes)
+    runner = trainer._runners.runner(session, caching.frozen_dropout, data)
+    step = partial(train_epoch, state, runner, [next(data.batches(None))], None)
+    return meter.profile(state.place.runnable().native, step).activation_bytes
+
+
+class _Uncounted(CacheSession):
+    """Counts no hits or misses, for a step that is no part of a trial."""
+
+    def count(self, hits: int, misses: int) -> None:
+        pass
 
 
 def _diverged(metrics: Metrics) -> bool:
     return not math.isfinite(metrics["loss"] + metrics.get("val_loss", 0))
 
 
-def _measured(measure: Callable[[Any, Any], Any], outputs: Any, y: Any) -> Any:
-    """Many metrics, such as scikit-learn's, raise on the outputs of a model that has diverged."""
+def _measured(measure: Measure, outputs: object, y: object) -> object:
+    """A metric, or NaN if it raises on a diverged model's outputs, as scikit-learn's do."""
     try:
         return measure(outputs, y)
     except Exception:

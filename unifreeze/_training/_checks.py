@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,15 @@ from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
 from unifreeze.backend import Batch, Work
 from unifreeze.backend._refusals import lone_example
-from unifreeze.data._batches import Arrays, BatchIndices, Stream, arrays_in, reads_labels
+from unifreeze.backend._step import Loss
+from unifreeze.data._batches import (
+    Arrays,
+    BatchIndices,
+    Stream,
+    arrays_in,
+    no_example,
+    reads_labels,
+)
 from unifreeze.losses._causal import CausalLM
 from unifreeze.nn._module import module_of
 
@@ -29,24 +37,25 @@ _UNREAD_LOSSES = 32
 
 
 class Targets:
-    """Checks and counts targets."""
+    """Checks that batches fit a trainer's loss and model, and counts their targets."""
 
-    def __init__(self, place: Place, loss: Any) -> None:
+    def __init__(self, place: Place, loss: Loss) -> None:
         self._place, self._loss = place, loss
         self._causal = any(x.causal or module_of(x)._causal for x in layers_in(place.layer()))
-        self._sets: list[NDArray[Any]] = []
+        self._sets: list[NDArray[np.generic]] = []
         self._may_copy = takes_classes(loss) and not isinstance(loss, CausalLM)
 
-    def check(self, shape: tuple[int, ...], y: Any) -> None:
-        """For a stepper, which calls it once it knows the output's shape and before any update."""
+    def check(self, shape: tuple[int, ...], y: object) -> None:
+        """Raises unless a target fits an output's shape. A stepper calls it before any update."""
         check_target(self._loss, shape, y)
-        sets, self._sets = self._sets, []
+        sets = self._sets
+        self._sets = []
         for whole in sets:
             check_whole_set(self._loss, shape, whole)
 
     @contextmanager
     def expecting(self, *data: Arrays | Stream | None) -> Iterator[None]:
-        """The next check also covers all the targets that these hold in memory."""
+        """Within it, the first `check` also covers all targets that these hold in memory."""
         held = (d.whole.target for d in data if isinstance(d, Arrays) and reads_labels(self._loss))
         readable = (y for y in held if hasattr(y, "__array__") or hasattr(y, "asnumpy"))
         self._sets = [self._place.backend.to_numpy(y) for y in readable]
@@ -55,24 +64,57 @@ class Targets:
         finally:
             self._sets = []
 
-    def vet(self, indices: BatchIndices, work: Work, alone: bool) -> None:
-        """For the first batch of its shapes. `alone` says that no other process brings more."""
+    def check_first(self, indices: BatchIndices, work: Work, alone: bool) -> None:
+        """Checks the first batch of its shapes. `alone` says that no other process brings more."""
         batch = indices.source
         if not indices.size:
-            raise DataError("The batch holds no example. Pass at least one.")
+            raise no_example()
         if alone and indices.size == 1 and _norms_move(work) and _are_vectors(batch):
             raise lone_example()
-        ids = batch.named.get("input_ids", next(iter(batch.inputs), None))
-        shapes = {tuple(getattr(each, "shape", ())) for each in (ids, batch.target)}
-        if self._may_copy and len(shapes) == 1 and len(shapes.pop()) == 2:
-            fed = indices.batch
-            pair = fed.named.get("input_ids", next(iter(fed.inputs), None)), fed.target
-            ids, y = map(self._place.backend.to_numpy, pair)
+        shape = tuple(getattr(_token_ids(batch), "shape", ()))
+        like_ids = len(shape) == 2 and shape == tuple(getattr(batch.target, "shape", ()))
+        if self._may_copy and like_ids:
+            ids = self._place.backend.to_numpy(_token_ids(indices.batch))
+            y = self._place.backend.to_numpy(indices.batch.target)
             if ids.dtype.kind in "iu":
                 check_not_copying(ids, y, self._causal)
             self._may_copy = False
 
+    def check_packing(self, batch: Batch) -> None:
+        """Refuses texts packed into one row, if a model of transformers would mix them."""
+        if "position_ids" not in batch.named:
+            return
+        model = self._place.layer()
+        if not (model.causal and model.layer_class.__module__.startswith("transformers.")):
+            return  # the user's own code may keep them apart
+        mask = batch.named.get("attention_mask")
+        if "position_ids" not in model.inputs:
+            fault = "ignores them. Put each text in a row of its own"
+        elif len(getattr(mask, "shape", ())) == 2:
+            fault = "keeps them apart only without an attention_mask. Leave the mask out"
+        else:
+            return
+        positions = batch.named["position_ids"]
+        if self._has_packed_texts(positions, mask):
+            raise DataError(
+                "The position_ids start again within a row, as those of packed texts do, but "
+                f"{model.type_name} {fault}, or the texts would see each other."
+            )
+
+    def _has_packed_texts(self, position_ids: object, mask: object) -> bool:
+        if len(getattr(position_ids, "shape", ())) != 2:
+            return False
+        if not getattr(position_ids, "is_cpu", True):  # reading them would stall a device
+            return False
+        positions = self._place.backend.to_numpy(position_ids)
+        restarts = positions[:, 1:] < positions[:, :-1]
+        if tuple(getattr(mask, "shape", ()))[1:] == positions.shape[1:]:
+            is_token = self._place.backend.to_numpy(mask) != 0  # padding may have any position
+            restarts = restarts & is_token[:, 1:] & is_token[:, :-1]
+        return bool(restarts.any())
+
     def count(self, indices: BatchIndices) -> float:
+        """How many targets a batch's loss is a mean over."""
         labels = indices.labels(self._loss)
         y = self._place.backend.to_numpy(labels) if hasattr(labels, "shape") else None
         return count_targets(self._loss, y, indices.size, self._causal)
@@ -90,6 +132,10 @@ def must_merge_last_batch(place: Place, data: Arrays, released: bool) -> bool:
     return flat or (bool(layers) and _are_vectors(data.whole))
 
 
+def _token_ids(batch: Batch) -> object:
+    return batch.named.get("input_ids", next(iter(batch.inputs), None))
+
+
 def _norms_move(work: Work) -> bool:
     statistics = (item for item in work.items if item.role == "statistic" and item.state.free)
     return any(item.value.operation or item.layer.kind == "norm" for item in statistics)
@@ -104,29 +150,33 @@ class Finiteness:
     """Warns of the first step whose loss is infinite or NaN."""
 
     def __init__(self) -> None:
+        self.silent = False
         self._warned = False
         self._unread: deque[tuple[int, SupportsFloat]] = deque()
 
     def read(self, step: int, loss: SupportsFloat) -> float:
+        """The loss as a number. It warns again only after a loss that was finite."""
         number = float(loss)
-        if not (math.isfinite(number) or self._warned):
+        if math.isfinite(number):
+            self._warned = False
+        elif not (self._warned or self.silent):
             self._warned = True
             warn(
                 f"The loss is {number} at step {step}, counted from 0, and what trains may be too. "
                 "Look for NaN or infinite inputs in that batch, or lower the learning rate."
             )
-        self._warned &= not math.isfinite(number)
         return number
 
-    def glance(self, step: int, loss: SupportsFloat, batch: Batch) -> None:
-        """Reading a loss waits for the engine, so that is rare unless an input looks wrong."""
+    def read_later(self, step: int, loss: SupportsFloat, batch: Batch) -> None:
+        """Queues a loss. Reading waits for the engine, so it is rare unless an input is wrong."""
         self._unread.append((step, loss))
-        parts: Sequence[Any] = (*batch.inputs, *batch.named.values())
+        parts = (*batch.inputs, *batch.named.values())
         floats = (x for x in parts if type(x) is np.ndarray and x.dtype.kind == "f")
         if all(math.isfinite(x.max(initial=0)) for x in floats):
             if len(self._unread) < _UNREAD_LOSSES:
                 return
-            if math.isfinite(self._unread[-3][1]):
+            _, recent = self._unread[-3]  # the engine may still be at work on the last two
+            if math.isfinite(recent):
                 self._unread = deque(list(self._unread)[-2:])
                 return
         while self._unread:

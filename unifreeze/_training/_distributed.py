@@ -4,38 +4,50 @@ import io
 import struct
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._digests import array_digest
 from unifreeze._errors import DataError, PolicyError, UnifreezeError
-from unifreeze._tree._scan import Scope
+from unifreeze._tree._scan import Scope, Use
 from unifreeze.backend import Backend, Peers, Share
 from unifreeze.data._batches import BatchIndices, arrays_in
 
-# Every meeting is one message of this form, so that processes which expect different things
-# still meet, and get an error instead of waiting for each other for ever.
+# Every all-gather is one message of this form, so that processes which expect different things
+# get an error instead of waiting for each other for ever.
 _MESSAGE = struct.Struct("<BI4d")
-_DOINGS = (
-    "taking a step",
-    "ending an epoch",
-    "evaluating",
-    "ending an evaluation",
-    "saving",
-    "resuming an epoch",
-)
-STEP, EPOCH_END, EVALUATION, EVALUATION_END, SAVE, RESUME = range(len(_DOINGS))
+
+
+class Doing(IntEnum):
+    """What a process is doing when it calls `all_gather`."""
+
+    STEP = 0
+    EPOCH_END = 1
+    EVALUATION = 2
+    EVALUATION_END = 3
+    SAVE = 4
+    RESUME = 5
+
+
+_IN_WORDS = {
+    Doing.STEP: "taking a step",
+    Doing.EPOCH_END: "ending an epoch",
+    Doing.EVALUATION: "evaluating",
+    Doing.EVALUATION_END: "ending an evaluation",
+    Doing.SAVE: "saving",
+    Doing.RESUME: "resuming an epoch",
+}
 
 
 class ProcessGroup:
-    """In a run of one process, `peers` is None and nothing is exchanged."""
+    """The processes of a run. With only one, `peers` is None and nothing is exchanged."""
 
     def __init__(self, backend: Backend, peers: Peers | None) -> None:
         self.peers = peers
         self._backend = backend
-        self._equalised: dict[Hashable, Any] = {}
+        self._equalised: dict[Hashable, Use] = {}
 
     def part(self, indices: BatchIndices, training: bool) -> BatchIndices:
         """This process's rows of a batch that all of them hold."""
@@ -43,43 +55,49 @@ class ProcessGroup:
         if peers is None or indices.rows is None or (training and peers.shards_batches):
             return indices
         rows = indices.rows[peers.rank :: peers.size]
+        if len(rows):
+            return BatchIndices(indices.source, rows)
         # A process that is left without examples must still take part in every exchange.
-        return (
-            BatchIndices(indices.source, rows)
-            if len(rows)
-            else BatchIndices(indices.source, indices.rows[:1], True)
-        )
+        return BatchIndices(indices.source, indices.rows[:1], stand_in=True)
 
     def all_gather(
-        self, doing: int, numbers: Sequence[float] = (), policy: int = 0
+        self, doing: Doing, numbers: Sequence[float] = (), policy: int = 0
     ) -> list[Sequence[float]]:
         """Every process's numbers, once all are doing the same thing under the same policy."""
         if self.peers is None:
             return [numbers]
         message = _MESSAGE.pack(doing, policy, *numbers, *[0] * (4 - len(numbers)))
         heard = [_MESSAGE.unpack(each) for each in self.peers.gather(message)]
-        for rank, (other, other_policy, *_) in enumerate(heard):
-            if other != heard[0][0]:
+        first_doing, first_policy, *_ = heard[0]
+        for rank, (other_doing, other_policy, *_) in enumerate(heard):
+            if other_doing != first_doing:
                 raise DataError(
-                    f"Process 0 is {_DOINGS[heard[0][0]]} while process {rank} is "
-                    f"{_DOINGS[other]}. Make the same calls in every process, with the same "
-                    "number of batches."
+                    f"Process 0 is {_IN_WORDS[first_doing]} while process {rank} is "
+                    f"{_IN_WORDS[other_doing]}. Make the same calls in every process, with the "
+                    "same number of batches."
                 )
-            if other_policy != heard[0][1]:
+            if other_policy != first_policy:
                 raise PolicyError(
                     f"Process {rank} has another policy or model than process 0. Make every "
                     "freeze, unfreeze and replace in all processes, before the same step."
                 )
         return [each[2 : 2 + len(numbers)] for each in heard]
 
+    def all_sum(self, doing: Doing, numbers: Sequence[float]) -> list[float]:
+        """Each of some numbers, summed over the processes."""
+        return [sum(each) for each in zip(*self.all_gather(doing, numbers), strict=True)]
+
     def share(
         self, indices: BatchIndices, count: float, policy: int, anew: bool
     ) -> tuple[Share, bool, float]:
-        """Agrees on a step, on whether any process must set up `anew`, and on its targets."""
+        """Agrees on the next step with the other processes.
+
+        Gives this one's share, whether any must set up `anew`, and the targets of all.
+        """
         assert self.peers is not None
         size = 0 if indices.stand_in else indices.size
         shapes = zlib.crc32(repr([tuple(a.shape[1:]) for a in arrays_in(indices.source)]).encode())
-        heard = self.all_gather(STEP, (size, size and count, shapes, anew), policy)
+        heard = self.all_gather(Doing.STEP, (size, count if size else 0, shapes, anew), policy)
         sizes, targets, layouts, renewing = zip(*heard, strict=True)
         share = Share(
             sizes=tuple(map(int, sizes)),
@@ -95,7 +113,7 @@ class ProcessGroup:
         uses = [u for u in scope.entries.values() if u.value.shape is not None]
         fresh = [u.value for u in uses if (u.node.layer.identity, u.name) not in self._equalised]
         self._equalised = {(use.node.layer.identity, use.name): use for use in uses}
-        if len({count for (count,) in self.all_gather(STEP, (len(fresh),))}) > 1:
+        if len({count for (count,) in self.all_gather(Doing.STEP, (len(fresh),))}) > 1:
             raise UnifreezeError("A layer was replaced in some processes only. Replace it in all.")
         if not fresh:
             return
@@ -109,18 +127,21 @@ class ProcessGroup:
                 first = self.peers.gather(own.tobytes())[0]
                 value.write(np.frombuffer(first, own.dtype).reshape(own.shape))
 
-    def gather(self, arrays: Sequence[NDArray[Any]]) -> list[list[NDArray[Any]]]:
+    def gather(self, arrays: Sequence[NDArray[np.generic]]) -> list[list[NDArray[np.generic]]]:
         """Every process's arrays, which may differ in number and size."""
         if self.peers is None:
             return [list(arrays)]
-        np.savez(file := io.BytesIO(), *arrays)
-        lengths = [int(length) for (length,) in self.all_gather(EVALUATION_END, (file.tell(),))]
+        file = io.BytesIO()
+        np.savez(file, *arrays)
+        told = self.all_gather(Doing.EVALUATION_END, (file.tell(),))
+        lengths = [int(length) for (length,) in told]
         heard = self.peers.gather(file.getvalue().ljust(max(lengths)))
-        files = (np.load(io.BytesIO(each[:n])) for each, n in zip(heard, lengths, strict=True))
-        return [[file[name] for name in file.files] for file in files]
+        archives = (np.load(io.BytesIO(each[:n])) for each, n in zip(heard, lengths, strict=True))
+        return [[archive[name] for name in archive.files] for archive in archives]
 
 
 def policy_digest(scope: Scope) -> int:
+    """A checksum of the values' paths, shapes and states, for processes to compare."""
     items = scope.items()
     described = [(i.path, i.value.shape, i.state.free, i.state.rows, i.state.axis) for i in items]
     return zlib.crc32(repr(described).encode())

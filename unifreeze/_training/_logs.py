@@ -17,13 +17,14 @@ from unifreeze._training._position import Position
 
 Row = dict[str, float]
 
-_FIRST = "step", "epoch", "loss", "lr", "epoch_loss"
+_FIRST_COLUMNS = "step", "epoch", "loss", "lr", "epoch_loss"
 
 
 class Log:
-    """A row for each update and one for each epoch. `step` counts the updates made so far.
+    """Writes a row for each update and one for each epoch.
 
-    A row stays in `unwritten`, which is part of the trainer's state, until the files have it.
+    `step` counts the updates made so far. A row stays in `unwritten`, which is part of the
+    trainer's state, until the files have it.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class Log:
             path.parent.mkdir(parents=True, exist_ok=True)
             columns, rows = _earlier(path, position)
             again = set(map(_key, unwritten))
-            columns = list(dict.fromkeys(itertools.chain(_FIRST, columns, names, *unwritten)))
+            columns = list(
+                dict.fromkeys(itertools.chain(_FIRST_COLUMNS, columns, names, *unwritten))
+            )
             with (
                 replacing(path, UnifreezeError) as draft,
                 draft.open("w", newline="", encoding="utf-8") as file,

@@ -1,27 +1,210 @@
-"""The epochs of a `fit`, and their progress bar."""
+"""The training loop: a `fit`, its epochs, their steps, and the progress bar."""
 
 import itertools
+import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, SupportsFloat, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple, SupportsFloat
 
-from unifreeze._training._distributed import EPOCH_END
+import numpy as np
+
+from unifreeze._engines import is_main_process
+from unifreeze._prefix._runners import Runners
+from unifreeze._training._checks import must_merge_last_batch
+from unifreeze._training._distributed import Doing
+from unifreeze._training._evaluation import Measures, evaluate, metric_names
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Log
 from unifreeze._training._position import Mean
 from unifreeze._training._replay import Replay, is_marked
+from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
-from unifreeze.backend import PrefixRunner
-from unifreeze.data._batches import BatchIndices
+from unifreeze.backend import Batch, PrefixRunner
+from unifreeze.data._batches import Arrays, BatchIndices, Stream
+
+Metrics = dict[str, float]
+Callback = Callable[[Metrics], object]
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The arguments of one `Trainer.fit`, checked."""
+
+    training: Arrays | Stream
+    held_out: Arrays | Stream | None
+    epochs: int
+    shuffle: bool
+    measures: Measures
+    callbacks: Sequence[Callback]
+    watch: Watch | None
+    progress: bool | None
+    log_folder: str | os.PathLike[str] | None
+
+
+def run_fit(state: TrainState, runners: Runners, options: FitOptions) -> list[Metrics]:
+    """Opens the log and the prefix runners, and trains the epochs with them."""
+    is_main = is_main_process(state.place.backend)
+    last_epoch = state.position.epoch + options.epochs
+    progress = _Progress(options.progress if is_main else False, last_epoch)
+    with ExitStack() as stack:
+        log = None
+        if options.log_folder is not None and is_main:
+            names = metric_names(options.measures, validates=options.held_out is not None)
+            log = Log(options.log_folder, names, state.position, state.unlogged)
+            stack.enter_context(closing(log))
+        stack.enter_context(state.targets.expecting(options.training, options.held_out))
+        runner, scorer = stack.enter_context(runners.for_fit(options.training, options.held_out))
+        return _Fit(state, options, runner, scorer, log, progress).run()
+
+
+@dataclass(frozen=True)
+class _Fit:
+    state: TrainState
+    options: FitOptions
+    runner: PrefixRunner  # of the training data
+    scorer: PrefixRunner  # of the validation data
+    log: Log | None
+    progress: "_Progress"
+
+    def run(self) -> list[Metrics]:
+        state = self.state
+        state.begin_fit(self.options.training)
+        self._follow_best()
+        stops = False
+        if state.position.closing:  # an earlier fit was cut off, or saved, among the callbacks
+            stops = self._close_epoch(dict(state.history[-1]))
+        history: list[Metrics] = []
+        while len(history) < self.options.epochs and not stops:
+            state.position.closing = False
+            metrics = self._train_and_score()
+            with uninterrupted():
+                self._count_epoch(metrics)
+                history.append(metrics)
+                self.progress.report(metrics)
+                stops = self._close_epoch(metrics)
+        with uninterrupted():
+            self._end()
+        return history
+
+    def _follow_best(self) -> None:
+        """Takes over the best epoch of an earlier `fit`, if it is of this model and this data."""
+        state, options = self.state, self.options
+        if options.watch is None:
+            state.best = None
+            return
+        earlier = state.best
+        if earlier and earlier.misfit(state.place.scope()):
+            earlier = None
+        if earlier and options.held_out and not state.position.batch:
+            scores = evaluate(state, self.scorer, options.held_out, options.measures)
+            if not earlier.is_of(scores["loss"], state.history):
+                earlier = None
+        scored_on = options.training
+        if options.held_out and options.watch.monitor != "loss":
+            scored_on = options.held_out
+        state.best = options.watch.tracker(earlier, scored_on.fingerprint(), state.position.closing)
+
+    def _train_and_score(self) -> Metrics:
+        """Runs one epoch, or what is left of it, and then the validation."""
+        self.runner.recheck()
+        self.scorer.recheck()
+        epoch = self.state.position.epoch + 1
+        loss = train_epoch(self.state, self.runner, self._batches_left(epoch), self.log)
+        metrics = {"epoch": epoch, "loss": loss}
+        if self.options.held_out:
+            scores = evaluate(self.state, self.scorer, self.options.held_out, self.options.measures)
+            metrics |= {f"val_{name}": score for name, score in scores.items()}
+        return metrics
+
+    def _batches_left(self, epoch: int) -> Iterator[BatchIndices]:
+        state, data = self.state, self.options.training
+        if isinstance(data, Arrays) and data.leaves_one:
+            merges = must_merge_last_batch(state.place, data, state.may_release())
+            data = replace(data, merges_last=merges)
+
+        def read() -> Iterator[BatchIndices]:
+            order = np.random.default_rng([state.seed, epoch]) if self.options.shuffle else None
+            return data.batches(order)
+
+        batches = state.replay.batches_left(state.position, data, read)
+        count = data.count()
+        return self.progress.track(batches, epoch, count - state.position.batch if count else count)
+
+    def _count_epoch(self, metrics: Metrics) -> None:
+        """Enters a scored epoch in the best, the history and the log: in all of them, or none."""
+        state, watch = self.state, self.options.watch
+        if watch and state.best:
+            scope = state.place.scope() if watch.keeps else None
+            state.best.note(watch.score(metrics), state.position.epoch + 1, scope)
+        state.end_epoch(metrics, list(map(_name_of, self.options.callbacks)))
+        if self.log:
+            scores = {name: x for name, x in metrics.items() if name.startswith("val_")}
+            scores["epoch_loss"] = metrics["loss"]
+            self.log.add(state.position.step, state.position.epoch, scores)
+            self.log.flush()
+
+    def _close_epoch(self, metrics: Metrics) -> bool:
+        """Gives the last epoch to the callbacks that have not had it. Says whether to stop."""
+        state, watch = self.state, self.options.watch
+        with uninterrupted():
+            _call_uncalled(self.options.callbacks, state.position.uncalled, metrics)
+        out_of_patience = bool(watch and state.best and watch.has_run_out(state.best))
+        stops = state.stop_requested or out_of_patience
+        return any(flag for (flag,) in state.processes.all_gather(Doing.EPOCH_END, (stops,)))
+
+    def _end(self) -> None:
+        """Goes back to the values of the best epoch, if they were kept."""
+        state, watch = self.state, self.options.watch
+        ends_epoch = state.position.closing
+        state.position.closing = False
+        if not (watch and watch.keeps and ends_epoch):
+            return
+        if state.best and state.best.epoch != state.position.epoch:
+            state.best.restore(state.place.scope())
+
+
+def _call_uncalled(callbacks: Sequence[Callback], uncalled: list[str], metrics: Metrics) -> None:
+    """Calls the last callbacks, as far as they have the last names, and strikes the names off."""
+    names = list(map(_name_of, callbacks))
+    while uncalled and names[-len(uncalled) :] != uncalled:
+        del uncalled[0]  # this fit no longer has that callback
+    for callback in callbacks[len(callbacks) - len(uncalled) :]:
+        name = uncalled.pop(0)  # first, since it may save the run
+        try:
+            callback(metrics)
+        except Exception:
+            uncalled.insert(0, name)  # so that a failed save, say, is tried again
+            raise
+
+
+def _name_of(callback: Callback) -> str:
+    return getattr(callback, "__name__", type(callback).__name__)
+
+
+def train_step(state: TrainState, runners: Runners, batch: Batch) -> SupportsFloat:
+    """Trains on one batch outside a `fit`, and gives its loss without waiting for the device."""
+    if state.schedule is not None:
+        state.refuse_stages_by_epoch()
+    runner = runners.for_step()
+    with shape_check(state.place, batch), state.step(BatchIndices(batch)) as step:
+        loss = runner.train(step.work, batch, None, step.rates, step.seed)
+    if state.stepper.synchronous:
+        state.finiteness.read(step.number, loss)
+    else:
+        state.finiteness.read_later(step.number, loss, batch)
+    return loss
 
 
 def train_epoch(
     state: TrainState, runner: PrefixRunner, batches: Iterable[BatchIndices], log: Log | None
 ) -> float:
     """Trains on the batches that are left of the present epoch, and gives its mean loss."""
-    position, processes, losses = state.position, state.processes, _Losses(state, log)
+    position, processes = state.position, state.processes
+    losses = _Losses(state, log)
     # Only where batches add up does a step need to know that it is the last, by reading ahead.
     if state.accumulate > 1:
         flagged = _flag_last(batches, state.replay)
@@ -29,7 +212,7 @@ def train_epoch(
         flagged = ((indices, False) for indices in batches)
     try:
         for indices, last in flagged:
-            own = processes.part(indices, True)
+            own = processes.part(indices, training=True)
             with uninterrupted():
                 with shape_check(state.place, indices.source), state.step(own, last) as step:
                     loss = runner.train(step.work, own.batch, own.rows, step.rates, step.seed)
@@ -45,8 +228,7 @@ def train_epoch(
         with uninterrupted():
             losses.read(leaving=0)
     mean = position.epoch_loss
-    heard = processes.all_gather(EPOCH_END, (mean.total, mean.weight))
-    total, weight = map(sum, zip(*heard, strict=True))
+    total, weight = processes.all_sum(Doing.EPOCH_END, (mean.total, mean.weight))
     return Mean(total, weight, mean.count).value
 
 
@@ -75,6 +257,8 @@ class _Waiting(NamedTuple):
 
 
 class _Losses:
+    """The losses that have not been read yet, and so are in neither the mean nor the log."""
+
     def __init__(self, state: TrainState, log: Log | None) -> None:
         self._state, self._log = state, log
         self.waiting: deque[_Waiting] = deque()
@@ -101,15 +285,16 @@ class _Losses:
             position.update_loss = Mean()
 
 
-T = TypeVar("T")
+class _Progress:
+    """On standard error: a line for each epoch, and on a terminal a bar."""
 
-
-class Progress:
     def __init__(self, wanted: bool | None, last_epoch: int) -> None:
         self._shown = sys.stderr.isatty() if wanted is None else wanted
         self._last_epoch = last_epoch
 
-    def track(self, batches: Iterable[T], epoch: int, count: int | None) -> Iterator[T]:
+    def track(
+        self, batches: Iterable[BatchIndices], epoch: int, count: int | None
+    ) -> Iterator[BatchIndices]:
         if not (self._shown and sys.stderr.isatty()):
             yield from batches
             return

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from unifreeze._errors import DataError, UnifreezeError, nearest, warn
 from unifreeze._models._published import LanguageModel
 from unifreeze._tree._place import Place
+from unifreeze.backend._step import Loss
 from unifreeze.data._batches import reads_labels
 from unifreeze.losses._causal import CausalLM, Wanted
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
@@ -16,7 +17,8 @@ from unifreeze.nn._module import module_of
 _NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model")
 
 
-def read_loss(loss: Any) -> Any:
+def read_loss(loss: Loss) -> Loss:
+    """Checks the user's argument, and turns "causal_lm" into its function."""
     if isinstance(loss, type) or not (callable(loss) or loss in _NAMES):
         raise UnifreezeError(
             f"There is no loss {loss!r}.{nearest(str(loss), _NAMES)} "
@@ -25,22 +27,27 @@ def read_loss(loss: Any) -> Any:
     return CausalLM() if isinstance(loss, str) and loss == "causal_lm" else loss
 
 
-def wanted_of(loss: Any, place: Place, training: bool) -> Wanted | None:
+def wanted_of(loss: Loss, place: Place, training: bool) -> Wanted | None:
     """What to ask of a model that can leave its logits to the loss, or None for any other."""
     if not isinstance(loss, CausalLM) or module_of(place.layer()) is not LanguageModel:
         return None
     scope = place.scope()
     head = set(scope.node.children["lm_head"].all_uses())
-    trained = {use in head for use in scope.uses if use.entry.learnable and use.entry.state.free}
-    return Wanted(False in trained, True in trained) if training else Wanted()
+    if not training:
+        return Wanted()
+    trained = {use for use in scope.uses if use.entry.learnable and use.entry.state.free}
+    return Wanted(hidden=bool(trained - head), matrix=bool(trained & head))
 
 
-def takes_classes(loss: Any) -> bool:
+def takes_classes(loss: Loss) -> bool:
     return isinstance(loss, CrossEntropy) or loss == "cross_entropy"
 
 
-def check_target(loss: Any, shape: tuple[int, ...], y: Any) -> None:
-    """Some engines would broadcast a wrong shape or clamp a wrong class without a word."""
+def check_target(loss: Loss, shape: tuple[int, ...], y: object) -> None:
+    """Raises unless a target fits the loss and an output of this shape.
+
+    Some engines would broadcast a wrong shape or clamp a wrong class without a word.
+    """
     given = tuple(getattr(y, "shape", ()))
     soft = type(loss) is CrossEntropy and given == shape
     if isinstance(loss, CausalLM) and len(shape) != 3:
@@ -61,35 +68,40 @@ def check_target(loss: Any, shape: tuple[int, ...], y: Any) -> None:
         _check_numbers(loss, None if soft or not takes_classes(loss) else shape[-1], y)
 
 
-def check_whole_set(loss: Any, shape: tuple[int, ...], y: NDArray[Any]) -> None:
-    """All the targets of a data set, by the output of a batch that may have another length."""
+def check_whole_set(loss: Loss, shape: tuple[int, ...], y: NDArray[np.generic]) -> None:
+    """Checks all targets of a data set against the output of one batch, of any length."""
     if takes_classes(loss):
         check_target(loss, (*y.shape[: len(shape) - 1], shape[-1]), y)
     else:
         _check_numbers(loss, None, y)
 
 
-def _check_numbers(loss: Any, classes: int | None, y: NDArray[Any]) -> None:
-    if y.dtype.kind not in "biu" and not np.isfinite(y).all():
+def _check_numbers(loss: Loss, classes: int | None, y: NDArray[Any]) -> None:
+    """Raises for a target that is out of range. Without `classes`, targets are not classes."""
+    is_float = y.dtype.kind not in "biu"
+    if is_float and not np.isfinite(y).all():
         at = int(np.flatnonzero(~np.isfinite(y).reshape(len(y), -1).all(1))[0]) if y.ndim else 0
         raise DataError(f"Target {at} is infinite or NaN. Leave that example out, or mend it.")
-    if classes is None:
-        if loss != "mse" and (wrong := y[(y < 0) | (y > 1)]).size:
+    if classes is not None:
+        if is_float and not (y == y.round()).all():
+            raise DataError("cross_entropy needs whole class numbers. Number the classes from 0.")
+        wrong = y[((y < 0) & (y != IGNORED)) | (y >= classes)]
+        if wrong.size:
+            raise DataError(
+                f"The class {int(wrong[0])} is outside the model's {classes} outputs. "
+                "Number the classes from 0, or replace the head with a wider one."
+            )
+    elif loss != "mse":
+        wrong = y[(y < 0) | (y > 1)]
+        if wrong.size:
             raise DataError(
                 f"{'cross_entropy' if takes_classes(loss) else loss} needs targets from 0 to 1, "
                 f"not {wrong[0]}. Number two classes as 0 and 1."
             )
-    elif y.dtype.kind not in "biu" and not (y == y.round()).all():
-        raise DataError("cross_entropy needs whole class numbers. Number the classes from 0.")
-    elif (wrong := y[((y < 0) & (y != IGNORED)) | (y >= classes)]).size:
-        raise DataError(
-            f"The class {int(wrong[0])} is outside the model's {classes} outputs. "
-            "Number the classes from 0, or replace the head with a wider one."
-        )
 
 
-def count_targets(loss: Any, y: NDArray[Any] | None, examples: int, causal: bool) -> float:
-    """What the loss is a mean over. Of a function of the user's, that is taken to be examples."""
+def count_targets(loss: Loss, y: NDArray[Any] | None, examples: int, causal: bool) -> float:
+    """How many targets the loss is a mean over. For a user's function, that is the examples."""
     if y is None or not y.ndim or not (reads_labels(loss) or loss == "model"):
         return examples
     if isinstance(loss, CrossEntropy):
@@ -99,8 +111,8 @@ def count_targets(loss: Any, y: NDArray[Any] | None, examples: int, causal: bool
     return y.size if loss in ("mse", "binary_cross_entropy") else int((y != IGNORED).sum())
 
 
-def check_not_copying(ids: NDArray[Any], y: NDArray[Any], causal: bool) -> None:
-    """Under the default loss, labels that are the input teach a model to repeat it."""
+def check_not_copying(ids: NDArray[np.generic], y: NDArray[np.generic], causal: bool) -> None:
+    """Objects to labels that are the input, which would teach a model to repeat it."""
     counted = y != IGNORED
     if not counted.any() or (y[counted] != ids[counted]).any():
         return
@@ -113,12 +125,15 @@ def check_not_copying(ids: NDArray[Any], y: NDArray[Any], causal: bool) -> None:
     warn(said)
 
 
-def score(loss: Any, logits: NDArray[Any] | None, y: NDArray[Any] | None) -> tuple[int, int] | None:
+def count_hits(
+    loss: Loss, logits: NDArray[Any] | None, y: NDArray[Any] | None
+) -> tuple[int, int] | None:
     """How many targets were hit and how many count, or None where accuracy means nothing."""
     if logits is None or y is None or loss == "mse":
         return None
     if isinstance(loss, CausalLM) and logits.shape == y.shape:  # the likeliest tokens themselves
-        return int((logits == (y := loss._aligned(y))).sum()), int((y != IGNORED).sum())
+        following = loss._aligned(y)
+        return int((logits == following).sum()), int((following != IGNORED).sum())
     if isinstance(loss, CrossEntropy):
         y = y.argmax(-1) if y.shape == logits.shape else loss._aligned(y)
     if loss == "binary_cross_entropy":

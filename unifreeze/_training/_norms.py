@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._engines import runner_of
@@ -10,20 +9,21 @@ from unifreeze._errors import UnifreezeError
 
 
 def grad_norms(
-    block: Block, grads: Any = None, *, prefix: str = "grad", norm_type: float = 2
+    block: Block, grads: object = None, *, prefix: str = "grad", norm_type: float = 2
 ) -> dict[str, float]:
     """The gradient norm of each trainable value, and their total, in your own loop.
 
     Call it after the backward pass. On JAX, pass the gradients. Values without a gradient are
     left out. The keys are like "grad/layer4/0/conv1/weight" and "grad/total".
     """
-    order, place = check_norm_type(norm_type), block._place
+    order = check_norm_type(norm_type)
+    place = block._place
     items = [item for item in place.scope().items() if item.trainable]
     norms = runner_of(place.backend).grad_norms(place.layer(), items, grads, order)
     return named_norms(norms.items(), prefix, order)
 
 
-def check_norm_type(norm_type: Any) -> float:
+def check_norm_type(norm_type: object) -> float:
     order = math.inf if norm_type == "inf" else norm_type
     if not isinstance(order, int | float) or not order > 0:
         raise UnifreezeError(f"norm_type must be above 0, or inf, not {norm_type!r}.")
@@ -31,7 +31,7 @@ def check_norm_type(norm_type: Any) -> float:
 
 
 def named_norms(norms: Iterable[tuple[str, float]], prefix: str, order: float) -> dict[str, float]:
-    """Norms by path, where a path may come in several parts."""
+    """The norms under their keys for a log, with their total. A path may come in parts."""
     lead = f"{prefix}/" if prefix else ""
     parts: dict[str, list[float]] = {}
     for path, norm in norms:
@@ -41,6 +41,7 @@ def named_norms(norms: Iterable[tuple[str, float]], prefix: str, order: float) -
 
 
 def _joined(norms: list[float], order: float) -> float:
+    """The norm of a vector, from the norms of its parts."""
     if any(map(math.isnan, norms)):
         return math.nan
     largest = max(norms, default=0.0)

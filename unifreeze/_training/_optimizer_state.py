@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from unifreeze._tree._scan import Entry, Scope, Use
 from unifreeze.backend import Item, Layer, Options, Stepper, Unit, Work
 
-State = dict[str, NDArray[Any]]
+State = dict[str, NDArray[np.generic]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Saved:
 
 
 class OptimizerState:
-    """The units of one trainer, whose state the stepper keeps by their keys."""
+    """Divides what trains into units. The stepper keeps each unit's state by its key."""
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
@@ -89,21 +88,26 @@ class OptimizerState:
         # Shared state covers every unit, and would seem to restart if their keys were new.
         shared = self._tracked.values() if any(not entry.path for entry in saved) else ()
         known = {(value.path, p.rows): p.key for value in shared for p in value.parts}
-        self._tracked, self._pending = {}, {}
+        self._tracked = {}
+        self._pending = {}
         for entry in saved:
-            key = entry.path and (known.get((entry.path, entry.rows)) or next(self._keys))
+            if not entry.path:
+                self._pending[""] = entry.state
+                continue
+            key = known.get((entry.path, entry.rows)) or next(self._keys)
             self._pending[key] = entry.state
-            if entry.path:
-                use = uses[entry.path]
-                fresh = _Tracked(use, entry.path, use.value.shape, [])
-                part = UnitRows(key, entry.rows, True, entry.axis)
-                self._tracked.setdefault(_owner(use), fresh).parts.append(part)
+            use = uses[entry.path]
+            fresh = _Tracked(use, entry.path, use.value.shape, [])
+            part = UnitRows(key, entry.rows, axis=entry.axis)
+            self._tracked.setdefault(_owner(use), fresh).parts.append(part)
 
     def _read(self, key: str) -> State:
         return self._pending[key] if key in self._pending else self._stepper.read_state(key)
 
     def _regroup(self, value: _Tracked | None, item: Item) -> list[UnitRows]:
-        shape, rows = item.value.shape or (), item.state.rows
+        """A value's units under a new policy. Rows that go on training keep their state."""
+        shape = item.value.shape or ()
+        rows = item.state.rows
         fresh = [UnitRows(next(self._keys), rows, True, item.state.axis)] if item.trainable else []
         if value is None or not value.parts:
             return fresh
@@ -134,7 +138,9 @@ class OptimizerState:
                     key = part.key if subset == held else self._split(part.key, held, subset, axis)
                     parts.append(unit(key, subset, active))
             wanted.difference_update(held)
-        return parts + ([unit(fresh[0].key, tuple(sorted(wanted)), True)] if wanted else [])
+        if wanted:
+            parts.append(unit(fresh[0].key, tuple(sorted(wanted)), active=True))
+        return parts
 
     def _split(self, key: str, held: tuple[int, ...], subset: tuple[int, ...], axis: int) -> str:
         """A new key that takes over the state of some of a unit's rows."""

@@ -25,7 +25,7 @@ class Mean:
 
 @dataclass
 class Position:
-    """It runs on across `fit` calls. An epoch is finished once it has been scored."""
+    """The progress over all calls of `fit`. An epoch is finished once it has been scored."""
 
     step: int = 0
     epoch: int = 0  # finished epochs
@@ -48,4 +48,7 @@ class Position:
     uncalled: list[str] = field(default_factory=list)  # names of callbacks that are yet to get it
 
     def restart_epoch(self) -> None:
-        self.batch, self.marks, self.trained, self.epoch_loss = 0, [], False, Mean()
+        self.batch = 0
+        self.marks = []
+        self.trained = False
+        self.epoch_loss = Mean()

@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from unifreeze._digests import array_digest, joined_digest
 from unifreeze._errors import DataError, warn
-from unifreeze._training._distributed import RESUME, ProcessGroup
+from unifreeze._training._distributed import Doing, ProcessGroup
 from unifreeze._training._position import Position
-from unifreeze.backend import Backend
+from unifreeze.backend import Array, Backend
 from unifreeze.data._batches import Arrays, BatchIndices, Stream, arrays_in
 
 Batches = Iterator[BatchIndices]
@@ -29,6 +28,12 @@ class Replay:
         self._backend, self._processes = backend, processes
         self.source: object = None  # the iterable that was read last
         self.ahead: BatchIndices | None = None  # a batch that it has given, which has not trained
+        self._restored = False  # and no batch has been read since
+
+    def note_restore(self) -> None:
+        """Forgets the data that was being read, since the run is now a saved one."""
+        self.source = None
+        self._restored = True
 
     def note(self, position: Position, indices: BatchIndices) -> None:
         """Marks the batch that has just trained, unless the epoch began without marks."""
@@ -42,17 +47,26 @@ class Replay:
         arrays = map(self._backend.to_numpy, filter(_is_readable, arrays_in(indices.source)))
         return joined_digest([array_digest(array) for array in arrays]).hex()
 
-    def rest(
+    def batches_left(
         self, position: Position, data: Arrays | Stream, read: Callable[[], Batches]
     ) -> Batches:
         """The batches that are left of the epoch, or all of them if it has to start again."""
         source = data.source if isinstance(data, Stream) else None
         once = isinstance(source, Iterator)
-        earlier, self.source = self.source, source
-        ahead, self.ahead = self.ahead, None
+        is_same = source is self.source
+        ahead = self.ahead
+        self.source = source
+        self.ahead = None
         if position.trained or 0 < position.batch == data.count():
             return iter(())
-        if once and source is earlier:  # it has already given up the batches that were done
+        if self._restored and position.step and not position.batch and _shuffles_itself(source):
+            warn(
+                "This DataLoader shuffles with random numbers that a saved run does not hold, so "
+                f"from epoch {position.epoch + 1} on its order is not the unbroken run's. To "
+                "resume exactly, pass its Dataset, which the Trainer shuffles itself."
+            )
+        self._restored = False
+        if once and is_same:  # it has already given up the batches that were done
             return itertools.chain([ahead] if ahead else [], read())
         batches = read()
         if not position.batch:
@@ -76,23 +90,34 @@ class Replay:
         return batches
 
     def _passes_over(self, batches: Batches, position: Position) -> bool:
-        marks, number = [], 0
+        """Reads the batches that have trained, and says whether they are the same as then."""
+        marks = []
+        number = 0
         for number, indices in enumerate(itertools.islice(batches, position.batch), 1):
             if is_marked(number):
                 marks.append(self._mark(indices))
         return number == position.batch and position.marks in ([], marks)
 
     def _as_in_first_process(self, answer: bool) -> bool:
-        """A saved run holds the marks of the first process only."""
-        return bool(self._processes.all_gather(RESUME, (answer,))[0][0])
+        """The first process's answer, since a saved run holds the marks of that one only."""
+        (first,), *_ = self._processes.all_gather(Doing.RESUME, (answer,))
+        return bool(first)
 
 
-def _is_readable(array: Any) -> bool:
+def _shuffles_itself(loader: object) -> bool:
+    """Whether it is a torch `DataLoader` with one of the samplers that draw at random."""
+    holders = loader, getattr(loader, "batch_sampler", None)
+    samplers = (getattr(holder, "sampler", None) for holder in holders)
+    return any(type(sampler).__name__.endswith("RandomSampler") for sampler in samplers)
+
+
+def _is_readable(array: Array) -> bool:
     converts = hasattr(array, "__array__") or hasattr(array, "asnumpy")
     return converts and math.prod(array.shape) <= _MOST_ELEMENTS
 
 
 def start_again(position: Position, reason: str) -> None:
+    """Puts the position back to the start of the epoch, with a warning."""
     epoch, done = position.epoch + 1, position.batch
     position.restart_epoch()
     warn(

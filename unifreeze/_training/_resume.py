@@ -6,7 +6,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from unifreeze._checkpoint._digests import baseline_of
+import numpy as np
+from numpy.typing import NDArray
+
 from unifreeze._checkpoint._formats._stored import CorruptFile, UnsupportedFile
 from unifreeze._checkpoint._key_matching import match_keys
 from unifreeze._checkpoint._loading import restore_state, write_values
@@ -38,12 +40,12 @@ def save_trainer(train_state: TrainState, folder: str | os.PathLike[str], delta:
 
 
 def snapshot_trainer(
-    train_state: TrainState, extra: Mapping[str, Any] | None = None, delta: bool = False
+    train_state: TrainState, extra: Mapping[str, object] | None = None, delta: bool = False
 ) -> Snapshot:
     """Reads all that a checkpoint of the run holds, and writes nothing."""
     snapshot = take_snapshot(train_state.place, delta=delta)
     arrays = snapshot.arrays
-    units: list[dict[str, Any]] = []
+    units: list[dict[str, object]] = []
     for saved in train_state.optimizer_state.export():
         # A layer that was replaced since the last step has left its state behind.
         if not saved.path or saved.path in snapshot.manifest.records:
@@ -57,9 +59,9 @@ def snapshot_trainer(
         **asdict(train_state.position),
         "unlogged": train_state.unlogged,
         "history": train_state.history,
-        "best": train_state.best and _write_best(train_state.best, arrays),
+        "best": _write_best(train_state.best, arrays) if train_state.best else None,
         "cohorts": units,
-        "kernels": dict(train_state.kernels._chosen),
+        "kernels": dict(train_state.kernels.chosen),
     }
     manifest = replace(
         snapshot.manifest, extra={**snapshot.manifest.extra, **(extra or {}), "trainer": section}
@@ -72,14 +74,16 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
     path = path if path.is_file() else path / FILE
     if not path.is_file():
         raise CheckpointError(f'"{folder}" holds no {FILE}. Name a folder that Trainer.save wrote.')
-    weights, scope = Weights(path), train_state.place.scope(stored=True)
+    weights = Weights(path)
+    scope = train_state.place.scope(stored=True)
     manifest = weights.manifest
     with faults_of(path):
         if manifest is None or "trainer" not in manifest.extra:
             raise UnsupportedFile("holds weights but no run", "Open it with block.load_weights.")
         section = manifest.extra["trainer"]
         require_version(section, _VERSION, "trainer")
-        if section["optimizer"] != (ours := _optimizer_name(train_state)):
+        ours = _optimizer_name(train_state)
+        if section["optimizer"] != ours:
             raise UnsupportedFile(
                 f"holds the state of {section['optimizer']!s:.40}, and this trainer has {ours}",
                 "Make the trainer with that optimizer, or take only the values: load_weights.",
@@ -94,23 +98,28 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
         if position.closing and not history:
             raise CorruptFile("has metadata that lacks the last epoch's metrics")
         unlogged = [_read_row(row, "step") for row in section.get("unlogged", ())]
-        best = section.get("best") and _read_best(section["best"], weights)
+        best = _read_best(section["best"], weights) if section.get("best") else None
         chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
         kernels = {task: typed(name, str) for task, name in chosen.items()}
     keys = match_keys(scope, weights)
     keys.require_whole(weights, scope)
     paths = {name: scope.relative(scope.entries[entry].path) for entry, name in keys.names.items()}
-    units = [replace(saved, path=saved.path and paths[saved.path]) for saved in units]
+    units = [replace(saved, path=paths[saved.path]) if saved.path else saved for saved in units]
     with uninterrupted():
         restore_state(scope, manifest, write_values(weights, keys, _same_base), keys.renamed)
         train_state.optimizer_state.adopt(units, train_state.place.scope())
-        train_state.seed, train_state.work, train_state.kernels._chosen = seed, None, kernels
-        train_state.position, train_state.replay.source = position, None
-        train_state.history, train_state.best, train_state.unlogged = history, best, unlogged
+        train_state.work = None
+        train_state.replay.note_restore()
+        train_state.seed = seed
+        train_state.kernels.chosen = kernels
+        train_state.position = position
+        train_state.history = history
+        train_state.best = best
+        train_state.unlogged = unlogged
 
 
 def _read_position(section: Mapping[str, Any]) -> Position:
-    """What an earlier version did not store is as at the start of an epoch."""
+    """The saved position. What an earlier version lacks is as at the start of an epoch."""
     fields = asdict(Position()) | dict(section)
     return Position(
         step=typed(section["step"], int),
@@ -129,14 +138,16 @@ def _read_position(section: Mapping[str, Any]) -> Position:
     )
 
 
-def _read_mean(fields: Mapping[str, Any]) -> Mean:
+def _read_mean(fields: Mapping[str, object]) -> Mean:
     total, weight = (typed(fields[name], float) for name in ("total", "weight"))
     return Mean(total, weight, typed(fields["count"], int))
 
 
-def _same_base(entry: Entry, name: str, old: Any, new: Any) -> Baseline:
-    """Resuming is no load: a later delta is still over what the model was made from."""
-    return Baseline() if old is None else baseline_of(entry.record, old, entry.value.nature)
+def _same_base(entry: Entry, name: str, old: NDArray[np.generic] | None, new: object) -> Baseline:
+    """Keeps a value's baseline, so that a later delta is over what the model was made from."""
+    if old is None or entry.record.baseline is None:
+        return Baseline()
+    return entry.record.baseline
 
 
 def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved:
@@ -149,12 +160,13 @@ def _read_unit(weights: Weights, index: int, fields: Mapping[str, Any]) -> Saved
     return Saved(path, rows, state, read_axis(fields))
 
 
-def _read_row(figures: Mapping[str, Any], *counts: str) -> dict[str, float]:
+def _read_row(figures: Mapping[str, object], *counts: str) -> dict[str, float]:
     whole = {name: typed(figures[name], int) for name in (*counts, "epoch")}
     return whole | {name: typed(x, float) for name, x in figures.items() if name not in whole}
 
 
-def _write_best(best: Best, arrays: dict[str, Any]) -> dict[str, Any]:
+def _write_best(best: Best, arrays: dict[str, NDArray[np.generic]]) -> dict[str, object]:
+    """Adds the best epoch's copies to `arrays`, and gives the rest as JSON data."""
     arrays |= {_key(_BEST, path): copy.array for path, copy in best.copies.items()}
     copies = {path: {"rows": copy.rows, "axis": copy.axis} for path, copy in best.copies.items()}
     return vars(best) | {"copies": copies}

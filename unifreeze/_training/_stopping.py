@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +17,12 @@ _MODES = {"loss": "min", "val_loss": "min", "val_accuracy": "max"}
 class Copy:
     """A value at the best epoch, or with `rows` only those along an axis."""
 
-    array: NDArray[Any]
+    array: NDArray[np.generic]
     rows: tuple[int, ...] | None = None
     axis: int = 0
 
-    def within(self, now: NDArray[Any]) -> NDArray[Any]:
+    def within(self, now: NDArray[np.generic]) -> NDArray[np.generic]:
+        """The whole value as it was. Rows are written into `now`, its present array."""
         if self.rows is None:
             return self.array
         np.moveaxis(now, self.axis, 0)[list(self.rows)] = np.moveaxis(self.array, self.axis, 0)
@@ -31,7 +31,7 @@ class Copy:
 
 @dataclass
 class Best:
-    """It runs on across `fit` calls that follow the same metric on the same data."""
+    """The best epoch so far, over all calls of `fit` that follow one metric on one data set."""
 
     watched: str  # the metric, its mode, and the fingerprint of its data
     score: float = math.nan  # the lower the better
@@ -40,10 +40,12 @@ class Best:
     copies: dict[str, Copy] = field(default_factory=dict)
 
     def note(self, score: float, epoch: int, scope: Scope | None) -> None:
-        """With a scope, the values are kept too."""
+        """Takes an epoch's score. With a scope, the values of a new best epoch are copied."""
         self.waited += 1
         if score < self.score or (math.isnan(self.score) and not math.isnan(score)):
-            self.score, self.epoch, self.waited, self.copies = score, epoch, 0, {}
+            self.score, self.epoch = score, epoch
+            self.waited = 0
+            self.copies = {}
             if scope is not None:
                 self._copy(scope)
 
@@ -55,7 +57,7 @@ class Best:
         )
 
     def cover(self, scope: Scope) -> None:
-        """Comes before a step under a new policy. What it releases is still as it was."""
+        """Copies what a new policy releases, before a step changes it from the best epoch's."""
         if self.copies:
             self._copy(scope)
 
@@ -81,7 +83,8 @@ class Best:
 
     def _copy(self, scope: Scope) -> None:
         for item in scope.items():
-            state, held = item.state, self.copies.get(item.path)
+            state = item.state
+            held = self.copies.get(item.path)
             if not state.free or item.value.shape is None or (held and held.rows is None):
                 continue
             if held is None:
@@ -94,16 +97,22 @@ class Best:
 
 @dataclass(frozen=True)
 class Watch:
-    """The options of one `fit`."""
+    """Which metric a `fit` follows, to stop early or to keep the best values."""
 
     monitor: str
-    sign: int
+    sign: int  # 1 if lower is better, else -1
     patience: int | None
     keeps: bool
 
     @staticmethod
-    def of(monitor: Any, mode: Any, patience: Any, keep_best: Any, known: Collection[str]) -> Any:
-        """None if nothing is to be followed."""
+    def of(
+        monitor: str,
+        mode: str | None,
+        patience: int | None,
+        keep_best: bool,
+        known: Collection[str],
+    ) -> "Watch | None":
+        """Checks the user's arguments. Gives None if nothing is to be followed."""
         if patience is None and not keep_best:
             return None
         if patience is not None:
@@ -112,12 +121,16 @@ class Watch:
             lacks = str(monitor).startswith("val_") and "val_loss" not in known
             fix = ' Pass validation=, or monitor="loss".' if lacks else nearest(str(monitor), known)
             raise UnifreezeError(f"This fit has no metric {monitor!r} to monitor.{fix}")
-        if (mode := mode or _MODES.get(monitor)) not in ("min", "max"):
+        mode = mode or _MODES.get(monitor)
+        if mode not in ("min", "max"):
             raise UnifreezeError(f'Say which way "{monitor}" improves: mode="min" or mode="max".')
         return Watch(monitor, 1 if mode == "min" else -1, patience, bool(keep_best))
 
     def tracker(self, earlier: Best | None, data: str, closing: bool) -> Best:
-        """`closing` says that the earlier `fit` was cut off before it could stop by itself."""
+        """The `Best` of an earlier `fit` if that followed the same, or else a new one.
+
+        `closing` says that the earlier `fit` was cut off before it could stop by itself.
+        """
         watched = f"{self.monitor} {self.sign} {self.keeps} {data}"
         best = earlier if earlier and earlier.watched == watched else Best(watched)
         if self.has_run_out(best) and not closing:  # it has stopped once, and is asked to go on

@@ -2,15 +2,16 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unifreeze._edit._freeze import warn_of_overrides
 from unifreeze._edit._matching import require_unquantised
 from unifreeze._edit._replace import require_adapters_on
 from unifreeze._engines import runner_of
+from unifreeze._errors import PolicyError
 from unifreeze._policy._schedule import Schedule
 from unifreeze._state import lift
 from unifreeze._training._checks import Finiteness, Targets
@@ -21,16 +22,21 @@ from unifreeze._training._losses import wanted_of
 from unifreeze._training._optimizer_state import OptimizerState
 from unifreeze._training._position import Position
 from unifreeze._training._replay import Replay, start_again
-from unifreeze._training._stages import apply_due_stages, check_stages
+from unifreeze._training._stages import apply_due_stages, check_stages, rules_after
 from unifreeze._training._stopping import Best
 from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze._tree._shape_check import IndexCheck
-from unifreeze.backend import Setup, Work
-from unifreeze.data._batches import Arrays, BatchIndices, Stream
+from unifreeze.backend import Setup, Value, Work
+from unifreeze.data._batches import Arrays, BatchIndices, Stream, is_own_loss
 from unifreeze.losses._causal import Wanted, in_parts
 from unifreeze.optim._optimizers import Optimizer
+
+# Each is told of every trainer that begins a step. `uf.bench.measure` finds the trainer so.
+step_listeners: list[Callable[["TrainState"], None]] = []
+
+_NOTHING = nullcontext()
 
 
 class Step(NamedTuple):
@@ -45,6 +51,8 @@ class Step(NamedTuple):
 
 
 class TrainState:
+    """All that a trainer keeps from one step to the next."""
+
     def __init__(
         self,
         place: Place,
@@ -55,27 +63,40 @@ class TrainState:
         targets: Targets,
         accumulate: int,
     ) -> None:
-        self.place, self.targets, self.accumulate = place, targets, accumulate
-        self.history: list[dict[str, float]] = []
-        self.best: Best | None = None
-        self.finiteness = Finiteness()
-        self._layouts: set[Any] = set()  # the shapes of the batches that have trained
-        self.unlogged: list[Row] = []  # rows that a full disk has kept from the log
-        self.setup, self.loss, self.kernels = setup, setup.loss, setup.kernels
-        self.stepper = runner_of(place.backend).stepper(setup)
-        self.processes = ProcessGroup(place.backend, setup.peers)
-        self.replay = Replay(place.backend, self.processes)
+        self.place = place
+        self.setup = setup
+        self.loss = setup.loss
+        self.kernels = setup.kernels
         self.optimizer = optimizer
         self.schedule = schedule
         self.seed = seed
-        self.position = Position()
+        self.targets = targets
+        self.accumulate = accumulate
+
+        self.stepper = runner_of(place.backend).stepper(setup)
         self.optimizer_state = OptimizerState(self.stepper)
+        self.processes = ProcessGroup(place.backend, setup.peers)
+        self.replay = Replay(place.backend, self.processes)
+        self.finiteness = Finiteness()
+
+        self.position = Position()
+        self.history: list[dict[str, float]] = []
+        self.best: Best | None = None
+        self.unlogged: list[Row] = []  # rows that a full disk has kept from the log
+        self.stop_requested = False
+        self._counts_epochs = False  # or its schedule needs none
+        self._layouts: set[Hashable] = set()  # the shapes of the batches that have trained
+        self._warned: set[str] = set()
+
+        # What follows from the present policy. `_configure` sets it.
         self.work: Work | None = None
         self._unchanged: Callable[[], bool] = lambda: False
-        self._asked: tuple[Work | None, Wanted | None] = None, None  # of a language model
-        self._unmarked = False
-        self._policy = 0
-        self._warned: set[str] = set()
+        self._check_indices = IndexCheck(place)
+        self._wanted: Wanted | None = None  # of a language model, for the chunked loss
+        self._guarded: list[Value] = []  # statistics that a failed step must not move
+        self._unmarked = False  # some free value is not yet recorded as trained
+        self._policy_digest = 0
+
         # A mistyped selector fails now, not hours into the run.
         if optimizer is not None:
             optimizer._assign(place, place.scope())
@@ -87,46 +108,71 @@ class TrainState:
 
         `last` says that no batch follows in this epoch, so that an update is due.
         """
+        for listener in step_listeners:
+            listener(self)
         require_adapters_on(self.place.root, "train")
         position, source = self.position, indices.source
         parts = (*source.inputs, *source.named.values(), source.target)
         layout = indices.size, *[getattr(part, "shape", None) for part in parts]
         # A batch like those that have trained is checked before anything moves.
         known = layout in self._layouts
-        with uninterrupted(), nullcontext() if known else self._undone_on_error():
-            piles = self.accumulate > 1 or position.pending
-            counts = piles or self.processes.peers is not None
+        with uninterrupted(), _NOTHING if known else self._undone_on_error():
+            accumulates = self.accumulate > 1 or position.pending > 0
+            counts = accumulates or self.processes.peers is not None
             work, count = self._prepare(indices, self.targets.count(indices) if counts else 1)
             if not known:
-                self.targets.vet(indices, work, self.processes.peers is None)
+                self.targets.check_first(indices, work, alone=self.processes.peers is None)
             self._check_indices(source)
-            number, weight = position.step, position.weight + count
+            self.targets.check_packing(indices.batch)
+            weight = position.weight + count
             final = last or position.pending + 1 >= self.accumulate
-            if piles:
+            if accumulates:
                 self.stepper.accumulate(count / weight if weight else 1.0, final)
-            rates = [float(group.rate(number)) for group in work.groups]
-            place = b"%d %d" % (self.seed, number) + b"+" * position.pending
-            if work is not self._asked[0]:
-                self._asked = work, wanted_of(self.loss, self.place, True)
-            with in_parts(self._asked[1]) if self._asked[1] else nullcontext():
-                seed = zlib.crc32(place) >> 1
-                yield Step(work, rates, seed, number, final, count if counts else None)
-            position.step += final
-            position.pending = 0 if final else position.pending + 1
-            position.weight = 0.0 if final else weight
+            rates = [float(group.rate(position.step)) for group in work.groups]
+            step = Step(
+                work, rates, self._step_seed(), position.step, final, count if counts else None
+            )
+            with (
+                in_parts(self._wanted) if self._wanted else _NOTHING,
+                _put_back_on_error(self._guarded) if self._guarded else _NOTHING,
+            ):
+                yield step
+            if final:
+                position.step += 1
+                position.pending = 0
+                position.weight = 0.0
+            else:
+                position.pending += 1
+                position.weight = weight
             self._layouts.add(layout)
             if self._unmarked:
                 self._mark_trained()
 
     def begin_fit(self, data: Arrays | Stream) -> None:
-        """An interrupted epoch goes on only over the data that it was reading."""
-        position, fingerprint = self.position, data.fingerprint()
+        """Gets ready for a `fit`. An interrupted epoch goes on only over the same data."""
+        position = self.position
+        fingerprint = data.fingerprint()
         if position.data not in ("", fingerprint):
-            position.closing, position.uncalled = False, []
+            position.closing = False
+            position.uncalled = []
             if position.batch:
                 start_again(position, "this fit has other data, or another batch size")
         position.data = fingerprint
         self._layouts = set()  # its first step also checks all of the targets
+        self.stop_requested = False
+        self._counts_epochs = True
+
+    def refuse_stages_by_epoch(self) -> None:
+        """Raises if stages wait for epochs, in a trainer that only takes single steps."""
+        if self.schedule is None or self._counts_epochs:
+            return
+        if self.schedule._unit == "epoch" and rules_after(self.schedule, self.position.epoch):
+            raise PolicyError(
+                "This schedule goes by epochs, which only fit counts, so under step its later "
+                'stages would never apply. Make it with unit="step", or apply schedule.at(n) '
+                "yourself."
+            )
+        self._counts_epochs = True  # once is enough
 
     def current_work(self) -> Work | None:
         """The work of the last step, unless the model or its policy has changed since."""
@@ -141,27 +187,34 @@ class TrainState:
         position = self.position
         position.epoch += 1
         position.restart_epoch()
-        position.closing, position.uncalled = True, callbacks
+        position.closing = True
+        position.uncalled = callbacks
         self.history.append(dict(metrics))
         self._check_indices = IndexCheck(self.place)  # a callback may write to the data
 
+    def _step_seed(self) -> int:
+        """The seed of the next batch, which a resumed run finds again."""
+        text = b"%d %d" % (self.seed, self.position.step) + b"+" * self.position.pending
+        return zlib.crc32(text) >> 1
+
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        """Bad data must leave no carve-out, no stage of the schedule and no moved statistic."""
-        entries, staged = self.place.scope().entries, self.position.staged
+        """Undoes the carve-out, the schedule's stages and moved statistics, if the body fails."""
+        entries = self.place.scope().entries
+        staged = self.position.staged
         records = {entry: entry.record for entry in entries}
         # The carve-out or a stage may release statistics that are frozen now.
-        buffers = (e for e in entries if e.value.nature == "buffer" and e.value.persistent)
         moving = [e for e in entries if e.value.nature == "statistic"]
+        buffers = (e for e in entries if e.value.nature == "buffer" and e.value.persistent)
         moving += [entry for entry in buffers if entry.state.free]
-        statistics = [(e.value, e.value.read()) for e in moving if e.value.shape is not None]
         try:
-            yield
+            # They are put back while they are free, or an audit calls it a move.
+            with _put_back_on_error([entry.value for entry in moving], Exception):
+                yield
         except Exception:
-            for value, array in statistics:  # while they are free, or an audit calls it a move
-                value.write(array)
             commit(records)
-            self.position.staged, self.work = staged, None
+            self.position.staged = staged
+            self.work = None
             raise
 
     def _prepare(self, indices: BatchIndices, count: float) -> tuple[Work, float]:
@@ -175,8 +228,10 @@ class TrainState:
         )
         scope = None
         if self.work is None or not self._unchanged():
-            self.work, scope = None, self.place.scope()
-            if not self.position.step and (lifted := carve_out(scope)):
+            self.work = None
+            scope = self.place.scope()
+            lifted = {} if position.step else carve_out(scope)
+            if lifted:
                 require_unquantised(None, self.place, scope)
                 commit(lifted)
         if self.processes.peers is not None:
@@ -189,10 +244,14 @@ class TrainState:
     def _agree(
         self, indices: BatchIndices, count: float, scope: Scope | None
     ) -> tuple[Scope | None, float]:
-        """Setting up takes exchanges of its own, so if one process must, all do."""
+        """Agrees on the step with the other processes. Gives a scope if it must be set up anew.
+
+        Setting up takes exchanges of its own, so if one process must, all do.
+        """
+        anew = scope is not None
         if scope is not None:
-            self._policy = policy_digest(scope)
-        share, anew, count = self.processes.share(indices, count, self._policy, scope is not None)
+            self._policy_digest = policy_digest(scope)
+        share, anew, count = self.processes.share(indices, count, self._policy_digest, anew)
         self.stepper.share(share)
         if anew:
             scope = scope or self.place.scope()
@@ -200,6 +259,7 @@ class TrainState:
         return scope, count
 
     def _configure(self, scope: Scope) -> None:
+        """Sets the stepper up for the present policy."""
         place = self.place
         scope.require_trainable()
         warn_of_overrides(scope, self._warned)
@@ -208,6 +268,12 @@ class TrainState:
         options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
         self.work = self.optimizer_state.follow(place.runnable(), scope, options)
         self._check_indices = IndexCheck(place)
+        self._wanted = wanted_of(self.loss, place, training=True)
+        # A user's loss runs after statistics have moved. Copying them would stall a device.
+        self._guarded = []
+        if is_own_loss(self.loss) and self.stepper.synchronous:
+            free = (item.value for item in self.work.items if item.state.free)
+            self._guarded = [value for value in free if value.nature == "statistic"]
         self._unmarked = any(e.state.free and not e.record.trained for e in scope.entries)
         self._unchanged = watch(place.root)
 
@@ -217,6 +283,20 @@ class TrainState:
         commit({e: replace(e.record, trained=True) for e in entries if e.state.free})
         self._unmarked = False
         self._unchanged = watch(self.place.root)
+
+
+@contextmanager
+def _put_back_on_error(
+    values: Iterable[Value], errors: type[BaseException] = BaseException
+) -> Iterator[None]:
+    """Gives values their present arrays again if the body raises."""
+    before = [(value, value.read()) for value in values if value.shape is not None]
+    try:
+        yield
+    except errors:
+        for value, array in before:
+            value.write(array)
+        raise
 
 
 def _needs_carve_out(scope: Scope) -> bool:
@@ -236,6 +316,8 @@ def carve_out(scope: Scope) -> Changes:
     logging.getLogger("unifreeze").info(
         "All of %s was loaded and nothing would train, so the default that loaded values are "
         "frozen is lifted: %d of its %d learnable values now train.",
-        *(scope.title, released, len(learnable)),
+        scope.title,
+        released,
+        len(learnable),
     )
     return changes

@@ -1,6 +1,7 @@
 """The protocol between the core and an engine. The core decides; a backend carries out.
 
-It has three separable parts: view (`Layer`, `Value`), build (`Builder`) and step (`Runner`).
+It has four separable parts: view (`Layer`, `Value`), build (`Builder`), arrays (`Arrays`) and step
+(`Runner`).
 """
 
 from unifreeze._cache._session import CacheSession
@@ -8,16 +9,15 @@ from unifreeze._state import Notes, Resolved
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._backend import PROTOCOL_VERSION, Backend, TransformersModel
 from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
-from unifreeze.backend._build import Builder, Children, LinearForm, Ops, Wiring
+from unifreeze.backend._build import Builder, Child, Children, LinearForm, Ops, Wiring, native_of
 from unifreeze.backend._cut import Cut, NoCut, Purpose, Split, find_cut
 from unifreeze.backend._graph_runner import GraphRunner
 from unifreeze.backend._kernels import Choice, Kernels
 from unifreeze.backend._low_rank import LowRank
 from unifreeze.backend._meter import Cost, Held, Meter, Profile
 from unifreeze.backend._observed import Observed
-from unifreeze.backend._peers import Peers, Share
 from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner, Rows, Scores
-from unifreeze.backend._step import Feed, Runner, Setup, Stepper, snapshot
+from unifreeze.backend._step import Feed, Peers, Runner, Setup, Share, Stepper, snapshot
 from unifreeze.backend._structure import (
     Array,
     Batch,
@@ -42,6 +42,7 @@ __all__ = [
     "Builder",
     "CacheSession",
     "Cause",
+    "Child",
     "Children",
     "Choice",
     "Cost",
@@ -90,6 +91,7 @@ __all__ = [
     "logits_of",
     "main_output",
     "map_leaves",
+    "native_of",
     "own_loss",
     "scored_logits",
     "snapshot",

@@ -20,7 +20,7 @@ Purpose = Literal["train", "inference", "evaluate"]
 
 @dataclass(frozen=True)
 class Cut(Generic[N]):
-    """Nodes in the graph's order. What both sides need and the edge does not hold is in both."""
+    """A graph's nodes by side, in order. One that both need, and the edge lacks, is in both."""
 
     prefix: list[N]
     edge: list[N]
@@ -44,7 +44,8 @@ def find_cut(
         storable: Whether a node's result has one row for each example.
     """
     fixed = downstream(graph, data) - downstream(graph, changing)
-    wanted, edge, rest = set(outputs), [], []
+    wanted = set(outputs)
+    edge, rest = [], []
     for node in reversed(list(graph)):
         if node not in wanted:
             continue

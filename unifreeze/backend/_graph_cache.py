@@ -17,8 +17,8 @@ from unifreeze._dtypes import numpy_type
 from unifreeze._errors import EngineError
 from unifreeze.backend._cut import Split
 from unifreeze.backend._observed import Phase
-from unifreeze.backend._peers import Peers
 from unifreeze.backend._prefix import Rows
+from unifreeze.backend._step import Peers
 from unifreeze.backend._structure import Array, Batch, leaves_in, map_leaves
 
 Features = list[NDArray[np.generic]]
@@ -148,7 +148,8 @@ class GraphCache:
         def convert(leaf: object) -> object:
             return self._split.to_numpy(leaf) if hasattr(leaf, "shape") else leaf
 
-        return map_leaves(convert, replace(batch, target=None))
+        inputs, named = map_leaves(convert, (batch.inputs, batch.named))
+        return Batch(inputs, named, batch.target)
 
 
 def _has_rows(leaf: object, size: int) -> bool:

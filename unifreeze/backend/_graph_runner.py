@@ -40,13 +40,15 @@ class GraphRunner(PrefixRunner):
         self, work: Work, batch: Batch, rows: Rows | None, rates: Sequence[float], seed: int
     ) -> SupportsFloat:
         prefix = self._training
-        if not prefix.is_wanted or (split := prefix.split_for(work, batch)) is None:
+        split = prefix.split_for(work, batch) if prefix.is_wanted else None
+        if split is None:
             return self._stepper.step(batch, rates, seed)
         return split.step(prefix.features(split, batch, rows), batch.target, rates, seed)
 
     def evaluate(self, work: Work | None, layer: Layer, batch: Batch, rows: Rows | None) -> Scores:
         prefix = self._evaluation
-        if work is None or not prefix.is_wanted or (split := prefix.split_for(work, batch)) is None:
+        split = prefix.split_for(work, batch) if work and prefix.is_wanted else None
+        if split is None:
             return self._stepper.evaluate(layer, batch)
         return split.evaluate(prefix.features(split, batch, rows), batch.target)
 

@@ -19,7 +19,8 @@ from unifreeze._atomic import replacing
 from unifreeze._errors import UnifreezeError
 from unifreeze._machine import fingerprint, home
 
-SWITCH, FAST_SWITCH = "UNIFREEZE_KERNELS", "UNIFREEZE_FAST"
+SWITCH = "UNIFREEZE_KERNELS"
+FAST_SWITCH = "UNIFREEZE_FAST"
 _FORMAT = {"format": "unifreeze-kernels", "version": 1}
 _MARGIN = 1.1  # by which a kernel must beat the plain one
 _SHARE = 0.05  # of the plain kernel's time, which trying the others may cost
@@ -51,7 +52,8 @@ class Contest:
     """
 
     def __init__(self, task: str, names: Sequence[str], file: Path, setup: float) -> None:
-        self._task, self._plain, self._file = task, names[0], file
+        self._task, self._file = task, file
+        self._plain = names[0]
         self.seconds = _recall(file, names)
         # The time of each turn over that of the last plain run, which met about the same load.
         self._ratios: dict[str, list[float]] = {name: [] for name in names[1:]}
@@ -145,7 +147,7 @@ class Kernels:
     """One trainer's choices of kernels. Each is timed once on a machine, and remembered."""
 
     def __init__(self) -> None:
-        self._chosen: dict[str, str] = {}  # a saved run holds these, so that it resumes exactly
+        self.chosen: dict[str, str] = {}  # a saved run holds these, so that it resumes exactly
 
     @property
     def off(self) -> str:
@@ -182,19 +184,20 @@ class Kernels:
             examples: How many examples must repay getting ready, if there is an end to them.
             setup: The seconds that getting a kernel ready may take, however small the batch.
         """
-        key = _digest(f"{task} for {examples}")
-        if self._chosen.get(key, names[0]) not in names:  # a saved run of another release
-            del self._chosen[key]
+        key = machine_digest(f"{task} for {examples}")
+        if self.chosen.get(key, names[0]) not in names:  # a saved run of another release
+            del self.chosen[key]
         timed = f"{task}, about {self.roughly(size)} at a time"
-        file = home() / "kernels" / f"{_digest(f'{timed}: {list(names)}')}.json"
+        digest = machine_digest(f"{timed}: {list(names)}")
+        file = home() / "kernels" / f"{digest}.json"
         if file not in _contests:
             _contests[file] = Contest(timed, names, file, setup)
-        return Choice(self._chosen, key, _contests[file], names[0], examples)
+        return Choice(self.chosen, key, _contests[file], names[0], examples)
 
 
 @contextmanager
 def plain_kernels(reason: str) -> Iterator[None]:
-    """Within it nothing is timed, and the plain kernels run."""
+    """A context in which nothing is timed, and the plain kernels run."""
     token = _why_plain.set(reason)
     try:
         yield
@@ -202,7 +205,8 @@ def plain_kernels(reason: str) -> Iterator[None]:
         _why_plain.reset(token)
 
 
-def _digest(task: str) -> str:
+def machine_digest(task: str) -> str:
+    """A file name for what holds only for this task on this machine."""
     return hashlib.sha256(f"{fingerprint()}\n{task}".encode()).hexdigest()[:32]
 
 

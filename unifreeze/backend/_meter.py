@@ -47,14 +47,14 @@ class Meter(ABC):
     """Watches an engine at work."""
 
     @abstractmethod
-    def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
+    def observe(self, native: Any, step: Callable[[], object]) -> Cost:
         """Run one step that trains this native model, and say what it cost."""
 
     @abstractmethod
     def wait(self, values: Sequence[Value]) -> None:
         """Return once every update of these values that was asked for is done."""
 
-    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
+    def profile(self, native: Any, step: Callable[[], object]) -> Profile:
         """Like `observe`, for the counts that take a look at every operation."""
         return Profile()
 
@@ -62,11 +62,10 @@ class Meter(ABC):
         self, native: Any, step: Callable[..., Any], args: Sequence[Any]
     ) -> tuple[Cost, Profile]:
         """Both kinds of count for `step(*args)`, a step of the user's own that uses no Trainer."""
-        return self.observe(native, partial(step, *args)), self.profile(
-            native, partial(step, *args)
-        )
+        call = partial(step, *args)
+        return self.observe(native, call), self.profile(native, call)
 
-    def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], Any]:
+    def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], object]:
         """One call of `step(*args)` that leaves `args` usable and waits for what it returns."""
         return partial(step, *args)
 
@@ -76,5 +75,6 @@ def compiling(what: str) -> Iterator[None]:
     """Logs the time of work that is done once, so that a benchmark can tell it from steps."""
     start = time.perf_counter()
     yield
-    seconds, logger = time.perf_counter() - start, logging.getLogger("unifreeze")
+    seconds = time.perf_counter() - start
+    logger = logging.getLogger("unifreeze")
     logger.debug("%s took %.2f s.", what, seconds, extra={"compile_seconds": seconds})

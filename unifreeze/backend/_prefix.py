@@ -72,7 +72,7 @@ class PrefixRunner(ABC):
 
     @abstractmethod
     def recheck(self) -> None:
-        """Comes between epochs, where other code may change frozen values even in a static fit."""
+        """Looks whether frozen values have changed, as a callback may do even in a static fit."""
 
     @abstractmethod
     def notes(self) -> list[str]:

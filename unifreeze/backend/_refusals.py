@@ -1,11 +1,10 @@
 """The errors that our three backends raise in the same words."""
 
-from typing import Any
-
 from unifreeze._errors import DataError, EngineError, NothingToTrainError
 
 
 def lone_example() -> DataError:
+    """The error for a batch of one example at a batch norm that moves."""
     return DataError(
         "A batch norm whose statistics move needs more than one number for each channel, and "
         "this batch gives it one. Use a batch_size that leaves no example alone, or pin the norms: "
@@ -14,13 +13,14 @@ def lone_example() -> DataError:
 
 
 def require_trained(reached: bool) -> None:
+    """Raises unless the gradient of the loss has reached a trainable value."""
     if not reached:
         raise NothingToTrainError(
             "The loss depends on no trainable value. Unfreeze a layer that it uses."
         )
 
 
-def require_factory(make: Any, example: str) -> None:
+def require_factory(make: object, example: str) -> None:
     if not callable(make):
         raise EngineError(
             f"A {type(make).__name__} cannot follow a change of policy. Pass one of uf.optim, "
@@ -28,23 +28,23 @@ def require_factory(make: Any, example: str) -> None:
         )
 
 
-def require_made(made: Any, cls: type, name: str) -> None:
+def require_made(made: object, cls: type, name: str) -> None:
     if not isinstance(made, cls):
         raise EngineError(
             f"The optimizer function gave a {type(made).__name__}. It must give a {name}."
         )
 
 
-def refuse_forward(forward: Any, model: str) -> None:
+def refuse_forward(forward: object, model: str) -> None:
     if forward is not None:
         raise EngineError(f"forward= is for JAX pytrees; {model} has its own. Leave it out.")
 
 
-def refuse_grads(grads: Any, engine: str) -> None:
+def refuse_grads(grads: object, engine: str) -> None:
     if grads is not None:
         raise EngineError(f"{engine} keeps gradients on the model. Call grad_norms(block) alone.")
 
 
-def refuse_taken(group: Any, name: str, model: str) -> None:
+def refuse_taken(group: object, name: str, model: str) -> None:
     if hasattr(group, name):
         raise EngineError(f'{model} has its own "{name}". Rename that layer.')

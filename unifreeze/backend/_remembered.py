@@ -1,10 +1,10 @@
 """Checks of an engine that need to pass only once for each of its builds."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from unifreeze._machine import fingerprint, home
+from unifreeze._machine import home
+from unifreeze.backend._kernels import machine_digest
 
 
 def remembered_check(name: str, check: Callable[[], str]) -> str:
@@ -16,8 +16,7 @@ def remembered_check(name: str, check: Callable[[], str]) -> str:
         name: What is checked, with the engine's build.
         check: Gives "" if it passes, and else what went wrong.
     """
-    digest = hashlib.sha256(f"{fingerprint()}\n{name}".encode()).hexdigest()[:32]
-    passed = home() / "checks" / digest
+    passed = home() / "checks" / machine_digest(name)
     with suppress(OSError):
         if passed.exists():
             return ""

@@ -15,9 +15,10 @@ from unifreeze.backend._view import Nature, Value
 
 
 class Rest(Value):
-    """`get` and `put` deal in dicts, lists, tuples, NumPy arrays and what JSON holds.
+    """A layer's extra state, as one value of bytes.
 
-    The bytes are a line of JSON, and then the data of the arrays that it describes.
+    `get` and `put` deal in dicts, lists, tuples, NumPy arrays and what JSON holds. The bytes are a
+    line of JSON, and then the data of the arrays that it describes.
     """
 
     nature: Nature = "buffer"
@@ -26,13 +27,15 @@ class Rest(Value):
         self._owner = owner
 
     @abstractmethod
-    def get(self) -> Any: ...
+    def get(self) -> object:
+        """The layer's extra state."""
 
     @abstractmethod
-    def put(self, tree: Any) -> None: ...
+    def put(self, tree: Any) -> None:
+        """Give the layer what `get` gave."""
 
     @property
-    def native(self) -> Any:
+    def native(self) -> object:
         return self._owner
 
     @property
@@ -47,12 +50,12 @@ class Rest(Value):
     def dtype(self) -> str:
         return "uint8"
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> NDArray[np.generic]:
         chunks: list[bytes] = []
         line = json.dumps(self._described(self.get(), chunks)).encode()
         return np.frombuffer(b"".join([line, b"\n", *chunks]), np.uint8)
 
-    def write(self, array: NDArray[Any]) -> None:
+    def write(self, array: NDArray[np.generic]) -> None:
         line, _, data = array.tobytes().partition(b"\n")
         try:
             self.put(_made(json.loads(line), [memoryview(data)]))
@@ -64,7 +67,8 @@ class Rest(Value):
     def apply(self, state: Resolved) -> None:
         """Only checkpoints see it."""
 
-    def _described(self, part: Any, chunks: list[bytes]) -> Any:
+    def _described(self, part: object, chunks: list[bytes]) -> object:
+        """Some state as JSON data. The bytes of its arrays are added to `chunks`."""
         if isinstance(part, np.ndarray | np.generic) and part.dtype.kind not in "OSU":
             chunks.append(part.tobytes())
             return {"array": [part.dtype.name, part.shape]}
@@ -84,7 +88,8 @@ class Rest(Value):
         )
 
 
-def _made(part: Any, left: list[memoryview]) -> Any:
+def _made(part: object, left: list[memoryview]) -> Any:
+    """The inverse of `_described`. `left` holds the bytes that have not been read yet."""
     if isinstance(part, list):
         return [_made(each, left) for each in part]
     if not isinstance(part, dict):

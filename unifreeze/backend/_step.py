@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -12,20 +13,44 @@ from numpy.typing import NDArray
 from unifreeze._errors import EngineError
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._meter import Meter
-from unifreeze.backend._peers import Peers, Share
-from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner
+from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner, Scores
 from unifreeze.backend._structure import Batch
 from unifreeze.backend._view import Layer
 from unifreeze.backend._work import Item, Options, Work
+
+Loss = str | Callable[[Any, Any], Any]  # a name, or a function of the outputs and the targets
+
+
+class Peers(ABC):
+    """The processes of one run, as one of them sees them."""
+
+    rank: int
+    size: int
+    # The stepper takes each batch of an array data set whole, and shards it itself.
+    shards_batches = False
+
+    @abstractmethod
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every process's message, by rank. All must call it, with messages of one length."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's part in the next step."""
+
+    sizes: tuple[int, ...]  # the examples of each process. One with 0 has only a stand-in.
+    weight: float  # the share of its loss in the loss of the joined batch
+    alike: bool  # whether all batches have the same shapes, but for their sizes
+    whole: bool  # whether every process was given the joined batch
 
 
 @dataclass(frozen=True)
 class Setup:
     """What stays the same for the life of a trainer."""
 
-    loss: str | Callable[[Any, Any], Any]
+    loss: Loss
     # Raises unless a target fits an output of this shape. Call it before any update.
-    check: Callable[[tuple[int, ...], Any], None]
+    check: Callable[[tuple[int, ...], object], None]
     native_optimizer: Any = None
     clip_norm: float | None = None
     precision: str = "float32"
@@ -44,7 +69,7 @@ class Stepper(ABC):
     """One trainer's steps and optimizer state. It leaves the model's mode as it found it."""
 
     synchronous = False  # a step's loss can be read at once, and nothing waits for that
-    unread = 0  # how many losses a fit should let pile up, where reading one stalls the engine
+    unread = 0  # how many losses a fit should leave unread, where reading one stalls the engine
 
     @abstractmethod
     def configure(self, work: Work) -> None:
@@ -55,7 +80,7 @@ class Stepper(ABC):
         """Train on a batch, with one learning rate for each group, and return the loss."""
 
     @abstractmethod
-    def evaluate(self, layer: Layer, batch: Batch) -> tuple[float, NDArray[Any] | None]:
+    def evaluate(self, layer: Layer, batch: Batch) -> Scores:
         """The loss at inference, and the logits where the output has any."""
 
     @abstractmethod
@@ -74,15 +99,19 @@ class Stepper(ABC):
         """Put back what `read_state` gave."""
 
     def share(self, share: Share) -> None:
-        """Comes before each step of a run with peers. The step then joins gradients and losses."""
+        """Take this process's part in the next step, which then joins gradients and losses."""
         raise NotImplementedError
 
     def accumulate(self, share: float, final: bool) -> None:
-        """Comes before each step of a run that makes one update from several batches.
+        """Have the next step add its gradients to those that await one update.
 
         The gradients so far keep `1 - share` of their weight. A `final` step then updates.
         """
         raise EngineError("This backend cannot accumulate gradients. Use a larger batch.")
+
+    def call_settings(self, layer: Layer) -> AbstractContextManager[None]:
+        """A context in which `Runner.predict` runs a model with the settings of these steps."""
+        return nullcontext()
 
     def prefix(self, options: PrefixOptions) -> PrefixRunner | None:
         """A runner that takes this stepper's steps past the frozen prefix, if it has one."""

@@ -1,15 +1,14 @@
 """What the steppers of our three backends share: optimizer state, accumulation and the loss."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from operator import methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from unifreeze.backend._peers import Share
-from unifreeze.backend._step import Setup, Stepper
+from unifreeze.backend._step import Setup, Share, Stepper
 from unifreeze.backend._structure import logits_of, own_loss
 from unifreeze.backend._work import Options, Work
 
@@ -18,7 +17,9 @@ T = TypeVar("T")
 Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an output of this shape
 
 # The slots of optimizer state have PyTorch's names, so that a run can move between engines.
-STEP, MOMENTUM, MOMENTS = "step", "momentum_buffer", ("exp_avg", "exp_avg_sq")
+STEP = "step"
+MOMENTUM = "momentum_buffer"
+MOMENTS = "exp_avg", "exp_avg_sq"
 
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 
@@ -26,7 +27,7 @@ PILE = "accumulated"  # the mean gradient of the batches that await their update
 
 
 class BaseStepper(Stepper):
-    """`update` keeps the optimizer state by key."""
+    """Accumulates gradients, and keeps them with the optimizer state that `update` holds."""
 
     _work: Work
 
@@ -59,25 +60,30 @@ class BaseStepper(Stepper):
         """The gradients of all batches since the last update, and whether the next one is due."""
         if self._portion is None:
             return grads, True
-        grads, final = piled(self._pile, grads, self._portion[0]), self._portion[1]
-        self._pile, self._portion = {} if final else grads, None
+        weight, final = self._portion
+        grads = piled(self._pile, grads, weight)
+        self._pile = {} if final else grads
+        self._portion = None
         return grads, final
 
     @abstractmethod
-    def _to_host(self, key: str, array: Any) -> NDArray[Any]: ...
+    def _to_host(self, key: str, array: Any) -> NDArray[np.generic]:
+        """A unit's accumulated gradient as a NumPy array."""
 
     @abstractmethod
-    def _from_host(self, key: str, array: NDArray[Any]) -> Any: ...
+    def _from_host(self, key: str, array: NDArray[np.generic]) -> object:
+        """The inverse of `_to_host`."""
 
     def notes(self) -> list[str]:
-        rows, peers = any(unit.rows for unit in self._work.units), self._setup.peers
-        notes = [f"{peers.size} processes exchange the trainable gradients only."] if peers else []
-        notes += [
-            undone_write(item.path)
-            for item in self._work.items
-            if not item.state.free and item.path.rpartition(".")[2] in item.layer.undone_writes()
-        ]
-        return notes + ["Trainable rows are updated in side tables."] * rows
+        notes = []
+        if peers := self._setup.peers:
+            notes.append(f"{peers.size} processes exchange the trainable gradients only.")
+        for item in self._work.items:
+            if not item.state.free and item.path.rpartition(".")[2] in item.layer.undone_writes():
+                notes.append(undone_write(item.path))
+        if any(unit.rows for unit in self._work.units):
+            notes.append("Trainable rows are updated in side tables.")
+        return notes
 
 
 def undone_write(path: str) -> str:
@@ -95,11 +101,11 @@ def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, 
 
 def loss_of(
     setup: Setup,
-    output: Any,
-    target: Any,
+    output: object,
+    target: object,
     check: Check,
-    named: Any,
-    mean: Any = methodcaller("mean"),
+    named: Callable[..., object],
+    mean: Callable[..., object] = methodcaller("mean"),
 ) -> Any:
     """The trainer's loss. `named(name, logits, target)` is the engine's form of a named one."""
     if setup.named:
@@ -114,11 +120,12 @@ class TargetChecks:
     """Checks a target before the forward pass, which moves statistics, where that can be done."""
 
     def __init__(self) -> None:
-        self._outputs: dict[Any, tuple[int, ...]] = {}
+        self._outputs: dict[Hashable, tuple[int, ...]] = {}
 
-    def begin(self, sizes: Any, check: Check) -> Check:
+    def begin(self, sizes: Hashable, check: Check) -> Check:
         """Checks now if inputs of these sizes have run before, and gives the check for after."""
-        if (known := self._outputs.get(sizes)) is not None:
+        known = self._outputs.get(sizes)
+        if known is not None:
             check(known)
 
         def after(shape: tuple[int, ...]) -> None:
@@ -130,7 +137,10 @@ class TargetChecks:
 
 
 def moment_names(options: Options) -> tuple[str, ...]:
-    return (MOMENTUM,) * bool(options.momentum) if options.algorithm == "sgd" else MOMENTS
+    """The slots of optimizer state that have the shape of their value."""
+    if options.algorithm != "sgd":
+        return MOMENTS
+    return (MOMENTUM,) if options.momentum else ()
 
 
 def living_on(states: Mapping[str, T], work: Work) -> dict[str, T]:
@@ -139,5 +149,6 @@ def living_on(states: Mapping[str, T], work: Work) -> dict[str, T]:
     return {key: state for key, state in states.items() if key in kept}
 
 
-def norm(array: Any, order: float) -> float:
+def norm(array: ArrayLike, order: float) -> float:
+    """The norm of all elements of an array, in float64."""
     return float(np.linalg.norm(np.abs(array).astype(np.float64).ravel(), order))

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from unifreeze._errors import DataError
 
@@ -34,8 +34,18 @@ class Batch:
     def size(self) -> int:
         """The number of examples: the length of the first input, with nested ones coming last."""
         given = (*self.inputs, *self.named.values())
-        shapes = (getattr(leaf, "shape", ()) for leaf in (*given, *leaves_in(given)))
+        for part in given:
+            if shape := getattr(part, "shape", ()):
+                return int(shape[0])
+        # The arrays in a record are those of one example, so they say least.
+        parts = sorted((*given, self.target), key=is_records)
+        shapes = (getattr(leaf, "shape", ()) for leaf in leaves_in(parts))
         return next((int(shape[0]) for shape in shapes if shape), 1)
+
+
+def is_records(part: object) -> TypeGuard[list[Mapping[str, object]]]:
+    """Whether it is a list with a dict for each example, as a detector's labels are."""
+    return isinstance(part, list) and bool(part) and isinstance(part[0], Mapping)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -79,12 +89,12 @@ def leaves_in(tree: Any) -> list[Any]:
     return leaves
 
 
-def output_field(output: Any, name: str) -> Any:
+def output_field(output: object, name: str) -> Any:
     """An output's attribute or key of this name, or None."""
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def main_output(output: Any) -> Any:
+def main_output(output: object) -> Any:
     """The array that the next layer wants from a model that returns a record of several."""
     if isinstance(output, Mapping):
         for name in ("logits", "last_hidden_state"):
@@ -93,7 +103,7 @@ def main_output(output: Any) -> Any:
     return output
 
 
-def scored_logits(output: Any) -> Any:
+def scored_logits(output: object) -> Any:
     """An output's `.logits` where it has them, else the output if it is one array, else None."""
     if hasattr(type(output), "shape"):
         return output
@@ -103,7 +113,7 @@ def scored_logits(output: Any) -> Any:
     return None if several else found
 
 
-def logits_of(output: Any) -> Any:
+def logits_of(output: object) -> Any:
     """What the named losses read."""
     found = scored_logits(output)
     if found is None:
@@ -114,7 +124,7 @@ def logits_of(output: Any) -> Any:
     return found
 
 
-def own_loss(output: Any) -> Any:
+def own_loss(output: object) -> Any:
     """What `loss="model"` reads."""
     loss = output_field(output, "loss")
     if loss is None:
@@ -126,7 +136,7 @@ def own_loss(output: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def input_names(method: Callable[..., Any]) -> tuple[str, ...]:
+def input_names(method: Callable[..., object]) -> tuple[str, ...]:
     """The names of an unbound method's arguments, without `self`, `*args` and `**kwargs`."""
     arguments = list(inspect.signature(method).parameters.values())[1:]
     return tuple(a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import EngineError
@@ -92,7 +93,7 @@ class Value(ABC):
         return self.read()
 
     @abstractmethod
-    def write(self, array: NDArray[Any]) -> None:
+    def write(self, array: NDArray[np.generic]) -> None:
         """Copy in an array of the value's shape and dtype, keeping ties.
 
         A lazy value takes the array's shape.
@@ -102,7 +103,7 @@ class Value(ABC):
     def apply(self, state: Resolved) -> None:
         """Put a state into effect. Called for each use of a tied value."""
 
-    def resize(self, array: NDArray[Any]) -> None:
+    def resize(self, array: NDArray[np.generic]) -> None:
         """Like `write`, for an array with more rows. Called for each use of a tied value."""
         raise EngineError("This engine cannot add rows to a value. Replace the layer instead.")
 
@@ -278,5 +279,6 @@ rebuild_listeners: list[Callable[[Layer, Layer], None]] = []
 
 
 def rebuilt(old: Layer, new: Layer) -> None:
+    """Tells the core that other code has put a new layer in the place of an old one."""
     for listener in rebuild_listeners:
         listener(old, new)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._training._trainer import Trainer
+from unifreeze.backend._step import Loss
 from unifreeze.bench._counts import Counts, count, counting, meter_for, waiter
 from unifreeze.bench._result import (
     Result,
@@ -31,11 +31,11 @@ _REFERENCE, _TWIN = "", " "
 
 def compare(
     make_block: Callable[[], Block],
-    batch: Any,
+    batch: object,
     policies: Mapping[str, Policy],
     *,
-    loss: str | Callable[[Any, Any], Any] = "cross_entropy",
-    optimizer: Any = None,
+    loss: Loss = "cross_entropy",
+    optimizer: object = None,
     baseline: str | os.PathLike[str] | None = None,
     tolerance: float = 0.05,
     timing: bool = True,
@@ -77,7 +77,8 @@ def compare(
         return _Training(block, Trainer(block, loss=loss, optimizer=optimizer), x, y)
 
     # The twin goes first, so that no row is charged with the memory of the engine's start.
-    everything = dict.fromkeys([_TWIN] * bool(timing) + [_REFERENCE], Policy().unfreeze())
+    references = [_TWIN, _REFERENCE] if timing else [_REFERENCE]
+    everything = dict.fromkeys(references, Policy().unfreeze())
     with nullcontext() if timing else counting():
         warmed = {
             n: warm_up(n, partial(make, p), memory=timing)
@@ -111,7 +112,9 @@ def compare(
 
 
 class _Training:
-    def __init__(self, block: Block, trainer: Trainer, x: Any, y: Any) -> None:
+    """A model under one policy, whose steps can be timed and counted."""
+
+    def __init__(self, block: Block, trainer: Trainer, x: object, y: object) -> None:
         self._block, self._trainer = block, trainer
         self._step = partial(trainer.step, x, y)
         self._sample = sampler(self._step, waiter(trainer))
@@ -128,12 +131,13 @@ class _Training:
 
 
 def _question(name: str, before: Row | None, tolerance: float) -> Question:
-    # Any result may serve as a baseline later, so its bounds must be tighter than the tolerance.
+    # object result may serve as a baseline later, so its bounds must be tighter than the tolerance.
     expected = min(before.ratio.median, 1) if before and before.ratio else 1
     return Question(name, _REFERENCE, expected * (1 + tolerance), precision=tolerance / 3)
 
 
 def _fresh(make_block: Callable[[], Block], made: list[Block]) -> Block:
+    """A new block that shares no layer with the last one. It is added to `made`."""
     block = make_block()
     if not isinstance(block, Block):
         raise UnifreezeError(
@@ -153,7 +157,7 @@ def _owners(block: Block) -> set[Hashable]:
     return {use.node.layer.identity for use in block._place.scope().uses}
 
 
-def _check(make_block: Any, policies: Any) -> None:
+def _check(make_block: object, policies: object) -> None:
     if isinstance(make_block, Spec) or not callable(make_block):
         raise UnifreezeError(
             f"make_block must be a function, not a {type(make_block).__name__}, "

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._errors import UnifreezeError
-from unifreeze._training._train_state import TrainState
+from unifreeze._training._train_state import TrainState, step_listeners
 from unifreeze.backend import snapshot
 from unifreeze.bench._counts import Counts, count, count_loop, counting, meter_for
 from unifreeze.bench._result import (
@@ -29,10 +28,10 @@ _STEP, _REFERENCE, _TWIN = "step", "reference", "control"
 
 
 def measure(
-    step: Callable[..., Any],
-    *args: Any,
+    step: Callable[..., object],
+    *args: object,
     block: Block,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
     baseline: str | os.PathLike[str] | None = None,
     tolerance: float = 0.05,
 ) -> Result:
@@ -63,8 +62,8 @@ def measure(
             f"The step did no work on {block.engine}, the engine of the block. Pass a function "
             "that runs the forward pass, the backward pass and the update of that model."
         )
-    subject, faults = Side(_STEP, work=counts.work), tuple(counts.faults())
-    row = Row(_STEP, block.engine, subject, Side(""), counts=counts, faults=faults)
+    subject = Side(_STEP, work=counts.work)
+    row = Row(_STEP, block.engine, subject, Side(""), counts=counts, faults=tuple(counts.faults()))
     if saved is not None:  # before it is timed, since time is judged against the reference only
         (row,) = held_to(Result((row,)), saved, tolerance).rows
     if reference is not None:
@@ -88,32 +87,40 @@ def measure(
 
 
 class _Calls:
-    def __init__(self, block: Block, step: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._meter, self._step, self._args = meter_for(block.engine), step, args
+    def __init__(self, block: Block, step: Callable[..., object], args: Sequence[object]) -> None:
+        self._meter = meter_for(block.engine)
+        self._step, self._args = step, args
         self._values = [item.value for item in snapshot(block)[1]]
 
     def sample(self, repeats: int) -> float:
         seconds = 0.0
         for _ in range(repeats):
-            call, start = self._meter.bind(self._step, self._args), time.perf_counter()
+            call = self._meter.bind(self._step, self._args)
+            start = time.perf_counter()
             call()
             self._meter.wait(self._values)
             seconds += time.perf_counter() - start
         return seconds / repeats
 
 
-def _count(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> Counts:
-    """A Trainer holds its optimizer state itself, and on JAX cannot be traced."""
-    from unittest.mock import patch  # slow to import
+def _count(block: Block, step: Callable[..., object], args: Sequence[object]) -> Counts:
+    """Counts a step, through its `Trainer` if it runs one.
 
-    def call() -> Any:
+    A Trainer holds its optimizer state itself, and on JAX cannot be traced.
+    """
+
+    def call() -> object:
         return meter_for(block.engine).bind(step, args)()
 
-    spy = patch.object(TrainState, "step", autospec=True, side_effect=TrainState.step)
-    with counting(), spy as stepped:
-        for _ in range(2):  # which makes the optimizer's state, and what depends on it
-            call()
-    train_states = list(dict.fromkeys(each.args[0] for each in stepped.call_args_list))
+    stepped: list[TrainState] = []
+    step_listeners.append(stepped.append)
+    try:
+        with counting():
+            for _ in range(2):  # which makes the optimizer's state, and what depends on it
+                call()
+    finally:
+        step_listeners.remove(stepped.append)
+    train_states = list(dict.fromkeys(stepped))
     if not train_states:
         return count_loop(block, step, args)
     if len(train_states) > 1:
@@ -121,7 +128,7 @@ def _count(block: Block, step: Callable[..., Any], args: Sequence[Any]) -> Count
     return count(Block(train_states[0].place), train_states[0], call, detour=False)
 
 
-def _check(step: Any, block: Any, reference: Any) -> None:
+def _check(step: object, block: object, reference: object) -> None:
     if not isinstance(block, Block):
         raise UnifreezeError(
             f"block takes a Block, not a {type(block).__name__}. Pass uf.wrap(model)."

@@ -19,7 +19,8 @@ from unifreeze._machine import cpu_name
 from unifreeze.bench._counts import Counts
 from unifreeze.bench._statistics import Ratio, Verdict, judge, quotient, worst
 
-FORMAT, VERSION = "unifreeze-bench", 2
+FORMAT = "unifreeze-bench"
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,10 @@ class Result:
             draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
-
         return markdown(self)
 
 
-def _as_json(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_json(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in pairs}
 
 
@@ -120,6 +120,7 @@ def counterparts(baseline: Result, settings: Mapping[str, str]) -> dict[str, Row
 
 
 def held_to(result: Result, baseline: Result, tolerance: float) -> Result:
+    """A result whose rows are also judged against those of a baseline."""
     before = counterparts(baseline, {row.name: row.setting for row in result.rows})
     rows = (r.against(before[r.name], tolerance) if r.name in before else r for r in result.rows)
     return replace(result, rows=tuple(rows))
@@ -147,7 +148,8 @@ def read_result(path: str | os.PathLike[str]) -> Result:
             raise DataError(
                 f'"{path}" is not a benchmark result. Pass a file that result.save wrote.'
             )
-        if (version := _typed(int, data.get("version"), "version")) > VERSION:
+        version = _typed(int, data.get("version"), "version")
+        if version > VERSION:
             raise DataError(
                 f'"{path}" has version {version} of the result format, and this unifreeze reads '
                 f"up to {VERSION}. Upgrade unifreeze, or save a new baseline."
@@ -159,7 +161,7 @@ def read_result(path: str | os.PathLike[str]) -> Result:
         raise DataError(f'"{path}" is damaged: {error}. Measure and save it again.') from None
 
 
-def _typed(kind: Any, data: Any, where: str) -> Any:
+def _typed(kind: object, data: Any, where: str) -> Any:
     """JSON data as the annotated type, or a ValueError that says where it does not fit."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin is UnionType:
@@ -281,7 +283,7 @@ def _bar(limit: float | None) -> str:
 
 
 def _table(records: Sequence[dict[str, str]]) -> str:
-    """Leaves out the columns that are empty throughout."""
+    """A Markdown table, without the columns that are empty throughout."""
     if not records:
         return ""
     heads = [head for head in records[0] if any(record[head] for record in records)]
@@ -292,6 +294,6 @@ def _table(records: Sequence[dict[str, str]]) -> str:
 
 
 def _plain(text: str) -> str:
-    """Users name the policies, and a name must stay text in Markdown and in a terminal."""
+    """Escapes a user's text, so that it stays text in Markdown and in a terminal."""
     printable = "".join(char if char.isprintable() else " " for char in text)
     return re.sub(r"([\\|*<\[`])", r"\\\1", printable)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 from unifreeze._errors import UnifreezeError
 
@@ -34,12 +34,19 @@ class Ratio:
 
 
 def paired_ratio(pairs: Sequence[tuple[float, float]], confidence: float = 0.95) -> Ratio:
-    """The bounds are the sign test's, so they hold however skewed or spiky the noise is."""
+    """The median ratio of some pairs of times.
+
+    The bounds are the sign test's, so they hold however skewed or spiky the noise is.
+    """
     ratios = sorted(first / second for first, second in pairs)
-    count, rank, tail, ways = len(ratios), 0, 0, 1
-    while (tail := tail + ways) / 2**count <= (1 - confidence) / 2:
+    count = len(ratios)
+    rank = 0
+    ways = 1  # in which exactly `rank` ratios can lie below the median
+    tail = 1  # in which at most so many can
+    while tail / 2**count <= (1 - confidence) / 2:
         rank += 1
         ways = ways * (count - rank + 1) // rank
+        tail += ways
     if not rank:
         raise ValueError(f"{count} pairs are too few for {confidence:.0%} bounds")
     return Ratio(statistics.median(ratios), ratios[rank - 1], ratios[-rank], count)
@@ -64,7 +71,7 @@ def judge(ratio: Ratio, limit: float, control: Ratio | None = None) -> Verdict:
     return "pass" if ratio.high * bias <= limit else "inconclusive"
 
 
-def require_share(tolerance: Any) -> None:
+def require_share(tolerance: object) -> None:
     if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
         raise UnifreezeError(f"tolerance is a share, such as 0.05 for 5%, not {tolerance!r}.")
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from unifreeze.bench._result import Side
 from unifreeze.bench._statistics import FEWEST_PAIRS, Ratio, judge, paired_ratio
@@ -21,7 +21,7 @@ _SHORTEST_SAMPLE = 0.008  # seconds; long enough to refill the caches that the l
 _FIRST_LOOK = 8  # the fewest pairs that have 99% bounds
 
 
-def sampler(step: Callable[[], Any], wait: Callable[[], Any]) -> Sample:
+def sampler(step: Callable[[], object], wait: Callable[[], object]) -> Sample:
     """Times steps up to the end of `wait`, since an engine may return before it has done them."""
 
     def sample(repeats: int) -> float:
@@ -86,11 +86,14 @@ def time_interleaved(
         group: units or math.ceil(_SHORTEST_SAMPLE / max(variants[name].seconds for name in names))
         for group, names in groups.items()
     }
-    times, shuffler = Times(variants), random.Random()
+    times = Times(variants)
+    shuffler = random.Random()
     gc.collect()
     gc.freeze()  # or a full collection over every side's objects lands in one side's sample
     try:
-        deadline, rounds, look = clock() + seconds, 0, _FIRST_LOOK
+        deadline = clock() + seconds
+        rounds = 0
+        look = _FIRST_LOOK
         while questions and (rounds < FEWEST_PAIRS or clock() < deadline):
             running = {*control, *(name for q in questions for name in (q.subject, q.reference))}
             for group in shuffler.sample(list(groups), len(groups)):
@@ -136,7 +139,7 @@ class WarmedUp(Generic[S]):
         return Variant(self.runs.sample, self.warm_seconds, group)
 
     def side(self, label: str, times: Times | None, work: int | None = None) -> Side:
-        """Compilation is what the first run took beyond a later one."""
+        """Its entry in a row. Compilation is what the first run took beyond a later one."""
         if times is None or not times.by_round.get(self.name):
             return Side(label, work=work)
         seconds = times.median(self.name)

@@ -4,26 +4,28 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unifreeze._digests import array_digest, joined_digest
 from unifreeze._errors import DataError
-from unifreeze.backend import Batch, leaves_in, map_leaves
+from unifreeze.backend import Array, Batch, Rows, leaves_in, map_leaves
+from unifreeze.backend._step import Loss
+from unifreeze.backend._structure import is_records
 from unifreeze.data._datasets import columns_of, is_data_set
 from unifreeze.losses import CrossEntropy
 
 
-def make_batch(x: Any, y: Any, loss: Any) -> Batch:
+def make_batch(x: object, y: object, loss: Loss | None) -> Batch:
     """One batch from `x` (an array, a tuple or a dict of named inputs) and its targets."""
     if loss == "model" and y is not None:
         raise DataError('loss="model" takes no y. Put the targets in x, often as "labels".')
     if y is None and reads_labels(loss):
         if not (isinstance(x, Mapping) and "labels" in x):
             raise DataError(f'The loss "{loss}" needs targets. Pass them as y, or (x, y) pairs.')
-        x, y = {name: value for name, value in x.items() if name != "labels"}, x["labels"]
+        y = x["labels"]
+        x = {name: value for name, value in x.items() if name != "labels"}
     elif y is None and callable(loss) and isinstance(x, Mapping):
         y = x.get("labels")  # the model gets them too, since the function may read its loss
     nested = isinstance(y, Mapping) or _is_several(y)
@@ -35,15 +37,21 @@ def make_batch(x: Any, y: Any, loss: Any) -> Batch:
     target = y if nested else _array(y)
     if isinstance(x, Mapping):
         return Batch((), {name: _array(value) for name, value in x.items()}, target)
-    return Batch(tuple(map(_array, x)) if _is_several(x) else (_array(x),), {}, target)
+    inputs = x if _is_several(x) else (x,)
+    return Batch(tuple(map(_array, inputs)), {}, target)
 
 
-def reads_labels(loss: Any) -> bool:
+def reads_labels(loss: Loss | None) -> bool:
     """Whether it is one of the library's losses on logits and targets."""
     return isinstance(loss, CrossEntropy) or (isinstance(loss, str) and loss != "model")
 
 
-def split_batch(batch: Any) -> tuple[Any, Any]:
+def is_own_loss(loss: Loss | None) -> bool:
+    """Whether it is a function of the user's."""
+    return callable(loss) and not reads_labels(loss)
+
+
+def split_batch(batch: object) -> tuple[object, object]:
     """The `x` and `y` of one batch that was given as one argument."""
     if isinstance(batch, Mapping):
         return batch, None
@@ -52,37 +60,42 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
-def arrays_in(batch: Batch) -> list[Any]:
+def arrays_in(batch: Batch) -> list[Array]:
     """The arrays that have one row for each example."""
     parts = (*batch.inputs, *batch.named.values(), batch.target)
-    leaves = (leaf for part in parts if not _is_records(part) for leaf in leaves_in(part))
+    leaves = (leaf for part in parts if not is_records(part) for leaf in leaves_in(part))
     return [leaf for leaf in leaves if getattr(leaf, "shape", ())]
 
 
-def size_of(batch: Batch) -> int:
-    for first in (*batch.inputs, *batch.named.values()):
-        if shape := getattr(first, "shape", ()):
-            return int(shape[0])
-    return next((int(array.shape[0]) for array in arrays_in(batch)), 1)
+def no_example() -> DataError:
+    return DataError("The batch holds no example. Pass at least one.")
 
 
-def take(tree: Any, rows: NDArray[Any]) -> Any:
+def take(tree: object, rows: Rows) -> Any:
+    """Some examples of a nest of arrays, in the same containers."""
     if isinstance(tree, Batch):
         return Batch(*(take(part, rows) for part in (tree.inputs, tree.named, tree.target)))
     if type(tree) is dict:
         return {name: take(part, rows) for name, part in tree.items()}
-    if _is_records(tree):
+    if is_records(tree):
         return [tree[row] for row in rows]
     return map_leaves(lambda leaf: _rows_of(leaf, rows) if _has_rows(leaf) else leaf, tree)
 
 
-def in_native_order(leaf: Any) -> Any:
-    """No engine takes an array of the other byte order."""
-    swapped = isinstance(leaf, np.ndarray) and not leaf.dtype.isnative
-    return leaf.astype(leaf.dtype.newbyteorder("=")) if swapped else leaf
+def in_native_order(leaf: object) -> object:
+    """An array in the machine's byte order, since no engine takes the other."""
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+        return leaf.astype(leaf.dtype.newbyteorder("="))
+    return leaf
 
 
-def _rows_of(array: Any, rows: NDArray[Any]) -> Any:
+class _Indexable(Protocol):
+    """An array of any library, or a column of a data set."""
+
+    def __getitem__(self, rows: Rows, /) -> "_Indexable": ...
+
+
+def _rows_of(array: _Indexable, rows: Rows) -> object:
     if type(array).__module__.startswith("h5py"):  # which reads rows only in rising order
         rising, places = np.unique(rows, return_inverse=True)
         return _array(array[rising][places])
@@ -94,12 +107,12 @@ class BatchIndices:
     """One batch: given whole, or as rows of a data set that are read only if they are needed."""
 
     source: Batch
-    rows: NDArray[Any] | None = None
+    rows: Rows | None = None
     stand_in: bool = False  # it only keeps a process busy, and counts for nothing
 
     @property
     def size(self) -> int:
-        return size_of(self.source) if self.rows is None else len(self.rows)
+        return self.source.size if self.rows is None else len(self.rows)
 
     @cached_property
     def batch(self) -> Batch:
@@ -108,14 +121,15 @@ class BatchIndices:
         return Batch(self.pick(self.source.inputs), self.pick(self.source.named), self.target)
 
     @cached_property
-    def target(self) -> Any:
+    def target(self) -> object:
         return self.pick(self.source.target)
 
-    def labels(self, loss: Any) -> Any:
+    def labels(self, loss: Loss | None) -> object:
         """The targets, also where the model takes them as an input."""
         return self.pick(self.source.named.get("labels")) if loss == "model" else self.target
 
-    def pick(self, part: Any) -> Any:
+    def pick(self, part: object) -> Any:
+        """This batch's rows of a part of the source."""
         return part if self.rows is None else take(part, self.rows)
 
 
@@ -126,17 +140,20 @@ class Arrays:
     whole: Batch
     size: int
     batch_size: int
-    joins: bool = False  # a last example that would be alone joins the batch before it
+    merges_last: bool = False  # a last example that would be alone joins the batch before it
 
     def count(self) -> int | None:
-        return -(-self.size // self.batch_size) - (self.joins and self.leaves_one)
+        """The number of batches."""
+        count = -(-self.size // self.batch_size)
+        return count - 1 if self.merges_last and self.leaves_one else count
 
     @property
     def leaves_one(self) -> bool:
+        """Whether the last of several batches would hold one example."""
         return self.size > self.batch_size and self.size % self.batch_size == 1
 
     def fingerprint(self) -> str:
-        """Tells it from other data, by what is cheap to read."""
+        """A digest that tells it from other data, made of what is cheap to read."""
         held = [array for array in arrays_in(self.whole) if isinstance(array, np.ndarray)]
         sampled = [array[:: max(len(array) // 8, 1)] for array in held]
         sampled += [array for array in held if array.ndim == 1]
@@ -154,8 +171,8 @@ class Arrays:
 class Stream:
     """Batches as an iterable gives them."""
 
-    source: Iterable[Any]
-    loss: Any
+    source: Iterable[object]
+    loss: Loss | None
 
     def count(self) -> int | None:
         try:
@@ -177,7 +194,8 @@ class Stream:
             raise DataError("The data gave no batch. Pass at least one.")
 
 
-def read_data(data: Any, loss: Any, batch_size: int, passes: int = 1) -> Arrays | Stream:
+def read_data(data: object, loss: Loss | None, batch_size: int, passes: int = 1) -> Arrays | Stream:
+    """What the user passed as data, to be read so many times."""
     if is_data_set(data):
         return _arrays(make_batch(*split_pair(columns_of(data), loss), loss), batch_size)
     if isinstance(data, Mapping):
@@ -200,7 +218,7 @@ def read_data(data: Any, loss: Any, batch_size: int, passes: int = 1) -> Arrays 
 def _arrays(whole: Batch, batch_size: int) -> Arrays:
     whole = Batch(whole.inputs, whole.named, _with_arrays(whole.target))
     sizes = [int(array.shape[0]) for array in arrays_in(whole)]
-    sizes += [len(part) for part in (*whole.named.values(), whole.target) if _is_records(part)]
+    sizes += [len(part) for part in (*whole.named.values(), whole.target) if is_records(part)]
     if len(set(sizes)) > 1:
         raise DataError(f"The arrays hold different numbers of examples: {sizes}. Make them equal.")
     if not sizes or not sizes[0]:
@@ -208,17 +226,17 @@ def _arrays(whole: Batch, batch_size: int) -> Arrays:
     return Arrays(whole, sizes[0], batch_size)
 
 
-def _with_arrays(nest: Any) -> Any:
+def _with_arrays(nest: object) -> object:
     """A nest whose lists of numbers are arrays, so that each batch gets its own rows of them."""
     if isinstance(nest, Mapping):
         return {name: _with_arrays(part) for name, part in nest.items()}
     if _is_several(nest):
         parts = [_with_arrays(part) for part in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+        return nest._make(parts) if hasattr(nest, "_make") else type(nest)(parts)
     return _array(nest)
 
 
-def _is_pair(data: Sequence[Any], loss: Any) -> bool:
+def _is_pair(data: Sequence[object], loss: Loss | None) -> bool:
     """Whether two things are inputs and targets, rather than two batches, which look alike."""
     x, y = data
     if hasattr(x, "shape") or hasattr(y, "shape"):
@@ -229,9 +247,8 @@ def _is_pair(data: Sequence[Any], loss: Any) -> bool:
         alike = _form(x) == _form(y) and _form(y) is not None
     if not alike:
         return isinstance(y, Mapping | list | tuple)
-    takes_nests = callable(loss) and not reads_labels(loss)
     sizes = {leaf.shape[0] for leaf in leaves_in(data) if _has_rows(leaf)}
-    if takes_nests and isinstance(data, tuple) and len(sizes) == 1:
+    if is_own_loss(loss) and isinstance(data, tuple) and len(sizes) == 1:
         raise DataError(
             "This tuple could be inputs and targets, or two batches. Pass batches in a list. "
             'Or give the targets names of their own, as in (x, {"first": y1, "second": y2}).'
@@ -239,18 +256,19 @@ def _is_pair(data: Sequence[Any], loss: Any) -> bool:
     return False
 
 
-def _form(nest: Any) -> object:
+def _form(nest: object) -> object:
     """How it nests arrays, and their numbers of axes. None where it holds no array."""
     if hasattr(nest, "shape"):
         return len(nest.shape)
-    if isinstance(nest, Mapping) or _is_records(nest):
+    if isinstance(nest, Mapping) or is_records(nest):
         return "named"
     parts = nest if isinstance(nest, tuple | list) else ()
     forms = tuple(map(_form, parts))
     return forms if any(form is not None for form in forms) else None
 
 
-def split_pair(batch: Any, loss: Any) -> tuple[Any, Any]:
+def split_pair(batch: object, loss: Loss | None) -> tuple[object, object]:
+    """The inputs and the targets of what a loader or a data set gives."""
     if not isinstance(batch, tuple | list):
         return batch, None
     if loss == "model" or len(batch) < 2:
@@ -258,22 +276,19 @@ def split_pair(batch: Any, loss: Any) -> tuple[Any, Any]:
     return (batch[0] if len(batch) == 2 else tuple(batch[:-1])), batch[-1]
 
 
-def _is_several(x: Any) -> bool:
+def _is_several(x: object) -> TypeGuard[tuple[object, ...] | list[object]]:
+    """Whether it is several arrays, and not one that is written as a list."""
     # A DataLoader turns a tuple of inputs into a list.
     return isinstance(x, tuple) or (isinstance(x, list) and bool(x) and _has_rows(x[0]))
 
 
-def _is_records(x: Any) -> bool:
-    """A dict for each example, as a detector's labels are."""
-    return isinstance(x, list) and bool(x) and isinstance(x[0], Mapping)
-
-
-def _has_rows(x: Any) -> bool:
+def _has_rows(x: object) -> bool:
     return bool(getattr(x, "shape", ()))
 
 
-def _array(x: Any) -> Any:
-    if (isinstance(x, list) or hasattr(x, "to_numpy")) and not _is_records(x):  # and pandas
+def _array(x: object) -> object:
+    """A list or a pandas column as a NumPy array of numbers. An engine's array stays."""
+    if (isinstance(x, list) or hasattr(x, "to_numpy")) and not is_records(x):  # and pandas
         try:
             x = np.asarray(x)
         except ValueError:

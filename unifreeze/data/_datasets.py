@@ -1,27 +1,37 @@
 """A set of examples, such as a torch `Dataset`, as arrays that are read when they are indexed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import DataError
+from unifreeze.backend import Rows
 
 
-def is_data_set(data: Any) -> bool:
+class DataSet(Protocol):
+    """Examples by number. Each is an array, or a tuple or dict of fields."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int, /) -> Any: ...
+
+
+def is_data_set(data: object) -> TypeGuard[DataSet]:
+    """Whether it gives examples by number, and is neither an array nor an iterable."""
     cls = type(data)
     indexed = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
     return indexed and not hasattr(cls, "__iter__") and not hasattr(data, "shape")
 
 
-def columns_of(data: Any) -> Any:
+def columns_of(data: DataSet) -> object:
     """The form of one example, with a `Column` in the place of each of its fields."""
     if not len(data):
         raise DataError("The data holds no example. Pass at least one.")
     reader = _Reader(data)
 
-    def columns(part: Any, keys: tuple[Any, ...]) -> Any:
+    def columns(part: object, keys: tuple[object, ...]) -> object:
         # A dict among the labels describes one example, as a detector's does, and stays whole.
         if isinstance(part, Mapping) and keys in ((), (0,)):
             return {name: columns(part[name], (*keys, name)) for name in part}
@@ -35,26 +45,30 @@ def columns_of(data: Any) -> Any:
 class _Reader:
     """Reads each example once for a batch, so that its fields agree under random augmentation."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: DataSet) -> None:
         self.data = data
-        self._rows: Any = None
+        self._rows: Rows | None = None
         self._examples: list[Any] = []
 
-    def examples(self, rows: NDArray[Any]) -> list[Any]:
+    def examples(self, rows: Rows) -> list[Any]:
         if rows is not self._rows:
-            self._examples, self._rows = [self.data[int(row)] for row in rows], rows
+            self._examples = [self.data[int(row)] for row in rows]
+            self._rows = rows
         return self._examples
 
 
 class Column:
-    def __init__(self, reader: _Reader, keys: tuple[Any, ...], shape: tuple[int, ...]) -> None:
-        self._reader, self._keys, self._shape = reader, keys, (len(reader.data), *shape)
+    """One field of all examples. It has a shape, and indexing it by rows reads them."""
+
+    def __init__(self, reader: _Reader, keys: tuple[object, ...], shape: tuple[int, ...]) -> None:
+        self._reader, self._keys = reader, keys
+        self._shape = (len(reader.data), *shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
 
-    def __getitem__(self, rows: NDArray[Any]) -> Any:
+    def __getitem__(self, rows: Rows) -> object:
         fields = self._reader.examples(rows)
         for key in self._keys:
             fields = [field[key] for field in fields]
@@ -69,7 +83,7 @@ class Column:
         return np.stack(arrays)
 
 
-def _numbers(field: Any) -> NDArray[Any]:
+def _numbers(field: object) -> NDArray[np.generic]:
     array = field.asnumpy() if hasattr(field, "asnumpy") else np.asarray(field)
     if array.dtype.kind in "OSUMm":
         raise DataError(

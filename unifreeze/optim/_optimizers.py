@@ -19,7 +19,7 @@ from unifreeze._tree._scan import Entry, Scope
 from unifreeze.backend import Feed, Item, Layer, Options
 
 Rate = float | Callable[[Any], Any]
-Groups = Mapping[Any, Mapping[str, Any]]
+Groups = Mapping[Any, Mapping[str, object]]
 
 
 class Optimizer:
@@ -32,7 +32,9 @@ class Optimizer:
 
     _names: tuple[str, ...]
 
-    def __init__(self, default: Options, groups: Groups | None, no_decay: Any, scale: Rate) -> None:
+    def __init__(
+        self, default: Options, groups: Groups | None, no_decay: object, scale: Rate
+    ) -> None:
         if not isinstance(groups, Mapping | None):
             raise PolicyError('groups is a dict, as in groups={"fc": {"lr": 1e-2}}.')
         _check_option("lr_scale", scale)
@@ -44,7 +46,7 @@ class Optimizer:
             self._rules.append((select(no_decay), {"weight_decay": 0.0}))
         self._scaled(self._default)
 
-    def options(self, block: Block) -> dict[str, dict[str, Any]]:
+    def options(self, block: Block) -> dict[str, dict[str, object]]:
         """The options that each trainable value of a block gets, by path."""
         scope = block._place.scope()
         return {
@@ -70,7 +72,8 @@ class Optimizer:
         """The options of every learnable value, frozen or not."""
         assigned = {entry: self._default for entry in scope.entries if entry.learnable}
         for selector, rule in self._rules:
-            if not (picked := match(selector, place, scope).keys() & assigned.keys()):
+            picked = match(selector, place, scope).keys() & assigned.keys()
+            if not picked:
                 warn(f"{selector!r} picks nothing learnable, so its options have no effect.")
             for entry in picked:
                 assigned[entry] = replace(assigned[entry], **rule)
@@ -78,6 +81,7 @@ class Optimizer:
         return {entry: scaled[options] for entry, options in assigned.items()}
 
     def _scaled(self, options: Options) -> Options:
+        """Checks a group's options, and applies `lr_scale` to them."""
         if options.nesterov and not options.momentum:
             raise PolicyError("nesterov=True needs momentum. Add momentum=0.9.")
         if self._scale == 1:
@@ -117,7 +121,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
         weight_decay: float = 0.0,
         groups: Groups | None = None,
-        no_decay: Any = None,
+        no_decay: object = None,
         lr_scale: Rate = 1.0,
     ) -> None:
         default = Options("sgd", lr, weight_decay, momentum, nesterov)
@@ -140,7 +144,7 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         groups: Groups | None = None,
-        no_decay: Any = None,
+        no_decay: object = None,
         lr_scale: Rate = 1.0,
     ) -> None:
         default = Options("adam", lr, weight_decay, betas=betas, eps=eps)
@@ -178,7 +182,7 @@ class AdamW(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         groups: Groups | None = None,
-        no_decay: Any = None,
+        no_decay: object = None,
         lr_scale: Rate = 1.0,
     ) -> None:
         default = Options("adamw", lr, weight_decay, betas=betas, eps=eps)
@@ -220,18 +224,23 @@ class _Feed(Feed):
         return self._place.layer(), [(item, options[e]) for e, item in pairs if e in options]
 
 
-def _check_option(name: str, value: Any) -> None:
-    def within(number: Any, limit: float = math.inf) -> bool:
-        return isinstance(number, Real) and 0 <= float(number) < limit
-
+def _check_option(name: str, value: object) -> None:
     if name == "nesterov":
-        fits, wanted = isinstance(value, bool), "True or False"
+        wanted = "True or False"
+        fits = isinstance(value, bool)
     elif name == "betas":
-        pair = isinstance(value, tuple | list) and len(value) == 2
-        fits, wanted = pair and all(within(b, 1) for b in value), "two numbers from 0 to below 1"
+        wanted = "two numbers from 0 to below 1"
+        betas = value if isinstance(value, tuple | list) else ()
+        fits = len(betas) == 2 and all(_is_number(beta, below=1) for beta in betas)
     elif name in ("lr", "lr_scale"):
-        fits, wanted = callable(value) or within(value), "0 or more, or a function of the step"
+        wanted = "0 or more, or a function of the step"
+        fits = callable(value) or _is_number(value)
     else:
-        fits, wanted = within(value), "a number, 0 or more"
+        wanted = "a number, 0 or more"
+        fits = _is_number(value)
     if not fits:
         raise PolicyError(f"{name} must be {wanted}, not {value!r:.60}.")
+
+
+def _is_number(value: object, below: float = math.inf) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < below
