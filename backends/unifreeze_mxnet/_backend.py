@@ -13,7 +13,7 @@ from unifreeze.backend._stepping import norm
 from unifreeze_mxnet._arrays import InputCaster
 from unifreeze_mxnet._build._builder import MxnetBuilder
 from unifreeze_mxnet._build._group import call_model
-from unifreeze_mxnet._functions import MxnetArrays
+from unifreeze_mxnet._ops import MxnetArrays
 from unifreeze_mxnet._own_loop._optimizer import FollowingTrainer
 from unifreeze_mxnet._peers import find_peers
 from unifreeze_mxnet._prefix._split import PrefixStepper
