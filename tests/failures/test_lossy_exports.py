@@ -357,3 +357,99 @@ def test_a_16_bit_model_keeps_its_merged_layers_and_its_float32_head(tmp_path):
     again = auto("sequence").from_pretrained(tmp_path / "out").state_dict()
     assert model.classifier.weight.dtype == need_torch().float32
     assert all(again[path].equal(value.float()) for path, value in model.state_dict().items())
+
+
+def wrapped_llama(folder, **options):
+    stock(folder, "llama", "causal")
+    model = auto("causal").from_pretrained(folder, **options)
+    return model, with_lora(uf.wrap(model, was_loaded=True))
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"num_hidden_layers": 1}, "num_hidden_layers"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}, "rotary"),
+    ],
+)
+def test_an_adapter_over_other_options_than_its_bases_is_refused(tmp_path, options, words):
+    model, block = wrapped_llama(tmp_path / "base", **options)
+    with pytest.raises(uf.CheckpointError, match=f"{words}.* adapter cannot hold"):
+        block.export(tmp_path / "adapter", "peft")
+    block.export(tmp_path / "whole")
+    x = inputs("llama")
+    assert_close(run(auto("causal").from_pretrained(tmp_path / "whole"), x), run(model, x))
+
+
+def test_what_only_training_or_generation_reads_may_differ_from_the_base(tmp_path):
+    model, block = wrapped_llama(tmp_path / "base", attention_dropout=0.2)
+    model.config.update({"use_cache": False, "pad_token_id": 2, "attention_dropout": 0.3})
+    model.gradient_checkpointing_enable()
+    for form in FORMATS:
+        block.export(tmp_path / form, form)
+
+
+LATE_CHANGES = {
+    "inv_freq|rope_parameters": lambda m: m.config.rope_parameters.update(rope_theta=50.0),
+    "inv_freq": lambda m: m.model.rotary_emb.inv_freq.div_(4),
+    "variance_epsilon": lambda m: setattr(m.config, "rms_norm_eps", 0.1),
+    "model.norm.variance_epsilon": lambda m: setattr(m.model.norm, "variance_epsilon", 0.1),
+    "model.norm.* hook": lambda m: m.model.norm.register_forward_hook(lambda _, x, y: 2 * y),
+}
+
+
+@pytest.mark.parametrize("words", LATE_CHANGES)
+def test_a_change_after_loading_that_no_file_holds_is_refused(tmp_path, words):
+    model, block = wrapped_llama(tmp_path / "base")
+    LATE_CHANGES[words](model)
+    for form in FORMATS:
+        with pytest.raises(uf.CheckpointError, match=words):
+            block.export(tmp_path / form, form)
+        assert not (tmp_path / form).exists()
+
+
+def test_rotary_buffers_that_were_cast_or_that_follow_the_length_are_no_change(tmp_path):
+    dynamic = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model, block = wrapped_llama(tmp_path / "base", rope_parameters=dynamic)
+    model.bfloat16().float()(need_torch().ones(1, 200).long())
+    block.export(tmp_path / "whole")
+
+
+def test_an_adapter_from_a_checkpoint_names_no_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stock("base", "llama", "causal")
+    with_lora(uf.load(tmp_path / "base", engine="torch")).save("delta", delta=True)
+    uf.load("delta", engine="torch").export("adapter", "peft")
+    assert read("adapter/adapter_config.json")["base_model_name_or_path"] == "base"
+
+
+def test_load_names_the_lora_in_what_save_pretrained_wrote(tmp_path):
+    model, _ = wrapped_llama(tmp_path / "base")
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(uf.CheckpointError, match=r"parts of LoRA.*block\.export"):
+        uf.load(tmp_path / "saved", engine="torch")
+
+
+def test_an_adapter_that_peft_refuses_for_a_mamba_is_refused(tmp_path):
+    config = library().MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, state_size=2)
+    model = auto("causal").from_config(config)
+    block = with_lora(uf.wrap(model, was_loaded=True), "*.out_proj")
+    with pytest.raises(uf.CheckpointError, match=r"PEFT refuses LoRA on .*out_proj"):
+        block.export(tmp_path / "adapter", "peft")
+
+
+def test_the_export_of_a_model_of_pefts_says_what_to_call(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = stock(tmp_path / "base", "llama", "causal")
+    block = uf.wrap(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+    with pytest.raises(uf.CheckpointError, match="merge_and_unload"):
+        block.export(tmp_path / "out")
+
+
+def test_a_config_with_other_labels_than_its_head_has_is_refused(tmp_path):
+    stock(tmp_path, "bert", "sequence")
+    config = read(tmp_path / "config.json") | {"id2label": dict(enumerate("abc"))}
+    write(tmp_path, {"config.json": json.dumps(config)})
+    with pytest.raises(uf.CheckpointError, match="names 3 labels, and its head has 2"):
+        uf.load(tmp_path, engine="torch")

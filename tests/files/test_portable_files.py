@@ -45,7 +45,7 @@ def test_a_project_moves_whole(project, tmp_path, monkeypatch, absolute):
         assert bits(uf.load(moved / name, engine=some_engine())) == bits(net)
         found = origin(moved / name)
         assert Path(found["source"]) == moved / "models/base"
-        assert base_name(found) == (found["source"] if absolute else "./models/base")
+        assert base_name(found) == ("moved/models/base" if absolute else "./models/base")
 
 
 def test_a_delta_that_is_saved_again_elsewhere_or_linked_finds_its_base(project):

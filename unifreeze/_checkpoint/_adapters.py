@@ -35,6 +35,11 @@ def saved_scales(weights: Weights) -> dict[str, float]:
     return dict(_scales_in(manifest.spec, "")) | listed  # version 1 has them only in the spec
 
 
+def has_parts_of_lora(weights: Weights) -> bool:
+    """Whether `save_pretrained` wrote a file from a model with our LoRA."""
+    return any(name.endswith(f".{_SCALE}") for name in weights.arrays)
+
+
 def merged_names(scope: Scope, held: Collection[str]) -> set[str]:
     """The names that a file may add to an adapted layer, for readers that know no LoRA."""
     paths = (scope.relative(node.path) for node in scope.nodes if low_rank_of(node))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from unifreeze._checkpoint._adapters import has_parts_of_lora
 from unifreeze._checkpoint._key_matching import COUNTER
 from unifreeze._checkpoint._sources import Files
 from unifreeze._checkpoint._weights import Weights, adapter_error
@@ -25,6 +26,11 @@ def architecture_of(
         if files.is_adapter:
             raise adapter_error(source)
         files.require_whole_model(source)
+        if has_parts_of_lora(weights):
+            raise CheckpointError(
+                f'"{source}" holds the parts of LoRA layers, as save_pretrained writes them. Open '
+                "it with transformers and call uf.wrap, or write a plain model with block.export."
+            )
         config = files.config()
         if weights.architecture and not config.keys() & {"model_type", "architecture"}:
             config = {**config, "architecture": weights.architecture}

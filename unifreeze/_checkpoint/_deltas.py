@@ -103,12 +103,12 @@ def _grows_into(shape: tuple[int, ...], kept: Kept) -> bool:
 
 
 def _open_base(delta: Path, source: str) -> Weights:
+    """Opens the base that a delta names, or one of that name that was moved along with it."""
     if not source:
         raise CheckpointError(f'"{delta}" is a delta that does not name its base. {_BY_HAND}')
     path = PureWindowsPath(source)  # which splits at both kinds of slash
     if path.anchor and not Path(source).exists():
         near = delta.parent / path.name, delta.parent / path.parent.name / path.name
-        # The two were moved together.
         source = next((str(base) for base in near if base.exists() and base != delta), source)
     try:
         try:

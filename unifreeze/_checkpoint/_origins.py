@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from unifreeze._checkpoint._manifest import (
     Manifest,
@@ -15,6 +16,7 @@ from unifreeze._checkpoint._manifest import (
     typed,
 )
 from unifreeze._checkpoint._sources import Files, without_commit
+from unifreeze._errors import CheckpointError
 from unifreeze._models._architecture import Architecture
 from unifreeze._models._published import TASKS
 from unifreeze._tree._commit import annotate
@@ -22,6 +24,26 @@ from unifreeze._tree._scan import Node, Scope
 
 _VERSION = 2
 _LABELS = "id2label", "label2id", "num_labels", "_num_labels", "label_names", "problem_type"
+# For each wrapped model of transformers: its `name_or_path`, and the folder that this meant.
+_BASE_FOLDERS: WeakKeyDictionary[object, tuple[str, str]] = WeakKeyDictionary()
+
+
+def note_base_folders(scope: Scope) -> None:
+    """Resolves the local bases of transformers' models now, since the directory may change."""
+    for node in scope.nodes:
+        if hasattr(node.layer.layer_class, "save_pretrained"):
+            name = str(getattr(node.layer.inner, "name_or_path", ""))
+            if folder := base_folder(node, name):
+                _BASE_FOLDERS[node.layer.inner] = name, folder
+
+
+def base_folder(node: Node, name: str) -> str | None:
+    """The folder that a model's `name_or_path` meant when it was wrapped. None for an id."""
+    noted, folder = _BASE_FOLDERS.get(node.layer.inner, (None, None))
+    if noted == name:
+        return folder
+    is_local = Path(name).is_dir() or Path(name).is_absolute() or name.startswith(".")
+    return str(Path(name).resolve()) if name and is_local else None
 
 
 def note_origin(
@@ -46,9 +68,16 @@ def note_origin(
         names = config.get("label_names")  # as timm lists them
         listed = {str(at): name for at, name in enumerate(names)} if type(names) is list else {}
         known = {} if model.new else config.get("id2label") or listed
+        head = scope.uses[-1]
+        outputs = (head.value.shape or (0,))[0]
+        if known and len(known) != outputs:
+            raise CheckpointError(
+                f'The config beside "{files.weights}" names {len(known)} labels, and its head has '
+                f"{outputs} outputs. Mend the config, or pass task= and classes= for a new head."
+            )
         labels = labels or [known.get(str(at), f"LABEL_{at}") for at in range(len(known))]
         kind = {} if model.new else {"problem_type": config.get("problem_type")}
-        annotate(scope.uses[-1].node.layer, origin=json.dumps({"labels": list(labels)} | kind))
+        annotate(head.node.layer, origin=json.dumps({"labels": list(labels)} | kind))
 
 
 def origin_of(node: Node) -> dict[str, Any]:
@@ -60,7 +89,7 @@ def base_name(origin: Mapping[str, Any]) -> str:
     if "typed" in origin:
         return origin["typed"]
     source = origin["source"]
-    if Path(source).anchor == Path.cwd().anchor:  # release 0.2 kept only the path made absolute
+    if Path(source).anchor == Path.cwd().anchor:  # a checkpoint's, once typed as absolute
         return os.path.relpath(source)
     return without_commit(source)[0]
 
@@ -103,7 +132,7 @@ def _opened(origin: dict[str, Any], file: Path) -> dict[str, Any]:
     if "source" not in origin:
         return origin
     opened = origin | {"source": opened_source(typed(origin["source"], str), file)}
-    if origin.get("typed", "") is None:  # the user typed the absolute path
-        opened["typed"] = opened["source"]
+    if origin.get("typed", "") is None:  # an absolute path was typed, perhaps on another machine
+        del opened["typed"]
     typed(opened.get("typed", ""), str)
     return opened

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from unifreeze._checkpoint._weights import faults_of
+from unifreeze._errors import CheckpointError
 from unifreeze._export._publishing import Draft
 
 Contents = dict[str, bytes]  # by the files' names
@@ -17,6 +18,7 @@ RECORD = ".unifreeze-export.json"  # the digests of the companions that an expor
 _PROCESSOR = "processor_config.json"
 _SETTINGS = "tokenizer_config.json"
 _SPECIAL = "special_tokens_map.json"
+# Folders of companions, such as sentence-transformers' pooling or a second tokenizer.
 _FOLDERS = re.compile(r"\d+_[A-Z]\w*|\w*tokenizer\w*|additional_chat_templates|language_model")
 _KINDS = re.compile(
     r".*\.(json|txt|jinja|py|model|spm|codes|tokenizer|tiktoken|vocab|bpe)"
@@ -38,18 +40,25 @@ def is_companion(name: str) -> bool:
     if any(part.startswith(".") for part in name.split("/")):
         return False
     if "/" in name:
-        return is_companion_folder(name.partition("/")[0])
+        return bool(_FOLDERS.fullmatch(name.partition("/")[0]))
     return bool(_KINDS.fullmatch(name) and not _OF_THE_BASE_ALONE.fullmatch(name))
-
-
-def is_companion_folder(name: str) -> bool:
-    """Whether a folder holds companions, such as a pooling's config or a second tokenizer."""
-    return bool(_FOLDERS.fullmatch(name))
 
 
 def prepares_inputs(name: str) -> bool:
     """Whether a file is part of a tokenizer or a preprocessor."""
     return bool(_OF_A_TOKENIZER.fullmatch(name)) or name.endswith(_PROCESSOR)
+
+
+def companions_in(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise CheckpointError(f'The base "{folder}" is no longer there.')
+    if not (folder / "config.json").is_file():  # then it is no model's folder
+        return {}
+    with faults_of(folder):
+        paths = list(folder.iterdir())
+        below = [x for path in paths if _FOLDERS.fullmatch(path.name) for x in path.rglob("*")]
+    files = {path.relative_to(folder).as_posix(): path for path in paths + below if path.is_file()}
+    return {name: path for name, path in files.items() if is_companion(name)}
 
 
 def users_files(folder: Path) -> set[str]:

@@ -20,8 +20,7 @@ from unifreeze._export._companions import (
     RECORD,
     Contents,
     bring,
-    is_companion,
-    is_companion_folder,
+    companions_in,
     prepares_inputs,
     users_files,
 )
@@ -195,7 +194,7 @@ def _companions_of(source: str) -> Contents:
         return {}
     repo, commit = without_commit(source)
     if Path(source).is_absolute():
-        files = _in_folder(Path(source))
+        files = companions_in(Path(source))
     else:
         from unifreeze._export._hub import fetch_companions  # slow to import
 
@@ -207,15 +206,3 @@ def _companions_of(source: str) -> Contents:
     if any(b'"auto_map"' in data for name, data in contents.items() if name.endswith(".json")):
         return contents
     return {name: data for name, data in contents.items() if not name.endswith(".py")}
-
-
-def _in_folder(folder: Path) -> dict[str, Path]:
-    if not folder.is_dir():
-        raise CheckpointError(f'The base "{folder}" is no longer there.')
-    if not (folder / "config.json").is_file():  # then it is no model's folder
-        return {}
-    with faults_of(folder):
-        paths = list(folder.iterdir())
-        below = [x for path in paths if is_companion_folder(path.name) for x in path.rglob("*")]
-    files = {path.relative_to(folder).as_posix(): path for path in paths + below if path.is_file()}
-    return {name: path for name, path in files.items() if is_companion(name)}

@@ -1,24 +1,48 @@
 """A PEFT adapter: LoRA's factors, the layers that changed whole, and the rows of new tokens."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from unifreeze._checkpoint._sources import without_commit
-from unifreeze._edit._replace import low_rank_of
+from unifreeze._checkpoint._deltas import keep
+from unifreeze._checkpoint._digests import digests_of
+from unifreeze._checkpoint._origins import origin_of
+from unifreeze._checkpoint._sources import locate, without_commit
+from unifreeze._checkpoint._weights import Weights
+from unifreeze._edit._replace import linear_form, low_rank_of
+from unifreeze._engines import builder_of
 from unifreeze._errors import CheckpointError, listing
-from unifreeze._export._changes import INSTEAD, changes_of
 from unifreeze._export._subject import Arrays, Subject
+from unifreeze._models._architecture import Config
 from unifreeze._models._published import LanguageModel
-from unifreeze._models._renames import JOINED, in_memory
+from unifreeze._models._renames import JOINED, in_memory, modern, other_names
+from unifreeze._state import Baseline
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node
 from unifreeze.nn._module import module_of
 
 PREFIX = "base_model.model."
 TOKENS = "token_adapter.trainable_tokens_delta"
+# PEFT refuses LoRA on some layers of these types of model, whose fused kernels would pass it by.
+_MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
+_INSTEAD = 'Use format="transformers", or block.save(path, delta=True).'
+# transformers draws these anew where a file lacks them. They serve only to mask inputs in training.
+_MASKS = "masked_spec_embed", "mask_token"
+_PARTS = "config", "encoder", "decoder"  # how the options end that hold the config of a part
+# Options that serve only in training or generation, or that an adapter's user sets on its base.
+_MAY_DIFFER = re.compile(
+    r"^_|drop|label|loss|jitter|augment|^mask_(time|feature)|^output_(att|hidden_st|router)|suppress"
+    r"|_ids?$|vocab_size|^tie_|dtype|cache|checkpointing|^initializer|^pretraining_tp$|^max_length$"
+    r"|^(architectures|problem_type|return_dict|transformers_version|finetuning_task)$"
+)
+
+Baselines = Callable[[str, NDArray[np.generic]], Baseline]  # of the array at a path
 
 
 def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
@@ -30,9 +54,9 @@ def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
     arrays: Arrays = {}
     for path, node in model.adapters.items():
         arrays |= {f"{path}.{name}": x for name, x in _factors(node, rank, scale).items()}
-    layers, tokens = changes_of(model, place)
+    layers, tokens = _changes_of(model, place)
     if joined := [path for path in (*model.adapters, *layers) if path.endswith(JOINED)]:
-        raise CheckpointError(f"transformers holds {listing(joined)} as two layers. {INSTEAD}")
+        raise CheckpointError(f"transformers holds {listing(joined)} as two layers. {_INSTEAD}")
     for path in model.values:
         layer = path.rpartition(".")[0]
         if layer in layers:
@@ -63,17 +87,20 @@ def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
 
 def _require_adaptable(model: Subject) -> None:
     if not model.adapters:
-        raise CheckpointError(f"{model.scope.title} holds no LoRA of uf.recipes. {INSTEAD}")
+        raise CheckpointError(f"{model.scope.title} holds no LoRA of uf.recipes. {_INSTEAD}")
     places = Counter(node.layer.identity for node in model.adapters.values())
     if shared := [p for p, node in model.adapters.items() if places[node.layer.identity] > 1]:
         raise CheckpointError(
             f"{listing(shared)} share their layers, which PEFT would adapt in one place only. "
-            f"{INSTEAD}"
+            f"{_INSTEAD}"
         )
+    fused = [path for path in model.adapters if path.endswith((".out_proj", ".conv1d"))]
+    if fused and model.config.get("model_type") in _MAMBAS:
+        raise CheckpointError(f"PEFT refuses LoRA on {listing(fused)} of a Mamba. {_INSTEAD}")
     if model.stock and (read := [p for p in model.adapters if not model.stock.is_called(p)]):
         raise CheckpointError(
             f"The model computes with the weights of {listing(read)} and never calls those "
-            f"layers, so PEFT would ignore their LoRA. {INSTEAD}"
+            f"layers, so PEFT would ignore their LoRA. {_INSTEAD}"
         )
 
 
@@ -127,3 +154,115 @@ def _name(model: Subject, path: str) -> str:
     if len(children) == 1 and not model.scope.node.uses:
         path = path.removeprefix(f"{next(iter(children))}.")
     return in_memory(f"{path}.", model.config.get("model_type", ""))[:-1]
+
+
+def _changes_of(model: Subject, place: Place) -> tuple[list[str], dict[str, list[int]]]:
+    """What trains or differs from the base, beside LoRA: whole layers, and rows of embeddings."""
+    config, baselines = _base_of(model)
+    states = dict(zip(model.scope.entries, model.scope.items(), strict=True))
+    layers: dict[str, None] = {}  # a set that keeps its order
+    tokens: dict[str, list[int]] = {}
+    with_rows = set()
+    for path, use in model.values.items():
+        state = states[use.entry].state
+        layer = path.rpartition(".")[0]
+        if use.entry in with_rows or (path.endswith(_MASKS) and not state.free):
+            continue
+        array = use.value.read()
+        kept = keep(array, baselines(path, array), state)
+        if kept and kept.rows and _takes_rows(model, place, path, config):
+            tokens[layer] = list(kept.rows)
+            with_rows.add(use.entry)
+        elif not kept or kept.rows:
+            layers[layer] = None
+    # PEFT takes these names as endings, so that "classifier" means "pre_classifier" too.
+    owners = {path.rpartition(".")[0]: use.node for path, use in model.values.items()}
+    layers |= {path: None for path in owners if path.endswith(tuple(filter(None, layers)))}
+    beyond = [p for p in layers if p in model.adapters or not p or owners[p].children]
+    beyond += [path for path in tokens if path in layers]
+    if beyond:
+        raise CheckpointError(
+            f"The own values of {listing([path or model.name for path in beyond])} train, or "
+            "differ from the base's. An adapter cannot hold those of a layer that has LoRA or "
+            f"other layers in it. {_INSTEAD} If none trains or was set, the base has changed."
+        )
+    return list(layers), tokens
+
+
+def _takes_rows(model: Subject, place: Place, path: str, config: Config) -> bool:
+    """Whether PEFT's trainable tokens would compute what this table does.
+
+    They look rows up as a plain embedding does, and tie the output layer if the base's config says.
+    """
+    use = model.values[path]
+    if use.kind != "embedding":
+        return False
+    if model.stock and not linear_form(builder_of(place.backend), use.node.layer):
+        return False
+    alike = {p: x for p, x in model.values.items() if x.value.shape == use.value.shape}
+    holders = [p.rpartition(".")[0] for p, other in alike.items() if other.entry is use.entry]
+    if any(holder in model.adapters for holder in holders):
+        return False
+    if config.get("tie_word_embeddings", len(holders) > 1):
+        return len(holders) == len(alike) <= 2
+    return len(holders) == 1
+
+
+def _base_of(model: Subject) -> tuple[Config, Baselines]:
+    """The config of the base that PEFT will start from, and what that holds at each path."""
+    if model.stock and model.source:
+        return _stock_base(model)
+    weights = cache(lambda: Weights(locate(model.source).weights))
+
+    def baselines(path: str, array: NDArray[np.generic]) -> Baseline:
+        entry = model.values[path].entry
+        baseline = entry.record.baseline or Baseline()
+        homes = baseline.source, str(Path(baseline.source).parent)
+        if model.source and baseline.source and model.source not in homes:  # a tuned file
+            first = next(p for p, use in model.values.items() if use.entry is entry)
+            return _in_file(weights(), first, array)
+        return baseline
+
+    return origin_of(model.scope.node).get("config", model.config), baselines
+
+
+def _stock_base(model: Subject) -> tuple[Config, Baselines]:
+    """Reads the base of a wrapped model, which other code may have changed before we saw it."""
+    assert model.stock is not None
+    config, read = model.stock.base(*without_commit(model.source))
+    if options := list(_other_options(model.config, config)):
+        raise CheckpointError(
+            f'The config differs from that of the base "{model.base_name}" in {listing(options)}, '
+            f"which an adapter cannot hold. {_INSTEAD}"
+        )
+
+    def baselines(path: str, array: NDArray[np.generic]) -> Baseline:
+        theirs = read(path)
+        if theirs is None or theirs.shape != array.shape:
+            return Baseline()
+        return Baseline(digests_of(theirs.astype(array.dtype, copy=False)))
+
+    return config, baselines
+
+
+def _other_options(ours: Config, base: Config) -> Iterator[str]:
+    """The names of the options by which a model computes otherwise than its base."""
+    for name, theirs in base.items():
+        own = ours.get(name, theirs)
+        if own == theirs or _MAY_DIFFER.search(str(name)):
+            continue
+        if isinstance(own, dict) and isinstance(theirs, dict) and name.endswith(_PARTS):
+            yield from (f"{name}.{inner}" for inner in _other_options(own, theirs))
+        else:
+            yield name
+
+
+def _in_file(base: Weights, path: str, array: NDArray[np.generic]) -> Baseline:
+    """The baseline of the base's array for a path. Its name may differ by a head's prefix."""
+    names = {modern(name): name for name in base.arrays}
+    names = {name.partition(".")[2]: stored for name, stored in names.items()} | names
+    spellings = (x for name in (path, *other_names(path)) for x in (name, name.partition(".")[2]))
+    found = next((names[x] for x in spellings if "." in x and x in names), None)
+    if found is None:
+        return Baseline()
+    return Baseline(digests_of(base.read(found).astype(array.dtype)))

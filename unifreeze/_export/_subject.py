@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._checkpoint._origins import base_name, origin_of
+from unifreeze._checkpoint._origins import base_folder, base_name, origin_of
 from unifreeze._checkpoint._sources import without_commit
 from unifreeze._edit._replace import low_rank_of, spec_of
 from unifreeze._errors import CheckpointError
@@ -67,8 +66,12 @@ def subject_of(place: Place) -> Subject:
         return Subject(scope, config, origin["source"], base_name(origin), values, adapters)
     if scope.whole and (stock := place.backend.transformers_model(scope.node.layer)):
         name = without_commit(stock.name_or_path)[0]
-        return Subject(
-            scope, stock.config, _source_of(stock, values), name, values, adapters, stock
+        source = base_folder(scope.node, stock.name_or_path) or _hub_source(stock, values)
+        return Subject(scope, stock.config, source, name, values, adapters, stock)
+    if hasattr(scope.node.layer.layer_class, "active_peft_config"):
+        raise CheckpointError(
+            f"{scope.title} is PEFT's. For its adapter, call its own save_pretrained. For a whole "
+            "model, wrap and export what its merge_and_unload() gives."
         )
     raise CheckpointError(
         f"{scope.title} is neither a model of transformers nor one that uf.load built from such a "
@@ -76,13 +79,11 @@ def subject_of(place: Place) -> Subject:
     )
 
 
-def _source_of(stock: TransformersModel, values: dict[str, Use]) -> str:
-    typed = stock.name_or_path
-    if not typed:
+def _hub_source(stock: TransformersModel, values: dict[str, Use]) -> str:
+    """The id and commit of a wrapped model's base. Empty if it was built from a config."""
+    if not stock.name_or_path:
         return ""
-    if Path(typed).is_dir() or Path(typed).is_absolute() or typed.startswith("."):
-        return str(Path(typed).resolve())
-    repo, commit = without_commit(typed)
+    repo, commit = without_commit(stock.name_or_path)
     commit = commit or stock.commit
     if not commit:
         from unifreeze._export._hub import loaded_commit  # slow to import

@@ -20,7 +20,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from unifreeze import CheckpointError, UnifreezeError
 from unifreeze_torch._arrays import copy_of, to_tensor
 from unifreeze_torch._build._linears import LowRankGroup
-from unifreeze_torch._internals import own_modules
+from unifreeze_torch._internals import own_modules, post_hooks, pre_hooks
 from unifreeze_torch._view._view import unwrap
 
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ _KEEP = "Change the config to match, or keep the model with block.save."
 # Whatever the base lacks is drawn at random, and must not repeat the user's own draw by chance.
 _SEED = 0x5EED_BA5E
 _BUILDS = re.compile(r"init|reset|resize|tie_|^[gs]et_\w+_embeddings")  # methods that no call runs
+# Attributes that serve only in training, that follow the sizes, or that a call may set.
+_MAY_DIFFER = re.compile(
+    r"^_|^p$|drop|momentum|loss|jitter|checkpointing|vocab_size|label|_id$|^output_|_type$|cache"
+)
+_HOOKS_OF = "unifreeze", "torch", "transformers", "accelerate", "peft"  # which leave results alone
+_REMAKE = "Make the change in from_pretrained's options, or keep the model with block.save."
+_NO_ADAPTER = 'An adapter cannot hold a change to its base. Use format="transformers".'
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -49,6 +56,7 @@ class TorchStock:
         self._model = model
         self._skeleton = _skeleton_of(model)
         _require_same_layers(model, self._skeleton, "")
+        _require_same_settings(model, self._skeleton)
         self.config = self._skeleton.config.to_dict() | {"architectures": [type(model).__name__]}
         self.name_or_path: str = model.name_or_path
         self.commit: str | None = getattr(model.config, "_commit_hash", None)
@@ -70,6 +78,7 @@ class TorchStock:
         with _in_transformers("open the export again"):
             reopened = type(self._model).from_pretrained(folder)
         _require_values(reopened.state_dict(), arrays)
+        _require_same_buffers(self._model, reopened, _REMAKE)
 
     def base(
         self, source: str, commit: str | None
@@ -82,6 +91,7 @@ class TorchStock:
             tokens = _token_count(self._model)
             if tokens and tokens != _token_count(base):
                 base.resize_token_embeddings(tokens, mean_resizing=False)
+        _require_same_buffers(self._model, base, _NO_ADAPTER)
         tensors = base.state_dict()
         return base.config.to_dict(), lambda p: copy_of(tensors[p]) if p in tensors else None
 
@@ -185,6 +195,61 @@ def _children(module: nn.Module) -> dict[str, nn.Module]:
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:
     own = module.named_parameters(recurse=False, remove_duplicate=False)
     return {name: tensor.shape for name, tensor in own}
+
+
+def _paired(
+    module: nn.Module, other: nn.Module, prefix: str = ""
+) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """The layers that two models have in the same place, each with the prefix of its paths."""
+    module = _plain(module)
+    yield prefix, module, other
+    children = _children(module)
+    for name, child in _children(other).items():
+        if name in children:
+            yield from _paired(children[name], child, f"{prefix}{name}.")
+
+
+def _require_same_settings(model: nn.Module, skeleton: nn.Module) -> None:
+    """Refuses a user's hooks, and settings of layers that are not what the config now gives."""
+    for path, module in model.named_modules():
+        for hook in (*pre_hooks(module).values(), *post_hooks(module).values()):
+            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if home.partition(".")[0].removesuffix("_torch") not in _HOOKS_OF:
+                raise CheckpointError(
+                    f'"{path or type(model).__name__}" has a forward hook, which an export cannot '
+                    "hold. Remove the hook first, or keep the model with block.save."
+                )
+    options = {"is_causal", *(name for config in _configs_in(skeleton) for name in vars(config))}
+    for prefix, module, described in _paired(model, skeleton):
+        for name, wanted in vars(described).items():
+            is_option = name in options and isinstance(wanted, int | str)
+            if not (is_option or isinstance(wanted, float)) or _MAY_DIFFER.search(name):
+                continue
+            own = getattr(module, name, wanted)
+            if own != wanted:
+                raise CheckpointError(
+                    f'"{prefix}{name}" is {own!r:.40}, and the config gives {wanted!r:.40}, so the '
+                    f"export would compute something else. {_REMAKE}"
+                )
+
+
+def _require_same_buffers(model: nn.Module, reopened: nn.Module, fix: str) -> None:
+    """Refuses buffers that no file holds, if transformers would compute them otherwise."""
+    stored = reopened.state_dict().keys()
+    for prefix, module, other in _paired(model, reopened):
+        if re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
+            continue  # its frequencies follow the length of the last input
+        for name, wanted in other.named_buffers(recurse=False):
+            own = getattr(module, name, None)
+            if prefix + name in stored or not isinstance(own, Tensor) or own.shape != wanted.shape:
+                continue  # a table of positions may grow as it is used
+            # The model may have been cast to 16 bits, which rounds its buffers too.
+            ours, theirs = (x.detach().to("cpu", torch.float64) for x in (own, wanted))
+            if not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-7, equal_nan=True):
+                raise CheckpointError(
+                    f'"{prefix}{name}" is in no file, and transformers would open the export with '
+                    f"other numbers there. {fix}"
+                )
 
 
 def _tied_like(arrays: Arrays, skeleton: PreTrainedModel) -> PreTrainedModel:
