@@ -127,6 +127,9 @@ class Tensor(_Arithmetic):
     def mT(self) -> "Tensor":
         return ops.matrix_transpose(self)
 
+    def reshape(self, *sizes: Any) -> "Tensor":
+        return ops.reshape(self, sizes[0] if isinstance(sizes[0], tuple) else sizes)
+
     def __len__(self) -> int:
         return self.shape[0]
 

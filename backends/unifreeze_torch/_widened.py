@@ -1,5 +1,6 @@
 """Computing in float32 with 16-bit weights, and keeping no float32 copy of them."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -33,7 +34,8 @@ def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         return functional.linear(x, weight, bias)
     if not (torch.is_grad_enabled() and x.requires_grad) or weight.requires_grad:
         return functional.linear(x, wide(weight), wide(bias))
-    product = _Product.apply(x, weight)
+    apply: Callable[[Tensor, Tensor], Tensor] = _Product.apply
+    product = apply(x, weight)
     return product if bias is None else product + bias
 
 

@@ -6,7 +6,7 @@ import pytest
 import unifreeze as uf
 from unifreeze import ops
 from unifreeze.testing import OpsConformance
-from unifreeze.testing._operations import cases
+from unifreeze.testing._ops import cases
 
 
 class TestTorch(OpsConformance):

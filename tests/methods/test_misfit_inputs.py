@@ -77,6 +77,17 @@ def test_later_batches_are_checked_too_and_against_the_present_table(uf_engine, 
         train(1, 8)
 
 
+@pytest.mark.parametrize("masked", [-1e9, -np.inf, np.finfo("float32").min])
+def test_an_additive_mask_is_refused(uf_engine, masked, tmp_path):
+    block = classifier(uf.load(tiny_bert(tmp_path), engine=uf_engine), 8)
+    x, y = tokens()
+    additive = np.zeros(x["input_ids"].shape, "float32")
+    additive[:, -1] = masked
+    assert_refused("step", block, (x | {"attention_mask": additive}, y), "added to the scores")
+    with pytest.raises(uf.DataError, match="added to the scores"):
+        block.predict(x["input_ids"], additive)
+
+
 def test_sequences_that_are_too_long_or_wrongly_masked_are_refused(uf_engine, tmp_path):
     block = classifier(uf.load(tiny_bert(tmp_path), engine=uf_engine), 8)
     assert_refused("step", block, tokens(length=11), "10 positions.*11 tokens.*max_length=10")

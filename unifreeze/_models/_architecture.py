@@ -1,15 +1,16 @@
 """What every architecture gives `load`, and the parts of a config that they share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from unifreeze import nn
 from unifreeze._errors import CheckpointError, DataError, require_whole
+from unifreeze.backend import Array
+from unifreeze.nn._module import Setting
 
 Config = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
-Setting = tuple[str, Callable[[Any], bool]]
 
 COUNT: Setting = "a whole number above 0", lambda n: type(n) is int and n > 0
 NUMBER: Setting = "a number", lambda x: type(x) in (int, float)
@@ -29,7 +30,7 @@ class Architecture:
     """A spec, and how the published weights fit it."""
 
     spec: nn.Spec
-    stored_as: Mapping[str, str] = field(default_factory=dict)  # paths that the file spells apart
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # each value's path in the file
     unused: frozenset[str] = frozenset()  # what the file holds that the model rightly leaves out
     ties: Mapping[str, str] = field(default_factory=dict)  # each alias, and the value's own path
     new: tuple[str, ...] = ()  # the layers that the file does not fill
@@ -47,10 +48,11 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def require(config: Config, **only: Any) -> None:
-    """Refuses options that are set to anything else."""
+def require(config: Config, **only: object) -> None:
+    """Refuses a config that sets one of these options to another value."""
     for name, value in only.items():
-        if (given := config.get(name)) is not None and given != value:
+        given = config.get(name)
+        if given is not None and given != value:
             refuse(f"has {name}={given!r:.60}")
 
 
@@ -62,6 +64,7 @@ def activation(name: str) -> nn.Spec:
 
 
 def heads_of(config: Config, heads: str, width: str) -> int:
+    """The checked number of attention heads, given the config's keys for it and for the width."""
     require_whole(heads, config[heads], 1, CheckpointError)
     if config[width] % config[heads]:
         raise ValueError(f"{heads} does not divide {width}")
@@ -74,9 +77,14 @@ def with_aliases(config: Config, **aliases: str) -> Config:
 
 
 def require_sequences(
-    input_ids: Any, attention_mask: Any = None, position_ids: Any = None, most: int | None = None
+    input_ids: Array,
+    attention_mask: Array | None = None,
+    position_ids: Array | None = None,
+    most: int | None = None,
 ) -> None:
-    if len(shape := tuple(input_ids.shape)) != 2:
+    """Refuses inputs that are not (batch, tokens) alike, or that have more than `most` tokens."""
+    shape = tuple(input_ids.shape)
+    if len(shape) != 2:
         raise DataError(
             f"The model takes token ids of shape (batch, tokens), not {shape}. "
             "For one sequence, pass ids[None]."

@@ -1,7 +1,7 @@
 """BERT encoders, in transformers' naming."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, DataError
@@ -16,6 +16,7 @@ from unifreeze._models._architecture import (
 )
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend import Children, Ops
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._containers import Chain, Container, register_wirings
 from unifreeze.nn._module import register_modules, released_wiring
 from unifreeze.ops._shapes import positions
@@ -34,7 +35,7 @@ class Bert(Chain):
     def inputs(self, children: Children) -> tuple[str, ...]:
         return ("input_ids", "attention_mask", "token_type_ids")
 
-    def forward(self, ops: Ops, children: Children, /, *inputs: Any, **named: Any) -> Any:
+    def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         declared = self.inputs(children)
         if len(inputs) > len(declared) or not (inputs or named.keys() - declared[1:]):
             raise DataError("BERT takes input_ids, and then attention_mask and token_type_ids.")
@@ -48,13 +49,15 @@ class BertEmbeddings(nn.Module):
     _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
-        width, padding = config["hidden_size"], config.get("pad_token_id", 0)
+        width = config["hidden_size"]
+        padding = config.get("pad_token_id", 0)
         self.word_embeddings = nn.Embedding(config["vocab_size"], width, padding)
         self.position_embeddings = nn.Embedding(config.get("max_position_embeddings", 512), width)
         self.token_type_embeddings = nn.Embedding(config.get("type_vocab_size", 2), width)
-        self.LayerNorm, self.dropout = _norm(config), _dropout(config)
+        self.LayerNorm = _norm(config)
+        self.dropout = _dropout(config)
 
-    def forward(self, input_ids: Any, token_type_ids: Any = None) -> Any:
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         types = input_ids * 0 if token_type_ids is None else token_type_ids
         x = self.word_embeddings(input_ids) + self.token_type_embeddings(types)
         return self.dropout(self.LayerNorm(x + self.position_embeddings(positions(input_ids))))
@@ -71,7 +74,7 @@ class BertLayer(nn.Module):
         self.intermediate = nn.Sequential(dense=nn.Linear(width, inner), intermediate_act_fn=act)
         self.output = BertOutput(config, inner)
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         x = self.attention(input, attention_mask=attention_mask)
         return self.output(self.intermediate(x), x)
 
@@ -85,7 +88,7 @@ class BertAttention(nn.Module):
         self.self = BertSelfAttention(config)
         self.output = BertOutput(config, config["hidden_size"])
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.output(self.self(input, attention_mask=attention_mask), input)
 
 
@@ -95,11 +98,12 @@ class BertSelfAttention(nn.Module):
     _kind = "attention"
 
     def __init__(self, config: Config, bias: bool = True) -> None:
-        self.heads, width = config["num_attention_heads"], config["hidden_size"]
+        self.heads = config["num_attention_heads"]
+        width = config["hidden_size"]
         self.query = self.key = self.value = nn.Linear(width, width, bias)
         self.dropout = nn.Dropout(config.get("attention_probs_dropout_prob", 0.1))
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         parts = self.query(input), self.key(input), self.value(input)
         return ops.attention(*parts, heads=self.heads, padding=attention_mask, dropout=self.dropout)
 
@@ -110,14 +114,16 @@ class BertOutput(nn.Module):
 
     def __init__(self, config: Config, width: int) -> None:
         self.dense = nn.Linear(width, config["hidden_size"])
-        self.LayerNorm, self.dropout = _norm(config), _dropout(config)
+        self.LayerNorm = _norm(config)
+        self.dropout = _dropout(config)
 
-    def forward(self, input: Any, skipped: Any) -> Any:
+    def forward(self, input: Tensor, skipped: Tensor) -> Tensor:
         return self.LayerNorm(self.dropout(self.dense(input)) + skipped)
 
 
 register_wirings(Bert)
 register_modules(BertEmbeddings, BertLayer, BertAttention, BertSelfAttention, BertOutput)
+# Pickles of release 0.1 name these.
 Embeddings = released_wiring("Embeddings", BertEmbeddings)
 EncoderLayer = released_wiring("EncoderLayer", BertLayer)
 Attention = released_wiring("Attention", BertAttention)
@@ -127,7 +133,8 @@ Output = released_wiring("Output", BertOutput)
 
 def bert(file: Published) -> Architecture:
     """A classifier gives logits; any other checkpoint gives the last hidden state."""
-    config, width = file.config, file.config["hidden_size"]
+    config = file.config
+    width = file.config["hidden_size"]
     task, classes = file.head(sequence="classifier.weight", token="classifier.weight")
     pooled = file.has("pooler.") or file.has("bert.pooler.")
     if task and not (file.task or file.named_task()):
@@ -142,7 +149,9 @@ def bert(file: Published) -> Architecture:
     pooler = nn.Sequential(first=nn.Pool("first"), dense=nn.Linear(width, width), act=nn.Tanh())
     body = encoder(config, BertEmbeddings(config), pooler=pooler)
     model = file.model(name, "bert", body, head, spare=("cls.",), table=TABLE)
-    return replace(model, new=(*model.new, "bert.pooler")) if model.new and not pooled else model
+    if model.new and not pooled:
+        return replace(model, new=(*model.new, "bert.pooler"))
+    return model
 
 
 def encoder(config: Config, embeddings: nn.Spec, **after: nn.Spec) -> nn.Spec:
@@ -162,7 +171,7 @@ def head_dropout(config: Config) -> nn.Spec:
 
 
 def _task_of_head(config: Config, pooled: bool) -> str:
-    """Older token classifiers hold a pooler too, and then only their labels tell them apart."""
+    """The task of an unnamed head. Old token classifiers have a pooler too, so labels decide."""
     labels = config.get("id2label") or {}
     if not pooled or any(str(label).startswith(("B-", "I-")) for label in labels.values()):
         return "token"

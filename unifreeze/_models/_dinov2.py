@@ -6,6 +6,7 @@ from unifreeze import nn, ops
 from unifreeze._models._architecture import Architecture, Config, activation, require
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._vit import ViT, ViTAttention
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 
 
@@ -15,8 +16,10 @@ class Dinov2Layer(nn.Module):
     def __init__(self, config: Config, eps: float) -> None:
         width = config["hidden_size"]
         inner = int(width * config.get("mlp_ratio", 4))
-        self.norm1, self.attention = nn.LayerNorm(width, eps), ViTAttention(config)
-        self.layer_scale1, self.norm2 = LayerScale(width), nn.LayerNorm(width, eps)
+        self.norm1 = nn.LayerNorm(width, eps)
+        self.attention = ViTAttention(config)
+        self.layer_scale1 = LayerScale(width)
+        self.norm2 = nn.LayerNorm(width, eps)
         self.mlp: nn.Spec = SwiGLU(width, (int(inner * 2 / 3) + 7) // 8 * 8)
         if not config.get("use_swiglu_ffn"):
             self.mlp = nn.Sequential(
@@ -26,7 +29,7 @@ class Dinov2Layer(nn.Module):
             )
         self.layer_scale2 = LayerScale(width)
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         x = input + self.layer_scale1(self.attention(self.norm1(input)))
         return x + self.layer_scale2(self.mlp(self.norm2(x)))
 
@@ -35,9 +38,9 @@ class LayerScale(nn.Module):
     _stored: ClassVar = {}
 
     def __init__(self, width: int) -> None:
-        self.lambda1 = nn.Weight(width, 1.0)
+        self.lambda1: Any = nn.Weight(width, 1.0)
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return input * self.lambda1
 
 
@@ -45,9 +48,10 @@ class SwiGLU(nn.Module):
     _stored: ClassVar = {}
 
     def __init__(self, width: int, inner: int) -> None:
-        self.weights_in, self.weights_out = nn.Linear(width, 2 * inner), nn.Linear(inner, width)
+        self.weights_in = nn.Linear(width, 2 * inner)
+        self.weights_out = nn.Linear(inner, width)
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         both = self.weights_in(input)
         inner = both.shape[-1] // 2
         return self.weights_out(ops.silu(both[..., :inner]) * both[..., inner:])
@@ -58,7 +62,7 @@ class ClassAndMean(nn.Module):
 
     _stored: ClassVar = {}
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.concat([input[:, 0], ops.mean(input[:, 1:], axis=1)], axis=-1)
 
 
@@ -66,7 +70,8 @@ register_modules(Dinov2Layer, LayerScale, SwiGLU, ClassAndMean)
 
 
 def dinov2(file: Published) -> Architecture:
-    config, eps = {"patch_size": 14, **file.config}, file.config.get("layer_norm_eps", 1e-6)
+    config = {"patch_size": 14, **file.config}
+    eps = file.config.get("layer_norm_eps", 1e-6)
     require(config, drop_path_rate=0)
     task, classes = file.head(image="classifier.weight")
     head: dict[str, nn.Spec] = {}

@@ -1,6 +1,6 @@
 """DistilBERT: BERT's layers under other names, without token types or a pooler."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._models._architecture import (
@@ -14,6 +14,7 @@ from unifreeze._models._architecture import (
 )
 from unifreeze._models._bert import TABLE
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 from unifreeze.ops._shapes import positions
 
@@ -28,7 +29,7 @@ class DistilBert(nn.Module):
         self.embeddings = DistilBertEmbeddings(config)
         self.transformer = nn.Sequential(layer=nn.Sequential(*layers))
 
-    def forward(self, input_ids: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         require_sequences(input_ids, attention_mask)
         return self.transformer(self.embeddings(input_ids), attention_mask=attention_mask)
 
@@ -37,12 +38,14 @@ class DistilBertEmbeddings(nn.Module):
     _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
-        width, padding = config["dim"], config.get("pad_token_id", 0)
+        width = config["dim"]
+        padding = config.get("pad_token_id", 0)
         self.word_embeddings = nn.Embedding(config["vocab_size"], width, padding)
         self.position_embeddings = nn.Embedding(config.get("max_position_embeddings", 512), width)
-        self.LayerNorm, self.dropout = nn.LayerNorm(width, _EPS), _dropout(config)
+        self.LayerNorm = nn.LayerNorm(width, _EPS)
+        self.dropout = _dropout(config)
 
-    def forward(self, input_ids: Any) -> Any:
+    def forward(self, input_ids: Tensor) -> Tensor:
         x = self.word_embeddings(input_ids) + self.position_embeddings(positions(input_ids))
         return self.dropout(self.LayerNorm(x))
 
@@ -52,7 +55,8 @@ class DistilBertLayer(nn.Module):
 
     def __init__(self, config: Config) -> None:
         width, inner = config["dim"], config["hidden_dim"]
-        self.attention, self.sa_layer_norm = DistilBertAttention(config), nn.LayerNorm(width, _EPS)
+        self.attention = DistilBertAttention(config)
+        self.sa_layer_norm = nn.LayerNorm(width, _EPS)
         self.ffn = nn.Sequential(
             lin1=nn.Linear(width, inner),
             activation=activation(config.get("activation", "gelu")),
@@ -61,7 +65,7 @@ class DistilBertLayer(nn.Module):
         )
         self.output_layer_norm = nn.LayerNorm(width, _EPS)
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         x = self.sa_layer_norm(self.attention(input, attention_mask=attention_mask) + input)
         return self.output_layer_norm(self.ffn(x) + x)
 
@@ -71,11 +75,12 @@ class DistilBertAttention(nn.Module):
     _kind = "attention"
 
     def __init__(self, config: Config) -> None:
-        self.heads, width = heads_of(config, "n_heads", "dim"), config["dim"]
+        self.heads = heads_of(config, "n_heads", "dim")
+        width = config["dim"]
         self.q_lin = self.k_lin = self.v_lin = self.out_lin = nn.Linear(width, width)
         self.dropout = nn.Dropout(config.get("attention_dropout", 0.1))
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         parts = self.q_lin(input), self.k_lin(input), self.v_lin(input)
         return self.out_lin(
             ops.attention(*parts, heads=self.heads, padding=attention_mask, dropout=self.dropout)

@@ -16,6 +16,7 @@ from unifreeze._models._architecture import (
 )
 from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 from unifreeze.ops._shapes import positions
 
@@ -33,7 +34,12 @@ class GPT2(nn.Module):
         self.h = nn.Sequential(*(GPT2Layer(config, depth) for depth in range(config["n_layer"])))
         self.ln_f = _norm(config)
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
         require_sequences(input_ids, attention_mask, position_ids)
         x = self.wte(input_ids)
         x = x + self.wpe(positions(input_ids) if position_ids is None else position_ids)
@@ -47,7 +53,9 @@ class GPT2Layer(nn.Module):
     def __init__(self, config: Config, depth: int) -> None:
         width = config["n_embd"]
         inner = config.get("n_inner") or 4 * width
-        self.ln_1, self.attn, self.ln_2 = _norm(config), GPT2Attention(config, depth), _norm(config)
+        self.ln_1 = _norm(config)
+        self.attn = GPT2Attention(config, depth)
+        self.ln_2 = _norm(config)
         self.mlp = nn.Sequential(
             c_fc=Conv1D(width, inner),
             act=activation(config.get("activation_function", "gelu_new")),
@@ -55,7 +63,7 @@ class GPT2Layer(nn.Module):
             dropout=nn.Dropout(config.get("resid_pdrop", 0.1)),
         )
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         x = input + self.attn(self.ln_1(input), attention_mask=attention_mask)
         return x + self.mlp(self.ln_2(x))
 
@@ -65,16 +73,19 @@ class GPT2Attention(nn.Module):
     _kind = "attention"
 
     def __init__(self, config: Config, depth: int) -> None:
-        self.heads, width = heads_of(config, "n_head", "n_embd"), config["n_embd"]
+        self.heads = heads_of(config, "n_head", "n_embd")
+        width = config["n_embd"]
         self.scale = (width / self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1
         if config.get("scale_attn_by_inverse_layer_idx"):
             self.scale /= depth + 1
-        self.c_attn, self.c_proj = Conv1D(width, 3 * width), Conv1D(width, width)
+        self.c_attn = Conv1D(width, 3 * width)
+        self.c_proj = Conv1D(width, width)
         self.attn_dropout = nn.Dropout(config.get("attn_pdrop", 0.1))
         self.resid_dropout = nn.Dropout(config.get("resid_pdrop", 0.1))
 
-    def forward(self, input: Any, attention_mask: Any = None) -> Any:
-        fused, width = self.c_attn(input), input.shape[-1]
+    def forward(self, input: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        fused = self.c_attn(input)
+        width = input.shape[-1]
         query, key, value = (fused[..., at * width : (at + 1) * width] for at in range(3))
         mixed = causal_attention(
             query,
@@ -99,7 +110,7 @@ class Conv1D(nn.Module):
         self.weight: Any = nn.Weight((inputs, outputs), "normal")
         self.bias: Any = nn.Weight(outputs)
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.matmul(input, self.weight) + self.bias
 
 

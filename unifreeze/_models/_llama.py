@@ -1,7 +1,7 @@
 """Llama, SmolLM2 and Qwen: causal, with rotary positions, grouped heads and a gated MLP."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._models._architecture import (
@@ -16,6 +16,7 @@ from unifreeze._models._architecture import (
 )
 from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -36,7 +37,12 @@ class Llama(nn.Module):
         self.layers = nn.Sequential(*(LlamaLayer(config) for _ in range(depth)))
         self.norm = _norm(config, width)
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
         require_sequences(input_ids, attention_mask, position_ids)
         x = self.embed_tokens(input_ids)
         allowed = packed_mask(attention_mask, position_ids)
@@ -63,7 +69,8 @@ class Rotary(nn.Module):
         given = _rotary_options(config)
         require(given, partial_rotary_factor=1, rope_interleaved=False)
         require(given, mscale=0, mscale_all_dim=0)
-        self.size, self.base = _head_size(config), given.get("rope_theta", 10000.0)
+        self.size = _head_size(config)
+        self.base = given.get("rope_theta", 10000.0)
         self.scaling = given.get("rope_type", given.get("type", "default"))
         if self.scaling not in _SCALINGS:
             refuse(f'scales its rotary positions by "{self.scaling}"')
@@ -83,10 +90,11 @@ class Rotary(nn.Module):
             self.slow = self.fast + (min(slow, self.size - 1) - self.fast or 1e-3)
             self.gain = given.get("attention_factor") or 1 + math.log(max(self.factor, 1)) / 10
 
-    def forward(self, position_ids: Any) -> Any:
+    def forward(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         positions = ops.astype(position_ids, "float32")
         pairs = ops.astype(ops.arange(self.size // 2, like=positions), "float32")
-        rates, kept = 1 / self.base ** (2 * pairs / self.size), 0
+        rates = 1 / self.base ** (2 * pairs / self.size)
+        kept: Tensor | float = 0  # the share of each rate that is not scaled
         if self.scaling in ("llama3", "yarn"):
             measure = rates if self.scaling == "llama3" else pairs
             kept = ops.clip((measure - self.slow) / (self.fast - self.slow), 0.0, 1.0)
@@ -98,10 +106,13 @@ class LlamaLayer(nn.Module):
     _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
-        self.self_attn, self.mlp = LlamaAttention(config), GatedMLP(config)
+        self.self_attn = LlamaAttention(config)
+        self.mlp = GatedMLP(config)
         self.input_layernorm = self.post_attention_layernorm = _norm(config, config["hidden_size"])
 
-    def forward(self, input: Any, cos: Any, sin: Any, attention_mask: Any = None) -> Any:
+    def forward(
+        self, input: Tensor, cos: Tensor, sin: Tensor, attention_mask: Tensor | None = None
+    ) -> Tensor:
         x = input + self.self_attn(self.input_layernorm(input), cos, sin, attention_mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -111,14 +122,14 @@ class LlamaAttention(nn.Module):
     _kind = "attention"
 
     def __init__(self, config: Config) -> None:
-        self.size, width, heads = (
-            _head_size(config),
-            config["hidden_size"],
-            config["num_attention_heads"],
-        )
-        if heads % (groups := config.get("num_key_value_heads") or heads):
+        self.size = _head_size(config)
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        groups = config.get("num_key_value_heads") or heads
+        if heads % groups:
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
-        qwen2, biased = config["model_type"] == "qwen2", bool(config.get("attention_bias"))
+        qwen2 = config["model_type"] == "qwen2"
+        biased = bool(config.get("attention_bias"))
         self.q_proj = nn.Linear(width, heads * self.size, qwen2 or biased)
         self.k_proj = self.v_proj = nn.Linear(width, groups * self.size, qwen2 or biased)
         self.o_proj = nn.Linear(heads * self.size, width, biased and not qwen2)
@@ -126,16 +137,18 @@ class LlamaAttention(nn.Module):
         self.q_norm = self.k_norm = _norm(config, self.size) if normed else nn.Identity()
         self.dropout = nn.Dropout(config.get("attention_dropout") or 0.0)
 
-    def forward(self, input: Any, cos: Any, sin: Any, attention_mask: Any = None) -> Any:
-        query = _turned(self.q_norm(self._by_head(self.q_proj(input))), cos, sin)
-        key = _turned(self.k_norm(self._by_head(self.k_proj(input))), cos, sin)
+    def forward(
+        self, input: Tensor, cos: Tensor, sin: Tensor, attention_mask: Tensor | None = None
+    ) -> Tensor:
+        query = _rotated(self.q_norm(self._by_head(self.q_proj(input))), cos, sin)
+        key = _rotated(self.k_norm(self._by_head(self.k_proj(input))), cos, sin)
         value = self._by_head(self.v_proj(input))
         mixed = causal_attention(query, key, value, attention_mask, dropout=self.dropout)
         return self.o_proj(
             ops.reshape(ops.permute_dims(mixed, (0, 2, 1, 3)), (*input.shape[:2], -1))
         )
 
-    def _by_head(self, x: Any) -> Any:
+    def _by_head(self, x: Tensor) -> Tensor:
         return ops.permute_dims(ops.reshape(x, (*x.shape[:2], -1, self.size)), (0, 2, 1, 3))
 
 
@@ -149,7 +162,7 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(inner, width, biased)
         self.act_fn = activation(config.get("hidden_act", "silu"))
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(input)) * self.up_proj(input))
 
 
@@ -157,11 +170,14 @@ register_modules(Llama, Rotary, LlamaLayer, LlamaAttention, GatedMLP)
 
 
 def llama(file: Published) -> Architecture:
-    config, width = file.config, file.config["hidden_size"]
+    config = file.config
+    width = file.config["hidden_size"]
     require(config, use_sliding_window=False)
-    if others := set(config.get("layer_types") or ()) - {"full_attention"}:
+    others = set(config.get("layer_types") or ()) - {"full_attention"}
+    if others:
         refuse(f'has "{others.pop()}" among its layer_types')
-    family, body = _FAMILIES[config["model_type"]], Llama(config)
+    family = _FAMILIES[config["model_type"]]
+    body = Llama(config)
     task, classes = file.head(sequence="score.weight", token="score.weight")
     if task == "token" or (task and not file.task and file.has("score.bias")):
         score = nn.Linear(width, classes, config.get("token_classification_bias", True))
@@ -175,7 +191,7 @@ def llama(file: Published) -> Architecture:
 
 
 def _rotary_options(config: Config) -> Config:
-    """From the places where transformers looks for them, in its order."""
+    """The rotary options, from the places where transformers looks for them and in its order."""
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(option, dict) for option in own.values()):
         refuse("has rope_parameters for each type of layer")
@@ -184,8 +200,8 @@ def _rotary_options(config: Config) -> Config:
     return defaults | own | overriding
 
 
-def _turned(x: Any, cos: Any, sin: Any) -> Any:
-    """Number `i` of a head is paired with number `i + size / 2`."""
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates each pair of a head's numbers. Number `i` is paired with number `i + size / 2`."""
     half = x.shape[-1] // 2
     first, second = x[..., :half], x[..., half:]
     return ops.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)

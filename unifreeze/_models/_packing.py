@@ -3,9 +3,10 @@
 from typing import Any
 
 from unifreeze import ops
+from unifreeze.backend._arrays import Tensor
 
 
-def packed_mask(attention_mask: Any, position_ids: Any) -> Any:
+def packed_mask(attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor | None:
     """Which tokens each token may see, as (batch, 1, queries, keys), apart from causality.
 
     Without a mask, a text starts wherever a position does not follow the one before, as in
@@ -22,13 +23,15 @@ def packed_mask(attention_mask: Any, position_ids: Any) -> Any:
     return ops.logical_and(_same_text(starts), real[:, None, None, :])
 
 
-def causal_attention(query: Any, key: Any, value: Any, allowed: Any, **options: Any) -> Any:
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, **options: Any
+) -> Tensor:
     """`ops.attention` under a tokenizer's mask, or under one from `packed_mask`."""
     if allowed is not None and len(allowed.shape) == 4:
         return ops.attention(query, key, value, mask=allowed, causal=True, **options)
     return ops.attention(query, key, value, padding=allowed, causal=True, **options)
 
 
-def _same_text(starts: Any) -> Any:
+def _same_text(starts: Tensor) -> Tensor:
     texts = ops.cumulative_sum(ops.astype(starts, "int32"), axis=1)
     return texts[:, None, :, None] == texts[:, None, None, :]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes, refuse
 from unifreeze._models._renames import modern
+from unifreeze.backend._arrays import Tensor
 from unifreeze.losses._causal import unprojected
 from unifreeze.nn._module import layers_of, register_modules
 
@@ -30,7 +31,7 @@ _CONSTANTS = ".position_ids", ".token_type_ids", ".attn.bias", ".masked_bias", "
 
 @dataclass(frozen=True)
 class Published:
-    """With `classes`, the head for `task` is new. Otherwise it is the file's."""
+    """A checkpoint's config and shapes. With `classes`, it is to get a new head for `task`."""
 
     config: Config
     shapes: Shapes
@@ -54,11 +55,9 @@ class Published:
             )
         if self.task and self.classes:
             return self.task, self.classes
-        task = (
-            self.task
-            or self.named_task()
-            or next((t for t in weights if self.has(weights[t])), None)
-        )
+        task = self.task or self.named_task()
+        if task is None:
+            task = next((each for each in weights if self.has(weights[each])), None)
         if task in weights and self.has(weights[task]):
             return task, self.shapes[weights[task]][0]
         if self.task:
@@ -66,6 +65,7 @@ class Published:
         return None, 0
 
     def named_task(self) -> str | None:
+        """The task of the class that the config names."""
         names = self.config.get("architectures") or ()
         return next((t for t, end in TASKS.items() for name in names if name.endswith(end)), None)
 
@@ -109,7 +109,7 @@ class Published:
         )
 
     def token_dropout(self) -> nn.Spec:
-        """Before the token classifier of any causal family."""
+        """The dropout before the token classifier of any causal family."""
         rates = self.config.get("classifier_dropout"), self.config.get("hidden_dropout"), 0.1
         return nn.Dropout(next(rate for rate in rates if rate is not None))
 
@@ -152,7 +152,12 @@ class LanguageModel(nn.Module):
     def __init__(self, layers: Mapping[str, nn.Spec]) -> None:
         vars(self).update(layers)
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor | dict[str, Tensor]:
         body, head = layers_of(self).values()
         x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
         return unprojected(x, head) or head(x)
@@ -167,16 +172,20 @@ class LastToken(nn.Module):
         self.padding = padding
         vars(self).update(layers)
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
         body, score = layers_of(self).values()
         x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
         if self.padding is None and attention_mask is None:
             return score(x[:, -1])
         real = attention_mask != 0 if self.padding is None else input_ids != self.padding
         last = ops.argmax(ops.arange(x.shape[1], like=x) * real, axis=1)
-        return score(
-            ops.sum(x * ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)[..., None], axis=1)
-        )
+        is_last = ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)
+        return score(ops.sum(x * is_last[..., None], axis=1))
 
 
 register_modules(LanguageModel, LastToken)

@@ -29,7 +29,8 @@ _FAMILIES = {
 def recognise(source: str, file: Published) -> Architecture:
     config = file.config
     try:
-        if family := _FAMILIES.get(config.get("model_type", "")):
+        family = _FAMILIES.get(config.get("model_type", ""))
+        if family:
             require(config, quantization_config={}, pruned_heads={}, per_layer_config={})
             require(config, configuration_files=[], is_causal=family in (gpt2, llama))
         model = (family or timm_resnet)(file)

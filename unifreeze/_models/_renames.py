@@ -2,7 +2,7 @@
 
 import re
 
-# In files, and in memory.
+# From each name in files to the one in memory.
 _ATTENTION = {
     "attention.attention.query.": "attention.q_proj.",
     "attention.attention.key.": "attention.k_proj.",
@@ -20,6 +20,7 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 
 
 def modern(path: str) -> str:
+    """The path with today's names for a norm's values, which old files call gamma and beta."""
     for old, new in _OLD_NAMES.items():
         if path.endswith(old):
             return path.removesuffix(old) + new

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn
 from unifreeze._errors import CheckpointError
-from unifreeze._models._architecture import Architecture, Shapes, activation
+from unifreeze._models._architecture import Architecture, Config, Shapes, activation
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._containers import Chain, Container, register_wirings
 from unifreeze.nn._module import layers_of, register_modules, released_wiring
 
@@ -35,8 +36,9 @@ class ResNetBlock(nn.Module):
         self.skip, self.last = skip, last
         vars(self).update(layers)
 
-    def forward(self, input: Any) -> Any:
-        x, layers = input, layers_of(self)
+    def forward(self, input: Tensor) -> Tensor:
+        x = input
+        layers = layers_of(self)
         for name, layer in layers.items():
             if name not in (self.skip, self.last):
                 x = layer(x)
@@ -49,7 +51,7 @@ Shortcut = released_wiring("Shortcut", ResNetBlock)
 
 
 def timm_resnet(file: Published) -> Architecture | None:
-    """The depth and widths come from the weights, since timm's config gives only a name."""
+    """A plain ResNet of timm's, or None. Its sizes come from the weights, not from the config."""
     config, shapes = file.config, file.shapes
     plain = (
         "model_type" not in config
@@ -66,7 +68,8 @@ def timm_resnet(file: Published) -> Architecture | None:
             'plain, as torchvision\'s are, put a config.json with {"architecture": "resnet50"}, or '
             "its other name, beside the file."
         )
-    (width, channels), (task, classes) = shapes["conv1.weight"][:2], file.head(image="fc.weight")
+    width, channels = shapes["conv1.weight"][:2]
+    task, classes = file.head(image="fc.weight")
     parts: dict[str, nn.Spec] = {
         "conv1": _conv(channels, width, 7, 2),
         "bn1": nn.BatchNorm2d(width),
@@ -75,8 +78,9 @@ def timm_resnet(file: Published) -> Architecture | None:
     }
     for stage in range(1, 5):
         blocks: list[nn.Spec] = []
-        while f"{(prefix := f'layer{stage}.{len(blocks)}')}.conv1.weight" in shapes:
-            block, width = _timm_block(shapes, prefix, width, 2 if stage > 1 and not blocks else 1)
+        while f"layer{stage}.{len(blocks)}.conv1.weight" in shapes:
+            stride = 2 if stage > 1 and not blocks else 1
+            block, width = _timm_block(shapes, f"layer{stage}.{len(blocks)}", width, stride)
             blocks.append(block)
         parts[f"layer{stage}"] = nn.Sequential(*blocks)
     parts["global_pool"] = nn.Sequential(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
@@ -107,8 +111,10 @@ def _timm_block(shapes: Shapes, prefix: str, width: int, stride: int) -> tuple[n
 
 def transformers_resnet(file: Published) -> Architecture:
     """A classifier gives logits; a bare `ResNetModel` gives its pooled features."""
-    config, (task, classes) = file.config, file.head(image="classifier.1.weight")
-    act, width = activation(config.get("hidden_act", "relu")), config.get("embedding_size", 64)
+    config = file.config
+    task, classes = file.head(image="classifier.1.weight")
+    act = activation(config.get("hidden_act", "relu"))
+    width = config.get("embedding_size", 64)
     stem = _conv_layer(config.get("num_channels", 3), width, 7, 2, act)
     embedder = nn.Sequential(embedder=stem, pooler=nn.MaxPool2d(3, 2, 1))
     stages: list[nn.Spec] = []
@@ -126,14 +132,13 @@ def transformers_resnet(file: Published) -> Architecture:
     if not (task or file.has("resnet.")):
         return Architecture(Container(ResNet(), body), name="ResNetModel")
     last = nn.Linear(width, classes) if task else nn.Identity()
-    inner, head = nn.Sequential(**body), {"classifier": nn.Sequential(nn.Flatten(), last)}
+    inner = nn.Sequential(**body)
+    head = {"classifier": nn.Sequential(nn.Flatten(), last)}
     model = file.model("ResNet" + TASKS["image"], "resnet", inner, head)
     return replace(model, spec=Container(ResNet(), {"resnet": inner, **head}))
 
 
-def _transformers_block(
-    config: Mapping[str, Any], width: int, out: int, stride: int, act: nn.Spec
-) -> nn.Spec:
+def _transformers_block(config: Config, width: int, out: int, stride: int, act: nn.Spec) -> nn.Spec:
     parts: dict[str, nn.Spec] = {}
     inner = nn.ReLU()  # transformers uses hidden_act only in the stem and after the sum
     if width != out or stride != 1:
@@ -155,7 +160,9 @@ def _conv_layer(
     width: int, out: int, kernel: int, stride: int, act: nn.Spec | None = None
 ) -> nn.Spec:
     parts = {"convolution": _conv(width, out, kernel, stride), "normalization": nn.BatchNorm2d(out)}
-    return nn.Sequential(**parts, **({"activation": act} if act else {}))
+    if act:
+        parts["activation"] = act
+    return nn.Sequential(**parts)
 
 
 def _conv(width: int, out: int, kernel: int, stride: int, groups: int = 1) -> nn.Spec:

@@ -6,6 +6,7 @@ from unifreeze import nn, ops
 from unifreeze._models._architecture import TOKEN, Architecture, Config, require_sequences
 from unifreeze._models._bert import TABLE, BertEmbeddings, encoder, head_dropout
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 
 
@@ -18,7 +19,7 @@ class RobertaEmbeddings(BertEmbeddings):
         rows = config.get("max_position_embeddings", 512)
         self.position_embeddings = nn.Embedding(rows, config["hidden_size"], self.padding)
 
-    def forward(self, input_ids: Any, token_type_ids: Any = None) -> Any:
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         table: Any = getattr(self.position_embeddings, "base_layer", self.position_embeddings)
         rows = table.weight.shape[0]
         require_sequences(input_ids, most=rows - self.padding - 1)
@@ -33,7 +34,8 @@ register_modules(RobertaEmbeddings)
 
 
 def roberta(file: Published) -> Architecture:
-    config, width = file.config, file.config["hidden_size"]
+    config = file.config
+    width = file.config["hidden_size"]
     task, classes = file.head(sequence="classifier.out_proj.weight", token="classifier.weight")
     head: dict[str, nn.Spec] = {}
     if task == "token":
@@ -48,5 +50,6 @@ def roberta(file: Published) -> Architecture:
             out_proj=nn.Linear(width, classes),
         )
     family = "Roberta" if config["model_type"] == "roberta" else "XLMRoberta"
-    name, body = family + TASKS.get(task or "", "Model"), encoder(config, RobertaEmbeddings(config))
+    name = family + TASKS.get(task or "", "Model")
+    body = encoder(config, RobertaEmbeddings(config))
     return file.model(name, "roberta", body, head, spare=("lm_head.", "pooler."), table=TABLE)

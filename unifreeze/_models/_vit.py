@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
+
 from unifreeze import nn, ops
 from unifreeze._errors import DataError
 from unifreeze._models._architecture import COUNT, Architecture, Config, activation, heads_of
 from unifreeze._models._bert import BertSelfAttention
 from unifreeze._models._published import TASKS, Published
+from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 
 
@@ -22,7 +25,7 @@ class ViT(nn.Module):
         self.encoder = nn.Sequential(layer=nn.Sequential(*layers))
         self.layernorm = nn.LayerNorm(config["hidden_size"], eps)
 
-    def forward(self, pixel_values: Any, attention_mask: Any = None) -> Any:
+    def forward(self, pixel_values: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         if attention_mask is not None:  # the pooling layer of a head would take it, to no effect
             raise DataError('A Vision Transformer takes no "attention_mask" here. Leave it out.')
         return self.layernorm(self.encoder(self.embeddings(pixel_values)))
@@ -38,12 +41,13 @@ class ViTEmbeddings(nn.Module):
         image, patch = _pair(config.get("image_size", 224)), _pair(config["patch_size"])
         self.rows, self.columns = image[0] // patch[0], image[1] // patch[1]
         self.cls_token: Any = nn.Weight((1, 1, width))
-        self.position_embeddings = nn.Weight((1, 1 + self.rows * self.columns, width))
+        self.position_embeddings: Any = nn.Weight((1, 1 + self.rows * self.columns, width))
         self.patch_embeddings = nn.Sequential(projection=nn.Conv2d(channels, width, patch, patch))
         self.dropout = _dropout(config)
 
-    def forward(self, pixel_values: Any) -> Any:
-        if len(shape := tuple(pixel_values.shape)) != 4:
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        shape = tuple(pixel_values.shape)
+        if len(shape) != 4:
             raise DataError(
                 f"The model takes images of shape (batch, channels, height, width), not {shape}. "
                 "For one image, pass x[None]."
@@ -67,7 +71,7 @@ class ViTLayer(nn.Module):
         self.output = nn.Sequential(dense=nn.Linear(inner, width), dropout=_dropout(config))
         self.layernorm_before = self.layernorm_after = nn.LayerNorm(width, eps)
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         x = input + self.attention(self.layernorm_before(input))
         return x + self.output(self.intermediate(self.layernorm_after(x)))
 
@@ -78,11 +82,12 @@ class ViTAttention(nn.Module):
 
     def __init__(self, config: Config) -> None:
         heads_of(config, "num_attention_heads", "hidden_size")
-        width, rate = config["hidden_size"], {"attention_probs_dropout_prob": 0.0}
+        width = config["hidden_size"]
+        rate = {"attention_probs_dropout_prob": 0.0}
         self.attention = BertSelfAttention({**rate, **config}, config.get("qkv_bias", True))
         self.output = nn.Sequential(dense=nn.Linear(width, width), dropout=_dropout(config))
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return self.output(self.attention(input))
 
 
@@ -90,26 +95,28 @@ register_modules(ViT, ViTEmbeddings, ViTLayer, ViTAttention)
 
 
 def vit(file: Published) -> Architecture:
-    config, eps = {"patch_size": 16, **file.config}, file.config.get("layer_norm_eps", 1e-12)
+    config = {"patch_size": 16, **file.config}
+    eps = file.config.get("layer_norm_eps", 1e-12)
     task, classes = file.head(image="classifier.weight")
     head: dict[str, nn.Spec] = {}
     if task:
         head = {"first": nn.Pool("first"), "classifier": nn.Linear(config["hidden_size"], classes)}
-    name, body = "ViT" + TASKS.get(task or "", "Model"), ViT(config, ViTLayer, eps)
+    name = "ViT" + TASKS.get(task or "", "Model")
+    body = ViT(config, ViTLayer, eps)
     return file.model(name, "vit", body, head, spare=("pooler.", "embeddings.mask_token"))
 
 
 def resize_positions(config: dict[str, Any], arrays: dict[str, Any], size: tuple[int, int]) -> None:
-    """Makes a model's config and arrays those of one that computes the same at this size alone."""
+    """Resizes the position table in `arrays` for images of this size, and notes it in `config`."""
     image, patch = _pair(config.get("image_size", 224)), _pair(config.get("patch_size", 16))
     old, new = ((height // patch[0], width // patch[1]) for height, width in (image, size))
     [path] = (path for path in arrays if path.endswith("embeddings.position_embeddings"))
-    arrays[path] = _resized(arrays[path], old, new).astype(arrays[path].dtype)
+    arrays[path] = np.asarray(_resized(arrays[path], old, new), arrays[path].dtype)
     config["image_size"] = size[0] if size[0] == size[1] else list(size)
 
 
-def _resized(table: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
-    """Positions for another grid of patches."""
+def _resized(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+    """A table of positions, resized from one grid of patches to another."""
     if old == new:
         return table
     grid = _bicubic(old[0], new[0], table) @ ops.reshape(table[:, 1:], (old[0], -1))
@@ -121,7 +128,7 @@ def _dropout(config: Config) -> nn.Spec:
     return nn.Dropout(config.get("hidden_dropout_prob", 0.0))
 
 
-def _bicubic(old: int, new: int, like: Any) -> Any:
+def _bicubic(old: int, new: int, like: Tensor) -> Tensor:
     """The (new, old) matrix of PyTorch's bicubic resizing: Keys' kernel with a = -0.75."""
     centres = (ops.astype(ops.arange(new, like=like), "float32") + 0.5) * (old / new) - 0.5
     taps = ops.floor(centres)[:, None] + (ops.arange(4, like=like) - 1)
@@ -131,5 +138,5 @@ def _bicubic(old: int, new: int, like: Any) -> Any:
     return ops.astype(ops.sum(weights[..., None] * sources, axis=1), like.dtype)
 
 
-def _pair(size: Any) -> tuple[int, ...]:
+def _pair(size: int | list[int]) -> tuple[int, ...]:
     return (size, size) if isinstance(size, int) else tuple(size)

@@ -60,6 +60,7 @@ def _refuse_unknown_input(place: Place, batch: Batch, error: TypeError) -> None:
 class IndexCheck:
     """Refuses a token id that is out of range, for which JAX and MXNet give NaN or another row.
 
+    It also refuses an additive attention mask, which would be read as its opposite.
     It skips batches like earlier ones, so it is valid while the model keeps its layers and sizes.
     """
 
@@ -72,6 +73,7 @@ class IndexCheck:
         if batch is self._last():  # a data set is checked whole, and only once
             return
         on_host = self._on_host(batch)
+        self._refuse_additive_mask(on_host)
         given = (*on_host.inputs, *on_host.named.values())
         ranges = [(x.min(), x.max()) for x in map(_indices, given) if x is not None]
         if not ranges:
@@ -87,6 +89,30 @@ class IndexCheck:
     @cached_property
     def _embeds(self) -> bool:
         return _has_embedding(self._place.runnable())
+
+    @cached_property
+    def _mask_place(self) -> int | None:
+        """Where among its inputs the model takes a mask that the library's own attention reads."""
+        layer = self._place.runnable()
+        spec = layer.notes.spec
+        if not (isinstance(spec, Container) and _attends(layer)):
+            return None
+        try:
+            return spec._wiring.inputs(_Members(layer, "", False)).index("attention_mask")
+        except (_Unknown, ValueError):
+            return None
+
+    def _refuse_additive_mask(self, batch: Batch) -> None:
+        mask = batch.named.get("attention_mask")
+        if (mask is None and len(batch.inputs) < 2) or self._mask_place is None:
+            return
+        if self._mask_place < len(batch.inputs):
+            mask = batch.inputs[self._mask_place]
+        if isinstance(mask, np.ndarray) and (mask < 0).any():
+            raise DataError(
+                f"The attention_mask holds {mask.min()}, so it seems to be one that is added to "
+                "the scores. Give 1 for each token and 0 for padding, as in mask == 0."
+            )
 
     def _on_host(self, batch: Batch) -> Batch:
         """The batch with whatever may be indices as NumPy's integers."""
@@ -109,6 +135,14 @@ def _has_embedding(layer: Layer) -> bool:
     if isinstance(spec, Container):
         return any(map(_has_embedding, layer.children().values()))
     return isinstance(spec, nn.Embedding)
+
+
+def _attends(layer: Layer) -> bool:
+    """Whether it holds the library's own attention, with no code of the user's around that."""
+    spec = layer.notes.spec
+    if not isinstance(spec, Container) or spec._wiring.custom:
+        return False
+    return spec._wiring.kind == "attention" or any(map(_attends, layer.children().values()))
 
 
 def _is_in_host_memory(array: object) -> bool:

@@ -15,9 +15,10 @@ MASKED = -1e4  # added to attention scores. It fits 16-bit floats, and its expon
 _SAME = """abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil isnan isfinite
     logical_not add subtract multiply divide floor_divide remainder maximum minimum equal not_equal
     less less_equal greater greater_equal logical_and logical_or where matmul reshape expand_dims
-    squeeze broadcast_to flip repeat take take_along_axis"""
+    squeeze broadcast_to flip repeat take take_along_axis full_like"""
 _NAMES = {name: name for name in _SAME.split()}
 _NAMES |= {"pow": "power", "permute_dims": "transpose", "concat": "concatenate"}
+_NAMES["cumulative_sum"] = "cumsum"
 _REDUCTIONS = "sum", "mean", "prod", "max", "min", "argmax", "argmin"
 
 
@@ -88,17 +89,11 @@ class NumpyArrays(Arrays):
     def astype(self, x: Array, dtype: str) -> Array:
         return self.xp.asarray(x).astype(dtype)
 
-    def full_like(self, x: Array, number: float) -> Array:
-        return self.xp.full_like(x, number)
-
     def arange(self, count: int, like: Array) -> Array:
         return self.xp.arange(count)
 
     def positions(self, ids: Array) -> Array:
         return self.xp.broadcast_to(self.xp.arange(ids.shape[1]), ids.shape)
-
-    def cumulative_sum(self, x: Array, axis: int) -> Array:
-        return self.xp.cumsum(x, axis)
 
     def one_hot(self, x: Array, count: int) -> Array:
         return (self.xp.asarray(x)[..., None] == self.xp.arange(count)).astype("float32")

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze.backend._build import Children, Ops, Wiring
 
-_Factor = NDArray[Any]  # or an array with NumPy's methods, such as JAX's
-
 
 @dataclass(frozen=True)
 class LowRank(Wiring):
@@ -57,8 +55,8 @@ def switched_off_error(action: str) -> PolicyError:
     )
 
 
-def update_of(down: _Factor, up: _Factor, scale: float, table: bool) -> _Factor:
-    """LoRA's update as one array, in PyTorch's layouts. A `table` is an embedding's."""
+def update_of(down: NDArray[Any], up: NDArray[Any], scale: float, table: bool) -> NDArray[Any]:
+    """LoRA's update as one array of any engine, in PyTorch's layouts. A `table` is an embedding."""
     if table:
         return down @ up.T * scale
     product = up.reshape(up.shape[:2]) @ down.reshape(down.shape[0], -1)

@@ -8,12 +8,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from unifreeze import ops as uf_ops
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
-from unifreeze.backend._arrays import Tensor
 from unifreeze.backend._build import Child
+from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._settings import setting_refused
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
@@ -171,20 +170,15 @@ class _Layer(Child):
         return members[name]
 
 
-def _merged_weight(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+def _merged_weight(weight: Any, down: Any, up: Any, scale: float) -> object:
     """An adapted layer's weight as a merge would make it, from the weights of LoRA's factors."""
     outputs, rank = up.shape[:2]
-    up = uf_ops.reshape(up, (outputs, rank))
     # The weight is (inputs, outputs) in an embedding, and (outputs, inputs, ...) in other layers.
     fits_embedding = tuple(down.shape) == (weight.shape[0], rank) and outputs == weight.shape[1]
     fits_others = tuple(down.shape) == (rank, *weight.shape[1:]) and outputs == weight.shape[0]
     if fits_embedding == fits_others:
         raise EngineError("A forward cannot read this weight under LoRA. Call the layer instead.")
-    if fits_embedding:
-        update = uf_ops.matmul(down, uf_ops.permute_dims(up, (1, 0)))
-    else:
-        update = uf_ops.reshape(uf_ops.matmul(up, uf_ops.reshape(down, (rank, -1))), weight.shape)
-    return weight + update * scale
+    return weight + update_of(down, up, scale, table=fits_embedding)
 
 
 def module_of(layer: Layer) -> type[Module]:

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 def misfit(spec: Leaf, shape: Shape) -> str | None:
-    """Why a layer cannot take this shape and what to do, to follow its name; None if it can."""
+    """Why a layer cannot take this shape, in words that follow its name. None if it can."""
     match spec:
         case Linear() if shape[-1:] != (spec.in_features,):
             fix = f"Use uf.nn.Linear({shape[-1] if shape else 1}, {spec.out_features}) there"
@@ -56,7 +56,8 @@ def output_shape(spec: Leaf, shape: Shape) -> Shape:
         case AdaptiveAvgPool2d():
             return (*shape[:2], *spec.output_size)
         case Flatten():
-            start, end = spec.start_dim, len(shape) if spec.end_dim == -1 else spec.end_dim + 1
+            start = spec.start_dim
+            end = len(shape) if spec.end_dim == -1 else spec.end_dim + 1
             return (*shape[:start], math.prod(shape[start:end]), *shape[end:])
     return shape
 

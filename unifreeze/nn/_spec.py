@@ -24,7 +24,7 @@ class Spec:
         """The spec as JSON data. It holds no values, not even pretrained ones."""
         raise NotImplementedError
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> Any:
         """Within a `Module`'s `forward`, an attribute that is a spec stands for its layer."""
         raise UnifreezeError(
             f"This {type(self).__name__} is a spec, which computes nothing. Make it an attribute "
@@ -36,7 +36,7 @@ class Spec:
         return self
 
     @staticmethod
-    def from_dict(data: Mapping[str, Any]) -> Spec:
+    def from_dict(data: Mapping[str, object]) -> Spec:
         """The spec that `to_dict` described."""
         for registrar in REGISTRARS:
             registrar()
@@ -48,11 +48,12 @@ def register(name: str, make: Callable[..., Spec]) -> None:
     _MAKERS[name] = make
 
 
-def _read(data: Any, depth: int) -> Spec:
+def _read(data: object, depth: int) -> Spec:
     if depth > _MAX_DEPTH:
         raise CheckpointError(f"The spec nests deeper than the limit of {_MAX_DEPTH} levels.")
-    if not isinstance(data, Mapping) or not isinstance(name := data.get("type"), str):
+    if not isinstance(data, Mapping) or not isinstance(data.get("type"), str):
         raise CheckpointError('A spec must be an object with a "type", as spec.to_dict() writes.')
+    name = data["type"]
     if name not in _MAKERS:
         raise CheckpointError(
             f'The spec holds an unknown layer "{name}".{nearest(name, _MAKERS)} '
@@ -78,9 +79,9 @@ class Slot:
     scale: float = 0.0
     dtype: str = "float32"
     zero_row: int | None = None
-    given: NDArray[Any] | None = dataclasses.field(default=None, compare=False)
+    given: NDArray[np.generic] | None = dataclasses.field(default=None, compare=False)
 
-    def draw(self, rng: np.random.Generator) -> NDArray[Any]:
+    def draw(self, rng: np.random.Generator) -> NDArray[np.generic]:
         if self.given is not None:
             return self.given.copy()
         if self.start == "constant":
@@ -107,7 +108,7 @@ class Leaf(Spec):
         """Its values, in PyTorch's order."""
         return {}
 
-    def _pretrained(self) -> dict[str, NDArray[Any]]:
+    def _pretrained(self) -> dict[str, NDArray[np.generic]]:
         return {}
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
@@ -126,7 +127,7 @@ class Leaf(Spec):
             object.__setattr__(self, name, int(value))
 
     def _sizes(self, name: str, count: int | None = 2, least: int = 1) -> None:
-        """Spell a number, or several, as a tuple."""
+        """Checks an argument that is one size or `count` of them, and stores it as a tuple."""
         value = getattr(self, name)
         sizes = tuple(value) if isinstance(value, tuple | list) else (value,) * (count or 1)
         fits = len(sizes) == (count or max(len(sizes), 1))
@@ -142,13 +143,13 @@ class Leaf(Spec):
             object.__setattr__(self, name, float(value))
 
 
-def arguments_of(instance: Any) -> dict[str, Any]:
+def arguments_of(instance: Any) -> dict[str, object]:
     """A dataclass's arguments as JSON data."""
     given = {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance) if f.init}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in given.items()}
 
 
-def _is_whole(value: Any, least: int) -> bool:
+def _is_whole(value: object, least: int) -> bool:
     return (
         isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= least
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from unifreeze._errors import UnifreezeError, require_whole
 from unifreeze.nn._spec import Leaf, Slot
@@ -21,12 +22,18 @@ class Weight:
     """
 
     def __init__(
-        self, shape: Any, init: Any = 0.0, *, std: float = 0.02, constant: bool = False
+        self,
+        shape: Any,
+        init: ArrayLike = 0.0,
+        *,
+        std: float = 0.02,
+        constant: bool = False,
     ) -> None:
         sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
         for size in sizes:
             require_whole("Each size of a Weight", size, 1)
-        self.shape, self.constant = tuple(map(int, sizes)), bool(constant)
+        self.shape = tuple(map(int, sizes))
+        self.constant = bool(constant)
         if isinstance(init, str) and init == "normal" and std > 0:
             self._slot = Slot(self.shape, "normal", std)
             return
@@ -42,12 +49,12 @@ class Weight:
         self._slot = Slot(self.shape, dtype=dtype, given=given)
 
     def __repr__(self) -> str:
-        return f"Weight({self.shape}{', constant=True' * self.constant})"
+        return f"Weight({self.shape}, constant=True)" if self.constant else f"Weight({self.shape})"
 
 
 @dataclass(frozen=True)
 class OwnWeights(Leaf):
-    """A container's weights, where the leaves of a spec are listed."""
+    """A container's own weights as one leaf, so that they are drawn and loaded like the rest."""
 
     weights: Mapping[str, Weight] = field(hash=False)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from unifreeze._errors import DataError
 from unifreeze.nn._spec import Leaf, Slot
@@ -154,7 +154,7 @@ class Embedding(Leaf):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None = None
-    _table: NDArray[Any] | None = field(default=None, init=False, repr=False, compare=False)
+    _table: NDArray[np.generic] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self._whole("num_embeddings", "embedding_dim")
@@ -164,7 +164,7 @@ class Embedding(Leaf):
             object.__setattr__(self, "padding_idx", self.padding_idx % self.num_embeddings)
 
     @classmethod
-    def from_pretrained(cls, array: Any, *, padding_idx: int | None = None) -> Embedding:
+    def from_pretrained(cls, array: ArrayLike, *, padding_idx: int | None = None) -> Embedding:
         """A table with these values. It counts as loaded, so it starts frozen."""
         table = np.asarray(array).astype(np.float32)
         if table.ndim != 2:
@@ -177,7 +177,7 @@ class Embedding(Leaf):
         shape = (self.num_embeddings, self.embedding_dim)
         return {"weight": Slot(shape, "normal", zero_row=self.padding_idx)}
 
-    def _pretrained(self) -> dict[str, NDArray[Any]]:
+    def _pretrained(self) -> dict[str, NDArray[np.generic]]:
         return {} if self._table is None else {"weight": self._table}
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:

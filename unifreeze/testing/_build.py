@@ -55,13 +55,15 @@ class BuildConformance(Suite):
         assert [p.shape for p in block.parameters() if not p.frozen] == [(7, 3), (7,)]
 
     def test_the_layers_compute_what_pytorchs_do(self) -> None:
-        block, rng = self._built(), np.random.default_rng(0)
+        block = self._built()
+        rng = np.random.default_rng(0)
         if block._place.backend.runner is None:
             pytest.skip("It takes the step part to run a model.")
         for value in block.parameters():
             if value.shape:
                 value.assign(rng.uniform(0.5, 1.5, value.shape))
-        x, held = rng.normal(size=(6, 2, 4, 5)).astype("float32"), arrays_of(block)
+        x = rng.normal(size=(6, 2, 4, 5)).astype("float32")
+        held = arrays_of(block)
         h = np.einsum("nchw,ochw->no", x, held["body.conv.weight"])
         h = (h - held["body.bn.running_mean"]) / np.sqrt(held["body.bn.running_var"] + 1e-5)
         h = h * held["body.bn.weight"] + held["body.bn.bias"]
@@ -83,5 +85,5 @@ class _Tied(nn.Module):
     def __init__(self) -> None:
         self.first = self.second = nn.Weight((2,))
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any) -> object:
         return x * self.first + self.second

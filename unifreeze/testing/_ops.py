@@ -1,14 +1,37 @@
 """The part of the conformance suite that holds `uf.ops` and `Module` to NumPy."""
 
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze import nn, ops
-from unifreeze.testing._operations import Case, cases
 from unifreeze.testing._suite import Suite
+
+_UNARY = "abs negative exp expm1 square sin cos tanh sign floor ceil isnan isfinite"
+_POSITIVE = "log log1p sqrt"
+_BINARY = """add subtract multiply divide floor_divide remainder maximum minimum equal not_equal
+    less less_equal greater greater_equal logical_and logical_or"""
+_REDUCTIONS = "sum mean prod max min var std any all"
+_erf = np.vectorize(math.erf)
+
+Operand = NDArray[np.number[Any]]
+Function = Callable[..., Operand]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Two functions of the same operands. Whole-numbered operands are constants."""
+
+    ours: Function
+    reference: Function
+    operands: tuple[Operand, ...]
 
 
 class OpsConformance(Suite):
@@ -17,7 +40,8 @@ class OpsConformance(Suite):
     @pytest.mark.parametrize("seed", range(5))
     def test_every_operation_has_numpys_value_and_gradient(self, seed: int) -> None:
         drawn = list(cases(seed).items())
-        block, x = uf.build(_All([case for _, case in drawn]), engine=self.engine), np.zeros((1, 1))
+        block = uf.build(_All([case for _, case in drawn]), engine=self.engine)
+        x = np.zeros((1, 1))
         outputs = block.predict(x)["outputs"]
         before = {value.path: value.numpy() for value in block.parameters()}
         uf.Trainer(block, loss=lambda out, y: out["total"], optimizer=uf.optim.SGD(1.0)).step(x, x)
@@ -44,25 +68,26 @@ class _All(nn.Module):
         factors = (_factors(_expected(case, case.operands).shape) for case in drawn)
         self.factors: list[Any] = [nn.Weight(each.shape, each, constant=True) for each in factors]
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> dict[str, object]:
         pairs = zip(self.functions, self.operands, strict=True)
         outputs = [ops.astype(function(*operands), "float32") for function, operands in pairs]
         sums = [ops.sum(ops.multiply(*pair)) for pair in zip(outputs, self.factors, strict=True)]
         return {"outputs": [ops.expand_dims(y, 0) for y in outputs], "total": sum(sums, x)}
 
 
-def _expected(case: Case, operands: Any) -> Any:
+def _expected(case: Case, operands: Sequence[Operand]) -> Operand:
     wide = (x.astype("float64") if x.dtype.kind == "f" else x for x in operands)
     return np.asarray(case.reference(*wide), "float64")
 
 
-def _factors(shape: tuple[int, ...]) -> Any:
+def _factors(shape: tuple[int, ...]) -> Operand:
     return np.random.default_rng(0).uniform(0.5, 1.5, shape)
 
 
-def _slope(case: Case, at: int) -> Any:
-    """By central differences."""
-    slope, factors = np.zeros(case.operands[at].shape), None
+def _slope(case: Case, at: int) -> Operand:
+    """The gradient by one operand, from central differences."""
+    slope = np.zeros(case.operands[at].shape)
+    factors: Operand | None = None
     for index in np.ndindex(slope.shape):
         for sign in (1, -1):
             operands = list(case.operands)
@@ -72,3 +97,131 @@ def _slope(case: Case, at: int) -> Any:
             factors = _factors(result.shape) if factors is None else factors
             slope[index] += sign * (result * factors).sum() / 2e-7
     return slope
+
+
+def cases(seed: int) -> dict[str, Case]:
+    """Each of `uf.ops` beside NumPy's form, on random shapes. Names start with the operation's."""
+    rng = np.random.default_rng(seed)
+    shape = tuple(int(size) for size in rng.integers(1, 4, rng.integers(1, 5)))
+    axis = int(rng.integers(-len(shape), len(shape)))
+    keep = bool(rng.integers(2))
+    axes = tuple(int(at) for at in rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)])
+    order = tuple(int(at) for at in rng.permutation(len(shape)))
+    found: dict[str, Case] = {}
+
+    def draw(*sizes: int) -> Operand:
+        return (rng.uniform(0.2, 2, sizes) * rng.choice([-1, 1], sizes)).astype("float32")
+
+    def narrower(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """A shape that broadcasts to this one."""
+        kept = sizes[rng.integers(len(sizes) + 1) :]
+        return tuple(size if rng.integers(3) else 1 for size in kept)
+
+    def add(name: str, ours: Function, reference: Function, *operands: Operand) -> None:
+        found[name] = Case(ours, reference, operands or (draw(*shape),))
+
+    def alike(name: str, *operands: Operand, tag: str = "", **options: object) -> None:
+        """One that NumPy has under the same name."""
+        ours, reference = (partial(getattr(home, name), **options) for home in (ops, np))
+        add(name + tag, ours, reference, *operands)
+
+    for name in _UNARY.split():
+        alike(name)
+    for name in _POSITIVE.split():
+        alike(name, abs(draw(*shape)))
+    for name in _BINARY.split():
+        alike(name, *(draw(*narrower(shape)) for _ in range(2)))
+        ours, theirs = getattr(ops, name), getattr(np, name)
+        add(f"{name} right", lambda x, f=ours: f(x, 0.7), lambda x, f=theirs: f(x, 0.7))
+        add(f"{name} left", partial(ours, 0.7), partial(theirs, 0.7))
+    for name in _REDUCTIONS.split():
+        for tag, over in ((" all", None), (" one", axis), (" some", axes)):
+            alike(name, tag=tag, axis=over, keepdims=keep)
+    for name in ("argmax", "argmin"):
+        alike(name, tag=" all", keepdims=keep)
+        alike(name, axis=axis, keepdims=keep)
+    for name in ("flip", "expand_dims"):
+        alike(name, axis=axis)
+    for name in ("tril", "triu"):
+        alike(name, draw(*shape, 3), k=axis)
+    for name in ("zeros_like", "ones_like"):
+        alike(name)
+    alike("full_like", fill_value=1.5)
+    alike("logical_not", draw(*shape).clip(0).astype("int64"))
+    alike("squeeze", draw(*shape, 1), axis=-1)
+    alike("broadcast_to", draw(*narrower(shape)), shape=shape)
+    alike("where", rng.integers(0, 2, narrower(shape)), draw(*shape), draw(*narrower(shape)))
+    alike("take", draw(*shape), rng.integers(-shape[axis], shape[axis], 4), axis=axis)
+    places = [4 if at == axis % len(shape) else size for at, size in enumerate(shape)]
+    alike("take_along_axis", draw(*shape), rng.integers(0, shape[axis], places), axis=axis)
+    alike("matmul", draw(*shape, 3), draw(*narrower(shape[:-1] or (1,)), 3, 2))
+    alike("matmul", draw(*shape, 3), draw(3), tag=" right vector")
+    alike("matmul", draw(3), draw(*shape[:-1], 3, 2), tag=" left vector")
+    pair = draw(*shape), draw(*shape)
+    add("pow", ops.pow, np.power, abs(draw(*shape)), draw(*narrower(shape)))
+    add("clip", lambda x: ops.clip(x, -1.0, 0.5), lambda x: x.clip(-1, 0.5))
+    add("astype", lambda x: ops.astype(x * 2, "int32"), lambda x: (x * 2).astype("int32"))
+    add("var corrected", lambda x: ops.var(x, correction=1), lambda x: x.var(ddof=1), draw(2, 3))
+    add("cumulative_sum", lambda x: ops.cumulative_sum(x, axis=axis), lambda x: x.cumsum(axis))
+    add("reshape", lambda x: ops.reshape(x, (-1, shape[0])), lambda x: x.reshape(-1, shape[0]))
+    add("permute_dims", lambda x: ops.permute_dims(x, order), lambda x: x.transpose(order))
+    add("matrix_transpose", ops.matrix_transpose, lambda x: x.swapaxes(-1, -2), draw(*shape, 2))
+    add("repeat", lambda x: ops.repeat(x, 2, axis=axis), lambda x: x.repeat(2, axis))
+    add("concat", lambda *x: ops.concat(x, axis=axis), lambda *x: np.concatenate(x, axis), *pair)
+    add("stack", lambda *x: ops.stack(x, axis=axis), lambda *x: np.stack(x, axis), *pair)
+    add("arange", lambda x: ops.arange(3, like=x), lambda x: np.arange(3))
+    hot = rng.integers(-1, 3, shape)
+    add("one_hot", lambda x: ops.one_hot(x, 3), lambda x: x[..., None] == np.arange(3), hot)
+    add("relu", ops.relu, lambda x: x.clip(0))
+    add("sigmoid", ops.sigmoid, lambda x: 1 / (1 + np.exp(-x)))
+    add("silu", ops.silu, lambda x: x / (1 + np.exp(-x)))
+    add("gelu", ops.gelu, lambda x: x * (1 + _erf(x / 2**0.5)) / 2)
+    add("gelu tanh", lambda x: ops.gelu(x, approximate="tanh"), _tanh_gelu)
+    add("softmax", lambda x: ops.softmax(x, axis=axis), lambda x: _softmax(x, axis))
+    add("log_softmax", lambda x: ops.log_softmax(x, axis=axis), lambda x: np.log(_softmax(x, axis)))
+    add("stop_gradient", lambda x: x * ops.stop_gradient(x), lambda x: x * pair[0], pair[0])
+    add("operators", _operators, _operators, draw(*shape, 3), draw(3, 3))
+    add("slices", _slices, _slices, draw(*shape, 2, 5))
+    parts = [draw(2, 2, 3, 2) for _ in range(3)]
+    padding = np.array([[1, 1, 0], [1, 0, 1]])
+    add("attention", lambda *x: ops.attention(*x, causal=True, scale=0.3), _causal, *parts)
+    mask = 1 - np.eye(3, k=-2, dtype=int)
+    add("attention masks", _all_masks, _all_masks_in_numpy, *parts, padding, mask)
+    return found
+
+
+def _operators(x: Any, square: Operand) -> Operand:
+    mixed = (2 - x) * (x > 0) / (1 + x**2) - x @ square.T + abs(-x) % 0.7 + 2**x
+    return mixed + ((x < 1) & ~(x <= -1) | (x >= 1.5)) * square[0]
+
+
+def _slices(x: Operand) -> Operand:
+    return x[..., 1, None, 1::2] * x[0, ..., -1:, :2] + x[..., : x.shape[-2] // 2, -1, None]
+
+
+def _softmax(x: Operand, axis: int) -> Operand:
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def _tanh_gelu(x: Operand) -> Operand:
+    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+
+def _attend(q: Operand, k: Operand, v: Operand, allowed: Operand, scale: float) -> Operand:
+    return _softmax(np.where(allowed, q @ k.swapaxes(2, 3) * scale, -np.inf), -1) @ v
+
+
+def _causal(q: Operand, k: Operand, v: Operand) -> Operand:
+    return _attend(q, k, v, np.tri(3), 0.3)
+
+
+def _all_masks(q: Operand, k: Operand, v: Operand, padding: Operand, mask: Operand) -> Operand:
+    joined = (ops.reshape(ops.permute_dims(x, (0, 2, 1, 3)), (2, 3, 4)) for x in (q, k, v))
+    return ops.attention(*joined, heads=2, padding=padding, mask=mask, causal=True)
+
+
+def _all_masks_in_numpy(
+    q: Operand, k: Operand, v: Operand, padding: Operand, mask: Operand
+) -> Operand:
+    allowed = padding[:, None, None] * mask * np.tri(3)
+    return _attend(q, k, v, allowed, 2**-0.5).swapaxes(1, 2).reshape(2, 3, 4)
