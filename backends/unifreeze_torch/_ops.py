@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unifreeze import EngineError
-from unifreeze.backend import Arrays, Ops
+from unifreeze.backend import Arrays, Child, Ops, native_of
 from unifreeze.backend._arrays import MASKED
-from unifreeze.backend._build import Child, native_of
 from unifreeze_torch._arrays import to_tensor
 from unifreeze_torch._widened import is_half, widened_linear
 

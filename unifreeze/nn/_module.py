@@ -10,8 +10,7 @@ import numpy as np
 
 from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
-from unifreeze.backend import Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
-from unifreeze.backend._build import Child
+from unifreeze.backend import Child, Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
 from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._settings import setting_refused
 from unifreeze.nn._containers import Container

@@ -92,7 +92,7 @@ def triu(x: A, /, *, k: int = 0) -> A:
 
 
 def _diagonals(x: A) -> A:
-    """For each place of a matrix, its column less its row."""
+    """For each place of a matrix, its column minus its row."""
     rows, columns = (arange(size, like=x) for size in x.shape[-2:])
     return each.subtract(columns, expand_dims(rows, 1))
 
