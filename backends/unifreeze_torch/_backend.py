@@ -25,7 +25,7 @@ from unifreeze.backend._refusals import refuse_forward, refuse_grads
 from unifreeze_torch._arrays import InputCaster, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
 from unifreeze_torch._build._stock import TorchStock, is_stock
-from unifreeze_torch._functions import TorchArrays
+from unifreeze_torch._ops import TorchArrays
 from unifreeze_torch._own_loop._optimizer import build_optimizer
 from unifreeze_torch._peers import find_peers
 from unifreeze_torch._prefix._runner import AnyLoop, PrefixStepper

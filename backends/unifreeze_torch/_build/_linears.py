@@ -63,7 +63,8 @@ class LowRankGroup(AdjustsState, Group):
     _wiring: LowRank
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
+        set_state: Callable[[dict[str, object]], None] = super().__setstate__
+        set_state(state)
         keep_adapters_in_saves(LowRankGroup)
 
     def updated(self, weight: Tensor, transposed: bool = False) -> Tensor:
