@@ -40,7 +40,7 @@ _ON_FIRST_USE = {
     "optim": "optim",
     "recipes": "recipes",
     "search": "_search",
-    "unwrap": "_unwrap",
+    "unwrap": "_create",
     "wrap": "_create",
 }
 
@@ -48,18 +48,18 @@ if _typing.TYPE_CHECKING:
     from unifreeze import bench, losses, optim, recipes
     from unifreeze._audit import audit
     from unifreeze._block import Block
-    from unifreeze._create import build, wrap
+    from unifreeze._create import build, unwrap, wrap
     from unifreeze._load import load
     from unifreeze._parameter import Parameter
     from unifreeze._prefix._fast import fast
     from unifreeze._search import search
     from unifreeze._training._norms import grad_norms
     from unifreeze._training._trainer import Trainer
-    from unifreeze._unwrap import unwrap
 else:
 
     def __getattr__(name: str) -> object:
-        if (home := _ON_FIRST_USE.get(name)) is None:
+        home = _ON_FIRST_USE.get(name)
+        if home is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _importlib.import_module(f"{__name__}.{home}")
         return globals().setdefault(name, module if home == name else getattr(module, name))

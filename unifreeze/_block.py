@@ -82,7 +82,8 @@ class Block(Selectable):
             if isinstance(part, Node):
                 return Block(place.at(part.path, part.layer))
             return Parameter(place, part)
-        layer, children = place.layer(), place.children()
+        layer = place.layer()
+        children = place.children()
         require_order(layer.ordered, layer.type_name)
         try:
             picked = list(children)[key if isinstance(key, slice) else operator.index(key)]
@@ -110,13 +111,15 @@ class Block(Selectable):
             for name, layer in place.children().items()
         }
 
-    def parameters(self, *selectors: Any) -> list[Parameter]:
+    def parameters(self, *selectors: object) -> list[Parameter]:
         """The selected values, or all, with statistics and buffers. Tied ones are listed once."""
         scope = self._place.scope()
         picked = match(select(*selectors) if selectors else None, self._place, scope)
         return [Parameter(self._place, picked[entry]) for entry in scope.entries if entry in picked]
 
-    def freeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
+    def freeze(
+        self, *selectors: object, rows: object = None, axis: int | str | None = None
+    ) -> Block:
         """Fix the selected values, or all, in the native model at once. Returns the block.
 
         Args:
@@ -133,7 +136,9 @@ class Block(Selectable):
         """
         return self._apply((Rule.of(False, selectors, rows, axis),))
 
-    def unfreeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Block:
+    def unfreeze(
+        self, *selectors: object, rows: object = None, axis: int | str | None = None
+    ) -> Block:
         """Release the selected values, or all, in the native model at once. Returns the block.
 
         It takes the arguments of `freeze`.
@@ -161,12 +166,12 @@ class Block(Selectable):
         """
         return _freeze.get_flags(self._place.scope())
 
-    def set_trainable(self, flags: Mapping[str, Any]) -> Block:
+    def set_trainable(self, flags: Mapping[str, object]) -> Block:
         """Set what `get_trainable` gives. The flags must name exactly the same paths."""
         _freeze.set_flags(flags, self._place.scope())
         return self
 
-    def replace(self, path: str, spec_or_native: Any, *, seed: int = 0) -> Block:
+    def replace(self, path: str, spec_or_native: object, *, seed: int = 0) -> Block:
         """Swap a layer for a spec, a Block or a native layer. Returns the block.
 
         Args:
@@ -183,7 +188,7 @@ class Block(Selectable):
         replace_layer(self._place, path, spec_or_native, seed)
         return self
 
-    def predict(self, *inputs: Any, **named: Any) -> Any:
+    def predict(self, *inputs: object, **named: object) -> Any:
         """Inference on NumPy or native arrays. Returns NumPy, in the output's own structure.
 
         With `batch_size=n` it runs so many examples at a time, unless the model declares an input
@@ -197,7 +202,7 @@ class Block(Selectable):
         """
         return predict(self._place, inputs, named)
 
-    def set_native(self, tree: Any) -> Block:
+    def set_native(self, tree: object) -> Block:
         """Take the new tree of an immutable JAX model, after a step of your own loop."""
         self._place.layer().set_native(tree)
         return self

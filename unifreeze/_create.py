@@ -1,4 +1,4 @@
-"""`wrap` and `build`: a Block from an engine's model, or from a spec."""
+"""`wrap`, `build` and `unwrap`: a Block from an engine's model or a spec, and the way back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from unifreeze._block import Block
 from unifreeze._checkpoint._digests import baselined
 from unifreeze._edit._matching import match
-from unifreeze._edit._replace import assemble, leaves, seeded
+from unifreeze._edit._replace import assemble, leaves, low_rank_of, seeded
 from unifreeze._engines import backend_named, builder_of, view_of
 from unifreeze._errors import EngineError, PolicyError, require_whole
 from unifreeze._policy._selectors import kind, select
@@ -15,7 +15,7 @@ from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
 from unifreeze._tree._decide import sibling_statistics
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Entry, Node, Use, collector_paused, join, scan
+from unifreeze._tree._scan import Entry, Node, Scope, Use, collector_paused, join, scan
 from unifreeze._tree._types import fit_types, main_type
 from unifreeze.nn._spec import Spec
 
@@ -24,11 +24,11 @@ _UNLISTED_ADAPTERS = "prompt_encoder", "adaption_prompt", "adaption_gate"
 
 @collector_paused()
 def wrap(
-    native: Any,
+    native: object,
     *,
     was_loaded: bool = False,
-    new: Any = (),
-    forward: Any = None,
+    new: object = (),
+    forward: object = None,
     kinds: Mapping[type, str] | None = None,
 ) -> Block:
     """View a model of any engine. Alone, this adopts the engine's flags and changes nothing.
@@ -52,7 +52,7 @@ def wrap(
     """
     if isinstance(native, Block):
         raise EngineError("This is a Block already. Use it as it is, or wrap block.native.")
-    selector = select(_made_up(new) if isinstance(new, Mapping) else new)
+    selector = select(_fresh_keys(new) if isinstance(new, Mapping) else new)
     if (selector._parts or isinstance(new, Mapping)) and not was_loaded:
         raise PolicyError("new= names the exceptions to was_loaded=True. Pass that too.")
     backend, layer = view_of(native, forward)
@@ -76,8 +76,8 @@ def wrap(
     return Block(place)
 
 
-def _made_up(loading_info: Mapping[str, Any]) -> list[str]:
-    """The keys that were filled at random: missing ones, and those of other shapes."""
+def _fresh_keys(loading_info: Mapping[str, Any]) -> list[str]:
+    """The keys that `from_pretrained` filled at random: missing ones, and those of other shapes."""
     if "missing_keys" not in loading_info:
         raise PolicyError(
             "new= takes selectors, or the dict that from_pretrained(..., output_loading_info=True) "
@@ -99,7 +99,7 @@ def _added_by_peft(node: Node) -> list[Use]:
 
 
 def _teach(place: Place, kinds: Mapping[type, str]) -> None:
-    kind(*kinds.values())
+    kind(*kinds.values())  # raises for a kind that does not exist
     if not all(isinstance(cls, type) for cls in kinds):
         raise PolicyError('kinds maps classes to kinds, as in kinds={MyNorm: "norm"}.')
     for node in place.scope().nodes:
@@ -137,10 +137,63 @@ def build(
         raise EngineError('Name the engine, as in uf.build(spec, engine="torch").')
     backend = backend_named(engine)
     layer = assemble(spec, backend, seeded(seed))
-    if given := tuple(f"{path}." for path, part in leaves(spec) if not isinstance(part, Spec)):
+    given = tuple(f"{path}." for path, part in leaves(spec) if not isinstance(part, Spec))
+    if given:
         tree = scan(layer)
         old = [use for use in tree.all_uses() if use.path.startswith(given)]
         fit_types(backend, tree, main_type(old) or "float32", old)
     if device is not None:
         builder_of(backend).place(layer, str(device))
     return Block(Place(backend, layer, "", layer))
+
+
+def unwrap(block: Block) -> Any:
+    """Take the library's notes, pins and guards off a model, and return the native model.
+
+    Its pickle then opens without unifreeze. The engine's own flags stay as they are, but nothing
+    holds frozen rows, statistics or buffers any more. A model with unmerged adapters, or with
+    other layers that need the library to run, is refused and stays as it is.
+
+    Example:
+        >>> import pickle, torch
+        >>> model = uf.unwrap(uf.wrap(torch.nn.BatchNorm1d(2)).freeze())
+        >>> model.weight.requires_grad, b"unifreeze" in pickle.dumps(model)
+        (False, False)
+    """
+    if not isinstance(block, Block):
+        raise EngineError(
+            f"unwrap takes a Block, not a {type(block).__name__}. Call uf.unwrap(uf.wrap(model))."
+        )
+    scope = block._place.scope()
+    if not scope.whole:
+        raise EngineError("A slice is no model of its own. Unwrap the block that it was cut from.")
+    _refuse_adapters(scope)
+    for node in scope.nodes:
+        _refuse_our_code(node, scope)
+    native = block.native  # an immutable model gets the flags of its pins as it is read
+    for node in scope.nodes:
+        node.layer.unwrap()
+    commit({})  # so that trainers and optimizers look at the model again
+    return native
+
+
+def _refuse_adapters(scope: Scope) -> None:
+    if adapted := next((node for node in scope.nodes if low_rank_of(node)), None):
+        raise EngineError(
+            f'"{adapted.path}" has an adapter, which needs unifreeze to run. '
+            "Call uf.recipes.merge(block) first."
+        )
+
+
+def _refuse_our_code(node: Node, scope: Scope) -> None:
+    name = f'"{node.path}"' if node.path else node.layer.type_name
+    if node.layer.layer_class.__module__.startswith(("unifreeze.", "unifreeze_")):
+        raise EngineError(
+            f"{name} is one of unifreeze's own layers, and cannot run without it. Replace it with "
+            "a layer of the engine, or hand the model on with block.save or block.export."
+        )
+    if node.layer.needs_casts(scope.node.layer):
+        raise EngineError(
+            f"{name} has another floating-point type than its model, and runs only through "
+            "unifreeze's casts. Cast the whole model to one type first."
+        )

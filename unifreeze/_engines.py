@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from unifreeze._errors import EngineError, nearest
 from unifreeze.backend import PROTOCOL_VERSION, Backend, Builder, Layer, Runner
@@ -49,7 +49,7 @@ def first_working(preferred: Collection[str] = ()) -> str:
 
 def is_main_process(backend: Backend) -> bool:
     """Whether this is the one process of its run that prints and saves."""
-    peers = backend.runner and backend.runner.peers(start=False)
+    peers = backend.runner.peers(start=False) if backend.runner else None
     return not peers or peers.rank == 0
 
 
@@ -65,12 +65,15 @@ def backend_named(name: str) -> Backend:
     return backend
 
 
-def view_of(native: Any, forward: Any = None) -> tuple[Backend, Layer]:
+def view_of(native: object, forward: object = None) -> tuple[Backend, Layer]:
     """The backend that takes a model, trying first those that cost no import."""
     packages = {cls.__module__.partition(".")[0] for cls in type(native).__mro__}
     for name in sorted(registered(), key=lambda n: (n not in packages, n not in sys.modules)):
         backend = probe(name)
-        if isinstance(backend, Backend) and (layer := backend.view(native, forward)) is not None:
+        if isinstance(backend, str):
+            continue
+        layer = backend.view(native, forward)
+        if layer is not None:
             return backend, layer
     raise EngineError(
         f"No engine here takes a {type(native).__name__} as a model. Pass a torch Module, an NNX "

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from types import FrameType
 
 
 class UnifreezeError(Exception):
@@ -41,11 +41,12 @@ class FreezeViolation(UnifreezeError):
 
 
 def warn(text: str) -> None:
-    """A warning that points at the user's line, however deep in the library it arises."""
-    frame: Any = sys._getframe()
+    """Gives a warning that points at the user's line, however deep in the library it arises."""
+    frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("unifreeze", "contextlib")):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(text, stacklevel=level)
 
 
@@ -62,7 +63,7 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 
 def require_whole(
-    name: str, number: Any, least: int, fault: type[UnifreezeError] = UnifreezeError
+    name: str, number: object, least: int, fault: type[UnifreezeError] = UnifreezeError
 ) -> None:
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < least:
         raise fault(f"{name} must be a whole number, {least} or more, not {number!r}.")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 # The variables that cap the instruction set or the threads of the engines' libraries.
 _SETTINGS = re.compile(r"_MAX_CPU_ISA$|^ATEN_CPU|^MKL_(ENABLE|CBWR|NUM)|^OMP_NUM|^XLA_FLAGS$")
-_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
 
 
 @cache
@@ -30,9 +31,10 @@ def cpu_flags() -> list[str]:
 
 @cache
 def fingerprint() -> str:
-    """Equal where a timing carries over. Virtual machines of one name differ in their flags."""
+    """A text that is equal on machines between which a timing carries over."""
     from importlib.metadata import version  # slow to import
 
+    # Virtual machines whose processors have one name differ in their flags.
     features = [_processor().get(key) for key in ("model", "flags", "CPU part", "Features")]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = sorted(item for item in os.environ.items() if _SETTINGS.search(item[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,8 @@ class Parameter(Selectable):
         at = axis_of(self._use, parse_axis(axis))
         if at is None or not self._use.value.takes_rows(at):
             raise DataError(f'"{self.path}" cannot grow along the axis {axis!r}. Name another.')
-        entry, old = uses[0].entry, self.numpy()
+        entry = uses[0].entry
+        old = self.numpy()
         record = turned(self._use, entry.record, at)
         # The mean keeps the new tokens' logits among the old ones, so outputs barely move.
         mean = old.mean(axis=at, keepdims=True, dtype=np.float64).astype(old.dtype)
@@ -158,11 +160,11 @@ class Parameter(Selectable):
         commit({entry: choose(record, True, f'grow({n}) on "{self.path}"', rows, at)})
         return self
 
-    def freeze(self, *, rows: Any = None, axis: int | str | None = None) -> Parameter:
+    def freeze(self, *, rows: object = None, axis: int | str | None = None) -> Parameter:
         """Freeze the value, or some of its rows."""
         return self._apply(Rule.of(False, (), rows, axis))
 
-    def unfreeze(self, *, rows: Any = None, axis: int | str | None = None) -> Parameter:
+    def unfreeze(self, *, rows: object = None, axis: int | str | None = None) -> Parameter:
         """Release the value, or some of its rows."""
         return self._apply(Rule.of(True, (), rows, axis))
 
@@ -173,18 +175,21 @@ class Parameter(Selectable):
         return hash(self._key)
 
     def __repr__(self) -> str:
-        state = "trainable" if self.trainable else "frozen" if self.frozen else "free"
+        state = "frozen" if self.frozen else "free"
+        if self.trainable:
+            state = "trainable"
         return f"<Parameter {self.path} {self.shape} {self.dtype} {self.role}, {state}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self._place, self._use.name)
 
     @property
-    def _key(self) -> Any:
+    def _key(self) -> Hashable:
         return self._use.value.identity
 
     def _live(self) -> Use:
-        self._place.layer()
+        """Its use, from a new scan if other code has untied or replaced the value."""
+        self._place.layer()  # raises if the layer has left the model
         use = self._use
         try:
             tied = len({other.value.identity for other in use.entry.uses}) == 1

@@ -1,10 +1,16 @@
-"""The state of a value as plain data, and the pure functions that decide on it."""
+"""The state and the role of a value as plain data, and the pure functions that decide them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+KINDS = ("linear", "conv", "norm", "embedding", "attention")  # of layers
+ROLES = ("weight", "bias", "norm_weight", "norm_bias", "embedding", "statistic", "buffer", "other")
+
+_SHIFTS = {"bias", "beta", "offset", "shift", "b", "in_proj_bias", "bias_k", "bias_v"}
+_ROLE_OF_THE_REST = {"norm": "norm_weight", "embedding": "embedding"}
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,7 @@ class Notes:
     records: Mapping[str, Record] = field(default_factory=dict, hash=False)
     loaded: bool = False  # the layer came from a load, and no child was replaced since
     kind: str | None = None  # a kind that the user taught
-    spec: Any = field(
-        default=None, hash=False
-    )  # the uf.nn spec that built it, without its children
+    spec: Any = field(default=None, hash=False)  # the uf.nn spec that built it, less its children
     origin: str = ""  # in JSON, what an export needs to know of the files that it was loaded from
     widens: bool = False  # it stores 16 bits and computes in float32
 
@@ -93,9 +97,9 @@ def resolve(record: Record, shape: tuple[int, ...] | None) -> Resolved:
     """The state that a record asks for, on a value of this shape."""
     base = record.base
     exceptions = record.rows_off if base else record.rows_on
-    if not exceptions or len(shape or ()) <= record.axis:
+    if not exceptions or shape is None or len(shape) <= record.axis:
         return _FREE if base else _FIXED
-    count = (shape or ())[record.axis]
+    count = shape[record.axis]
     if base:
         rows = tuple(row for row in range(count) if row not in exceptions)
     else:
@@ -123,8 +127,7 @@ def choose(
     """The record after an explicit choice for the whole value, or for some of its rows."""
     record = replace(_note_exposure(record), cause=cause, overridden="", undone="", axis=axis)
     if rows is None:
-        none: frozenset[int] = frozenset()
-        return replace(record, choice=free, rows_on=none, rows_off=none)
+        return replace(record, choice=free, rows_on=frozenset(), rows_off=frozenset())
     if free:
         return replace(record, rows_on=record.rows_on | rows, rows_off=record.rows_off - rows)
     return replace(record, rows_on=record.rows_on - rows, rows_off=record.rows_off | rows)
@@ -132,7 +135,8 @@ def choose(
 
 def flagged(record: Record, flag: bool) -> Record:
     """The record after other code has set the engine's own flag."""
-    overridden, undone = record.overridden, record.undone
+    overridden = record.overridden
+    undone = record.undone
     if record.cause != _OTHER_CODE:
         if record.choice is False or record.rows_off:
             overridden = record.cause
@@ -149,6 +153,7 @@ def is_undone(record: Record) -> bool:
 
 
 def is_overridden(record: Record) -> bool:
+    """Whether other code has released a value that a call had frozen."""
     return bool(record.overridden and record.base)
 
 
@@ -191,13 +196,15 @@ def _note_exposure(record: Record) -> Record:
 
 
 def along(axis: int) -> str:
-    """Words for after "rows"."""
+    """The words that name an axis after "rows" in a message. The first axis needs none."""
     return f" along axis {axis}" if axis else ""
 
 
 def explain(record: Record, state: Resolved, learnable: bool) -> str:
     """One sentence on why a value is in its state."""
-    word = "Frozen" if not state.free else "Trainable" if learnable else "Free to change"
+    word = "Frozen"
+    if state.free:
+        word = "Trainable" if learnable else "Free to change"
     if state.rows is not None:
         return f"{word} in {len(state.rows)} of its rows{along(state.axis)} after {record.cause}."
     if is_overridden(record):
@@ -213,3 +220,14 @@ def explain(record: Record, state: Resolved, learnable: bool) -> str:
     if record.lifted:
         return f"{word} because the default for loaded values was lifted by {record.lifted}."
     return f"{word} by default because it was loaded."
+
+
+def role_of(nature: str, kind: str | None, name: str) -> str:
+    """A value's role, from its layer's kind. The name only tells a shift from the other values."""
+    if nature != "learnable":
+        return nature
+    if kind is None:
+        return "other"
+    if name in _SHIFTS:
+        return "norm_bias" if kind == "norm" else "bias"
+    return _ROLE_OF_THE_REST.get(kind, "weight")

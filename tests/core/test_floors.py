@@ -16,7 +16,7 @@ CORE = [
     [""],
     ["bench", "_search"],
     ["_training"],
-    ["_prefix", "optim", "recipes", "_audit", "_create", "_load", "_unwrap"],
+    ["_prefix", "optim", "recipes", "_audit", "_create", "_load"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
     ["_edit"],
@@ -24,7 +24,7 @@ CORE = [
     ["_tree", "_models", "data"],
     ["nn", "ops", "losses", "_policy", "_engines"],
     ["backend", "_cache", "_atomic", "_html"],
-    ["_state", "_errors", "_roles", "_machine", "_dtypes", "_digests", "_pickles"],
+    ["_state", "_errors", "_machine", "_dtypes", "_digests", "_pickles"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_internals", "_functions", "_tensor", "_widened"]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,12 +19,14 @@ from unifreeze._tree._scan import Scope, Use
 
 
 def changes_for(rules: tuple[Rule, ...], place: Place, scope: Scope, origin: str = "") -> Changes:
+    """The new records that rules ask for, not yet applied. `origin` says where they came from."""
     changes: Changes = {}
     where = f' on "{place.path}"' if place.path else ""
     if place.names:
         where = f' on the slice from "{place.names[0]}" to "{place.names[-1]}"'
     for rule in rules:
-        source = f" in {rule.origin or origin}" if rule.origin or origin else ""
+        came_from = rule.origin or origin
+        source = f" in {came_from}" if came_from else ""
         if rule.free:
             require_unquantised(rule.selector, place, scope)
         picked = match(rule.selector, place, scope)
@@ -54,7 +55,7 @@ def temporarily(policy: Policy, place: Place) -> Iterator[None]:
 
 
 def warn_of_overrides(scope: Scope, warned: set[str]) -> None:
-    """Once for each time that other code lifts an explicit freeze."""
+    """Warns once each time that other code lifts an explicit freeze. Updates `warned`."""
     records = ((scope.relative(use.path), entry.record) for entry, use in scope.entries.items())
     lifted = {path: record for path, record in records if is_overridden(record)}
     fresh = [path for path in lifted if path not in warned]
@@ -68,19 +69,19 @@ def warn_of_overrides(scope: Scope, warned: set[str]) -> None:
         warned.update(fresh)
 
 
-def get_flags(scope: Scope) -> dict[str, Any]:
+def get_flags(scope: Scope) -> dict[str, object]:
     return {
         item.path: _flag(item.state) for item in scope.items() if item.value.nature == "learnable"
     }
 
 
-def _flag(state: Resolved) -> Any:
+def _flag(state: Resolved) -> object:
     if state.rows is None:
         return state.free
     return {"rows": list(state.rows), "axis": state.axis} if state.axis else list(state.rows)
 
 
-def set_flags(flags: Mapping[str, Any], scope: Scope) -> None:
+def set_flags(flags: Mapping[str, object], scope: Scope) -> None:
     if not isinstance(flags, Mapping):
         raise PolicyError(
             "set_trainable takes the dict that get_trainable() gives. "
@@ -98,8 +99,10 @@ def set_flags(flags: Mapping[str, Any], scope: Scope) -> None:
             "Start from block.get_trainable()."
         )
     changes: Changes = {}
+    cause = "set_trainable()"
     for path, entry in entries.items():
-        flag, record, cause = flags[path], entry.record, "set_trainable()"
+        flag = flags[path]
+        record = entry.record
         if isinstance(flag, bool | np.bool_):
             wanted = choose(record, bool(flag), cause)
         elif isinstance(flag, str | int | float | None):
@@ -111,12 +114,17 @@ def set_flags(flags: Mapping[str, Any], scope: Scope) -> None:
     commit(changes)
 
 
-def _only_rows(use: Use, flag: Any, frozen: Record) -> Record:
-    named = isinstance(flag, Mapping) and flag.keys() == {"rows", "axis"}
-    rows, given = (flag["rows"], flag["axis"]) if named else (flag, 0)
+def _only_rows(use: Use, flag: object, frozen: Record) -> Record:
+    """A frozen record with the rows released that a flag of `get_trainable` lists."""
+    rows = flag
+    given = 0
+    if isinstance(flag, Mapping) and flag.keys() == {"rows", "axis"}:
+        rows = flag["rows"]
+        given = flag["axis"]
     if isinstance(rows, Sized) and not len(rows):
         return frozen
     rule = Rule.of(True, (), rows, given)
-    if (axis := axis_of(use, rule.axis)) is None or not use.value.takes_rows(axis):
+    axis = axis_of(use, rule.axis)
+    if axis is None or not use.value.takes_rows(axis):
         raise PolicyError(f'"{use.path}" cannot train in rows along the axis {given!r}.')
     return with_rows(use, frozen, rule, axis, frozen.cause)

@@ -19,8 +19,9 @@ _MOST_LOST = 0.05  # the share of an update that rounding may take
 
 def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray[Any]:
     """`weight`, with a LoRA layer's update added to it in place."""
-    wiring, wide = low_rank_of(node), np.promote_types(weight.dtype, np.float32)
+    wiring = low_rank_of(node)
     assert wiring is not None
+    wide = np.promote_types(weight.dtype, np.float32)
     a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
     update = wiring.scale * np.tensordot(b.reshape(b.shape[:2]), a.T if is_table(form) else a, 1)
     if form.transposed:
@@ -39,7 +40,10 @@ def rounds_update_away(old: NDArray[Any], exact: NDArray[Any]) -> bool:
 
 
 def require_linear(place: Place, layers: Iterable[tuple[Node, LinearForm]]) -> None:
-    """Before a merge. A subclass of a linear layer may do anything with its weight."""
+    """Refuses layers that do more than multiply by their weight, as a subclass may.
+
+    One layer of each class and form is tried, on zeros and on one random input.
+    """
     tried = {(node.layer.layer_class, form): node for node, form in layers}
     for (_, form), node in tried.items():
         if node.layer.notes.spec or form.like or form.flatten_from < -1:

@@ -2,8 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from unifreeze._errors import PolicyError, SelectionError, listing, nearest, warn
 from unifreeze._parameter import Parameter
@@ -24,7 +23,7 @@ _SEE_PATHS = "\nSee every path with block.summary()."
 
 def match(selector: Selector | None, place: Place, scope: Scope) -> Selection:
     """The values that a selector picks, or all of them for None. Every part must match."""
-    return dict(scope.entries) if selector is None else _Matcher(place, scope).values(selector)
+    return dict(scope.entries) if selector is None else Matcher(place, scope).values(selector)
 
 
 def find(path: str, scope: Scope) -> Node | Use:
@@ -62,7 +61,7 @@ def _is_quantised(use: Use, packed: bool) -> bool:
 
 
 def warn_of_lookalikes(selector: Selector, picked: Collection[Entry], scope: Scope) -> None:
-    """Roles and kinds come from classes, so they pass over a layer of a class that is unknown."""
+    """Warns if a role or a kind passes over what looks like one, in a layer of an unknown class."""
     asked = set(_roles_and_kinds(selector))
     missed = [
         scope.relative(use.path)
@@ -99,7 +98,9 @@ def require_order(ordered: bool, title: str) -> None:
         )
 
 
-class _Matcher:
+class Matcher:
+    """Resolves selectors in one scope."""
+
     def __init__(self, place: Place, scope: Scope) -> None:
         self.place = place
         self.scope = scope
@@ -113,7 +114,8 @@ class _Matcher:
         return picked
 
     def uses(self, selector: Selector) -> Iterable[Use]:
-        scope, parts = self.scope, selector._parts
+        scope = self.scope
+        parts = selector._parts
         match selector._form:
             case "path":
                 if uses := _below(self.by_path(parts[0])):
@@ -155,7 +157,7 @@ class _Matcher:
             return parts
         raise _no_match(f'"{pattern}"', self.scope, nearest(pattern, self.scope.paths))
 
-    def by_object(self, target: Any) -> Iterable[Use]:
+    def by_object(self, target: Selectable | Callable[[Parameter], object]) -> Iterable[Use]:
         scope = self.scope
         if isinstance(target, Parameter):
             identity = target._live().value.identity
@@ -169,7 +171,8 @@ class _Matcher:
             inside = _below(n for n in scope.nodes if issubclass(n.layer.layer_class, target))
             return inside + [use for use in scope.uses if isinstance(use.value.native, target)]
         # A native layer is callable too, but it is not a function of a Parameter.
-        if (layer := self.place.backend.view(target)) is not None:
+        layer = self.place.backend.view(target)
+        if layer is not None:
             return _below(node for node in scope.nodes if node.layer.identity == layer.identity)
         return (use for use in scope.uses if target(Parameter(self.place, use)))
 
@@ -182,7 +185,8 @@ class _Matcher:
         ends: set[Node | Use] = set()
         # A path may name a layer without values, such as a pooling layer, and still end the run.
         is_path = inner._form == "path"
-        for part in self.by_path(inner._parts[0]) if is_path else self.values(inner).values():
+        chosen = self.by_path(inner._parts[0]) if is_path else self.values(inner).values()
+        for part in chosen:
             ends.update([*part.walk(), *part.all_uses()] if isinstance(part, Node) else [part])
         last = max(index for index, part in enumerate(order) if part in ends)
         return (part for part in order[: last + 1] if isinstance(part, Use))
@@ -190,7 +194,8 @@ class _Matcher:
     def last_blocks(self, count: int) -> Iterable[Use]:
         scope = self.scope
         require_order(all(node.layer.ordered for node in scope.nodes), scope.title)
-        if len(blocks := repeated_blocks(scope)) < count:
+        blocks = repeated_blocks(scope)
+        if len(blocks) < count:
             raise SelectionError(
                 f"{scope.title} has {len(blocks)} repeated blocks, so it has no last {count}. "
                 f"Ask for fewer, or select by path.{_SEE_PATHS}"

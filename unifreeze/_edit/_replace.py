@@ -22,7 +22,7 @@ from unifreeze._tree._commit import annotate, commit, layers_in
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze._tree._types import fit_types, type_near
-from unifreeze.backend import Backend, Builder, Layer, LinearForm, LowRank, leaves_in
+from unifreeze.backend import Backend, Builder, Layer, LinearForm, LowRank, Wiring, leaves_in
 from unifreeze.backend._build import form_like
 from unifreeze.backend._low_rank import SwitchedOff, switched_off_error
 from unifreeze.nn._containers import Container
@@ -32,7 +32,10 @@ from unifreeze.nn._weight import OwnWeights, Weight
 from unifreeze.nn._weighted import Conv2d, Embedding
 
 # Gives the array for a value's path and slot.
-Source = Callable[[str, Slot], NDArray[Any]]
+Source = Callable[[str, Slot], NDArray[np.generic]]
+
+# The layer and the name under which each `Weight` was first made. Its later uses are tied to that.
+_Homes = dict[Weight, tuple[Layer, str]]
 
 # For each LoRA layer that is switched off, how many `with`s hold it so.
 _switched_off = Counter[Hashable]()
@@ -44,7 +47,7 @@ def seeded(seed: int) -> Source:
 
 
 def assemble(
-    part: Any, backend: Backend, source: Source, path: str = "", loaded: bool = False
+    part: object, backend: Backend, source: Source, path: str = "", loaded: bool = False
 ) -> Layer:
     """The native layers for a spec. Blocks and native layers inside it are shared."""
     described = part._described() if isinstance(part, Spec) else part
@@ -52,9 +55,8 @@ def assemble(
 
 
 def _assemble(
-    part: Any, backend: Backend, source: Source, path: str, loaded: bool, homes: dict[Weight, Any]
+    part: object, backend: Backend, source: Source, path: str, loaded: bool, homes: _Homes
 ) -> Layer:
-    """`homes` has the layer and the name under which each `Weight` was first made."""
     if isinstance(part, Container):
         _refuse_native_settings(part._wiring, backend)
         children = {
@@ -66,9 +68,12 @@ def _assemble(
         layer.keep(Notes(loaded=loaded, kind=part._wiring.kind, spec=Container(part._wiring, {})))
         for name, weight in part._weights.items():
             builder.hold(layer, name, source(join(path, name), weight._slot), weight.constant)
-            if (home := homes.setdefault(weight, (layer, name))) != (layer, name):
-                builder.tie(layer, name, *home)
-        if own := scan(layer).uses if part._weights else []:
+            if weight in homes:
+                builder.tie(layer, name, *homes[weight])
+            else:
+                homes[weight] = layer, name
+        if part._weights:
+            own = scan(layer).uses
             fresh = Record(True, loaded=loaded)
             constant = choose(fresh, False, "Weight(constant=True)")
             commit({u.entry: constant if part._weights[u.name].constant else fresh for u in own})
@@ -95,7 +100,7 @@ def _assemble(
     return _view(backend, part)
 
 
-def leaves(spec: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(spec: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in a spec that is not a container, by path."""
     spec = spec._described() if isinstance(spec, Spec) else spec
     if isinstance(spec, Container):
@@ -120,6 +125,7 @@ def spec_of(node: Node) -> Spec | None:
 
 
 def low_rank_of(node: Node) -> LowRank | None:
+    """The wiring of a layer that is one of our LoRA groups, else None."""
     spec = node.layer.notes.spec
     wiring = spec._wiring if isinstance(spec, Container) else None
     return wiring if isinstance(wiring, LowRank) else None
@@ -128,7 +134,9 @@ def low_rank_of(node: Node) -> LowRank | None:
 @contextmanager
 def switched_off(backend: Backend, node: Node) -> Iterator[None]:
     """Within the `with`, a LoRA layer computes as its base layer."""
-    builder, wiring, key = builder_of(backend), low_rank_of(node), node.layer.identity
+    builder = builder_of(backend)
+    key = node.layer.identity
+    wiring = low_rank_of(node)
     assert wiring is not None
     if key not in _switched_off:
         builder.rewire(node.layer, SwitchedOff(0.0, wiring.flatten_from))
@@ -143,25 +151,27 @@ def switched_off(backend: Backend, node: Node) -> Iterator[None]:
 
 
 def require_adapters_on(model: Layer, action: str) -> None:
-    """`action` completes "The model cannot ..."."""
+    """Refuses an action within `adapters_off`. `action` completes "The model cannot ..."."""
     if _switched_off and any(layer.identity in _switched_off for layer in layers_in(model)):
         raise switched_off_error(action)
 
 
 def require_loaded(uses: Iterable[Use], action: str) -> None:
-    """New layers go to the device of their neighbours, and on meta they would lose their values."""
-    if hollow := next((use for use in uses if use.value.hollow), None):
+    """Refuses values on the meta device, since new layers would join them and lose their own."""
+    if meta := next((use for use in uses if use.value.hollow), None):
         raise EngineError(
-            f'"{hollow.path}" is offloaded or on the meta device, so its layer cannot {action}. '
+            f'"{meta.path}" is offloaded or on the meta device, so its layer cannot {action}. '
             "Load that layer into memory first, with a device_map that offloads only others."
         )
 
 
 def linear_form(builder: Builder, layer: Layer) -> LinearForm | None:
+    """How a layer multiplies by its matrix, or None if LoRA cannot adapt it."""
     if module_of(layer)._transposed:
         inputs, outputs = layer.values()["weight"].shape or ()
         return LinearForm("weight", inputs, outputs, transposed=True)
-    if isinstance(spec := layer.notes.spec, Conv2d | Embedding):
+    spec = layer.notes.spec
+    if isinstance(spec, Conv2d | Embedding):
         return form_like(spec._resized({"weight": layer.values()["weight"].shape or ()}))
     return builder.linear(layer)
 
@@ -170,7 +180,7 @@ def is_table(form: LinearForm) -> bool:
     return isinstance(form.like, Embedding)
 
 
-def _refuse_native_settings(wiring: Any, backend: Backend) -> None:
+def _refuse_native_settings(wiring: Wiring, backend: Backend) -> None:
     for name, setting in getattr(wiring, "settings", {}).items():
         if any(callable(x) and backend.view(x) is not None for x in leaves_in(setting)):
             raise EngineError(
@@ -179,7 +189,7 @@ def _refuse_native_settings(wiring: Any, backend: Backend) -> None:
             )
 
 
-def _view(backend: Backend, native: Any) -> Layer:
+def _view(backend: Backend, native: object) -> Layer:
     layer = backend.view(native)
     if layer is None:
         raise EngineError(
@@ -189,7 +199,7 @@ def _view(backend: Backend, native: Any) -> Layer:
     return layer
 
 
-def replace_layer(place: Place, path: str, new: Any, seed: int) -> None:
+def replace_layer(place: Place, path: str, new: object, seed: int) -> None:
     require_whole("seed", seed, 0)
     scope = place.scope()
     if not scope.node.children and any(use.value.operation for use in scope.uses):

@@ -15,7 +15,11 @@ from unifreeze._errors import PolicyError, SelectionError, nearest, require_whol
 from unifreeze._policy._rules import Rows, Rule, parse_axis, parse_rows
 from unifreeze._policy._selectors import Selector, kind, last_blocks, role, select, through
 
+VERSION = 2
 _MAX_BYTES = 4 * 2**20
+_FORMS = ("regex", "role", "kind", "through", "last_blocks", "all", "not")
+_BOUNDS = ("start", "stop", "step")
+_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
@@ -52,8 +56,10 @@ def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
     suffix = Path(file).suffix.lower()
     if suffix not in (".toml", ".json"):
         raise PolicyError(f'"{file}" does not say its format. End the name in .toml or .json.')
-    data = write_rules(rules)
-    text = json.dumps(data, indent=2, ensure_ascii=False) if suffix == ".json" else _toml(data)
+    if suffix == ".json":
+        text = json.dumps(write_rules(rules), indent=2, ensure_ascii=False)
+    else:
+        text = _toml(rules)
     raw = f"{text}\n".replace("\u00a0", "\\u00a0").encode()
     if len(raw) > _MAX_BYTES:
         raise PolicyError(
@@ -74,14 +80,14 @@ def _decoded(raw: bytes) -> str:
 
 
 def _number(text: str) -> float:
-    """Some tools write 3 as 3.0, and a policy holds only whole numbers."""
+    """Reads 3.0 as 3, since some tools write it so and a policy holds only whole numbers."""
     number = float(text)
     return int(number) if number.is_integer() else number
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep only the last of two equal keys, and so drop a rule without a word."""
-    table: dict[str, Any] = {}
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Refuses a key that is given twice. JSON would keep the last, and drop a rule silently."""
+    table: dict[str, object] = {}
     for key, value in pairs:
         if key in table:
             raise PolicyError(f'The key "{key}" is given twice. Keep one.')
@@ -89,14 +95,17 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def _toml(data: dict[str, Any]) -> str:
-    lines = [f"version = {data['version']}"] + ([] if data["rule"] else ["rule = []"])
-    for rule in data["rule"]:
-        lines += ["", "[[rule]]", *(f"{key} = {_inline(value)}" for key, value in rule.items())]
+def _toml(rules: Sequence[Rule]) -> str:
+    lines = [f"version = {VERSION}"]
+    if not rules:
+        lines.append("rule = []")
+    for rule in rules:
+        lines += ["", "[[rule]]"]
+        lines += [f"{key} = {_inline(value)}" for key, value in _write_rule(rule).items()]
     return "\n".join(lines)
 
 
-def _inline(value: Any) -> str:
+def _inline(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, dict):
@@ -105,23 +114,18 @@ def _inline(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-VERSION = 2
-_FORMS = ("regex", "role", "kind", "through", "last_blocks", "all", "not")
-_BOUNDS = ("start", "stop", "step")
-_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
-
-
-def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
+def write_rules(rules: Sequence[Rule]) -> dict[str, object]:
     """The rules as the data of a policy file."""
     return {"version": VERSION, "rule": [_write_rule(rule) for rule in rules]}
 
 
-def read_rules(data: Any) -> list[Rule]:
+def read_rules(data: object) -> list[Rule]:
     if not isinstance(data, Mapping):
         raise PolicyError('A policy is a table, as in {"rule": [{"freeze": "*"}]}.')
     # Before the keys, because a newer format may have new ones.
     version = next((value for key, value in data.items() if key.lower() == "version"), VERSION)
-    version = int(version) if isinstance(version, str) and version.isdecimal() else version
+    if isinstance(version, str) and version.isdecimal():
+        version = int(version)
     require_whole("version", version, 1, PolicyError)
     if version > VERSION:
         raise PolicyError(
@@ -140,7 +144,7 @@ def read_rules(data: Any) -> list[Rule]:
     return rules
 
 
-def _write_rule(rule: Rule) -> dict[str, Any]:
+def _write_rule(rule: Rule) -> dict[str, object]:
     table = {"unfreeze" if rule.free else "freeze": _write(rule.selector)}
     if isinstance(rule.rows, slice):
         bounds = ((name, getattr(rule.rows, name)) for name in _BOUNDS)
@@ -150,10 +154,11 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
     return table if rule.axis is None else table | {"axis": rule.axis}
 
 
-def _write(selector: Selector | None) -> Any:
+def _write(selector: Selector | None) -> object:
     if selector is None:
         return True
-    form, parts = selector._form, selector._parts
+    form = selector._form
+    parts = selector._parts
     if form == "path":
         return parts[0]
     if form in ("role", "kind"):
@@ -174,7 +179,7 @@ def _write(selector: Selector | None) -> Any:
     )
 
 
-def _read_rule(data: Any) -> Rule:
+def _read_rule(data: object) -> Rule:
     if not isinstance(data, Mapping):
         raise PolicyError(f'A rule is a table, as in {{ freeze = "*" }}, not {data!r:.60}.')
     table = _table(data, ("freeze", "unfreeze", "rows", "axis"))
@@ -188,7 +193,7 @@ def _read_rule(data: Any) -> Rule:
     return Rule(free, None if chosen is True else _read(chosen), rows, axis=axis)
 
 
-def _read(data: Any) -> Selector:
+def _read(data: object) -> Selector:
     if isinstance(data, str):
         return select(data)
     if isinstance(data, list):
@@ -208,7 +213,8 @@ def _read(data: Any) -> Selector:
     [(form, value)] = table.items()
     several = value if isinstance(value, list) else [value]
     if form in ("role", "kind"):
-        return (role if form == "role" else kind)(*(str(name).strip().lower() for name in several))
+        names = [str(name).strip().lower() for name in several]
+        return role(*names) if form == "role" else kind(*names)
     if form == "regex":
         return select(_compiled(value, flags))
     if form == "last_blocks":
@@ -220,7 +226,7 @@ def _read(data: Any) -> Selector:
     return through(_read(value)) if form == "through" else ~_read(value)
 
 
-def _compiled(pattern: Any, flags: Any) -> re.Pattern[str]:
+def _compiled(pattern: str, flags: object) -> re.Pattern[str]:
     if not isinstance(flags, str) or not set(flags) <= _FLAGS.keys():
         raise PolicyError(f'flags takes letters from "{"".join(_FLAGS)}", not {flags!r}.')
     try:
@@ -229,9 +235,10 @@ def _compiled(pattern: Any, flags: Any) -> re.Pattern[str]:
         raise PolicyError(f"{pattern!r} is not a regular expression: {error}.") from None
 
 
-def _read_rows(data: Any) -> Rows:
+def _read_rows(data: object) -> Rows:
     if isinstance(data, Mapping):
-        return parse_rows(slice(*map(_table(data, _BOUNDS).get, _BOUNDS)))
+        bounds = _table(data, _BOUNDS)
+        return parse_rows(slice(bounds.get("start"), bounds.get("stop"), bounds.get("step")))
     return parse_rows(data)
 
 

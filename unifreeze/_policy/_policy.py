@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from unifreeze._errors import PolicyError
 from unifreeze._policy._files import load_rules, save_rules
@@ -19,11 +18,15 @@ class Policy:
 
     _rules: tuple[Rule, ...] = ()
 
-    def freeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Policy:
+    def freeze(
+        self, *selectors: object, rows: object = None, axis: int | str | None = None
+    ) -> Policy:
         """This policy and then a rule that freezes the selected values, or all of them."""
         return policy_of(*self._rules, Rule.of(False, selectors, rows, axis))
 
-    def unfreeze(self, *selectors: Any, rows: Any = None, axis: int | str | None = None) -> Policy:
+    def unfreeze(
+        self, *selectors: object, rows: object = None, axis: int | str | None = None
+    ) -> Policy:
         """This policy and then a rule that releases the selected values, or all of them."""
         return policy_of(*self._rules, Rule.of(True, selectors, rows, axis))
 
@@ -52,7 +55,7 @@ def policy_of(*rules: Rule) -> Policy:
     return policy
 
 
-def rules_of(policy: Any) -> tuple[Rule, ...]:
+def rules_of(policy: object) -> tuple[Rule, ...]:
     if not isinstance(policy, Policy):
         raise PolicyError(
             f"Expected a Policy, not a {type(policy).__name__}. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -28,7 +28,8 @@ class Rule:
     strict: bool = field(default=False, compare=False)
 
     @staticmethod
-    def of(free: bool, selectors: tuple[Any, ...], rows: Any, axis: Any = None) -> Rule:
+    def of(free: bool, selectors: tuple[object, ...], rows: object, axis: object = None) -> Rule:
+        """The rule for the arguments of a call of `freeze` or `unfreeze`."""
         selector = select(*selectors) if selectors else None
         parsed = None if rows is None else parse_rows(rows)
         return Rule(free, selector, parsed, axis=parse_axis(axis), strict=True)
@@ -46,7 +47,7 @@ class Rule:
         return f"{'unfreeze' if self.free else 'freeze'}({', '.join(arguments)})"
 
 
-def parse_axis(axis: Any) -> Axis:
+def parse_axis(axis: object) -> Axis:
     if isinstance(axis, int | np.integer) and not isinstance(axis, bool):
         return int(axis)
     if axis is None or (isinstance(axis, str) and axis in ("out", "in")):
@@ -54,7 +55,7 @@ def parse_axis(axis: Any) -> Axis:
     raise SelectionError(f'axis takes a whole number, "out" or "in", not {axis!r:.60}.')
 
 
-def parse_rows(rows: Any) -> Rows:
+def parse_rows(rows: object) -> Rows:
     """An immutable copy of what the user gave, before any value is known."""
     if isinstance(rows, slice):
         return _plain_slice(rows)
@@ -79,7 +80,7 @@ def parse_rows(rows: Any) -> Rows:
 
 
 def pick_rows(rows: Rows, path: str, count: int) -> frozenset[int]:
-    """Some of a value's `count` rows, counted from its start."""
+    """The indices that `rows` picks among a value's `count` rows, none of them negative."""
     if isinstance(rows, slice):
         picked = frozenset(range(count)[rows])
     elif isinstance(rows[0], bool):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from unifreeze._errors import PolicyError, require_whole
 from unifreeze._policy._policy import Policy, policy_of, rules_of
@@ -48,7 +47,7 @@ class Schedule:
 
     @classmethod
     def unfreezing(
-        cls, selectors: Iterable[Any], *, start: int = 0, every: int = 1, unit: str = "epoch"
+        cls, selectors: Iterable[object], *, start: int = 0, every: int = 1, unit: str = "epoch"
     ) -> Schedule:
         """Freeze the listed selectors, then release them in that order, one at a time.
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from unifreeze._errors import SelectionError, nearest, require_whole
-from unifreeze._roles import KINDS, ROLES
+from unifreeze._state import KINDS, ROLES
 
 Form = Literal[
     "path", "regex", "role", "kind", "through", "last_blocks", "object", "any", "all", "not"
@@ -18,7 +18,11 @@ Form = Literal[
 class Selectable:
     """A Block or a Parameter. As a selector, it picks the values that it stands for."""
 
-    _place: Any
+    _place: Any  # a `Place`, which stands on a higher floor
+
+    @property
+    def path(self) -> str:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,16 @@ class Selector:
     _form: Form
     _parts: tuple[Any, ...]
 
-    def __or__(self, other: Any) -> Selector:
+    def __or__(self, other: object) -> Selector:
         return select(self, other)
 
-    def __ror__(self, other: Any) -> Selector:
+    def __ror__(self, other: object) -> Selector:
         return select(other, self)
 
-    def __and__(self, other: Any) -> Selector:
+    def __and__(self, other: object) -> Selector:
         return Selector("all", (self, select(other)))
 
-    def __rand__(self, other: Any) -> Selector:
+    def __rand__(self, other: object) -> Selector:
         return Selector("all", (select(other), self))
 
     def __invert__(self) -> Selector:
@@ -55,10 +59,10 @@ class Selector:
             return f"[{', '.join(texts[:4])}{more}]"
         if self._form == "all":
             return f"({' & '.join(texts)})"
-        return ("~" if self._form == "not" else "") + texts[0]
+        return f"~{texts[0]}" if self._form == "not" else texts[0]
 
 
-def select(*selectors: Any) -> Selector:
+def select(*selectors: object) -> Selector:
     """The union of any selectors, as one that takes `|`, `&` and `~`."""
     parts = tuple(_parse(selector) for selector in selectors)
     return parts[0] if len(parts) == 1 else Selector("any", parts)
@@ -74,7 +78,7 @@ def kind(*kinds: str) -> Selector:
     return _named("kind", kinds, KINDS)
 
 
-def through(selector: Any) -> Selector:
+def through(selector: object) -> Selector:
     """Everything from the start of the model to the end of the selected block."""
     return Selector("through", (select(selector),))
 
@@ -95,7 +99,7 @@ def _named(form: Form, names: tuple[str, ...], known: tuple[str, ...]) -> Select
     return Selector(form, names)
 
 
-def _parse(selector: Any) -> Selector:
+def _parse(selector: object) -> Selector:
     if isinstance(selector, Selector):
         return selector
     if isinstance(selector, str):
@@ -104,9 +108,8 @@ def _parse(selector: Any) -> Selector:
         return Selector("regex", (selector,))
     if callable(selector) or isinstance(selector, Selectable):
         return Selector("object", (selector,))
-    if isinstance(selector, Iterable) and not (
-        isinstance(selector, Mapping | bytes) or getattr(selector, "dtype", None) is not None
-    ):
+    is_array = getattr(selector, "dtype", None) is not None
+    if isinstance(selector, Iterable) and not (is_array or isinstance(selector, Mapping | bytes)):
         return Selector("any", tuple(_parse(part) for part in selector))
     hint = {
         bool: "To release values, call unfreeze().",
@@ -115,9 +118,9 @@ def _parse(selector: Any) -> Selector:
     raise SelectionError(f"A {type(selector).__name__} is not a selector. {hint}")
 
 
-def _text(part: Any) -> str:
+def _text(part: object) -> str:
     if isinstance(part, str):
         return f'"{part}"'
     if isinstance(part, Selectable):
-        return f'{type(part).__name__}("{cast(Any, part).path}")'
+        return f'{type(part).__name__}("{part.path}")'
     return getattr(part, "__name__", None) or repr(part)

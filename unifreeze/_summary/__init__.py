@@ -36,7 +36,8 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """The totals, the tree of blocks and a list of all values, unfolded and ready for JSON."""
-        page, root = self._page, self._page.tree.sample
+        page = self._page
+        root = page.tree.sample
         return {
             "version": _VERSION,
             "engine": self._engine,
@@ -73,12 +74,13 @@ def summarise(
 ) -> Summary:
     if depth is not None:
         require_whole("depth", depth, 0)
-    scope, engine = place.scope(), place.backend.name
+    scope = place.scope()
+    engine = place.backend.name
     tree = fold(snapshot(scope), depth)
     return Summary(Page(title or f"{scope.title} on {engine}", tree, remarks), engine, depth)
 
 
-def _counts(part: Part) -> dict[str, Any]:
+def _counts(part: Part) -> dict[str, object]:
     tally = part.tally
     return {
         "path": part.path,
@@ -90,13 +92,14 @@ def _counts(part: Part) -> dict[str, Any]:
     }
 
 
-def _block(part: Part, depth: int | None) -> dict[str, Any]:
+def _block(part: Part, depth: int | None) -> dict[str, object]:
     inner = [] if depth == 0 else [child for child in part.children if child.facts is None]
-    children = [_block(child, depth and depth - 1) for child in inner]
+    below = None if depth is None else depth - 1
+    children = [_block(child, below) for child in inner]
     return {**_counts(part), "type": part.type_name, "children": children}
 
 
-def _value(part: Part) -> dict[str, Any]:
+def _value(part: Part) -> dict[str, object]:
     facts = part.facts
     assert facts is not None
     return {

@@ -68,7 +68,8 @@ def _open_mixed(line: Line) -> None:
 
 def _lines(parents: Sequence[Part], depth: int | None) -> list[Line]:
     """The lines for the children of parents that are all alike."""
-    siblings, lines = parents[0].children, []
+    siblings = parents[0].children
+    lines = []
     below = None if depth is None else depth - 1
     opened = below is not None and below > 0
     for run in _runs([sibling.form for sibling in siblings]):
@@ -78,7 +79,8 @@ def _lines(parents: Sequence[Part], depth: int | None) -> list[Line]:
         only = line.children[0] if len(line.children) == len(run) == 1 else None
         if only and only.sample.facts is None and (opened or depth is None):
             inner = f"{{{only.label}}}" if _is_list(only.label) else only.label
-            only.label, line = f"{label}.{inner}", only
+            only.label = f"{label}.{inner}"
+            line = only
         lines.append(line)
     return lines
 
@@ -87,12 +89,14 @@ def _runs(forms: Sequence[int]) -> Iterator[range]:
     """The positions of equal neighbours, and of each member of a short pattern that repeats."""
     start = 0
     while start < len(forms):
-        period, count = 1, 1
+        period = count = 1
         for length in range(1, _LONGEST_PATTERN + 1):
             later = range(start + length, len(forms))
             end = next((at for at in later if forms[at] != forms[at - length]), len(forms))
-            if (times := (end - start) // length) >= (2 if length == 1 else 3):
-                period, count = length, times
+            times = (end - start) // length
+            if times >= (2 if length == 1 else 3):
+                period = length
+                count = times
                 break
         end = start + period * count
         yield from (range(start + offset, end, period) for offset in range(period))
@@ -104,7 +108,8 @@ def _label(names: Sequence[str]) -> str:
         return names[0]
     pieces = [found.groups() for name in names if (found := _NUMBERED.fullmatch(name))]
     if len(pieces) == len(names) and all(
-        a[0] == b[0] and int(a[1]) + 1 == int(b[1]) for a, b in itertools.pairwise(pieces)
+        stem == next_stem and int(number) + 1 == int(next_number)
+        for (stem, number), (next_stem, next_number) in itertools.pairwise(pieces)
     ):
         return f"{names[0]}-{pieces[-1][1]}"
     return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]} … {names[-1]}"

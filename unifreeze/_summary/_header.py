@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._architectures import architecture_of, check_fit
@@ -17,7 +18,7 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
 from unifreeze.backend import PROTOCOL_VERSION, Backend, Layer, Nature, Notes, Resolved, Value
 from unifreeze.nn._containers import Container
-from unifreeze.nn._spec import Leaf
+from unifreeze.nn._spec import Leaf, Spec
 
 _DEEPEST = 100
 _KINDS = {"Linear": "linear", "Conv": "conv", "Norm": "norm", "Embedding": "embedding"}
@@ -34,18 +35,22 @@ class _NoEngine(Backend):
     name = "no engine"
     protocol = PROTOCOL_VERSION
 
-    def view(self, native: Any, forward: Any = None) -> Layer | None:
+    def view(self, native: object, forward: object = None) -> Layer | None:
         return None
 
 
 class _Listed(Value):
+    """A value that the header lists. It has no data."""
+
     def __init__(self, shape: tuple[int, ...], dtype: str, path: str) -> None:
-        self._shape, self._dtype, self.path = shape, dtype, path
+        self._shape = shape
+        self._dtype = dtype
+        self.path = path
         nature: Nature = "learnable" if "float" in dtype or "complex" in dtype else "buffer"
         self.nature = "statistic" if path.endswith(_STATISTICS) else nature
 
     @property
-    def native(self) -> Any:
+    def native(self) -> object:
         return self
 
     @property
@@ -56,10 +61,10 @@ class _Listed(Value):
     def dtype(self) -> str:
         return self._dtype
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> NoReturn:
         raise EngineError("This view of a file has no data. Open the file with uf.load.")
 
-    def write(self, array: NDArray[Any]) -> None:
+    def write(self, array: NDArray[np.generic]) -> None:
         self.read()
 
     def apply(self, state: Resolved) -> None:
@@ -67,6 +72,8 @@ class _Listed(Value):
 
 
 class _Level(Layer):
+    """A layer that stands for one level of the file's dotted names."""
+
     def __init__(self, ordered: bool = True) -> None:
         self.ordered = ordered
         self.label = ""
@@ -75,7 +82,7 @@ class _Level(Layer):
         self._notes = Notes()
 
     @property
-    def native(self) -> Any:
+    def native(self) -> object:
         return self
 
     @property
@@ -105,7 +112,8 @@ class _Level(Layer):
 def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     """The file's model in the state that it records, or as loaded, and what to say about it."""
     weights = Weights(files.weights)
-    manifest, spec = weights.manifest, None
+    manifest = weights.manifest
+    spec = None
     described = {name: (stored.shape, stored.dtype.name) for name, stored in weights.arrays.items()}
     if manifest is not None:
         described |= {path: (kept.shape, kept.dtype) for path, kept in manifest.kept.items()}
@@ -118,16 +126,19 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
             raise
 
     root = _Level(ordered=manifest is not None or spec is not None)
-    records, ties = (manifest.records, manifest.ties) if manifest else ({}, {})
+    records = manifest.records if manifest else {}
+    ties = manifest.ties if manifest else {}
     if spec is not None:
-        described, ties = _lay_out(root, spec, ""), model.ties
+        described = _lay_out(root, spec, "")
+        ties = model.ties
     values = {path: _Listed(*described[path], path) for path in described if path not in ties}
     kept: dict[_Level, dict[str, Record]] = {}
     for path in described if spec else [*(records or described), *ties]:
         *names, name = path.split(".")
         if len(names) > _DEEPEST:
             raise CheckpointError(f'"{source}" nests over {_DEEPEST} levels deep. Check the file.')
-        level, home = root.at(names), ties.get(path, path)
+        level = root.at(names)
+        home = ties.get(path, path)
         level.listed[name] = values[home]
         kept.setdefault(level, {})[name] = records.get(home, _PUBLISHED)
     for level, own in kept.items():
@@ -136,7 +147,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     return Place(_NoEngine(), root, "", root), [] if spec else [_GUESSED]
 
 
-def _lay_out(level: _Level, spec: Any, path: str) -> dict[str, tuple[tuple[int, ...], str]]:
+def _lay_out(level: _Level, spec: Spec, path: str) -> dict[str, tuple[tuple[int, ...], str]]:
     """Makes the levels of a spec, and gives the shape and type of each of its values."""
     spec = spec._described()
     if isinstance(spec, Leaf):
@@ -153,6 +164,7 @@ def _lay_out(level: _Level, spec: Any, path: str) -> dict[str, tuple[tuple[int, 
 
 
 def _guess(level: _Level) -> str | None:
+    """A layer's kind, from the names and shapes of its values. Marks a norm's statistics."""
     values = level.listed
     weight = next((values[name] for name in ("weight", "kernel") if name in values), None)
     if values.keys() & {"scale", "gamma"} or (weight and len(weight.shape) == 1):

@@ -42,7 +42,7 @@ _SIGNS = {"trainable": "●", "frozen": "○", "mixed": "◐", "free": "◇"}
 
 
 def fragment(page: Page) -> Element:
-    """For a notebook, or any page that has its own theme."""
+    """The summary as one element, for a notebook or any page that has its own theme."""
     state, *numbers, why = HEADS
     heads = [_span("", ""), _span("", state), *(_span("number", n) for n in numbers)]
     head = element("div", *_spaced(*heads, _span("", why)), class_="uf-row uf-dim")
@@ -59,7 +59,8 @@ def fragment(page: Page) -> Element:
 
 
 def _block(page: Page, line: Line, level: int) -> Element:
-    tag, cells = "summary" if line.children else "div", _spaced(*_cells(page, line))
+    tag = "summary" if line.children else "div"
+    cells = _spaced(*_cells(page, line))
     row = element(tag, *cells, class_="uf-row", style=f"--uf-level: {level}")
     if not line.children:
         return row
@@ -69,7 +70,8 @@ def _block(page: Page, line: Line, level: int) -> Element:
 
 def _cells(page: Page, line: Line) -> list[Element]:
     state, trains, total, share, why = page.cells(line)
-    part, tally = line.sample, line.tally
+    part = line.sample
+    tally = line.tally
     name: list[Content] = [printable(line.label or part.type_name)]
     if line.repeats > 1:
         name.append(element("b", f"\N{MULTIPLICATION SIGN}{line.repeats:,}"))
@@ -79,7 +81,7 @@ def _cells(page: Page, line: Line) -> list[Element]:
     paths = listing([each.path for each in line.parts])
     bar = []
     if share:
-        percent = max(100 * tally.share, 2 * bool(tally.trainable))  # a sliver stays in sight
+        percent = max(100 * tally.share, 2) if tally.trainable else 0  # a sliver stays in sight
         bar = [element("span", element("span", style=f"width: {percent:.0f}%"), class_="uf-bar")]
     return [
         element("span", *_spaced(*name), class_="uf-name", title=printable(paths)),
@@ -101,5 +103,5 @@ def _led(lead: Element, text: str) -> Element:
 
 
 def _spaced(*parts: Content) -> list[Content]:
-    """So that the words stay apart where the text is copied, or shown without the style."""
+    """Puts spaces between parts, for when the text is copied or shown without the style."""
     return [each for part in parts for each in (" ", part)][1:]

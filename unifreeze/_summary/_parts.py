@@ -24,8 +24,13 @@ class Tally:
 
     @classmethod
     def of(cls, parts: Iterable[Part]) -> Tally:
-        rows = (vars(part.tally).values() for part in parts)
-        return cls(*map(sum, zip(*rows, strict=True)))
+        tallies = [part.tally for part in parts]
+        return cls(
+            trainable=sum(tally.trainable for tally in tallies),
+            total=sum(tally.total for tally in tallies),
+            trainable_bytes=sum(tally.trainable_bytes for tally in tallies),
+            total_bytes=sum(tally.total_bytes for tally in tallies),
+        )
 
     @property
     def share(self) -> float:
@@ -103,11 +108,14 @@ def snapshot(scope: Scope) -> Part:
 
 
 def _read(use: Use, first: Use) -> tuple[Facts, str, Tally]:
-    entry, value, record = use.entry, use.value, use.entry.record
-    resolved, shape = entry.resolve(record), value.shape
+    """A value's facts, state and counts. `first` is its first use, at which it is counted."""
+    entry = use.entry
+    record = entry.record
+    resolved = entry.resolve(record)
+    shape = use.value.shape
     facts = Facts(
         shape=shape,
-        dtype=value.dtype,
+        dtype=use.value.dtype,
         role=use.role,
         rows=resolved.rows,
         axis=resolved.axis,
@@ -115,15 +123,18 @@ def _read(use: Use, first: Use) -> tuple[Facts, str, Tally]:
         as_learnable=explain(record, resolved, True),
         aliases=tuple(u.path for u in entry.uses if u is not use) if use is first else (),
         tied_to=None if use is first else first.path,
-        operation=value.operation.name if value.operation else None,
+        operation=use.operation_name,
     )
-    state = "frozen" if not resolved.free else "trainable" if entry.learnable else "free"
     if resolved.rows is not None:
         state = "mixed"
+    elif resolved.free:
+        state = "trainable" if entry.learnable else "free"
+    else:
+        state = "frozen"
     if shape is None or facts.tied_to or not entry.learnable:
         return facts, state, Tally()
     total = math.prod(shape)
-    free = total * resolved.free
+    free = total if resolved.free else 0
     if resolved.rows is not None:
         free = total // shape[resolved.axis] * len(resolved.rows)
     bits = _bits(facts.dtype)
@@ -131,7 +142,7 @@ def _read(use: Use, first: Use) -> tuple[Facts, str, Tally]:
 
 
 def _joint(children: list[Part]) -> str:
-    """Pinned statistics leave a block trainable, but moving ones keep it from being frozen."""
+    """A block's state. Pinned statistics leave it trainable, and moving ones make frozen mixed."""
     states = {child.state for child in children if _has(child, "learnable")}
     others = {child.state for child in children if _has(child, "statistic")}
     if not states:
@@ -149,11 +160,12 @@ def _has(part: Part, nature: str) -> bool:
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    return [(len(piece) * piece.isdigit(), piece) for piece in re.split(r"(\d+)", name)]
+    """A key that sorts the numbers in a name by their value."""
+    return [(len(piece) if piece.isdigit() else 0, piece) for piece in re.split(r"(\d+)", name)]
 
 
 @cache
 def _bits(dtype: str) -> int:
-    """From the name, since engines have types that NumPy lacks."""
+    """The bits of an element, read from the type's name since NumPy lacks some engines' types."""
     found = re.search(r"\d+", dtype)
     return int(found[0]) if found else 8

@@ -47,7 +47,8 @@ def _table(page: Page, width: int) -> Iterator[Row]:
     room = max(min(longest, width - sum(widths) - len(_GAP) * len(widths)), 0)
     yield [(" " * room + "".join(_aligned(HEADS, widths)).rstrip(), "dim")]
     for guide, line, cells in entries:
-        name, colour = _name(guide, line, room), _COLOURS[line.sample.state]
+        name = _name(guide, line, room)
+        colour = _COLOURS[line.sample.state]
         if _length(name) > room:  # a path is never cut short, so its figures go below it
             yield name
             name = [(guide.replace("├", "│").replace("└", " "), "dim")]
@@ -57,10 +58,12 @@ def _table(page: Page, width: int) -> Iterator[Row]:
         row += [(trains, quiet), (total, ""), (share, quiet), (why, "dim")]
         while not row[-1][0].strip():
             row.pop()
-        yield [*row[:-1], (row[-1][0].rstrip(), row[-1][1])]
+        text, style = row.pop()
+        yield [*row, (text.rstrip(), style)]
 
 
 def _guided(line: Line, guide: str, below: str) -> Iterator[tuple[str, Line]]:
+    """Each line that is shown, with the strokes of the tree that stand before it."""
     yield guide, line
     for child in line.children if line.open else ():
         last = child is line.children[-1]

@@ -8,7 +8,7 @@ from functools import cached_property
 from unifreeze._errors import listing
 from unifreeze._state import along
 from unifreeze._summary._folding import Line
-from unifreeze._summary._parts import Part, Tally
+from unifreeze._summary._parts import Facts, Part, Tally
 
 ADAM_MOMENTS = 2
 HEADS = ("state", "trains", "total", "share", "why")
@@ -47,7 +47,8 @@ class Page:
     def headline(self) -> list[tuple[str, str]]:
         tally = self.tree.tally
         counts = f"{tally.trainable:,} of {tally.total:,} parameters ({share(tally)})"
-        gradients, whole = tally.trainable_bytes, tally.total_bytes
+        gradients = tally.trainable_bytes
+        whole = tally.total_bytes
         memory = f"{_size(gradients)} of gradients + {_size(ADAM_MOMENTS * gradients)} for Adam"
         if gradients < whole:
             memory += f" (unfrozen: {_size((1 + ADAM_MOMENTS) * whole)} in all)"
@@ -101,8 +102,7 @@ class Page:
         numbers = short(tally.trainable), short(tally.total), share(tally)
         if not tally.total:
             facts = [part.facts for part in line.sample.walk() if part.facts]
-            tied, lazy = any(f.tied_to for f in facts), any(f.shape is None for f in facts)
-            numbers = "", "tied" if tied else "lazy" if lazy else "", ""
+            numbers = "", _why_uncounted(facts), ""
         marks = sorted({self.reasons[reason] for reason in self.reasons_of(line)})
         why = ",".join(marks) if len(marks) <= 2 else f"{marks[0]},…"
         return _state(line), *numbers, why
@@ -113,7 +113,7 @@ class Page:
 
     @cached_property
     def _reasons(self) -> dict[Part, str]:
-        """Buffers need none, and statistics share that of the weights that were set with them."""
+        """Each value's reason. Buffers have none, and statistics share that of their weights."""
         facts = {p: p.facts for p in self.values if p.facts and p.facts.role != "buffer"}
         said = {f.reason for f in facts.values() if f.learnable}
         return {p: f.as_learnable if f.as_learnable in said else f.reason for p, f in facts.items()}
@@ -130,6 +130,12 @@ class Page:
         return text if roles else ""
 
 
+def _why_uncounted(values: Sequence[Facts]) -> str:
+    if any(facts.tied_to for facts in values):
+        return "tied"
+    return "lazy" if any(facts.shape is None for facts in values) else ""
+
+
 def description(line: Line) -> str:
     """A block's class, or a value's shape."""
     if (facts := line.sample.facts) is None:
@@ -138,14 +144,14 @@ def description(line: Line) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users and files, and must not reach a terminal as control codes."""
+    """The text with control codes escaped, since names come from users and files."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def share(tally: Tally) -> str:
-    """Never 0% or 100% unless it is exactly that."""
+    """The trainable share as a percentage, which is 0% or 100% only if it is exactly that."""
     percent = 100 * tally.share
     if tally.trainable in (0, tally.total):
         return f"{percent:.0f}%"
@@ -165,8 +171,10 @@ def _size(count: int) -> str:
 def _scaled(number: float, units: Sequence[str]) -> str:
     step = 0
     while number >= 999.5 and step < len(units) - 1:
-        number, step = number / 1000, step + 1
-    return f"{number:.{int(step > 0 and number < 99.95)}f}{units[step]}"
+        number /= 1000
+        step += 1
+    decimals = 1 if step > 0 and number < 99.95 else 0
+    return f"{number:.{decimals}f}{units[step]}"
 
 
 def _state(line: Line) -> str:
@@ -176,10 +184,16 @@ def _state(line: Line) -> str:
         return part.state
     free = []
     for value in part.walk():
-        if (facts := value.facts) is None or value.state == "frozen" or facts.role == "buffer":
+        facts = value.facts
+        if facts is None or value.state == "frozen" or facts.role == "buffer":
             continue
-        rows = f"{short(len(facts.rows))} row{'s' * (len(facts.rows) > 1)}" if facts.rows else ""
-        free.append((rows or value.name) if facts.learnable else "stats")
+        if not facts.learnable:
+            free.append("stats")
+        elif facts.rows:
+            noun = "rows" if len(facts.rows) > 1 else "row"
+            free.append(f"{short(len(facts.rows))} {noun}")
+        else:
+            free.append(value.name)
     return f"mixed ({', '.join(dict.fromkeys(free))})"
 
 

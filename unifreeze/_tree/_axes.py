@@ -9,11 +9,13 @@ from unifreeze.nn._module import module_of
 
 
 def axis_of(use: Use, axis: Axis, strict: bool = True) -> int | None:
-    """Counted from the first. None for the input units of a value that has none, as a bias.
+    """The number of the stored axis that `axis` means, or None for the "in" of a bias.
 
-    Unless `strict`, no axis means the first also where the layer's outputs lie along another.
+    No axis means the first. If the layer's outputs lie along another, that raises with `strict`,
+    and warns without.
     """
-    shape, path = use.value.shape, use.path
+    shape = use.value.shape
+    path = use.path
     if shape is None:
         raise SelectionError(f'"{path}" has no rows yet. Run the model once, then choose rows.')
     if not shape:
@@ -35,7 +37,8 @@ def axis_of(use: Use, axis: Axis, strict: bool = True) -> int | None:
                 'that have it, or pass axis="out" or axis="in".'
             )
         return axis % len(shape)
-    if axis in (units := _units(use)):
+    units = _units(use)
+    if axis in units:
         return units[axis] % len(shape)
     if axis == "in" and (use.role == "bias" or len(shape) == 1):
         return None
@@ -46,7 +49,7 @@ def axis_of(use: Use, axis: Axis, strict: bool = True) -> int | None:
 
 
 def _first_axis_misleads(use: Use) -> bool:
-    """Whether it is known not to hold the outputs. The rows of an embedding are its tokens."""
+    """Whether the first axis is known not to hold the outputs. An embedding's tokens count."""
     ndim = len(use.value.shape or ())
     if ndim == 1 or any(other.role == "embedding" for other in use.entry.uses):
         return False
@@ -57,7 +60,7 @@ def _first_axis_misleads(use: Use) -> bool:
 
 
 def _units(use: Use) -> Mapping[str, int]:
-    """What the backend knows, or else what the shapes leave no doubt about."""
+    """The axes of the "in" and "out" units, where the backend or the shapes tell them."""
     if module_of(use.node.layer)._transposed and use.name == "weight":
         return {"in": 0, "out": 1}
     if (known := use.value.units) is not None:
@@ -76,11 +79,10 @@ def _units(use: Use) -> Mapping[str, int]:
 
 def _bias_of(use: Use) -> Use | None:
     """The one bias of the value's own layer or operation."""
-    operation = use.value.operation and use.value.operation.name
     biases = [
         other
         for other in use.node.uses
         if (other.role == "bias" or other.name in ("bias", "b")) and other is not use
-        if operation == (other.value.operation and other.value.operation.name)
+        if other.operation_name == use.operation_name
     ]
     return biases[0] if len(biases) == 1 else None

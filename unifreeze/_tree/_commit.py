@@ -52,7 +52,8 @@ def annotate(layer: Layer, **fields: Any) -> None:
 
 def watch(layer: Layer) -> Callable[[], bool]:
     """A quick test that neither this library nor other code has changed the model's state."""
-    seen, native_unchanged = _revision, layer.watch()
+    seen = _revision
+    native_unchanged = layer.watch()
     notes = [(each, each.notes) for each in layers_in(layer)]
 
     def unchanged() -> bool:
@@ -67,9 +68,11 @@ def watch(layer: Layer) -> Callable[[], bool]:
 
 def layers_in(layer: Layer) -> list[Layer]:
     """A layer and all below it, each once."""
-    found, waiting = dict[Hashable, Layer](), [layer]
+    found: dict[Hashable, Layer] = {}
+    waiting = [layer]
     while waiting:
-        if (each := waiting.pop()).identity not in found:
+        each = waiting.pop()
+        if each.identity not in found:
             found[each.identity] = each
             waiting += each.children().values()
     return list(found.values())

@@ -43,7 +43,7 @@ def with_rows(use: Use, record: Record, rule: Rule, axis: int, cause: str) -> Re
 
 
 def turned(use: Use, record: Record, axis: int) -> Record:
-    """The record with no rows along another axis."""
+    """The record, ready to take rows along `axis`. Raises if rows along another still differ."""
     if axis == record.axis or not (record.rows_on or record.rows_off):
         return record
     state = use.entry.resolve(record)
@@ -57,20 +57,20 @@ def turned(use: Use, record: Record, axis: int) -> Record:
 
 def sibling_statistics(use: Use) -> list[Use]:
     """The statistics that share one state with this one, itself included."""
-    operation = use.value.operation
     return [
         other
         for other in use.node.uses
-        if other.value.nature == "statistic"
-        and (operation and operation.name) == (other.value.operation and other.value.operation.name)
+        if other.value.nature == "statistic" and other.operation_name == use.operation_name
     ]
 
 
 def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
-    """Whether the value has such rows. A bias has no input units, and is passed over."""
-    entry, before = use.entry, _record(use, changes)
-    if (axis := axis_of(use, rule.axis, rule.strict)) is None:
+    """Adds a rule's rows to the changes. Returns False for a value that lacks the axis."""
+    axis = axis_of(use, rule.axis, rule.strict)
+    if axis is None:  # a bias has no input units
         return False
+    entry = use.entry
+    before = _record(use, changes)
     record = with_rows(use, before, rule, axis, _through(cause, use))
     if entry.learnable and rule.free and entry.resolve(before) == Resolved(True):
         warn(

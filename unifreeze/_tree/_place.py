@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from unifreeze._engines import backend_named, builder_of
 from unifreeze._errors import EngineError, SelectionError
@@ -47,14 +46,15 @@ class Place:
         return {name: children[name] for name in names}
 
     def scope(self, stored: bool = False) -> Scope:
-        """With `stored`, for a checkpoint, which also holds what layers keep beside values."""
-        self.children()
-        root = node = scan(self.root)
+        """Scans the model. With `stored`, it includes what checkpoints hold beside the values."""
+        self.children()  # raises if this part has left the model
+        root = scan(self.root)
         before = dict(self.seen)
         self.seen.clear()
         self.seen.update((each.path, each.layer) for each in root.walk())
         if inherit_state(before, root) or stored:
-            root = node = scan(self.root, stored)
+            root = scan(self.root, stored)
+        node = root
         for name in self.path.split(".") if self.path else ():
             node = node.children[name]
         return Scope(root, node, self.names)
@@ -74,7 +74,7 @@ class Place:
         chain.keep(Notes(loaded=layer.notes.loaded, spec=Container(Chain(), {})))
         return chain
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Only the root is copied: NNX ignores deepcopy's memo, and would split the anchor off.
         self.layer()
         return _reopen, (self.backend.name, self.root, self.path, self.names)

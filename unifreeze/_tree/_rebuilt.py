@@ -1,7 +1,6 @@
 """A layer that other code rebuilds from the old values inherits their state."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,33 +13,36 @@ from unifreeze.backend._view import rebuild_listeners
 
 
 def inherit_state(before: Mapping[str, Layer], now: Node) -> bool:
-    """Whether any value has inherited. `before` has the layer that each path last led to."""
-    strangers = {use for use in now.all_uses() if not use.entry.known}
-    if not strangers:
+    """Gives rebuilt values the records of the old ones. Returns whether there were any.
+
+    `before` has the layer that each path led to at the last scan.
+    """
+    unknown = {use for use in now.all_uses() if not use.entry.known}
+    if not unknown:
         return False
     nodes = list(now.walk())
     present = {node.layer.identity for node in nodes}
     gone = {path: scan(old) for path, old in before.items() if old.identity not in present}
     same = {u.value.identity: u for old in gone.values() for u in old.uses if u.entry.known}
-    records = {
-        u: same[u.value.identity].entry.record for u in strangers if u.value.identity in same
-    }
+    records = {u: same[u.value.identity].entry.record for u in unknown if u.value.identity in same}
     for node in nodes:
-        if (old := gone.get(node.path)) and not records.keys() >= (strangers & {*node.uses}):
-            records = _copied(old, node) | records
-        if node.layer.notes.records and not strangers.isdisjoint(_near(node)):
-            records = _reparametrised(node, strangers) | records
-    if not (heirs := strangers & records.keys()):
+        if node.path in gone and any(u in unknown and u not in records for u in node.uses):
+            records = _copied(gone[node.path], node) | records
+        if node.layer.notes.records and not unknown.isdisjoint(_near(node)):
+            records = _reparametrised(node, unknown) | records
+    rebuilt = unknown & records.keys()
+    if not rebuilt:
         return False
     for node in nodes:
-        notes = gone[node.path].layer.notes if node.path in gone else node.layer.notes
-        if notes.kind and not heirs.isdisjoint(node.uses):
+        notes = gone.get(node.path, node).layer.notes
+        if notes.kind and not rebuilt.isdisjoint(node.uses):
             annotate(node.layer, kind=notes.kind)
-        if notes.loaded and (new := strangers.intersection(node.all_uses())) and new <= heirs:
+        new = unknown.intersection(node.all_uses()) if notes.loaded else set()
+        if new and new <= rebuilt:
             for below in node.walk():
                 annotate(below.layer, loaded=True)
     # Scanned again, since a layer's kind decides which of its values are statistics.
-    paths = {use.path: records[use] for use in heirs}
+    paths = {use.path: records[use] for use in rebuilt}
     uses = (use for use in scan(now.layer).all_uses() if use.path in paths)
     commit({use.entry: _fitted(paths[use.path], use) for use in uses})
     return True
@@ -53,19 +55,23 @@ def _near(node: Node) -> list[Use]:
 
 
 def _copied(old: Node, new: Node) -> dict[Use, Record]:
-    """A layer counts as a whole, since fresh biases and norms are all alike."""
+    """The old layer's records for the new one's values, if those are copies.
+
+    All must match, and one must hold differing numbers, since fresh biases and norms are all alike.
+    """
     olds = {use.name: use for use in old.uses if use.entry.known}
     pairs = [(olds[use.name], use) for use in new.uses if use.name in olds]
     telling = False
     for pair in pairs:
-        if (shared := _shared_part(*pair)) is None:
+        shared = _shared_part(*pair)
+        if shared is None:
             return {}
         telling |= bool(shared.size and (shared != shared.flat[0]).any())
     return {use: source.entry.record for source, use in pairs} if telling else {}
 
 
-def _shared_part(old: Use, new: Use) -> NDArray[Any] | None:
-    """What both hold, if that is the same. Rows may have been added or dropped at the end."""
+def _shared_part(old: Use, new: Use) -> NDArray[np.generic] | None:
+    """The elements that both values hold, or None if they differ. One may have more rows."""
     try:
         first, second = old.value.read(), new.value.read()
         part = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
@@ -76,12 +82,13 @@ def _shared_part(old: Use, new: Use) -> NDArray[Any] | None:
     return kept if kept.tobytes() == second[part].tobytes() else None
 
 
-def _reparametrised(node: Node, strangers: set[Use]) -> dict[Use, Record]:
+def _reparametrised(node: Node, unknown: set[Use]) -> dict[Use, Record]:
     """Moves the records of values that have left a layer to those that stand for them."""
-    stored, records = node.layer.notes.records, {}
+    stored = node.layer.notes.records
+    records = {}
     sources = {join(node.path, path): names for path, names in node.layer.forebears().items()}
     used = set()
-    for use in strangers if sources else ():
+    for use in unknown if sources else ():
         if names := [name for name in sources.get(use.path, ()) if name in stored]:
             records[use] = stored[names[0]]
             used.update(names)
@@ -91,7 +98,7 @@ def _reparametrised(node: Node, strangers: set[Use]) -> dict[Use, Record]:
 
 
 def _fitted(record: Record, use: Use) -> Record:
-    """Frozen whole, where the heir has no such rows."""
+    """An inherited record, frozen whole if the new value cannot have its rows."""
     if not (record.rows_on or record.rows_off):
         return record
     shape = use.value.shape or ()

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unifreeze._errors import NothingToTrainError
-from unifreeze._roles import role_of
-from unifreeze._state import Record, Resolved, flagged, resolve
+from unifreeze._state import Record, Resolved, flagged, resolve, role_of
 from unifreeze.backend import Item, Layer, Value
 
 REST = "_other_state"  # the name of a layer's `rest` in a checkpoint
@@ -18,7 +17,7 @@ REST = "_other_state"  # the name of a layer's `rest` in a checkpoint
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Keeps a walk linear in time.
+    """Pauses the garbage collector, which keeps a walk linear in time.
 
     The objects that it makes for thousands of tensors would set off full collections, which free
     none of them and visit every object of every imported engine.
@@ -73,6 +72,12 @@ class Use:
     def kind(self) -> str | None:
         operation = self.value.operation
         return operation.kind if operation else self.node.kind
+
+    @property
+    def operation_name(self) -> str | None:
+        """In a model that is a flat graph, the operator that it belongs to."""
+        operation = self.value.operation
+        return operation.name if operation else None
 
     @property
     def role(self) -> str:
@@ -135,8 +140,9 @@ def scan(root: Layer, stored: bool = False) -> Node:
             values = {**values, REST: rest}
         for key, value in values.items():
             entry = entries.setdefault(value.identity, Entry())
-            entry.uses.append(Use(join(path, key), key, node, value, entry))
-            node.uses.append(entry.uses[-1])
+            use = Use(join(path, key), key, node, value, entry)
+            entry.uses.append(use)
+            node.uses.append(use)
         ancestors.add(layer.identity)
         for key, child in layer.children().items():
             if child.identity not in ancestors:  # a layer may point back at its parent

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +24,7 @@ def type_near(node: Node, root: Node) -> str:
 
 
 def main_type(uses: Iterable[Use]) -> str | None:
+    """The floating-point type in which most of these learnable elements compute."""
     sizes = Counter[str]()
     for use in uses:
         if use.entry.learnable and use.value.dtype in _COMPUTED_IN:
@@ -37,10 +37,10 @@ def computed_type(use: Use) -> str:
     return "float32" if widened else use.value.dtype
 
 
-def make_room(entry: Entry, array: NDArray[Any] | None = None) -> None:
-    """A value that is narrow only to save memory is widened, before that would round an update.
+def make_room(entry: Entry, array: NDArray[np.generic] | None = None) -> None:
+    """Stores as float32 a value that has 16 bits only to save memory, before it is updated.
 
-    With `array`, that is only if it cannot hold those numbers.
+    With `array`, it does so only if 16 bits cannot hold those numbers.
     """
     if not (entry.uses[0].node.layer.notes.widens and is_half(entry.value.dtype)):
         return
@@ -58,7 +58,7 @@ def fit_types(backend: Backend, new: Node, dtype: str, old: Iterable[Use]) -> No
 def _fit(builder: Builder, node: Node, dtype: str, old: Collection[Hashable]) -> None:
     floats = [use for use in node.all_uses() if use.value.dtype in _COMPUTED_IN]
     odd = [u for u in floats if u.value.identity not in old and computed_type(u) != dtype]
-    if not any(use.value.nature != "buffer" for use in odd):
+    if all(use.value.nature == "buffer" for use in odd):
         return
     if len(odd) < len(floats) or len({use.value.dtype for use in odd}) > 1:
         for child in node.children.values():

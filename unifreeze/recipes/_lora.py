@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +38,7 @@ class _Options(NamedTuple):
 
 def lora(
     block: Block,
-    targets: Any,
+    targets: object,
     *,
     rank: int = 8,
     alpha: float = 16,
@@ -76,7 +76,8 @@ def lora(
         raise PolicyError(f"dropout must be from 0 to below 1, such as 0.05, not {dropout!r}.")
     scale = float(alpha) / (math.sqrt(rank) if rslora else int(rank))
     options = _Options(rank, scale, float(dropout), seed)
-    scope, place = scope_of(block), block._place
+    scope = scope_of(block)
+    place = block._place
     changes = fixed(base_of(scope), "lora")
     if not any(map(low_rank_of, scope.root.walk())):
         # The model as it is now is the base for `adapters_off`, however it has trained so far.
@@ -89,7 +90,8 @@ def lora(
     usual = main_type(scope.root.all_uses()) or "float32"
     with ExitStack() as undo:
         for target in linear_maps(targets, place, scope, bool(dropout)):
-            node, form = target.node, target.form
+            node = target.node
+            form = target.form
             dtype = main_type([target.weight]) or usual
             group = _adapted(target, place, options, dtype)
             if target.name:
@@ -113,6 +115,7 @@ def lora(
 
 
 def factors_of(form: LinearForm, rank: int) -> dict[str, Leaf]:
+    """The specs of `lora_A` and `lora_B` for a layer of this form."""
     if isinstance(form.like, nn.Conv2d):
         first = replace(form.like, out_channels=rank, bias=False)
         return {"lora_A": first, "lora_B": nn.Conv2d(rank, form.outputs, 1, bias=False)}
@@ -122,16 +125,22 @@ def factors_of(form: LinearForm, rank: int) -> dict[str, Leaf]:
     return {"lora_A": nn.Linear(form.inputs, rank, bias=False), "lora_B": last}
 
 
-def _start(seed: int, table: bool, path: str, slot: Slot) -> NDArray[Any]:
-    """As in PEFT. Of an embedding it is `lora_A` that is zero, so that unseen tokens never move."""
+def _start(seed: int, table: bool, path: str, slot: Slot) -> NDArray[np.generic]:
+    """A factor's initial values, as in PEFT.
+
+    `lora_B` is zero. For an embedding `lora_A` is instead, so that unseen tokens never move.
+    """
     if path.endswith("lora_A.weight" if table else "lora_B.weight"):
         return np.zeros(slot.shape, slot.dtype)
     return seeded(seed)(path, replace(slot, start="normal", scale=1) if table else slot)
 
 
 def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Layer:
-    node, form, builder = target.node, target.form, builder_of(place.backend)
-    parts: dict[str, Any] = {
+    """A LoRA group around the target, for a model that computes in `dtype`."""
+    node = target.node
+    form = target.form
+    builder = builder_of(place.backend)
+    parts: dict[str, object] = {
         "base_layer": nn.Identity() if target.name else Block(place.at(node.path, node.layer)),
         **factors_of(form, options.rank),
     }

@@ -22,7 +22,8 @@ def merge(block: Block) -> Block:
 
     A 16-bit layer that would round its update away becomes float32.
     """
-    scope, builder = scope_of(block), builder_of(block._place.backend)
+    scope = scope_of(block)
+    builder = builder_of(block._place.backend)
     require_adapters_on(scope.root.layer, "merge")
     nodes = {node.layer.identity: node for node in scope.nodes if low_rank_of(node)}
     if not nodes:
@@ -38,7 +39,7 @@ def merge(block: Block) -> Block:
     targets = {key: _mergeable(node, builder, fused.get(key)) for key, node in nodes.items()}
     require_linear(block._place, [(t.node, t.form) for t in targets.values() if not t.name])
     fusing = fusing_layers(builder, scope.root)
-    too_narrow = {
+    too_coarse = {
         fusing.get(key, target.node): target.weight.value.dtype
         for key, target in targets.items()
         if _loses_update(nodes[key], target)
@@ -46,9 +47,11 @@ def merge(block: Block) -> Block:
     with ExitStack() as undo:
         swap(scope.root, {k: t.node.layer for k, t in targets.items() if not t.name}, undo)
         undo.pop_all()
-    changed = [entry for node in too_narrow for entry in _widen(builder, node, too_narrow[node])]
+    changed = [entry for node in too_coarse for entry in _widen(builder, node, too_coarse[node])]
     for key, target in targets.items():
-        base, form, weight = target.node, target.form, target.weight
+        base = target.node
+        form = target.form
+        weight = target.weight
         make_room(weight.entry)
         weight.value.write(merged_weight(nodes[key], form, weight.value.read()))
         changed.append(weight.entry)
@@ -62,6 +65,7 @@ def merge(block: Block) -> Block:
 
 
 def _mergeable(node: Node, builder: Builder, fused: Target | None) -> Target:
+    """The linear map that a LoRA group merges into. Raises if it cannot be merged."""
     base, *factors = (node.children[name] for name in ("base_layer", "lora_A", "lora_B"))
     form = fused.form if fused else linear_form(builder, base.layer)
     if form is None or any(not linear_form(builder, f.layer) or len(f.uses) > 1 for f in factors):
@@ -90,10 +94,10 @@ def _loses_update(adapter: Node, target: Target) -> bool:
 
 def _widen(builder: Builder, node: Node, dtype: str) -> list[Entry]:
     """Makes a layer float32 in its model of the type `dtype`. Returns the values that were cast."""
-    narrow = [use for use in node.all_uses() if is_half(use.value.dtype)]
+    halves = [use for use in node.all_uses() if is_half(use.value.dtype)]
     builder.cast(node.layer, "float32")
-    for use in narrow:
+    for use in halves:
         if is_half(use.value.dtype):  # an engine that promotes types casts no values itself
             use.value.widen()
     builder.bridge(node.layer, dtype)
-    return [use.entry for use in narrow]
+    return [use.entry for use in halves]

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from unifreeze._edit._replace import is_table
 from unifreeze._errors import CheckpointError
 from unifreeze._export._peft import PREFIX, TOKENS
 from unifreeze._models._renames import JOINED, in_memory, other_names
+from unifreeze._parameter import Parameter
 from unifreeze._tree._commit import annotate
 from unifreeze._tree._scan import Node, Scope, Use
 from unifreeze.recipes._base import scope_of
@@ -31,14 +32,21 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?
 _INCOMPLETE = "Save the adapter again with PEFT, or load the base that it was made for."
 
 
+class _Tokens(NamedTuple):
+    """The rows of a table that an adapter has trained."""
+
+    indices: list[int]
+    array: NDArray[np.generic]
+
+
 @dataclass
 class _Contents:
-    """By the block's paths."""
+    """What an adapter's file holds, by the block's paths."""
 
     groups: dict[tuple[int, float], list[str]] = field(default_factory=dict)  # by rank and alpha
-    factors: dict[str, NDArray[Any]] = field(default_factory=dict)
-    values: dict[str, NDArray[Any]] = field(default_factory=dict)
-    rows: dict[str, tuple[list[int], NDArray[Any]]] = field(default_factory=dict)
+    factors: dict[str, NDArray[np.generic]] = field(default_factory=dict)
+    values: dict[str, NDArray[np.generic]] = field(default_factory=dict)
+    rows: dict[str, _Tokens] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # what the file calls each adapted layer
     dropout: float = 0.0
 
@@ -57,8 +65,10 @@ def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
         block: The base that the adapter was made for, without LoRA.
         source: The adapter's folder, or its Hugging Face id.
     """
-    scope, files = scope_of(block), locate(source, names=_FILES)
-    if not (options := files.config(ADAPTER_CONFIG)):
+    scope = scope_of(block)
+    files = locate(source, names=_FILES)
+    options = files.config(ADAPTER_CONFIG)
+    if not options:
         raise CheckpointError(f'"{source}" has no {ADAPTER_CONFIG}. Name a folder that PEFT saved.')
     weights = Weights(files.weights)
     with faults_of(files.weights.with_name(ADAPTER_CONFIG)):
@@ -88,10 +98,12 @@ def load_adapter(block: Block, source: str | os.PathLike[str]) -> Block:
     return block
 
 
-def _grow(value: Any, size: int) -> bool:
-    if (extra := size - value.shape[0]) > 0:
+def _grow(value: Parameter, size: int) -> bool:
+    """Gives a value at least `size` rows. Returns whether it had fewer."""
+    extra = size - (value.shape or ())[0]
+    if extra > 0:
         value.grow(extra)
-    return bool(extra > 0)
+    return extra > 0
 
 
 def _read(weights: Weights, config: AdapterConfig, scope: Scope) -> _Contents:
@@ -100,17 +112,20 @@ def _read(weights: Weights, config: AdapterConfig, scope: Scope) -> _Contents:
     for stored in weights.arrays:
         if ".original_module." in stored:  # the base's own, beside a saved layer
             continue
-        name, array = stored.removeprefix(PREFIX), weights.read(stored)
+        name = stored.removeprefix(PREFIX)
+        array = weights.read(stored)
         if "pooler.dense." in name and lacks_pooler:
             continue  # `load` has left it out, since the output does not pass through it
         if parts := re.fullmatch(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))", name):
-            layer = _path(f"{parts[1]}.weight", scope).removesuffix(".weight")
-            if found.names.setdefault(layer, parts[1]) != parts[1]:
+            stored_layer, of_linear, of_table = parts.groups()
+            layer = _path(f"{stored_layer}.weight", scope).removesuffix(".weight")
+            if found.names.setdefault(layer, stored_layer) != stored_layer:
                 raise _lacking_in_base(name, scope)
-            factor = parts[2] or parts[3]
-            found.factors[f"{layer}.lora_{factor}.weight"] = array.T if parts[3] == "A" else array
-        elif (layer := name.removesuffix(f".{TOKENS}")) != name:
-            found.rows[_path(f"{layer}.weight", scope)] = config.rows(layer), array
+            factor = of_linear or of_table
+            found.factors[f"{layer}.lora_{factor}.weight"] = array.T if of_table == "A" else array
+        elif name.endswith(f".{TOKENS}"):
+            layer = name.removesuffix(f".{TOKENS}")
+            found.rows[_path(f"{layer}.weight", scope)] = _Tokens(config.rows(layer), array)
         else:
             path = _path(_WRAPPERS.sub("", name), scope)
             if not np.array_equal(found.values.setdefault(path, array), array, equal_nan=True):
@@ -121,7 +136,7 @@ def _read(weights: Weights, config: AdapterConfig, scope: Scope) -> _Contents:
 
 
 def _require_whole(found: _Contents, config: AdapterConfig, scope: Scope) -> None:
-    """The file must hold all that its config names, and no LoRA that PEFT would leave out."""
+    """Refuses a file that lacks what its config names, or has LoRA that PEFT would leave out."""
     if not found.names:
         raise CheckpointError(f"The adapter holds no LoRA for {scope.title}. {_INCOMPLETE}")
     names = _layer_names(found, config, scope)
@@ -189,8 +204,11 @@ def _is_target(node: Node, names: Mapping[Node, str], config: AdapterConfig) -> 
 def _require_tokens(
     found: _Contents, config: AdapterConfig, scope: Scope, names: Mapping[Node, str]
 ) -> None:
-    """Trained rows are written into their table, and so reach every layer that is tied to it."""
-    trained = {_use(scope, path): rows for path, rows in found.rows.items() if rows[0]}
+    """Refuses trained tokens that are missing, or that differ between tied layers.
+
+    They are written into their table, and so reach every layer that is tied to it.
+    """
+    trained = {_use(scope, path): rows for path, rows in found.rows.items() if rows.indices}
     tables = {use.entry: rows for use, rows in trained.items()}
     for path, (rows, array) in found.rows.items():
         entry = _use(scope, path).entry
@@ -198,14 +216,15 @@ def _require_tokens(
             raise CheckpointError(
                 f'The adapter holds tokens for "{path}", which its config lacks. {_INCOMPLETE}'
             )
-        same = rows in ([], tables[entry][0]) and np.array_equal(array, tables[entry][1])
+        tokens = tables[entry]
+        same = rows in ([], tokens.indices) and np.array_equal(array, tokens.array)
         tied = [use for use in entry.uses if use.kind == "embedding" and len(entry.uses) > 1]
         if not same or (tied and not trained.keys() & tied):
             raise CheckpointError(
                 f'"{path}" is tied in the model, but has tokens of its own under the adapter. '
                 "Load a base in which it is not tied."
             )
-    found.rows = {path: rows for path, rows in found.rows.items() if rows[0]}
+    found.rows = {path: rows for path, rows in found.rows.items() if rows.indices}
     if isinstance(config.tokens, dict):
         for node, name in names.items():
             if config.rows(name) and not any(use.entry in tables for use in node.uses):
@@ -214,9 +233,10 @@ def _require_tokens(
         raise _lacking_in_file("its tokens", "trainable_token_indices")
 
 
-def _head_notes(config: AdapterConfig, found: _Contents, scope: Scope) -> dict[str, Any]:
+def _head_notes(config: AdapterConfig, found: _Contents, scope: Scope) -> dict[str, object]:
     """The names of the classes, which an export has put beside the head that it stored."""
-    head, labels = scope.uses[-1], config.described.get("id2label")
+    head = scope.uses[-1]
+    labels = config.described.get("id2label")
     if not labels or scope.relative(head.path) not in found.values or not origin_of(scope.node):
         return {}
     listed = [str(labels[str(at)]) for at in range(len(labels))]
@@ -237,15 +257,14 @@ def _lacking_in_base(name: str, scope: Scope) -> CheckpointError:
 
 
 def _path(name: str, scope: Scope) -> str:
-    """A base with a head and one without differ in a prefix."""
+    """The block's path for a name in the file. A base with a head has one prefix more."""
     first = next(iter(scope.node.children), "")
     for spelling in (name, *other_names(name)):
         for path in (spelling, f"{first}.{spelling}", spelling.partition(".")[2]):
             if isinstance(scope.paths.get(path), Use):
                 return path
-    if name.endswith(("gate_proj.weight", "up_proj.weight")) and any(
-        JOINED in p for p in scope.paths
-    ):
+    is_half = name.endswith(("gate_proj.weight", "up_proj.weight"))
+    if is_half and any(JOINED in path for path in scope.paths):
         raise CheckpointError(
             f'The adapter holds "{name}", which is half of a layer in {scope.title}. '
             "Merge it with PEFT's merge_and_unload, and load the merged model."
@@ -254,6 +273,7 @@ def _path(name: str, scope: Scope) -> str:
 
 
 def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
+    """Refuses arrays whose shapes do not fit the model, and tied values that differ."""
     wanted: dict[str, tuple[int, ...]] = {}
     for (rank, alpha), paths in found.groups.items():
         if rank < 1 or not 0 < alpha < math.inf:
@@ -261,13 +281,13 @@ def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
                 f"The adapter has r={rank} and lora_alpha={alpha}. Both must be above 0."
             )
         for target in linear_maps(paths, block._place, scope, bool(found.dropout)):
-            layer, form = scope.relative(target.node.path), target.form
+            layer = scope.relative(target.node.path)
+            form = target.form
             paths_of = (scope.relative(u.path) for u in _use(scope, f"{layer}.weight").entry.uses)
             tokens = max(found.sizes().get(path, 0) for path in paths_of)
             if is_table(form):
-                form = replace(
-                    form, like=replace(form.like, num_embeddings=max(tokens, form.inputs))
-                )
+                table = replace(form.like, num_embeddings=max(tokens, form.inputs))
+                form = replace(form, like=table)
             elif layer == "lm_head":
                 form = replace(form, outputs=max(tokens, form.outputs))
             for name, spec in factors_of(form, rank).items():
@@ -276,9 +296,8 @@ def _require_fit(found: _Contents, block: Block, scope: Scope) -> None:
     for path, array in found.values.items():
         use = _use(scope, path)
         shape = use.value.shape or ()
-        grows = any(other.kind == "embedding" for other in use.entry.uses) or path.startswith(
-            "lm_head."
-        )
+        is_embedding = any(other.kind == "embedding" for other in use.entry.uses)
+        grows = is_embedding or path.startswith("lm_head.")
         wanted[path] = (max(shape[0], len(array)), *shape[1:]) if grows else shape
         for other in (scope.relative(other.path) for other in use.entry.uses):
             theirs = found.values[other] if other in found.values else use.value.read()
@@ -305,8 +324,8 @@ def _use(scope: Scope, path: str) -> Use:
     return use
 
 
-def _parameter(block: Block, path: str) -> Any:
-    """LoRA has moved the values of the layers that it adapts."""
+def _parameter(block: Block, path: str) -> Parameter:
+    """The value that had this path before LoRA moved its layer to `base_layer`."""
     layer, _, name = path.rpartition(".")
     moved = f"{layer}.base_layer.{name}"
     return block[moved if moved in block._place.scope().paths else path]

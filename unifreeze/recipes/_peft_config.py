@@ -31,7 +31,7 @@ _HEADS = {
 
 
 class AdapterConfig:
-    """Refuses any option that is set and would not be followed."""
+    """An adapter's options. Any that is set and would not be followed is refused."""
 
     def __init__(self, options: Mapping[str, Any], source: object) -> None:
         for name, value in options.items():
@@ -56,12 +56,14 @@ class AdapterConfig:
         return int(self._by_pattern("rank_pattern", "r", layer))
 
     def alpha(self, layer: str) -> float:
-        """Such that the scale is `alpha / rank`."""
+        """The layer's alpha, such that its scale is `alpha / rank` also under rsLoRA."""
         alpha = float(self._by_pattern("alpha_pattern", "lora_alpha", layer))
         return alpha * math.sqrt(self.rank(layer)) if self._options.get("use_rslora") else alpha
 
     def adapts(self, layer: str) -> bool:
-        targets, excluded = self._options["target_modules"], self._options.get("exclude_modules")
+        """Whether PEFT would put LoRA on this layer."""
+        targets = self._options["target_modules"]
+        excluded = self._options.get("exclude_modules")
         if not _is_among(layer, targets) or _is_among(layer, excluded or []):
             return False
         return isinstance(targets, str) or layer in targets or self._is_in_a_chosen_block(layer)
@@ -107,7 +109,7 @@ def _is_followed(name: str, value: object) -> bool:
 
 
 def _is_among(layer: str, names: str | Iterable[str]) -> bool:
-    """One text is a regular expression, and a list holds the ends of paths."""
+    """Whether a path matches `names`: one regular expression, or a list of the ends of paths."""
     if isinstance(names, str):
         return bool(_compiled(names).fullmatch(layer))
     return any(f".{layer}".endswith(f".{name}") for name in names)

@@ -2,9 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from unifreeze._edit._matching import _Matcher, match
+from unifreeze._edit._matching import Matcher, match
 from unifreeze._edit._replace import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, PolicyError, SelectionError, listing, warn
@@ -27,8 +26,11 @@ class Target:
         return next(use for use in self.node.uses if use.name == self.form.weight)
 
 
-def linear_maps(targets: Any, place: Place, scope: Scope, drops: bool = False) -> list[Target]:
-    """Each once. Every selector must hold one, and no matrix is passed over in silence."""
+def linear_maps(targets: object, place: Place, scope: Scope, drops: bool = False) -> list[Target]:
+    """The linear maps that LoRA's `targets` pick, each once. `drops` says that LoRA has dropout.
+
+    Every selector must pick one, and a matrix that gets no adapter is warned of.
+    """
     require_adapters_on(place.root, "take more adapters")
     adapted = {
         below.layer.identity: node
@@ -69,19 +71,19 @@ def _fused(selector: Selector, uses: list[Use], place: Place, scope: Scope) -> I
     # Their layer is of another kind, but kind("linear") is to mean the same on every engine.
     widened = _widened(selector)
     fused = builder_of(place.backend).fused
-    for use in uses if widened == selector else _Matcher(place, scope).uses(widened):
+    for use in uses if widened == selector else Matcher(place, scope).uses(widened):
         forms = fused(use.node.layer).items()
         yield from (Target(use.node, form, name) for name, form in forms if form.weight == use.name)
 
 
 def fusing_layers(builder: Builder, root: Node) -> dict[Hashable, Node]:
-    """For each layer in one that fuses its maps, and so reads its children's weights, that one."""
+    """Maps each layer to the one around it that fuses its maps, and so reads its weights."""
     fusing = (node for node in root.walk() if builder.fused(node.layer))
     return {below.layer.identity: node for node in fusing for below in node.walk()}
 
 
 def _require_called(targets: Iterable[Target], place: Place, scope: Scope) -> None:
-    """A layer that fuses its maps computes with their weights, so no dropout can come between."""
+    """Refuses dropout in a layer that fuses its maps, since that only reads their weights."""
     inside = fusing_layers(builder_of(place.backend), scope.root)
     for target in targets:
         if node := inside.get(target.node.layer.identity):
@@ -92,6 +94,7 @@ def _require_called(targets: Iterable[Target], place: Place, scope: Scope) -> No
 
 
 def _widened(selector: Selector) -> Selector:
+    """The selector, with `kind("linear")` extended to attention layers."""
     if selector._form == "kind" and "linear" in selector._parts:
         return Selector("kind", (*selector._parts, "attention"))
     if selector._form in ("any", "all"):
@@ -125,7 +128,7 @@ def _parts(selector: Selector) -> Iterator[Selector]:
 
 
 def _uses(selector: Selector, place: Place, scope: Scope) -> list[Use]:
-    """Every use of a tied value counts here, because each layer gets an adapter of its own."""
+    """All that a selector picks. Each use of a tied value counts, since each gets an adapter."""
     name = selector._parts[0] if selector._form == "path" else None
     if name and name not in scope.paths and any(p.endswith(f".{name}") for p in scope.paths):
         raise SelectionError(
@@ -133,7 +136,7 @@ def _uses(selector: Selector, place: Place, scope: Scope) -> list[Use]:
             f'For every layer of that name, write "*.{name}".'
         )
     match(selector, place, scope)  # raises where nothing matches
-    return list(_Matcher(place, scope).uses(selector))
+    return list(Matcher(place, scope).uses(selector))
 
 
 def _form(use: Use, place: Place) -> LinearForm:

@@ -7,9 +7,13 @@ pytest.register_assert_rewrite(
 )
 
 from unifreeze.testing._agreement import assert_engines_agree  # noqa: E402
-from unifreeze.testing._bench import uf_bench  # noqa: E402
 from unifreeze.testing._build import BuildConformance  # noqa: E402
-from unifreeze.testing._fixtures import pytest_addoption, pytest_configure, uf_engine  # noqa: E402
+from unifreeze.testing._fixtures import (  # noqa: E402
+    pytest_addoption,
+    pytest_configure,
+    uf_bench,
+    uf_engine,
+)
 from unifreeze.testing._ops import OpsConformance  # noqa: E402
 from unifreeze.testing._step import StepConformance  # noqa: E402
 from unifreeze.testing._view import ViewConformance  # noqa: E402

@@ -1,22 +1,27 @@
 """`assert_engines_agree`: one model, trained alike on every engine."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 from unifreeze._block import Block
 from unifreeze._engines import backend_named, engines
 from unifreeze._errors import UnifreezeError, require_whole
+from unifreeze._parameter import Parameter
 from unifreeze._state import along
 from unifreeze._training._trainer import Trainer
 from unifreeze.data._batches import split_batch
 
+_ByEngine = Mapping[str, NDArray[np.generic]]
+
 
 def assert_engines_agree(
     make_block: Callable[[str], Block],
-    batch: Any,
+    batch: object,
     steps: int = 3,
     *,
     loss: str | Callable[[Any, Any], Any] = "cross_entropy",
@@ -49,7 +54,8 @@ def assert_engines_agree(
     for step in range(1, steps + 1):
         losses = {name: np.array(float(trainer.step(x, y))) for name, trainer in trainers.items()}
         _require_close("The loss", losses, f"at step {step}", atol)
-        before, values = values, _compare(blocks, f"after step {step}", atol)
+        before = values
+        values = _compare(blocks, f"after step {step}", atol)
         for name, block in blocks.items():
             for path in (parameter.path for parameter in block.parameters() if parameter.frozen):
                 if values[path][name].tobytes() != before[path][name].tobytes():
@@ -66,11 +72,11 @@ def _made(make_block: Callable[[str], Block], engine: str) -> Block:
     return block
 
 
-def _compare(blocks: Mapping[str, Block], when: str, atol: float) -> dict[str, dict[str, Any]]:
-    """Gives the values, by path and engine."""
+def _compare(blocks: Mapping[str, Block], when: str, atol: float) -> dict[str, _ByEngine]:
+    """Fails if states or values differ between engines. Returns the values, by path."""
     __tracebackhide__ = True
     found = {name: {p.path: p for p in block.parameters()} for name, block in blocks.items()}
-    values = {}
+    values: dict[str, _ByEngine] = {}
     for path in dict.fromkeys(path for each in found.values() for path in each):
         states = {name: _state(each.get(path)) for name, each in found.items()}
         if len(set(states.values())) > 1:
@@ -81,24 +87,24 @@ def _compare(blocks: Mapping[str, Block], when: str, atol: float) -> dict[str, d
     return values
 
 
-def _state(parameter: Any) -> str:
+def _state(parameter: Parameter | None) -> str:
     if parameter is None:
         return "missing"
     rows = parameter.trainable_rows
-    state = "frozen" if parameter.frozen else f"trainable in rows {rows}" if rows else "not frozen"
+    state = "frozen" if parameter.frozen else "not frozen"
+    if rows:
+        state = f"trainable in rows {rows}"
     return f"{state}{along(parameter.trainable_axis or 0)}, of shape {parameter.shape}"
 
 
-def _require_close(what: str, arrays: Mapping[str, Any], when: str, atol: float) -> None:
+def _require_close(what: str, arrays: _ByEngine, when: str, atol: float) -> None:
     __tracebackhide__ = True
-    names = list(arrays)
-    for at, first in enumerate(names):
-        for second in names[at + 1 :]:
-            a, b = (arrays[name].astype(np.complex128) for name in (first, second))
-            # Equal infinities agree, as in a mask. NaN agrees with nothing.
-            gap = np.abs(a[a != b] - b[a != b]).max(initial=0)
-            if not gap <= atol:
-                raise AssertionError(
-                    f"{what} differs {when}: by {gap:.3g} between {first} and {second}, "
-                    f"where atol is {atol:g}."
-                )
+    for first, second in itertools.combinations(arrays, 2):
+        a, b = (arrays[name].astype(np.complex128) for name in (first, second))
+        # Equal infinities agree, as in a mask. NaN agrees with nothing.
+        gap = np.abs(a[a != b] - b[a != b]).max(initial=0)
+        if not gap <= atol:
+            raise AssertionError(
+                f"{what} differs {when}: by {gap:.3g} between {first} and {second}, "
+                f"where atol is {atol:g}."
+            )

@@ -1,9 +1,19 @@
-"""The `uf_engine` fixture, and the plugin's options."""
+"""The fixtures `uf_engine` and `uf_bench`, and the plugin's options."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
+from unifreeze._block import Block
 from unifreeze._engines import probe, registered
-from unifreeze.testing._bench import SAVE
+from unifreeze.bench import measure
+from unifreeze.bench._result import Result
+
+SAVE = "--uf-bench-save"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,7 +50,8 @@ def need_engine(name: str, config: pytest.Config) -> None:
             '"unifreeze.backends", and install the package.',
             pytrace=False,
         )
-    if isinstance(fault := probe(name), str):
+    fault = probe(name)
+    if isinstance(fault, str):
         if name in _required(config):
             pytest.fail(f"{name} is required, but does not work here. {fault}", pytrace=False)
         pytest.skip(f"{name} does not work here. {fault}")
@@ -48,3 +59,50 @@ def need_engine(name: str, config: pytest.Config) -> None:
 
 def _required(config: pytest.Config) -> set[str]:
     return {name.strip() for name in config.getoption("--uf-require").split(",")} - {""}
+
+
+@pytest.fixture
+def uf_bench(request: pytest.FixtureRequest) -> Callable[..., Result]:
+    """`uf.bench.measure` against a baseline kept by the test's name. A regression fails it."""
+    calls = itertools.count(1)
+
+    def bench(
+        step: Callable[..., object],
+        *args: object,
+        block: Block,
+        reference: Callable[..., object] | None = None,
+        tolerance: float = 0.05,
+    ) -> Result:
+        file = _baseline_of(request, next(calls))
+        saving = request.config.getoption(SAVE)
+        if not (saving or file.exists()):
+            pytest.fail(
+                f'This test has no baseline at "{file}". Run pytest {SAVE}, and commit that file.',
+                pytrace=False,
+            )
+        baseline = None if saving else file
+        result = measure(
+            step, *args, block=block, reference=reference, baseline=baseline, tolerance=tolerance
+        )
+        if result.verdict == "regression":
+            advice = (
+                "No baseline was saved." if saving else f"If a rise is meant, run pytest {SAVE}."
+            )
+            found = "; ".join(result.rows[0].faults) or "it is slower than the reference"
+            pytest.fail(f"The step regressed: {found}.\n\n{result}\n{advice}", pytrace=False)
+        if saving:
+            result.save(file)
+        request.node.add_report_section("call", "uf_bench", str(result))
+        return result
+
+    return bench
+
+
+def _baseline_of(request: pytest.FixtureRequest, call: int) -> Path:
+    """The baseline's file, beside the test's. Names that a file system confuses get a digest."""
+    name = request.node.nodeid.partition("::")[2] or request.node.name
+    safe = re.sub(r"[^\w.\[\]-]+", ".", name, flags=re.ASCII)[:100]
+    if safe != name.lower():
+        safe += f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    suffix = f"+{call}" if call > 1 else ""
+    return request.path.parent / "uf_bench" / request.path.stem / f"{safe}{suffix}.json"

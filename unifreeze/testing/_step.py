@@ -13,7 +13,7 @@ from unifreeze.testing._suite import Suite, arrays_of, changed
 class StepConformance(Suite):
     """Tests of a backend's runner. Derive a `Test...` class with `engine` and both factories."""
 
-    def make_model(self) -> Any:
+    def make_model(self) -> object:
         """A new native model, smooth and without dropout, whose output uses every value."""
         raise NotImplementedError("Define make_model(self), which returns a new native model.")
 
@@ -22,14 +22,17 @@ class StepConformance(Suite):
         raise NotImplementedError("Define make_inputs(self), which returns one batch.")
 
     def _start(self, optimizer: Any, **options: Any) -> tuple[uf.Block, uf.Trainer, Any, Any]:
-        block, x = uf.wrap(self.make_model()), self.make_inputs()
+        """A new model, its trainer, and a batch of inputs and targets."""
+        block = uf.wrap(self.make_model())
+        x = self.make_inputs()
         y = np.random.default_rng(0).normal(size=block.predict(x).shape).astype("float32")
         block.freeze().set_trainable(dict.fromkeys(block.get_trainable(), True))  # pins the norms
         return block, uf.Trainer(block, loss="mse", optimizer=optimizer, **options), x, y
 
     def test_the_loss_is_that_of_the_prediction_and_evaluating_changes_nothing(self) -> None:
         block, trainer, x, y = self._start(uf.optim.SGD())
-        before, expected = arrays_of(block), np.mean((block.predict(x) - y) ** 2)
+        before = arrays_of(block)
+        expected = np.mean((block.predict(x) - y) ** 2)
         assert trainer.evaluate((x, y))["loss"] == pytest.approx(expected, rel=1e-4)
         assert not changed(block, before)
         assert float(trainer.step(x, y)) == pytest.approx(expected, rel=1e-4)
@@ -42,7 +45,8 @@ class StepConformance(Suite):
             trainer.step(x, y)
             assert changed(block, before) == {path}
             gradient = before[path] - block[path].numpy()
-            size, losses = float(np.linalg.norm(gradient)), []
+            size = float(np.linalg.norm(gradient))
+            losses = []
             assert trainer.grad_norms()["grad/total"] == pytest.approx(size, rel=1e-3)
             for shift in (0.01, -0.01, 0):
                 block[path].assign(before[path] + shift * gradient / size)
@@ -72,7 +76,7 @@ class StepConformance(Suite):
         assert np.abs(late.numpy() - before).max() == pytest.approx(0.01, rel=1e-3)
 
     def _gradients(self, values: dict[str, Any]) -> dict[str, Any]:
-        """At these values, by a step of plain SGD on another model."""
+        """The gradients at these values, found by a step of plain SGD on another model."""
         block, trainer, x, y = self._start(uf.optim.SGD(lr=1.0))
         for path in block.get_trainable():
             block[path].assign(values[path])
@@ -98,7 +102,8 @@ class StepConformance(Suite):
         trainer.step(x, -y)
         trainer.save(tmp_path / "run")
         resumed.restore(tmp_path / "run")
-        trainer.step(x, y), resumed.step(x, y)
+        trainer.step(x, y)
+        resumed.step(x, y)
         for path, array in arrays_of(block).items():
             np.testing.assert_allclose(other[path].numpy(), array, atol=1e-5, err_msg=path)
 

@@ -1,7 +1,6 @@
 """The view part of the conformance suite."""
 
 import copy
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,12 @@ from unifreeze.testing._suite import Suite, arrays_of, changed
 class ViewConformance(Suite):
     """Tests of a backend's view. Derive a `Test...` class that sets `engine` and `make_model`."""
 
-    def make_model(self) -> Any:
+    def make_model(self) -> object:
         """A new native model with at least two learnable values, all trainable."""
         raise NotImplementedError("Define make_model(self), which returns a new native model.")
 
-    def _block(self, **options: Any) -> uf.Block:
-        return uf.wrap(self.make_model(), **options)
+    def _block(self, was_loaded: bool = False) -> uf.Block:
+        return uf.wrap(self.make_model(), was_loaded=was_loaded)
 
     def test_every_path_leads_to_its_value(self) -> None:
         block = self._block()
@@ -30,15 +29,18 @@ class ViewConformance(Suite):
 
     def test_reading_gives_a_copy(self) -> None:
         for value in self._block().parameters():
-            array, before = value.numpy(), value.numpy().tobytes()
+            before = value.numpy().tobytes()
+            array = value.numpy()
             array[...] = np.logical_not(array)
             assert value.numpy().tobytes() == before, value.path
 
     def test_writing_copies_into_that_value_alone_and_keeps_its_ties(self) -> None:
         block = self._block().freeze()
         for path in block.get_trainable():
-            value, before = block[path], arrays_of(block)
-            aliases, array = value.aliases, (before[path] + 1).astype(value.dtype)
+            value = block[path]
+            aliases = value.aliases
+            before = arrays_of(block)
+            array = (before[path] + 1).astype(value.dtype)
             expected = array.tobytes()
             value.assign(array)
             array *= 0
@@ -72,7 +74,8 @@ class ViewConformance(Suite):
     def test_a_copy_takes_the_state_along_and_is_independent(self) -> None:
         block = self._block(was_loaded=True)
         first = next(iter(block.get_trainable()))
-        flags, before = block.unfreeze(first).get_trainable(), arrays_of(block)
+        flags = block.unfreeze(first).get_trainable()
+        before = arrays_of(block)
         twin = copy.deepcopy(block)
         assert [p.reason for p in twin.parameters()] == [p.reason for p in block.parameters()]
         twin.unfreeze()[first].assign(before[first] + 1)
