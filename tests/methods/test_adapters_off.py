@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -120,6 +122,27 @@ def test_it_is_refused_where_the_base_itself_trains(tmp_path):
             pass
 
 
+@pytest.mark.parametrize("rows", [None, [0]])
+def test_it_is_refused_where_the_base_has_trained_and_is_frozen_again(uf_engine, tmp_path, rows):
+    block = pretrained(mlp_spec(), uf_engine, tmp_path)
+    base = block.predict(X)
+    tuned(block, "a").unfreeze("fc").freeze("fc")
+    with adapters_off(block):  # it was free, but nothing has changed
+        same(block.predict(X), base)
+    with block.temporarily(uf.Policy().unfreeze("fc", rows=rows, axis=rows and "out")):
+        uf.Trainer(block).step(X, Y)
+    with pytest.raises(uf.PolicyError, match=r"fc\.weight.* changed beside"), adapters_off(block):
+        pass
+
+
+def test_what_trained_before_lora_is_the_base(uf_engine, tmp_path):
+    block = pretrained(mlp_spec(), uf_engine, tmp_path).unfreeze("fc")
+    uf.Trainer(block).step(X, Y)
+    base = block.freeze().predict(X)
+    with adapters_off(tuned(block, "a")):
+        same(block.predict(X), base)
+
+
 @pytest.mark.filterwarnings("ignore:::peft")
 def test_it_gives_what_pefts_disable_adapter_does(tmp_path):
     torch, peft = need_torch(), pytest.importorskip("peft")
@@ -161,6 +184,29 @@ def test_a_checkpointed_segment_is_not_computed_again_without_its_adapters():
     loss = torch.utils.checkpoint.checkpoint(block.native, x, use_reentrant=True).sum()
     with adapters_off(block), pytest.raises(uf.PolicyError, match="checkpointed segment"):
         loss.backward()
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_segment_that_ran_without_its_adapters_is_computed_again_without_them(reentrant, fast):
+    torch = need_torch()
+    model = torch.nn.Sequential(torch.nn.Linear(5, 2), torch.nn.Tanh())
+    block = tuned(uf.wrap(model), "0")
+
+    def gradients(call):
+        model.zero_grad()
+        x = torch.tensor(X, requires_grad=True)
+        policy = call(x)
+        with adapters_off(block):
+            reference = call(x)
+        (policy - reference).square().sum().backward()
+        return x.grad, block["0.lora_A.weight"].native.grad
+
+    segment = partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=reentrant)
+    expected, adapted = gradients(model), block.predict(X)
+    with uf.fast(block) if fast else nullcontext():
+        torch.testing.assert_close(gradients(segment), expected)
+    same(block.predict(X), adapted)
 
 
 def test_a_hybridized_gluon_model_follows():
