@@ -146,3 +146,10 @@ def test_a_linear_layer_with_code_of_its_own_merges_only_if_that_is_right(gain):
     with contextlib.nullcontext() if gain == 1 else refused:
         merge(block)
     np.testing.assert_allclose(block.predict(IMAGES), before, atol=1e-5)
+
+
+def test_a_refusal_on_torch_names_no_other_engine():
+    torch = need_torch()
+    block = uf.wrap(torch.nn.Sequential(torch.nn.Embedding(5, 2, max_norm=1)))
+    with pytest.raises(uf.EngineError, match=r"no groups\. Leave it out"):
+        uf.recipes.lora(block, "0")

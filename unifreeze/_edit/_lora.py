@@ -12,6 +12,7 @@ from unifreeze._predict import predict
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node
 from unifreeze.backend import LinearForm
+from unifreeze.backend._low_rank import update_of
 
 _LEEWAY = 0.02  # for the rounding of 16 bits
 _MOST_LOST = 0.05  # the share of an update that rounding may take
@@ -23,8 +24,8 @@ def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray
     assert wiring is not None
     wide = np.promote_types(weight.dtype, np.float32)
     a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
-    update = wiring.scale * np.tensordot(b.reshape(b.shape[:2]), a.T if is_table(form) else a, 1)
-    if form.transposed:
+    update = update_of(a, b, wiring.scale, is_table(form))
+    if form.transposed and not is_table(form):  # a table's update has its layout already
         update = update.transpose(*range(2, update.ndim), 1, 0)
     rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
     rows[...] = (rows.astype(wide) + update.reshape(rows.shape)).astype(weight.dtype)

@@ -150,10 +150,11 @@ def _form(use: Use, place: Place) -> LinearForm:
         raise EngineError(f'"{node.path}" has no shape yet. Run the model once, then add LoRA.')
     form = linear_form(builder_of(place.backend), node.layer)
     if form is None and use.kind != "linear":
+        on_jax = ", but none of Equinox's" if place.backend.name == "jax" else ""
         raise EngineError(
             f'LoRA cannot adapt "{node.path}" ({node.layer.type_name}). It takes plain embeddings, '
-            "and plain convolutions in two dimensions with even zero padding and no groups, but "
-            "none of Equinox's. Leave it out of the targets."
+            f"and plain convolutions in two dimensions with even zero padding and no groups{on_jax}"
+            ". Leave it out of the targets."
         )
     if form is None:
         raise EngineError(
