@@ -46,7 +46,6 @@ class Bert(Chain):
 
 class BertEmbeddings(nn.Module):
     _shapeless = True
-    _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
         width = config["hidden_size"]
@@ -65,7 +64,6 @@ class BertEmbeddings(nn.Module):
 
 class BertLayer(nn.Module):
     _shapeless = True
-    _stored: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
@@ -81,7 +79,6 @@ class BertLayer(nn.Module):
 
 class BertAttention(nn.Module):
     _shapeless = True
-    _stored: ClassVar = {}
     _kind = "attention"
 
     def __init__(self, config: Config) -> None:
@@ -110,7 +107,6 @@ class BertSelfAttention(nn.Module):
 
 class BertOutput(nn.Module):
     _shapeless = True
-    _stored: ClassVar = {}
 
     def __init__(self, config: Config, width: int) -> None:
         self.dense = nn.Linear(width, config["hidden_size"])

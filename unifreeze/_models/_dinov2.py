@@ -1,6 +1,6 @@
 """DINOv2: a Vision Transformer that scales each residual branch, and has its own image head."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from unifreeze import nn, ops
 from unifreeze._models._architecture import Architecture, Config, activation, require
@@ -11,8 +11,6 @@ from unifreeze.nn._module import register_modules
 
 
 class Dinov2Layer(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config, eps: float) -> None:
         width = config["hidden_size"]
         inner = int(width * config.get("mlp_ratio", 4))
@@ -35,8 +33,6 @@ class Dinov2Layer(nn.Module):
 
 
 class LayerScale(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, width: int) -> None:
         self.lambda1: Any = nn.Weight(width, 1.0)
 
@@ -45,8 +41,6 @@ class LayerScale(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, width: int, inner: int) -> None:
         self.weights_in = nn.Linear(width, 2 * inner)
         self.weights_out = nn.Linear(inner, width)
@@ -59,8 +53,6 @@ class SwiGLU(nn.Module):
 
 class ClassAndMean(nn.Module):
     """The class token, beside the mean of the patches."""
-
-    _stored: ClassVar = {}
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.concat([input[:, 0], ops.mean(input[:, 1:], axis=1)], axis=-1)

@@ -22,8 +22,6 @@ _EPS = 1e-12
 
 
 class DistilBert(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config) -> None:
         layers = [DistilBertLayer(config) for _ in range(config["n_layers"])]
         self.embeddings = DistilBertEmbeddings(config)
@@ -35,8 +33,6 @@ class DistilBert(nn.Module):
 
 
 class DistilBertEmbeddings(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config) -> None:
         width = config["dim"]
         padding = config.get("pad_token_id", 0)
@@ -51,8 +47,6 @@ class DistilBertEmbeddings(nn.Module):
 
 
 class DistilBertLayer(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config) -> None:
         width, inner = config["dim"], config["hidden_dim"]
         self.attention = DistilBertAttention(config)

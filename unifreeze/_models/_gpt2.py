@@ -24,7 +24,6 @@ _TABLE = "wte.weight"
 
 
 class GPT2(nn.Module):
-    _stored: ClassVar = {}
     _causal = True
 
     def __init__(self, config: Config) -> None:
@@ -48,8 +47,6 @@ class GPT2(nn.Module):
 
 
 class GPT2Layer(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config, depth: int) -> None:
         width = config["n_embd"]
         inner = config.get("n_inner") or 4 * width
@@ -102,7 +99,6 @@ class GPT2Attention(nn.Module):
 class Conv1D(nn.Module):
     """A linear layer whose weight is (inputs, outputs), as GPT-2's files hold it."""
 
-    _stored: ClassVar = {}
     _kind = "linear"
     _transposed = True
 

@@ -27,7 +27,6 @@ _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 class Llama(nn.Module):
-    _stored: ClassVar = {}
     _causal = True
 
     def __init__(self, config: Config) -> None:
@@ -103,8 +102,6 @@ class Rotary(nn.Module):
 
 
 class LlamaLayer(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config) -> None:
         self.self_attn = LlamaAttention(config)
         self.mlp = GatedMLP(config)
@@ -153,8 +150,6 @@ class LlamaAttention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         biased = config["model_type"] == "llama" and bool(config.get("mlp_bias"))

@@ -147,8 +147,6 @@ class Published:
 class LanguageModel(nn.Module):
     """Gives each token's logits for the next one."""
 
-    _stored: ClassVar = {}
-
     def __init__(self, layers: Mapping[str, nn.Spec]) -> None:
         vars(self).update(layers)
 

@@ -15,8 +15,6 @@ from unifreeze.nn._module import register_modules
 
 
 class ViT(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(
         self, config: Config, layer: Callable[[Config, float], nn.Spec], eps: float
     ) -> None:
@@ -61,8 +59,6 @@ class ViTEmbeddings(nn.Module):
 
 
 class ViTLayer(nn.Module):
-    _stored: ClassVar = {}
-
     def __init__(self, config: Config, eps: float) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         act = activation(config.get("hidden_act", "gelu"))
@@ -77,7 +73,6 @@ class ViTLayer(nn.Module):
 
 
 class ViTAttention(nn.Module):
-    _stored: ClassVar = {}
     _kind = "attention"
 
     def __init__(self, config: Config) -> None:

@@ -43,7 +43,7 @@ class Module(Spec):
     """
 
     _kind: ClassVar[str | None] = None
-    # Only the library's own modules set these two, each in its own class.
+    # Only the library's own modules have these two, and a subclass does not inherit their meaning.
     _stored: ClassVar[Mapping[str, Setting] | None] = None  # the settings that a file holds
     _shapeless: ClassVar[bool] = False  # it reads no shape, so MXNet hybridizes and JAX keeps NHWC
     _causal: ClassVar[bool] = False  # each token sees only those before it
@@ -276,8 +276,9 @@ def _layers_and_weights(
 
 
 def register_modules(*modules: type[Module]) -> None:
-    """Lets a file name some of the library's own modules."""
+    """Marks modules as the library's own, and lets a file name them."""
     for module in modules:
+        module._stored = vars(module).get("_stored", {})
         register(module.__name__, partial(_from_file, module))
 
 
