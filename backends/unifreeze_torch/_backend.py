@@ -28,7 +28,7 @@ from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._ops import TorchArrays
 from unifreeze_torch._own_loop._optimizer import build_optimizer
 from unifreeze_torch._peers import find_peers
-from unifreeze_torch._prefix._runner import AnyLoop, PrefixStepper
+from unifreeze_torch._prefix._runner import PrefixStepper, TorchLoopRunner
 from unifreeze_torch._prefix._self_check import failure
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._gradients import norm
@@ -55,7 +55,7 @@ class TorchRunner(Runner):
         return PrefixStepper(setup, Allowed(failure))
 
     def loop_runner(self, layer: Layer, options: PrefixOptions) -> LoopRunner:
-        return AnyLoop(options, layer, Allowed(failure))
+        return TorchLoopRunner(options, layer, Allowed(failure))
 
     def meter(self) -> Meter:
         from unifreeze_torch._bench._counts import TorchMeter  # only benchmarks pay for its imports

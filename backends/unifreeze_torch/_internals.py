@@ -7,7 +7,7 @@ which reads `missing`, and so is turned off in time.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from operator import attrgetter
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, graph
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
@@ -68,7 +68,7 @@ def _find(owner: object, path: str, feature: Feature) -> Any:
         return _absent(path, feature)
 
 
-def _reader(sample: object, name: str, feature: Feature) -> Callable[[Any], Any]:
+def _reader(sample: object, name: str, feature: Feature) -> Callable[[object], Any]:
     """A function that reads a private attribute of objects like the sample."""
     if not hasattr(sample, name):
         return _absent(name, feature)
@@ -77,7 +77,7 @@ def _reader(sample: object, name: str, feature: Feature) -> Callable[[Any], Any]
 
 @contextmanager
 def _serving(feature: Feature) -> Iterator[None]:
-    """For private names that can only be seen on an object in use."""
+    """Turns an `AttributeError` into a refusal, for names that only an object in use has."""
     try:
         yield
     except AttributeError as error:
@@ -88,7 +88,9 @@ class Target:
     """A function of torch that is wrapped, where torch offers no hook."""
 
     def __init__(self, owner: object, name: str, feature: Feature) -> None:
-        self.owner, self.name, self.feature = owner, name, feature
+        self.owner = owner
+        self.name = name
+        self.feature = feature
         _find(owner, name, feature)
 
 
@@ -97,8 +99,10 @@ class Patch:
 
     _lock = threading.Lock()
 
-    def __init__(self, target: Target, wrap: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._feature = target.owner, target.name, target.feature
+    def __init__(self, target: Target, wrap: Callable[[Any], object]) -> None:
+        self._owner = target.owner
+        self._name = target.name
+        self._feature = target.feature
         self._wrap = wrap
         self._users = 0
         self._wrapper: object = None
@@ -150,7 +154,7 @@ WRAPPED_CHILDREN = COMPILED_CHILD, "_checkpoint_wrapped_module"
 
 
 def own_buffer(module: nn.Module, name: str) -> Tensor | None:
-    """A scripted layer's table of buffers has no `get`."""
+    """A module's own buffer, or None. A scripted layer's table of buffers has no `get`."""
     buffers = own_buffers(module)
     return buffers[name] if name in buffers else None  # noqa: SIM401
 
@@ -192,7 +196,7 @@ def is_spectral_norm(module: nn.Module) -> bool:
 
 @_serving(Feature.MODULES)
 def padding_of(convolution: nn.Conv2d) -> Sequence[int]:
-    """Left, right, top and bottom, also where the padding was given by name."""
+    """The padding at the left, right, top and bottom, also where it was given by name."""
     return convolution._reversed_padding_repeated_twice
 
 
@@ -222,7 +226,7 @@ def saves_its_own_way(cls: type[nn.Module]) -> bool:
 @_serving(Feature.FILES)
 def own_state(module: nn.Module) -> dict[str, Any]:
     """A module's part of `state_dict`, without its children's."""
-    state: dict[str, Any] = {}
+    state: dict[str, object] = {}
     module._save_to_state_dict(state, "", False)
     return state
 
@@ -253,7 +257,7 @@ FSDP1_CHILD = "_fsdp_wrapped_module"
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The one whose forward pass is running."""
+    """The DDP module whose forward pass is running, if any."""
     return _active_ddp(DistributedDataParallel)
 
 
@@ -310,6 +314,18 @@ FUSED_OPERATORS = {
     "bilinear": "_trilinear",
     "recurrent": "_cudnn_rnn",
 }
+
+
+def backward_graph(roots: Iterable[graph.Node | None]) -> list[graph.Node]:
+    """Every node of autograd's graph that a backward pass from these would reach."""
+    seen: dict[graph.Node, None] = {}
+    waiting = list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen[node] = None
+            waiting.extend(following for following, _ in node.next_functions)
+    return list(seen)
 
 
 @_serving(Feature.COUNTS)

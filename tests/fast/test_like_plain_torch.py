@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import unifreeze as uf
 from support import conv_spec, images
 from support.fast import SIZE, WAYS, Net, assert_same, compared, examples, own_loop, train
-from unifreeze_torch._prefix import _axes, _deferral, _keys, _operations, _recipes
+from unifreeze_torch._prefix import _batch_rules, _graph, _keys, _op_table, _tracer
 
 
 @pytest.mark.parametrize("cache", ["auto", "off"])
@@ -151,7 +151,7 @@ def test_autocast_on_any_device_is_part_of_a_step():
 
     torch.set_autocast_enabled("mps", True)
     try:
-        assert _deferral._autocast_for(OnMps()) == ("mps", torch.get_autocast_dtype("mps"))
+        assert _tracer._autocast_for(OnMps()) == ("mps", torch.get_autocast_dtype("mps"))
     finally:
         torch.set_autocast_enabled("mps", False)
 
@@ -178,8 +178,8 @@ def test_a_setting_that_changes_the_numbers_has_entries_of_its_own(get, put, oth
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_rule_that_is_wrong_shows_in_the_first_hits(way, monkeypatch):
-    wrong = _operations.KNOWN[torch.Tensor.cumsum]._replace(rule=_axes.pointwise)
-    monkeypatch.setitem(_operations.KNOWN, torch.Tensor.cumsum, wrong)
+    wrong = _op_table.KNOWN[torch.Tensor.cumsum]._replace(rule=_batch_rules.pointwise)
+    monkeypatch.setitem(_op_table.KNOWN, torch.Tensor.cumsum, wrong)
     with pytest.warns(UserWarning, match="cached no more") as caught:
         cache, plan = compared(lambda: Net(lambda net, x: net.a(x).cumsum(0)), way=way)
     assert len(caught) == 1 and (cache.hits, cache.nbytes) == (0, 0)
@@ -206,9 +206,9 @@ class Tapped(nn.Module):
 def test_the_work_on_many_taps_grows_with_their_number(branches, monkeypatch):
     def visits(depth):
         model, x, seen = Tapped(depth, branches), examples(4)[0], []
-        real = _recipes._parents_of
+        real = _graph._parents_of
         with monkeypatch.context() as patches, uf.fast(uf.wrap(model), cache=(cache := uf.Cache())):
-            patches.setattr(_recipes, "_parents_of", lambda *a: seen.append(1) or real(*a))
+            patches.setattr(_graph, "_parents_of", lambda *a: seen.append(1) or real(*a))
             patches.setattr(_keys, "digest_of", lambda a, f=_keys.digest_of: seen.append(1) or f(a))
             outputs = [model(batch) for batch in (x, x.flip(0), x.roll(1, 0))]
         torch.testing.assert_close(outputs[2], model(x.roll(1, 0)))
@@ -221,7 +221,7 @@ def test_the_work_on_many_taps_grows_with_their_number(branches, monkeypatch):
 def test_nothing_of_many_shapes_outlives_the_run():
     def count():
         gc.collect()
-        return sum(type(each) in (_recipes.Step, _recipes.Form) for each in gc.get_objects())
+        return sum(type(each) in (_graph.Op, _graph.TensorMeta) for each in gc.get_objects())
 
     net, before = Net(lambda net, x: net.a(x).tanh()), count()
     with uf.fast(uf.wrap(net)) as run:

@@ -91,12 +91,12 @@ def test_each_trial_scores_what_it_would_alone(uf_engine, maker, tmp_path):
 
 @pytest.mark.parametrize("family", ["vit", "bert", "llama", "resnet"])
 def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, monkeypatch):
-    from unifreeze_torch._prefix._executor import Computer
+    from unifreeze_torch._prefix._executor import Executor
 
     head = "image" if family in ("vit", "resnet") else "sequence"
     model = families.stock(tmp_path, family, head, num_hidden_layers=3, num_labels=3)
     new, data = "score" if family == "llama" else "classifier", families.inputs(family)
-    data, computed, run = (data, np.arange(3)), [], Computer._run
+    data, computed, run = (data, np.arange(3)), [], Executor._run
 
     def counted(self, order, due, *rest):
         computed.extend({node.weight for node in due if node.weight})
@@ -109,7 +109,7 @@ def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, m
     monkeypatch.setattr(
         CacheSession, "_check_is_due", lambda *_: False
     )  # which computes some hits again
-    monkeypatch.setattr(Computer, "_run", counted)
+    monkeypatch.setattr(Executor, "_run", counted)
     result = search(make_block, data=data, validation=None, monitor="loss", lrs=[1e-3])
     first_block = [path for path in computed if ".0." in path and "stages.1" not in path]
     assert first_block and len(first_block) == len(set(first_block))

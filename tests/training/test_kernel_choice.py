@@ -169,12 +169,12 @@ def test_kernels_take_turns_on_the_real_batches_and_none_is_computed_twice(monke
     run_self_checks()
     seconds, clock, ran = {"plain": 1, "channels-last": 0.9, "packed": 0.5}, [0], []
 
-    def running(self, order, due, folds, kernel, *rest, real=computing.Computer._run):
+    def running(self, order, due, folds, kernel, *rest, real=computing.Executor._run):
         if folds:
             ran.append(kernel), clock.append(seconds[kernel])
         return real(self, order, due, folds, kernel, *rest)
 
-    monkeypatch.setattr(computing.Computer, "_run", running)
+    monkeypatch.setattr(computing.Executor, "_run", running)
     monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
     net, trainer = head_only("torch")
     assert "once a run is long enough" in fit(trainer) and ran == ["plain"] * 8
@@ -185,7 +185,7 @@ def test_kernels_take_turns_on_the_real_batches_and_none_is_computed_twice(monke
 
 
 def test_calls_that_gain_nothing_are_not_watched(timed, monkeypatch):
-    made, call = [], pytest.importorskip("unifreeze_torch._prefix._runner").Call
+    made, call = [], pytest.importorskip("unifreeze_torch._prefix._runner").TraceMode
     monkeypatch.setattr(
         call, "__enter__", lambda self, enter=call.__enter__: made.append(enter(self))
     )

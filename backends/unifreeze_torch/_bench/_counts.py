@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
@@ -17,26 +18,29 @@ from unifreeze_torch._internals import (
     BACKWARD_PASS,
     REFUSAL_OF_HOOKS,
     Patch,
+    backward_graph,
     base_of,
     compiler_is_loaded,
     graphs_compiled,
     sparse_values,
 )
 
+Outputs = Sequence[Tensor | GradientEdge]  # from which a backward pass begins
+
 
 class TorchMeter(Meter):
-    def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
+    def observe(self, native: nn.Module, step: Callable[[], object]) -> Cost:
         sizes: list[int] = []
         reached: set[int] = set()
-        optimizers: set[Any] = set()
+        optimizers: set[Optimizer] = set()
         operations = Operations()
 
-        def note(leaf: Any, grad: Any) -> None:
+        def note(leaf: Tensor, grad: Tensor | None) -> None:
             if grad is not None:
                 sizes.append((sparse_values(grad) if grad.is_sparse else grad).nbytes)
                 reached.add(id(leaf))
 
-        def watching(outputs: Any) -> ExitStack:
+        def watching(outputs: Outputs) -> ExitStack:
             stack = ExitStack()
             for leaf in _leaves(outputs):
                 stack.enter_context(leaf.register_hook(partial(note, leaf)))
@@ -66,8 +70,9 @@ class TorchMeter(Meter):
             state if optimizers else None,
         )
 
-    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
-        operations, kept = Operations(), _Kept(native)
+    def profile(self, native: nn.Module, step: Callable[[], object]) -> Profile:
+        operations = Operations()
+        kept = _Kept(native)
         # A compiled graph hides its operations, so the model runs as it is written.
         compiling = compiler_is_loaded()
         with (
@@ -81,14 +86,15 @@ class TorchMeter(Meter):
         return Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
 
     def wait(self, values: Sequence[Value]) -> None:
-        if (device := values[0].native.device).type != "cpu":
+        device = values[0].native.device
+        if device.type != "cpu":
             torch.accelerator.synchronize(device)
 
 
 class _Saved:
-    """Lives as long as the graph that holds it."""
+    """A tensor that autograd has saved. It lives as long as the graph that holds it."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()  # a saved output would else keep its own graph alive
         base = tensor if base_of(tensor) is None else base_of(tensor)
         self.is_weight = isinstance(base, torch.nn.Parameter)
@@ -97,16 +103,18 @@ class _Saved:
 class _Kept:
     """What autograd holds when a backward pass begins, other than the model's own tensors."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self.most = model, 0
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.most = 0
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
-    def during(self, step: Callable[[], Any]) -> bool:
+    def during(self, step: Callable[[], object]) -> bool:
         """Runs a step, and says whether it could be watched."""
-        hooks, refused = saved_tensors_hooks(self._pack, lambda saved: saved.tensor), False
+        hooks = saved_tensors_hooks(self._pack, lambda saved: saved.tensor)
+        refused = False
         disable = torch.autograd.graph.disable_saved_tensors_hooks
 
-        def stepping_aside(message: str) -> Any:  # torch.func raises under such hooks
+        def stepping_aside(message: str) -> object:  # torch.func raises under such hooks
             nonlocal refused
             refused = True
             stack.close()
@@ -129,23 +137,24 @@ class _Kept:
         sizes: dict[int, int] = {}
         for saved in [saved for saved in self._saved if not saved.is_weight]:
             for storage in storages_of(saved.tensor):
-                if (key := id(storage)) not in weights:
+                if id(storage) not in weights:
                     # A batch may be a view of a whole data set, which the step did not make.
                     whole = operations.made(storage) or saved.tensor.layout != torch.strided
                     size = storage.nbytes() if whole else saved.tensor.nbytes
-                    sizes[key] = max(sizes.get(key, 0), size)
+                    sizes[id(storage)] = max(sizes.get(id(storage), 0), size)
         return sum(sizes.values())
 
-    def _pack(self, tensor: Any) -> _Saved:
-        self._saved.add(saved := _Saved(tensor))
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(tensor)
+        self._saved.add(saved)
         return saved
 
 
-def _around_backward(context: Callable[[Any], AbstractContextManager[Any]]) -> Any:
+def _around_backward(context: Callable[[Outputs], AbstractContextManager[object]]) -> Patch:
     """Runs each backward pass in a context that is made from its outputs."""
 
-    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(outputs: Any, *args: Any, **options: Any) -> Any:
+    def wrap(run: Callable[..., object]) -> Callable[..., object]:
+        def watched(outputs: Outputs, *args: object, **options: object) -> object:
             with context(outputs):
                 return run(outputs, *args, **options)
 
@@ -154,17 +163,12 @@ def _around_backward(context: Callable[[Any], AbstractContextManager[Any]]) -> A
     return Patch(BACKWARD_PASS, wrap)  # which is behind `backward` and `grad`, however imported
 
 
-def _leaves(outputs: Any) -> Iterator[Any]:
+def _leaves(outputs: Outputs) -> list[Tensor]:
     """Every tensor that the graph behind the outputs would give a gradient."""
-    waiting = [each.grad_fn if torch.is_tensor(each) else each.node for each in outputs]
-    seen = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting.extend(parent for parent, _ in node.next_functions)
-            if hasattr(node, "variable") and node.variable.requires_grad:
-                yield node.variable
+    roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+    variables = (getattr(node, "variable", None) for node in backward_graph(roots))
+    return [tensor for tensor in variables if tensor is not None and tensor.requires_grad]
 
 
-def _held(owner: Any, tensor: Any) -> Held:
+def _held(owner: object, tensor: Tensor) -> Held:
     return Held(id(owner), tuple(tensor.shape), tensor.numel() * tensor.element_size())

@@ -1,10 +1,12 @@
 """The FLOPs of the operations that torch dispatches, and the memory of their results."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from unifreeze.backend import leaves_in
@@ -22,26 +24,32 @@ TorchDispatchMode: Any = dispatch_mode()
 
 
 class Operations(TorchDispatchMode):
-    """Counts within a `with`. A kernel's own scratch memory, which varies by CPU, is left out."""
+    """Counts FLOPs and peak memory, without kernels' own scratch memory, which varies by CPU."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.forward_flops = self.backward_flops = self.peak_bytes = self._bytes = 0
-        self._live: dict[int, Any] = {}  # weak references to storages, by their ids
+        self._live: dict[
+            int, weakref.ref[UntypedStorage]
+        ] = {}  # weak references to storages, by their ids
         self._sizes: dict[int, int] = {}
 
-    def made(self, storage: Any) -> bool:
+    def made(self, storage: UntypedStorage) -> bool:
         return id(storage) in self._live
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
-        if (packet := overloads_of(func)) is None:
+        packet = overloads_of(func)
+        if packet is None:
             return func(*args, **kwargs)
         if packet not in flop_registry and func.namespace == "aten":
             with self:  # in inference mode, composite operations such as linear arrive whole
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                result = func.decompose(*args, **kwargs)
+                if result is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
         listed = getattr(torch.ops.aten, packet.__name__.removesuffix("_"), None)  # as not in place
@@ -65,54 +73,54 @@ class Operations(TorchDispatchMode):
         self.peak_bytes = max(self.peak_bytes, self._bytes)
         return result
 
-    def _free(self, key: int, reference: Any) -> None:
+    def _free(self, key: int, reference: object) -> None:
         del self._live[key]
         self._bytes -= self._sizes.pop(key)
 
 
-def storages_of(tensor: Any) -> list[Any]:
+def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     if tensor.is_sparse:
         return [sparse_indices(tensor).untyped_storage(), sparse_values(tensor).untyped_storage()]
     dense = tensor.layout == torch.strided and not is_transformed(tensor)
     return [tensor.untyped_storage()] if dense else []
 
 
-def _storages_in(tree: Any) -> list[Any]:
+def _storages_in(tree: object) -> list[UntypedStorage]:
     tensors = filter(torch.is_tensor, leaves_in(tree))
     return [storage for tensor in tensors for storage in storages_of(tensor)]
 
 
-def _attention(query: Any, key: Any, value: Any, *_: Any) -> int:
+def _attention(query: Tensor, key: Tensor, value: Tensor, *_: object) -> int:
     return sdpa_flop_count(query.shape, key.shape, value.shape)
 
 
-def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any) -> int:
+def _attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> int:
     return sdpa_backward_flop_count(grad.shape, query.shape, key.shape, value.shape)
 
 
-def _fused_layer(x: Any, *rest: Any) -> int:
-    """Each row of the input meets each matrix among the other arguments."""
+def _fused_layer(x: Tensor, *rest: object) -> int:
+    """The FLOPs of a layer in which each row of the input meets each matrix among the rest."""
     matrices = [t for t in leaves_in(rest) if torch.is_tensor(t) and t.ndim == 2 and t is not x]
     return 2 * (x.numel() // x.size(-1)) * sum(t.numel() for t in matrices if t.is_floating_point())
 
 
-def _fused_attention(x: Any, keys: Any, *rest: Any) -> int:
-    """A nested tensor holds sequences of several lengths."""
+def _fused_attention(x: Tensor, keys: Tensor, *rest: object) -> int:
+    """The FLOPs of an attention layer, by sequence, since a nested tensor has several lengths."""
     pairs = zip(x.unbind(), keys.unbind(), strict=True)
     return sum(4 * query.numel() * len(key) for query, key in pairs) + _fused_layer(x, *rest)
 
 
-def _recurrent_layer(x: Any, from_input: Any, from_state: Any, *_: Any) -> int:
+def _recurrent_layer(x: Tensor, from_input: Tensor, from_state: Tensor, *_: object) -> int:
     return _fused_layer(x, from_input, from_state)
 
 
-def _quantized_linear(x: Any, packed: Any, *_: Any) -> int:
+def _quantized_linear(x: Tensor, packed: object, *_: object) -> int:
     weight = torch.ops.quantized.linear_unpack(packed)[0]
     return 2 * x.numel() * len(weight)
 
 
 # torch's own counter passes over these, and with them over whole frozen backbones.
-_UNLISTED: dict[str, Any] = {
+_UNLISTED: dict[str, Callable[..., int]] = {
     FUSED_OPERATORS["attention"]: _attention,
     FUSED_OPERATORS["attention backward"]: _attention_backward,
     FUSED_OPERATORS["encoder layer"]: lambda x, *rest: _fused_attention(x, x, *rest[:17]),

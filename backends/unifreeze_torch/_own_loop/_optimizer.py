@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from unifreeze.backend import Feed, Item, Options
 from unifreeze.backend._stepping import MASTER
@@ -14,8 +16,8 @@ from unifreeze_torch._widened import is_half
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
-def build_optimizer(feed: Feed) -> torch.optim.Optimizer:
-    """It holds the frozen values too, which cost nothing until they get a gradient."""
+def build_optimizer(feed: Feed) -> Optimizer:
+    """An optimizer over all values. Frozen ones cost nothing until they get a gradient."""
     members = feed.read()[1]
     groups = _grouped(members)
     # The fused SGD cannot mix values that have momentum with values that have none yet.
@@ -34,13 +36,13 @@ def build_optimizer(feed: Feed) -> torch.optim.Optimizer:
 
 
 class _Follower:
-    """Runs before each step."""
+    """Before each step, it regroups the optimizer if the policy has changed, and sets rates."""
 
     def __init__(self, feed: Feed, groups: list[Options]) -> None:
         self._feed = feed
         self._groups = groups
 
-    def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def __call__(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._feed.changed():
             with regrouping(optimizer):
                 self._follow(optimizer, self._feed.read()[1])
@@ -51,7 +53,7 @@ class _Follower:
             if callable(options.lr):
                 group["lr"] = float(options.lr(step))
 
-    def _follow(self, optimizer: Any, members: list[tuple[Item, Options]]) -> None:
+    def _follow(self, optimizer: Optimizer, members: list[tuple[Item, Options]]) -> None:
         groups = _grouped(members)
         for options, group in zip(self._groups, optimizer.param_groups, strict=False):
             group["params"] = groups.pop(options, [])
@@ -74,7 +76,7 @@ class _Follower:
                 state.pop(MASTER, None)
 
 
-def _fitted(moment: Any, tensor: Any) -> Any:
+def _fitted(moment: Tensor, tensor: Tensor) -> Tensor:
     dtype = torch.float32 if is_half(tensor) else tensor.dtype
     if moment.shape == tensor.shape:
         return moment.to(tensor.device, dtype)
@@ -84,8 +86,8 @@ def _fitted(moment: Any, tensor: Any) -> Any:
     return fitted
 
 
-def _grouped(members: list[tuple[Item, Options]]) -> dict[Options, list[Any]]:
-    groups: dict[Options, list[Any]] = {}
+def _grouped(members: list[tuple[Item, Options]]) -> dict[Options, list[Tensor]]:
+    groups: dict[Options, list[Tensor]] = {}
     for item, options in members:
         groups.setdefault(options, []).append(item.value.native)
     return groups

@@ -1,18 +1,24 @@
 """How an operation carries the batch's axis from its operands to its result.
 
-A rule has the signature of its operation, and gets `Operand`s in place of tensors. It marks those
-that it takes example by example, and gives the result's axis. It raises where the result for one
-example could depend on another example, on its place in the batch, or on the batch's size.
+The cache stores a result example by example, so an operation may be lazy only if its rule shows
+that it keeps examples apart. `_op_table.py` gives each operation its rule, and lists the steps for
+adding one. Most take a rule that is here: `unary`, `pointwise`, `across`, `reduction` or `last`.
 
-A rule's annotations count: `apply_rule` lets a tensor in only where they say `Operand`.
+A new rule has the signature of its operation, with torch's names for the parameters, and gets
+`Operand`s in place of tensors. It calls `along` on those that it takes example by example, and
+gives the result's axis. It must `require` that the result for one example cannot depend on another
+example, on its place in the batch, or on the batch's size. See `pad` for a short one.
+
+A rule's annotations count: `apply_rule` lets a tensor in only where they say `Operand`. A keyword
+that is neither a parameter of the rule nor in `_SETTINGS` makes the operation run at once.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Any, TypeAlias, get_args
+from typing import TypeAlias, get_args
 
 import torch
 
@@ -45,13 +51,16 @@ class Mixes(Exception):
 class Operand:
     """What a rule sees of a tensor. `axis` is where its examples lie, if that is known already."""
 
-    def __init__(self, shape: Sequence[int], axis: int | None, batch: int, deferred: bool) -> None:
-        self.shape, self.ndim, self.axis = tuple(shape), len(shape), axis
-        self.batch, self.deferred = batch, deferred
+    def __init__(self, shape: Sequence[int], axis: int | None, batch: int, lazy: bool) -> None:
+        self.shape = tuple(shape)
+        self.ndim = len(shape)
+        self.axis = axis
+        self.batch = batch
+        self.lazy = lazy
         self.taken: int | None = None  # the axis on which the rule takes its examples
 
     def along(self, axis: int | None = None) -> int:
-        """Marks it as taken by example, each in one run of this axis or else of its own."""
+        """Marks it as taken by example on this axis, by default its own, and gives that axis."""
         if axis is None:
             axis = self.axis
         if axis is None or self.shape[axis] % self.batch:
@@ -71,8 +80,8 @@ class Respelled:
     """The same operation in words that do not name the batch's size."""
 
     axis: int
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
+    func: Callable[..., object]
+    args: tuple[object, ...]
 
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -83,7 +92,7 @@ Found: TypeAlias = int | AxisByRank | tuple[int, ...] | Respelled
 Rule: TypeAlias = Callable[..., Found]
 
 
-def apply_rule(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply_rule(rule: Rule, args: Sequence[object], kwargs: Mapping[str, object]) -> Found:
     """Gives what a rule finds for a call, or raises `Mixes` if the call could mislead it.
 
     What it finds is remembered by the operands' shapes. So a tensor is refused wherever torch may
@@ -137,7 +146,7 @@ def _lead(operands: Sequence[Operand]) -> Operand:
     """The operand whose axis of examples the others must follow."""
     known = [each for each in operands if each.axis is not None]
     require(bool(known))
-    return max(known, key=lambda each: each.deferred)
+    return max(known, key=lambda each: each.lazy)
 
 
 def _broadcast(values: Sequence[Value], inner: int = 0) -> int:
@@ -180,7 +189,7 @@ def pointwise(
 
 
 def where(condition: Operand, input: Value, other: Value) -> int:
-    """All three are needed: with a condition alone, its values decide the result's shape."""
+    """For `where` of three operands. With a condition alone, its values decide the shape."""
     return _broadcast([condition, input, other])
 
 
@@ -287,7 +296,7 @@ def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> int:
 def convolution(
     input: Operand, /, weight: Operand, bias: Operand | None = None, *settings: object
 ) -> int:
-    """The input must come by position, since the folded kernels know none of its aliases."""
+    """For convolutions. The input must come by position: the folded kernels know no alias."""
     require(input.ndim == weight.ndim)
     return first(input)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from unifreeze.backend import Boundary, Cause, Stop
 from unifreeze.backend._observed import Phase
-from unifreeze_torch._prefix._model_info import Survey
-from unifreeze_torch._prefix._op_table import Known, name_of
+from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._op_table import KnownOp, name_of
 from unifreeze_torch._prefix._provenance import Origin
 
 _CAUSES = {
@@ -29,7 +29,7 @@ class Reader(NamedTuple):
 
     func: object
     origin: Origin  # of its result
-    known: Known | None
+    known: KnownOp | None
     operands: Sequence[Tensor]
 
     def cause(self) -> Cause:
@@ -42,53 +42,54 @@ class Reader(NamedTuple):
         return Cause.MIXING if self.known.rule else Cause.READ
 
 
-class Edges:
-    """What one call has shown. Work is counted in multiplications.
+class BoundaryTracker:
+    """Notes where one call's frozen prefix ends. Work is counted in multiplications.
 
     Attributes:
         reader: The operation that is asking for elements now. None stands for any other reader.
-        deferred: The work that was put off.
+        traced: The work that was recorded, to be done only if the cache misses.
         eager: The work that ran at once, by what its result depends on.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
         self.reader: Reader | None = None
-        self.deferred = 0
+        self.traced = 0
         self.eager: Counter[Origin] = Counter()
         self._ends: dict[tuple[str, Stop | None], None] = {}
         self._first_stop: Stop | None = None
 
     @property
     def work(self) -> int:
-        return self.deferred + self.eager.total()
+        return self.traced + self.eager.total()
 
     def ended(self, after: str) -> None:
-        """Frozen work, the last of which used the value at this path, is needed now."""
+        """Notes that frozen work is needed now, the last of which used the value at this path."""
         self._ends[after, self._stop()] = None
 
     def stopped(self) -> None:
-        """The batch has met something that it cannot pass, perhaps before any frozen work."""
+        """Notes that the batch has met something that ends a prefix, perhaps an empty one."""
         self._first_stop = self._first_stop or self._stop()
 
     def add_to(self, phase: Phase, computed: float) -> None:
-        """Notes the call, in which so much of the work that was put off had to be done."""
+        """Adds the call to what was observed. `computed` is the traced work that was done."""
         if not (self.work and (self._ends or self._first_stop)):
             return
         (after, stop), *others = self._ends or [("", self._first_stop)]
         gains = {_CAUSES[o]: work / self.work for o, work in self.eager.items() if o in _CAUSES}
-        share = self.deferred / self.work if self._ends else 0
-        skipped = max(self.deferred - computed, 0) / self.work
+        share = self.traced / self.work if self._ends else 0
+        skipped = max(self.traced - computed, 0) / self.work
         phase.add_call(self.work, Boundary(share, stop, gains, after), skipped)
         for end in others:
             phase.ends[end] += self.work
 
     def _stop(self) -> Stop | None:
-        if (reader := self.reader) is None:
+        reader = self.reader
+        if reader is None:
             return None
         cause = reader.cause()
         if cause in (Cause.TRAINABLE, Cause.UNFROZEN):
-            paths = (self._survey.path_of(each) for each in reader.operands if each.requires_grad)
+            paths = (self._info.path_of(each) for each in reader.operands if each.requires_grad)
             return Stop(cause, next(filter(None, paths), ""))
-        layer = self._survey.running() if len(self._ends) < _MOST_PLACED else ""
+        layer = self._info.running() if len(self._ends) < _MOST_PLACED else ""
         return Stop(cause, name_of(reader.func), layer)

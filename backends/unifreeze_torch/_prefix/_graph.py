@@ -1,12 +1,12 @@
-"""Recipes: tensor work that is written down, and not done until its result is needed."""
+"""The graph of tensor work that is recorded, and not done until its result is needed."""
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,17 +22,21 @@ from unifreeze_torch._internals import (
     without_transforms,
 )
 from unifreeze_torch._prefix._batch_rules import Mixes, Operand, Respelled, apply_rule
-from unifreeze_torch._prefix._op_table import Known
-from unifreeze_torch._prefix._work import WORK
-from unifreeze_torch._widened import is_half
+from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp
 
 _TRIAL_BATCH = 2
+_HALF = torch.float16, torch.bfloat16
 _fresh_numbers = itertools.count()
 _WORDS = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
+K = TypeVar("K")
+Arguments = tuple[tuple[object, ...], dict[str, object]]  # by position, and by name
+Autocast = tuple[str, torch.dtype] | None  # the type of device, and the type that it computes in
+Rows = tuple[int, ...] | None  # some examples by their places in the batch, or None for all
 
-class Form(NamedTuple):
-    """All about a tensor but its elements. `axis` holds the examples, each in one run."""
+
+class TensorMeta(NamedTuple):
+    """All about a tensor but its elements. The examples lie along `axis`, each in one stretch."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -41,14 +45,15 @@ class Form(NamedTuple):
     axis: int | None
 
     @staticmethod
-    def of(tensor: Tensor, axis: int | None) -> "Form":
-        return Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, axis)
+    def of(tensor: Tensor, axis: int | None) -> "TensorMeta":
+        return TensorMeta(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, axis)
 
-    def resized(self, old: int, new: int) -> "Form":
-        """For a batch of another size."""
+    def resized(self, old: int, new: int) -> "TensorMeta":
+        """The same tensor in a batch of `new` examples, in place of `old`."""
         if self.axis is None or old == new:
             return self
-        shape, extent = list(self.shape), self.strides[self.axis] * self.shape[self.axis]
+        extent = self.strides[self.axis] * self.shape[self.axis]
+        shape = list(self.shape)
         shape[self.axis] = shape[self.axis] // old * new
         strides = (s * new // old if 0 < extent <= s else s for s in self.strides)
         return self._replace(shape=tuple(shape), strides=tuple(strides))
@@ -60,15 +65,18 @@ class Form(NamedTuple):
         return any(size > 1 and not s for size, s in zip(self.shape, self.strides, strict=True))
 
 
-class Slot(int):
-    """Stands for the operand of this number."""
+class Placeholder(int):
+    """Stands for the operand of this number. Its `repr` goes into cache keys."""
 
     def __repr__(self) -> str:
         return f"<{int(self)}>"
 
 
-def take_apart(given: Any, tensors: list[Any], words: list[Any]) -> bool:
-    """Lists the tensors in some arguments, and all else. False if a recipe cannot hold them."""
+def take_apart(given: Iterable[Any], tensors: list[Tensor], words: list[object]) -> bool:
+    """Appends the tensors in some arguments to `tensors`, and all else to `words`.
+
+    Gives False if there is anything among them that a graph cannot hold.
+    """
     fit = True
     for part in given:
         cls = type(part)
@@ -89,7 +97,7 @@ def take_apart(given: Any, tensors: list[Any], words: list[Any]) -> bool:
     return fit
 
 
-def swapped(given: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
+def swapped(given: Any, kind: type[K], swap: Callable[[K], object]) -> Any:
     """Arguments with `swap` applied to each thing of a kind, in the order of `take_apart`."""
     cls = type(given)
     if cls is tuple or cls is list:
@@ -102,38 +110,40 @@ def swapped(given: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """One operation on operands of certain forms, with what a trial has shown about it."""
+class Op:
+    """One operation on operands of certain shapes and types, with what a trial has shown of it."""
 
-    func: Callable[..., Any]
-    arguments: tuple[Any, dict[str, Any]]  # with a Slot for each operand
+    func: Func
+    arguments: Arguments  # with a Placeholder for each operand
     axes: tuple[int | None, ...]  # on which it takes each operand's examples; None for a constant
-    autocast: tuple[str, torch.dtype] | None
-    results: tuple[Form | None, ...]
-    number: int  # which stands for the forms of its results, in the keys of later steps
-    pack: Callable[[Sequence[Any]], Any] | None  # makes its container, if it gives several
+    autocast: Autocast
+    results: tuple[TensorMeta | None, ...]
+    number: int  # stands for `results` where the plan of a later op is looked up
+    pack: Callable[[Sequence[object]], object] | None  # makes its container, if it gives several
     same: bool  # it gives its first operand back untouched
     views: bool
     writes: bool
-    text: bytes  # a digest of all that decides its result for one example, but for its operands
-    half: bool = False  # it computes in 16 bits
-    work: int = 0  # its multiplications, for the whole batch
+    digest: bytes  # of all that decides its result for one example, but for its operands
+    half: bool  # it computes in 16 bits
+    work: int  # its multiplications, for the whole batch
 
-    def run(self, operands: Sequence[Any]) -> Any:
-        args, kwargs = swapped(self.arguments, Slot, operands.__getitem__)
-        with (
-            torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else nullcontext()
-        ):
-            return self.func(*args, **kwargs)
+    def run(self, operands: Sequence[Tensor]) -> Any:
+        return _call(self.func, self.arguments, self.autocast, operands)
+
+
+def _call(func: Func, arguments: Arguments, autocast: Autocast, operands: Sequence[Tensor]) -> Any:
+    args, kwargs = swapped(arguments, Placeholder, operands.__getitem__)
+    with torch.autocast(*autocast, cache_enabled=False) if autocast else nullcontext():
+        return func(*args, **kwargs)
 
 
 class Handle:
-    """The one weak reference to a deferred tensor, which must be gone when that turns real."""
+    """The one weak reference to a lazy tensor, which must be gone when that is materialized."""
 
     __slots__ = ("reference",)
 
     def __init__(self, tensor: Tensor) -> None:
-        self.reference: weakref.ref[Any] | None = weakref.ref(tensor)
+        self.reference: weakref.ref[Tensor] | None = weakref.ref(tensor)
 
     def tensor(self) -> Any:
         tensor = None if self.reference is None else self.reference()
@@ -145,39 +155,43 @@ class Handle:
 
 
 class Node:
-    """A result of a step, or with no step a real tensor that a recipe reads."""
+    """The result of an op. One with no op is a leaf: an ordinary tensor that the graph reads."""
 
     # A call makes thousands, so whatever most of them never set is a default of the class.
+    several = False  # its op gives several results, and `meta` is that of the first
     pick: int | None = None  # it is this one of the results of its only parent
-    value: Any = None
-    rows: Any = None  # the examples that `value` holds, or None for all
-    key: Any = None  # a digest of its recipe, or of a constant's elements
-    examples: Any = None  # a digest of each example's inputs, if it depends on the batch
-    half = False  # some of its recipe computes in 16 bits
-    changing = False  # its recipe is another one at every call
-    version: int | None = None  # of a real tensor when it was first used
-    source: Any = None  # the real tensor, where `value` is a copy because NumPy may write to it
+    value: Any = None  # once it is computed: a tensor, or a sequence of several
+    rows: Rows = None  # the examples that `value` holds
+    key = b""  # a digest of its graph, or of a constant's elements; `_keys.py` sets it
+    example_keys: Sequence[bytes] = ()  # if it depends on the batch
+    half = False  # some of its graph computes in 16 bits
+    changing = False  # its graph is another one at every call
+    version: int | None = None  # of a leaf's tensor when it was first used
+    source: Tensor | None = None  # of a leaf whose `value` is a copy, as NumPy may write to it
     computed = False  # for any examples
     fetched = False  # its value was asked for, and not only that of a later node
     users = 0  # nodes that will still want its value
-    holder: Handle | None = None  # of the deferred tensor that stands for it
+    holder: Handle | None = None  # of the lazy tensor that stands for it
     root: "Node | None" = None  # the node whose memory it shares
-    views: tuple[Handle, ...] = ()  # of the deferred tensors that share its memory
+    views: tuple[Handle, ...] = ()  # of the lazy tensors that share its memory
 
-    def __init__(self, form: Any, step: Step | None, parents: Sequence["Node"]) -> None:
-        weight, when, worth = "", 0, False
+    def __init__(self, meta: TensorMeta, op: Op | None, parents: Sequence["Node"]) -> None:
+        self.meta = meta
+        self.op = op
+        self.parents = parents
+        self.weight = ""  # the path of the last of the model's values that went into it
+        self.when = 0  # in the call that value was first used
+        self.worth_caching = False  # computing it costs more than looking it up
         for parent in parents:
             parent.users += 1
-            worth = worth or parent.worth
-            if parent.weight and parent.when >= when:
-                weight, when = parent.weight, parent.when
-        self.form, self.step, self.parents = form, step, parents
-        self.weight: str = weight  # the path of the last of the model's values that went into it
-        self.when: int = when  # that value was first used
-        self.worth: bool = worth  # whether computing it costs more than looking it up
+            if parent.worth_caching:
+                self.worth_caching = True
+            if parent.weight and parent.when >= self.when:
+                self.weight = parent.weight
+                self.when = parent.when
 
     def require_unwritten(self) -> None:
-        """Raises if a real tensor was written to by code that the call could not see."""
+        """Raises if a leaf's tensor was written to by code that the trace mode could not see."""
         if self.version is not None and version_of(self.value) != self.version:
             raise UnifreezeError(
                 "Another thread, or TorchScript, wrote to a frozen tensor in the middle of a call "
@@ -186,15 +200,16 @@ class Node:
 
     @property
     def held(self) -> bool:
+        """Whether a lazy tensor that stands for it is still alive."""
         return self.holder is not None and self.holder.tensor() is not None
 
     @property
     def size(self) -> int:
-        return prod(self.form.shape)
+        return prod(self.meta.shape)
 
 
 def ancestry(target: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """A node after all that it is computed from, as far back as the nodes that `stop` picks."""
+    """A node and its ancestors, parents first, as far back as the nodes that `stop` picks."""
     done: dict[Node, None] = {}
     stack = [(target, _parents_of(target, stop))]
     while stack:
@@ -218,101 +233,105 @@ def _parents_of(node: Node, stop: Callable[[Node], bool] | None) -> Iterator[Nod
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For work of our own, which no setting of the code around it may reach."""
-    with ExitStack() as stack:
-        stack.enter_context(unwatched())
-        stack.enter_context(without_transforms())
-        stack.enter_context(without_autocast())
-        stack.enter_context(torch.inference_mode(False))
+    """Shields work of our own from the modes, transforms and autocast of the code around it."""
+    with unwatched(), without_transforms(), without_autocast(), torch.inference_mode(False):
         yield
 
 
-def plan_step(
-    func: Any,
-    known: Known,
-    arguments: tuple[Any, dict[str, Any]],
-    forms: Sequence[tuple[Form, bool]],
+def plan_op(
+    func: Func,
+    known: KnownOp,
+    arguments: Arguments,
+    described: Sequence[tuple[TensorMeta, bool]],
     tensors: Sequence[Tensor],
     batch: int,
-    autocast: Any,
-    numbers: dict[Any, int],
-) -> Step | None:
-    """None if the operation cannot be deferred.
+    autocast: Autocast,
+    numbers: dict[Hashable, int],
+) -> Op | None:
+    """Tries an operation on zeros, to learn what it gives. None if it cannot be lazy.
 
-    `forms` says too which operands are deferred. `numbers` has those of the results' forms so far.
+    `described` has each operand's meta, and whether it is lazy. `numbers` has `Op.number` for the
+    results of all ops so far.
     """
-    operands = [Operand(form.shape, form.axis, batch, deferred) for form, deferred in forms]
+    metas = [meta for meta, _ in described]
+    operands = [Operand(meta.shape, meta.axis, batch, lazy) for meta, lazy in described]
     given = iter(operands)
     args, kwargs = swapped(arguments, Tensor, lambda _: next(given))
+    # A view costs nothing, so it is tried as it is, which shows too whether it fails.
+    size = batch if known.views and "einsum" not in known.name else min(batch, _TRIAL_BATCH)
+
+    def placeholder(operand: Operand) -> Placeholder:
+        return Placeholder(operands.index(operand))
+
     try:
         with unobserved():
             assert known.rule is not None
             found = apply_rule(known.rule, args, kwargs)
-            if any(each.deferred and each.taken != each.axis for each in operands):
+            if any(each.lazy and each.taken != each.axis for each in operands):
                 raise Mixes
             if known.writes and operands[0].taken is None:  # the trial would write to the real one
                 return None
-            # A view costs nothing, so it is tried as it is, which shows too whether it fails.
-            size = batch if known.views and "einsum" not in known.name else min(batch, _TRIAL_BATCH)
             samples = [
                 tensor.detach()
                 if each.taken is None
-                else _sample(form._replace(axis=each.taken).resized(batch, size), known.views)
-                for each, (form, _), tensor in zip(operands, forms, tensors, strict=True)
+                else _sample(meta._replace(axis=each.taken).resized(batch, size), known.views)
+                for each, meta, tensor in zip(operands, metas, tensors, strict=True)
             ]
-            spelled = swapped((args, kwargs), Operand, lambda each: Slot(operands.index(each)))
-            trial = Step(func, spelled, (), autocast, (), 0, None, False, False, False, b"")
+            spelled = swapped((args, kwargs), Operand, placeholder)
             version = version_of(samples[0])
-            result = trial.run(samples)
+            result = _call(func, spelled, autocast, samples)
     except Exception:  # the real call then raises what the user should see, if anything
         return None
     name = known.name
     if isinstance(found, Respelled):
-        spelled = swapped((found.args, {}), Operand, lambda each: Slot(operands.index(each)))
-        func, name, found = found.func, found.func.__name__, found.axis
+        spelled = swapped((found.args, {}), Operand, placeholder)
+        func = found.func
+        name = func.__name__
+        found = found.axis
     several = isinstance(result, tuple | list)
     results = list(result) if several else [result]
     if not all(each is None or (type(each) is Tensor and each.numel()) for each in results):
         return None
-    axes = found if isinstance(found, tuple) else [found] * len(results)
-    made = tuple(
-        None if each is None else Form.of(each, axis(each.ndim) if callable(axis) else axis)
-        for each, axis in zip(results, axes, strict=True)
-    )
+    if any(each is not None and each.is_complex() for each in results):
+        return None
     writes = version_of(samples[0]) != version
     shares = results[0].untyped_storage() is samples[0].untyped_storage()
-    if any(form and form.dtype.is_complex for form in made) or (
-        shares and operands[0].taken is None
-    ):
+    if shares and operands[0].taken is None:
         return None
+    axes = found if isinstance(found, tuple) else [found] * len(results)
+    tried = [
+        None if each is None else TensorMeta.of(each, axis(each.ndim) if callable(axis) else axis)
+        for each, axis in zip(results, axes, strict=True)
+    ]
+    made = tuple(meta.resized(size, batch) if meta else None for meta in tried)
     taken = tuple(each.taken for each in operands)
-    text = repr((name, spelled, taken, autocast, [form and form.dtype for form in made]))
-    return Step(
-        func,
-        spelled,
-        taken,
-        autocast,
-        made := tuple(form and form.resized(size, batch) for form in made),
-        numbers.setdefault(made, next(_fresh_numbers)),
-        type(result) if several else None,
+    dtypes = [meta.dtype if meta else None for meta in made]
+    return Op(
+        func=func,
+        arguments=spelled,
+        axes=taken,
+        autocast=autocast,
+        results=made,
+        number=numbers.setdefault(made, next(_fresh_numbers)),
+        pack=type(result) if several else None,
         same=result is samples[0] and not writes,
         views=shares and not writes,
         writes=writes,
-        text=digest_of(text.encode()),
-        half=bool(autocast) or any(map(is_half, filter(None, (*made, *(f for f, _ in forms))))),
-        work=_work_of(func, [form for form, _ in forms], made[0]),
+        digest=digest_of(repr((name, spelled, taken, autocast, dtypes)).encode()),
+        half=bool(autocast) or any(meta.dtype in _HALF for meta in (*made, *metas) if meta),
+        work=_work_of(func, metas, made[0]),
     )
 
 
-def _work_of(func: object, operands: Sequence[Form], result: Form | None) -> int:
+def _work_of(func: object, operands: Sequence[TensorMeta], result: TensorMeta | None) -> int:
     if func not in WORK or result is None:
         return 0
-    return WORK[func]([form.shape for form in operands], result.shape)
+    return WORK[func]([meta.shape for meta in operands], result.shape)
 
 
-def _sample(form: Form, viewed: bool) -> Tensor:
-    """Zeros, since they are valid as indices too. A view reads no element."""
-    sample = form.empty()
+def _sample(meta: TensorMeta, viewed: bool) -> Tensor:
+    """An operand for a trial: zeros, which are valid as indices too. A view reads no element."""
+    sample = meta.empty()
     if not viewed:
-        sample.untyped_storage().fill_(0)
+        sample.untyped_storage().fill_(0)  # type: ignore[attr-defined, unused-ignore]
     return sample

@@ -1,10 +1,10 @@
 """Seeing a model's layers, checkpointed segments and compiled code begin, with no hook on it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial, wraps
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -20,8 +20,10 @@ from unifreeze_torch._internals import (
     missing,
     unwatched,
 )
+from unifreeze_torch._prefix._graph import Arguments
+from unifreeze_torch._prefix._inference import Run
 from unifreeze_torch._prefix._lazy_tensor import computed_when_taken
-from unifreeze_torch._prefix._trace_mode import Call, SecondRun
+from unifreeze_torch._prefix._trace_mode import SecondRun, TraceMode
 from unifreeze_torch._step._segments import Again, segments, watching_segments
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._view import unwrap
@@ -32,12 +34,12 @@ class Loop(Protocol):
 
     def owns(self, module: nn.Module) -> bool: ...
 
-    def call(self, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+    def call(self, run: Run, module: nn.Module, arguments: Arguments) -> object: ...
 
 
 class _Thread(threading.local):
-    busy = False  # a skipper is calling a model
-    mode: Any = None
+    busy = False  # a prefix runner is calling a model
+    mode: TraceMode | SecondRun | None = None
     holding = False  # a model that is being called holds copies of its frozen buffers
 
 
@@ -45,15 +47,17 @@ thread = _Thread()
 loops: list[Loop] = []  # the open runs of `uf.fast`
 
 
-def plainly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def plainly(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     return module(*args, **kwargs)
 
 
 @contextmanager
-def entered(mode: Call | SecondRun, has_encoder: bool) -> Iterator[None]:
+def entered(mode: TraceMode | SecondRun, has_encoder: bool) -> Iterator[None]:
     """Runs the body under a mode, with the patches that it needs."""
     before = thread.mode, thread.busy, segments.listener
-    thread.mode, thread.busy, segments.listener = mode, True, partial(_segment_begins, mode)
+    thread.mode = mode
+    thread.busy = True
+    segments.listener = partial(_segment_begins, mode)
     try:
         with ExitStack() as stack:
             stack.enter_context(watching_segments())
@@ -61,7 +65,7 @@ def entered(mode: Call | SecondRun, has_encoder: bool) -> Iterator[None]:
                 stack.enter_context(CALLS)
             if has_encoder:
                 stack.enter_context(_ENCODERS)
-            if isinstance(mode, Call) and mode.deferral:
+            if isinstance(mode, TraceMode) and mode.tracer:
                 stack.enter_context(computed_when_taken())
                 if compiler_is_loaded():
                     stack.enter_context(_compiler_patch())
@@ -71,50 +75,53 @@ def entered(mode: Call | SecondRun, has_encoder: bool) -> Iterator[None]:
         thread.mode, thread.busy, segments.listener = before
 
 
-def _segment_begins(mode: Any, special: bool) -> Again:
-    """A segment with contexts of its own may count operations, so none may be put off into it."""
-    if special and isinstance(mode, Call):
-        mode.stop_deferring()
+def _segment_begins(mode: TraceMode | SecondRun, special: bool) -> Again:
+    """Says how to run a checkpointed segment again, with the same dropout switched off."""
+    # A segment with contexts of its own may count operations, so no lazy one may be done in it.
+    if special and isinstance(mode, TraceMode):
+        mode.stop_tracing()
     if mode.inference is None:
         return nullcontext
     replay = mode.inference.replay()
 
     def again() -> ExitStack:
         stack = ExitStack()
-        stack.enter_context(entered(SecondRun(stack.enter_context(replay())), has_encoder=True))
+        inference = stack.enter_context(replay())
+        stack.enter_context(entered(SecondRun(inference), has_encoder=True))
         return stack
 
     return again
 
 
-def enter_layer(run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def enter_layer(run: Run, module: nn.Module, arguments: Arguments) -> object:
     mode = thread.mode
-    if run is not plainly and mode.inference:
-        return mode.inference.call(module, run, args, kwargs)
+    if run is not plainly and mode and mode.inference:
+        return mode.inference.call(module, run, arguments)
+    args, kwargs = arguments
     return run(module, *args, **kwargs)
 
 
-def _encoders(forward: Any) -> Any:
-    """At inference it gives padding zeros, but only while it sees nothing that could watch it."""
+def _encoders(forward: Run) -> Run:
+    """Hides the mode from a `TransformerEncoder`, which zeroes padding only if it sees none."""
 
     @wraps(forward)
-    def encode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def encode(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         mode = thread.mode
         padded = len(args) > 2 or kwargs.get("src_key_padding_mask") is not None
         if mode is None or module.training or not padded:
             return forward(module, *args, **kwargs)
         if mode.inference and mode.inference.switched:  # the user has it in training mode
             return forward(module, *args, **kwargs)
-        if isinstance(mode, Call):
-            return mode.unwatched(module, forward, args, kwargs)
+        if isinstance(mode, TraceMode):
+            return mode.unwatched(module, forward, (args, kwargs))
         with unwatched():
             return forward(module, *args, **kwargs)
 
     return encode
 
 
-def _calls(run: Any) -> Any:
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _calls(run: Run) -> Run:
+    def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             return run(module, *args, **kwargs)
         if loops and not thread.holding and (owner := _owner(unwrap(module))):
@@ -125,11 +132,11 @@ def _calls(run: Any) -> Any:
             finally:
                 thread.holding = False
         if thread.mode is not None:
-            return enter_layer(run, module, args, kwargs)
+            return enter_layer(run, module, (args, kwargs))
         # A call during the backward pass repeats one that was not ours to change either.
         ours = not thread.busy and backward_task() < 0
         if ours and (owner := _owner(module)):
-            return owner.call(run, module, args, kwargs)
+            return owner.call(run, module, (args, kwargs))
         return run(module, *args, **kwargs)
 
     return call
@@ -139,12 +146,12 @@ def _owner(module: nn.Module) -> Loop | None:
     return next((loop for loop in reversed(loops) if loop.owns(module)), None)
 
 
-def _compiled_code(set_callback: Any) -> Any:
-    """Every compiled function begins here. The compiler cannot take a deferred tensor."""
+def _compiled_code(set_callback: Callable[[object], object]) -> Callable[[object], object]:
+    """Stops tracing where a compiled function begins. The compiler cannot take a lazy tensor."""
 
-    def beginning(callback: Any) -> Any:
-        if callable(callback) and isinstance(thread.mode, Call):
-            thread.mode.stop_deferring()
+    def beginning(callback: object) -> object:
+        if callable(callback) and isinstance(thread.mode, TraceMode):
+            thread.mode.stop_tracing()
         return set_callback(callback)
 
     return beginning
@@ -152,7 +159,7 @@ def _compiled_code(set_callback: Any) -> Any:
 
 @cache
 def _compiler_patch() -> AbstractContextManager[None]:
-    """Without its target, nothing is deferred in a process that has compiled anything."""
+    """The patch that sees compiled code begin. Without it, compiling turns lazy tensors off."""
     target = compiled_code()
     if target is None or Feature.COMPILED in missing:
         return nullcontext()

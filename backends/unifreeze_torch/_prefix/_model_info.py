@@ -3,9 +3,9 @@
 import sys
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from types import FrameType
 
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze_torch._internals import (
     FSDP1_CHILD,
@@ -21,6 +21,7 @@ from unifreeze_torch._internals import (
     post_hooks,
     pre_hooks,
 )
+from unifreeze_torch._prefix._graph import Node
 from unifreeze_torch._prefix._provenance import storage_of
 from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._view._pins import only_held
@@ -29,11 +30,12 @@ from unifreeze_torch._view._view import unwrap
 _OURS = "train", "reset_running_stats", "_wiring"  # the functions that we put on a module
 
 
-class Survey:
-    """`sealed` says that no code of the user's runs between two calls of the model."""
+class ModelInfo:
+    """What tracing must know of a model. `static`: no user's code runs between two of its calls."""
 
-    def __init__(self, model: nn.Module, sealed: bool) -> None:
-        self.root, self._sealed = model, sealed
+    def __init__(self, model: nn.Module, static: bool) -> None:
+        self.root = model
+        self._static = static
         self.modules = {id(m): (m, path) for path, m in unwrap(model).named_modules()}
         tensors = chain(unwrap(model).named_parameters(), unwrap(model).named_buffers())
         self.tensors = {id(tensor): (tensor, path) for path, tensor in tensors}
@@ -53,14 +55,14 @@ class Survey:
 
     @cached_property
     def keeps_leaves(self) -> bool:
-        """Whether no code of the user's runs within a call either, so nothing writes unseen."""
-        if not self._sealed or has_global_hooks() or not all(map(_is_stock, self.root.modules())):
+        """Whether digests of frozen values hold from call to call, as no user's code runs."""
+        if not self._static or has_global_hooks() or not all(map(_is_stock, self.root.modules())):
             return False
         memories = [storage_of(tensor) for tensor, _ in self.tensors.values()]
         return len(set(memories)) == len(memories)
 
     def recheck(self) -> None:
-        self.leaves: dict[int, Any] = {}  # of frozen values, with their digests, from call to call
+        self.leaves: dict[int, Node] = {}  # of frozen values, with their digests, from call to call
         vars(self).pop("keeps_leaves", None)
 
     def is_root(self, module: nn.Module) -> bool:
@@ -77,11 +79,11 @@ class Survey:
         if id(module) not in self._new:
             trains = [value.requires_grad for value in module.parameters()]
             adapted = "base_layer" in own_modules(module) and any(trains)
-            self._new[id(module)] = adapted or all(trains) if trains else None
+            self._new[id(module)] = (adapted or all(trains)) if trains else None
         return self._new[id(module)]
 
-    def path_of(self, tensor: Any) -> str:
-        """Of the model's value that a tensor is, or is a view of."""
+    def path_of(self, tensor: Tensor) -> str:
+        """The path of the model's value that a tensor is or views, or ""."""
         found = self.tensors.get(id(tensor)) or self.tensors.get(id(base_of(tensor)))
         return found[1] if found else ""
 
@@ -96,13 +98,12 @@ class Survey:
 
     def running(self) -> str:
         """The path of the layer whose code is running, read off the stack."""
-        frame: Any = sys._getframe()
+        frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if (
-                frame.f_code.co_name == "forward"
-                and id(me := frame.f_locals.get("self")) in self.modules
-            ):
-                return self.modules[id(me)][1]
+            if frame.f_code.co_name == "forward":
+                found = self.modules.get(id(frame.f_locals.get("self")))
+                if found:
+                    return found[1]
             frame = frame.f_back
         return ""
 
@@ -117,7 +118,7 @@ def _is_stock(module: nn.Module) -> bool:
     return ours and not (hooked or any(listened) or any(functions))
 
 
-def _refusal(module: Any) -> str:
+def _refusal(module: nn.Module) -> str:
     if is_compiled(module):
         return "it, or one of its layers, is compiled"
     if is_fsdp(module) or FSDP1_CHILD in own_modules(module):

@@ -1,8 +1,21 @@
-"""The operations that are known to be pure. Any other one runs at once, on real tensors."""
+"""The operations that may be lazy. Any other one runs at once, which ends the frozen prefix.
+
+To add an operation, which must be pure and draw no random number:
+
+1. Pick its rule in `_batch_rules.py`, or write one there.
+2. Put its name beside that rule in one table below: `_ELEMENTWISE`, `_VIEWS` if its result may
+   share its operand's memory, or else `_COMPUTED`. One name covers `torch.name`,
+   `torch.nn.functional.name` and `Tensor.name`. If they take different operands, use `_FUNCTIONAL`.
+   An operation that was among `_READERS` leaves that list.
+3. If it multiplies matrices, give it a formula in `_WORK_BY_NAME`, so that a `plan` counts it.
+4. Add a case to `tests/fast/test_operations.py`, which fails until every operation has one.
+"""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from inspect import getattr_static
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -10,96 +23,99 @@ from torch import Tensor
 from torch.nn import functional
 
 from unifreeze_torch._internals import set_grad_enabled
-from unifreeze_torch._prefix import _batch_rules as _axes
+from unifreeze_torch._prefix import _batch_rules as rules
 from unifreeze_torch._widened import widened_linear
 
+Func = Callable[..., object]  # a function or a method of torch
 
-class Known(NamedTuple):
+
+class KnownOp(NamedTuple):
     name: str  # which tells it from every other operation, in every process
-    rule: _axes.Rule | None  # None if it only reads its operands, and is never deferred
-    views: bool  # its result may share its first operand's memory
-    writes: bool  # it overwrites its first operand, as it does too under `inplace=True`
+    rule: rules.Rule | None  # None if it only reads its operands, and is never lazy
+    views: bool = False  # its result may share its first operand's memory
+    writes: bool = False  # it overwrites its first operand, as it does too under `inplace=True`
 
 
 DROPOUTS = (
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
 )
 # Of these, the operators and the forms that work in place are known too.
-_ELEMENTWISE: dict[str, _axes.Rule] = {
+_ELEMENTWISE: dict[str, rules.Rule] = {
     """add sub mul div truediv floordiv mod pow and or xor eq ne lt le gt ge subtract multiply
     divide true_divide floor_divide remainder fmod maximum minimum clamp clip clamp_min clamp_max
     masked_fill lerp addcmul addcdiv atan2 logical_and logical_or bitwise_and bitwise_or
-    logical_xor bitwise_xor""": _axes.pointwise,
+    logical_xor bitwise_xor""": rules.pointwise,
     """neg invert abs sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan
     atan erf sign floor ceil round trunc nan_to_num isnan isinf isfinite logical_not bitwise_not
     sigmoid tanh relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
-    hardswish hardsigmoid logsigmoid threshold clone""": _axes.unary,
+    hardswish hardsigmoid logsigmoid threshold clone""": rules.unary,
 }
-_COMPUTED: dict[str, _axes.Rule] = {
-    "to float double half bfloat16 long int bool byte cpu cuda contiguous type": _axes.unary,
-    "sum mean prod amax amin var std any all argmax argmin logsumexp": _axes.reduction,
-    "norm": _axes.norm,
-    "max min": _axes.extreme,
-    "softmax log_softmax cumsum cumprod glu": _axes.across,
-    "index_select": _axes.index_select,
-    "normalize": _axes.normalize,
-    "roll": _axes.roll,
-    "repeat_interleave": _axes.repeat_interleave,
-    "flip": _axes.flip,
-    "gather": _axes.gather,
-    "repeat": _axes.repeat,
-    "cat concat concatenate": _axes.concatenation,
-    "stack": _axes.stack,
-    "matmul __matmul__": _axes.matmul,
-    "mm bmm": _axes.mm,
-    "addmm": _axes.addmm,
-    "baddbmm": _axes.baddbmm,
-    "scaled_dot_product_attention": _axes.attention,
-    "multi_head_attention_forward": _axes.multi_head_attention,
-    "lstm gru rnn_tanh rnn_relu": _axes.recurrent,
-    "linear": _axes.linear,
-    "max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d": _axes.last(1),
-    "tril triu max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d": _axes.last(2),
-    "max_pool3d avg_pool3d adaptive_avg_pool3d pixel_shuffle pixel_unshuffle": _axes.last(3),
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": _axes.convolution,
-    "interpolate local_response_norm": _axes.first,
-    "prelu": _axes.prelu,
-    "group_norm": _axes.group_norm,
-    "layer_norm": _axes.layer_norm,
-    "rms_norm": _axes.rms_norm,
-    "pad": _axes.pad,
-    "one_hot": _axes.one_hot,
+_COMPUTED: dict[str, rules.Rule] = {
+    "to float double half bfloat16 long int bool byte cpu cuda contiguous type": rules.unary,
+    "sum mean prod amax amin var std any all argmax argmin logsumexp": rules.reduction,
+    "norm": rules.norm,
+    "max min": rules.extreme,
+    "softmax log_softmax cumsum cumprod glu": rules.across,
+    "index_select": rules.index_select,
+    "normalize": rules.normalize,
+    "roll": rules.roll,
+    "repeat_interleave": rules.repeat_interleave,
+    "flip": rules.flip,
+    "gather": rules.gather,
+    "repeat": rules.repeat,
+    "cat concat concatenate": rules.concatenation,
+    "stack": rules.stack,
+    "matmul __matmul__": rules.matmul,
+    "mm bmm": rules.mm,
+    "addmm": rules.addmm,
+    "baddbmm": rules.baddbmm,
+    "scaled_dot_product_attention": rules.attention,
+    "multi_head_attention_forward": rules.multi_head_attention,
+    "lstm gru rnn_tanh rnn_relu": rules.recurrent,
+    "linear": rules.linear,
+    "max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d": rules.last(1),
+    "tril triu max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d": rules.last(2),
+    "max_pool3d avg_pool3d adaptive_avg_pool3d pixel_shuffle pixel_unshuffle": rules.last(3),
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": rules.convolution,
+    "interpolate local_response_norm": rules.first,
+    "prelu": rules.prelu,
+    "group_norm": rules.group_norm,
+    "layer_norm": rules.layer_norm,
+    "rms_norm": rules.rms_norm,
+    "pad": rules.pad,
+    "one_hot": rules.one_hot,
 }
-_VIEWS: dict[str, _axes.Rule] = {
-    "__getitem__": _axes.index,
-    "detach": _axes.unary,
-    "permute": _axes.permute,
-    "transpose swapdims t": _axes.transpose,
-    "swapaxes": _axes.swapaxes,
-    "movedim moveaxis": _axes.movedim,
-    "unsqueeze": _axes.unsqueeze,
-    "expand broadcast_to": _axes.expand,
-    "chunk split": _axes.split,
-    "narrow": _axes.across,
-    "select": _axes.reduction,
-    "unbind": _axes.unbind,
+_VIEWS: dict[str, rules.Rule] = {
+    "__getitem__": rules.index,
+    "detach": rules.unary,
+    "permute": rules.permute,
+    "transpose swapdims t": rules.transpose,
+    "swapaxes": rules.swapaxes,
+    "movedim moveaxis": rules.movedim,
+    "unsqueeze": rules.unsqueeze,
+    "expand broadcast_to": rules.expand,
+    "chunk split": rules.split,
+    "narrow": rules.across,
+    "select": rules.reduction,
+    "unbind": rules.unbind,
 }
 # torch's functions of these names take other operands than the functional ones.
-_FUNCTIONAL: dict[str, _axes.Rule] = {
-    "batch_norm": _axes.batch_norm,
-    "instance_norm": _axes.instance_norm,
-    "embedding": _axes.embedding,
-    "unfold": _axes.last(3),
+_FUNCTIONAL: dict[str, rules.Rule] = {
+    "batch_norm": rules.batch_norm,
+    "instance_norm": rules.instance_norm,
+    "embedding": rules.embedding,
+    "unfold": rules.last(3),
 }
+# These are never lazy. They only read, so their operands may stay lazy for other operations.
 _READERS = """item tolist __bool__ __nonzero__ __float__ __int__ __index__ __repr__ __format__ equal
     allclose isin nonzero unique sort argsort topk median cosine_similarity cdist cross_entropy
     nll_loss mse_loss l1_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"""
 _RANDOM = re.compile(r"rand|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout")
 
 
-def _spellings(name: str) -> Iterator[tuple[Any, str]]:
+def _spellings(name: str) -> Iterator[tuple[Func, str]]:
     """Each function and method of this name, with its full name."""
-    owners = [Tensor, Tensor.__base__]
+    owners: list[Any] = [Tensor, Tensor.__base__]
     if not name.startswith("__"):  # a module has such methods too, and they are its own
         owners = [torch, functional, *owners]
     for owner in owners:
@@ -108,16 +124,16 @@ def _spellings(name: str) -> Iterator[tuple[Any, str]]:
             yield func, f"{owner.__name__}.{name}"
 
 
-def _each(rules: dict[str, _axes.Rule]) -> list[tuple[str, _axes.Rule]]:
-    return [(name, rule) for names, rule in rules.items() for name in names.split()]
+def _each(by_names: dict[str, rules.Rule]) -> list[tuple[str, rules.Rule]]:
+    return [(name, rule) for names, rule in by_names.items() for name in names.split()]
 
 
-def _table() -> dict[Any, Known]:
-    table: dict[Any, Known] = {}
+def _table() -> dict[Func, KnownOp]:
+    table: dict[Func, KnownOp] = {}
 
-    def add(name: str, rule: _axes.Rule | None, views: bool = False, writes: bool = False) -> None:
+    def add(name: str, rule: rules.Rule | None, views: bool = False, writes: bool = False) -> None:
         for func, full_name in _spellings(name):
-            table.setdefault(func, Known(full_name, rule, views, writes))
+            table.setdefault(func, KnownOp(full_name, rule, views, writes))
 
     for name, rule in _each(_ELEMENTWISE):
         add(name, rule)
@@ -130,25 +146,25 @@ def _table() -> dict[Any, Known]:
     for name, rule in _each(_VIEWS):
         add(name, rule, views=True)
     for name in DROPOUTS.split():
-        add(name, _axes.unary, views=True)  # one that is off gives its operand, or a view of it
-        add(f"{name}_", _axes.unary, writes=True)
+        add(name, rules.unary, views=True)  # one that is off gives its operand, or a view of it
+        add(f"{name}_", rules.unary, writes=True)
     # This one can only give its first argument itself, which a call sees. So its operand may stay
-    # deferred for other frozen layers, as beside an adapter with dropout.
+    # lazy for other frozen layers, as beside an adapter with dropout.
     table[functional.dropout] = table[functional.dropout]._replace(views=False)
     for name in ("view", "reshape", "flatten", "unflatten", "squeeze"):
-        add(name, _axes.reshaping(getattr(Tensor, name)), views=True)
+        add(name, rules.reshaping(getattr(Tensor, name)), views=True)
     for name in _READERS.split():
         add(name, None)
     for name, rule in _each(_FUNCTIONAL):
         full_name = f"{functional.__name__}.{name}"
-        table[getattr(functional, name)] = Known(full_name, rule, False, False)
-    table[torch.where] = Known("torch.where", _axes.where, False, False)
-    table[Tensor.where] = Known("Tensor.where", _axes.where_method, False, False)
-    table[torch.einsum] = Known("torch.einsum", _axes.einsum, True, False)
-    table[widened_linear] = Known("widened_linear", _axes.linear, False, False)
-    table[Tensor.T.__get__] = Known("Tensor.T", _axes.reverse, True, False)
-    table[Tensor.mT.__get__] = Known("Tensor.mT", _axes.transpose, True, False)
-    table[Tensor.data.__get__] = Known("Tensor.data", None, True, False)
+        table[getattr(functional, name)] = KnownOp(full_name, rule)
+    table[torch.where] = KnownOp("torch.where", rules.where)
+    table[Tensor.where] = KnownOp("Tensor.where", rules.where_method)
+    table[torch.einsum] = KnownOp("torch.einsum", rules.einsum, views=True)
+    table[widened_linear] = KnownOp("widened_linear", rules.linear)
+    table[getattr_static(Tensor, "T").__get__] = KnownOp("Tensor.T", rules.reverse, views=True)
+    table[getattr_static(Tensor, "mT").__get__] = KnownOp("Tensor.mT", rules.transpose, views=True)
+    table[getattr_static(Tensor, "data").__get__] = KnownOp("Tensor.data", None, views=True)
     return table
 
 
@@ -169,8 +185,8 @@ MAKERS = frozenset(
     [getattr(Tensor, f"new_{what}") for what in ("empty", "zeros", "ones", "full", "tensor")]
     + [getattr(torch, f"{w}_like") for w in ("empty", "zeros", "ones", "full", "rand", "randn")]
 )
-# And these none of their second.
-LIKE: dict[Any, Callable[[Any], Any]] = {
+# These read no element of their second operand. Each gives the same call without that operand.
+LIKE: dict[Func, Callable[[Tensor], tuple[Func, *tuple[object, ...]]]] = {
     Tensor.view_as: lambda other: (Tensor.view, other.shape),
     Tensor.reshape_as: lambda other: (Tensor.reshape, other.shape),
     Tensor.expand_as: lambda other: (Tensor.expand, other.shape),
@@ -179,7 +195,7 @@ LIKE: dict[Any, Callable[[Any], Any]] = {
 }
 
 
-def spelled_out(func: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+def spelled_out(func: Func, args: tuple[object, ...]) -> tuple[Func, tuple[object, ...]]:
     """The same call, without an operand that only stands for its shape or type."""
     if len(args) > 1 and isinstance(args[1], Tensor):
         func, *words = LIKE[func](args[1])
@@ -194,5 +210,52 @@ def name_of(func: Any) -> str:
 
 
 @lru_cache(1024)
-def draws(func: Any) -> bool:
+def draws(func: Func) -> bool:
     return bool(_RANDOM.search(name_of(func)))
+
+
+# Roughly how many multiplications an operation takes, for the shares that a `plan` gives.
+
+Shape = Sequence[int]
+Formula = Callable[[Sequence[Shape], Shape], int]  # of its operands' shapes and its first result's
+
+
+def _product(operands: Sequence[Shape], result: Shape) -> int:
+    return prod(result) * prod(operands[0][-1:])
+
+
+def _added_product(operands: Sequence[Shape], result: Shape) -> int:
+    return _product(operands[1:], result)
+
+
+def _convolution(operands: Sequence[Shape], result: Shape) -> int:
+    return prod(result) * prod(operands[1][1:])
+
+
+def _transposed_convolution(operands: Sequence[Shape], result: Shape) -> int:
+    return _convolution(operands, operands[0])
+
+
+def _attention(operands: Sequence[Shape], result: Shape) -> int:
+    return 2 * prod(result) * operands[1][-2]
+
+
+def each_matrix_once(operands: Sequence[Shape], result: Shape) -> int:
+    """For a whole layer, which applies each of its matrices at every position of its input."""
+    return prod(operands[0][:-1]) * sum(prod(shape) for shape in operands[1:] if len(shape) == 2)
+
+
+_WORK_BY_NAME: dict[str, Formula] = {
+    "linear widened_linear matmul mm bmm einsum": _product,
+    "addmm baddbmm": _added_product,
+    "conv1d conv2d conv3d": _convolution,
+    "conv_transpose1d conv_transpose2d conv_transpose3d": _transposed_convolution,
+    "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward lstm gru rnn_tanh rnn_relu": each_matrix_once,
+}
+WORK: dict[object, Formula] = {
+    func: formula
+    for func, known in KNOWN.items()
+    for names, formula in _WORK_BY_NAME.items()
+    if known.name.rpartition(".")[2].strip("_") in names.split()
+}

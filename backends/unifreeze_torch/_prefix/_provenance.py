@@ -1,20 +1,23 @@
-"""What each real tensor of a call depends on. A mark lies on its memory, so views share it."""
+"""What each ordinary tensor of a call depends on. A mark lies on its memory, so views share it."""
 
+from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any
+from inspect import getattr_static
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn import functional
 
-from unifreeze_torch._internals import has_storage
-from unifreeze_torch._prefix._lazy_tensor import is_deferred, real
+from unifreeze.backend import leaves_in
+from unifreeze_torch._internals import has_storage, unwatched
+from unifreeze_torch._prefix._lazy_tensor import is_lazy, materialize
+from unifreeze_torch._prefix._op_table import Func
 from unifreeze_torch._step._segments import segments
 
 
 class Origin(IntEnum):
-    """A result takes the highest among its operands."""
+    """What a tensor depends on. A result takes the highest among its operands."""
 
     CONSTANT = 0
     DATA = 1
@@ -29,28 +32,31 @@ class Origin(IntEnum):
 
 CONSTANT, DATA, MIXED = Origin.CONSTANT, Origin.DATA, Origin.MIXED
 FLAGGED, TRAINED = Origin.FLAGGED, Origin.TRAINED
-SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.requires_grad.__set__])
+SETS_FLAG = frozenset([Tensor.requires_grad_, getattr_static(Tensor, "requires_grad").__set__])
 
 
-def storage_of(tensor: Any) -> Any:
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
     plain = type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor)
-    plain = plain and not is_deferred(tensor)
-    return tensor.untyped_storage() if plain else None
+    return tensor.untyped_storage() if plain and not is_lazy(tensor) else None
 
 
-class Origins:
-    """In training, `in_gradients` gathers the ids of the values that are used with gradients on."""
+class Provenance:
+    """Follows the origin of each tensor through one call.
+
+    In training, `in_gradients` gathers the ids of the values that are used with gradients on.
+    """
 
     def __init__(self, batch: int, in_gradients: set[int] | None) -> None:
-        self.batch, self._in_gradients = batch, in_gradients
-        self._marks: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self.batch = batch
+        self._in_gradients = in_gradients
+        self._marks: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
         self._flagged = False
 
-    def of(self, tensor: Any) -> Origin:
-        if is_deferred(tensor):
-            if tensor._real is None:
+    def of(self, tensor: Tensor) -> Origin:
+        if is_lazy(tensor):
+            if tensor._elements is None:
                 return DATA
-            return TRAINED if real(tensor) is tensor else self.of(tensor._real)
+            return TRAINED if materialize(tensor) is tensor else self.of(tensor._elements)
         if tensor.requires_grad and isinstance(tensor, nn.Parameter):
             return self._of_parameter(tensor)
         if tensor.requires_grad and not self._flagged:
@@ -66,17 +72,27 @@ class Origins:
             self._in_gradients.add(id(parameter))
         return TRAINED if id(parameter) in self._in_gradients else Origin.UNFROZEN
 
-    def has_examples(self, tensor: Any) -> bool:
+    def in_prefix(self, arguments: object) -> bool:
+        """Whether some arguments come from the data, and from nothing that trains or moves."""
+        with unwatched():
+            origins = map(self.of, filter(torch.is_tensor, leaves_in(arguments)))
+            return CONSTANT < max(origins, default=CONSTANT) < Origin.MOVING
+
+    def has_examples(self, tensor: Tensor) -> bool:
         """Whether its first axis could be the batch's. If it is not, entries simply miss."""
         return not tensor.is_nested and bool(tensor.ndim) and tensor.shape[0] == self.batch
 
-    def mark(self, tensor: Any, origin: Origin) -> None:
-        telling = origin and (self._flagged or not tensor.requires_grad)
-        if telling and (storage := storage_of(tensor)) is not None:
+    def mark(self, tensor: Tensor, origin: Origin) -> None:
+        if origin is CONSTANT or (tensor.requires_grad and not self._flagged):
+            return  # `of` can tell without a mark
+        storage = storage_of(tensor)
+        if storage is not None:
             self._marks[storage] = max(origin, self._marks.get(storage, CONSTANT))
 
-    def of_result(self, func: Any, kwargs: Any, operands: list[Any], noise: Origin) -> Origin:
-        """`noise` is what the operation itself brings in."""
+    def of_result(
+        self, func: Func, kwargs: Mapping[str, object], operands: list[Tensor], noise: Origin
+    ) -> Origin:
+        """The origin of an operation's result. `noise` is what the operation itself brings in."""
         origin = noise
         for tensor in operands:
             own = self.of(tensor)

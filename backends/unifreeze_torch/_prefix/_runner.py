@@ -1,10 +1,10 @@
-"""The one mechanism behind a `Trainer` and `uf.fast`: it decides how each call of a model runs."""
+"""The prefix runners of a `Trainer` and of `uf.fast`, which decide how each model call runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -23,15 +23,16 @@ from unifreeze.backend import (
     Scores,
     Setup,
     Work,
+    leaves_in,
 )
 from unifreeze.backend._kernels import fast_paths_off
 from unifreeze.backend._observed import Phase
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._internals import Feature, compiler_callback, has_compiled, transforms_active
-from unifreeze_torch._prefix._arguments import batch_size, is_decoder_cache, past_keys, tensors_in
-from unifreeze_torch._prefix._boundary import Edges
-from unifreeze_torch._prefix._executor import Computer
-from unifreeze_torch._prefix._inference import Inference
+from unifreeze_torch._prefix._boundary import BoundaryTracker
+from unifreeze_torch._prefix._executor import Executor
+from unifreeze_torch._prefix._graph import Arguments
+from unifreeze_torch._prefix._inference import Inference, Run
 from unifreeze_torch._prefix._interception import (
     CALLS,
     enter_layer,
@@ -42,26 +43,24 @@ from unifreeze_torch._prefix._interception import (
 )
 from unifreeze_torch._prefix._keys import Changes
 from unifreeze_torch._prefix._lookup import Lookup
-from unifreeze_torch._prefix._model_info import Survey
-from unifreeze_torch._prefix._provenance import DATA, Origin, Origins
+from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._provenance import DATA, Origin, Provenance
 from unifreeze_torch._prefix._serialize import examples_of
-from unifreeze_torch._prefix._trace_mode import Call, in_custom_function
-from unifreeze_torch._prefix._tracer import Deferral, Steps
+from unifreeze_torch._prefix._trace_mode import TraceMode, in_custom_function
+from unifreeze_torch._prefix._tracer import OpPlans, Tracer
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
-from unifreeze_torch._step._lean import Lean
+from unifreeze_torch._step._memory_saving import MemorySaver
 from unifreeze_torch._step._segments import segments, watching_segments
 from unifreeze_torch._step._stepper import TorchStepper
 from unifreeze_torch._view._buffers import Copies
-
-Run = Callable[..., Any]  # `run(module, *args, **kwargs)` is the plain call
 
 _IDLE_CALLS = 256  # after which a kind of call that gained nothing is tried again
 _MOST_KINDS = 1024
 _FLAGGED_SHARE = 0.1  # of the forward work, from which a needless backward pass is worth a warning
 _CHANGED = "Work on a value or a constant that keeps changing is not stored."
-_QUIET = "The frozen prefix runs as at inference, without dropout."
-_LEAN = "Frozen layers that gradients cross keep no input for the backward pass."
+_WITHOUT_DROPOUT = "The frozen prefix runs as at inference, without dropout."
+_SAVED_MEMORY = "Frozen layers that gradients cross keep no input for the backward pass."
 _NO_WORK = "Nothing is cached in calls where no frozen work on the batch was seen."
 _NO_INPUT = "Nothing is cached in calls where no input is a plain tensor that needs no gradient."
 
@@ -72,7 +71,7 @@ class Learned:
 
     allowed: Allowed
     changes: Changes = field(default_factory=Changes)
-    steps: Steps = field(default_factory=Steps)
+    plans: OpPlans = field(default_factory=OpPlans)
     warned_of_flag: bool = False
 
 
@@ -81,30 +80,33 @@ class _Idle:
     """A kind of call that gained nothing, and so runs unwatched for a while."""
 
     calls_left: int
-    edges: Edges  # as the last watched one has shown them
+    boundary: BoundaryTracker  # as the last watched one has shown it
 
 
 class ModelCaller:
-    """Calls a model plainly or under a `Call`, whichever gains, and notes what it observes."""
+    """Calls a model plainly or under a `TraceMode`, whichever gains, and notes what it observes."""
 
     def __init__(self, options: PrefixOptions, learned: Learned) -> None:
-        self.options, self._learned, self._allowed = options, learned, learned.allowed
+        self.options = options
+        self._learned = learned
+        self._allowed = learned.allowed
         self._layers = LayerKernels(options.kernels, self._allowed)
-        self._computer = Computer(options, self._layers, self._allowed)
+        self.executor = Executor(options, self._layers, self._allowed)
         self._costs = CostModel(judges=options.cache is not None and options.cache.automatic)
         self.observed = Observed()
         self._static = False  # no code of the user's runs between two calls
         self._version: object = None
         self._idle: dict[object, _Idle] = {}
-        self._seen: dict[str, None] = {}
+        self._seen: dict[str, None] = {}  # notes, in the order in which they first held
+        self.saved_memory = False
 
     def notes(self) -> list[str]:
-        kernels = self._computer.notes() + self._layers.notes()
+        kernels = self.executor.notes() + self._layers.notes()
         return [*self._seen, *kernels, *self._allowed.notes()]
 
     def recheck(self) -> None:
         if self._version is not None:
-            self._survey.recheck()
+            self._info.recheck()
 
     def forward(
         self,
@@ -115,24 +117,28 @@ class ModelCaller:
     ) -> object:
         """Calls a model. `version` is another object whenever it or its policy has changed."""
         self._follow(model, version)
-        return self._call(plainly, model, args, kwargs)
+        return self._call(plainly, model, (args, dict(kwargs)))
 
     def _follow(self, model: nn.Module, version: object) -> None:
         if version is not self._version:
-            self._survey, self._version = Survey(model, self._static), version
+            self._info = ModelInfo(model, self._static)
+            self._version = version
             self._idle = {}
 
-    def _call(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _call(self, run: Run, module: nn.Module, arguments: Arguments) -> object:
         if thread.busy:
+            args, kwargs = arguments
             return run(module, *args, **kwargs)
         thread.busy = True
         try:
-            return self._decide(run, module, args, kwargs)
+            return self._decide(run, module, arguments)
         finally:
             thread.busy = False
 
-    def _decide(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        tensors = tensors_in((args, kwargs))
+    def _decide(self, run: Run, module: nn.Module, arguments: Arguments) -> object:
+        """Makes the call under the trace mode, unless calls of its kind have gained nothing."""
+        args, kwargs = arguments
+        tensors = _tensors_in(arguments)
         may_cache = self.options.cache is not None and self._allowed(Feature.WATCHING)
         caches = may_cache and self._costs.wants(partial(_first_examples, tensors))
         if may_cache:
@@ -140,136 +146,146 @@ class ModelCaller:
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
         modes = module.training, torch.is_grad_enabled(), caches, self.options.kernels.off
         kind = id(module), *modes, *shapes
-        if (idle := self._idle.get(kind)) and idle.calls_left:
+        idle = self._idle.get(kind)
+        if idle and idle.calls_left:
             idle.calls_left -= 1
             if may_cache:
-                idle.edges.add_to(self._phase(module), computed=idle.edges.deferred)
+                idle.boundary.add_to(self._phase(module), computed=idle.boundary.traced)
             return run(module, *args, **kwargs)
         if not self._may_watch(module, kwargs):
             return run(module, *args, **kwargs)
-        edges, known = Edges(self._survey), len(self._survey.in_gradients)
-        output, gained = self._watch(run, module, (args, kwargs), tensors, caches, edges)
+        boundary = BoundaryTracker(self._info)
+        known = len(self._info.in_gradients)
+        output, gained = self._watch(run, module, arguments, tensors, caches, boundary)
         if len(self._idle) >= _MOST_KINDS:
             self._idle.clear()
         # What looked like a teacher's value may have turned out to train later in the call.
-        doubtful = edges.eager[Origin.UNFROZEN] and len(self._survey.in_gradients) > known
+        doubtful = boundary.eager[Origin.UNFROZEN] and len(self._info.in_gradients) > known
         if not (gained or doubtful):
-            self._idle[kind] = _Idle(_IDLE_CALLS, edges)
+            self._idle[kind] = _Idle(_IDLE_CALLS, boundary)
         return output
 
     def _wants_to_watch(self) -> bool:
         return not (fast_paths_off() and self.options.frozen_dropout)
 
-    def _may_watch(self, module: nn.Module, kwargs: Any) -> bool:
+    def _may_watch(self, module: nn.Module, kwargs: dict[str, object]) -> bool:
         if not self.options.frozen_dropout:
             self._allowed.require(Feature.WATCHING, "frozen_dropout=False")
             self._allowed.require(Feature.LAYER_CALLS, "frozen_dropout=False")
         if not (self._wants_to_watch() and self._allowed(Feature.WATCHING)):
             return False
-        if refusal := self._refusal(module, kwargs):
+        refusal = self._refusal(module, kwargs)
+        if refusal:
             self._seen[f"A call ran as it is written, with no fast path, because {refusal}."] = None
             if not self.options.frozen_dropout and module.training:
                 warn(f"The frozen prefix keeps its dropout, because {refusal}.")
         return not refusal
 
-    def _refusal(self, module: nn.Module, kwargs: Any) -> str:
-        if not module.training and any(map(is_decoder_cache, kwargs.values())):
+    def _refusal(self, module: nn.Module, kwargs: dict[str, object]) -> str:
+        if not module.training and any(map(_is_decoder_cache, kwargs.values())):
             return "it is generating text"
-        if transforms_active() or torch.jit.is_tracing():
+        if transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined, unused-ignore]
             return "it is being traced or transformed"
         if compiler_callback() is not None:
             return "compiled code has called it"
         if segments.depth or in_custom_function():
             return "it is called inside a checkpointed segment or a custom Function"
-        return self._survey.refusal
+        return self._info.refusal
 
     def _phase(self, module: nn.Module) -> Phase:
-        """A part of a model in training mode may be run without gradients, as a teacher is."""
-        root, observed = self._survey.root, self.observed
-        training = torch.is_grad_enabled() or (root.training and not self._survey.is_root(module))
-        return observed.training if training else observed.evaluation
+        """Whether this call counts as training or as evaluation."""
+        # A part of a model in training mode may be run without gradients, as a teacher is.
+        if torch.is_grad_enabled() or (self._info.root.training and not self._info.is_root(module)):
+            return self.observed.training
+        return self.observed.evaluation
 
     def _watch(
         self,
         run: Run,
         module: nn.Module,
-        arguments: tuple[Any, Any],
+        arguments: Arguments,
         tensors: list[Tensor],
         caches: bool,
-        edges: Edges,
-    ) -> tuple[Any, bool]:
-        """The output, and whether watching the call has gained anything."""
+        boundary: BoundaryTracker,
+    ) -> tuple[object, bool]:
+        """Makes the call under the trace mode. Gives its output, and whether that gained."""
         inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
-        batch, phase = batch_size(inputs), self._phase(module)
-        store = self.options.cache if caches else None
-        lookup = Lookup(store, self._computer, self._learned.changes, phase, batch)
-        lean = self._lean()
-        call = self._begin(inputs, lookup, lean, edges, caches, phase)
-        uses, computed = self._layers.uses + self._computer.uses, self._computer.work
+        batch = _batch_size(inputs)
+        phase = self._phase(module)
+        session = self.options.cache if caches else None
+        lookup = Lookup(session, self.executor, self._learned.changes, phase, batch)
+        saver = self._saver()
+        mode = self._trace_mode(inputs, lookup, saver, boundary)
+        uses = self._layers.uses + self.executor.uses
+        computed = self.executor.work
         output = None
         try:
-            with entered(call, self._survey.has_encoder):
-                output = enter_layer(run, module, *arguments)
+            with entered(mode, self._info.has_encoder):
+                output = enter_layer(run, module, arguments)
         finally:
-            call.finish(past_keys(output))
+            mode.finish(_past_keys(output))
         if caches:
-            edges.add_to(phase, computed=self._computer.work - computed)
+            boundary.add_to(phase, computed=self.executor.work - computed)
         if lookup.examples:
-            booked = call.seconds + lookup.booked
+            booked = mode.seconds + lookup.booked
             self._costs.record(booked, lookup.worked, lookup.examples, lookup.misses)
             phase.caching = self._costs.decision
         elif caches and not phase.work and self._allowed(Feature.LAZY):
             self._seen[_NO_WORK if batch else _NO_INPUT] = None
-        self._warn_of_flag(edges)
-        saved = bool(lean and lean.uses)
-        for note, seen in ((_CHANGED, lookup.changed), (_QUIET, call.quieted), (_LEAN, saved)):
-            if seen:
-                self._seen[note] = None
-        faster = self._layers.uses + self._computer.uses > uses
+        self._warn_of_flag(boundary)
+        saved = bool(saver and saver.uses)
+        if lookup.changed:
+            self._seen[_CHANGED] = None
+        if mode.switched_dropout_off:
+            self._seen[_WITHOUT_DROPOUT] = None
+        if saved:
+            self._seen[_SAVED_MEMORY] = None
+            self.saved_memory = True
+        faster = self._layers.uses + self.executor.uses > uses
         return output, bool(not self.options.frozen_dropout or lookup.examples or saved or faster)
 
-    def _lean(self) -> Lean | None:
-        """A hook of the older kind would be given the gradients of our own operation's operands."""
-        if fast_paths_off() or not torch.is_grad_enabled() or self._survey.has_backward_hooks():
+    def _saver(self) -> MemorySaver | None:
+        # A backward hook of the older kind would be given the gradients of our Function's operands.
+        if fast_paths_off() or not torch.is_grad_enabled() or self._info.has_backward_hooks():
             return None
-        return Lean(self._allowed)
+        return MemorySaver(self._allowed)
 
-    def _begin(
+    def _trace_mode(
         self,
         inputs: list[Tensor],
         lookup: Lookup,
-        lean: Lean | None,
-        edges: Edges,
-        caches: bool,
-        phase: Phase,
-    ) -> Call:
-        survey, batch, quiet = self._survey, batch_size(inputs), not self.options.frozen_dropout
+        saver: MemorySaver | None,
+        boundary: BoundaryTracker,
+    ) -> TraceMode:
+        info = self._info
+        caches = lookup.session is not None
         layers = None if fast_paths_off() else self._layers
-        defers = batch > 0 and (caches or self._computer.may_fold(survey.convolves))
-        defers = defers and self._allowed(Feature.LAZY)
-        defers = defers and (not has_compiled() or self._allowed(Feature.COMPILED))
-        if not (defers or quiet):
-            return Call(layers, lean, None, edges)
-        training = phase is self.observed.training
-        origins = Origins(batch, survey.in_gradients if training else None)
-        for tensor in filter(origins.has_examples, inputs):
-            if not survey.path_of(tensor):
-                origins.mark(tensor, DATA)
-        call = Call(layers, lean, origins, edges)
-        if defers:
-            call.deferral = Deferral(survey, origins, lookup, self._learned.steps, edges)
-            call.only_from = None if caches else torch.conv2d
-        if quiet:
-            call.inference = Inference(survey, call.in_prefix)
-        return call
+        wanted = lookup.batch > 0 and (caches or self.executor.may_fold(info.convolves))
+        traces = wanted and self._may_trace()
+        if self.options.frozen_dropout and not traces:
+            return TraceMode(layers, saver, boundary)
+        training = lookup.phase is self.observed.training
+        provenance = Provenance(lookup.batch, info.in_gradients if training else None)
+        for tensor in filter(provenance.has_examples, inputs):
+            if not info.path_of(tensor):
+                provenance.mark(tensor, DATA)
+        tracer = Tracer(info, provenance, lookup, self._learned.plans, boundary) if traces else None
+        inference = None if self.options.frozen_dropout else Inference(info, provenance.in_prefix)
+        only_from = None if caches else torch.conv2d
+        return TraceMode(layers, saver, boundary, provenance, tracer, inference, only_from)
 
-    def _warn_of_flag(self, edges: Edges) -> None:
-        needless = edges.eager[Origin.FLAGGED] > _FLAGGED_SHARE * edges.work
+    def _may_trace(self) -> bool:
+        if not self._allowed(Feature.LAZY):
+            return False
+        return not has_compiled() or self._allowed(Feature.COMPILED)
+
+    def _warn_of_flag(self, boundary: BoundaryTracker) -> None:
+        needless = boundary.eager[Origin.FLAGGED] > _FLAGGED_SHARE * boundary.work
         if not needless or not torch.is_grad_enabled() or self._learned.warned_of_flag:
             return
         self._learned.warned_of_flag = True
         fix = "Unless you need that gradient, take the call of requires_grad_() out of the model."
-        if any(hasattr(m, "disable_input_require_grads") for m in self._survey.root.modules()):
+        if any(hasattr(m, "disable_input_require_grads") for m in self._info.root.modules()):
             fix = (
                 "transformers does so under gradient checkpointing, and frozen values do not need "
                 "it. Turn checkpointing on only once, after any get_peft_model, and then call "
@@ -311,13 +327,14 @@ class PrefixStepper(TorchStepper):
         return StepRunner(self, options, self._learned)
 
 
-class AnyLoop(ModelCaller, LoopRunner):
-    """Takes the outermost call of any of the model's layers, as Lightning may call no other."""
+class TorchLoopRunner(ModelCaller, LoopRunner):
+    """The runner of `uf.fast`. It takes the outermost call of any layer, as Lightning needs."""
 
     def __init__(self, options: PrefixOptions, layer: Layer, allowed: Allowed) -> None:
         super().__init__(options, Learned(allowed))
         self._layer = layer
-        self._unchanged, self.buffers = layer.watch(), Copies(layer.native)
+        self._unchanged = layer.watch()
+        self.buffers = Copies(layer.native)
         self._follow(layer.native, self._unchanged)
 
     @contextmanager
@@ -340,18 +357,55 @@ class AnyLoop(ModelCaller, LoopRunner):
         return [*super().notes(), *self.buffers.notes()]
 
     def owns(self, module: nn.Module) -> bool:
-        return id(module) in self._survey.modules
+        return id(module) in self._info.modules
 
-    def call(self, run: Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def call(self, run: Run, module: nn.Module, arguments: Arguments) -> object:
         if not self._unchanged():
             self._unchanged = self._layer.watch()
             self._follow(self._layer.native, self._unchanged)
-        return self._call(run, module, args, kwargs)
+        return self._call(run, module, arguments)
 
 
 def _first_examples(tensors: Sequence[Tensor], count: int | None) -> list[bytes]:
     """The digests of so many first examples in a call's first tensor, or of all."""
-    if not (tensors and is_ordinary(first := tensors[0]) and first.ndim and first.numel()):
+    if not tensors:
+        return []
+    first = tensors[0]
+    if not (is_ordinary(first) and first.ndim and first.numel()):
         return []
     some = first[:count]
     return list(map(digest_of, examples_of(some, 0, len(some))))
+
+
+def _tensors_in(arguments: Arguments) -> list[Tensor]:
+    """The tensors in containers, and in the attributes of plain objects such as graph batches."""
+    found = []
+    for leaf in leaves_in(arguments):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif hasattr(leaf, "__dict__") and not callable(leaf):
+            found += filter(torch.is_tensor, vars(leaf).values())
+    return found
+
+
+def _batch_size(inputs: list[Tensor]) -> int:
+    """The length that most inputs have, or that of the largest. A wrong guess only misses."""
+    lengths = [len(tensor) for tensor in inputs]
+    ranked = ((lengths.count(len(tensor)), tensor.numel(), len(tensor)) for tensor in inputs)
+    return max(ranked, default=(0, 0, 0))[2]
+
+
+def _is_decoder_cache(thing: object) -> bool:
+    bases = type(thing).__mro__
+    return any(c.__name__ == "Cache" and c.__module__.startswith("transformers") for c in bases)
+
+
+def _past_keys(output: object) -> list[Tensor]:
+    """The keys and values of every layer, which a decoder gives with each output, wanted or not."""
+    level = list(filter(_is_decoder_cache, leaves_in(output)))
+    tensors: list[Tensor] = []
+    for _ in range(3):  # two caches in one, their layers, and the tensors of those
+        level = leaves_in([vars(part) for part in level if hasattr(part, "__dict__")])
+        tensors += filter(torch.is_tensor, level)
+        level = [part for part in level if not torch.is_tensor(part)]
+    return tensors

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from unifreeze.backend import CacheSession, Choice, Kernels, PrefixOptions
 from unifreeze.backend._remembered import remembered_check
 from unifreeze_torch._internals import Feature, Patch, compiled_code, missing, onednn_linear
 from unifreeze_torch._prefix._folding import CHANNELS_LAST, PACKED
-from unifreeze_torch._prefix._runner import AnyLoop, Learned, ModelCaller
+from unifreeze_torch._prefix._graph import Arguments
+from unifreeze_torch._prefix._inference import Run
+from unifreeze_torch._prefix._runner import Learned, ModelCaller, TorchLoopRunner
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import PLAIN
 from unifreeze_torch._step._segments import segments, watching_segments
@@ -65,7 +68,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 
 def _numbers(*shape: int) -> Tensor:
-    """Varied, of both signs, and the same each time."""
+    """A tensor of varied numbers of both signs, the same each time."""
     count = torch.Size(shape).numel()
     return (torch.arange(count, dtype=torch.float32) * 2.3 + count).sin().view(shape)
 
@@ -82,10 +85,12 @@ class _Model(nn.Module):
 
     def __init__(self, code: Code) -> None:
         super().__init__()
-        self.code, self.noisy = code, _Noisy()
+        self.code = code
+        self.noisy = _Noisy()
         self.matrix = nn.Parameter(_numbers(4, 4), requires_grad=False)
         self.kernel = nn.Parameter(_numbers(4, 4, 3, 3), requires_grad=False)
-        self.shift, self.scale = nn.Parameter(_numbers(4)), nn.Parameter(_numbers(1))
+        self.shift = nn.Parameter(_numbers(4))
+        self.scale = nn.Parameter(_numbers(1))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.code(self, x) * self.scale
@@ -132,9 +137,10 @@ def _allowing(*features: Feature) -> Allowed:
     return Allowed(why_not, thresholds=False)
 
 
-def _outcome(model: _Model, call: Callable[[Tensor], Tensor], nan: bool) -> list[Any]:
+def _outcome(model: _Model, call: Callable[[Tensor], Any], nan: bool) -> list[Tensor | None]:
     """The outputs and gradients of two batches, which share some examples in another order."""
-    x, seen = _numbers(4, 4, 4, 4), []
+    x = _numbers(4, 4, 4, 4)
+    seen = []
     if nan:
         x[1, 0, 0, 0] = torch.nan
     for batch in (x[:3].clone(), x[1:].flip(0)):
@@ -152,15 +158,15 @@ def _compare(
     kernel: str = PLAIN,
     frozen_dropout: bool = True,
     nan: bool = False,
-) -> list[str]:
-    """Runs a model plainly and with some fast paths. Gives the notes of that run."""
+) -> ModelCaller:
+    """Runs a model plainly and with some fast paths. Gives the caller of the second run."""
     model = _Model(code)
     plain = copy.deepcopy(model).train(frozen_dropout)
     expected = _outcome(plain, plain, nan)
     options = PrefixOptions(session, frozen_dropout, _Decided(kernel))
     caller = ModelCaller(options, Learned(_allowing(*features)))
     _require_same(_outcome(model, lambda x: caller.forward(model, model, (x,), {}), nan), expected)
-    return caller.notes()
+    return caller
 
 
 def _require_same(got: Sequence[Tensor | None], expected: Sequence[Tensor | None]) -> None:
@@ -174,11 +180,13 @@ def _require_same(got: Sequence[Tensor | None], expected: Sequence[Tensor | None
 
 
 def _check_layer_calls() -> None:
-    model, calls = _Model(_Model.linear), []
+    model = _Model(_Model.linear)
+    calls = []
 
-    class Noting(AnyLoop):
-        def call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    class Noting(TorchLoopRunner):
+        def call(self, run: Run, module: nn.Module, arguments: Arguments) -> object:
             calls.append(module)
+            args, kwargs = arguments
             return run(module, *args, **kwargs)
 
     options = PrefixOptions(None, True, _Decided(PLAIN))
@@ -200,7 +208,7 @@ def _check_watching() -> None:
         output.sum().backward()
     _require(len(depths) == 4 and all(depths), "the patch of gradient checkpointing did not fire")
 
-    def quiet(model: _Model, x: Tensor) -> Tensor:
+    def with_dropout(model: _Model, x: Tensor) -> Tensor:
         def inner(x: Tensor) -> Tensor:
             x = functional.dropout(model.linear(x), 1.0, model.training)
             return (x + model.shift).sin()
@@ -209,23 +217,23 @@ def _check_watching() -> None:
 
     if not failure(Feature.LAYER_CALLS):
         _compare(lambda model, x: model.noisy(x), Feature.LAYER_CALLS, frozen_dropout=False)
-        _compare(quiet, Feature.LAYER_CALLS, frozen_dropout=False)
+        _compare(with_dropout, Feature.LAYER_CALLS, frozen_dropout=False)
     _check_encoder()
 
 
 def _check_encoder() -> None:
-    """It must see no mode. A real layer would draw its values, so it holds a stand-in."""
+    """Checks that an encoder sees no mode. A real layer would draw numbers, so one stands in."""
     watched = []
 
     class Layer(nn.Module):
-        self_attn = nn.Module()
-        self_attn.batch_first = True
+        self_attn = SimpleNamespace(batch_first=True)
 
         def forward(self, x: Tensor, **masks: object) -> Tensor:
             watched.append(torch.overrides.has_torch_function((x,)))
             return x
 
-    encoder = nn.TransformerEncoder(Layer(), 1, enable_nested_tensor=False).eval()
+    stand_in: Any = Layer()
+    encoder = nn.TransformerEncoder(stand_in, 1, enable_nested_tensor=False).eval()
     model = _Model(lambda model, x: encoder.forward(x, src_key_padding_mask=x[..., 0] > 2))
     model.encoder = encoder
     caller = ModelCaller(PrefixOptions(None, True, _Decided(PLAIN)), Learned(_allowing()))
@@ -271,12 +279,14 @@ def _check_compiled() -> None:
     _require(begun, "the patch that sees compiled code begin did not fire")
 
 
-def _check_lean() -> None:
+def _check_memory_saving() -> None:
     def crossed(model: _Model, x: Tensor) -> Tensor:
         x = model.convolved(x + model.shift)
         return functional.silu(model.linear(x)) * model.linear(x.flip(1))
 
-    _require(_compare(crossed, Feature.LEAN), "no layer took the form that saves memory")
+    _require(
+        _compare(crossed, Feature.LEAN).saved_memory, "no layer took the form that saves memory"
+    )
 
     def checkpointed(reentrant: bool, model: _Model, x: Tensor) -> Tensor:
         return _checkpoint(partial(crossed, model), x * model.scale, use_reentrant=reentrant)
@@ -285,12 +295,12 @@ def _check_lean() -> None:
         _compare(partial(checkpointed, reentrant), Feature.LEAN)
 
 
-def _check_convolutions(kernel: str, words: str) -> None:
+def _check_convolutions(kernel: str) -> None:
     features = Feature.LAZY, Feature.COMPILED, Feature.FOLDED, Feature.PACKED
     for nan in (False, True):
         session = _Trusting(Cache(limit_mb=1000))
-        notes = _compare(_Model.convolved, *features, session=session, kernel=kernel, nan=nan)
-        _require(any(words in note for note in notes), "its kernel did not run")
+        caller = _compare(_Model.convolved, *features, session=session, kernel=kernel, nan=nan)
+        _require(caller.executor.convolutions.has_run(kernel), "its kernel did not run")
 
 
 def _check_linear() -> None:
@@ -304,8 +314,8 @@ _CHECKS: dict[Feature, Callable[[], None]] = {
     Feature.WATCHING: _check_watching,
     Feature.LAZY: _check_lazy,
     Feature.COMPILED: _check_compiled,
-    Feature.LEAN: _check_lean,
-    Feature.FOLDED: partial(_check_convolutions, CHANNELS_LAST, "channels-last"),
-    Feature.PACKED: partial(_check_convolutions, PACKED, "packed"),
+    Feature.LEAN: _check_memory_saving,
+    Feature.FOLDED: partial(_check_convolutions, CHANNELS_LAST),
+    Feature.PACKED: partial(_check_convolutions, PACKED),
     Feature.LINEAR: _check_linear,
 }

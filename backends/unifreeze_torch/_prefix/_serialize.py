@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from unifreeze._digests import digest_of
-from unifreeze_torch._prefix._graph import Form
+from unifreeze_torch._prefix._graph import TensorMeta
 
 
 def content_digest(tensor: Tensor) -> bytes:
-    """Of every byte, since a write through `.data` or NumPy leaves no other trace."""
-    dense = tensor if tensor.is_contiguous() else tensor.permute(_order(tensor.stride()))
-    form = f"{tensor.dtype}{tuple(tensor.shape)}{dense is tensor or _order(tensor.stride())}"
-    return digest_of(form.encode() + digest_of(_bytes_of(dense)))
+    """A digest of every byte, since a write through `.data` or NumPy leaves no other trace."""
+    if tensor.is_contiguous():
+        dense, layout = tensor, "True"
+    else:
+        order = _order(tensor.stride())
+        dense, layout = tensor.permute(order), str(order)
+    header = f"{tensor.dtype}{tuple(tensor.shape)}{layout}"
+    return digest_of(header.encode() + digest_of(_bytes_of(dense)))
 
 
 def examples_of(tensor: Tensor, axis: int, count: int) -> list[memoryview]:
@@ -26,21 +30,21 @@ def examples_of(tensor: Tensor, axis: int, count: int) -> list[memoryview]:
     return [data[place * size : (place + 1) * size] for place in range(count)]
 
 
-def from_examples(entries: Sequence[Any], form: Form) -> Tensor:
-    """The inverse, in a layout without gaps whose axes lie in the order of the form's."""
-    assert form.axis is not None
-    rest = [size for axis, size in enumerate(form.shape) if axis != form.axis]
+def from_examples(entries: Sequence[bytes], meta: TensorMeta) -> Tensor:
+    """A tensor from its examples' bytes, without gaps, and with its axes in the meta's order."""
+    assert meta.axis is not None
+    rest = [size for axis, size in enumerate(meta.shape) if axis != meta.axis]
     # In torch's own memory, since kernels round by how that is aligned.
-    flat = torch.empty(prod(form.shape), dtype=form.dtype, device="cpu")
+    flat = torch.empty(prod(meta.shape), dtype=meta.dtype, device="cpu")
     for entry, place in zip(entries, examples_of(flat, 0, len(entries)), strict=True):
         place[:] = entry
-    return laid_out(flat.view(-1, *rest).movedim(0, form.axis).to(form.device), form)
+    return laid_out(flat.view(-1, *rest).movedim(0, meta.axis).to(meta.device), meta)
 
 
-def laid_out(value: Tensor, form: Form) -> Tensor:
-    """The next kernel may round by the layout, which must not depend on where a value came from."""
+def laid_out(value: Tensor, meta: TensorMeta) -> Tensor:
+    """A value in the layout that a hit would have, since the next kernel may round by layout."""
     empty = torch.empty_permuted(
-        form.shape, _order(form.strides), dtype=form.dtype, device=form.device
+        meta.shape, _order(meta.strides), dtype=meta.dtype, device=meta.device
     )
     return value if value.stride() == empty.stride() else empty.copy_(value)
 
@@ -50,7 +54,7 @@ def _order(strides: Sequence[int]) -> list[int]:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """`.numpy()` would forbid resizing the user's tensor ever after."""
+    """A tensor's bytes, without `.numpy()`, which would forbid resizing the tensor ever after."""
     tensor = tensor.resolve_neg().contiguous().cpu()
     data: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     data.owner = tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ _FULL = "highest", "ieee", "none"
 
 
 class Settings(NamedTuple):
-    """Those that a `forward` may change for a while, though work that it put off needs them."""
+    """The settings that a `forward` may change between recording an op and computing it."""
 
     default_dtype: torch.dtype
     products: str | None  # their precision, or None if it was set for each backend
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
 
 def precisions(device: torch.device) -> list[str]:
     """With what precision float32 products, convolutions and recurrent layers are computed."""
-    backends = torch.backends
+    backends: Any = torch.backends  # whose members are made at run time
     if not hasattr(backends.cudnn, "conv"):  # before torch 2.9
         convolutions = "tf32" if device.type == "cuda" and backends.cudnn.allow_tf32 else "ieee"
         return [torch.get_float32_matmul_precision(), convolutions]

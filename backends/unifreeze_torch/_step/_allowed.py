@@ -6,7 +6,7 @@ from unifreeze_torch._internals import Feature, refusal
 
 
 class Allowed:
-    """One run's answers, each of which is sought when its fast path is first needed.
+    """Says whether a fast path may run. It asks the self-check when that path is first needed.
 
     Args:
         failure: Says why a feature does not work here, or gives "" if it does.
@@ -14,7 +14,8 @@ class Allowed:
     """
 
     def __init__(self, failure: Callable[[Feature], str], thresholds: bool = True) -> None:
-        self._failure, self.thresholds = failure, thresholds
+        self._failure = failure
+        self.thresholds = thresholds
         self._failures: dict[Feature, str] = {}
 
     def __call__(self, feature: Feature) -> bool:

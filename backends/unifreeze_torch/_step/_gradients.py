@@ -4,18 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from unifreeze.backend import Setup, Share, Work
+from unifreeze.backend import Setup, Share, Unit, Work
 from unifreeze_torch._internals import own_parameters
 from unifreeze_torch._shards import is_sharded, whole
 from unifreeze_torch._step._parallel import Parallel
 from unifreeze_torch._step._rows import SideTable
 from unifreeze_torch._widened import is_half
 
+# Joins gradients with those of earlier batches, and says whether an update is due.
+Accumulate = Callable[[dict[str, Tensor]], tuple[dict[str, Tensor], bool]]
+
 
 class Gradients:
-    """`tensors` is what the optimizer updates, and `last` the gradients for them, by key."""
+    """Computes a step's gradients. `tensors` has what the optimizer updates, and `last` theirs."""
 
     def __init__(self, setup: Setup, work: Work) -> None:
         self._setup = setup
@@ -25,26 +28,28 @@ class Gradients:
         }
         self.tensors = self._sources | {key: side.table for key, side in self.sides.items()}
         self.parallel = Parallel(setup.peers, work) if setup.peers else None
-        self.last: dict[str, Any] = {}
-        self._clipped_by: Any = 1.0
-        lookups = [(unit, unit.item.layer.inner) for unit in work.units]
-        lookups = [(unit, layer) for unit, layer in lookups if isinstance(layer, nn.Embedding)]
-        # A sparse gradient costs only the rows that were looked up, but DDP and FSDP2 take none.
-        self._flipped = {
-            layer
-            for unit, layer in lookups
-            if (layer.sparse and self.parallel and not unit.rows)
-            or (
-                unit.rows
-                and not unit.axis
-                and "weight" in own_parameters(layer)
-                and (layer.weight.is_cpu or layer.weight.is_cuda)  # others lack sparse tensors
-                and not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
-            )
-        }
+        self.last: dict[str, Tensor] = {}
+        self._clipped_by: Tensor | float = 1.0
+        self._flipped = {unit.item.layer.inner for unit in work.units if self._flips_sparse(unit)}
+
+    def _flips_sparse(self, unit: Unit) -> bool:
+        """Whether the unit's layer is an embedding whose `sparse` is reversed during a step.
+
+        A sparse gradient costs only the rows that were looked up, but DDP and FSDP2 take none.
+        """
+        layer = unit.item.layer.inner
+        if not isinstance(layer, nn.Embedding):
+            return False
+        if not unit.rows:
+            return layer.sparse and self.parallel is not None
+        if unit.axis or "weight" not in own_parameters(layer):
+            return False
+        if not (layer.weight.is_cpu or layer.weight.is_cuda):  # others lack sparse tensors
+            return False
+        return not (layer.sparse or layer.scale_grad_by_freq or is_sharded(layer.weight))
 
     def __enter__(self) -> None:
-        """Around the forward pass, which a trainer otherwise runs without gradients."""
+        """Turns gradients on for the forward pass. The rest of a step runs without them."""
         self.last = {}
         self._record(True)
 
@@ -56,8 +61,8 @@ class Gradients:
         for layer in self._flipped:
             layer.sparse = not layer.sparse
 
-    def of(self, loss: Any) -> dict[str, Any]:
-        """The whole gradients. None is left on the model, where another loop would find it."""
+    def of(self, loss: Tensor) -> dict[str, Tensor]:
+        """The gradients of whole values. It leaves none on the model for another loop to find."""
         pending = [(tensor, tensor.grad) for tensor in self._sources.values()]
         for tensor, grad in pending:
             if grad is not None:
@@ -69,8 +74,8 @@ class Gradients:
             for tensor, grad in pending:
                 tensor.grad = grad
 
-    def compute(self, loss: Any, share: Share | None, pile: Callable[[Any], Any]) -> bool:
-        """Whether an update is due. `pile` joins the gradients with those of earlier batches."""
+    def compute(self, loss: Tensor, share: Share | None, accumulate: Accumulate) -> bool:
+        """Sets `last` to the gradients of a loss, and says whether an update is due."""
         parallel = self.parallel
         grads = self.of(parallel.weighted(loss, share) if parallel and share else loss)
         for key, grad in grads.items():
@@ -82,7 +87,8 @@ class Gradients:
                 grads[key] = grads[key].float()
         if parallel:
             parallel.average(grads[key] for key in self.sides if key in grads)
-        (grads, final), self._clipped_by = pile(grads), 1.0
+        grads, final = accumulate(grads)
+        self._clipped_by = 1.0
         if self._setup.clip_norm is not None and grads and final:
             self._clip(list(grads.values()), self._setup.clip_norm)
         self.last = grads
@@ -91,7 +97,7 @@ class Gradients:
     def norms(self, order: float) -> dict[str, float]:
         return {key: norm(grad, order) / float(self._clipped_by) for key, grad in self.last.items()}
 
-    def _clip(self, grads: list[Any], limit: float) -> None:
+    def _clip(self, grads: list[Tensor], limit: float) -> None:
         sharded = [grad for grad in grads if is_sharded(grad)]
         plain = [
             grad.coalesce().values() if grad.is_sparse else grad
@@ -101,9 +107,13 @@ class Gradients:
         totals = [whole(nn.utils.get_total_norm(some)) for some in (sharded, plain) if some]
         self._clipped_by = (limit / (torch.stack(totals).norm() + 1e-6)).clamp(max=1.0)
         for grad in grads:
-            (grad.to_local() if is_sharded(grad) else grad).mul_(self._clipped_by)
+            _local(grad).mul_(self._clipped_by)
 
 
-def norm(grad: Any, order: float) -> float:
+def _local(grad: Any) -> Tensor:
+    return grad.to_local() if is_sharded(grad) else grad
+
+
+def norm(grad: Tensor, order: float) -> float:
     dense = grad.coalesce().values() if grad.is_sparse else whole(grad)
     return float(torch.linalg.vector_norm(dense.abs().float(), order))

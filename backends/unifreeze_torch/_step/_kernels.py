@@ -1,9 +1,10 @@
-"""Another kernel for linear layers that no gradient crosses, where it was timed to be faster."""
+"""Timing kernels against each other, and oneDNN's for linear layers that no gradient crosses."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,42 @@ PLAIN, _ONEDNN = "plain", "oneDNN"
 # Below this size a call is so short that the test for which kernel to take would show.
 _SMALLEST_MATRIX = 2**17
 
+Sizes = int | Sequence[int]
+
+
+class ConvArguments(NamedTuple):
+    """The arguments of a convolution after its input, with a size for each spatial axis."""
+
+    weight: Tensor
+    bias: Tensor | None
+    stride: list[int]
+    padding: list[int]  # empty if it is given by name
+    padding_name: str | None
+    dilation: list[int]
+    groups: int
+
+    @staticmethod
+    def of(
+        input: object,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> "ConvArguments":
+        """Reads a call of `torch.conv1d`, `conv2d` or `conv3d`."""
+
+        def each(sizes: Sizes) -> list[int]:
+            listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+            return listed * (weight.ndim - 2) if len(listed) == 1 else listed
+
+        numbers, name = ([], padding) if isinstance(padding, str) else (each(padding), None)
+        return ConvArguments(weight, bias, each(stride), numbers, name, each(dilation), groups)
+
 
 def why_plain(kernels: Kernels) -> str:
+    """Why only torch's own kernels may run, or ""."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     return "torch is in its deterministic mode" if deterministic else kernels.off
 
@@ -61,7 +96,8 @@ class LayerKernels:
     FUNCTIONS = frozenset([functional.linear, widened_linear])
 
     def __init__(self, kernels: Kernels, allowed: Allowed) -> None:
-        self._kernels, self._allowed = kernels, allowed
+        self._kernels = kernels
+        self._allowed = allowed
         self._smallest = _SMALLEST_MATRIX if allowed.thresholds else 0
         self._choices: dict[tuple[torch.Size, int], Choice] = {}  # by weight and rows an example
         self.uses = 0  # of the other kernel, or of a timing

@@ -1,15 +1,14 @@
 """The named losses."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from unifreeze.backend import leaves_in, map_leaves
 from unifreeze_torch._widened import is_half
 
 
-def as_wide_as(target: Any, output: Any) -> Any:
+def as_wide_as(target: object, output: object) -> object:
     """A 16-bit output in float32 if its targets are, since some of torch's losses take one type."""
     if not any(getattr(leaf, "dtype", None) is torch.float32 for leaf in leaves_in(target)):
         return output
@@ -18,7 +17,7 @@ def as_wide_as(target: Any, output: Any) -> Any:
     return map_leaves(lambda x: x.float() if torch.is_tensor(x) and is_half(x) else x, output)
 
 
-def named_loss(name: str, logits: Any, target: Any) -> Any:
+def named_loss(name: str, logits: Tensor, target: Tensor) -> Tensor:
     if logits.itemsize < 4:
         logits = logits.float()
     if name == "cross_entropy":

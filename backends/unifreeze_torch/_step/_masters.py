@@ -1,15 +1,19 @@
 """Master copies: a 16-bit value trains in float32, or small updates would be rounded away."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from unifreeze.backend._stepping import MASTER
 from unifreeze_torch._widened import is_half
 
+T = TypeVar("T")
 
-def master_of(tensor: Any, state: dict[str, Any]) -> Any:
+
+def master_of(tensor: Tensor, state: dict[str, Tensor]) -> Tensor:
     """The copy in a value's optimizer state, with all that other code has written since."""
     value = tensor.detach()
     if MASTER not in state:
@@ -26,61 +30,70 @@ class Masters:
     Between steps it holds the model's own tensors, so `zero_grad` and clipping find them.
     """
 
-    def __init__(self, optimizer: Any) -> None:
-        self._swapped: list[tuple[list[Any], int, Any]] = []
-        self._loading: Any = None
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._swapped: list[tuple[list[Tensor], int, Tensor]] = []
+        self._loading: dict[str, Any] = {}
         optimizer.register_step_pre_hook(self._before)
         optimizer.register_step_post_hook(self._after)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
 
-    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
+        """Swaps each 16-bit value that has a gradient for its master copy."""
         self._after(optimizer)  # in case the last step has failed
         groups = [group["params"] for group in optimizer.param_groups]
-        narrow = [(g, at, t) for g in groups for at, t in enumerate(g) if is_half(t)]
-        if not narrow:
+        halves = [(g, at, t) for g in groups for at, t in enumerate(g) if is_half(t)]
+        if not halves:
             return None
-        if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:
+        closure = kwargs.get("closure", args[1] if args[1:] else None)
+        if closure is not None:
             with torch.enable_grad():  # it makes the gradients, as Lightning's does
                 loss = closure()
             args, kwargs = args[:1], {"closure": lambda: loss}
-        for group, at, tensor in narrow:
+        for group, at, tensor in halves:
             if tensor.grad is not None:
                 state = optimizer.state.pop(tensor, {})
                 _widen(state)
                 group[at] = master = master_of(tensor, state)
                 del state[MASTER]  # optimizers take an empty state for a first step
-                master.grad, optimizer.state[master] = tensor.grad.float(), state
+                master.grad = tensor.grad.float()
+                optimizer.state[master] = state
                 self._swapped.append((group, at, tensor))
         return args, kwargs
 
-    def _after(self, optimizer: Any, *_: Any) -> None:
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        """Swaps them back, and rounds each master copy into its value."""
         for group, at, tensor in self._swapped:
-            master, group[at] = group[at], tensor
-            master.grad, optimizer.state[tensor] = None, optimizer.state.pop(master)
+            master = group[at]
+            master.grad = None
+            group[at] = tensor
+            optimizer.state[tensor] = optimizer.state.pop(master)
             optimizer.state[tensor][MASTER] = master
             with torch.no_grad():
                 tensor.copy_(master)
         self._swapped = []
 
-    def _before_load(self, optimizer: Any, saved: Any) -> None:
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         self._loading = saved
 
-    def _after_load(self, optimizer: Any) -> None:
-        """`load_state_dict` has rounded all state to the type of its value."""
-        saved, self._loading = self._loading, None
-        for key, tensor in zip(
-            _members(saved["param_groups"]), _members(optimizer.param_groups), strict=True
-        ):
-            for name, part in saved["state"].get(key, {}).items() if is_half(tensor) else ():
+    def _after_load(self, optimizer: Optimizer) -> None:
+        """Restores the state that `load_state_dict` has rounded to the type of its value."""
+        saved, self._loading = self._loading, {}
+        keys: list[int] = _members(saved["param_groups"])
+        for key, tensor in zip(keys, _members(optimizer.param_groups), strict=True):
+            if not is_half(tensor):
+                continue
+            for name, part in saved["state"].get(key, {}).items():
                 if getattr(part, "shape", None) == tensor.shape and name != "step":
                     optimizer.state[tensor][name] = part.to(tensor.device, copy=True)
 
 
-def _members(groups: Iterable[Any]) -> list[Any]:
+def _members(groups: Iterable[Mapping[str, Iterable[T]]]) -> list[T]:
     return [member for group in groups for member in group["params"]]
 
 
-def _widen(state: dict[str, Any]) -> None:
-    """Moments from before the value had a master copy."""
+def _widen(state: dict[str, Tensor]) -> None:
+    """Casts moments to float32 that are from before the value had a master copy."""
     state |= {n: p.float() for n, p in state.items() if torch.is_tensor(p) and is_half(p)}

@@ -1,19 +1,18 @@
 """Data-parallel steps: DDP over the trainable values alone, or the user's FSDP2."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from unifreeze.backend import Peers, Share, Work
-from unifreeze_torch._internals import unsynced_ddp
+from unifreeze_torch._internals import backward_graph, unsynced_ddp
 from unifreeze_torch._peers import group_for
 from unifreeze_torch._shards import is_sharded
 
 
 class Parallel:
-    """Made anew for each policy, because DDP cannot follow a change of `requires_grad`."""
+    """Exchanges gradients under one policy, as DDP cannot follow a change of `requires_grad`."""
 
     def __init__(self, peers: Peers, work: Work) -> None:
         self._size = peers.size
@@ -24,9 +23,9 @@ class Parallel:
         self._statistics = [item.value.native for item in floats]
         self._rows = [list(item.state.rows) if item.state.rows else ... for item in floats]
         self._tolerant = bool(getattr(work.layer.native, "find_unused_parameters", False))
-        self._ddp: Any = None
+        self._ddp: nn.Module | None = None
 
-    def weighted(self, loss: Any, share: Share) -> Any:
+    def weighted(self, loss: Tensor, share: Share) -> Tensor:
         """The loss whose backward pass gives every process the gradient of the joined batch."""
         if self._tensors and self._ddp is None:
             unused = torch.tensor([float(not _reaches(loss, self._tensors))], device=loss.device)
@@ -40,12 +39,12 @@ class Parallel:
         scaled = loss * (share.weight * self._size)  # DDP and FSDP2 divide by the size
         return self._ddp(scaled) if self._ddp else scaled
 
-    def average(self, grads: Iterable[Any]) -> None:
-        """For side tables, so that the gradients of frozen rows are not sent."""
+    def average(self, grads: Iterable[Tensor]) -> None:
+        """Averages the gradients of side tables, so that those of frozen rows are not sent."""
         for grad in grads:
             distributed.all_reduce(grad.div_(self._size), group=group_for(grad))
 
-    def joined_loss(self, loss: Any, share: Share) -> Any:
+    def joined_loss(self, loss: Tensor, share: Share) -> Tensor:
         """The loss of the joined batch. Moving statistics are averaged in the same message."""
         part = share.sizes[distributed.get_rank()] / sum(share.sizes)
         parts = [loss.reshape(1) * share.weight, *(t.flatten() * part for t in self._statistics)]
@@ -60,21 +59,17 @@ class Parallel:
 class _Holder(nn.Module):
     """Shows DDP the values to keep equal, whichever function computed the loss from them."""
 
-    def __init__(self, tensors: Sequence[Any]) -> None:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
         self.tensors = nn.ParameterList(tensors)
 
-    def forward(self, loss: Any) -> Any:
+    def forward(self, loss: Tensor) -> Tensor:
         return loss
 
 
-def _reaches(loss: Any, tensors: Sequence[Any]) -> bool:
+def _reaches(loss: Tensor, tensors: Sequence[Tensor]) -> bool:
     """Whether the backward pass will reach all of these tensors."""
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
+    seen = backward_graph([loss.grad_fn])
     if any(node.name() == "CheckpointFunctionBackward" for node in seen):
         return True  # it hides its segment, and DDP's search for unused values would fail on it
     return {id(t) for t in tensors} <= {id(getattr(node, "variable", None)) for node in seen}

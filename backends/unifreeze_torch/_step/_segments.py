@@ -4,13 +4,14 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 from torch.utils import checkpoint
 
 from unifreeze_torch._internals import REENTRANT_SEGMENT, SEGMENT, Patch
+from unifreeze_torch._view._gradient_checkpointing import needs_gradient
 
-Again = Callable[[], AbstractContextManager[Any]]  # makes the context of a second run
+Again = Callable[[], AbstractContextManager[object]]  # makes the context of a second run
+Segment = Callable[..., object]
 
 
 class _Thread(threading.local):
@@ -37,11 +38,11 @@ def _inside() -> Iterator[None]:
         segments.depth -= 1
 
 
-def _second_run(function: Callable[..., Any], special: bool, skipped: int) -> Callable[..., Any]:
-    """`skipped` is 1 where the first run goes through the same function."""
+def _second_run(function: Segment, special: bool, skipped: int) -> Segment:
+    """Wraps a segment so that its runs, after the first `skipped`, get the listener's context."""
     again = segments.listener(special) if segments.listener else nullcontext
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         nonlocal skipped
         skipped -= 1
         with ExitStack() as stack:
@@ -53,25 +54,24 @@ def _second_run(function: Callable[..., Any], special: bool, skipped: int) -> Ca
     return run
 
 
-def _reentrant(apply: Any) -> Any:
-    def watched(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        # Where no input needs a gradient, it is handed on to the other form, which we watch too.
-        if not any(getattr(arg, "requires_grad", False) for arg in args):
-            with _inside():
-                return apply(function, preserve_rng_state, *args)
-        return apply(_second_run(function, False, 1), preserve_rng_state, *args)
+def _reentrant(apply: Segment) -> Segment:
+    def watched(function: Segment, preserve_rng_state: bool, *args: object) -> object:
+        if needs_gradient(args):
+            return apply(_second_run(function, special=False, skipped=1), preserve_rng_state, *args)
+        with _inside():  # `apply` hands it over to the other form, which is watched too
+            return apply(function, preserve_rng_state, *args)
 
     return staticmethod(watched)
 
 
-def _not_reentrant(generator: Any) -> Any:
+def _not_reentrant(generator: Callable[..., Iterator[None]]) -> Callable[..., Iterator[None]]:
     signature = inspect.signature(generator)
 
-    def watched(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(fn: Segment, *args: object, **kwargs: object) -> Iterator[None]:
         given = signature.bind(fn, *args, **kwargs).arguments
         special = given.get("context_fn") not in (None, checkpoint.noop_context_fn)
         with _inside():
-            yield from generator(_second_run(fn, special, 0), *args, **kwargs)
+            yield from generator(_second_run(fn, special, skipped=0), *args, **kwargs)
 
     return watched
 

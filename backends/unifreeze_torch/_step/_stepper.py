@@ -1,13 +1,14 @@
 """A trainer's steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from unifreeze import EngineError
 from unifreeze.backend import Batch, Layer, Scores, Setup, Work, scored_logits
@@ -16,7 +17,6 @@ from unifreeze.backend._stepping import BaseStepper, Check, TargetChecks, loss_o
 from unifreeze_torch._arrays import InputCaster, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
-from unifreeze_torch._step._key_values import WithoutKeyValues
 from unifreeze_torch._step._losses import as_wide_as, named_loss
 from unifreeze_torch._step._native import NativeUpdate
 from unifreeze_torch._step._update import Update, can_fuse
@@ -38,37 +38,48 @@ def _plain_call(
     return model(*args, **kwargs)
 
 
+class _Evaluated(NamedTuple):
+    """The model that was last evaluated. It is made anew whenever that has changed."""
+
+    model: nn.Module
+    unchanged: Callable[[], bool]
+    no_key_values: "_WithoutKeyValues"
+
+
 class TorchStepper(BaseStepper):
-    """A prefix runner hands `step` and `evaluate` a `forward` that skips what is known."""
+    """Takes a trainer's steps. A prefix runner hands it a `forward` that skips known work."""
 
     def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
-        self._evaluated: Any = None  # a model, a test that it is unchanged, and its settings
-        self._half = torch.bfloat16 if setup.precision == "bfloat16" else None
+        self._evaluated: _Evaluated | None = None
+        self._autocast_to = torch.bfloat16 if setup.precision == "bfloat16" else None
 
     def configure(self, work: Work) -> None:
-        self._work, self._model = work, runnable(work.layer)
-        self._feeder, self._modes = InputCaster(self._model), Modes(self._model)
-        self._copies, self._no_key_values = Copies(self._model), WithoutKeyValues(self._model)
+        self._work = work
+        self._model = runnable(work.layer)
+        self._caster = InputCaster(self._model)
+        self._modes = Modes(self._model)
+        self._copies = Copies(self._model)
+        self._no_key_values = _WithoutKeyValues(self._model)
         self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
         self._follow_pile()
-        self.synchronous = self._feeder.device.type == "cpu"
+        self.synchronous = self._caster.device.type == "cpu"
         self.unread = 0 if self.synchronous else _UNREAD
         self._update.configure(work, self._gradients.tensors)
 
     def step(
         self, batch: Batch, rates: Sequence[float], seed: int, forward: Forward = _plain_call
-    ) -> Any:
+    ) -> Tensor:
         gradients, update = self._gradients, self._update
-        backward = partial(self._backward, forward, self._feeder(batch), batch.target, seed)
+        backward = partial(self._backward, forward, self._caster(batch), batch.target, seed)
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
             with update.training(gradients.tensors, gradients.sides):
                 if isinstance(update, NativeUpdate) and update.needs_closure:
-                    self._refuse_portions(update)
+                    self._refuse_accumulation(update)
                     loss = update.search(gradients.tensors, partial(self._probe, backward))
                 else:
                     loss = backward()
@@ -80,37 +91,44 @@ class TorchStepper(BaseStepper):
 
     def evaluate(self, layer: Layer, batch: Batch, forward: Forward = _plain_call) -> Scores:
         model = runnable(layer)
-        if not (self._evaluated and self._evaluated[0] is model and self._evaluated[1]()):
-            self._evaluated = model, layer.watch(), WithoutKeyValues(model)
-        fed = (feeder := InputCaster(model))(batch)
-        with in_mode(model, False), torch.no_grad(), Copies(model), self._evaluated[2]:
-            output = feeder.feed(partial(forward, model, self._evaluated), fed)
-            loss, logits = self._loss(output, fed, self._check(batch.target)), scored_logits(output)
+        last = self._evaluated
+        if not (last and last.model is model and last.unchanged()):
+            last = self._evaluated = _Evaluated(model, layer.watch(), _WithoutKeyValues(model))
+        caster = InputCaster(model)
+        fed = caster(batch)
+        with in_mode(model, False), torch.no_grad(), Copies(model), last.no_key_values:
+            output = caster.feed(partial(forward, model, last), fed)
+            loss = self._loss(output, fed, self._check(batch.target))
+            logits = scored_logits(output)
         for module in model.modules():
             settle(module)
         return float(loss), None if logits is None else to_numpy(logits.float())
 
+    def call_settings(self, layer: Layer) -> AbstractContextManager[None]:
+        return _WithoutKeyValues(runnable(layer))
+
     def notes(self) -> list[str]:
         notes = []
-        if self._setup.native_optimizer is None and can_fuse(
-            list(self._gradients.tensors.values())
-        ):
+        tensors = list(self._gradients.tensors.values())
+        if self._setup.native_optimizer is None and can_fuse(tensors):
             notes.append("Updates run on torch's fused kernels.")
         notes += super().notes()
-        return notes + ["Steps compute in bfloat16 under autocast."] * bool(self._half)
+        if self._autocast_to:
+            notes.append("Steps compute in bfloat16 under autocast.")
+        return notes
 
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         return self._gradients.norms(norm_type)
 
-    def _backward(self, forward: Forward, batch: Batch, target: Any, seed: int) -> Any:
+    def _backward(self, forward: Forward, batch: Batch, target: object, seed: int) -> Tensor:
         gradients, share, peers = self._gradients, self._share, self._setup.peers
         seed += peers.rank if peers else 0
         sizes = tuple(getattr(x, "shape", None) for x in (*batch.inputs, *batch.named.values()))
         check = self._checks.begin(sizes, self._check(target))
-        random = seeded(self._feeder.device, seed)
+        random = seeded(self._caster.device, seed)
         with self._modes, self._copies, self._no_key_values, random, gradients:
             with self._autocast():
-                output = self._feeder.feed(partial(forward, self._model, self._work), batch)
+                output = self._caster.feed(partial(forward, self._model, self._work), batch)
                 loss = self._loss(output, batch, check)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)
@@ -118,29 +136,31 @@ class TorchStepper(BaseStepper):
         parallel = gradients.parallel
         return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
 
-    def _to_host(self, key: str, array: Any) -> NDArray[Any]:
+    def _to_host(self, key: str, array: Tensor) -> NDArray[np.generic]:
         return copy_of(array)
 
-    def _from_host(self, key: str, array: NDArray[Any]) -> Any:
-        return shaped_like(self._gradients.tensors[key], to_tensor(array).to(self._feeder.device))
+    def _from_host(self, key: str, array: NDArray[np.generic]) -> Tensor:
+        return shaped_like(self._gradients.tensors[key], to_tensor(array).to(self._caster.device))
 
-    def _autocast(self) -> Any:
-        return torch.autocast(self._feeder.device.type, self._half) if self._half else _NOTHING
+    def _autocast(self) -> AbstractContextManager[object]:
+        dtype = self._autocast_to
+        return torch.autocast(self._caster.device.type, dtype) if dtype else _NOTHING
 
-    def _loss(self, output: Any, batch: Batch, check: Check) -> Any:
+    def _loss(self, output: object, batch: Batch, check: Check) -> Tensor:
         if callable(self._setup.loss):
             output = as_wide_as(batch.target, output)
         return loss_of(self._setup, output, batch.target, check, named_loss)
 
-    def _check(self, target: Any) -> Check:
+    def _check(self, target: object) -> Check:
         return lambda shape: self._setup.check(shape, host_view(target))
 
-    def _refuse_portions(self, update: NativeUpdate) -> None:
+    def _refuse_accumulation(self, update: NativeUpdate) -> None:
         if self._portion:
             name = type(update.optimizer).__name__
             raise EngineError(f"{name} needs whole batches. Leave accumulate= out.")
 
-    def _probe(self, backward: Callable[[], Any]) -> tuple[Any, Any]:
+    def _probe(self, backward: Callable[[], Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and the gradients, for an optimizer that asks for them itself."""
         for side in self._gradients.sides.values():
             side.push()
         return backward(), self._gradients.last
@@ -149,8 +169,9 @@ class TorchStepper(BaseStepper):
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Gives the body its own random numbers, and leaves the user's where they were."""
-    generators: list[Any] = [torch.default_generator]
-    if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "manual_seed"):
+    generators: list[torch.Generator | _Generator] = [torch.default_generator]
+    module = None if device.type == "cpu" else getattr(torch, device.type, None)
+    if hasattr(module, "manual_seed"):
         listed = getattr(module, "default_generators", None)
         generators.append(listed[device.index] if listed else _Generator(module, device))
     before = [generator.get_state() for generator in generators]
@@ -164,7 +185,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 class _Generator:
-    """Of a device whose module, like `torch.mps`, shows it only through functions."""
+    """The generator of a device whose module, like `torch.mps`, shows it only as functions."""
 
     def __init__(self, module: Any, device: torch.device) -> None:
         self.manual_seed = module.manual_seed
@@ -172,7 +193,34 @@ class _Generator:
         self.set_state = partial(module.set_rng_state, device=device)
 
 
-def runnable(layer: Layer) -> Any:
+def runnable(layer: Layer) -> nn.Module:
     """The model without the user's DDP, which would keep to its first policy and wait for peers."""
     wrapped = (isinstance(m, nn.parallel.DistributedDataParallel) for m in layer.native.modules())
     return layer.inner if layer.native is not layer.inner and any(wrapped) else layer.native
+
+
+class _WithoutKeyValues:
+    """Turns transformers' `use_cache` off unless a call passes it, as only generation needs it.
+
+    transformers keeps packed texts apart only in a call that has no cache. The setting is made
+    in the configs, so it also reaches a model that lies within one of the user's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        configs = (vars(module).get("config") for module in model.modules())
+        stock = (config for config in configs if hasattr(type(config), "from_pretrained"))
+        self._configs = list({id(config): config for config in stock}.values())
+        self._caching: list[dict[str, object]] = []
+
+    def __enter__(self) -> None:
+        if self._configs:
+            self._caching = [vars(each) for each in self._configs if vars(each).get("use_cache")]
+            self._set(False)
+
+    def __exit__(self, *error: object) -> None:
+        if self._caching:
+            self._set(True)
+
+    def _set(self, on: bool) -> None:
+        for settings in self._caching:
+            settings["use_cache"] = on

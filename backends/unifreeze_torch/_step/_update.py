@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
@@ -18,19 +20,19 @@ from unifreeze_torch._step._masters import master_of
 from unifreeze_torch._step._rows import SideTable
 from unifreeze_torch._widened import is_half
 
-Tensors = Mapping[str, torch.Tensor]
+Tensors = Mapping[str, Tensor]
 
 _NOTHING = nullcontext()
 
 
 class Update:
-    """`uf.optim`. The functional forms skip the hooks and bookkeeping of `Optimizer.step`."""
+    """Runs `uf.optim` on torch's functional forms, which skip `Optimizer.step`'s bookkeeping."""
 
     def __init__(self) -> None:
         self.states: dict[str, dict[str, Any]] = {}
         self._groups: list[tuple[int, Options, list[str]]] = []
         self._settled = False
-        self._narrow: set[str] = set()
+        self._half: set[str] = set()
         self._fused: dict[str, bool] = {}
 
     def configure(self, work: Work, tensors: Tensors) -> None:
@@ -41,7 +43,7 @@ class Update:
             batches.setdefault((unit.group, is_sharded(tensors[unit.key])), []).append(unit.key)
         self._groups = [(i, work.groups[i], keys) for (i, _), keys in batches.items()]
         self._settled = False
-        self._narrow = {key for key, tensor in tensors.items() if is_half(tensor)}
+        self._half = {key for key, tensor in tensors.items() if is_half(tensor)}
         self._fused = {}
         for keys in batches.values():
             fused = can_fuse([tensors[key] for key in keys], masters=True)
@@ -56,24 +58,27 @@ class Update:
     def apply(self, tensors: Tensors, grads: Tensors, rates: Sequence[float]) -> None:
         self._settle(tensors)
         for group, options, members in self._groups:
-            if keys := [key for key in members if key in grads]:
-                states = [self.states.get(k) or self._start(k, tensors[k], options) for k in keys]
-                values = [tensors[key] for key in keys]
-                if narrow := self._narrow.intersection(keys):
-                    values = [
-                        master_of(value, state) if key in narrow else value
-                        for key, value, state in zip(keys, values, states, strict=True)
-                    ]
-                found = [grads[key] for key in keys]
-                _kernel(options, rates[group], values, found, states, self._fused[keys[0]])
-                for key in narrow:
-                    tensors[key].copy_(self.states[key][MASTER])
+            keys = [key for key in members if key in grads]
+            if not keys:
+                continue
+            states = [self.states.get(k) or self._start(k, tensors[k], options) for k in keys]
+            values = [tensors[key] for key in keys]
+            half = self._half.intersection(keys)
+            if half:
+                values = [
+                    master_of(value, state) if key in half else value
+                    for key, value, state in zip(keys, values, states, strict=True)
+                ]
+            found = [grads[key] for key in keys]
+            _kernel(options, rates[group], values, found, states, self._fused[keys[0]])
+            for key in half:
+                tensors[key].copy_(self.states[key][MASTER])
 
-    def read(self, key: str) -> dict[str, NDArray[Any]]:
+    def read(self, key: str) -> dict[str, NDArray[np.generic]]:
         state = self.states.get(key, {})
         return {name: to_numpy(tensor).copy() for name, tensor in state.items()}
 
-    def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, key: str, state: Mapping[str, NDArray[np.generic]]) -> None:
         self.states[key] = {name: to_tensor(array).clone() for name, array in state.items()}
         self._settled = False
 
@@ -88,7 +93,7 @@ class Update:
             if dtype is like.dtype:  # the model may have been cast since
                 state.pop(MASTER, None)
             for name, value in state.items():
-                if not isinstance(value, torch.Tensor):
+                if not isinstance(value, Tensor):
                     continue
                 if name == STEP:
                     state[name] = value.to(self._step_device(key, like))
@@ -100,11 +105,11 @@ class Update:
                 else:  # such as Adafactor's sums of rows
                     state[name] = value.to(like.device)
 
-    def _step_device(self, key: str, like: Any) -> Any:
-        """Only a fused kernel counts on the device. The others would read the count back."""
+    def _step_device(self, key: str, like: Tensor) -> torch.device | str:
+        """Where the count of steps lies. All but fused kernels would read it back from a device."""
         return like.device if self._fused.get(key) else "cpu"
 
-    def _start(self, key: str, tensor: torch.Tensor, options: Options) -> dict[str, Any]:
+    def _start(self, key: str, tensor: Tensor, options: Options) -> dict[str, Tensor]:
         dtype = _training_type(tensor)
         state = {name: torch.zeros_like(tensor, dtype=dtype) for name in moment_names(options)}
         if options.algorithm != "sgd":
@@ -113,11 +118,11 @@ class Update:
         return state
 
 
-def _training_type(tensor: Any) -> Any:
+def _training_type(tensor: Tensor) -> torch.dtype:
     return torch.float32 if is_half(tensor) else tensor.dtype
 
 
-def can_fuse(tensors: Sequence[Any], masters: bool = False) -> bool:
+def can_fuse(tensors: Sequence[Tensor], masters: bool = False) -> bool:
     # The CPU's fused SGD skips elements in 16-bit types, so only full precision goes there.
     types = {_training_type(tensor) if masters else tensor.dtype for tensor in tensors}
     return types <= {torch.float32} and all(
@@ -125,15 +130,22 @@ def can_fuse(tensors: Sequence[Any], masters: bool = False) -> bool:
     )
 
 
-def _kernel(options: Options, lr: float, values: Any, grads: Any, states: Any, fused: bool) -> None:
-    shared = {"lr": lr, "weight_decay": options.weight_decay, "maximize": False, "fused": fused}
+def _kernel(
+    options: Options,
+    lr: float,
+    values: list[Tensor],
+    grads: list[Tensor],
+    states: list[dict[str, Tensor]],
+    fused: bool,
+) -> None:
+    settings: dict[str, Any] = {"lr": lr, "weight_decay": options.weight_decay, "fused": fused}
     if options.algorithm == "sgd":
         buffers = [state.get(MOMENTUM) for state in states]
-        own = {"momentum": options.momentum, "dampening": 0.0, "nesterov": options.nesterov}
-        sgd(values, grads, buffers, **shared, **own)
+        settings |= {"momentum": options.momentum, "nesterov": options.nesterov}
+        sgd(values, grads, buffers, dampening=0.0, maximize=False, **settings)
         return
     first, second, steps = ([s[name] for s in states] for name in (*MOMENTS, STEP))
-    own = {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
-    own["has_complex"] = not shared["fused"] and any(value.is_complex() for value in values)
+    settings |= {"beta1": options.betas[0], "beta2": options.betas[1], "eps": options.eps}
+    settings["has_complex"] = not fused and any(value.is_complex() for value in values)
     step = adamw if options.algorithm == "adamw" else adam
-    step(values, grads, first, second, [], steps, amsgrad=False, **shared, **own)
+    step(values, grads, first, second, [], steps, amsgrad=False, maximize=False, **settings)

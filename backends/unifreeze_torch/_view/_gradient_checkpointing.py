@@ -7,7 +7,6 @@ gradients instead would bring back the backward pass that freezing saves.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.utils import checkpoint
@@ -23,13 +22,14 @@ def keep_gradients_under_checkpointing() -> None:
         Patch(REENTRANT_INPUTS, _refusing).install()
 
 
-def _needs_gradient(inputs: Sequence[object]) -> bool:
+def needs_gradient(inputs: Sequence[object]) -> bool:
+    """Whether any input of a reentrant segment does. If none does, the segment is handed over."""
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in inputs)
 
 
-def _handing_over(reentrant: Callable[..., Any]) -> Any:
-    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: object) -> Any:
-        if _needs_gradient(args) or not torch.is_grad_enabled():
+def _handing_over(reentrant: Callable[..., object]) -> Callable[..., object]:
+    def apply(function: Callable[..., object], preserve_rng_state: bool, *args: object) -> object:
+        if needs_gradient(args) or not torch.is_grad_enabled():
             return reentrant(function, preserve_rng_state, *args)
         return checkpoint.checkpoint(
             function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
@@ -40,7 +40,7 @@ def _handing_over(reentrant: Callable[..., Any]) -> Any:
 
 def _refusing(check: Callable[[Sequence[object]], None]) -> Callable[[Sequence[object]], None]:
     def checked(inputs: Sequence[object]) -> None:
-        if not _needs_gradient(inputs):
+        if not needs_gradient(inputs):
             why = "reentrant checkpointing would drop gradients here, so pass use_reentrant=False"
             raise refusal(Feature.GUARDS, why)
         check(inputs)
@@ -55,8 +55,8 @@ def _reaches_the_patch() -> bool:
     def segment(x: torch.Tensor) -> torch.Tensor:
         return x.clone()
 
-    def noting(reentrant: Callable[..., Any]) -> Any:
-        def apply(*args: object) -> Any:
+    def noting(reentrant: Callable[..., object]) -> Callable[..., object]:
+        def apply(*args: object) -> object:
             if args[0] is not segment:  # another thread's
                 return reentrant(*args)
             reached.append(len(args) == 3 and args[1] is False)
