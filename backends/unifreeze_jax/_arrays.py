@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
-from typing import Any
+from typing import TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.tree_util import PyTreeDef
+from numpy.typing import NDArray
 
 from unifreeze.backend import Batch, map_leaves
 
@@ -17,39 +19,50 @@ _SLOT = "_raw_value" if hasattr(nnx.Variable, "get_raw_value") else "raw_value"
 get_raw = attrgetter(_SLOT)
 _shape = attrgetter("shape")
 
+# A batch's structure, and each leaf that is no array, with None in the places of the arrays.
+_BatchLayout: TypeAlias = tuple[PyTreeDef, tuple[object, ...]]
 
-def set_raw(variable: Any, array: Any) -> None:
+
+def set_raw(variable: nnx.Variable, array: object) -> None:
     object.__setattr__(variable, _SLOT, array)
 
 
-def watch_forms(variables: Iterable[Any]) -> Callable[[], bool]:
-    """A test that other code has neither cast nor resized a parameter."""
+def watch_forms(variables: Iterable[object]) -> Callable[[], bool]:
+    """Returns a test that other code has neither cast nor resized a parameter since."""
     held = [v for v in variables if isinstance(v, nnx.Param) and is_array(get_raw(v))]
     form = attrgetter(f"{_SLOT}.dtype", f"{_SLOT}.shape")
     seen = list(map(form, held))
     return lambda: list(map(form, held)) == seen
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> TypeGuard[jax.Array]:
+    """Whether it is an array of JAX or NumPy, and no random key."""
     return isinstance(leaf, jax.Array | np.ndarray) and not _is_key(leaf)
 
 
-def is_inexact(array: Any) -> bool:
+def is_inexact(array: jax.Array) -> bool:
     return bool(jax.numpy.issubdtype(array.dtype, jax.numpy.inexact))
 
 
-def host_view(target: Any) -> Any:
+def host_view(target: object) -> jax.Array | NDArray[np.generic]:
     """A target as NumPy, unless reading it would stall a device."""
     if isinstance(target, jax.Array) and any(d.platform != "cpu" for d in target.devices()):
         return target
     return np.asarray(target)
 
 
+def low_rank_update(down: jax.Array, up: jax.Array, scale: float, embedding: bool) -> jax.Array:
+    """What LoRA adds to a weight. The factors and the result have PyTorch's layouts."""
+    if embedding:
+        return down @ up.T * scale
+    return jax.numpy.tensordot(up.reshape(up.shape[:2]), down, 1) * scale
+
+
 @jax.tree_util.register_pytree_node_class
 class Packed:
     """A batch as a pytree, in which whatever is not an array is a constant of the trace."""
 
-    def __init__(self, arrays: list[Any], layout: Any) -> None:
+    def __init__(self, arrays: list[jax.Array], layout: _BatchLayout) -> None:
         self.arrays = arrays
         self.layout = layout
 
@@ -65,22 +78,22 @@ class Packed:
         arrays = iter(self.arrays)
         return Batch(*treedef.unflatten([next(arrays) if c is None else c for c in constants]))
 
-    def sizes(self) -> Any:
+    def sizes(self) -> Hashable:
         return self.layout, *map(_shape, self.arrays)
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
+    def tree_flatten(self) -> tuple[list[jax.Array], _BatchLayout]:
         return self.arrays, self.layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Any, arrays: Any) -> Packed:
+    def tree_unflatten(cls, layout: _BatchLayout, arrays: Iterable[jax.Array]) -> Packed:
         return cls(list(arrays), layout)
 
 
-def _convert(leaf: Any) -> Any:
+def _convert(leaf: object) -> object:
     # A copy: the step may run after its call has returned, and read the caller's memory then.
     on_host = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
     return np.asarray(leaf).copy() if on_host else leaf
 
 
-def _is_key(array: Any) -> bool:
+def _is_key(array: jax.Array) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))

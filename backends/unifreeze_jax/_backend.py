@@ -1,8 +1,7 @@
-"""The three parts of the protocol, put together."""
+"""The JAX backend: its view, its builder and its runner, put together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import jax
@@ -20,22 +19,28 @@ from unifreeze_jax._own_loop._masks import Finder, split
 from unifreeze_jax._own_loop._optimizer import build_optimizer
 from unifreeze_jax._peers import find_peers
 from unifreeze_jax._prefix._split import PrefixStepper
-from unifreeze_jax._step._parallel import alone
+from unifreeze_jax._step._parallel import inference_arrays
 from unifreeze_jax._view._pytree._model import TreeModel, is_model_tree
 from unifreeze_jax._view._tracing import run, structure, values_in
 from unifreeze_jax._view._view import module_of, view_module
 
+# A model's last compiled functions, each with the `structure` that it was traced for.
+_Predictors = list[tuple[Hashable, Callable[..., object]]]
+
 
 class JaxRunner(Runner):
-    peers, optimizer = staticmethod(find_peers), staticmethod(build_optimizer)
+    peers = staticmethod(find_peers)
+    optimizer = staticmethod(build_optimizer)
 
     def __init__(self) -> None:
         # Compiled for each model, and dropped with it. Two, since adapters go off and on.
-        self._predictors: WeakKeyDictionary[Any, list[tuple[Any, Any]]] = WeakKeyDictionary()
+        self._predictors: WeakKeyDictionary[nnx.Module, _Predictors] = WeakKeyDictionary()
 
-    def predict(self, layer: Layer, batch: Batch) -> Any:
-        arrays, packed = alone(list(values_in(layer).values())), Packed.of(batch)
-        module, signature = module_of(layer), structure(layer)
+    def predict(self, layer: Layer, batch: Batch) -> object:
+        arrays = inference_arrays(values_in(layer).values())
+        packed = Packed.of(batch)
+        module = module_of(layer)
+        signature = structure(layer)
         compiled = self._predictors.setdefault(module, [])
         function = next((function for known, function in compiled if known == signature), None)
         if function is None:
@@ -56,12 +61,12 @@ class JaxRunner(Runner):
         return JaxMeter()
 
     def grad_norms(
-        self, layer: Layer, items: Sequence[Item], grads: Any, norm_type: float
+        self, layer: Layer, items: Sequence[Item], grads: object, norm_type: float
     ) -> dict[str, float]:
         if grads is None:
             raise EngineError("JAX keeps no gradients on the model. Call grad_norms(block, grads).")
         find = Finder(layer, items)
-        sums: dict[str, Any] = {}
+        sums: dict[str, jax.Array] = {}
         pairs = zip(jax.tree.leaves_with_path(grads), split(grads, find)[1], strict=True)
         for (keys, grad), slot in pairs:
             if slot is not None and (match := find(keys)):
@@ -69,7 +74,7 @@ class JaxRunner(Runner):
         return {item.path: norm(sums[item.path], norm_type) for item in items if item.path in sums}
 
 
-def _predict(module: Any, arrays: list[Any], packed: Packed) -> Any:
+def _predict(module: Callable[[], nnx.Module], arrays: list[jax.Array], packed: Packed) -> object:
     return run(view_module(module()), arrays, packed.unpack(), None)[0]
 
 
@@ -81,7 +86,7 @@ class JaxBackend(Backend):
     runner = JaxRunner()
     arrays = JaxArrays()
 
-    def view(self, native: Any, forward: Any = None) -> Layer | None:
+    def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, nnx.Module):
             is_tree = is_model_tree(native, forward)
             return view_module(TreeModel.holding(native, forward)) if is_tree else None

@@ -1,6 +1,6 @@
 """The layouts in which XLA is faster. Built layers pass on NHWC, but take and give NCHW."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from flax import nnx
@@ -8,33 +8,37 @@ from flax import nnx
 from unifreeze._dtypes import is_half
 from unifreeze_jax._arrays import is_array, is_inexact
 
-BRIDGE = "_unifreeze_bridge"
+BRIDGE = "_unifreeze_bridge"  # holds the 16-bit type of the model around a float32 layer
 WIDENS = "_unifreeze_widens"  # marks a layer that computes in float32 with its 16-bit values
 
 
 class ChannelsLast:
-    """No dataclass, so that a walk over a model's inputs takes it whole."""
+    """A batch of images as NHWC. It is no dataclass, so that a walk over inputs takes it whole."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: jax.Array) -> None:
         self.array = array
 
-    def __add__(self, other: Any) -> "ChannelsLast":
+    def __add__(self, other: "Activation") -> "ChannelsLast":
         return ChannelsLast(self.array + channels_last(other))
 
     __radd__ = __add__
     __array_ufunc__ = None  # so that NumPy leaves a sum to us
 
 
-def channels_last(x: Any) -> Any:
+Activation: TypeAlias = jax.Array | ChannelsLast
+
+
+def channels_last(x: Activation) -> jax.Array:
     return x.array if isinstance(x, ChannelsLast) else x.transpose(0, 2, 3, 1)
 
 
-def plain(x: Any) -> Any:
+def plain(x: Activation) -> jax.Array:
+    """The array in PyTorch's layout, which for images is NCHW."""
     return x.array.transpose(0, 3, 1, 2) if isinstance(x, ChannelsLast) else x
 
 
-def bridged(dtype: str | None, output: Any, inputs: Any) -> Any:
-    """The result of a float32 layer in a model of a 16-bit type, which its inputs have."""
+def bridged(dtype: str | None, output: object, inputs: object) -> Any:
+    """Casts a float32 layer's output back to its inputs' type, in a model of the 16-bit `dtype`."""
     if dtype is None:
         return output
     if isinstance(output, ChannelsLast):
@@ -45,18 +49,19 @@ def bridged(dtype: str | None, output: Any, inputs: Any) -> Any:
 
 
 class Built(nnx.Module):
-    """A built layer. `flow` takes and gives either layout."""
+    """A layer that was built from a spec. `flow` takes and gives either layout."""
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: jax.Array) -> jax.Array:
         return plain(self.typed(input))
 
-    def typed(self, *inputs: Any, **named: Any) -> Any:
+    def typed(self, *inputs: object, **named: object) -> Any:
+        """Calls `flow`, and casts the result if the layer's type is not its model's."""
         return bridged(vars(self).get(BRIDGE), self.flow(*inputs, **named), (inputs, named))
 
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: Activation) -> Activation:
         raise NotImplementedError
 
-    def widened(self, array: Any) -> Any:
+    def widened(self, array: jax.Array) -> jax.Array:
         return array.astype("float32") if WIDENS in vars(self) and is_half(array.dtype) else array
 
 

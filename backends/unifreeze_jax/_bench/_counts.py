@@ -3,20 +3,21 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
-from unittest.mock import patch
+from functools import cache
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
+from jax.stages import Lowered, Wrapped
+from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Cost, Held, Meter, Profile, Value
-from unifreeze_jax._step._checked import Checked
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._passes import read_passes
+from unifreeze_jax._step._program import Observer, observers
+from unifreeze_jax._view._values import jax_value
 
 _UNIT = "step FLOPs"
 _MAKE_PURE = (
@@ -28,11 +29,11 @@ _MAKE_PURE = (
 class JaxMeter(Meter):
     """Both passes and the update are one program, so its FLOPs are counted whole."""
 
-    def observe(self, native: Any, step: Callable[[], Any]) -> Cost:
+    def observe(self, native: object, step: Callable[[], object]) -> Cost:
         flops = gradient_bytes = compilations = 0
         compiled = _compiled()
 
-        def watched(function: Any, *args: Any) -> Any:
+        def watched(function: Wrapped, *args: object) -> object:
             nonlocal flops, gradient_bytes, compilations
             flops += _flops(function.lower(*args))
             before = len(compiled)
@@ -47,10 +48,12 @@ class JaxMeter(Meter):
             step()
         return Cost(flops, _UNIT, gradient_bytes, compilations)
 
-    def profile(self, native: Any, step: Callable[[], Any]) -> Profile:
-        flops, kept, peaks = [0], [0], list[Any]()
+    def profile(self, native: object, step: Callable[[], object]) -> Profile:
+        flops = [0]
+        kept = [0]
+        peaks: list[int | None] = []
 
-        def watched(function: Any, *args: Any) -> Any:
+        def watched(function: Wrapped, *args: object) -> object:
             traced = function.trace(*args)
             passes = read_passes(traced.jaxpr.jaxpr)
             flops.append(passes.forward_flops)
@@ -63,59 +66,61 @@ class JaxMeter(Meter):
         return Profile(sum(flops), max(kept), max(filter(None, peaks), default=None))
 
     def observe_loop(
-        self, native: Any, step: Callable[..., Any], args: Sequence[Any]
+        self, native: object, step: Callable[..., object], args: Sequence[object]
     ) -> tuple[Cost, Profile]:
         before = len(_compiled())
         results = [_floats_in(self.bind(step, args)()) for _ in range(2)]
         compilations = (len(_compiled()) - before + 1) // 2
         _require_pure(args, *results)
         closed = _jaxpr_of(step, args)
-        passes, lowered = read_passes(closed.jaxpr), _lowered(closed)
-        size, state = sum(held.nbytes for held in passes.gradients), _optax_state(args)
+        passes = read_passes(closed.jaxpr)
+        lowered = _lowered(closed)
+        size = sum(held.nbytes for held in passes.gradients)
+        state = _optax_state(args)
         cost = Cost(_flops(lowered), _UNIT, size, compilations, passes.gradients, state)
         return cost, Profile(passes.forward_flops, passes.activation_bytes, _peak(lowered))
 
-    def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], Any]:
-        def copy(leaf: Any) -> Any:  # the step may donate it. An NNX object takes the new array.
+    def bind(self, step: Callable[..., object], args: Sequence[object]) -> Callable[[], object]:
+        def copy(
+            leaf: object,
+        ) -> object:  # the step may donate it. An NNX object takes the new array.
             return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf
 
         copies = jax.block_until_ready(jax.tree.map(copy, tuple(args), is_leaf=_is_mutable))
         return lambda: jax.block_until_ready(step(*copies))
 
     def wait(self, values: Sequence[Value]) -> None:
-        held: Any = values
-        jax.block_until_ready([value.get() for value in held])
+        jax.block_until_ready([jax_value(value).get() for value in values])
 
 
 @contextmanager
-def _trainer_programs(run: Callable[..., Any]) -> Iterator[None]:
-    """Hands each jitted function that a Trainer calls, and its arguments, to `run`."""
-    call = Checked.__call__
-
-    def calling(program: Checked, *args: Any) -> Any:
-        with patch.object(program, "_function", partial(run, program._function)):
-            return call(program, *args)
-
-    with patch.object(Checked, "__call__", calling):
+def _trainer_programs(observer: Observer) -> Iterator[None]:
+    """Hands each jitted function that a Trainer calls, and its arguments, to `observer`."""
+    observers.append(observer)
+    try:
         yield
+    finally:
+        observers.remove(observer)
 
 
-def _is_mutable(leaf: Any) -> bool:
+def _is_mutable(leaf: object) -> bool:
     return isinstance(leaf, nnx.Pytree)
 
 
-def _arrays_in(tree: Any) -> list[Any]:
+def _arrays_in(tree: object) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
-def _floats_in(tree: Any) -> list[Any]:
-    """Copies on the host, since a later call may delete the arrays."""
+def _floats_in(tree: object) -> list[NDArray[np.generic]]:
+    """Copies of a tree's float arrays on the host, since a later call may delete them."""
     floats = (a for a in _arrays_in(tree) if jax.dtypes.issubdtype(a.dtype, np.floating))
     return [np.array(array) for array in floats]
 
 
-def _require_pure(args: Sequence[Any], first: Any, second: Any) -> None:
-    """Tracing a step that keeps state elsewhere would leave tracers in the user's variables."""
+def _require_pure(
+    args: Sequence[object], first: list[NDArray[np.generic]], second: list[NDArray[np.generic]]
+) -> None:
+    """Refuses a step whose two calls differ. Tracing it would leave tracers in its hidden state."""
     if any(map(_is_mutable, jax.tree.leaves(args, is_leaf=_is_mutable))):
         return
     slack = 0 if jax.default_backend() == "cpu" else 1e-5  # only it adds in one order every time
@@ -125,12 +130,12 @@ def _require_pure(args: Sequence[Any], first: Any, second: Any) -> None:
         raise EngineError(f"On JAX the step must be traceable, and this one {fault}. {_MAKE_PURE}")
 
 
-def _jaxpr_of(step: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _jaxpr_of(step: Callable[..., object], args: Sequence[object]) -> ClosedJaxpr:
     leaves, treedef = jax.tree.flatten(tuple(args), is_leaf=_is_mutable)
     graphdef, state = nnx.split(list(filter(_is_mutable, leaves)))
     arrays = {at: a for at, a in enumerate(leaves) if isinstance(a, jax.Array | np.ndarray)}
 
-    def pure(arrays: dict[int, Any], state: Any) -> Any:
+    def pure(arrays: dict[int, jax.Array], state: nnx.State) -> object:
         objects = nnx.merge(graphdef, state, copy=True)
         fresh = iter(objects)
         given = [
@@ -147,9 +152,10 @@ def _jaxpr_of(step: Callable[..., Any], args: Sequence[Any]) -> Any:
         ) from error
 
 
-def _lowered(closed: Any) -> Any:
+def _lowered(closed: ClosedJaxpr) -> Lowered:
     """The step as one program, which reuses the buffers that the step's own jit donates."""
-    jaxpr, donated = closed.jaxpr, set[Any]()
+    jaxpr = closed.jaxpr
+    donated: set[Var] = set()
     for equation in jaxpr.eqns:
         flags = zip(equation.invars, equation.params.get("donated_invars", ()), strict=False)
         donated.update(var for var, flag in flags if flag and not isinstance(var, Literal))
@@ -163,28 +169,27 @@ def _lowered(closed: Any) -> Any:
     whole = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, debug_info=info)
     places = [at for at, var in enumerate(inputs) if var in donated]
     program = jax.jit(jaxpr_as_fun(ClosedJaxpr(whole, [])), donate_argnums=places)
+    avals = (var.aval for var in inputs)
+    forms = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     with warnings.catch_warnings(action="ignore"):  # the user's own jit has said what it must
-        return program.lower(
-            *(
-                jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type)
-                for v in inputs
-            )
-        )
+        return program.lower(*forms)
 
 
-def _flops(lowered: Any) -> int:
+def _flops(lowered: Lowered) -> int:
     # XLA analyses unoptimised programs on the CPU only.
     return int((lowered.cost_analysis() or lowered.compile().cost_analysis()).get("flops", 0))
 
 
-def _peak(lowered: Any) -> int | None:
+def _peak(lowered: Lowered) -> int | None:
     """The buffers that XLA plans for a program, less the arguments that it reuses."""
     plan = lowered.compile().memory_analysis()
-    return plan and plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    if plan is None:
+        return None
+    return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
 
 
-def _optax_state(args: Sequence[Any]) -> list[Held] | None:
-    def is_state(part: Any) -> bool:
+def _optax_state(args: Sequence[object]) -> list[Held] | None:
+    def is_state(part: object) -> bool:
         built = isinstance(part, dict) and part.keys() == {"step", "values"}  # by uf.optim
         return built or (isinstance(part, tuple) and type(part).__module__.startswith("optax."))
 
@@ -194,10 +199,10 @@ def _optax_state(args: Sequence[Any]) -> list[Held] | None:
 
 @cache
 def _compiled() -> list[float]:
-    """Grows by one with each compilation. Older JAX has no public way to remove a listener."""
+    """The duration of each compilation so far. Older JAX cannot remove a listener, so one stays."""
     durations: list[float] = []
 
-    def listen(event: str, seconds: float, **_: Any) -> None:
+    def listen(event: str, seconds: float, **_: object) -> None:
         if event.endswith("/backend_compile_duration"):
             durations.append(seconds)
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,15 @@ import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze_jax._arrays import get_raw
+from unifreeze_jax._arrays import get_raw, low_rank_update
 from unifreeze_jax._build._layers import Embedding
-from unifreeze_jax._view._low_rank import update_of
 from unifreeze_jax._view._values import JaxValue
 
 WEIGHTS = "weight", "kernel", "embedding"
 
 
 class UpdatedWeight(nnx.Param):
-    """A copy of it has no `land`, and is a variable of its own."""
+    """A weight with its update. `land` passes a write on to the base; a copy has no `land`."""
 
     __slots__ = ("land",)
     land: Callable[[jax.Array, jax.Array], None]
@@ -32,11 +30,12 @@ class UpdatedWeight(nnx.Param):
             land(before, get_raw(self))
 
 
-def updated_weight(group: Any, name: str) -> nnx.Variable[jax.Array]:
-    """In the layout of the base layer's variable of that name."""
+def updated_weight(group: nnx.Module, name: str) -> nnx.Variable[jax.Array]:
+    """A LoRA group's weight with its update, laid out like the base's variable of that name."""
     base = getattr(group.base_layer, name)
     parts = base, group.lora_A.weight, group.lora_B.weight
-    seen, update = list(map(get_raw, parts)), _update(group, name)
+    seen = list(map(get_raw, parts))
+    update = _update(group, name)
 
     def land(before: jax.Array, written: jax.Array) -> None:
         if not all(map(operator.is_, seen, map(get_raw, parts))):
@@ -54,15 +53,11 @@ def updated_weight(group: Any, name: str) -> nnx.Variable[jax.Array]:
     return shown
 
 
-def _update(group: Any, name: str) -> jax.Array:
+def _update(group: nnx.Module, name: str) -> jax.Array:
     base = JaxValue(getattr(group.base_layer, name))
-    down, up = (_in_torchs_layout(layer.weight) for layer in (group.lora_A, group.lora_B))
-    update = update_of(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
+    down = JaxValue(group.lora_A.weight).in_torch_layout()
+    up = JaxValue(group.lora_B.weight).in_torch_layout()
+    update = low_rank_update(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
     if name == "kernel":  # Flax has the inputs and the outputs last
         return update.transpose(*range(2, update.ndim), 1, 0).reshape(base.get().shape)
     return update.transpose(np.argsort(base.axes)) if base.axes else update
-
-
-def _in_torchs_layout(variable: nnx.Variable[jax.Array]) -> jax.Array:
-    value = JaxValue(variable)
-    return value.get().transpose(value.axes) if value.axes else value.get()

@@ -1,13 +1,13 @@
-"""The build part of the protocol."""
+"""Making NNX modules from specs, and changing their types, devices and wirings."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
 
-from unifreeze import EngineError
+from unifreeze import EngineError, nn
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze.backend._refusals import refuse_taken
 from unifreeze_jax._build._group import AdaptedConv, AdaptedEmbed, Group
@@ -23,15 +23,15 @@ from unifreeze_jax._view._view import NnxLayer, module_of
 class JaxBuilder(Builder):
     widens = True
 
-    def leaf(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    def leaf(self, spec: nn.Spec, arrays: Mapping[str, NDArray[np.generic]]) -> nnx.Module:
         return make_layer(spec, arrays)
 
-    def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> Any:
+    def group(self, wiring: Wiring, children: Mapping[str, Layer]) -> nnx.Module:
         modules = {name: module_of(child) for name, child in children.items()}
         base = type(modules["base_layer"]) if isinstance(wiring, LowRank) else None
         return {nnx.Conv: AdaptedConv, nnx.Embed: AdaptedEmbed}.get(base, Group)(wiring, modules)
 
-    def hold(self, layer: Layer, name: str, array: NDArray[Any], constant: bool) -> None:
+    def hold(self, layer: Layer, name: str, array: NDArray[np.generic], constant: bool) -> None:
         refuse_taken(layer.native, name, "An NNX module")
         variable = nnx.Variable if constant else nnx.Param
         setattr(layer.native, name, variable(jax.device_put(array)))

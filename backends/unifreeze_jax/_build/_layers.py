@@ -16,27 +16,36 @@ from unifreeze import nn
 from unifreeze._dtypes import is_half
 from unifreeze.backend._refusals import lone_example
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
-from unifreeze_jax._layout import WIDENS, Built, ChannelsLast, Filters, Matrix, channels_last, plain
+from unifreeze_jax._layout import (
+    WIDENS,
+    Activation,
+    Built,
+    ChannelsLast,
+    Filters,
+    Matrix,
+    channels_last,
+    plain,
+)
 from unifreeze_jax._view._pins import FREE_ROWS, by_rows
 from unifreeze_jax._widened import widened_product
 
 _dropout_seeds = itertools.count()
 
 
-def make_layer(spec: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+def make_layer(spec: nn.Spec, arrays: Mapping[str, NDArray[np.generic]]) -> nnx.Module:
     return _CLASSES[type(spec)](spec, arrays)
 
 
-def _with_wide(x: Any) -> tuple[Any, Any]:
+def _with_wide(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The input in a floating-point type, and in one of 32 bits or more."""
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     return x if is_inexact(x) else wide, wide
 
 
 class _Leaf(Built):
-    weight_type: ClassVar[Any] = nnx.Param
+    weight_type: ClassVar[type[nnx.Param]] = nnx.Param
 
-    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[np.generic]]) -> None:
         self.spec = spec
         for name, array in arrays.items():
             variable = {"weight": self.weight_type, "bias": nnx.Param}.get(name, nnx.BatchStat)
@@ -44,29 +53,30 @@ class _Leaf(Built):
                 array = array.transpose(np.argsort(variable.stored_axes))
             setattr(self, name, variable(jax.device_put(array)))
 
-    def _array(self, name: str) -> Any:
+    def _array(self, name: str) -> jax.Array:
         return self.widened(get_raw(vars(self)[name]))
 
-    def _shifted(self, x: Any) -> Any:
+    def _with_bias(self, x: jax.Array) -> jax.Array:
         return x + self._array("bias") if "bias" in vars(self) else x
 
 
 class Linear(_Leaf):
     weight_type = Matrix
 
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: Activation) -> Activation:
         weight = get_raw(self.weight)
         weight = weight if isinstance(self.weight, Matrix) else weight.T
         if WIDENS in vars(self) and is_half(weight.dtype):
-            return self._shifted(widened_product(plain(x).astype("float32"), weight))
-        return self._shifted(plain(x).astype(weight.dtype) @ weight)
+            return self._with_bias(widened_product(plain(x).astype("float32"), weight))
+        return self._with_bias(plain(x).astype(weight.dtype) @ weight)
 
 
 class Conv(_Leaf):
     weight_type = Filters
 
-    def flow(self, x: Any) -> Any:
-        spec, weight = self.spec, self._array("weight")
+    def flow(self, x: Activation) -> Activation:
+        spec = self.spec
+        weight = self._array("weight")
         y = lax.conv_general_dilated(
             channels_last(x).astype(weight.dtype),
             weight,
@@ -76,25 +86,26 @@ class Conv(_Leaf):
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             feature_group_count=spec.groups,
         )
-        return ChannelsLast(self._shifted(y))
+        return ChannelsLast(self._with_bias(y))
 
 
 class BatchNorm(_Leaf):
     reported_dtypes: ClassVar = {"num_batches_tracked": "int64"}  # JAX counts in 32 bits
 
-    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, spec: nn.Spec, arrays: Mapping[str, NDArray[np.generic]]) -> None:
         super().__init__(spec, arrays)
         self.use_running_average = False
 
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: Activation) -> Activation:
         if isinstance(self.spec, nn.BatchNorm2d):
             return ChannelsLast(self._normalised(channels_last(x)))
         return jnp.moveaxis(self._normalised(jnp.moveaxis(plain(x), 1, -1)), -1, 1)
 
-    def _normalised(self, x: Any) -> Any:
+    def _normalised(self, x: jax.Array) -> jax.Array:
         x, wide = _with_wide(x)
         if self.use_running_average:
-            mean, var = self._array("running_mean"), self._array("running_var")
+            mean = self._array("running_mean")
+            var = self._array("running_var")
         else:
             if x.size == x.shape[-1]:
                 raise lone_example()
@@ -107,14 +118,16 @@ class BatchNorm(_Leaf):
         scale = lax.rsqrt(var + self.spec.eps)
         if self.spec.affine:
             scale = scale * self._array("weight")
-        return self._shifted((wide - mean) * scale).astype(x.dtype)
+        return self._with_bias((wide - mean) * scale).astype(x.dtype)
 
-    def _in_free_rows(self, name: str, array: Any) -> Any:
+    def _in_free_rows(self, name: str, array: jax.Array) -> jax.Array:
+        """The array in the free channels, and the stored statistic in the pinned ones."""
         rows = vars(self).get(FREE_ROWS)
         return by_rows(rows, array, self._array(name)) if rows else array
 
-    def _track(self, mean: Any, var: Any, count: int) -> None:
-        momentum, unbiased = self.spec.momentum, var * (count / max(count - 1, 1))
+    def _track(self, mean: jax.Array, var: jax.Array, count: int) -> None:
+        momentum = self.spec.momentum
+        unbiased = var * (count / max(count - 1, 1))
         for name, seen in (("running_mean", mean), ("running_var", unbiased)):
             moved = (1 - momentum) * self._array(name) + momentum * lax.stop_gradient(seen)
             vars(self)[name][...] = self._in_free_rows(name, moved)
@@ -122,44 +135,44 @@ class BatchNorm(_Leaf):
 
 
 class LayerNorm(_Leaf):
-    def flow(self, x: Any) -> Any:
-        x = plain(x)
+    def flow(self, x: Activation) -> Activation:
         axes = tuple(range(-len(self.spec.normalized_shape), 0))
-        x, wide = _with_wide(x)
+        array, wide = _with_wide(plain(x))
         centred = wide - wide.mean(axes, keepdims=True)
         y = centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + self.spec.eps)
         if self.spec.elementwise_affine:
             y = y * self._array("weight")
-        return self._shifted(y).astype(x.dtype)
+        return self._with_bias(y).astype(array.dtype)
 
 
 class RMSNorm(_Leaf):
-    def flow(self, x: Any) -> Any:
-        x = plain(x)
+    def flow(self, x: Activation) -> Activation:
         axes = tuple(range(-len(self.spec.normalized_shape), 0))
-        x, wide = _with_wide(x)
+        array, wide = _with_wide(plain(x))
         y = wide * lax.rsqrt(jnp.square(wide).mean(axes, keepdims=True) + self.spec.eps)
-        return (y * self._array("weight") if self.spec.elementwise_affine else y).astype(x.dtype)
+        if self.spec.elementwise_affine:
+            y = y * self._array("weight")
+        return y.astype(array.dtype)
 
 
 class Embedding(_Leaf):
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: jax.Array) -> jax.Array:
         vectors = self.look_up(x)
         if self.spec.padding_idx is None:
             return vectors
         padding = (x == self.spec.padding_idx)[..., None]
         return jnp.where(padding, lax.stop_gradient(vectors), vectors)
 
-    def look_up(self, ids: Any) -> Any:
+    def look_up(self, ids: jax.Array) -> jax.Array:
         table = get_raw(self.weight)
         return self.widened(jnp.take(table.T if isinstance(self.weight, Matrix) else table, ids, 0))
 
 
 class _Elementwise(_Leaf):
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: Activation) -> Activation:
         return ChannelsLast(self._each(x.array)) if isinstance(x, ChannelsLast) else self._each(x)
 
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return x
 
 
@@ -168,37 +181,37 @@ class Identity(_Elementwise):
 
 
 class ReLU(_Elementwise):
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return jax.nn.relu(x)
 
 
 class SiLU(_Elementwise):
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return jax.nn.silu(x)
 
 
 class Sigmoid(_Elementwise):
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(x)
 
 
 class Tanh(_Elementwise):
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return jnp.tanh(x)
 
 
 class GELU(_Elementwise):
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         return jax.nn.gelu(x, approximate=self.spec.approximate == "tanh")
 
 
 class Dropout(_Elementwise):
-    def __init__(self, spec: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, spec: nn.Dropout, arrays: Mapping[str, NDArray[np.generic]]) -> None:
         super().__init__(spec, arrays)
         self.deterministic = False
         self.rngs = nnx.Rngs(next(_dropout_seeds))
 
-    def _each(self, x: Any) -> Any:
+    def _each(self, x: jax.Array) -> jax.Array:
         if self.deterministic or not self.spec.p:
             return x
         kept = jax.random.bernoulli(self.rngs(), 1 - self.spec.p, x.shape)
@@ -206,33 +219,32 @@ class Dropout(_Elementwise):
 
 
 class Flatten(_Leaf):
-    def flow(self, x: Any) -> Any:
-        x = plain(x)
-        return lax.collapse(x, self.spec.start_dim, self.spec.end_dim % x.ndim + 1)
+    def flow(self, x: Activation) -> Activation:
+        array = plain(x)
+        return lax.collapse(array, self.spec.start_dim, self.spec.end_dim % array.ndim + 1)
 
 
 class MaxPool2d(_Leaf):
-    def flow(self, x: Any) -> Any:
+    def flow(self, x: Activation) -> Activation:
         spec = self.spec
         padding = [(side, side) for side in spec.padding]
-        return ChannelsLast(
-            nnx.max_pool(_with_wide(channels_last(x))[0], spec.kernel_size, spec.stride, padding)
-        )
+        floats, _ = _with_wide(channels_last(x))
+        return ChannelsLast(nnx.max_pool(floats, spec.kernel_size, spec.stride, padding))
 
 
 class AdaptiveAvgPool2d(_Leaf):
-    def flow(self, x: Any) -> Any:
-        x = channels_last(x)
+    def flow(self, x: Activation) -> Activation:
+        y = channels_last(x)
         if self.spec.output_size == (1, 1):
-            return ChannelsLast(x.mean((1, 2), keepdims=True))
+            return ChannelsLast(y.mean((1, 2), keepdims=True))
         for axis, size in enumerate(self.spec.output_size, 1):
-            length = x.shape[axis]
+            length = y.shape[axis]
             bounds = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
-            x = jnp.stack([lax.slice_in_dim(x, *b, axis=axis).mean(axis) for b in bounds], axis)
-        return ChannelsLast(x)
+            y = jnp.stack([lax.slice_in_dim(y, *b, axis=axis).mean(axis) for b in bounds], axis)
+        return ChannelsLast(y)
 
 
-_CLASSES: dict[type, Any] = {
+_CLASSES: dict[type[nn.Spec], type[_Leaf]] = {
     nn.Linear: Linear,
     nn.Conv2d: Conv,
     nn.BatchNorm1d: BatchNorm,

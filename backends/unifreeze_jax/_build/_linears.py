@@ -1,7 +1,6 @@
 """The layers of NNX and Equinox, as LoRA needs them."""
 
 import math
-from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -28,7 +27,8 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return _convolution_form(module)
     if not isinstance(module, nnx.Linear | nnx.LinearGeneral):
         return None
-    shape, axes = get_raw(module.kernel).shape, tuple(getattr(module, "axis", (-1,)))
+    shape = get_raw(module.kernel).shape
+    axes = tuple(getattr(module, "axis", (-1,)))
     count = len(axes)
     general = isinstance(module, nnx.LinearGeneral)
     # A layer that vmap has stacked, or that contracts inner axes, is not one matrix.
@@ -39,7 +39,7 @@ def linear_form(layer: Layer) -> LinearForm | None:
     return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count)
 
 
-def _convolution_form(module: Any) -> LinearForm | None:
+def _convolution_form(module: nnx.Conv) -> LinearForm | None:
     *kernel, inputs, outputs = get_raw(module.kernel).shape
     padding = module.padding.lower() if isinstance(module.padding, str) else module.padding
     if isinstance(padding, tuple | list):
@@ -61,7 +61,7 @@ def _equinox_form(layer: TreeLayer) -> LinearForm | None:
             "layers such as LoRA's. Use a recipe that adds none: bitfit or norm_tuning."
         )
     weight = layer.values().get("weight")
-    shape = weight and weight.shape
+    shape = weight.shape if weight else None
     if layer.kind != "linear" or not shape or len(shape) != 2:
         return None
     return LinearForm("weight", shape[1], shape[0])

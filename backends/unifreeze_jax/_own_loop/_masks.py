@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
+from jax.tree_util import KeyPath, PyTreeDef
 
 from unifreeze import Block, EngineError, PolicyError
 from unifreeze.backend import Item, Layer, snapshot
-from unifreeze_jax._step._rows import put_rows, stored_axis, take_rows
+from unifreeze_jax._step._rows import put_rows, take_rows
 from unifreeze_jax._view._pytree._index import key_name
 from unifreeze_jax._view._pytree._view import TreeLayer
+from unifreeze_jax._view._values import jax_value
+
+Tree = TypeVar("Tree")
 
 
 def mask(block: Block) -> Any:
@@ -31,9 +35,12 @@ def mask(block: Block) -> Any:
             )
     tree = layer.native if isinstance(layer, TreeLayer) else nnx.state(layer.native, nnx.Param)
     find = Finder(layer, items)
-    return jax.tree.map_with_path(
-        lambda keys, _: bool((m := find(keys)) and m.item.trainable), tree
-    )
+
+    def trains(keys: KeyPath, leaf: object) -> bool:
+        match = find(keys)
+        return match is not None and match.item.trainable
+
+    return jax.tree.map_with_path(trains, tree)
 
 
 def partition(block: Block) -> tuple[Any, Any]:
@@ -43,9 +50,10 @@ def partition(block: Block) -> tuple[Any, Any]:
     and of a value with frozen rows only the others. The second passes through `jax.jit`.
     """
     layer, items = jax_snapshot(block, training=True)
-    graphdef, tree = (
-        (None, layer.native) if isinstance(layer, TreeLayer) else nnx.split(layer.native)
-    )
+    if isinstance(layer, TreeLayer):
+        graphdef, tree = None, layer.native
+    else:
+        graphdef, tree = nnx.split(layer.native)
     trainable, slots = split(tree, Finder(layer, items))
     leaves = jax.tree.leaves(tree)
     pairs = list(zip(leaves, slots, strict=True))
@@ -60,7 +68,8 @@ def combine(trainable: Any, frozen: Any) -> Any:
     """The whole model again from the two parts that `partition` gave, with its ties."""
     if not isinstance(frozen, Frozen):
         raise EngineError("combine takes the two results of partition, in that order.")
-    tensors, leaves = jax.tree.leaves(trainable), []
+    tensors = jax.tree.leaves(trainable)
+    leaves = []
     for array, constant, slot in zip(frozen.arrays, frozen.constants, frozen.slots, strict=True):
         if slot is None:
             leaves.append(constant if array is None else array)
@@ -70,7 +79,7 @@ def combine(trainable: Any, frozen: Any) -> Any:
     return tree if frozen.graphdef is None else nnx.merge(frozen.graphdef, tree)
 
 
-def nnx_filter(block: Block) -> Callable[[Any, Any], bool]:
+def nnx_filter(block: Block) -> Callable[[Sequence[object], object], bool]:
     """An NNX filter for the trainable values, for `wrt=` and `nnx.DiffState`.
 
     It picks whole values. Their frozen rows hold under an `nnx.Optimizer`, and in the updates of
@@ -86,7 +95,7 @@ def nnx_filter(block: Block) -> Callable[[Any, Any], bool]:
 class _Paths:
     paths: frozenset[str]
 
-    def __call__(self, path: Sequence[Any], variable: Any) -> bool:
+    def __call__(self, path: Sequence[object], variable: object) -> bool:
         return ".".join(map(str, path)) in self.paths
 
 
@@ -104,10 +113,10 @@ class Slot:
     rows: tuple[int, ...] | None
     axis: int
 
-    def take(self, leaf: Any) -> Any:
+    def take(self, leaf: jax.Array) -> jax.Array:
         return take_rows(leaf, self.rows, self.axis) if self.rows else leaf
 
-    def put(self, leaf: Any, part: Any) -> Any:
+    def put(self, leaf: jax.Array, part: jax.Array) -> jax.Array:
         return put_rows(leaf, self.rows, self.axis, part) if self.rows else part
 
 
@@ -126,12 +135,12 @@ class Finder:
             store = layer.model.store
             self._collections = ("0",) if store.paired and not layer.path else store.collections
         self._matches = {
-            path: Match(item, stored_axis(item.value, item.state.axis))
+            path: Match(item, jax_value(item.value).stored_axis(item.state.axis))
             for item in items
             for path in (item.path, *item.aliases)
         }
 
-    def __call__(self, keys: Sequence[Any]) -> Match | None:
+    def __call__(self, keys: KeyPath) -> Match | None:
         names = [key_name(key) for key in keys]
         if names and names[0] in self._collections:
             del names[0]
@@ -139,29 +148,33 @@ class Finder:
         return self._matches.get(".".join(names)) or self._matches.get(".".join(names[:-1]))
 
 
-def split(tree: Any, find: Finder) -> tuple[Any, tuple[Slot | None, ...]]:
+def split(tree: Tree, find: Finder) -> tuple[Tree, tuple[Slot | None, ...]]:
     """A tree with only its trainable parts, and for each leaf the slot that it got there."""
     pairs, treedef = jax.tree.flatten_with_path(tree)
-    first: dict[Item, Slot] = {}
-    parts, slots = [], []
+    placed: dict[Item, Slot] = {}
+    parts = []
+    slots = []
     for keys, leaf in pairs:
-        match, slot, part = find(keys), None, None
-        if match and match.item.trainable and (slot := first.get(match.item)) is None:
+        match = find(keys)
+        part = None
+        if match and match.item.trainable and match.item not in placed:
             rows = match.item.state.rows
             if rows and leaf.shape[match.axis] == len(rows):  # it comes from a partition
                 rows = None
-            slot = first[match.item] = Slot(len(first), rows, match.axis)
-            part = slot.take(leaf)
+            placed[match.item] = Slot(len(placed), rows, match.axis)
+            part = placed[match.item].take(leaf)
         parts.append(part)
-        slots.append(slot)
+        slots.append(placed.get(match.item) if match else None)
     return treedef.unflatten(parts), tuple(slots)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Frozen:
-    arrays: list[Any]
-    constants: tuple[Any, ...] = field(metadata={"static": True})
+    """All of a model that `partition` does not train, as a pytree that passes through `jit`."""
+
+    arrays: list[jax.Array | None]
+    constants: tuple[object, ...] = field(metadata={"static": True})
     slots: tuple[Slot | None, ...] = field(metadata={"static": True})
-    treedef: Any = field(metadata={"static": True})
-    graphdef: Any = field(metadata={"static": True})
+    treedef: PyTreeDef = field(metadata={"static": True})
+    graphdef: nnx.GraphDef | None = field(metadata={"static": True})

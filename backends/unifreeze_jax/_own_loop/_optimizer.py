@@ -3,12 +3,14 @@
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import KeyPath
+from optax import GradientTransformation, OptState, Params, Updates
 
 from unifreeze import Block, EngineError, PolicyError
 from unifreeze._dtypes import is_half
@@ -16,11 +18,13 @@ from unifreeze.backend import Feed, Item, Layer, Resolved
 from unifreeze.backend._stepping import MASTER, moment_names
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._own_loop._masks import Finder, jax_snapshot, split
-from unifreeze_jax._step._rules import change, corrections_at, stepped, widened
+from unifreeze_jax._step._rules import change, corrections_at, state_names, stepped, widened
 from unifreeze_jax._view._pins import pinning
 
+T = TypeVar("T")
 
-def masked(tx: Any, block: Block) -> Any:
+
+def masked(tx: GradientTransformation, block: Block) -> GradientTransformation:
     """An Optax transformation that runs `tx` on the trainable values and rows alone.
 
     Frozen values get no state, no decay and no share in a global norm, and tied ones get the
@@ -29,10 +33,11 @@ def masked(tx: Any, block: Block) -> Any:
 
     Its update raises once a value or a row that it trains has been frozen.
     """
-    return _masked(tx, *jax_snapshot(block, training=True), lambda: jax_snapshot(block)[1])
+    layer, items = jax_snapshot(block, training=True)
+    return _masked(tx, layer, items, lambda: jax_snapshot(block)[1])
 
 
-def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
+def pinned(apply: Callable[..., T], block: Block) -> Callable[..., T]:
     """Linen's `apply`, with each norm whose statistics are frozen using them and keeping them.
 
     Pin first and compile afterwards: a function that is already compiled ignores the pins.
@@ -44,7 +49,7 @@ def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
     jax_snapshot(block)  # refuses a wrong block now, and not at the first call
 
     @functools.wraps(apply)
-    def pinned_apply(*args: Any, **kwargs: Any) -> Any:
+    def pinned_apply(*args: object, **kwargs: object) -> T:
         statistics = (item for item in jax_snapshot(block)[1] if item.role == "statistic")
         held = (item for item in statistics if item.state != Resolved(True))
         with pinning({tuple(item.path.split(".")[:-1]): item.state.rows for item in held}):
@@ -53,7 +58,7 @@ def pinned(apply: Callable[..., Any], block: Block) -> Callable[..., Any]:
     return pinned_apply
 
 
-def carry_state(old: Any, new: Any) -> Any:
+def carry_state(old: OptState, new: OptState) -> OptState:
     """The fresh optimizer state `new`, with the moments that `old` has for the same values.
 
     The optimizers of `uf.optim` count steps for each value. Optax's own keep one count, which is
@@ -61,64 +66,69 @@ def carry_state(old: Any, new: Any) -> Any:
     """
     held = dict(jax.tree.leaves_with_path(old))
 
-    def pick(keys: Any, fresh: Any) -> Any:
+    def pick(keys: KeyPath, fresh: jax.Array) -> jax.Array:
         return held[keys] if keys in held and np.shape(held[keys]) == np.shape(fresh) else fresh
 
     return jax.tree.map_with_path(pick, new)
 
 
-def build_optimizer(feed: Feed) -> Any:
+def build_optimizer(feed: Feed) -> GradientTransformation:
+    """An optimizer of `uf.optim` as an Optax transformation that holds the block's policy."""
     layer, members = feed.read()
-    items, options = [item for item, _ in members], dict(members)
+    options = dict(members)
+    items = list(options)
     find = Finder(layer, items)
 
-    def labelled(tree: Any) -> list[tuple[str, Item, Any]]:
+    def labelled(tree: Params) -> list[tuple[str, Item, jax.Array]]:
         matches = ((find(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree))
         return [(_label(match.item), match.item, leaf) for match, leaf in matches if match]
 
-    def init(params: Any) -> Any:
-        held = {
-            label: {name: jnp.zeros_like(widened(leaf)) for name in moment_names(options[item])}
-            | ({MASTER: widened(leaf)} if is_half(leaf.dtype) else {})
-            | {"step": jnp.zeros((), jnp.int32)}
-            for label, item, leaf in labelled(params)
-        }
+    def init(params: Params) -> OptState:
+        held = {}
+        for label, item, leaf in labelled(params):
+            fresh = {name: jnp.zeros_like(widened(leaf)) for name in moment_names(options[item])}
+            if is_half(leaf.dtype):
+                fresh[MASTER] = widened(leaf)
+            held[label] = fresh | {"step": jnp.zeros((), jnp.int32)}
         return {"step": jnp.zeros((), jnp.int32), "values": held}
 
-    def update(grads: Any, state: Any, params: Any = None) -> Any:
+    def update(
+        grads: Updates, state: OptState, params: Params | None = None
+    ) -> tuple[Updates, OptState]:
         if params is None and any(options[item].weight_decay for _, item, _ in labelled(grads)):
             raise EngineError("Weight decay needs the values: tx.update(grads, state, params).")
         values = jax.tree.leaves(grads if params is None else params)
-        steps, held = [], {}
+        steps = []
+        held = {}
         for (label, item, grad), value in zip(labelled(grads), values, strict=True):
-            own, old = options[item], state["values"][label]
-            names = moment_names(own) + (MASTER,) * (MASTER in old)
+            own = options[item]
+            old = state["values"][label]
+            names = state_names(own, has_master=MASTER in old)
             count = old["step"] + 1
             corrections = corrections_at(own.betas, count)
             moments = tuple(old[name] for name in names)
-            numbers = own.rate(state["step"]), corrections
+            rate = own.rate(state["step"])
             if MASTER in old:  # the update is whatever takes the value to its rounded master
                 value = old[MASTER].astype(grad.dtype) if params is None else value
-                moved, moments = stepped(own, value, grad, moments, *numbers)
+                moved, moments = stepped(own, value, grad, moments, rate, corrections)
                 step = widened(moved) - widened(value)
             else:
-                step, moments = change(own, value, grad, moments, *numbers)
+                step, moments = change(own, value, grad, moments, rate, corrections)
             steps.append(step.astype(grad.dtype))
             held[label] = dict(zip(names, moments, strict=True)) | {"step": count}
-        return jax.tree.structure(grads).unflatten(steps), {
-            "step": state["step"] + 1,
-            "values": held,
-        }
+        new_state = {"step": state["step"] + 1, "values": held}
+        return jax.tree.structure(grads).unflatten(steps), new_state
 
     def present() -> list[Item]:
         return [item for item, _ in feed.read()[1]]
 
-    return _masked(optax.GradientTransformation(init, update), layer, items, present)
+    return _masked(GradientTransformation(init, update), layer, items, present)
 
 
 def _label(item: Item) -> str:
     # With other rows it is another label, so that carry_state hands no row another's moments.
-    if (rows := item.state.rows) is None:
+    rows = item.state.rows
+    if rows is None:
         return item.path
     return f"{item.path}[{':,' * item.state.axis}{zlib.crc32(np.array(rows).tobytes()):x}]"
 
@@ -142,12 +152,13 @@ def _covers(state: Resolved, other: Resolved) -> bool:
 
 
 def _masked(
-    tx: Any, layer: Layer, items: Sequence[Item], present: Callable[[], Sequence[Item]]
-) -> Any:
-    """`items` are the values as they are now, and `present` gives them as they are later."""
-    find, inner = Finder(layer, items), optax.with_extra_args_support(tx)
+    tx: GradientTransformation, layer: Layer, items: Sequence[Item], now: Callable[[], list[Item]]
+) -> GradientTransformation:
+    """Runs `tx` on what trains among `items`. `now` gives the items as they are at each update."""
+    find = Finder(layer, items)
+    inner = optax.with_extra_args_support(tx)
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> OptState:
         trainable = split(params, find)[0]
         if not jax.tree.leaves(trainable):
             raise EngineError(
@@ -156,11 +167,13 @@ def _masked(
             )
         return inner.init(trainable)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        _refuse_later_freeze(items, present())
+    def update(
+        grads: Updates, state: OptState, params: Params | None = None, **extra: object
+    ) -> tuple[Updates, OptState]:
+        _refuse_later_freeze(items, now())
         leaves, treedef = jax.tree.flatten(grads)
         trainable, slots = split(grads, find)
-        sums: dict[int, Any] = {}
+        sums: dict[int, jax.Array] = {}
         for leaf, slot in zip(leaves, slots, strict=True):
             if slot is not None:
                 part = slot.take(leaf)
@@ -178,7 +191,7 @@ def _masked(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _no_change(grad: Any) -> Any:
+def _no_change(grad: jax.Array) -> jax.Array:
     if not is_array(grad) or grad.dtype == jax.dtypes.float0:  # the gradient of an integer
         return np.zeros(np.shape(grad), np.int8)
     return jnp.full_like(grad, -0.0)  # adding +0.0 would turn a frozen -0.0 into 0.0

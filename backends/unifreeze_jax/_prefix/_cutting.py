@@ -35,12 +35,13 @@ class Graph:
     """
 
     def __init__(self, closed: ClosedJaxpr, items: Sequence[Item], seeded: bool, size: int) -> None:
-        jaxpr, count, seeds = closed.jaxpr, len(items), int(seeded)
+        jaxpr = closed.jaxpr
+        first_input = len(items) + 1 if seeded else len(items)
         self._closed = closed
         self._size = size
-        self.items: dict[Var, Item] = dict(zip(jaxpr.invars[:count], items, strict=True))
-        self.seeds: list[Var] = jaxpr.invars[count : count + seeds]
-        self.data: list[Var] = jaxpr.invars[count + seeds :]
+        self.items: dict[Var, Item] = dict(zip(jaxpr.invars[: len(items)], items, strict=True))
+        self.seeds: list[Var] = jaxpr.invars[len(items) : first_input]
+        self.data: list[Var] = jaxpr.invars[first_input:]
         self.outputs: list[Var | Literal] = jaxpr.outvars
 
         live = live_equations(jaxpr.eqns, self.outputs)
@@ -75,7 +76,7 @@ class Graph:
         return [var for var in self.items if var in among]
 
     def digest(self, cut: Cut[Node]) -> bytes:
-        """Of the operations and constants that make one example's edge.
+        """A digest of the operations and constants that make one example's edge.
 
         The values are numbered within the prefix, so that another head changes nothing.
         """
@@ -86,7 +87,8 @@ class Graph:
 
     def boundary(self, cut: Cut[Node]) -> Boundary:
         in_prefix, in_rest = set(cut.prefix), set(cut.rest)
-        work, skipped = {}, set()
+        work = {}
+        skipped = set()
         for place, equation in enumerate(self.equations):
             nodes = self.nodes_of(place)
             work[nodes[0]] = multiply_adds(equation)
@@ -100,7 +102,8 @@ class Graph:
         self, nodes: Collection[Node], inputs: Sequence[Var], outputs: Sequence[Var | Literal]
     ) -> Callable[..., list[jax.Array]]:
         """The function that computes some variables from others."""
-        jaxpr, equations = self._closed.jaxpr, self._equations_of(nodes)
+        jaxpr = self._closed.jaxpr
+        equations = self._equations_of(nodes)
         known = {*jaxpr.constvars, *inputs}
         unread: list[Var] = []  # operands that an equation takes and does not need
         for equation in equations:

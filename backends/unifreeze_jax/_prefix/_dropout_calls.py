@@ -6,24 +6,26 @@ layer by a named scope around the layer's call.
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import linen, nnx
+from flax.linen.module import InterceptorContext
 from jax.extend.core import JaxprEqn
 
 from unifreeze.backend import Layer, input_names
 from unifreeze_jax._layout import Built
-from unifreeze_jax._view._pins import forced, subclass
+from unifreeze_jax._view._pins import Args, Kwargs, forced, subclass
 from unifreeze_jax._view._pytree._calls import reach
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._view import TreeLayer
 from unifreeze_jax._view._view import view_module
 
+T = TypeVar("T")
 Path = tuple[str, ...]
 
 _SCOPE = "unifreeze_call_"
@@ -64,7 +66,7 @@ class DropoutCalls:
 
 
 class _Mark:
-    """It equals only itself, so that `nnx.jit` does not reuse the trace of another marking."""
+    """Ties a layer to a trace. It equals only itself, so `nnx.jit` reuses no other's trace."""
 
     def __init__(self, calls: DropoutCalls, path: Path) -> None:
         self.calls = calls
@@ -76,7 +78,9 @@ def calls_around(equation: JaxprEqn) -> tuple[int, ...]:
     return tuple(map(int, re.findall(rf"{_SCOPE}(\d+)", str(equation.source_info.name_stack))))
 
 
-def _modules_by_path(layer: Layer, path: Path, seen: set[Any]) -> Iterator[tuple[Path, nnx.Module]]:
+def _modules_by_path(
+    layer: Layer, path: Path, seen: set[Hashable]
+) -> Iterator[tuple[Path, nnx.Module]]:
     if layer.identity in seen:
         return
     seen.add(layer.identity)
@@ -96,9 +100,10 @@ def _marked_class(base: type[nnx.Module]) -> type[nnx.Module]:
     declared = input_names(method)
 
     @wraps(method)
-    def call(self: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nnx.Module, *args: object, **kwargs: object) -> object:
         attributes = vars(self)
-        mark, before = attributes[_MARK], attributes[_FLAG]
+        mark = attributes[_MARK]
+        before = attributes[_FLAG]
         with mark.calls.calling(mark.path) as is_off, _linen_marked(self):
             if not is_off:
                 return method(self, *args, **kwargs)
@@ -110,7 +115,7 @@ def _marked_class(base: type[nnx.Module]) -> type[nnx.Module]:
             finally:
                 attributes[_FLAG] = before
 
-    members: dict[str, Callable[..., Any]] = {name: call}
+    members: dict[str, Callable[..., object]] = {name: call}
     if issubclass(base, TreeModel):
         members["tree"] = _marked_tree
     return subclass(base, **members)
@@ -122,12 +127,13 @@ def _linen_marked(model: nnx.Module) -> Iterator[None]:
     mark = vars(model)[_MARK]
 
     def intercept(
-        call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], context: Any
-    ) -> Any:
+        call: Callable[..., T], args: Args, kwargs: Kwargs, context: InterceptorContext
+    ) -> T:
         module = context.module
         if context.method_name != "__call__" or module.scope is None:
             return call(*args, **kwargs)
-        declared, field = input_names(type(module).__call__), getattr(module, _FLAG, None)
+        declared = input_names(type(module).__call__)
+        field = getattr(module, _FLAG, None)
         if field is None and _FLAG not in declared:
             return call(*args, **kwargs)
         with mark.calls.calling((*mark.path, *module.path)) as is_off:
@@ -150,9 +156,10 @@ def _linen_marked(model: nnx.Module) -> Iterator[None]:
         yield
 
 
-def _marked_tree(model: TreeModel, path: Path = ()) -> Any:
+def _marked_tree(model: TreeModel, path: Path = ()) -> object:
     """A new copy of the user's tree, in which Equinox's layers with the flag report their calls."""
-    tree, mark = TreeModel.tree(model, path), vars(model)[_MARK]
+    tree = TreeModel.tree(model, path)
+    mark = vars(model)[_MARK]
     if path != model.at:
         return tree
     for inner, node in model.store.nodes():
@@ -164,19 +171,20 @@ def _marked_tree(model: TreeModel, path: Path = ()) -> Any:
     return tree
 
 
-def _marked_equinox_class(base: type[Any], mark: _Mark) -> type[Any]:
-    """The mark is in the class, since a layer loses other attributes when it is flattened."""
+def _marked_equinox_class(base: type[Any], mark: _Mark) -> type:
+    """A subclass that reports its calls. A layer would lose a mark of its own when flattened."""
 
     @wraps(base.__call__)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: object, *args: object, **kwargs: object) -> object:
         with mark.calls.calling(mark.path) as is_off:
             if not is_off:
                 return base.__call__(self, *args, **kwargs)
-            if "inference" in (declared := input_names(base.__call__)):
+            declared = input_names(base.__call__)
+            if "inference" in declared:
                 args, kwargs = forced(declared, "inference", args, kwargs)
-            quiet = copy.copy(self)
-            object.__setattr__(quiet, "inference", True)
-            return base.__call__(quiet, *args, **kwargs)
+            without_dropout = copy.copy(self)
+            object.__setattr__(without_dropout, "inference", True)
+            return base.__call__(without_dropout, *args, **kwargs)
 
     metaclass: Callable[..., type] = type(base)
     return metaclass(base.__name__, (base,), {"__call__": call})

@@ -5,15 +5,16 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
 from unifreeze._digests import array_digest, joined_digest
 from unifreeze.backend import (
+    Array,
     Batch,
     Boundary,
     GraphRunner,
@@ -21,6 +22,7 @@ from unifreeze.backend import (
     PrefixOptions,
     PrefixRunner,
     Purpose,
+    Scores,
     Setup,
     Split,
     Work,
@@ -29,13 +31,16 @@ from unifreeze.backend._cut import NO_PREFIX
 from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
-from unifreeze_jax._prefix._cutting import Graph, is_moving
+from unifreeze_jax._prefix._cutting import Graph
 from unifreeze_jax._prefix._dropout import frozen_dropouts
 from unifreeze_jax._prefix._dropout_calls import DropoutCalls
-from unifreeze_jax._step._checked import Checked
-from unifreeze_jax._step._parallel import alone
+from unifreeze_jax._step._parallel import Parallel, inference_arrays
+from unifreeze_jax._step._precision import run_in
+from unifreeze_jax._step._program import Layout, Program
 from unifreeze_jax._step._stepper import JaxStepper
-from unifreeze_jax._view._tracing import run
+from unifreeze_jax._step._update import Arrays
+from unifreeze_jax._view._tracing import Ran
+from unifreeze_jax._view._values import JaxValue, jax_value
 
 
 class PrefixStepper(JaxStepper):
@@ -53,138 +58,47 @@ class PrefixStepper(JaxStepper):
     def _split(self, work: Work, batch: Batch, purpose: Purpose) -> Split | NoCut:
         if any(unit.rows for unit in work.units):
             return NoCut("a cut would lose the faster lookup of trainable rows")
-        values: list[Any] = [item.value for item in work.items]
-        arrays = (value.get() for value in values)
+        arrays = (jax_value(item.value).get() for item in work.items)
         sharded = any(spans_processes(a) and not a.is_fully_replicated for a in arrays)
-        if sharded and purpose == "evaluate":
+        if purpose != "evaluate":
+            model = _Model(work, purpose, self._setup.precision, self._parallel)
+        elif sharded:
             return NoCut("its values are sharded across processes")
-        split = JaxSplit(self, work, purpose, self._cuts, self._digests)
+        else:
+            model = _Model(work, purpose, "float32", None)
+        # The halves take the values as arguments, so a later fit can use them again.
+        forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in model.arrays())
+        cuts = self._cuts((self._signature(), purpose, *forms))
+        split = JaxSplit(self, model, cuts, self._digests)
         return split if split.serves(batch) else NO_PREFIX
 
 
-class _Digests:
-    """The digests of values. JAX's arrays never change, so each is read once."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Callable[[], object], bytes]] = {}
-
-    def of(self, value: Any) -> bytes:
-        array, known = value.get(), self._known.get(value.identity)
-        if known is None or known[0]() is not array or not isinstance(array, jax.Array):
-            known = weakref.ref(array), array_digest(np.asarray(local(array)))
-            self._known[value.identity] = known
-        return known[1]
-
-
-@dataclass(frozen=True)
-class _Halves:
-    prefix: Callable[[], Any]  # compiles it, which a run on a full cache may never need
-    rest: Checked
-    used: list[int]  # the places of the values that the prefix reads
-    digest: bytes  # of its operations, constants and settings
-    boundary: Boundary
-
-
-_Cuts = dict[Hashable, _Halves | None]  # None for batches that have no frozen prefix
-
-
-class JaxSplit(Split):
-    """A jaxpr holds its shapes, so each shape of batch is traced and cut anew."""
+class _Model:
+    """A model as the stepper calls it for one purpose: in a precision, and on some devices."""
 
     def __init__(
-        self,
-        stepper: JaxStepper,
-        work: Work,
-        purpose: Purpose,
-        cuts: Callable[[Hashable], _Cuts],
-        digests: _Digests,
+        self, work: Work, purpose: Purpose, precision: str, parallel: Parallel | None
     ) -> None:
-        self._stepper, self._layer = stepper, work.layer
-        self._items = work.items
-        self._values: list[Any] = [item.value for item in work.items]
-        self._training = purpose != "evaluate"
-        self._inference = purpose == "inference"
-        self._recipes: dict[bytes, bytes] = {}
-        self._digested: dict[int, Any] = {}  # the arrays that those were made from
-        # The halves take the values as arguments, so a later fit can use them again.
-        forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in self._arrays())
-        key = stepper.signature(), purpose, *forms
-        self._halves = cuts(key)
-        self._digests = digests
+        self.values = [jax_value(item.value) for item in work.items]
+        self.training = purpose != "evaluate"
+        self._work = work
+        self._purpose = purpose
+        self._precision = precision
+        self._parallel = parallel
 
-    def serves(self, batch: Batch) -> bool:
-        leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
-        forms = ((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
-        size = batch.size
-        key = _numeric_settings(), size, treedef, *forms
-        if key not in self._halves:
-            with compiling("Cutting the model"):
-                self._halves[key] = self._cut(_inputs(batch), size)
-        self._ready: Any = self._halves[key]
-        return self._ready is not None
+    def arrays(self) -> Arrays:
+        if not self.training:
+            return inference_arrays(self.values)
+        arrays = [value.get() for value in self.values]
+        return self._parallel.inward(arrays) if self._parallel else arrays
 
-    def boundary(self) -> Boundary:
-        return self._ready.boundary
+    def inputs(self, packed: Packed) -> Arrays:
+        return self._parallel.batch(packed, None).arrays if self._parallel else packed.arrays
 
-    def current(self) -> bool:
-        return all(self._values[place].get() is held for place, held in self._digested.items())
-
-    def recipe(self, batch: Batch) -> bytes:
-        halves = self._ready
-        if halves.digest not in self._recipes:
-            self._digested |= {place: self._values[place].get() for place in halves.used}
-            values = (self._digests.of(self._values[place]) for place in halves.used)
-            self._recipes[halves.digest] = joined_digest([halves.digest, *values])
-        return self._recipes[halves.digest]
-
-    def features(self, batch: Batch) -> list[Any]:
-        arrays, inputs = self._arrays(), self._spread(_inputs(batch)).arrays
-        return list(map(local, self._ready.prefix()([arrays[p] for p in self._ready.used], inputs)))
-
-    def step(self, features: Sequence[Any], target: Any, rates: Sequence[float], seed: int) -> Any:
-        return self._stepper.train(
-            self._ready.rest, Batch(tuple(features), {}, target), rates, seed
-        )
-
-    def evaluate(self, features: Sequence[Any], target: Any) -> Any:
-        batch = Batch(tuple(features), {}, target)
-        return self._stepper.score(self._ready.rest, batch, self._values)
-
-    def _arrays(self) -> list[Any]:
-        if not self._training:
-            return alone(self._values)
-        return self._stepper.inward([value.get() for value in self._values])
-
-    def _spread(self, packed: Packed) -> Packed:
-        parallel = self._stepper.parallel
-        return parallel.batch(packed, None) if parallel and self._training else packed
-
-    def _cast(self, arrays: list[Any]) -> list[Any]:
-        return self._stepper.cast(arrays) if self._training else arrays
-
-    def _trace(
-        self, packed: Packed, size: int, calls: DropoutCalls | None
-    ) -> tuple[Graph, PyTreeDef]:
-        """The model's graph, and the structure of its results."""
-        call = self._stepper.run if self._training else run
-        mark = calls.mark if calls else None
-        moving = [place for place, item in enumerate(self._items) if is_moving(item)]
-
-        def forward(arrays: list[jax.Array], seed: jax.Array | None, packed: Packed) -> Any:
-            output, after = call(self._layer, arrays, packed.unpack(), seed, mark)
-            return output, {place: after[place] for place in moving}
-
-        arrays = jax.eval_shape(self._cast, self._arrays())
-        seed = np.uint32(0) if self._training else None
-        closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
-        return Graph(closed, self._items, self._training, size), jax.tree.structure(shapes)
-
-    def _trace_and_find_dropout(
-        self, packed: Packed, size: int
-    ) -> tuple[Graph, PyTreeDef, frozenset[int]]:
-        """`_trace` with all dropout on, and the calls in which it should be off."""
-        if not self._inference:
-            return *self._trace(packed, size, None), frozenset()
+    def trace(self, packed: Packed, size: int) -> tuple[Graph, PyTreeDef, bool]:
+        """The graph, the structure of its results, and whether some dropout is off in it."""
+        if self._purpose != "inference":
+            return *self._trace(packed, size, None), False
         calls = DropoutCalls()
         try:
             graph, structure = self._trace(packed, size, calls)
@@ -196,15 +110,118 @@ class JaxSplit(Split):
                 "to have one structure, as when it stacks them. Stack them when it is made.",
                 stacklevel=2,
             )
-        return graph, structure, frozen_dropouts(graph, calls.paths)
-
-    def _cut(self, packed: Packed, size: int) -> _Halves | None:
-        graph, structure, off = self._trace_and_find_dropout(packed, size)
+        off = frozen_dropouts(graph, calls.paths)
         if off:
             graph, structure = self._trace(packed, size, DropoutCalls(off))
+        return graph, structure, bool(off)
+
+    def _trace(
+        self, packed: Packed, size: int, calls: DropoutCalls | None
+    ) -> tuple[Graph, PyTreeDef]:
+        work = self._work
+        mark = calls.mark if calls else None
+        layout = Layout(work)
+
+        def forward(arrays: Arrays, seed: jax.Array | None, packed: Packed) -> object:
+            output, after = run_in(self._precision, work.layer, arrays, packed.unpack(), seed, mark)
+            return output, {place: after[place] for place in layout.moving}
+
+        arrays = jax.eval_shape(lambda arrays: layout.cast(arrays, self._precision), self.arrays())
+        seed = np.uint32(0) if self.training else None
+        closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
+        return Graph(closed, work.items, self.training, size), jax.tree.structure(shapes)
+
+
+class _Digests:
+    """The digests of values. JAX's arrays never change, so each is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Callable[[], object], bytes]] = {}
+
+    def of(self, value: JaxValue) -> bytes:
+        array = value.get()
+        if value.identity in self._known and isinstance(array, jax.Array):
+            digested, digest = self._known[value.identity]
+            if digested() is array:
+                return digest
+        digest = array_digest(np.asarray(local(array)))
+        self._known[value.identity] = weakref.ref(array), digest
+        return digest
+
+
+@dataclass(frozen=True)
+class _Halves:
+    prefix: Callable[[], Compiled]  # compiles it, which a run on a full cache may never need
+    rest: Program
+    used: list[int]  # the places of the values that the prefix reads
+    digest: bytes  # of its operations, constants and settings
+    boundary: Boundary
+
+
+_Cuts = dict[Hashable, _Halves | None]  # None for batches that have no frozen prefix
+
+
+class JaxSplit(Split):
+    """A model cut anew for each shape of batch, since a jaxpr holds its shapes."""
+
+    _ready: _Halves  # for the batch that `serves` last accepted
+
+    def __init__(self, stepper: JaxStepper, model: _Model, cuts: _Cuts, digests: _Digests) -> None:
+        self._stepper = stepper
+        self._model = model
+        self._values = model.values
+        self._cuts = cuts
+        self._digests = digests
+        self._graph_keys: dict[bytes, bytes] = {}
+        self._digested: dict[int, jax.Array] = {}  # the arrays that those were made from
+
+    def serves(self, batch: Batch) -> bool:
+        leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
+        forms = ((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
+        size = batch.size
+        key = _numeric_settings(), size, treedef, *forms
+        if key not in self._cuts:
+            with compiling("Cutting the model"):
+                self._cuts[key] = self._cut(_inputs(batch), size)
+        halves = self._cuts[key]
+        if halves is not None:
+            self._ready = halves
+        return halves is not None
+
+    def boundary(self) -> Boundary:
+        return self._ready.boundary
+
+    def current(self) -> bool:
+        return all(self._values[place].get() is held for place, held in self._digested.items())
+
+    def recipe(self, batch: Batch) -> bytes:
+        halves = self._ready
+        if halves.digest not in self._graph_keys:
+            self._digested |= {place: self._values[place].get() for place in halves.used}
+            values = (self._digests.of(self._values[place]) for place in halves.used)
+            self._graph_keys[halves.digest] = joined_digest([halves.digest, *values])
+        return self._graph_keys[halves.digest]
+
+    def features(self, batch: Batch) -> Arrays:
+        arrays = self._model.arrays()
+        used = [arrays[place] for place in self._ready.used]
+        return list(map(local, self._ready.prefix()(used, self._model.inputs(_inputs(batch)))))
+
+    def step(
+        self, features: Sequence[Array], target: object, rates: Sequence[float], seed: int
+    ) -> jax.Array:
+        batch = Batch(tuple(features), {}, target)
+        return self._stepper.train(self._ready.rest, batch, rates, seed)
+
+    def evaluate(self, features: Sequence[Array], target: object) -> Scores:
+        batch = Batch(tuple(features), {}, target)
+        return self._stepper.score(self._ready.rest, batch, self._model.arrays())
+
+    def _cut(self, packed: Packed, size: int) -> _Halves | None:
+        graph, structure, without_dropout = self._model.trace(packed, size)
         cut = graph.cut()
         values = graph.values_in(cut.prefix)
-        if not values and not off:
+        if not values and not without_dropout:
             return None
         first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
@@ -212,14 +229,14 @@ class JaxSplit(Split):
         # An input that the batch shares reaches the rest as a copy in each example's row.
         shared = [not graph.has_rows(var) for var in cut.edge]
 
-        def prefix(arrays: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
+        def prefix(arrays: Arrays, inputs: Arrays) -> Arrays:
             edge = first(*(a.astype(t) for a, t in zip(arrays, types, strict=True)), *inputs)
             return [
                 jnp.broadcast_to(array, (size, *array.shape)) if is_shared else array
                 for array, is_shared in zip(edge, shared, strict=True)
             ]
 
-        def rest(arrays: list[jax.Array], batch: Batch, seed: Any, adapt: object) -> Any:
+        def rest(arrays: Arrays, batch: Batch, seed: jax.Array | None, adapt: object) -> Ran:
             edge = [
                 array[0] if is_shared else array
                 for array, is_shared in zip(batch.inputs, shared, strict=True)
@@ -229,12 +246,13 @@ class JaxSplit(Split):
             return output, [moved.get(place, array) for place, array in enumerate(arrays)]
 
         places = {var: place for place, var in enumerate(graph.items)}
-        used, arrays = [places[var] for var in values], self._arrays()
-        operands = [arrays[place] for place in used], self._spread(packed).arrays
+        used = [places[var] for var in values]
+        arrays = self._model.arrays()
+        operands = [arrays[place] for place in used], self._model.inputs(packed)
         lowered = jax.jit(prefix, keep_unused=True).lower(*operands)
         return _Halves(
             cache(compiling("Compiling")(lowered.compile)),
-            self._stepper.program(rest) if self._training else self._stepper.scorer(rest),
+            self._stepper.compile(rest, self._model.training),
             used,
             joined_digest([graph.digest(cut), _numeric_settings()]),
             graph.boundary(cut),

@@ -1,7 +1,7 @@
 """How the user's Optax transformation makes a trainer's updates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,11 +78,11 @@ class NativeUpdate(Update):
     def rule(self) -> Rule:
         return _OptaxRule(self._tx, list(self._labels))
 
-    def read(self, key: str) -> dict[str, NDArray[Any]]:
+    def read(self, key: str) -> dict[str, NDArray[np.generic]]:
         leaves = [] if key else jax.tree_util.tree_leaves_with_path(self.state)
         return {_name(path): np.array(local(leaf)) for path, leaf in leaves}
 
-    def write(self, key: str, state: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, key: str, state: Mapping[str, NDArray[np.generic]]) -> None:
         if not key:
             fresh = self.read("").items()
             self._refill([jnp.array(state.get(name, leaf), leaf.dtype) for name, leaf in fresh])
@@ -106,13 +106,15 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 
 class _OptaxRule(Rule):
-    """A schedule-free transformation takes gradients at other values than those to evaluate.
+    """An Optax transformation within a compiled step.
 
-    The model always holds the latter, so whatever evaluates, saves or freezes it gets those.
+    A schedule-free one takes gradients at other values than those to evaluate. The model always
+    holds the latter, so whatever evaluates, saves or freezes it gets those.
     """
 
     def __init__(self, tx: optax.GradientTransformation, labels: list[str]) -> None:
-        self._tx, self._labels = optax.with_extra_args_support(tx), labels
+        self._tx = optax.with_extra_args_support(tx)
+        self._labels = labels
 
     def gradient_point(self, values: Arrays, state: _State) -> Arrays:
         if not _schedule_free(state.inner):

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
 
 from unifreeze import DataError
 from unifreeze.backend import Share
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local
+from unifreeze_jax._view._values import JaxValue
 
 
 class Parallel:
-    """The user's own mesh where a value has one, else a new one over every device."""
+    """Lays a step out over the user's mesh where a value has one, else over every device."""
 
-    def __init__(self, values: Sequence[Any], own: Any) -> None:
+    def __init__(self, values: Sequence[JaxValue], own: Mesh) -> None:
         # The compiler may lay out the step as it likes only over axes that are not explicit.
         self.mesh = Mesh(own.devices, own.axis_names)
         self._explicit = own != self.mesh
@@ -34,7 +35,7 @@ class Parallel:
         self.ways = int(np.prod([own.shape[axis] for axis in self._axes]))
 
     @staticmethod
-    def of(values: Sequence[Any]) -> Parallel | None:
+    def of(values: Sequence[JaxValue]) -> Parallel | None:
         """None on one device, and for a model that the user has put on one."""
         if jax.device_count() == 1:
             return None
@@ -47,13 +48,15 @@ class Parallel:
             return None
         return Parallel(values, Mesh(np.array(jax.devices()), ("data",)))
 
-    def inward(self, arrays: list[Any]) -> list[Any]:
+    def inward(self, arrays: list[jax.Array]) -> list[jax.Array]:
         """Values as the step takes them."""
         if not self._explicit:
             return arrays
         return [_relabel(array, _automatic(array.sharding)) for array in arrays]
 
-    def outward(self, arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    def outward(
+        self, arrays: Sequence[jax.Array], shardings: Sequence[Sharding]
+    ) -> list[jax.Array]:
         """The step's results with the shardings that their values had."""
         return [
             _relabel(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)
@@ -72,16 +75,16 @@ class Parallel:
             [self._join(np.asarray(a), share.sizes) for a in packed.arrays], packed.layout
         )
 
-    def _sharding(self, shape: tuple[int, ...]) -> Any:
+    def _sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         even = shape and shape[0] % self.ways == 0
         return NamedSharding(self.mesh, PartitionSpec(self._axes) if even else PartitionSpec())
 
-    def _shard(self, array: Any) -> Any:
+    def _shard(self, array: jax.Array) -> jax.Array:
         sharding = self._sharding(array.shape)
         on_mesh = isinstance(getattr(array, "sharding", None), NamedSharding)
         return _relabel(array, sharding) if on_mesh else _spread(np.asarray(array), sharding)
 
-    def _join(self, own: Any, sizes: Sequence[int]) -> Any:
+    def _join(self, own: NDArray[np.generic], sizes: Sequence[int]) -> jax.Array:
         if not own.ndim:
             return self._shard(own)
         shape = (sum(sizes), *own.shape[1:])
@@ -98,7 +101,7 @@ class Parallel:
         return self._shard(np.concatenate([rows[:n] for rows, n in zip(heard, sizes, strict=True)]))
 
 
-def alone(values: Sequence[Any]) -> list[Any]:
+def inference_arrays(values: Iterable[JaxValue]) -> list[jax.Array]:
     """The arrays of a model for inference, in which each process has batches of its own."""
     arrays = [local(value.get()) for value in values]
     if jax.device_count() == 1:
@@ -106,16 +109,16 @@ def alone(values: Sequence[Any]) -> list[Any]:
     return [_relabel(a, _automatic(a.sharding)) if isinstance(a, jax.Array) else a for a in arrays]
 
 
-def _automatic(sharding: Any) -> Any:
+def _automatic(sharding: Sharding) -> Sharding:
     if not isinstance(sharding, NamedSharding):
         return sharding
     return NamedSharding(Mesh(sharding.mesh.devices, sharding.mesh.axis_names), sharding.spec)
 
 
-def _spread(array: Any, sharding: Any) -> Any:
+def _spread(array: NDArray[np.generic], sharding: Sharding) -> jax.Array:
     """A host array that every process holds, put on the devices without any exchange."""
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def _relabel(array: Any, sharding: Any) -> Any:
+def _relabel(array: jax.Array, sharding: Sharding) -> jax.Array:
     return array if array.sharding == sharding else jax.device_put(array, sharding)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.core import AbstractValue
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from unifreeze.backend import Held
 
@@ -25,8 +25,8 @@ class Passes:
 
 @dataclass(eq=False)
 class _Array:
-    aval: Any
-    equation: Any = None  # None for an argument or a constant
+    aval: AbstractValue
+    equation: JaxprEqn | None = None  # None for an argument or a constant
     operands: Sequence["_Array"] = ()
     backward: bool = False
 
@@ -35,41 +35,47 @@ class _Array:
         return int(self.aval.size * self.aval.dtype.itemsize) if hasattr(self.aval, "size") else 0
 
 
-def read_passes(jaxpr: Any) -> Passes:
-    """Work is counted as it is written. Memory is counted for what the outputs depend on."""
-    steps: list[list[_Array]] = []  # the results of each equation
+_Steps = list[tuple[JaxprEqn, list[_Array]]]  # each equation with its results
+
+
+def read_passes(jaxpr: Jaxpr) -> Passes:
+    """Counts the forward work as it is written, and the memory that the outputs depend on."""
+    steps: _Steps = []
     outputs = _inline(jaxpr, [_Array(var.aval) for var in jaxpr.invars], False, steps)
-    flops, inner_kept, gradients = 0, 0, list[Held]()
+    flops = inner_kept = 0
+    gradients: list[Held] = []
     live = set(outputs)
     leaving = {array for array in outputs if array.backward}
     kept: set[_Array] = set()
-    for results in reversed(steps):
-        equation, operands, backward = results[0].equation, results[0].operands, results[0].backward
+    for equation, results in reversed(steps):
+        operands = results[0].operands
+        backward = results[0].backward
         bodies = [] if backward else [read_passes(body) for body in bodies_of(equation)]
         if not backward:
-            join: Any = max if equation.primitive.name == "cond" else sum
-            inside = join([body.forward_flops for body in bodies] or [0])
+            counts = [body.forward_flops for body in bodies]
+            inside = max(counts) if equation.primitive.name == "cond" else sum(counts)
             flops += _flops(equation) + inside * equation.params.get("length", 1)
         if live.isdisjoint(results):
             continue
         live.update(operands)
         for body in bodies:  # a loop that holds both passes, as one that accumulates gradients
-            inner_kept, gradients = (
-                max(inner_kept, body.activation_bytes),
-                gradients + body.gradients,
-            )
+            inner_kept = max(inner_kept, body.activation_bytes)
+            gradients += body.gradients
         crossing = [operand for operand in operands if operand.backward != backward]
-        (kept if backward else leaving).update(map(_viewed, crossing) if backward else crossing)
+        if backward:
+            kept.update(map(_viewed, crossing))
+        else:
+            leaving.update(crossing)
     gradients += [Held(None, tuple(array.aval.shape), array.nbytes) for array in leaving]
     made = sum(array.nbytes for array in kept if array.equation is not None)
     return Passes(flops, max(made, inner_kept), gradients)
 
 
-def _inline(jaxpr: Any, given: Sequence[_Array], backward: bool, steps: Any) -> list[_Array]:
+def _inline(jaxpr: Jaxpr, given: Sequence[_Array], backward: bool, steps: _Steps) -> list[_Array]:
     known = dict(zip(jaxpr.invars, given, strict=True))
     known |= {var: _Array(var.aval) for var in jaxpr.constvars}
 
-    def read(var: Any) -> _Array:
+    def read(var: Var | Literal) -> _Array:
         return _Array(var.aval) if isinstance(var, Literal) else known[var]
 
     for equation in jaxpr.eqns:
@@ -80,12 +86,13 @@ def _inline(jaxpr: Any, given: Sequence[_Array], backward: bool, steps: Any) -> 
             results = _inline(next(bodies_of(equation)), operands, transposed, steps)
         else:
             results = [_Array(var.aval, equation, operands, transposed) for var in equation.outvars]
-            steps += [results] if results else []
+            if results:
+                steps.append((equation, results))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def bodies_of(equation: Any) -> Iterator[Any]:
+def bodies_of(equation: JaxprEqn) -> Iterator[Jaxpr]:
     for setting in equation.params.values():
         for part in setting if isinstance(setting, tuple) else (setting,):
             if isinstance(part, ClosedJaxpr | Jaxpr):
@@ -93,7 +100,7 @@ def bodies_of(equation: Any) -> Iterator[Any]:
 
 
 def multiply_adds(equation: JaxprEqn) -> int:
-    """Of the products and convolutions in an equation. A `while` counts as one iteration."""
+    """Counts the work of an equation's products and convolutions. A `while` counts once."""
     bodies = [sum(map(multiply_adds, body.eqns)) for body in bodies_of(equation)]
     inside = max(bodies) if equation.primitive.name == "cond" else sum(bodies)
     return _flops(equation) // 2 + inside * equation.params.get("length", 1)
@@ -105,9 +112,10 @@ def _viewed(array: _Array) -> _Array:
     return array
 
 
-def _flops(equation: Any) -> int:
-    """Two for each term of each sum, as torch counts them."""
-    name, layout = equation.primitive.name, equation.params.get("dimension_numbers")
+def _flops(equation: JaxprEqn) -> int:
+    """The FLOPs of a product or a convolution: two for each term, as torch counts them."""
+    name = equation.primitive.name
+    layout = equation.params.get("dimension_numbers")
     if name == "dot_general":
         terms = math.prod(equation.invars[0].aval.shape[axis] for axis in layout[0][0])
     elif name == "conv_general_dilated":

@@ -1,25 +1,94 @@
-"""One training step as a pure function, for one model under one policy."""
+"""One training step as a pure function, for one model under one policy, and its compiled form."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from jax.stages import Wrapped
+from optax import OptState
 
 from unifreeze import EngineError
 from unifreeze.backend import Batch, Setup, Work
+from unifreeze.backend._meter import compiling
 from unifreeze.backend._refusals import require_trained
-from unifreeze.backend._stepping import Check, loss_of, piled
-from unifreeze_jax._arrays import Packed
+from unifreeze.backend._stepping import Check, TargetChecks, loss_of, piled
+from unifreeze_jax._arrays import Packed, host_view
 from unifreeze_jax._step._gradients import Gradients
-from unifreeze_jax._step._losses import named_loss
+from unifreeze_jax._step._losses import OwnLoss, named_loss
 from unifreeze_jax._step._precision import lowered
-from unifreeze_jax._step._rows import put_rows, shorten_lookups, stored_axis, take_rows
+from unifreeze_jax._step._rows import put_rows, shorten_lookups, take_rows
 from unifreeze_jax._step._rules import widened
 from unifreeze_jax._step._update import Arrays, Objective, Rule
+from unifreeze_jax._view._tracing import Adapt, Ran
+from unifreeze_jax._view._values import jax_value
 
-# (all arrays, batch, seed, a hook for the model's copy) -> (output, all arrays afterwards)
-Forward = Callable[[list[Any], Batch, Any, Any], tuple[Any, list[Any]]]
+# Computes a model's output from all its arrays, a batch, a seed and a hook for the model's copy.
+Forward = Callable[[Arrays, Batch, jax.Array | None, Adapt | None], Ran]
+
+# While a benchmark has put one here, it gets each jitted function and its arguments, and calls it.
+Observer = Callable[..., object]
+observers: list[Observer] = []
+
+
+class Program:
+    """A jitted step or scorer. It learns its output's shape while traced, and checks targets."""
+
+    _check_output: Check  # of the call that is running
+
+    def __init__(self, setup: Setup, make: Callable[[Check], Wrapped]) -> None:
+        self._setup = setup
+        self._checks = TargetChecks()
+        self._make = partial(make, lambda shape: self._check_output(shape))
+        self._renew(loss_version=0)
+
+    def __call__(self, packed: Packed, target: object, *args: object) -> Any:
+        """Runs it. `target` is this process's own, and `packed` may be the joined batch of all."""
+        loss = self._setup.loss
+        version = loss.version() if isinstance(loss, OwnLoss) else 0
+        if version != self._loss_version:
+            self._renew(version)
+        sizes = packed.sizes()
+        self._check_output = self._checks.begin(sizes, partial(self._check, target))
+        function = partial(observers[-1], self._function) if observers else self._function
+        with nullcontext() if sizes in self._compiled else compiling("Compiling"):
+            result = function(*args, packed)  # returns once it is compiled and queued
+        self._compiled.add(sizes)
+        return result
+
+    def _renew(self, loss_version: int) -> None:
+        self._function = self._make()
+        self._loss_version = loss_version
+        self._compiled: set[Hashable] = set()
+
+    def _check(self, target: object, shape: tuple[int, ...]) -> None:
+        array = host_view(target)
+        self._setup.check((*array.shape[:1], *shape[1:]) if self._setup.peers else shape, array)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Accumulation:
+    """A step's part in an update that is made from several batches."""
+
+    means: dict[int, jax.Array]  # the gradients so far, by the place of their unit
+    share: jax.Array  # the weight of this batch
+    final: bool = field(metadata={"static": True})
+
+
+class Stepped(NamedTuple):
+    """What a compiled step gives."""
+
+    trainable: Arrays
+    state: OptState
+    moving: Arrays
+    loss: jax.Array
+    grads: Gradients
+    means: dict[int, jax.Array]  # the accumulated gradients that await their update
 
 
 class Layout:
@@ -36,35 +105,36 @@ class Layout:
         self._weights = {places[item] for item in work.items if item.value.nature == "learnable"}
         among = {place: index for index, place in enumerate(self.trainable)}
         self.units = [
-            (among[places[unit.item]], unit.rows, stored_axis(unit.item.value, unit.axis))
-            for unit in work.units
+            (among[places[u.item]], u.rows, jax_value(u.item.value).stored_axis(u.axis))
+            for u in work.units
         ]
 
-    def signature(self) -> Any:
+    def signature(self) -> Hashable:
         return tuple(self.trainable), tuple(self.moving), tuple(self.units)
 
-    def tensors(self, trainable: Sequence[Any]) -> list[Any]:
+    def tensors(self, trainable: Arrays) -> Arrays:
         """What the optimizer updates: whole arrays, and side tables of rows."""
         return [
             take_rows(trainable[i], r, axis) if r else trainable[i] for i, r, axis in self.units
         ]
 
-    def joined(self, trainable: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    def joined(self, trainable: Arrays, tensors: Arrays) -> Arrays:
         arrays = list(trainable)
         for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
             arrays[i] = put_rows(arrays[i], rows, axis, tensor) if rows else tensor
         return arrays
 
-    def side_tables(self, tensors: Sequence[Any]) -> dict[int, tuple[list[int], list[Any]]]:
+    def side_tables(self, tensors: Arrays) -> dict[int, tuple[list[int], Arrays]]:
         """For each value that trains by rows of its first axis, those and their tables."""
-        tables: dict[int, tuple[list[int], list[Any]]] = {}
+        tables: dict[int, tuple[list[int], Arrays]] = {}
         for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
             if rows and not axis:
-                tables.setdefault(i, ([], []))[0].extend(rows)
-                tables[i][1].append(tensor)
+                all_rows, sides = tables.setdefault(i, ([], []))
+                all_rows.extend(rows)
+                sides.append(tensor)
         return tables
 
-    def cast(self, arrays: list[Any], precision: str) -> list[Any]:
+    def cast(self, arrays: Arrays, precision: str) -> Arrays:
         """The arrays as a step computes with them. Statistics and buffers are never rounded."""
         if precision == "float32":
             return arrays
@@ -73,38 +143,38 @@ class Layout:
             for place, array in enumerate(arrays)
         ]
 
-    def merged(self, *parts: Sequence[Any]) -> list[Any]:
+    def merged(self, *parts: Arrays) -> Arrays:
         """The trainable, moving and frozen arrays in the model's order."""
-        arrays: list[Any] = [None] * self.count
+        arrays: Arrays = [None] * self.count
         for places, part in zip((self.trainable, self.moving, self.frozen), parts, strict=True):
             for place, array in zip(places, part, strict=True):
                 arrays[place] = array
         return arrays
 
 
-def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check: Check) -> Any:
-    """Differentiates by the trainable arrays alone. Frozen ones go in, and never come out."""
+def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check: Check) -> Wrapped:
+    """The jitted step. It differentiates by the trainable arrays, and returns no frozen one."""
 
     def step(
-        trainable: Any,
-        state: Any,
-        spare: Any,
-        moving: Any,
-        frozen: Any,
-        numbers: Any,
-        seed: Any,
-        pile: Any,
+        trainable: Arrays,
+        state: OptState,
+        spare: Arrays,
+        moving: Arrays,
+        frozen: Arrays,
+        numbers: jax.Array | None,
+        seed: jax.Array,
+        accumulation: Accumulation | None,
         packed: Packed,
-    ) -> Any:
+    ) -> Stepped:
         batch = packed.unpack()
         used: list[bool] = []
 
-        def objective(tensors: list[Any]) -> Any:
+        def objective(tensors: Arrays) -> tuple[jax.Array, Arrays]:
             tensors = _noting_use(used)(tensors)
             arrays = layout.merged(layout.joined(trainable, tensors), moving, frozen)
             arrays = layout.cast(arrays, setup.precision)
 
-            def adapt(model: Any) -> None:
+            def adapt(model: nnx.Module) -> None:
                 for i, (rows, sides) in layout.side_tables(tensors).items():
                     shorten_lookups(model, arrays[layout.trainable[i]], trainable[i], rows, sides)
 
@@ -115,7 +185,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
             return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved
 
         def loss_at(tensors: Arrays) -> jax.Array:
-            if pile:
+            if accumulation:
                 raise EngineError("A line search needs whole batches. Leave accumulate= out.")
             return objective(tensors)[0]
 
@@ -123,31 +193,33 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
         point = rule.gradient_point(tensors, state)
         (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(point)
         require_trained(any(used))
-        state = rule.note(state, loss, pile["share"] if pile else None)
+        state = rule.note(state, loss, accumulation.share if accumulation else None)
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
         means = {at: widened(grad) for at, grad in enumerate(grads) if grad is not None}
-        if pile:
-            means, places = piled(pile["means"], means, pile["share"]), enumerate(tensors)
+        if accumulation:
+            means = piled(accumulation.means, means, accumulation.share)
+            places = enumerate(tensors)
             grads = [means[i].astype(t.dtype) if i in means else None for i, t in places]
-        if not pile or "final" in pile:
-            wide, means = [means.get(at) for at in range(len(grads))], {}
+        if accumulation is None or accumulation.final:
+            wide = [means.get(at) for at in range(len(grads))]
+            means = {}
             clipped = _clipped(wide, setup.clip_norm)
             tensors, state = rule.apply(tensors, clipped, state, numbers, Objective(loss_at, wide))
         found = Gradients.of(grads, tensors)
-        return layout.joined(trainable, tensors), state, moved, loss, found, means
+        return Stepped(layout.joined(trainable, tensors), state, moved, loss, found, means)
 
     # `spare` is never read. It only gives the gradients their memory.
     return jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)
 
 
-def _noting_use(used: list[bool]) -> Any:
+def _noting_use(used: list[bool]) -> Callable[[Arrays], Arrays]:
     """An identity that notes which arrays the loss uses. Like torch, we do not decay the others."""
 
     @jax.custom_vjp
-    def identity(tensors: Any) -> Any:
+    def identity(tensors: Arrays) -> Arrays:
         return tensors
 
-    def backward(_: Any, grads: Any) -> Any:
+    def backward(_: None, grads: Arrays) -> tuple[Arrays]:
         used[:] = [not isinstance(grad, jax.custom_derivatives.SymbolicZero) for grad in grads]
         return ([grad if is_used else None for grad, is_used in zip(grads, used, strict=True)],)
 
@@ -155,7 +227,7 @@ def _noting_use(used: list[bool]) -> Any:
     return identity
 
 
-def _clipped(grads: list[Any], limit: float | None) -> list[Any]:
+def _clipped(grads: Arrays, limit: float | None) -> Arrays:
     if limit is None:
         return grads
     squares = (jnp.square(jnp.abs(g).astype(jnp.float32)).sum() for g in grads if g is not None)

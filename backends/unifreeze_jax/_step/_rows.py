@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from unifreeze_jax._arrays import get_raw, set_raw
 from unifreeze_jax._build._layers import Embedding
@@ -15,19 +15,17 @@ from unifreeze_jax._view._pins import subclass
 from unifreeze_jax._view._view import modules_in
 
 
-def stored_axis(value: Any, axis: int) -> int:
-    return int(value.stored_axis(axis))
-
-
-def take_rows(array: Any, rows: Sequence[int], axis: int) -> Any:
+def take_rows(array: Array, rows: Sequence[int], axis: int) -> Array:
     return array[(slice(None),) * axis + (np.asarray(rows),)]
 
 
-def put_rows(array: Any, rows: Sequence[int], axis: int, side: Any) -> Any:
+def put_rows(array: Array, rows: Sequence[int], axis: int, side: Array) -> Array:
     return jnp.asarray(array).at[(slice(None),) * axis + (np.asarray(rows),)].set(side)
 
 
-def shorten_lookups(model: Any, joined: Any, table: Any, rows: Sequence[int], sides: Any) -> None:
+def shorten_lookups(
+    model: nnx.Module, joined: Array, table: Array, rows: Sequence[int], sides: Sequence[Array]
+) -> None:
     """Lets the embeddings that hold `joined` read `table` and its side tables instead.
 
     Where nothing else uses the joined table, XLA then drops it and its dense gradient.
@@ -44,8 +42,8 @@ def shorten_lookups(model: Any, joined: Any, table: Any, rows: Sequence[int], si
 
 
 @cache
-def _patched(base: Any, name: str, method: str) -> Any:
-    def look_up(self: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+def _patched(base: type[nnx.Module], name: str, method: str) -> type[nnx.Module]:
+    def look_up(self: nnx.Module, ids: Array, *args: object, **kwargs: object) -> Array:
         table, places, side = self._side()
         variable = vars(self)[name]
         joined = get_raw(variable)
@@ -53,8 +51,7 @@ def _patched(base: Any, name: str, method: str) -> Any:
         vectors = getattr(base, method)(self, ids, *args, **kwargs)
         set_raw(variable, joined)
         at = jnp.asarray(places)[ids]
-        return jnp.where(
-            (at >= 0)[..., None], side[jnp.maximum(at, 0)].astype(vectors.dtype), vectors
-        )
+        trained = side[jnp.maximum(at, 0)].astype(vectors.dtype)
+        return jnp.where((at >= 0)[..., None], trained, vectors)
 
     return subclass(base, **{method: look_up})

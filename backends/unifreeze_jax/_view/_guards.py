@@ -1,13 +1,14 @@
 """What keeps frozen values and rows fixed in the user's own loop, though JAX has no flag."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.tree_util import KeyPath
 
 from unifreeze import EngineError, NothingToTrainError
 from unifreeze.backend import Layer, Resolved
@@ -15,6 +16,8 @@ from unifreeze_jax._view._pins import by_rows
 from unifreeze_jax._view._pytree._index import key_name
 from unifreeze_jax._view._values import JaxValue
 from unifreeze_jax._view._view import view_module
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,9 @@ def guard_nnx_optimizers() -> None:
     nnx.Optimizer.update = _guarded(nnx.Optimizer.update)
 
 
-def _guarded(plain: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(plain: Callable[..., T]) -> Callable[..., T]:
     @wraps(plain)
-    def update(optimizer: nnx.Optimizer[Any], *args: Any, **kwargs: Any) -> Any:
+    def update(optimizer: nnx.Optimizer[nnx.Module], *args: object, **kwargs: object) -> T:
         if len(args) != 2 or not isinstance(args[0], nnx.Module):
             return plain(optimizer, *args, **kwargs)
         model, grads = args
@@ -60,7 +63,7 @@ def _frozen_in(
     layer: Layer, prefix: str, above: frozenset[Hashable]
 ) -> Iterator[tuple[str, _Held]]:
     for name, value in layer.values().items() if layer.notes.records else ():
-        state = layer._noted_state(name, value)
+        state = layer.noted_state(name, value)
         if not isinstance(value, JaxValue) or state == Resolved(True):
             continue
         if state.rows is not None and hasattr(value.get(), "batch_dim"):
@@ -74,15 +77,15 @@ def _frozen_in(
             yield from _frozen_in(child, f"{prefix}{name}.", above | {layer.identity})
 
 
-def _without_frozen(grads: Any, held: Mapping[str, _Held]) -> Any:
+def _without_frozen(grads: T, held: Mapping[str, _Held]) -> T:
     """Zeros for what is frozen, so that clipping sees the trainable values and rows only."""
 
-    def find(keys: Sequence[object]) -> _Held | None:
+    def find(keys: KeyPath) -> _Held | None:
         names = [key_name(key) for key in keys]
         # A Variable adds one key below the value's own path.
         return held.get(".".join(names)) or held.get(".".join(names[:-1]))
 
-    def masked(keys: Sequence[object], grad: jax.Array) -> jax.Array:
+    def masked(keys: KeyPath, grad: jax.Array) -> jax.Array:
         each = find(keys)
         return grad if each is None else each.only_free_rows(grad, jnp.zeros_like(grad))
 

@@ -3,23 +3,28 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from flax.linen.module import InterceptorContext
 
 from unifreeze.backend import Resolved, input_names
 from unifreeze_jax._arrays import get_raw, set_raw
+
+T = TypeVar("T")
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 _FLAG = "use_running_average"
 _STATISTICS = "batch_stats"
 FREE_ROWS = "_unifreeze_free_rows"
 
 
-def pin(module: Any, state: Resolved) -> None:
-    """`model.train()` overrides the flag, so a pinned module gets a subclass that ignores it."""
+def pin(module: nnx.Module, state: Resolved) -> None:
+    """Puts a norm's state into effect, by a subclass since `model.train()` overrides the flag."""
     cls = base = unpinned_class(module)
     if state.rows is not None or FREE_ROWS in vars(module):
         vars(module)[FREE_ROWS] = state.rows
@@ -30,7 +35,7 @@ def pin(module: Any, state: Resolved) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
-def unpin(module: Any) -> None:
+def unpin(module: nnx.Module) -> None:
     """Gives a module its own class back. A pinned norm keeps the flag until the next `train()`."""
     if getattr(module, _FLAG, False) and _FLAG in vars(module):
         vars(module)[_FLAG] = True
@@ -38,23 +43,24 @@ def unpin(module: Any) -> None:
     object.__setattr__(module, "__class__", unpinned_class(module))
 
 
-def can_split(module: Any) -> bool:
-    """A built norm reads `FREE_ROWS` itself."""
+def can_split(module: object) -> bool:
+    """Whether a norm can be pinned in some channels. A built one reads `FREE_ROWS` itself."""
     return isinstance(module, nnx.BatchNorm) or hasattr(type(module), "reported_dtypes")
 
 
-def by_rows(rows: Sequence[int], free: Any, fixed: Any, axis: int = -1) -> Any:
-    """Some rows of one array, and the others of another."""
+def by_rows(rows: Sequence[int], free: jax.Array, fixed: jax.Array, axis: int = -1) -> jax.Array:
+    """An array that takes these rows from `free`, and the others from `fixed`."""
     mask = np.isin(np.arange(free.shape[axis]), rows)
     return jnp.where(mask.reshape(-1, *[1] * (free.ndim - 1 - axis % free.ndim)), free, fixed)
 
 
 @cache
-def _split_class(base: Any) -> Any:
-    """Each channel is normalised as a pinned norm would, or as a live one would."""
+def _split_class(base: Any) -> type:
+    """A subclass that normalises its free channels as a live norm, and the others as pinned."""
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        rows, held = vars(self)[FREE_ROWS], [(v, get_raw(v)) for v in (self.mean, self.var)]
+    def call(self: nnx.BatchNorm, *args: object, **kwargs: object) -> jax.Array:
+        rows = vars(self)[FREE_ROWS]
+        held = [(v, get_raw(v)) for v in (self.mean, self.var)]
         object.__setattr__(self, "__class__", _pinned_class(base))
         try:
             pinned = self(*args, **kwargs)
@@ -65,27 +71,29 @@ def _split_class(base: Any) -> Any:
             set_raw(variable, by_rows(rows, get_raw(variable), array))
         return by_rows(rows, live, pinned, self.axis)
 
-    def reduce(self: Any, protocol: int) -> Any:
+    def reduce(self: nnx.BatchNorm, protocol: int) -> tuple[object, ...]:
         return _revive, (base, True), self.__getstate__()
 
     return subclass(base, _unpinned=base, __call__=call, __reduce_ex__=reduce)
 
 
-def unpinned_class(module: Any) -> Any:
+def unpinned_class(module: object) -> type:
     return vars(type(module)).get("_unpinned", type(module))
 
 
-def subclass(base: Any, **members: Any) -> Any:
+def subclass(base: type[nnx.Module], **members: object) -> type:
     """A subclass that passes for its base in names and in pytrees."""
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (base,), members, pytree=base._pytree__is_pytree)
+    metaclass: Callable[..., type] = type(base)
+    return metaclass(base.__name__, (base,), members, pytree=base._pytree__is_pytree)
 
 
 @cache
-def _pinned_class(base: Any) -> Any:
+def _pinned_class(base: Any) -> type:
+    """A subclass that always uses its running statistics, and never moves them."""
     declared = input_names(base.__call__) if callable(vars_of(base).get("__call__")) else ()
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nnx.Module, *args: object, **kwargs: object) -> object:
         if _FLAG in declared:
             args, kwargs = forced(declared, _FLAG, args, kwargs)
         # A norm of the user's own may know no flag, so its statistics are put back too.
@@ -96,32 +104,32 @@ def _pinned_class(base: Any) -> Any:
             set_raw(variable, array)
         return output
 
-    def remember(self: Any, value: Any) -> None:
+    def remember(self: nnx.Module, value: bool) -> None:
         vars(self)[_FLAG] = value
 
-    def reduce(self: Any, protocol: int) -> Any:
+    def reduce(self: nnx.Module, protocol: int) -> tuple[object, ...]:
         return _revive, (base,), self.__getstate__()
 
     flag = {_FLAG: property(lambda self: True, remember)}
     return subclass(base, _unpinned=base, __call__=call, __reduce_ex__=reduce, **flag)
 
 
-def _is_part(member: Any) -> bool:
+def _is_part(member: object) -> bool:
     return isinstance(member, nnx.Variable | nnx.Module)
 
 
-def vars_of(cls: type) -> dict[str, Any]:
+def vars_of(cls: type) -> dict[str, object]:
     """What a class and its bases define, without what its metaclass does."""
     return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
 
 
-def _revive(base: Any, split: bool = False) -> Any:
+def _revive(base: type, split: bool = False) -> nnx.Module:
     return object.__new__(_split_class(base) if split else _pinned_class(base))
 
 
 def pinning(
     pins: Mapping[tuple[str, ...], tuple[int, ...] | None], inference: bool = False
-) -> AbstractContextManager[Any]:
+) -> AbstractContextManager[None]:
     """While active, the Linen norms at these paths use their running statistics.
 
     Each path has the rows in which its norm does not, if there are any.
@@ -129,11 +137,14 @@ def pinning(
     paths = {path for path, rows in pins.items() if rows is None}
     split = {path: rows for path, rows in pins.items() if rows and not inference}
 
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def intercept(
+        call: Callable[..., T], args: Args, kwargs: Kwargs, context: InterceptorContext
+    ) -> T:
         module = context.module
         if context.method_name != "__call__" or module.scope is None:
             return call(*args, **kwargs)
-        if (path := tuple(module.path)) in split and not module.is_initializing():
+        path = tuple(module.path)
+        if path in split and not module.is_initializing():
             rows = split.pop(path)  # the pinned twin has a path of its own, which may be the same
             try:
                 return _split_call(module, rows, call, args, kwargs)
@@ -141,7 +152,8 @@ def pinning(
                 split[path] = rows
         is_pinned = path in paths
         flags = [_FLAG] if inference or is_pinned else []
-        flags += ["deterministic"] if inference else []
+        if inference:
+            flags.append("deterministic")
         declared = input_names(type(module).__call__)
         for flag in flags:
             # Linen takes each flag from the field or from the call, and refuses both.
@@ -161,7 +173,9 @@ def pinning(
     return linen.intercept_methods(intercept)
 
 
-def _split_call(module: Any, rows: Sequence[int], call: Any, args: Any, kwargs: Any) -> Any:
+def _split_call(
+    module: linen.Module, rows: Sequence[int], call: Callable[..., T], args: Args, kwargs: Kwargs
+) -> T:
     variables = {name: dict(collection) for name, collection in module.variables.items()}
     with pinning({(): None}):
         pinned = module.clone(parent=None, name=None).apply(variables, *args, **kwargs)
@@ -173,7 +187,7 @@ def _split_call(module: Any, rows: Sequence[int], call: Any, args: Any, kwargs: 
     return by_rows(rows, live, pinned, getattr(module, "axis", -1))
 
 
-def forced(declared: tuple[str, ...], flag: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def forced(declared: Sequence[str], flag: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """A call's arguments with a flag set to True, whether it is given by position or by name."""
     index = declared.index(flag)
     if index < len(args):

@@ -1,7 +1,6 @@
 """A mutable model as a pure function of its arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 from flax import nnx
@@ -10,22 +9,26 @@ from unifreeze._digests import array_digest
 from unifreeze.backend import Batch, Layer
 from unifreeze_jax._arrays import is_array, set_raw
 from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._values import JaxValue, jax_value
 from unifreeze_jax._view._view import arrays_among, module_of, modules_in, settings_in, view_module
+
+Adapt = Callable[[nnx.Module], None]  # changes the copy of a model before it runs
+Ran = tuple[object, list[jax.Array]]  # a model's output, and all its arrays afterwards
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
 
 
-def values_in(layer: Layer) -> dict[str, Any]:
+def values_in(layer: Layer) -> dict[str, JaxValue]:
     """Each value once, by its first path, in the order in which the core lists them."""
-    found: dict[Any, tuple[str, Any]] = {}
+    found: dict[Hashable, tuple[str, JaxValue]] = {}
     for path, value in _walk(layer, "", frozenset()):
         found.setdefault(value.identity, (path, value))
     return dict(found.values())
 
 
-def _walk(layer: Layer, prefix: str, above: frozenset[Any]) -> Iterator[tuple[str, Any]]:
+def _walk(layer: Layer, prefix: str, above: frozenset[Hashable]) -> Iterator[tuple[str, JaxValue]]:
     for name, value in layer.values().items():
-        yield prefix + name, value
+        yield prefix + name, jax_value(value)
     for name, child in layer.children().items():
         if child.identity not in above:
             yield from _walk(child, f"{prefix}{name}.", above | {layer.identity})
@@ -33,11 +36,11 @@ def _walk(layer: Layer, prefix: str, above: frozenset[Any]) -> Iterator[tuple[st
 
 def run(
     layer: Layer,
-    arrays: Sequence[Any],
+    arrays: Sequence[jax.Array],
     batch: Batch,
-    seed: Any | None,
-    adapt: Callable[[Any], None] | None = None,
-) -> tuple[Any, list[Any]]:
+    seed: jax.Array | None,
+    adapt: Adapt | None = None,
+) -> Ran:
     """The output of a copy that holds these arrays, and the arrays that it holds afterwards.
 
     A seed means training, and None inference. `adapt` may change the copy before it runs.
@@ -68,29 +71,30 @@ def run(
 
 
 def _note_write(layer: Layer, path: str) -> None:
-    """A write to a frozen buffer goes no further than the copy, which a `plan` should say."""
+    """Notes for `plan` that a write to a frozen buffer went no further than the copy."""
     *parents, name = path.split(".")
     for parent in parents:
         layer = layer.children()[parent]
-    if not layer._noted_state(name, layer.values()[name]).free:
-        layer._note_undone_write(name)
+    if not layer.noted_state(name, layer.values()[name]).free:
+        layer.note_undone_write(name)
 
 
-def _as_floats(x: Any) -> Any:
+def _as_floats(x: object) -> object:
     return x.astype("float32") if is_array(x) and x.ndim > 2 and x.dtype.kind in "iu" else x
 
 
-def _reseed(model: Any, seed: Any) -> None:
+def _reseed(model: nnx.Module, seed: jax.Array) -> None:
     streams = [module for module in modules_in(model) if isinstance(module, nnx.RngStream)]
     for number, stream in enumerate(streams):
-        key, shape = jax.random.fold_in(jax.random.key(seed), number), stream.key[...].shape
+        key = jax.random.fold_in(jax.random.key(seed), number)
+        shape = stream.key[...].shape
         set_raw(stream.key, jax.random.split(key, shape) if shape else key)
         set_raw(stream.count, jax.numpy.zeros(shape, "uint32"))
 
 
-def structure(layer: Layer) -> Any:
-    """Equal for as long as a trace of the model stays right: its layers, pins and settings."""
-    parts: list[Any] = []
+def structure(layer: Layer) -> Hashable:
+    """A key that is equal for as long as a trace stays right: the layers, pins and settings."""
+    parts: list[object] = []
     for module in modules_in(module_of(layer)):
         settings = [
             (name, repr(setting) if isinstance(setting, list | tuple) else setting)
@@ -110,14 +114,15 @@ def structure(layer: Layer) -> Any:
             constants = (c for c in store.constants if isinstance(c, bool | int | float | str))
             pins = (node.free_rows or node.pinned for _, node in store.nodes())
             parts.append((store, store.treedef, module.at, *constants, *pins))
-    return tuple(parts), tuple(path for path, _ in _walk(layer, "", frozenset())), *values_in(layer)
+    paths = tuple(path for path, _ in _walk(layer, "", frozenset()))
+    return tuple(parts), paths, *values_in(layer)
 
 
-def _is_plain(setting: Any) -> bool:
+def _is_plain(setting: object) -> bool:
     if isinstance(setting, list | tuple):
         return all(map(_is_plain, setting))
     return isinstance(setting, bool | int | float | str | None)
 
 
-def _is_function(setting: Any) -> bool:
+def _is_function(setting: object) -> bool:
     return callable(setting) and not isinstance(setting, nnx.Pytree | nnx.Variable)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import isfunction, ismodule
@@ -10,38 +10,39 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
+from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Layer, Notes, Value, input_names
 from unifreeze_jax._arrays import get_raw, is_array, watch_forms
 from unifreeze_jax._view import _pins
-from unifreeze_jax._view._kinds import kind_of
+from unifreeze_jax._view._kinds import kind_of, nnx_units
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._view import TreeLayer
-from unifreeze_jax._view._rest import NnxRest
-from unifreeze_jax._view._units import nnx_units
-from unifreeze_jax._view._values import BareValue, JaxValue
+from unifreeze_jax._view._values import BareValue, JaxValue, NnxRest
 
 KEPT = "_unifreeze"
 _NO_NOTES = Notes()
 
+_Table = dict[Hashable, object] | list[object]  # an object's attributes, or a container of settings
+
 
 @dataclass(frozen=True)
 class _Kept:
-    """A static attribute of a module.
+    """The notes of a module and of its lists and dicts, as a static attribute of it.
 
     It is immutable and compares by value, because NNX shares static attributes between clones
     and writes them back from its caches. Variable metadata would break optimizer states instead.
     """
 
-    notes: Mapping[tuple[Any, ...], Notes] = field(hash=False)
+    notes: Mapping[tuple[Hashable, ...], Notes] = field(hash=False)
 
 
-def view_module(module: Any) -> Layer:
+def view_module(module: nnx.Module) -> Layer:
     return TreeLayer(module, module.at) if isinstance(module, TreeModel) else NnxLayer(module)
 
 
-def module_of(layer: Layer) -> Any:
+def module_of(layer: Layer) -> nnx.Module:
     """The NNX module that computes a layer of either sort."""
     module = layer.module() if isinstance(layer, TreeLayer) else layer.native
     if not isinstance(module, nnx.Module):
@@ -49,9 +50,9 @@ def module_of(layer: Layer) -> Any:
     return module
 
 
-def modules_in(root: Any) -> list[Any]:
+def modules_in(root: object) -> list[nnx.Pytree]:
     """Every module and random stream below a root, once."""
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     stack = [root]
     while stack:
         node = stack.pop()
@@ -64,7 +65,7 @@ def modules_in(root: Any) -> list[Any]:
 class NnxLayer(Layer):
     """A module, or with `keys` a plain list, dict or function inside one."""
 
-    def __init__(self, owner: Any, keys: tuple[Any, ...] = ()) -> None:
+    def __init__(self, owner: nnx.Module, keys: tuple[Hashable, ...] = ()) -> None:
         self._owner = owner
         self._keys = keys
         self._wiring = None if keys else vars(owner).get("_wiring")
@@ -99,14 +100,16 @@ class NnxLayer(Layer):
     @property
     def notes(self) -> Notes:
         kept = vars(self._owner).get(KEPT)
-        return (kept and kept.notes.get(self._keys)) or self._aside.get(self._keys, _NO_NOTES)
+        if kept and self._keys in kept.notes:
+            return kept.notes[self._keys]
+        return self.transient.get(self._keys, _NO_NOTES)
 
     def keep(self, notes: Notes) -> None:
         attributes = vars(self._owner)
         kept = dict(attributes[KEPT].notes) if KEPT in attributes else {}
         if notes._plain:
             kept.pop(self._keys, None)
-            self._aside[self._keys] = notes
+            self.transient[self._keys] = notes
         else:
             kept[self._keys] = notes
         if kept:
@@ -115,10 +118,10 @@ class NnxLayer(Layer):
             attributes.pop(KEPT, None)
 
     @property
-    def _holder(self) -> object:
+    def holder(self) -> object:
         return self._owner
 
-    def _unwrap(self) -> None:
+    def unwrap(self) -> None:
         self.keep(_NO_NOTES)
         _pins.unpin(self._owner)
 
@@ -132,15 +135,18 @@ class NnxLayer(Layer):
             return self._layer(name, table[name])
         return self.children().get(name)
 
-    def values(self) -> Mapping[str, Value]:
-        node, values = self.native, {}
+    def values(self) -> Mapping[str, JaxValue]:
+        node = self.native
+        values = {}
         for key, member in _members(node):
             if _is_value(member):
-                value = values[_name(key)] = JaxValue(member, partial(_pins.pin, self._owner))
-                value.reported_dtype = getattr(type(node), "reported_dtypes", {}).get(key)
-                if not self._keys:
-                    value.splits = _pins.can_split(node)
-                    value.find_units = partial(nnx_units, node, self.kind, key)
+                values[_name(key)] = JaxValue(
+                    member,
+                    pin=partial(_pins.pin, self._owner),
+                    splits=not self._keys and _pins.can_split(node),
+                    find_units=None if self._keys else partial(nnx_units, node, self.kind, key),
+                    reported_dtype=getattr(type(node), "reported_dtypes", {}).get(key),
+                )
             elif is_array(member) and not isinstance(node, tuple):
                 values[_name(key)] = BareValue(_table(node), key)
         return values
@@ -151,7 +157,8 @@ class NnxLayer(Layer):
         return NnxRest(self.native, others) if others else None
 
     def replace(self, name: str, layer: Layer) -> None:
-        node, new = self.native, module_of(layer)
+        node = self.native
+        new = module_of(layer)
         if isinstance(node, tuple):
             raise EngineError(f'"{name}" is held in a tuple, which cannot change. Use nnx.List.')
         flags = [getattr(m, "deterministic", None) for m in modules_in(self._owner)]
@@ -182,7 +189,7 @@ class NnxLayer(Layer):
 
         return unchanged
 
-    def _layer(self, key: Any, member: Any) -> Layer | None:
+    def _layer(self, key: Hashable, member: object) -> Layer | None:
         if isinstance(member, nnx.Module):
             return view_module(member)
         # A function in a list of layers counts, so that positions mean what they do in NNX.
@@ -192,28 +199,34 @@ class NnxLayer(Layer):
         return None
 
 
-def settings_in(table: Any, depth: int = 3) -> Iterator[Any]:
+def settings_in(table: _Table, depth: int = 3) -> Iterator[_Table]:
     """The lists, dicts and attributes of plain objects, such as a config, among some attributes."""
-    for held in (table.values() if isinstance(table, dict) else table) if depth else ():
-        ours = type(held).__module__.startswith(("flax", "jax", "unifreeze"))
-        plain = hasattr(held, "__dict__") and not (ours or callable(held) or ismodule(held))
-        if type(held) in (dict, list) or (
-            plain and not isinstance(held, nnx.Pytree | nnx.Variable)
-        ):
-            yield (nested := vars(held) if plain else held)
+    if not depth:
+        return
+    for held in table.values() if isinstance(table, dict) else table:
+        if type(held) in (dict, list) or _is_plain_object(held):
+            nested: Any = getattr(held, "__dict__", held)
+            yield nested
             yield from settings_in(nested, depth - 1)
 
 
-def arrays_among(tables: Any) -> list[Any]:
+def _is_plain_object(held: object) -> bool:
+    if not hasattr(held, "__dict__") or callable(held) or ismodule(held):
+        return False
+    ours = type(held).__module__.startswith(("flax", "jax", "unifreeze"))
+    return not ours and not isinstance(held, nnx.Pytree | nnx.Variable)
+
+
+def arrays_among(tables: Iterable[_Table]) -> list[NDArray[np.generic]]:
     held = (each for t in tables for each in (t.values() if isinstance(t, dict) else t))
     return [each for each in held if isinstance(each, np.ndarray) and each.dtype != object]
 
 
-def _table(node: Any) -> Any:
+def _table(node: object) -> Any:
     return vars(node) if isinstance(node, nnx.Pytree) else node
 
 
-def _members(node: Any) -> Iterator[tuple[Any, Any]]:
+def _members(node: object) -> Iterator[tuple[Any, object]]:
     if isinstance(node, list | tuple):
         yield from enumerate(node)
     elif isinstance(node, dict):
@@ -229,20 +242,21 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
                 yield key, attributes[key]
 
 
-def _name(key: Any) -> str:
+def _name(key: object) -> str:
     return str(key).replace(".", "_")
 
 
-def _is_kept(member: Any) -> bool:
+def _is_kept(member: object) -> bool:
+    """Whether it is a Variable that belongs in a checkpoint."""
     passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache)
     return isinstance(member, nnx.Variable) and not passing
 
 
-def _is_value(member: Any) -> bool:
+def _is_value(member: object) -> bool:
     return _is_kept(member) and is_array(get_raw(member))
 
 
-def _holds_parts(member: Any) -> bool:
+def _holds_parts(member: object) -> bool:
     return isinstance(member, list | tuple | dict) and any(
         isinstance(part, nnx.Module) or _is_value(part) or _holds_parts(part)
         for _, part in _members(member)

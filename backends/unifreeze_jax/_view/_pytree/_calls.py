@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 from flax import linen, nnx
@@ -11,9 +12,12 @@ from flax import linen, nnx
 from unifreeze import EngineError
 from unifreeze.backend import input_names
 from unifreeze_jax._arrays import set_raw
-from unifreeze_jax._view._pins import pinning
+from unifreeze_jax._view._pins import Args, Kwargs, pinning
 from unifreeze_jax._view._pytree._index import is_equinox, is_state_index
 from unifreeze_jax._view._pytree._pairs import parted, state_indices
+
+if TYPE_CHECKING:
+    import equinox
 
 # The arguments by which models are told their mode, with the value that each has in training.
 _MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
@@ -24,10 +28,10 @@ class CalledModel(Protocol):
     """What a call needs of a `TreeModel`."""
 
     store: Any
-    variables: Any
+    variables: list[nnx.Variable]
     at: tuple[str, ...]
     deterministic: bool
-    rngs: Any
+    rngs: nnx.Rngs
 
     def tree(self, path: tuple[str, ...] = ()) -> Any: ...
 
@@ -42,7 +46,7 @@ def declared_inputs(model: CalledModel) -> tuple[str, ...]:
     return input_names(cls.__call__) if is_equinox(cls) else ()
 
 
-def call(model: CalledModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call(model: CalledModel, inputs: Args, named: Kwargs) -> object:
     forward = None if model.at else model.store.forward
     open_names = declared_inputs(model)[len(inputs) :]
     modes = {n: on != model.deterministic for n, on in _MODES.items() if n in open_names}
@@ -64,16 +68,16 @@ def call(model: CalledModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> 
         return forward(tree, *inputs, **modes | keys | named)
 
 
-def _pins(model: CalledModel) -> dict[tuple[str, ...], Any]:
+def _pins(model: CalledModel) -> dict[tuple[str, ...], tuple[int, ...] | None]:
     return {path: n.free_rows for path, n in model.store.nodes() if n.pinned or n.free_rows}
 
 
-def _call_linen(model: CalledModel, module: Any, inputs: Any, named: Any) -> Any:
-    store, tree = model.store, model.tree()
+def _call_linen(model: CalledModel, module: linen.Module, inputs: Args, named: Kwargs) -> object:
+    store = model.store
+    tree = model.tree()
     variables = tree if store.collections else {"params": tree}
-    mutable = (
-        [] if model.deterministic else [name for name in store.collections if name != "params"]
-    )
+    moving = [name for name in store.collections if name != "params"]
+    mutable = [] if model.deterministic else moving
     # Linen falls back on the "params" stream for any name that it is not given.
     rngs = {"params": model.rngs(), "dropout": model.rngs()}
     with pinning(_pins(model), model.deterministic):
@@ -84,10 +88,10 @@ def _call_linen(model: CalledModel, module: Any, inputs: Any, named: Any) -> Any
     return output
 
 
-def _equinox_in_mode(model: CalledModel, tree: Any) -> Any:
+def _equinox_in_mode(model: CalledModel, tree: equinox.Module) -> equinox.Module:
     import equinox
 
-    def flags(part: Any) -> Any:
+    def flags(part: equinox.Module) -> list[bool]:
         return [reach(part, path[len(model.at) :]).inference for path in pinned]
 
     nodes = dict(model.store.nodes())
@@ -97,8 +101,10 @@ def _equinox_in_mode(model: CalledModel, tree: Any) -> Any:
     return equinox.tree_at(flags, tree, [True] * len(pinned)) if pinned else tree
 
 
-def _call_equinox(model: CalledModel, tree: Any, inputs: Any, named: Any, open_names: Any) -> Any:
-    """An Equinox module takes one example, so it is mapped over the batch."""
+def _call_equinox(
+    model: CalledModel, tree: equinox.Module, inputs: Args, named: Kwargs, open_names: Sequence[str]
+) -> object:
+    """Maps an Equinox module, which takes one example, over the batch."""
     import equinox
 
     stateful = "state" in open_names and bool(state_indices(tree))
@@ -106,14 +112,13 @@ def _call_equinox(model: CalledModel, tree: Any, inputs: Any, named: Any, open_n
     size = len(jax.tree.leaves((inputs, named))[0])
     keys = {"key": jax.random.split(model.rngs(), size)} if "key" in open_names else {}
 
-    def one(inputs: Any, named: Any) -> Any:
+    def one(inputs: Args, named: Kwargs) -> object:
         return tree(*inputs, **named, **state)
 
     axes = [part.axis_name for part in jax.tree.leaves(tree, _has_axis) if _has_axis(part)]
     out_axes = (0, None) if stateful else 0
-    output = jax.vmap(one, out_axes=out_axes, axis_name=next(iter(axes), None))(
-        inputs, keys | named
-    )
+    batched = jax.vmap(one, out_axes=out_axes, axis_name=next(iter(axes), None))
+    output = batched(inputs, keys | named)
     if not stateful:
         return output
     output, moved = output
@@ -127,11 +132,11 @@ def _call_equinox(model: CalledModel, tree: Any, inputs: Any, named: Any, open_n
     return output
 
 
-def _has_axis(part: Any) -> bool:
+def _has_axis(part: object) -> bool:
     return hasattr(part, "axis_name")
 
 
-def reach(part: Any, path: tuple[str, ...]) -> Any:
+def reach(part: object, path: tuple[str, ...]) -> Any:
     for name in path:
         if isinstance(part, list | tuple):
             part = part[int(name)]
@@ -140,7 +145,7 @@ def reach(part: Any, path: tuple[str, ...]) -> Any:
     return part
 
 
-def _keep_moved(model: CalledModel, leaves: list[Any]) -> None:
+def _keep_moved(model: CalledModel, leaves: list[object]) -> None:
     for position, home in model.store.homes.items():
         if not isinstance(model.variables[home], nnx.Param):
             set_raw(model.variables[home], leaves[position])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,22 +39,22 @@ def is_equinox(cls: type) -> bool:
     return cls is SpecLayer or any(base.__module__.startswith("equinox.") for base in cls.__mro__)
 
 
-def is_state_index(part: Any) -> bool:
+def is_state_index(part: object) -> bool:
     return type(part).__name__ == "StateIndex" and is_equinox(type(part))
 
 
-def collections_of(tree: Any, linen: bool) -> tuple[str, ...]:
+def collections_of(tree: object, linen: bool) -> tuple[str, ...]:
     """The names at the top of Linen variables, which paths leave out."""
     if not isinstance(tree, Mapping) or not isinstance(tree.get("params"), Mapping):
         return ()
     return tuple(tree) if linen or tree.keys() <= _COLLECTIONS else ()
 
 
-def key_name(key: Any) -> str:
+def key_name(key: object) -> str:
     return str(next(getattr(key, slot) for slot in ("key", "name", "idx") if hasattr(key, slot)))
 
 
-def one_level(node: Any) -> list[tuple[str, Any]] | None:
+def one_level(node: object) -> list[tuple[str, object]] | None:
     """A node's direct members by name, in the order of flattening, or None for a leaf."""
     pairs = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda part: part is not node)[0]
     if node is not None and len(pairs) == 1 and not pairs[0][0]:
@@ -62,19 +62,27 @@ def one_level(node: Any) -> list[tuple[str, Any]] | None:
     return [(key_name(keys[0]), member) for keys, member in pairs]
 
 
-def with_member(node: Any, position: int, member: Any) -> Any:
+def follow(part: object, route: Iterable[int]) -> Any:
+    """The member at the end of a route of the positions that `one_level` lists."""
+    for position in route:
+        _, part = (one_level(part) or [])[position]
+    return part
+
+
+def with_member(node: object, position: int, member: object) -> object:
     """A node with another member at one of the positions that `one_level` lists."""
     members, treedef = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
     members[position] = member
     return treedef.unflatten(members)
 
 
-def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[int, Nature]]:
+def index_tree(tree: object, collections: tuple[str, ...]) -> tuple[TreeNode, dict[int, Nature]]:
     """The tree's layers, and the nature of the array at each position."""
-    root, natures = TreeNode(), {}
-    leaves: list[Any] = []
+    root = TreeNode()
+    natures: dict[int, Nature] = {}
+    leaves: list[object] = []
 
-    def visit(part: Any, names: tuple[str, ...], route: tuple[int, ...], nature: Nature) -> None:
+    def visit(part: object, names: tuple[str, ...], route: tuple[int, ...], nature: Nature) -> None:
         members = one_level(part)
         if members is None:
             leaves.append(part)
@@ -96,7 +104,8 @@ def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[
             node.ordered = isinstance(part, OrderedDict) or not isinstance(part, Mapping)
             node.routes.append(route)
             if isinstance(part, SpecLayer):
-                node.kind, node.label = part.plan.kind, part.plan.label
+                node.kind = part.plan.kind
+                node.label = part.plan.label
         for position, (name, member) in enumerate(members):
             if collections and not route:
                 kept: Nature = "statistic" if name == "batch_stats" else "buffer"
@@ -107,11 +116,14 @@ def index_tree(tree: Any, collections: tuple[str, ...]) -> tuple[TreeNode, dict[
     def node_at(names: tuple[str, ...]) -> TreeNode:
         node = root
         for name in names:
-            node = node.children.get(name) or node.children.setdefault(name, TreeNode())
+            if name not in node.children:
+                node.children[name] = TreeNode()
+            node = node.children[name]
         return node
 
     def add_value(names: tuple[str, ...], position: int) -> int:
-        values, name = node_at(names[:-1]).values, names[-1]
+        values = node_at(names[:-1]).values
+        name = names[-1]
         while name in values:  # two collections use one name
             name += "_"
         values[name] = position

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from flax import linen, nnx
+from jax.tree_util import PyTreeDef
 
 from unifreeze import EngineError
 from unifreeze_jax._arrays import get_raw, is_array, set_raw
@@ -15,6 +16,7 @@ from unifreeze_jax._view._pytree import _calls
 from unifreeze_jax._view._pytree._index import (
     TreeNode,
     collections_of,
+    follow,
     index_tree,
     is_equinox,
     one_level,
@@ -28,19 +30,19 @@ _VARIABLES = {"learnable": nnx.Param, "statistic": nnx.BatchStat, "buffer": nnx.
 class Store:
     """All of a tree but its arrays."""
 
-    treedef: Any
-    constants: list[Any]  # each leaf that is no value; None at the others
+    treedef: PyTreeDef
+    constants: list[object]  # each leaf that is no value; None at the others
     homes: dict[int, int]  # the variable for each value's position. Tied values share one.
     root: TreeNode
     collections: tuple[str, ...]
-    forward: Any
+    forward: linen.Module | Callable[..., object] | None
     paired: bool  # the user holds it as an Equinox model and its State
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Equinox's tree definitions hold sentinels that a copy would break; its modules do not.
         return vars(self) | {"treedef": self.treedef.unflatten([0] * len(self.constants))}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, treedef=jax.tree.structure(state["treedef"]))
 
     def node(self, path: tuple[str, ...]) -> TreeNode:
@@ -57,7 +59,7 @@ class Store:
             stack.extend(((*path, name), child) for name, child in node.children.items())
 
 
-def is_model_tree(tree: Any, forward: Any) -> bool:
+def is_model_tree(tree: object, forward: object) -> bool:
     if isinstance(tree, linen.Module):
         raise EngineError(
             "A Linen module holds no values. Call uf.wrap(variables, forward=module) instead."
@@ -71,7 +73,9 @@ def is_model_tree(tree: Any, forward: Any) -> bool:
 class TreeModel(nnx.Module):
     """The part of a tree that lies at the path `at`, with the variables of the whole."""
 
-    def __init__(self, store: Store, variables: list[Any], at: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, store: Store, variables: list[nnx.Variable], at: tuple[str, ...] = ()
+    ) -> None:
         self.store = store
         self.variables = nnx.data(variables)
         self.at = at
@@ -79,16 +83,17 @@ class TreeModel(nnx.Module):
         self.rngs = nnx.Rngs(0)
 
     @classmethod
-    def holding(cls, tree: Any, forward: Any) -> TreeModel:
+    def holding(cls, tree: object, forward: object) -> TreeModel:
         if forward is not None and not (callable(forward) or isinstance(forward, linen.Module)):
             raise EngineError("forward= takes a Linen module, or a function (tree, *inputs).")
-        paired, tree = is_pair(tree), joined(tree)
+        paired = is_pair(tree)
+        tree = joined(tree)
         collections = collections_of(tree, isinstance(forward, linen.Module))
         root, natures = index_tree(tree, collections)
         leaves, treedef = jax.tree.flatten(tree)
         # Ties show only as the same array in two places, and a tree map would lose that.
         numbers: dict[int, int] = {}
-        variables: list[Any] = []
+        variables: list[nnx.Variable] = []
         homes = {}
         for position, nature in natures.items():
             homes[position] = numbers.setdefault(id(leaves[position]), len(variables))
@@ -97,7 +102,7 @@ class TreeModel(nnx.Module):
         constants = [None if at in homes else leaf for at, leaf in enumerate(leaves)]
         return cls(Store(treedef, constants, homes, root, collections, forward, paired), variables)
 
-    def native(self, path: tuple[str, ...] = ()) -> Any:
+    def native(self, path: tuple[str, ...] = ()) -> object:
         tree = self.tree(path)
         return parted(tree) if self.store.paired and not path else tree
 
@@ -118,14 +123,14 @@ class TreeModel(nnx.Module):
             values = {name: leaves[position] for name, position in node.values.items()}
             return values | {name: self.tree((*path, name)) for name in node.children}
         if not store.collections:
-            return _follow(whole, node.routes[0])
+            return follow(whole, node.routes[0])
         names = [name for name, _ in one_level(whole) or ()]
-        return {names[route[0]]: _follow(whole, route) for route in node.routes}
+        return {names[route[0]]: follow(whole, route) for route in node.routes}
 
-    def take(self, tree: Any, vet: Callable[[int, Any], Any]) -> None:
+    def take(self, tree: object, check: Callable[[int, jax.Array], jax.Array]) -> None:
         """Adopt the arrays of a new version of the tree, or on an error none.
 
-        `vet` gets each array with its position among the leaves, and gives the one to keep.
+        `check` gets each array with its position among the leaves, and gives the one to keep.
         """
         store = self.store
         leaves, treedef = jax.tree.flatten(joined(tree))
@@ -138,7 +143,7 @@ class TreeModel(nnx.Module):
             if getattr(leaves[position], "shape", None) != get_raw(self.variables[home]).shape:
                 raise EngineError("An array of the new tree has another shape. Wrap it anew.")
         # Of tied arrays, the first wins.
-        arrays = {home: vet(at, leaves[at]) for at, home in reversed(store.homes.items())}
+        arrays = {home: check(at, leaves[at]) for at, home in reversed(store.homes.items())}
         for home, array in arrays.items():
             set_raw(self.variables[home], array)
         flags = {node.inference for _, node in store.nodes() if node.pinned}
@@ -146,11 +151,5 @@ class TreeModel(nnx.Module):
             if position not in store.homes and position not in flags:
                 store.constants[position] = leaf
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, *inputs: object, **named: object) -> object:
         return _calls.call(self, inputs, named)
-
-
-def _follow(part: Any, route: tuple[int, ...]) -> Any:
-    for position in route:
-        part = (one_level(part) or [])[position][1]
-    return part

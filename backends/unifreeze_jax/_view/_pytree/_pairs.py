@@ -3,20 +3,25 @@
 Inside, the statistics sit where Equinox keeps their initial values: under their layer's path.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax
 
 from unifreeze import EngineError
 from unifreeze_jax._view._pytree._index import is_equinox, is_state_index
 
+if TYPE_CHECKING:
+    import equinox
 
-def is_pair(tree: Any) -> bool:
+
+def is_pair(tree: object) -> TypeGuard[tuple[equinox.Module, equinox.nn.State]]:
     state = type(tree[1]) if isinstance(tree, tuple) and len(tree) == 2 else object
     return state.__name__ == "State" and is_equinox(state)
 
 
-def joined(tree: Any) -> Any:
+def joined(tree: object) -> object:
     """A pair as one module; any other tree as it is."""
     if not is_pair(tree):
         if any(type(i.init).__name__ == "_Sentinel" for i in state_indices(tree)):
@@ -29,7 +34,7 @@ def joined(tree: Any) -> Any:
 
     model, state = tree
 
-    def fill(part: Any) -> Any:
+    def fill(part: equinox.nn.StateIndex) -> object:
         if not is_state_index(part):
             return part
         return equinox.tree_at(lambda index: index.init, part, state.get(part))
@@ -37,11 +42,11 @@ def joined(tree: Any) -> Any:
     return jax.tree.map(fill, model, is_leaf=is_state_index)
 
 
-def parted(model: Any) -> tuple[Any, Any]:
+def parted(model: equinox.Module) -> tuple[equinox.Module, equinox.nn.State]:
     import equinox
 
     return equinox.nn.delete_init_state(model), equinox.nn.State(model)
 
 
-def state_indices(tree: Any) -> list[Any]:
+def state_indices(tree: object) -> list[equinox.nn.StateIndex]:
     return [part for part in jax.tree.leaves(tree, is_state_index) if is_state_index(part)]

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.tree_util import GetAttrKey
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
-from unifreeze_jax._arrays import is_array
+from unifreeze_jax._arrays import is_array, low_rank_update
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
-from unifreeze_jax._view._low_rank import update_of
+from unifreeze_jax._view._pins import Args, Kwargs
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,18 @@ class Plan:
     label: str
     kind: str | None
     wiring: Wiring | None = None
-    graphdef: Any = None
+    graphdef: nnx.GraphDef | None = None
     axes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # where that layer has its own layout
     bridge: str | None = None  # the 16-bit type of the model around a group
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class SpecLayer:
-    """Its members are its attributes, so that its paths are the spec's."""
+    """A layer from a spec, as a pytree. Its members are attributes, so its paths are the spec's."""
 
     def __init__(self, plan: Plan, members: dict[str, Any]) -> None:
-        self.plan, self._members = plan, members
+        self.plan = plan
+        self._members = members
 
     def __getattr__(self, name: str) -> Any:
         """A LoRA group stands in for its base layer, since models read their layers' attributes."""
@@ -47,7 +49,7 @@ class SpecLayer:
         own = getattr(members["base_layer"], name)
         return self._updated(own, self.plan.wiring.scale) if name == "weight" else own
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in ("plan", "_members"):
             raise EngineError(
                 f'A layer of an Equinox model is immutable, so "{name}" cannot be set. '
@@ -55,7 +57,7 @@ class SpecLayer:
             )
         super().__setattr__(name, value)
 
-    def _updated(self, weight: Any, scale: float) -> jax.Array:
+    def _updated(self, weight: jax.Array, scale: float) -> jax.Array:
         down, up = self.lora_A.weight, self.lora_B.weight
         if not all(map(is_array, (weight, down, up))):  # as in the tree that `tree_at` asks
             raise EngineError(
@@ -64,15 +66,15 @@ class SpecLayer:
             )
         if not scale:
             return weight
-        update = update_of(down, up, scale, self.lora_A.plan.kind == "embedding")
+        update = low_rank_update(down, up, scale, self.lora_A.plan.kind == "embedding")
         return (weight + update).astype(weight.dtype)
 
-    def __call__(self, *inputs: Any, key: Any = None, **named: Any) -> Any:
+    def __call__(self, *inputs: object, key: jax.Array | None = None, **named: object) -> object:
         inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))
         return jax.tree.map(lambda y: y[0], self._batched(key, inputs, named))
 
-    def _batched(self, key: Any, inputs: Any, named: Any) -> Any:
-        """Specs compute on batches, so inside a spec layer the example is a batch of one."""
+    def _batched(self, key: jax.Array | None, inputs: Args, named: Kwargs) -> object:
+        """Runs the layer on a batch of one example, since specs compute on batches."""
         plan = self.plan
         if plan.wiring is not None:
             output = plan.wiring.forward(JaxOps(), _Members(self._members, key), *inputs, **named)
@@ -86,26 +88,30 @@ class SpecLayer:
         members = (f"{n}={getattr(m, 'shape', m)!r}" for n, m in self._members.items())
         return f"{self.plan.label}({', '.join(members)})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        keyed = [(jax.tree_util.GetAttrKey(name), m) for name, m in self._members.items()]
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, object]], Hashable]:
+        keyed = [(GetAttrKey(name), m) for name, m in self._members.items()]
         return keyed, (self.plan, tuple(self._members))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, members: Any) -> SpecLayer:
-        return cls(static[0], dict(zip(static[1], members, strict=True)))
+    def tree_unflatten(
+        cls, static: tuple[Plan, tuple[str, ...]], members: Iterable[object]
+    ) -> SpecLayer:
+        plan, names = static
+        return cls(plan, dict(zip(names, members, strict=True)))
 
 
 class _Members(Children):
-    def __init__(self, members: dict[str, Any], key: Any) -> None:
-        self._members, self._key = members, key
+    def __init__(self, members: dict[str, Any], key: jax.Array | None) -> None:
+        self._members = members
+        self._key = key
 
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in self._members if name not in self.values())
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, jax.Array]:
         return {name: member for name, member in self._members.items() if is_array(member)}
 
-    def native(self, name: str) -> Any:
+    def native(self, name: str) -> object:
         return self._members[name]
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
@@ -114,7 +120,7 @@ class _Members(Children):
             return None, _Members(vars(child), self._key_of(name))
         return child.plan.wiring, _Members(child._members, self._key_of(name))
 
-    def _key_of(self, name: str) -> Any:
+    def _key_of(self, name: str) -> jax.Array | None:
         key = self._key
         return None if key is None else jax.random.fold_in(key, self.names().index(name))
 
@@ -125,8 +131,9 @@ class _Members(Children):
         wiring = child.plan.wiring
         return wiring.inputs(_Members(child._members, None)) if wiring else ("input",)
 
-    def call(self, name: str, /, *inputs: Any, **named: Any) -> Any:
-        child, key = self._members[name], self._key_of(name)
+    def call(self, name: str, /, *inputs: object, **named: object) -> Any:
+        child = self._members[name]
+        key = self._key_of(name)
         if isinstance(child, SpecLayer):
             return child._batched(key, inputs, named)
         keys = {"key": key} if "key" in input_names(type(child).__call__) else {}

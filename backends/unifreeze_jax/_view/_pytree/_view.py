@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,18 @@ import jax.numpy as jnp
 from unifreeze import EngineError, FreezeViolation
 from unifreeze.backend import Layer, Notes, Resolved
 from unifreeze_jax._arrays import watch_forms
+from unifreeze_jax._view._kinds import Units, equinox_units, tree_units
 from unifreeze_jax._view._pins import by_rows
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._replace import replace_layer
-from unifreeze_jax._view._units import Units, equinox_units, tree_units
 from unifreeze_jax._view._values import JaxValue
 
 
 class TreeValue(JaxValue):
     @property
-    def native(self) -> Any:
+    def native(self) -> jax.Array:
         return self.get()
 
 
@@ -35,13 +34,12 @@ class TreeLayer(Layer):
         self.ordered = self._node.ordered
 
     def module(self) -> TreeModel:
-        model = self.model
-        return (
-            model if self.path == model.at else TreeModel(model.store, model.variables, self.path)
-        )
+        if self.path == self.model.at:
+            return self.model
+        return TreeModel(self.model.store, self.model.variables, self.path)
 
     @property
-    def native(self) -> Any:
+    def native(self) -> object:
         return self.model.native(self.path)
 
     @property
@@ -80,16 +78,17 @@ class TreeLayer(Layer):
         return TreeLayer(self.model, (*self.path, name)) if name in self._node.children else None
 
     def values(self) -> Mapping[str, JaxValue]:
-        variables, homes = self.model.variables, self.model.store.homes
-        places = self._node.values.items()
-        values = {name: TreeValue(variables[homes[at]], self._pin) for name, at in places}
-        linen_norm = bool(self.model.store.collections) and values.keys() >= {"mean", "var"}
-        for name, value in values.items():
-            value.splits, value.find_units = linen_norm, partial(self._units, name)
+        store = self.model.store
+        linen_norm = bool(store.collections) and self._node.values.keys() >= {"mean", "var"}
+        values = {}
+        for name, position in self._node.values.items():
+            variable = self.model.variables[store.homes[position]]
+            values[name] = TreeValue(variable, self._pin, linen_norm, partial(self._units, name))
         return values
 
     def _pin(self, state: Resolved) -> None:
-        self._node.pinned, self._node.free_rows = not state.free, state.rows
+        self._node.pinned = not state.free
+        self._node.free_rows = state.rows
 
     def _units(self, name: str, ndim: int) -> Units:
         if is_equinox(self._node.cls):
@@ -106,7 +105,7 @@ class TreeLayer(Layer):
             )
         replace_layer(self.model, (*self.path, name), layer)
 
-    def set_native(self, native: Any) -> None:
+    def set_native(self, native: object) -> None:
         if self.path:
             raise EngineError(
                 "set_native takes the whole tree. Call it on the block that wrap gave."
@@ -115,27 +114,28 @@ class TreeLayer(Layer):
         for path, node in self.model.store.nodes():
             layer = TreeLayer(self.model, path)
             for name, value in layer.values().items():
-                if (state := layer._noted_state(name, value)) != Resolved(True):
+                state = layer.noted_state(name, value)
+                if state != Resolved(True):
                     frozen[node.values[name]] = ".".join((*path, name)), value, state
         self.model.take(native, lambda at, new: _unmoved(*frozen[at], new) if at in frozen else new)
 
     @property
-    def _holder(self) -> object:
+    def holder(self) -> object:
         return self._node
 
-    def _unwrap(self) -> None:
+    def unwrap(self) -> None:
         self.keep(Notes())
         self._pin(Resolved(True))
 
     def watch(self) -> Callable[[], bool]:
         return watch_forms(self.model.variables)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # NNX ignores deepcopy's memo, and would part this node from the copy of its store.
         return TreeLayer, (self.model, self.path)
 
 
-def _unmoved(path: str, value: JaxValue, state: Resolved, new: Any) -> Any:
+def _unmoved(path: str, value: JaxValue, state: Resolved, new: jax.Array) -> jax.Array:
     """The array to keep of a frozen value, which may have been cast or moved to other devices."""
     old = value.get()
     if new is old or (isinstance(old, jax.Array) and old.is_deleted()):  # a step was given it
