@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 from numpy.typing import NDArray
 
-from unifreeze import EngineError, nn
+from unifreeze import EngineError, PolicyError, nn
 from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze.backend._refusals import refuse_taken
 from unifreeze_jax._build._group import AdaptedConv, AdaptedEmbed, Group
@@ -55,8 +56,15 @@ class JaxBuilder(Builder):
     def rewire(self, layer: Layer, wiring: Wiring) -> None:
         if isinstance(layer, TreeLayer):
             rewire_layer(layer.model, layer.path, wiring)
-        else:  # not by setattr, which NNX refuses within a transformation
-            vars(layer.native)["_wiring"] = wiring
+            return
+        try:
+            layer.native._wiring = wiring
+        except TraceContextError:
+            raise PolicyError(
+                "nnx.jit, nnx.grad and the like give their function a copy of the model, which "
+                "this Block does not reach. Inside, write adapters_off(uf.wrap(model)) with the "
+                "function's own argument, or put the `with` around the call."
+            ) from None
 
     def cast(self, layer: Layer, dtype: str) -> None:
         # Other layers compute in the type of their weights.
