@@ -17,6 +17,7 @@ from unifreeze import nn, ops  # noqa: E402
 from unifreeze._models._published import Published  # noqa: E402
 from unifreeze._models._registry import recognise  # noqa: E402
 from unifreeze.backend import Batch, Cause, Stop  # noqa: E402
+from unifreeze_jax._arrays import get_raw  # noqa: E402
 from unifreeze_jax._prefix._split import JaxSplit  # noqa: E402
 
 KEY = jax.random.key(0)
@@ -162,6 +163,58 @@ def test_an_input_that_the_batch_shares_may_reach_past_the_prefix():
             trainer.step((x, np.float32([scale, 1, 2])), y)
     assert_close(*map(values, blocks), 1e-6)
     assert (cache.hits, cache.misses) == (4, 8)
+
+
+class Centred(nnx.Module):
+    """A loaded body and a new head, under a module that holds a buffer of its own."""
+
+    def __init__(self, mean, writes=False):
+        self.mean, self.writes, self.deterministic = mean, writes, False
+        self.body, self.head = (nnx.Linear(5, n, rngs=nnx.Rngs(0)) for n in (5, 3))
+
+    def __call__(self, x):
+        h = self.body(x) - self.mean[...]
+        if self.writes and not self.deterministic:
+            self.mean[...] = self.mean[...] + 0.1
+        return self.head(h)
+
+
+def centred(mean, writes=False):
+    return uf.wrap(Centred(mean, writes), was_loaded=True, new="head")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_free_buffer_that_the_call_does_not_write_stays_in_the_prefix(precision):
+    block = centred(nnx.Variable(jnp.ones(5)))
+    assert_cached_up_to_the_head(block, vectors(4)[0], "head", precision=precision)
+    mean = get_raw(block.native.mean)
+    trained(block, vectors(8), 3, cache=(cache := uf.Cache()), precision=precision)
+    assert (cache.hits, cache.misses) == (16, 8) and get_raw(block.native.mean) is mean
+
+
+@pytest.mark.parametrize("hold", [nnx.Variable, np.array])
+def test_a_write_to_a_free_buffer_by_other_code_is_a_miss(hold):
+    (x, y), cache = vectors(4), uf.Cache()
+    blocks = [centred(hold(jnp.ones(5))) for _ in range(2)]
+    for block, given in zip(blocks, ("off", cache), strict=True):
+        trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1), cache=given)
+        for step in range(4):
+            if step == 2:
+                block.native.mean[...] = jnp.full(5, 3.0)
+            trainer.step(x, y)
+    assert_close(*map(values, blocks), 1e-6)
+    assert (cache.hits, cache.misses) == (8, 8)
+
+
+def test_a_free_buffer_that_training_writes_ends_the_prefix_of_evaluation_too():
+    cache, losses = uf.Cache(), []
+    for given in ("off", cache):
+        block = centred(nnx.Variable(jnp.ones(5)), writes=True)
+        trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.1), cache=given)
+        trainer.fit(vectors(4), epochs=3, batch_size=4, validation=vectors(4, seed=1))
+        losses.append(trainer.evaluate(vectors(4, seed=1))["loss"])
+        np.testing.assert_allclose(block["mean"].numpy(), 1.3, 1e-6)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and cache.misses == 8
 
 
 def test_a_callback_in_the_frozen_layers_runs_at_every_step():

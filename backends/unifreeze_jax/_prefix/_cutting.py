@@ -24,17 +24,26 @@ class Graph:
     """A traced function of `(values, seed, inputs)`, with what may not be in its frozen prefix.
 
     Args:
-        closed: Its last results are the moving statistics, as the call leaves them.
+        closed: Its last results are the free statistics and buffers, as the call leaves them.
         items: The model's values, in the order of the arguments.
         seeded: Whether it takes a seed.
         size: The number of examples. An input whose first axis has that length holds them.
+        written: The places of the values that other calls are known to write to.
 
     Attributes:
+        moving: The free statistics, and the free buffers that some call writes to.
         inputs: For each node that the results depend on, the nodes that it is computed from.
         stops: The nodes that cannot be in the prefix, each with its reason.
     """
 
-    def __init__(self, closed: ClosedJaxpr, items: Sequence[Item], seeded: bool, size: int) -> None:
+    def __init__(
+        self,
+        closed: ClosedJaxpr,
+        items: Sequence[Item],
+        seeded: bool,
+        size: int,
+        written: Collection[int],
+    ) -> None:
         jaxpr = closed.jaxpr
         first_input = len(items) + 1 if seeded else len(items)
         self._closed = closed
@@ -43,6 +52,13 @@ class Graph:
         self.seeds: list[Var] = jaxpr.invars[len(items) : first_input]
         self.data: list[Var] = jaxpr.invars[first_input:]
         self.outputs: list[Var | Literal] = jaxpr.outvars
+        free = [var for var, item in self.items.items() if item.state.free and not item.trainable]
+        afterwards = zip(free, self.outputs[len(self.outputs) - len(free) :], strict=True)
+        self._afterwards = dict(afterwards)
+        self.moving = {jaxpr.invars[place] for place in written}
+        for var, after in self._afterwards.items():
+            if after is not var or self.items[var].value.nature != "buffer":
+                self.moving.add(var)
 
         live = live_equations(jaxpr.eqns, self.outputs)
         self.equations = [equation for equation, _ in live]
@@ -146,7 +162,7 @@ class Graph:
         for var, item in self.items.items():
             if item.trainable:
                 stops[var] = Stop(Cause.TRAINABLE, item.path)
-            elif item.state.free:
+            elif var in self.moving:
                 stops[var] = Stop(Cause.MOVING_NORM, layer=_layer_of(item))
         by_rule = self._tracker.follow(self.equations, self._facts)
         for place, stop in (by_rule | dict(self._norm_reductions())).items():
@@ -155,12 +171,10 @@ class Graph:
 
     def _norm_reductions(self) -> Iterator[tuple[int, Stop]]:
         """The equations that reduce the batch to what a norm's statistics move towards."""
-        moving = [item for item in self.items.values() if is_moving(item)]
-        moved = self.outputs[len(self.outputs) - len(moving) :]
         norms = {
-            var: _layer_of(item)
-            for var, item in zip(moved, moving, strict=True)
-            if not isinstance(var, Literal)
+            after: _layer_of(self.items[var])
+            for var, after in self._afterwards.items()
+            if not isinstance(after, Literal)
         }
         of_data = downstream(self.inputs, self.data)
         for place in reversed(range(len(self.equations))):
@@ -172,11 +186,6 @@ class Graph:
                 yield place, Stop(Cause.MOVING_NORM, layer=norms[var])
             else:
                 norms |= dict.fromkeys(self.inputs[var], norms[var])
-
-
-def is_moving(item: Item) -> bool:
-    """Whether the forward pass may write to a value."""
-    return item.state.free and not item.trainable
 
 
 def _layer_of(item: Item) -> str:

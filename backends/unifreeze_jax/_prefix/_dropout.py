@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from unifreeze.backend import Item, downstream
-from unifreeze_jax._prefix._cutting import Graph, Node, is_moving
+from unifreeze_jax._prefix._cutting import Graph, Node
 from unifreeze_jax._prefix._dropout_calls import Path, calls_around
 from unifreeze_jax._step._passes import bodies_of
 
@@ -37,7 +37,7 @@ def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
     draws = _draws(graph, of_data)
     off = {draw.calls[-1] for draw in draws if draw.calls}
     holders = _values_by_layer(graph.items)
-    frozen = {call: _frozen_around(paths[call], holders, graph.items) for call in off}
+    frozen = {call: _frozen_around(paths[call], holders, graph) for call in off}
     stops = [node for node in graph.stops if node not in graph.seeds]
     while True:  # a dropout that stays on ends the prefix for those after it
         staying = [draw for draw in draws if off.isdisjoint(draw.calls[-1:])]
@@ -91,14 +91,12 @@ def _values_by_layer(items: Mapping[Var, Item]) -> dict[Path, list[Var]]:
     return holders
 
 
-def _frozen_around(
-    path: Path, holders: Mapping[Path, list[Var]], items: Mapping[Var, Item]
-) -> list[Var]:
+def _frozen_around(path: Path, holders: Mapping[Path, list[Var]], graph: Graph) -> list[Var]:
     """The frozen values that can make a layer's dropout a frozen one."""
     if path[-1:] == (_ADAPTERS_OWN,):
         return []
-    if any(is_moving(items[var]) for var in holders.get(path, ())):
+    if any(var in graph.moving for var in holders.get(path, ())):
         return []  # its flag may hold its norms' statistics too
     while path and path not in holders:
         path = path[:-1]
-    return [var for var in holders.get(path, ()) if not items[var].state.free]
+    return [var for var in holders.get(path, ()) if not graph.items[var].state.free]

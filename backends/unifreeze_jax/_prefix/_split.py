@@ -61,14 +61,17 @@ class PrefixStepper(JaxStepper):
         arrays = (jax_value(item.value).get() for item in work.items)
         sharded = any(spans_processes(a) and not a.is_fully_replicated for a in arrays)
         if purpose != "evaluate":
-            model = _Model(work, purpose, self._setup.precision, self._parallel)
+            model = _Model(work, purpose, self._setup.precision, self._parallel, ())
         elif sharded:
             return NoCut("its values are sharded across processes")
-        else:
-            model = _Model(work, purpose, "float32", None)
+        else:  # a buffer that only training writes to would make each evaluation a miss
+            pairs = zip(self._layout.moving, self._moved, strict=True)
+            moved = (place for place, array in pairs if array is not None)
+            written = tuple(place for place in moved if work.items[place].value.nature == "buffer")
+            model = _Model(work, purpose, "float32", None, written)
         # The halves take the values as arguments, so a later fit can use them again.
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in model.arrays())
-        cuts = self._cuts((self._signature(), purpose, *forms))
+        cuts = self._cuts((self._signature(), purpose, model.written, *forms))
         split = JaxSplit(self, model, cuts, self._digests)
         return split if split.serves(batch) else NO_PREFIX
 
@@ -77,10 +80,16 @@ class _Model:
     """A model as the stepper calls it for one purpose: in a precision, and on some devices."""
 
     def __init__(
-        self, work: Work, purpose: Purpose, precision: str, parallel: Parallel | None
+        self,
+        work: Work,
+        purpose: Purpose,
+        precision: str,
+        parallel: Parallel | None,
+        written: tuple[int, ...],
     ) -> None:
         self.values = [jax_value(item.value) for item in work.items]
         self.training = purpose != "evaluate"
+        self.written = written  # the places of the values that training is known to write to
         self._work = work
         self._purpose = purpose
         self._precision = precision
@@ -129,7 +138,8 @@ class _Model:
         arrays = jax.eval_shape(lambda arrays: layout.cast(arrays, self._precision), self.arrays())
         seed = np.uint32(0) if self.training else None
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
-        return Graph(closed, work.items, self.training, size), jax.tree.structure(shapes)
+        graph = Graph(closed, work.items, self.training, size, self.written)
+        return graph, jax.tree.structure(shapes)
 
 
 class _Digests:
@@ -154,6 +164,7 @@ class _Halves:
     prefix: Callable[[], Compiled]  # compiles it, which a run on a full cache may never need
     rest: Program
     used: list[int]  # the places of the values that the prefix reads
+    buffers: list[int]  # those of them that are free, so that other code may write to them
     digest: bytes  # of its operations, constants and settings
     boundary: Boundary
 
@@ -172,7 +183,7 @@ class JaxSplit(Split):
         self._values = model.values
         self._cuts = cuts
         self._digests = digests
-        self._graph_keys: dict[bytes, bytes] = {}
+        self._graph_keys: dict[Hashable, bytes] = {}
         self._digested: dict[int, jax.Array] = {}  # the arrays that those were made from
 
     def serves(self, batch: Batch) -> bool:
@@ -196,11 +207,12 @@ class JaxSplit(Split):
 
     def recipe(self, batch: Batch) -> bytes:
         halves = self._ready
-        if halves.digest not in self._graph_keys:
+        key = halves.digest, *(self._digests.of(self._values[place]) for place in halves.buffers)
+        if key not in self._graph_keys:
             self._digested |= {place: self._values[place].get() for place in halves.used}
             values = (self._digests.of(self._values[place]) for place in halves.used)
-            self._graph_keys[halves.digest] = joined_digest([halves.digest, *values])
-        return self._graph_keys[halves.digest]
+            self._graph_keys[key] = joined_digest([halves.digest, *values])
+        return self._graph_keys[key]
 
     def features(self, batch: Batch) -> Arrays:
         arrays = self._model.arrays()
@@ -221,7 +233,7 @@ class JaxSplit(Split):
         graph, structure, without_dropout = self._model.trace(packed, size)
         cut = graph.cut()
         values = graph.values_in(cut.prefix)
-        if not values and not without_dropout:
+        if all(graph.items[var].state.free for var in values) and not without_dropout:
             return None
         first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
@@ -254,6 +266,7 @@ class JaxSplit(Split):
             cache(compiling("Compiling")(lowered.compile)),
             self._stepper.compile(rest, self._model.training),
             used,
+            [places[var] for var in values if graph.items[var].state.free],
             joined_digest([graph.digest(cut), _numeric_settings()]),
             graph.boundary(cut),
         )

@@ -58,9 +58,8 @@ class Parallel:
         self, arrays: Sequence[jax.Array], shardings: Sequence[Sharding]
     ) -> list[jax.Array]:
         """The step's results with the shardings that their values had."""
-        return [
-            _relabel(array, sharding) for array, sharding in zip(arrays, shardings, strict=True)
-        ]
+        pairs = zip(arrays, shardings, strict=True)
+        return [None if array is None else _relabel(array, sharding) for array, sharding in pairs]
 
     def batch(self, packed: Packed, share: Share | None) -> Packed:
         """The joined batch. One that does not divide evenly is computed whole on every device."""

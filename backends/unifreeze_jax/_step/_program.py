@@ -85,7 +85,7 @@ class Stepped(NamedTuple):
 
     trainable: Arrays
     state: OptState
-    moving: Arrays
+    moving: Arrays  # None for each that the model did not write to, which so stays the same array
     loss: jax.Array
     grads: Gradients
     means: dict[int, jax.Array]  # the accumulated gradients that await their update
@@ -179,9 +179,8 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
                     shorten_lookups(model, arrays[layout.trainable[i]], trainable[i], rows, sides)
 
             output, after = forward(arrays, batch, seed, adapt)
-            moved = [
-                after[p].astype(old.dtype) for p, old in zip(layout.moving, moving, strict=True)
-            ]
+            pairs = zip(moving, (after[place] for place in layout.moving), strict=True)
+            moved = [None if new is old else new.astype(old.dtype) for old, new in pairs]
             return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved
 
         def loss_at(tensors: Arrays) -> jax.Array:

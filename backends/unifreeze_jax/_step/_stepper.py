@@ -48,6 +48,7 @@ class JaxStepper(BaseStepper):
         self._moving = [values[place] for place in layout.moving]
         self._frozen = [values[place] for place in layout.frozen]
         self._made: Arrays = [None] * len(self._variables)
+        self._moved: Arrays = [None] * len(self._moving)  # what the last step wrote to those
         self._grads = None
         self._follow_pile()
         trainable = list(map(get_raw, self._variables))
@@ -116,17 +117,18 @@ class JaxStepper(BaseStepper):
         self._made = stepped.trainable
         self._grads = stepped.grads
         self._pile = {self._keys[at]: mean for at, mean in stepped.means.items()}
-        moved = stepped.moving
+        self._moved = stepped.moving
         if parallel:
-            self._made, moved = map(parallel.outward, (self._made, moved), homes)
+            self._made, self._moved = map(parallel.outward, (self._made, self._moved), homes)
         self._spent = trainable, self._update.state, self._spare, stepped.loss
         if self._spare:
             self._spare = stepped.grads.large
         self._update.state = stepped.state
         for variable, array in zip(self._variables, self._made, strict=True):
             set_raw(variable, array)
-        for value, array in zip(self._moving, moved, strict=True):
-            value.set(array)
+        for value, array in zip(self._moving, self._moved, strict=True):
+            if array is not None:
+                value.set(array)
         return stepped.loss
 
     def score(self, program: Program, batch: Batch, arrays: Arrays) -> Scores:
