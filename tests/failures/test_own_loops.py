@@ -253,6 +253,23 @@ def test_a_freeze_after_an_nnx_step_was_compiled_holds(jax):
         step(block.freeze().native, optimizer)
 
 
+def test_a_step_of_cached_partial_raises_once_the_policy_has_changed(jax):
+    import optax
+    from flax import nnx
+
+    block, step = uf.wrap(model := nnx_net()), nnx.jit(nnx_step)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    bound = nnx.cached_partial(step, model, optimizer)
+    infer = nnx.cached_partial(nnx.jit(lambda model: model()), model)
+    bound()
+    before = values(block.freeze("embed"))
+    with pytest.raises(uf.PolicyError, match="cached_partial again"):
+        bound()
+    infer()
+    nnx.cached_partial(step, model, optimizer)()
+    assert changed(block, before) == {"head.kernel", "head.bias"}
+
+
 def test_a_transformation_raises_once_something_that_it_trains_is_frozen(jax):
     import optax
 

@@ -1,6 +1,6 @@
 """What keeps frozen values and rows fixed in the user's own loop, though JAX has no flag."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import TypeVar
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import KeyPath
 
-from unifreeze import EngineError, NothingToTrainError
+from unifreeze import EngineError, NothingToTrainError, PolicyError
 from unifreeze.backend import Layer, Resolved
 from unifreeze_jax._view._pins import by_rows
 from unifreeze_jax._view._pytree._index import key_name
 from unifreeze_jax._view._values import JaxValue
-from unifreeze_jax._view._view import view_module
+from unifreeze_jax._view._view import KEPT, modules_in, view_module
 
 T = TypeVar("T")
 
@@ -40,6 +40,41 @@ def guard_nnx_optimizers() -> None:
     A freeze changes those notes, which NNX compares, so `nnx.jit` then traces the update again.
     """
     nnx.Optimizer.update = _guarded(nnx.Optimizer.update)
+    nnx.cached_partial = _guarded_binding(nnx.cached_partial)
+
+
+def _guarded_binding(plain: Callable[..., Callable[..., T]]) -> Callable[..., Callable[..., T]]:
+    """`cached_partial` binds a copy of the notes, so its steps must refuse to follow old ones."""
+
+    @wraps(plain)
+    def bind(step: Callable[..., T], /, *cached: object, **options: object) -> Callable[..., T]:
+        bound = plain(step, *cached, **options)
+        tables = [vars(module) for module in modules_in(cached)]
+        checked = [table.get(KEPT) for table in tables]
+        frozen = _frozen_states(cached)
+
+        @wraps(bound)
+        def call(*args: object, **kwargs: object) -> T:
+            notes = [table.get(KEPT) for table in tables]
+            given = *cached, *args, *kwargs.values()
+            if notes != checked and any(isinstance(each, nnx.Optimizer) for each in given):
+                if _frozen_states(cached) != frozen:
+                    raise PolicyError(
+                        "The policy has changed since nnx.cached_partial bound this step, which "
+                        "would go on following the old one. Call nnx.cached_partial again."
+                    )
+                checked[:] = notes
+            return bound(*args, **kwargs)
+
+        return call
+
+    return bind
+
+
+def _frozen_states(arguments: Sequence[object]) -> list[tuple[str, Resolved]]:
+    models = (view_module(each) for each in arguments if isinstance(each, nnx.Module))
+    found = (pair for model in models for pair in _frozen_in(model, "", frozenset()))
+    return [(path, held.state) for path, held in found]
 
 
 def _guarded(plain: Callable[..., T]) -> Callable[..., T]:
