@@ -51,13 +51,6 @@ def host_view(target: object) -> jax.Array | NDArray[np.generic]:
     return np.asarray(target)
 
 
-def low_rank_update(down: jax.Array, up: jax.Array, scale: float, embedding: bool) -> jax.Array:
-    """What LoRA adds to a weight. The factors and the result have PyTorch's layouts."""
-    if embedding:
-        return down @ up.T * scale
-    return jax.numpy.tensordot(up.reshape(up.shape[:2]), down, 1) * scale
-
-
 @jax.tree_util.register_pytree_node_class
 class Packed:
     """A batch as a pytree, in which whatever is not an array is a constant of the trace."""

@@ -14,7 +14,7 @@ from unifreeze.backend._refusals import refuse_forward
 from unifreeze.backend._stepping import norm
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._build._builder import JaxBuilder
-from unifreeze_jax._functions import JaxArrays
+from unifreeze_jax._ops import JaxArrays
 from unifreeze_jax._own_loop._masks import Finder, split
 from unifreeze_jax._own_loop._optimizer import build_optimizer
 from unifreeze_jax._peers import find_peers

@@ -9,7 +9,8 @@ import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze_jax._arrays import get_raw, low_rank_update
+from unifreeze.backend._low_rank import update_of
+from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._build._layers import Embedding
 from unifreeze_jax._view._values import JaxValue
 
@@ -57,7 +58,7 @@ def _update(group: nnx.Module, name: str) -> jax.Array:
     base = JaxValue(getattr(group.base_layer, name))
     down = JaxValue(group.lora_A.weight).in_torch_layout()
     up = JaxValue(group.lora_B.weight).in_torch_layout()
-    update = low_rank_update(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
+    update = update_of(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
     if name == "kernel":  # Flax has the inputs and the outputs last
         return update.transpose(*range(2, update.ndim), 1, 0).reshape(base.get().shape)
     return update.transpose(np.argsort(base.axes)) if base.axes else update

@@ -13,7 +13,8 @@ from jax.tree_util import GetAttrKey
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
-from unifreeze_jax._arrays import is_array, low_rank_update
+from unifreeze.backend._low_rank import update_of
+from unifreeze_jax._arrays import is_array
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
 from unifreeze_jax._view._pins import Args, Kwargs
@@ -66,7 +67,7 @@ class SpecLayer:
             )
         if not scale:
             return weight
-        update = low_rank_update(down, up, scale, self.lora_A.plan.kind == "embedding")
+        update = update_of(down, up, scale, self.lora_A.plan.kind == "embedding")
         return (weight + update).astype(weight.dtype)
 
     def __call__(self, *inputs: object, key: jax.Array | None = None, **named: object) -> object:
