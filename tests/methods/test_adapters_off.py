@@ -251,3 +251,18 @@ def test_jax_a_jitted_nnx_step_may_hold_the_with():
         return reference, model(X)
 
     same(both(block.native), (base, adapted))
+
+
+@pytest.mark.parametrize("transform", ["jit", "grad"])
+def test_jax_a_block_from_outside_a_transformation_is_refused(transform):
+    nnx = need_nnx()
+    block = tuned(uf.wrap(nnx.Sequential(nnx.Linear(5, 2, rngs=nnx.Rngs(0)))), "layers.0")
+    adapted = block.predict(X)
+
+    def loss(model):
+        with adapters_off(block):
+            return model(X).sum()
+
+    with pytest.raises(uf.PolicyError, match=r"adapters_off\(uf.wrap\(model\)\)"):
+        getattr(nnx, transform)(loss)(block.native)
+    same(block.predict(X), adapted)
