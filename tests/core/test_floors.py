@@ -27,7 +27,7 @@ CORE = [
     ["_state", "_errors", "_machine", "_dtypes", "_digests", "_pickles"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
-BASE += ["_internals", "_functions", "_tensor", "_widened"]
+BASE += ["_internals", "_tensor", "_widened"]
 BACKEND = [
     ["lightning", "transformers", "_external"],
     [""],

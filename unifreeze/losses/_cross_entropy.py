@@ -27,8 +27,6 @@ class CrossEntropy:
         label_smoothing: The share of each target that is spread evenly over all classes.
     """
 
-    _checked = True
-
     def __init__(self, weight: ArrayLike | None = None, label_smoothing: float = 0.0) -> None:
         if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
             raise UnifreezeError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
