@@ -5,6 +5,7 @@ from typing import Any
 
 from unifreeze._block import Block
 from unifreeze._checkpoint._digests import baselined
+from unifreeze._checkpoint._origins import note_base_folders
 from unifreeze._edit._matching import match
 from unifreeze._edit._replace import assemble, leaves, low_rank_of, seeded
 from unifreeze._engines import backend_named, builder_of, view_of
@@ -73,6 +74,7 @@ def wrap(
         for node in scope.nodes:
             annotate(node.layer, loaded=True)
     commit(changes)
+    note_base_folders(scope)
     return Block(place)
 
 
