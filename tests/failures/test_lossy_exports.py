@@ -453,3 +453,13 @@ def test_a_config_with_other_labels_than_its_head_has_is_refused(tmp_path):
     write(tmp_path, {"config.json": json.dumps(config)})
     with pytest.raises(uf.CheckpointError, match="names 3 labels, and its head has 2"):
         uf.load(tmp_path, engine="torch")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_wrapped_models_relative_base_outlasts_a_change_of_directory(tmp_path, monkeypatch, form):
+    monkeypatch.chdir(tmp_path)
+    _, block = wrapped_llama("base")
+    write(tmp_path, {"base/LICENSE": "ours", "sub/base/LICENSE": "", "sub/base/config.json": "{}"})
+    monkeypatch.chdir("sub")
+    uf.wrap(block.native).export("out", form)
+    assert Path("out/LICENSE").read_text() == "ours"

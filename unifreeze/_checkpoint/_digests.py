@@ -70,18 +70,6 @@ def row_count(digests: bytes) -> int:
     return len(digests) // _SIZE
 
 
-def baseline_of(record: Record, array: NDArray[np.generic], nature: str) -> Baseline:
-    """The baseline from the load, or else the part of `array` that has been frozen ever since."""
-    if record.baseline is not None:
-        return record.baseline
-    rows = record.exposed_rows | record.rows_on
-    across = rows and (array.ndim < 2 or record.axis)  # they cross every row that has a digest
-    # In the user's own loop nothing holds a buffer still.
-    if not record.loaded or record.base or nature == "buffer" or across:
-        return Baseline()
-    return Baseline(without(digests_of(array), rows))
-
-
 def baselined(record: Record, value: Value) -> Record:
     """The record of a value that counts as loaded from now on, with a digest of what it holds."""
     if record.baseline is not None:
