@@ -45,8 +45,9 @@ def pack_without_size() -> None:
     """Release 0.1's convolutions: always packed, and for no size of input."""
     import torch
 
-    pack = torch.ops.mkldnn._reorder_convolution_weight
-    torch.ops.mkldnn._reorder_convolution_weight = lambda *arguments: pack(*arguments[:-1])
+    name = "_reorder_convolution_weight"
+    pack = getattr(torch.ops.mkldnn, name)
+    setattr(torch.ops.mkldnn, name, lambda *arguments: pack(*arguments[:-1]))
     patch.object(Choice, "settled", "packed").start()
 
 
