@@ -125,12 +125,9 @@ class FolderStorage:
         return list(map(found.get, examples))
 
     def put(self, graph_key: bytes, entries: Mapping[bytes, bytes]) -> None:
-        rows = [
-            (graph_key, key, _checksum(graph_key, key, data), data) for key, data in entries.items()
-        ]
-        self._write_with_lease(
-            graph_key, ("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
-        )
+        insert = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)"
+        rows = [(graph_key, key, _checksum(graph_key, key, x), x) for key, x in entries.items()]
+        self._write_with_lease(graph_key, (insert, rows))
 
     def drop(self, graph_key: bytes) -> bool:
         """Ends its lease, and deletes the entries unless another holds one. False if it cannot."""
@@ -148,12 +145,8 @@ class FolderStorage:
         """The graphs that it uses itself, and those that nobody uses."""
         query = f"SELECT recipe FROM leases WHERE {_IS_VALID}"
         leased = {row[0] for row in self._database.read("leases", query, [(time.time(),)])}
-        graph_keys = [row[0] for row in self._database.read("entries", _GRAPH_KEYS)]
-        return [
-            graph_key
-            for graph_key in graph_keys
-            if graph_key in self._renewed or graph_key not in leased
-        ]
+        keys = [row[0] for row in self._database.read("entries", _GRAPH_KEYS)]
+        return [key for key in keys if key in self._renewed or key not in leased]
 
     def nbytes(self) -> int:
         return self._number("SELECT total(length(features)) FROM entries")

@@ -121,9 +121,9 @@ class Trials:
         scored = [(score, n) for n, score in enumerate(scores, 1) if math.isfinite(score)]
         score, epoch = (math.nan, None) if diverged or not scored else min(scored)
         return Trial(
-            name=name,
-            policy=policy,
-            lr=lr,
+            name,
+            policy,
+            lr,
             score=self.watch.sign * score,
             history=history,
             trainable=tally.trainable,

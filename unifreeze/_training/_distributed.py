@@ -4,7 +4,7 @@ import io
 import struct
 import zlib
 from collections.abc import Hashable, Sequence
-from enum import IntEnum
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,25 +20,18 @@ from unifreeze.data._batches import BatchIndices, arrays_in
 _MESSAGE = struct.Struct("<BI4d")
 
 
-class Doing(IntEnum):
-    """What a process is doing when it calls `all_gather`."""
+class Doing(Enum):
+    """What a process is doing when it calls `all_gather`, in the words of an error."""
 
-    STEP = 0
-    EPOCH_END = 1
-    EVALUATION = 2
-    EVALUATION_END = 3
-    SAVE = 4
-    RESUME = 5
+    STEP = "taking a step"
+    EPOCH_END = "ending an epoch"
+    EVALUATION = "evaluating"
+    EVALUATION_END = "ending an evaluation"
+    SAVE = "saving"
+    RESUME = "resuming an epoch"
 
 
-_IN_WORDS = {
-    Doing.STEP: "taking a step",
-    Doing.EPOCH_END: "ending an epoch",
-    Doing.EVALUATION: "evaluating",
-    Doing.EVALUATION_END: "ending an evaluation",
-    Doing.SAVE: "saving",
-    Doing.RESUME: "resuming an epoch",
-}
+_DOINGS = list(Doing)  # a message holds the place in this list
 
 
 class ProcessGroup:
@@ -66,15 +59,15 @@ class ProcessGroup:
         """Every process's numbers, once all are doing the same thing under the same policy."""
         if self.peers is None:
             return [numbers]
-        message = _MESSAGE.pack(doing, policy, *numbers, *[0] * (4 - len(numbers)))
+        message = _MESSAGE.pack(_DOINGS.index(doing), policy, *numbers, *[0] * (4 - len(numbers)))
         heard = [_MESSAGE.unpack(each) for each in self.peers.gather(message)]
         first_doing, first_policy, *_ = heard[0]
         for rank, (other_doing, other_policy, *_) in enumerate(heard):
             if other_doing != first_doing:
                 raise DataError(
-                    f"Process 0 is {_IN_WORDS[first_doing]} while process {rank} is "
-                    f"{_IN_WORDS[other_doing]}. Make the same calls in every process, with the "
-                    "same number of batches."
+                    f"Process 0 is {_DOINGS[first_doing].value} while process {rank} is "
+                    f"{_DOINGS[other_doing].value}. Make the same calls in every process, with "
+                    "the same number of batches."
                 )
             if other_policy != first_policy:
                 raise PolicyError(

@@ -61,7 +61,7 @@ def snapshot_trainer(
         "history": train_state.history,
         "best": _write_best(train_state.best, arrays) if train_state.best else None,
         "cohorts": units,
-        "kernels": dict(train_state.kernels.chosen),
+        "kernels": dict(train_state.setup.kernels.chosen),
     }
     manifest = replace(
         snapshot.manifest, extra={**snapshot.manifest.extra, **(extra or {}), "trainer": section}
@@ -111,7 +111,7 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
         train_state.work = None
         train_state.replay.note_restore()
         train_state.seed = seed
-        train_state.kernels.chosen = kernels
+        train_state.setup.kernels.chosen = kernels
         train_state.position = position
         train_state.history = history
         train_state.best = best

@@ -66,7 +66,6 @@ class TrainState:
         self.place = place
         self.setup = setup
         self.loss = setup.loss
-        self.kernels = setup.kernels
         self.optimizer = optimizer
         self.schedule = schedule
         self.seed = seed
@@ -84,7 +83,7 @@ class TrainState:
         self.best: Best | None = None
         self.unlogged: list[Row] = []  # rows that a full disk has kept from the log
         self.stop_requested = False
-        self._counts_epochs = False  # or its schedule needs none
+        self._checks_stages = True  # for ones by epoch, until a fit or the first step has run
         self._layouts: set[Hashable] = set()  # the shapes of the batches that have trained
         self._warned: set[str] = set()
 
@@ -129,14 +128,12 @@ class TrainState:
             if accumulates:
                 self.stepper.accumulate(count / weight if weight else 1.0, final)
             rates = [float(group.rate(position.step)) for group in work.groups]
-            step = Step(
-                work, rates, self._step_seed(), position.step, final, count if counts else None
-            )
+            targets = count if counts else None
             with (
                 in_parts(self._wanted) if self._wanted else _NOTHING,
                 _put_back_on_error(self._guarded) if self._guarded else _NOTHING,
             ):
-                yield step
+                yield Step(work, rates, self._step_seed(), position.step, final, targets)
             if final:
                 position.step += 1
                 position.pending = 0
@@ -160,11 +157,11 @@ class TrainState:
         position.data = fingerprint
         self._layouts = set()  # its first step also checks all of the targets
         self.stop_requested = False
-        self._counts_epochs = True
+        self._checks_stages = False
 
     def refuse_stages_by_epoch(self) -> None:
         """Raises if stages wait for epochs, in a trainer that only takes single steps."""
-        if self.schedule is None or self._counts_epochs:
+        if self.schedule is None or not self._checks_stages:
             return
         if self.schedule._unit == "epoch" and rules_after(self.schedule, self.position.epoch):
             raise PolicyError(
@@ -172,7 +169,7 @@ class TrainState:
                 'stages would never apply. Make it with unit="step", or apply schedule.at(n) '
                 "yourself."
             )
-        self._counts_epochs = True  # once is enough
+        self._checks_stages = False  # once is enough
 
     def current_work(self) -> Work | None:
         """The work of the last step, unless the model or its policy has changed since."""

@@ -88,7 +88,7 @@ class Trainer:
                 f"Trainer takes a Block, not a {type(block).__name__}. "
                 "Call uf.wrap on a model, or uf.build on a spec."
             )
-        self._loss = loss = read_loss(loss)
+        loss = read_loss(loss)
         self._measures = read_measures(metrics)
         require_whole("accumulate", accumulate, 1)
         if not isinstance(precision, str) or precision not in ("float32", "bfloat16"):
@@ -116,6 +116,7 @@ class Trainer:
             peers=peers,
             logits_shape=loss._logits_shape if isinstance(loss, CrossEntropy) else None,
         )
+        self._loss = loss
         self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
         self._runners = Runners(place, self._train_state.stepper, setup, caching)
         if device is not None:
@@ -194,16 +195,9 @@ class Trainer:
         if validation is not None:
             held_out = read_data(validation, self._loss, batch_size, passes=epochs)
         names = metric_names(self._measures, validates=held_out is not None)
+        watch = Watch.of(monitor, mode, patience, keep_best, names)
         options = FitOptions(
-            training=training,
-            held_out=held_out,
-            epochs=epochs,
-            shuffle=shuffle,
-            measures=self._measures,
-            callbacks=callbacks,
-            watch=Watch.of(monitor, mode, patience, keep_best, names),
-            progress=progress,
-            log_folder=log,
+            training, held_out, epochs, shuffle, self._measures, callbacks, watch, progress, log
         )
         return run_fit(self._train_state, self._runners, options)
 
