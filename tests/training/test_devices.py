@@ -67,7 +67,14 @@ def test_rows_train_without_sparse_gradients_where_there_may_be_none():
 def test_a_fit_waits_for_the_device_once_in_many_steps(monkeypatch):
     model, steps, reads = torch.nn.Linear(3, 2, device="meta"), [], set()
     model.register_forward_hook(lambda *_: steps.append(None))
-    monkeypatch.setattr(torch.Tensor, "__float__", lambda loss: reads.add(len(steps)) or 1.0)
+
+    def read(tensor):
+        if not tensor.is_meta:  # the self-check, which runs in a process's first fit
+            return tensor.item()
+        reads.add(len(steps))
+        return 1.0
+
+    monkeypatch.setattr(torch.Tensor, "__float__", read)
     uf.Trainer(uf.wrap(model), optimizer=uf.optim.SGD(0.1)).fit([(X, Y)] * 100)
     assert len(steps) == 100 and len(reads) <= 4
 

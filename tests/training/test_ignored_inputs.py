@@ -51,7 +51,6 @@ def tiny(name):
     return cls(cls.config_class(vocab_size=10, num_hidden_layers=1, initializer_range=0.5, **sizes))
 
 
-@pytest.mark.xfail(reason="the torch stepper lacks call_settings")
 def test_packed_texts_stay_apart_for_the_metrics_of_a_model_without_logits():
     model = tiny("LlamaModel")
     alone = model(need_torch().tensor([[4, 5, 6]])).last_hidden_state.sum().item()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
-from unifreeze.backend._view import Layer, both_names
+from unifreeze.backend._view import Layer
 
 PROTOCOL_VERSION = 1
 
@@ -62,8 +62,3 @@ class Backend(ABC):
     def transformers_model(self, layer: Layer) -> TransformersModel | None:
         """The layer as a model of transformers, if it is one."""
         return None
-
-    _stock = transformers_model
-
-    def __init_subclass__(cls) -> None:
-        both_names(cls)

@@ -23,7 +23,7 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 
-PILE = "accumulated"  # the mean gradient of the batches that await their update
+ACCUMULATED = "accumulated"  # the mean gradient of the batches that await their update
 
 
 class BaseStepper(Stepper):
@@ -34,36 +34,39 @@ class BaseStepper(Stepper):
     def __init__(self, setup: Setup, update: Any) -> None:
         self._setup, self._update = setup, update
         self._share: Share | None = None
-        self._portion: tuple[float, bool] | None = None
-        self._pile: dict[str, Any] = {}
+        self._next_weight: tuple[float, bool] | None = None  # and whether that step is final
+        self._accumulated: dict[str, Any] = {}
 
     def accumulate(self, share: float, final: bool) -> None:
-        self._portion = share, final
+        self._next_weight = share, final
 
     def share(self, share: Share) -> None:
         self._share = share
 
     def read_state(self, key: str) -> dict[str, Any]:
-        pile = {PILE: self._to_host(key, self._pile[key])} if key in self._pile else {}
-        return self._update.read(key) | pile
+        state = self._update.read(key)
+        if key not in self._accumulated:
+            return state
+        return state | {ACCUMULATED: self._to_host(key, self._accumulated[key])}
 
     def write_state(self, key: str, state: Mapping[str, Any]) -> None:
-        if PILE in state and any(unit.key == key for unit in self._work.units):
-            self._pile[key] = self._from_host(key, state[PILE])
-        self._update.write(key, {name: part for name, part in state.items() if name != PILE})
+        if ACCUMULATED in state and any(unit.key == key for unit in self._work.units):
+            self._accumulated[key] = self._from_host(key, state[ACCUMULATED])
+        self._update.write(key, {name: part for name, part in state.items() if name != ACCUMULATED})
 
-    def _follow_pile(self) -> None:
-        """A value that stops training gives up its share of the next update."""
-        self._pile = {u.key: self._pile[u.key] for u in self._work.units if u.key in self._pile}
+    def _drop_stale_gradients(self) -> None:
+        """Drops the accumulated gradients of values that have stopped training."""
+        keys = (unit.key for unit in self._work.units if unit.key in self._accumulated)
+        self._accumulated = {key: self._accumulated[key] for key in keys}
 
-    def _piled(self, grads: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    def _accumulate_gradients(self, grads: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """The gradients of all batches since the last update, and whether the next one is due."""
-        if self._portion is None:
+        if self._next_weight is None:
             return grads, True
-        weight, final = self._portion
-        grads = piled(self._pile, grads, weight)
-        self._pile = {} if final else grads
-        self._portion = None
+        weight, final = self._next_weight
+        grads = running_mean(self._accumulated, grads, weight)
+        self._accumulated = {} if final else grads
+        self._next_weight = None
         return grads, final
 
     @abstractmethod
@@ -91,10 +94,10 @@ def undone_write(path: str) -> str:
     return f'"{path}" is frozen, so what the model wrote to it was undone.'
 
 
-def piled(pile: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, Any]:
+def running_mean(earlier: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -> dict[T, Any]:
     """A running mean, in which a value that one batch did not use has a gradient of zero."""
     means = {key: grad * share for key, grad in grads.items()}
-    for key, old in pile.items():
+    for key, old in earlier.items():
         means[key] = old * (1 - share) + means[key] if key in means else old * (1 - share)
     return means
 

@@ -115,11 +115,6 @@ class Value(ABC):
         """Remember a pending gradient. The result puts it back after a temporary freeze."""
         return lambda: None
 
-    _contents = contents
-
-    def __init_subclass__(cls) -> None:
-        both_names(cls)
-
 
 class Layer(ABC):
     """A live handle on one node of a model's tree."""
@@ -251,27 +246,6 @@ class Layer(ABC):
     def watch(self) -> Callable[[], bool]:
         """A quick test, run before each step, that other code has changed no flag or layer."""
         return lambda: False
-
-    _noted_state, _note_undone_write = noted_state, note_undone_write
-    _undone_writes, _needs_casts, _unwrap = undone_writes, needs_casts, unwrap
-
-    @property
-    def _aside(self) -> dict[Hashable, Any]:
-        return self.transient
-
-    def __init_subclass__(cls) -> None:
-        both_names(cls)
-
-
-def both_names(cls: type) -> None:
-    """Gives an override its other name too, until all code uses the public ones."""
-    names = "contents", "holder", "undone_writes", "needs_casts", "unwrap"
-    pairs = [(f"_{name}", name) for name in names] + [("_stock", "transformers_model")]
-    for old, new in pairs:
-        if old in vars(cls):
-            setattr(cls, new, vars(cls)[old])
-        elif new in vars(cls):
-            setattr(cls, old, vars(cls)[new])
 
 
 # The core listens here for a layer that other code has just put in the place of an old one.

@@ -16,7 +16,7 @@ from unifreeze import EngineError
 from unifreeze.backend import Batch, Setup, Work
 from unifreeze.backend._meter import compiling
 from unifreeze.backend._refusals import require_trained
-from unifreeze.backend._stepping import Check, TargetChecks, loss_of, piled
+from unifreeze.backend._stepping import Check, TargetChecks, loss_of, running_mean
 from unifreeze_jax._arrays import Packed, host_view
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._losses import OwnLoss, named_loss
@@ -196,7 +196,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
         means = {at: widened(grad) for at, grad in enumerate(grads) if grad is not None}
         if accumulation:
-            means = piled(accumulation.means, means, accumulation.share)
+            means = running_mean(accumulation.means, means, accumulation.share)
             places = enumerate(tensors)
             grads = [means[i].astype(t.dtype) if i in means else None for i, t in places]
         if accumulation is None or accumulation.final:

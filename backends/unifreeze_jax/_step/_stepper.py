@@ -50,7 +50,7 @@ class JaxStepper(BaseStepper):
         self._made: Arrays = [None] * len(self._variables)
         self._moved: Arrays = [None] * len(self._moving)  # what the last step wrote to those
         self._grads = None
-        self._follow_pile()
+        self._drop_stale_gradients()
         trainable = list(map(get_raw, self._variables))
         tensors = layout.tensors(parallel.inward(trainable) if parallel else trainable)
         self._update.configure(work, tensors)
@@ -116,7 +116,7 @@ class JaxStepper(BaseStepper):
         )
         self._made = stepped.trainable
         self._grads = stepped.grads
-        self._pile = {self._keys[at]: mean for at, mean in stepped.means.items()}
+        self._accumulated = {self._keys[at]: mean for at, mean in stepped.means.items()}
         self._moved = stepped.moving
         if parallel:
             self._made, self._moved = map(parallel.outward, (self._made, self._moved), homes)
@@ -156,11 +156,12 @@ class JaxStepper(BaseStepper):
         return structure(self._work.layer), self._layout.signature(), self._update.signature()
 
     def _accumulation(self) -> Accumulation | None:
-        if self._portion is None:
+        if self._next_weight is None:
             return None
-        share, final = self._portion
-        self._portion = None
-        means = {at: self._pile[key] for at, key in enumerate(self._keys) if key in self._pile}
+        share, final = self._next_weight
+        self._next_weight = None
+        held = self._accumulated
+        means = {at: held[key] for at, key in enumerate(self._keys) if key in held}
         return Accumulation(means, np.float32(share), final)
 
     def _to_host(self, key: str, array: jax.Array) -> NDArray[np.generic]:

@@ -52,7 +52,7 @@ class MxnetStepper(BaseStepper):
         frozen = {name_of(item) for item in work.items if not item.state.free}
         self.tracer = Tracer(self._block, self._setup, free, frozen)
         self._pairs = {}
-        self._follow_pile()
+        self._drop_stale_gradients()
         self._update.configure(work)
 
     def step(self, batch: Batch, rates: Sequence[float], seed: int) -> Scalar:
@@ -220,7 +220,7 @@ class MxnetStepper(BaseStepper):
             grads = [grad for _, grad in pairs.values()]
             loss, used = peers.average(self._share, loss, grads, used, binding.statistics)
         own = {key: widened(grad) for key, (_, grad) in compress(pairs.items(), used)}
-        means, is_due = self._piled(own)
+        means, is_due = self._accumulate_gradients(own)
         self._pairs = {key: (pairs[key][0], grad) for key, grad in means.items()}
         self._clipped_by = None
         if is_due:

@@ -64,7 +64,7 @@ class TorchStepper(BaseStepper):
         self._no_key_values = _WithoutKeyValues(self._model)
         self._gradients = Gradients(self._setup, work)
         self._checks = TargetChecks()
-        self._follow_pile()
+        self._drop_stale_gradients()
         self.synchronous = self._caster.device.type == "cpu"
         self.unread = 0 if self.synchronous else _UNREAD
         self._update.configure(work, self._gradients.tensors)
@@ -132,7 +132,7 @@ class TorchStepper(BaseStepper):
                 loss = self._loss(output, batch, check)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)
-            self._due = gradients.compute(loss, share, self._piled)
+            self._due = gradients.compute(loss, share, self._accumulate_gradients)
         parallel = gradients.parallel
         return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
 
@@ -155,7 +155,7 @@ class TorchStepper(BaseStepper):
         return lambda shape: self._setup.check(shape, host_view(target))
 
     def _refuse_accumulation(self, update: NativeUpdate) -> None:
-        if self._portion:
+        if self._next_weight:
             name = type(update.optimizer).__name__
             raise EngineError(f"{name} needs whole batches. Leave accumulate= out.")
 

@@ -1,5 +1,0 @@
-"""The earlier name of `TransformersModel`."""
-
-from unifreeze.backend._backend import TransformersModel
-
-Stock = TransformersModel
