@@ -69,7 +69,9 @@ def wrap(
     if was_loaded:
         fresh.update(use.entry for node in scope.nodes for use in _added_by_peft(node))
         for entry in changes.keys() - fresh:
-            changes[entry] = baselined(mark_loaded(entry.record, entry.record.lifted), entry.value)
+            record = mark_loaded(entry.record, entry.record.lifted)
+            # One that was loaded before may have trained since, so it keeps the digests that it has.
+            changes[entry] = record if entry.record.loaded else baselined(record, entry.value)
         changes = release_beside_new(scope.node, changes)
         for node in scope.nodes:
             annotate(node.layer, loaded=True)

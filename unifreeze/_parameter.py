@@ -13,7 +13,7 @@ from unifreeze._dtypes import numpy_type
 from unifreeze._errors import DataError, SelectionError, require_whole
 from unifreeze._policy._rules import Rule, parse_axis
 from unifreeze._policy._selectors import Selectable
-from unifreeze._state import choose, explain, expose
+from unifreeze._state import choose, explain
 from unifreeze._tree._axes import axis_of
 from unifreeze._tree._commit import Changes, commit
 from unifreeze._tree._decide import decide, turned
@@ -123,8 +123,8 @@ class Parameter(Selectable):
             )
         make_room(self._use.entry, array)
         self._use.value.write(array.astype(self.dtype, copy=False))
-        # The commit also stops a running fit from using what it computed from the old value.
-        commit({self._use.entry: expose(self._use.entry.record)})
+        # The commit stops a running fit from using what it computed from the old value.
+        commit({self._use.entry: self._use.entry.record})
 
     def grow(self, n: int, *, axis: int | str | None = None) -> Parameter:
         """Append `n` trainable rows along `axis`, each the mean of the old ones. Ties are kept.

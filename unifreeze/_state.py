@@ -50,11 +50,8 @@ class Record:
     cause: str = ""  # the call or rule behind the last choice
     trained: bool = False  # a Trainer has stepped while it was free
     paused: bool = False  # frozen by `temporarily`, so optimizers keep its state
-    # None for a loaded value that nothing took digests of, as in a pickle of release 0.2. A delta
-    # then leaves out only what has been frozen all along: a release notes its rows here, or sets
-    # a baseline that matches nothing.
+    # None where nothing took digests, as in a pickle of release 0.2. A delta then holds the value.
     baseline: Baseline | None = None
-    exposed_rows: frozenset[int] = frozenset()
     axis: int = 0  # along which `rows_on` and `rows_off` count
     overridden: str = ""  # the explicit freeze that other code has since set a flag over
     undone: str = ""  # likewise, the explicit release
@@ -125,7 +122,7 @@ def choose(
     record: Record, free: bool, cause: str, rows: frozenset[int] | None = None, axis: int = 0
 ) -> Record:
     """The record after an explicit choice for the whole value, or for some of its rows."""
-    record = replace(_note_exposure(record), cause=cause, overridden="", undone="", axis=axis)
+    record = replace(record, cause=cause, overridden="", undone="", axis=axis)
     if rows is None:
         return replace(record, choice=free, rows_on=frozenset(), rows_off=frozenset())
     if free:
@@ -169,30 +166,9 @@ def mark_loaded(record: Record, lifted: str = "") -> Record:
     return replace(record, loaded=True, lifted=lifted)
 
 
-def expose(record: Record) -> Record:
-    """The record of a value that was overwritten, frozen or not."""
-    return replace(record, baseline=Baseline()) if record.loaded and not record.baseline else record
-
-
 def rewind(earlier: Record, now: Record) -> Record:
     """An earlier state, with all that has happened to the value since."""
-    now = _note_exposure(now)
-    return replace(
-        earlier,
-        trained=now.trained,
-        released=now.released,
-        baseline=now.baseline,
-        exposed_rows=now.exposed_rows,
-    )
-
-
-def _note_exposure(record: Record) -> Record:
-    """Notes what could change under a state that is about to end."""
-    if record.baseline or not record.loaded:
-        return record
-    if record.base or (record.axis and record.rows_on):  # digests go by the first axis
-        return expose(record)
-    return replace(record, exposed_rows=record.exposed_rows | record.rows_on)
+    return replace(earlier, trained=now.trained, released=now.released, baseline=now.baseline)
 
 
 def along(axis: int) -> str:

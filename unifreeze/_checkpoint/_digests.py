@@ -84,4 +84,4 @@ def baselined(record: Record, value: Value) -> Record:
 
 
 def with_baseline(record: Record, baseline: Baseline) -> Record:
-    return replace(record, baseline=baseline, exposed_rows=frozenset())
+    return replace(record, baseline=baseline)

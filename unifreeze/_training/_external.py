@@ -16,7 +16,7 @@ from unifreeze._errors import CheckpointError, UnifreezeError, listing
 from unifreeze._policy._schedule import Schedule
 from unifreeze._prefix._fast import Run, fast
 from unifreeze._prefix._options import Caching
-from unifreeze._state import Baseline, Record, expose, is_overridden, is_undone, rewind
+from unifreeze._state import is_overridden, is_undone, rewind
 from unifreeze._training._stages import (
     apply_due_stages,
     check_stages,
@@ -127,10 +127,7 @@ class ExternalRun:
         if unchanged is None or not unchanged():
             scope = self.block._place.scope()
             records = {scope.relative(u.path): entry.record for entry, u in scope.entries.items()}
-            fields = {
-                "state": {path: write_record(record) for path, record in records.items()},
-                "exposed": [path for path, record in records.items() if _is_exposed(record)],
-            }
+            fields = {"state": {path: write_record(record) for path, record in records.items()}}
             self._written = watch(self.block._place.root), fields
         return {"version": _VERSION, "staged": self._staged, **fields}
 
@@ -140,7 +137,6 @@ class ExternalRun:
         try:
             require_version(state, _VERSION, "policy")
             staged = typed(state["staged"], int)
-            exposed = set(state["exposed"])
             records = {path: read_record(fields) for path, fields in state["state"].items()}
         except (CorruptFile, LookupError, TypeError) as error:
             fix = getattr(error, "fix", CorruptFile.fix)
@@ -154,8 +150,8 @@ class ExternalRun:
             )
         changes = {}
         for path, entry in entries.items():
-            record = replace(rewind(records[path], entry.record), trained=records[path].trained)
-            changes[entry] = expose(record) if path in exposed else record
+            saved = records[path]
+            changes[entry] = replace(rewind(saved, entry.record), trained=saved.trained)
         commit(changes)
         self._staged = staged
 
@@ -165,8 +161,3 @@ class ExternalRun:
     def _apply_due_stages(self, epoch: int, step: int) -> None:
         place = self.block._place
         self._staged = apply_due_stages(self._schedule, place, self._staged, epoch, step)
-
-
-def _is_exposed(record: Record) -> bool:
-    """Whether it may have trained, though it is frozen now. A later delta must then hold it."""
-    return record.baseline == Baseline() or bool(record.exposed_rows)

@@ -8,7 +8,6 @@ from unifreeze._edit._lora import merged_weight, require_linear, rounds_update_a
 from unifreeze._edit._replace import linear_form, low_rank_of, require_adapters_on, require_loaded
 from unifreeze._engines import builder_of
 from unifreeze._errors import PolicyError, SelectionError, listing
-from unifreeze._state import expose
 from unifreeze._tree._commit import commit
 from unifreeze._tree._scan import Entry, Node, join
 from unifreeze._tree._types import computed_type, make_room
@@ -59,8 +58,8 @@ def merge(block: Block) -> Block:
             builder.attach(base.layer, target.name, None)
         if form.activation:
             base.layer.replace(form.activation, nodes[key].children["activation"].layer)
-    # They no longer are what was loaded, so a delta checkpoint must hold them.
-    commit({entry: expose(entry.record) for entry in changed})
+    # The commit stops a running fit from using what it computed from the old values.
+    commit({entry: entry.record for entry in changed})
     return block
 
 
