@@ -70,7 +70,7 @@ def wrap(
         fresh.update(use.entry for node in scope.nodes for use in _added_by_peft(node))
         for entry in changes.keys() - fresh:
             record = mark_loaded(entry.record, entry.record.lifted)
-            # One that was loaded before may have trained since, so it keeps the digests that it has.
+            # One that was loaded before may have trained since, so it gets no new digests.
             changes[entry] = record if entry.record.loaded else baselined(record, entry.value)
         changes = release_beside_new(scope.node, changes)
         for node in scope.nodes:

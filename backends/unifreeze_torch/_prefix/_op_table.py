@@ -8,7 +8,8 @@ To add an operation, which must be pure and draw no random number:
    `torch.nn.functional.name` and `Tensor.name`. If they take different operands, use `_FUNCTIONAL`.
    An operation that was among `_READERS` leaves that list.
 3. If it multiplies matrices, give it a formula in `_WORK_BY_NAME`, so that a `plan` counts it.
-4. Add a case to `tests/fast/test_operations.py`, which fails until every operation has one.
+4. In `tests/fast/test_operations.py`, which fails until then, add its usual call to `USUAL`, other
+   uses to `APART`, and calls that mix examples to `MIXING`. Run them with `-k name`.
 """
 
 import re
