@@ -57,11 +57,13 @@ class CostModel:
         self._compute_seconds += compute_seconds
         self._examples += examples
         self._computed += computed
+        if computed < examples:
+            self._has_repeats = True
         too_early = self._calls < _FEWEST_CALLS or self._lookup_seconds < _FEWEST_SECONDS
         if not self._judges or too_early or not self._computed:
             return
-        never_hits = self._computed == self._examples and not self._has_repeats
+        is_costly = self._lookup_seconds > _SHARE * (time.perf_counter() - self._start)
         if self._lookup_seconds / self._examples > self._compute_seconds / self._computed:
             self.decision, self._judges = Caches.GIVEN_UP, False
-        elif never_hits and self._lookup_seconds > _SHARE * (time.perf_counter() - self._start):
+        elif is_costly and not self._has_repeats:
             self.decision = Caches.PAUSED

@@ -86,6 +86,7 @@ class MxnetSplit(Split):
         self._free_buffers = free
         self._shared: list[nd.NDArray] = []
         self._contents: dict[str, Contents] = {}  # of what any prefix reads
+        self._recipe: tuple[CutModel, bytes] | None = None  # that of the cut that was last asked
 
     def serves(self, batch: Batch) -> bool:
         traced = self._stepper.graph(batch, self._purpose)
@@ -107,9 +108,11 @@ class MxnetSplit(Split):
         return all(contents.unchanged() for contents in self._contents.values())
 
     def recipe(self, batch: Batch) -> bytes:
-        key = self._ready.key
-        digests = [self._contents[name].digest for name in key.values]
-        return joined_digest([key.text, *digests])
+        if self._recipe is None or self._recipe[0] is not self._ready:
+            key = self._ready.key
+            digests = [self._contents[name].digest for name in key.values]
+            self._recipe = self._ready, joined_digest([key.text, *digests])
+        return self._recipe[1]
 
     def features(self, batch: Batch) -> list[nd.NDArray]:
         arrays = self._ready.program.features(self._inputs(batch))
