@@ -36,10 +36,11 @@ class BaseFreezeCallback:
         audit: bool = True,
         *,
         frozen_dropout: bool = True,
+        skip_padding: bool | None = None,
     ) -> None:
         if getattr(block, "engine", "torch") != "torch":
             raise EngineError(f"FreezeCallback takes a Block on torch, not on {block.engine}.")
-        self._host = Host(ExternalRun(block, schedule, cache, audit, frozen_dropout))
+        self._host = Host(ExternalRun(block, schedule, cache, audit, frozen_dropout, skip_padding))
 
     @property
     def plan(self) -> str:
@@ -80,7 +81,9 @@ class Host:
                 load_state_dict=partial(_load, weak, self.run.block, self.carried),
             )
 
-    def begin(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def begin(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], loss_alone: bool = False
+    ) -> None:
         self.end(failed=True)
         classes = {type(part) for part in (*model.modules(), *map(_innermost, optimizers))}
         if any(base.__module__.startswith(_SHARDING) for cls in classes for base in cls.__mro__):
@@ -93,7 +96,7 @@ class Host:
         self.adopt(optimizers)
         self._optimizers = [_innermost(optimizer) for optimizer in optimizers]
         self._require_room(_learnable(self.run.releases()))
-        self.run.begin()
+        self.run.begin(loss_alone)
         self.until_end.enter_context(_DDP_FOLLOWS)
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:

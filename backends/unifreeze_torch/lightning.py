@@ -36,6 +36,7 @@ class FreezeCallback(BaseFreezeCallback, Callback):
         audit: Whether to raise `FreezeViolation` if a frozen value moves, or if other code undoes
             a freeze or a release.
         frozen_dropout: As for `uf.fast`.
+        skip_padding: As for `uf.fast`.
     """
 
     _spawned_with: Mapping[str, object] | None = None  # the policy that the first process keeps

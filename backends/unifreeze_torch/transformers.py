@@ -33,16 +33,18 @@ class FreezeCallback(BaseFreezeCallback, TrainerCallback):
         audit: Whether to raise `FreezeViolation` if a frozen value moves, or if other code undoes
             a freeze or a release.
         frozen_dropout: As for `uf.fast`.
+        skip_padding: As for `uf.fast`.
     """
 
     _files: "_Files | None" = None  # while `Trainer.train` runs
+    _loss_alone = False
 
     def on_train_begin(
         self, args: object, state: TrainerState, control: object, **given: Any
     ) -> None:
         if (saved := state.stateful_callbacks.get(_KEY)) is not None:
             self._host.run.restore(saved["attributes"])
-        self._host.begin(given["model"], [given["optimizer"]])
+        self._host.begin(given["model"], [given["optimizer"]], self._loss_alone)
         if self._files is not None:
             self._files.begin()
 
@@ -76,6 +78,7 @@ class FreezeCallback(BaseFreezeCallback, TrainerCallback):
         if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
             raise sharding_refusal()
         self._files = _Files(self._host, trainer)
+        self._loss_alone = _reads_loss_alone(trainer)
         try:
             with self._files.wrapping():
                 yield
@@ -179,6 +182,13 @@ class _Files:
             assert before is not None
             tensors[path].data.copy_(before)
         plain()
+
+
+def _reads_loss_alone(trainer: Trainer) -> bool:
+    """Whether a training step takes the model's own loss, and no other part of its output."""
+    steps = "training_step", "compute_loss"
+    stock = all(getattr(trainer, name) == getattr(Trainer, name).__get__(trainer) for name in steps)
+    return stock and trainer.compute_loss_func is None and trainer.label_smoother is None
 
 
 def _paths(items: Iterable[Item]) -> list[str]:

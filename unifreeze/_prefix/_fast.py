@@ -27,11 +27,17 @@ class OpenRun:
         finished: What the fits and evaluations within it have observed.
     """
 
-    def __init__(self, place: Place, caching: Caching) -> None:
+    def __init__(self, place: Place, caching: Caching, loss_alone: bool = False) -> None:
         runner = place.backend.runner
         self.place, self.caching = place, caching
         self.session = caching.session(runner.peers(start=False) if runner else None)
-        options = PrefixOptions(self.session, caching.frozen_dropout, Kernels())
+        options = PrefixOptions(
+            self.session,
+            caching.frozen_dropout,
+            Kernels(),
+            skip_padding=caching.skip_padding,
+            loss_alone=loss_alone,
+        )
         self.loop = runner.loop_runner(place.runnable(), options) if runner else None
         self.step_runners: dict[object, PrefixRunner] = {}
         self.finished = Observed()
@@ -65,7 +71,11 @@ class Run:
 
 @contextmanager
 def fast(
-    block: Block, *, cache: str | Cache = "auto", frozen_dropout: bool = True
+    block: Block,
+    *,
+    cache: str | Cache = "auto",
+    frozen_dropout: bool = True,
+    skip_padding: bool | None = None,
 ) -> Iterator[Run]:
     """Within the `with`, do for any loop what a `Trainer` does for speed and memory.
 
@@ -78,6 +88,9 @@ def fast(
             A `Cache` may be shared and kept. "inference" is "auto" with `frozen_dropout=False`.
         frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
             results, and lets a prefix with dropout be cached.
+        skip_padding: On the batches of a model that takes an `attention_mask`, None skips the
+            masked positions wherever nobody can see them. True says that you ignore those of
+            the outputs. False never skips them.
 
     Example:
         >>> import torch
@@ -92,7 +105,13 @@ def fast(
         raise UnifreezeError(
             f"fast takes a Block, not a {type(block).__name__}. Call uf.wrap on the model."
         )
-    open_run = OpenRun(block._place, Caching.of(cache, frozen_dropout))
+    with opened(OpenRun(block._place, Caching.of(cache, frozen_dropout, skip_padding))) as run:
+        yield run
+
+
+@contextmanager
+def opened(open_run: OpenRun) -> Iterator[Run]:
+    """Lets a run serve the calls within the `with`."""
     run = Run(open_run)
     _open_runs.append(open_run)
     try:

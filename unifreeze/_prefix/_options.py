@@ -1,6 +1,6 @@
-"""The options `cache` and `frozen_dropout`, and the `PrefixOptions` that follow from them."""
+"""The options of the fast paths, and the `PrefixOptions` that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,31 +23,40 @@ class Caching:
         cache: None if caching is off.
         automatic: The cache is ours, not one that the user passed.
         frozen_dropout: With False, the frozen prefix runs as at inference.
+        skip_padding: With True, the caller ignores the masked positions of the outputs.
     """
 
     cache: Cache | None = None
     automatic: bool = False
     frozen_dropout: bool = True
+    skip_padding: bool | None = None
 
     @staticmethod
-    def of(cache: object, frozen_dropout: object) -> "Caching":
-        """Checks the two options, and resolves the names that `cache` takes."""
+    def of(cache: object, frozen_dropout: object, skip_padding: object = None) -> "Caching":
+        """Checks the options, and resolves the names that `cache` takes."""
         if not isinstance(frozen_dropout, bool):
             raise UnifreezeError(f"frozen_dropout takes True or False, not {frozen_dropout!r}.")
+        if not isinstance(skip_padding, bool | None):
+            raise UnifreezeError(f"skip_padding takes None, True or False, not {skip_padding!r}.")
+        off = Caching(frozen_dropout=frozen_dropout, skip_padding=skip_padding)
         if isinstance(cache, Cache):
-            return Caching(cache, automatic=False, frozen_dropout=frozen_dropout)
+            return replace(off, cache=cache)
         if not isinstance(cache, str) or cache not in ("auto", "inference", "off"):
             raise UnifreezeError(
                 f'cache takes one of "auto", "inference", "off", or a uf.Cache(), not {cache!r}.'
             )
         if cache == "off":
-            return Caching(frozen_dropout=frozen_dropout)
-        return Caching(Cache(), automatic=True, frozen_dropout=frozen_dropout and cache == "auto")
+            return off
+        keeps_dropout = frozen_dropout and cache == "auto"
+        return replace(off, cache=Cache(), automatic=True, frozen_dropout=keeps_dropout)
 
     def within(self, outer: "Caching") -> "Caching":
         """A trainer's options inside `fast`, whose own take the place of its defaults."""
-        chosen = outer if self.automatic else self
-        return Caching(chosen.cache, chosen.automatic, self.frozen_dropout and outer.frozen_dropout)
+        return replace(
+            outer if self.automatic else self,
+            frozen_dropout=self.frozen_dropout and outer.frozen_dropout,
+            skip_padding=outer.skip_padding if self.skip_padding is None else self.skip_padding,
+        )
 
     def session(self, peers: Peers | None, *, finite: bool = False) -> CacheSession | None:
         """A new session of the cache. `finite` says that the examples are sure to come again."""
@@ -57,20 +66,22 @@ class Caching:
 
 
 def prefix_options(
-    session: CacheSession | None, frozen_dropout: bool, setup: Setup, data: Arrays | Stream | None
+    session: CacheSession | None, caching: Caching, setup: Setup, data: Arrays | Stream | None
 ) -> PrefixOptions:
     """What a trainer may skip for a data set, or with None for the batches of single steps."""
     batches = data.count() if data else None
     too_short = batches and batches < _FEWEST_BATCHES
     return PrefixOptions(
         session,
-        frozen_dropout,
+        caching.frozen_dropout,
         setup.kernels,
         no_copies="so short an epoch would not repay copies of the weights" if too_short else "",
         batches=batches,
         examples=data.size if isinstance(data, Arrays) else None,
         data=_in_memory(data),
         own_loss=is_own_loss(setup.loss),
+        skip_padding=caching.skip_padding,
+        loss_alone=setup.loss == "model",
     )
 
 

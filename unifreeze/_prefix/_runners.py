@@ -57,8 +57,8 @@ class Runners:
         run = run_around(self._place)
         caching = self._caching_in(run)
         session = caching.session(self._setup.peers, finite=isinstance(training, Arrays))
-        trains = self.runner(session, caching.frozen_dropout, training)
-        scores = self.runner(session, True, held_out)
+        trains = self.runner(session, caching, training)
+        scores = self.runner(session, replace(caching, frozen_dropout=True), held_out)
         self._last = trains, scores
         try:
             yield trains, scores
@@ -74,7 +74,7 @@ class Runners:
         run = run_around(self._place)
         caching = self._caching_in(run)
         session = caching.session(self._setup.peers) if run or not caching.automatic else None
-        runner = self.runner(session, True, data)
+        runner = self.runner(session, replace(caching, frozen_dropout=True), data)
         yield runner
         if run:
             run.finished.add(runner.observed)
@@ -93,10 +93,10 @@ class Runners:
         return self._step_runner
 
     def runner(
-        self, session: CacheSession | None, frozen_dropout: bool, data: Arrays | Stream | None
+        self, session: CacheSession | None, caching: Caching, data: Arrays | Stream | None
     ) -> PrefixRunner:
         """A new runner for a data set."""
-        return self._runner_with(prefix_options(session, frozen_dropout, self._setup, data))
+        return self._runner_with(prefix_options(session, caching, self._setup, data))
 
     def _new_step_runner(self, run: OpenRun | None) -> PrefixRunner:
         caching = self._caching_in(run)
@@ -104,7 +104,7 @@ class Runners:
             session = run.session if run else None
         else:
             session = caching.session(self._setup.peers)
-        options = prefix_options(session, caching.frozen_dropout, self._setup, None)
+        options = prefix_options(session, caching, self._setup, None)
         if not (run or self._steps_skip):
             options = replace(options, no_copies=_NO_COPIES)
         return self._runner_with(options)

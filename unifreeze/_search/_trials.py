@@ -156,7 +156,7 @@ def _kept_for_backward(trainer: Trainer, data: Arrays | Stream) -> int | None:
     if caching.cache:
         processes = state.setup.peers.size if state.setup.peers else 1
         session = _Uncounted(caching.cache, automatic=False, finite=True, processes=processes)
-    runner = trainer._runners.runner(session, caching.frozen_dropout, data)
+    runner = trainer._runners.runner(session, caching, data)
     step = partial(train_epoch, state, runner, [next(data.batches(None))], None)
     return meter.profile(state.place.runnable().native, step).activation_bytes
 

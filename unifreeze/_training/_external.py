@@ -14,7 +14,7 @@ from unifreeze._edit._freeze import warn_of_overrides
 from unifreeze._edit._matching import match
 from unifreeze._errors import CheckpointError, UnifreezeError, listing
 from unifreeze._policy._schedule import Schedule
-from unifreeze._prefix._fast import Run, fast
+from unifreeze._prefix._fast import OpenRun, Run, opened
 from unifreeze._prefix._options import Caching
 from unifreeze._state import is_overridden, is_undone, rewind
 from unifreeze._training._stages import (
@@ -36,7 +36,9 @@ class ExternalRun:
     The stage at 0 applies at once, since the trainer makes its optimizer before it calls again.
     """
 
-    _frozen_dropout = True  # which release 0.2's pickles lack
+    # Release 0.2's pickles lack these.
+    _frozen_dropout = True
+    _skip_padding: bool | None = None
 
     def __init__(
         self,
@@ -45,6 +47,7 @@ class ExternalRun:
         cache: str | Cache,
         audit: bool,
         frozen_dropout: bool,
+        skip_padding: bool | None,
     ) -> None:
         if not isinstance(block, Block):
             raise UnifreezeError(
@@ -52,7 +55,7 @@ class ExternalRun:
                 "Call uf.wrap on the model."
             )
         require_schedule(schedule)
-        Caching.of(cache, frozen_dropout)  # only to check them
+        Caching.of(cache, frozen_dropout, skip_padding)  # only to check them
         check_stages(schedule, block._place)
         self.block = block
         self.report: AuditReport | None = None
@@ -60,6 +63,7 @@ class ExternalRun:
         self._cache = cache
         self._audits = audit
         self._frozen_dropout = frozen_dropout
+        self._skip_padding = skip_padding
         self._run: Run | None = None
         self._staged = -1  # the last epoch or step whose stages have been applied
         self._warned: set[str] = set()
@@ -87,13 +91,16 @@ class ExternalRun:
         pairs = zip(scope.entries, scope.items(), strict=True)
         return [item for entry, item in pairs if item.state.free or entry in due]
 
-    def begin(self) -> None:
-        """Enters the audit and the fast paths, once the model is moved and its weights loaded."""
+    def begin(self, loss_alone: bool) -> None:
+        """Enters the audit and the fast paths, once the model is moved and its weights loaded.
+
+        `loss_alone` says that the trainer reads nothing of a training call's output but its loss.
+        """
         self.end(failed=True)  # a trainer may not say that its last run has crashed
         with ExitStack() as stack:
             self.report = stack.enter_context(audit(self.block)) if self._audits else None
-            run = fast(self.block, cache=self._cache, frozen_dropout=self._frozen_dropout)
-            self._run = stack.enter_context(run)
+            caching = Caching.of(self._cache, self._frozen_dropout, self._skip_padding)
+            self._run = stack.enter_context(opened(OpenRun(self.block._place, caching, loss_alone)))
             self._stack = stack.pop_all()
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:

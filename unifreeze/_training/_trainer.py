@@ -51,6 +51,9 @@ class Trainer:
             too. "inference" is "auto" with `frozen_dropout=False`.
         frozen_dropout: With False, the frozen prefix runs as at inference. That changes the
             results, and lets a prefix with dropout be cached.
+        skip_padding: On the batches of a model that takes an `attention_mask`, None skips the
+            masked positions wherever nobody can see them. True says that you ignore those of
+            the outputs. False never skips them.
         seed: With the step, decides the order of the data and dropout.
         device: Where to move the model first. By default the trainer runs where the model is.
         accumulate: How many batches make one update, which is that of their joined batch. Steps
@@ -78,6 +81,7 @@ class Trainer:
         precision: str = "float32",
         cache: str | Cache = "auto",
         frozen_dropout: bool = True,
+        skip_padding: bool | None = None,
         seed: int = 0,
         device: str | None = None,
         accumulate: int = 1,
@@ -95,7 +99,7 @@ class Trainer:
             raise UnifreezeError(
                 f'precision takes one of "float32", "bfloat16", not {precision!r}.'
             )
-        caching = Caching.of(cache, frozen_dropout)
+        caching = Caching.of(cache, frozen_dropout, skip_padding)
         require_whole("seed", seed, 0)
         require_schedule(schedule)
         if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):

@@ -33,6 +33,9 @@ class PrefixOptions:
         examples: How many an epoch has, where that is known.
         data: The whole data set, if it is in memory, so that reading it runs no user's code.
         own_loss: Whether the loss is the user's code.
+        skip_padding: None skips masked positions where nobody can see them. True says that the
+            caller ignores those of the outputs, and False never skips them.
+        loss_alone: Whether training reads nothing of the output but its own `loss`.
     """
 
     cache: CacheSession | None
@@ -43,6 +46,8 @@ class PrefixOptions:
     examples: int | None = None
     data: Batch | None = None
     own_loss: bool = False
+    skip_padding: bool | None = None
+    loss_alone: bool = False
 
     def is_static(self, work: Work) -> bool:
         """Whether no code of the user's runs between steps, and so no frozen value can change."""
