@@ -250,3 +250,16 @@ def test_two_writers_that_are_killed_leave_only_right_entries(tmp_path):
     assert len(found) >= 88 and all(entry == key.ljust(8) * 5000 for key, entry in found.items())
     session.put(b"other", [b"key"], [b"entry"])
     assert session.peek(b"other", [b"key"]) == [b"entry"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kept"),
+    [([10, 6000, 6000, 3000], [10, 6000, 3000]), ([20_000, 10, 20], [10, 20])],
+)
+def test_entries_of_one_graph_may_differ_in_size(sizes, kept):
+    cache = uf.Cache(limit_mb=0.01)
+    session = CacheSession(cache, False, True, 1)
+    keys = [bytes([place]) for place in range(len(sizes))]
+    session.put(b"graph", keys, [bytes(size) for size in sizes])
+    assert [len(entry) for entry in session.peek(b"graph", keys) if entry] == kept
+    assert cache.nbytes == sum(kept)

@@ -122,21 +122,20 @@ class CacheSession:
     def put(
         self, graph_key: bytes, example_keys: Sequence[bytes], entries: Sequence[bytes]
     ) -> None:
-        """Stores as many of the entries as there is room for."""
+        """Stores those of the entries that there is room for. Their sizes may differ."""
         if not entries or self._verdict(graph_key) == _WRONG:
             return
-        cache, size = self._cache, len(entries[0]) + OVERHEAD
+        cache = self._cache
+        needed = sum(map(len, entries)) + OVERHEAD * len(entries)
         limit = self._limit
         if self._on_trial and not cache._hits:
             limit = min(limit, _UNTIL_FIRST_HIT)
         with cache._lock:
-            free = cache._make_room(size * len(entries), limit, size)
-            fitting = int(min(max(free, 0) / size, len(entries)))
-            if fitting:
-                pairs = zip(example_keys[:fitting], entries, strict=False)
-                cache._storage.put(graph_key, dict(pairs))
+            free = cache._make_room(needed, limit, needed / len(entries))
+            if fitting := _fitting(example_keys, entries, free):
+                cache._storage.put(graph_key, fitting)
                 cache._last_asked[graph_key] = cache._hits + cache._misses
-        if fitting < len(entries):
+        if free < needed:
             self._full_at = limit
             cache._was_full = True
         elif self._full_at != limit:
@@ -216,6 +215,16 @@ class CacheSession:
         if remembers:
             met.update(*hashes)
         return reasons
+
+
+def _fitting(keys: Sequence[bytes], entries: Sequence[bytes], free: float) -> dict[bytes, bytes]:
+    """The entries that fit into so many bytes, by their keys. One that is too large is left out."""
+    fitting = {}
+    for key, entry in zip(keys, entries, strict=True):
+        if len(entry) + OVERHEAD <= free:
+            fitting[key] = entry
+            free -= len(entry) + OVERHEAD
+    return fitting
 
 
 def agree(stored: NDArray[np.generic], computed: NDArray[np.generic], half: bool) -> bool:

@@ -97,7 +97,7 @@ class Cache:
             processes = max(int(os.environ["LOCAL_WORLD_SIZE"]), 1)
         return (_memory_limit() if given is None else given) / processes
 
-    def _make_room(self, needed: int, limit: float, size: int) -> float:
+    def _make_room(self, needed: int, limit: float, mean_size: float) -> float:
         """Drops graphs that have gone out of use, and gives the bytes that are free then.
 
         Epochs come round again, so dropping the oldest entries for the newest would never hit.
@@ -107,7 +107,7 @@ class Cache:
         if free >= needed:
             return free
         # Unused for as long as it would take to fill the cache twice.
-        before = self._hits + self._misses - 2 * limit / size
+        before = self._hits + self._misses - 2 * limit / mean_size
         droppable = self._storage.droppable()
         for graph_key in sorted(droppable, key=lambda key: self._last_asked.get(key, -1)):
             if free >= needed or self._last_asked.get(graph_key, -math.inf) >= before:
