@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = "nn", "ops", "losses", "optim", "recipes", "bench", "testing"
+PACKAGES = "nn", "ops", "losses", "data", "optim", "recipes", "bench", "testing"
 MODULES = ["unifreeze", *(f"unifreeze.{name}" for name in PACKAGES)]
 MODULES += ["unifreeze_torch.lightning", "unifreeze_torch.transformers"]
 MODULES += ["unifreeze_jax", "unifreeze.backend"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 import unifreeze as uf
@@ -21,6 +22,9 @@ POLICIES = ("all", "prefix", "head", "middle", "biases")
 CLASSES = 10
 TOKENS = 32
 PIXELS = 96  # XLA's convolutions are pathologically slow on the feature maps of smaller images
+# The share of Banking77's texts that have at most so many tokens, under MiniLM's tokenizer.
+_LENGTH_QUANTILES = {0: 4, 0.01: 7, 0.1: 9, 0.25: 11, 0.5: 13, 0.75: 17, 0.85: 22, 0.9: 28}
+_LENGTH_QUANTILES |= {0.95: 37, 0.98: 46, 0.995: 59, 0.999: 73, 0.9998: 87, 1: 98}
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,12 @@ def texts(rng: np.random.Generator, count: int, tokens: int = TOKENS) -> Any:
     mask = np.arange(tokens) < rng.integers(tokens // 2, tokens + 1, (count, 1))
     ids = rng.integers(1000, 30000, mask.shape) * mask
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+
+def text_lengths(rng: np.random.Generator, count: int) -> NDArray[np.int64]:
+    """Numbers of tokens that are spread like Banking77's: 16 on average, and 98 at most."""
+    drawn = np.interp(rng.random(count), list(_LENGTH_QUANTILES), list(_LENGTH_QUANTILES.values()))
+    return np.rint(drawn).astype(np.int64)
 
 
 def new_head(width: int) -> dict[str, Any]:

@@ -33,6 +33,7 @@ _ON_FIRST_USE = {
     "audit": "_audit",
     "bench": "bench",
     "build": "_create",
+    "data": "data",
     "fast": "_prefix._fast",
     "grad_norms": "_training._norms",
     "load": "_load",
@@ -45,7 +46,7 @@ _ON_FIRST_USE = {
 }
 
 if _typing.TYPE_CHECKING:
-    from unifreeze import bench, losses, optim, recipes
+    from unifreeze import bench, data, losses, optim, recipes
     from unifreeze._audit import audit
     from unifreeze._block import Block
     from unifreeze._create import build, unwrap, wrap
@@ -96,6 +97,7 @@ __all__ = [
     "audit",
     "bench",
     "build",
+    "data",
     "engines",
     "fast",
     "grad_norms",
