@@ -1,4 +1,4 @@
-"""Kinds T and V: no backward work and no memory that nothing needs, and the same gradients."""
+"""No backward work and no memory that nothing needs, and the same gradients."""
 
 import copy
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""Kind S on torch: whatever the model's code does, it ends with the values of a plain loop."""
+"""On torch, whatever the model's code does, it ends with the values of a plain loop."""
 
 import copy
 import io

@@ -102,7 +102,7 @@ def test_only_the_chosen_rows_move_under_decay_and_momentum(uf_engine, loop, nam
 
 @both_loops
 def test_new_tokens_of_a_tied_table_learn_from_both_uses_and_old_rows_hold(uf_engine, loop):
-    """Failure kind H. Row 6 is only an input and row 7 only a target."""
+    """Row 6 is only an input and row 7 only a target."""
     block, table = tied_model(uf_engine)
     aliases = table.aliases
     table.grow(3)

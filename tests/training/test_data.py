@@ -1,4 +1,4 @@
-"""Kind U, and data that every engine must take, or refuse, alike."""
+"""Data that every engine must take, or refuse, alike."""
 
 import tracemalloc
 from contextlib import nullcontext

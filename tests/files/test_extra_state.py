@@ -1,4 +1,4 @@
-"""Kind R: a file holds all that the engine's own would, or the call is refused."""
+"""A file holds all that the engine's own would, or the call is refused."""
 
 import warnings
 

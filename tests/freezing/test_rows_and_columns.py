@@ -1,4 +1,4 @@
-"""Kind P: the stored axis is not the meant axis."""
+"""Rows and columns are a layer's outputs and inputs, on whichever axis it stores them."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""Kind Q: no selector or recipe is half obeyed without a word."""
+"""A selector or a recipe reaches every layer that it means, or names those that it cannot."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""Kind N: a frozen layer that writes to its own buffer while it runs."""
+"""A frozen layer that writes to its own buffer while it runs."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Kind V: what training the biases keeps, beside what training everything keeps."""
+"""What training the biases keeps, beside what training everything keeps."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Kind O: storage and training have separate types."""
+"""Storage and training have separate types."""
 
 import copy
 import io

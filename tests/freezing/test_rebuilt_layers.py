@@ -1,4 +1,4 @@
-"""Kind M: other code rebuilds or resets a frozen layer, or sets its flags."""
+"""Other code rebuilds or resets a frozen layer, or sets its flags."""
 
 import copy
 import warnings
