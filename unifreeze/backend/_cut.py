@@ -78,22 +78,21 @@ NO_PREFIX = NoCut(
 )
 
 
-class Split(ABC):
-    """A model cut after its frozen prefix, for one `fit`. It may hold copies of frozen values."""
+@dataclass(frozen=True)
+class Shortcut:
+    """A way to a prefix's features from those of a shorter prefix, which the cache may hold.
 
-    notes: Sequence[str] = ()  # the fast paths in the prefix, a sentence each
+    Attributes:
+        recipe: That of the shorter prefix.
+        features: Gives the longer prefix's features from a batch and the shorter one's.
+    """
 
-    @abstractmethod
-    def serves(self, batch: Batch) -> bool:
-        """Gets ready for this batch. False if the whole model must run on it."""
+    recipe: bytes
+    features: Callable[[Batch, Sequence[Array]], Sequence[Array]]
 
-    def boundary(self) -> Boundary | None:
-        """Where the prefix ends for the batch that `serves` has just accepted, for `plan`."""
-        return None
 
-    @abstractmethod
-    def current(self) -> bool:
-        """False if other code has changed a setting or a frozen value that the cut relies on."""
+class Prefix(ABC):
+    """A frozen prefix, as the cache sees it."""
 
     @abstractmethod
     def recipe(self, batch: Batch) -> bytes:
@@ -110,6 +109,32 @@ class Split(ABC):
     def to_numpy(self, array: object) -> NDArray[np.generic]:
         """A feature or an input as a NumPy array."""
         return np.asarray(array)
+
+    def shortcuts(self, ends: set[Hashable]) -> Sequence[Shortcut]:
+        """The ways from shorter prefixes, the best first.
+
+        Args:
+            ends: Hints at where the prefixes in a cache end. This one adds its own.
+        """
+        return ()
+
+
+class Split(Prefix):
+    """A model cut after its frozen prefix, for one `fit`. It may hold copies of frozen values."""
+
+    notes: Sequence[str] = ()  # the fast paths in the prefix, a sentence each
+
+    @abstractmethod
+    def serves(self, batch: Batch) -> bool:
+        """Gets ready for this batch. False if the whole model must run on it."""
+
+    def boundary(self) -> Boundary | None:
+        """Where the prefix ends for the batch that `serves` has just accepted, for `plan`."""
+        return None
+
+    @abstractmethod
+    def current(self) -> bool:
+        """False if other code has changed a setting or a frozen value that the cut relies on."""
 
     @abstractmethod
     def step(

@@ -1,7 +1,6 @@
 """A model cut after its frozen prefix."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -12,7 +11,7 @@ import numpy as np
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
-from unifreeze._digests import array_digest, joined_digest
+from unifreeze._digests import joined_digest
 from unifreeze.backend import (
     Array,
     Batch,
@@ -31,6 +30,7 @@ from unifreeze.backend._cut import NO_PREFIX
 from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
+from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
 from unifreeze_jax._prefix._cutting import Graph
 from unifreeze_jax._prefix._dropout import frozen_dropouts
 from unifreeze_jax._prefix._dropout_calls import DropoutCalls
@@ -40,7 +40,7 @@ from unifreeze_jax._step._program import Layout, Program
 from unifreeze_jax._step._stepper import JaxStepper
 from unifreeze_jax._step._update import Arrays
 from unifreeze_jax._view._tracing import Ran
-from unifreeze_jax._view._values import JaxValue, jax_value
+from unifreeze_jax._view._values import jax_value
 
 
 class PrefixStepper(JaxStepper):
@@ -50,7 +50,7 @@ class PrefixStepper(JaxStepper):
         super().__init__(setup)
         # For the last few models and purposes that were cut, the halves for each form of batch.
         self._cuts: Callable[[Hashable], _Cuts] = lru_cache(8)(lambda key: {})
-        self._digests = _Digests()
+        self._digests = ArrayDigests()
 
     def prefix(self, options: PrefixOptions) -> PrefixRunner:
         return GraphRunner(self, self._setup, options, self._split)
@@ -142,23 +142,6 @@ class _Model:
         return graph, jax.tree.structure(shapes)
 
 
-class _Digests:
-    """The digests of values. JAX's arrays never change, so each is read once."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Callable[[], object], bytes]] = {}
-
-    def of(self, value: JaxValue) -> bytes:
-        array = value.get()
-        if value.identity in self._known and isinstance(array, jax.Array):
-            digested, digest = self._known[value.identity]
-            if digested() is array:
-                return digest
-        digest = array_digest(np.asarray(local(array)))
-        self._known[value.identity] = weakref.ref(array), digest
-        return digest
-
-
 @dataclass(frozen=True)
 class _Halves:
     prefix: Callable[[], Compiled]  # compiles it, which a run on a full cache may never need
@@ -177,7 +160,9 @@ class JaxSplit(Split):
 
     _ready: _Halves  # for the batch that `serves` last accepted
 
-    def __init__(self, stepper: JaxStepper, model: _Model, cuts: _Cuts, digests: _Digests) -> None:
+    def __init__(
+        self, stepper: JaxStepper, model: _Model, cuts: _Cuts, digests: ArrayDigests
+    ) -> None:
         self._stepper = stepper
         self._model = model
         self._values = model.values
@@ -190,7 +175,7 @@ class JaxSplit(Split):
         leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
         forms = ((x.shape, x.dtype) if hasattr(x, "dtype") else x for x in leaves)
         size = batch.size
-        key = _numeric_settings(), size, treedef, *forms
+        key = numeric_settings(), size, treedef, *forms
         if key not in self._cuts:
             with compiling("Cutting the model"):
                 self._cuts[key] = self._cut(_inputs(batch), size)
@@ -207,10 +192,10 @@ class JaxSplit(Split):
 
     def recipe(self, batch: Batch) -> bytes:
         halves = self._ready
-        key = halves.digest, *(self._digests.of(self._values[place]) for place in halves.buffers)
+        key = halves.digest, *(self._digest_at(place) for place in halves.buffers)
         if key not in self._graph_keys:
             self._digested |= {place: self._values[place].get() for place in halves.used}
-            values = (self._digests.of(self._values[place]) for place in halves.used)
+            values = (self._digest_at(place) for place in halves.used)
             self._graph_keys[key] = joined_digest([halves.digest, *values])
         return self._graph_keys[key]
 
@@ -228,6 +213,9 @@ class JaxSplit(Split):
     def evaluate(self, features: Sequence[Array], target: object) -> Scores:
         batch = Batch(tuple(features), {}, target)
         return self._stepper.score(self._ready.rest, batch, self._model.arrays())
+
+    def _digest_at(self, place: int) -> bytes:
+        return self._digests.of(self._values[place].get())
 
     def _cut(self, packed: Packed, size: int) -> _Halves | None:
         graph, structure, without_dropout = self._model.trace(packed, size)
@@ -267,16 +255,10 @@ class JaxSplit(Split):
             self._stepper.compile(rest, self._model.training),
             used,
             [places[var] for var in values if graph.items[var].state.free],
-            joined_digest([graph.digest(cut), _numeric_settings()]),
+            joined_digest([graph.digest(cut), numeric_settings()]),
             graph.boundary(cut),
         )
 
 
 def _inputs(batch: Batch) -> Packed:
     return Packed.of(replace(batch, target=None))
-
-
-def _numeric_settings() -> str:
-    """What changes a graph's numbers by more than rounding. Each platform has its own precision."""
-    config = jax.config
-    return f"{jax.default_backend()} {config.jax_default_matmul_precision} {config.jax_enable_x64}"
