@@ -8,9 +8,11 @@ from support import assert_close, values
 from support.families import inputs, run, stock
 from support.methods import need_torch
 from unifreeze import nn
+from unifreeze.losses import _causal
 
 X = inputs("llama")
 LABELS = np.where(X["attention_mask"], X["input_ids"], -100)
+LABELS[:, :3] = -100  # a prompt
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,44 @@ def test_a_step_keeps_less_than_the_logits(uf_engine, tmp_path, monkeypatch):
     counts = uf.bench.measure(step, ids, ids, block=block).to_dict()["rows"][0]["counts"]
     assert counts["activation_bytes"] < logits / 2
     assert counts["peak_tensor_bytes"] < logits
+
+
+def labelled(ids, count):
+    """Labels for so many last tokens of each text."""
+    return np.where(np.arange(ids.shape[1]) >= ids.shape[1] - count, ids, -100)
+
+
+def test_a_step_spares_the_products_of_ignored_labels(uf_engine, tmp_path):
+    width = stock(tmp_path, "gpt2", "causal", vocab_size=512, n_layer=1).config.n_embd
+    ids = np.random.default_rng(0).integers(0, 512, (2, 16))
+    block = uf.load(tmp_path, engine=uf_engine).unfreeze("transformer.ln_f")
+    step = uf.Trainer(block, loss="causal_lm").step
+
+    def flops(count):
+        result = uf.bench.measure(step, ids, labelled(ids, count), block=block)
+        return result.to_dict()["rows"][0]["counts"]["forward_work"]
+
+    # A token takes two products with the matrix: one for its logits, and one for its gradient.
+    assert flops(8) - flops(2) == 12 * 2 * (2 * width * 512)
+
+
+def test_evaluation_makes_logits_for_labelled_tokens_in_few_sizes(uf_engine, tmp_path, monkeypatch):
+    stock(tmp_path, "gpt2", "causal", n_layer=1)
+    ids, made, sweep = np.random.default_rng(0).integers(0, 20, (1, 16)), [], _causal._sweep
+
+    def noting(hidden, *args, **options):
+        made.append(hidden.shape[0])
+        return sweep(hidden, *args, **options)
+
+    monkeypatch.setattr(_causal, "_sweep", noting)
+    block = uf.load(tmp_path, engine=uf_engine)
+    trainer, logits = uf.Trainer(block, loss="causal_lm"), block.predict(ids)[0, :-1]
+    each = np.log(np.exp(logits).sum(-1)) - logits[np.arange(15), ids[0, 1:]]
+    for count in range(9):
+        loss = trainer.evaluate((ids, labelled(ids, count)))["loss"]
+        assert loss == pytest.approx(each[15 - count :].sum() / max(count, 1), rel=1e-5)
+    # JAX runs this code only when it compiles.
+    assert made == ([2, 4, 8] if uf_engine == "jax" else [1, *range(1, 9)])
 
 
 def test_whoever_wants_the_logits_gets_them(tmp_path):

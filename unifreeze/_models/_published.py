@@ -9,7 +9,7 @@ from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes, refuse
 from unifreeze._models._renames import modern
 from unifreeze.backend._arrays import Tensor
-from unifreeze.losses._causal import unprojected
+from unifreeze.backend._build import matrix_of
 from unifreeze.nn._module import layers_of, register_modules
 
 TASKS = {
@@ -145,7 +145,11 @@ class Published:
 
 
 class LanguageModel(nn.Module):
-    """Gives each token's logits for the next one."""
+    """Gives each token's logits for the next one.
+
+    With `project=False` it gives their two factors, "hidden" and "matrix", unless the output layer
+    is more than a product or a hook watches it.
+    """
 
     def __init__(self, layers: Mapping[str, nn.Spec]) -> None:
         vars(self).update(layers)
@@ -155,10 +159,13 @@ class LanguageModel(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        *,
+        project: bool = True,
     ) -> Tensor | dict[str, Tensor]:
         body, head = layers_of(self).values()
         x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
-        return unprojected(x, head) or head(x)
+        matrix = None if project else matrix_of(head)
+        return head(x) if matrix is None else {"hidden": x, "matrix": matrix}
 
 
 class LastToken(nn.Module):

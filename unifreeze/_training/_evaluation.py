@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._training._distributed import Doing
-from unifreeze._training._losses import count_hits, wanted_of
+from unifreeze._training._losses import count_hits, without_logits
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch, PrefixRunner, Rows, leaves_in, map_leaves
+from unifreeze.backend._stepping import BaseStepper
 from unifreeze.data._batches import Arrays, BatchIndices, Stream, no_example
 from unifreeze.losses import CrossEntropy
-from unifreeze.losses._causal import in_parts
 from unifreeze.losses._cross_entropy import IGNORED
 
 Measure = Callable[[Any, Any], object]  # of the outputs and the targets
@@ -48,7 +48,8 @@ def evaluate(
     total = weights = hits = counted = 0.0
     kept: list[_Examples] = []
     check_indices = IndexCheck(place)
-    wanted = None if measures else wanted_of(loss, place, training=False)  # metrics get the logits
+    # Metrics get the logits, and another backend's stepper has only those to score.
+    needs_logits = bool(measures) or not isinstance(state.stepper, BaseStepper)
     work = state.current_work()
     for whole in data.batches(None):
         processes.all_gather(Doing.EVALUATION)
@@ -56,9 +57,10 @@ def evaluate(
         if not indices.size:
             raise no_example()
         check_indices(whole.source)
-        with shape_check(place, whole.source), in_parts(wanted):
+        with shape_check(place, whole.source):
             state.targets.check_packing(indices.batch)
-            mean, logits = runner.evaluate(work, place.runnable(), indices.batch, indices.rows)
+            batch = indices.batch if needs_logits else without_logits(loss, indices.batch)
+            mean, logits = runner.evaluate(work, place.runnable(), batch, indices.rows)
         labels = indices.labels(loss)
         y = map_leaves(lambda x: place.backend.to_numpy(x) if hasattr(x, "shape") else x, labels)
         if measures:

@@ -191,7 +191,7 @@ def train_step(state: TrainState, runners: Runners, batch: Batch) -> SupportsFlo
         state.refuse_stages_by_epoch()
     runner = runners.for_step()
     with shape_check(state.place, batch), state.step(BatchIndices(batch)) as step:
-        loss = runner.train(step.work, batch, None, step.rates, step.seed)
+        loss = runner.train(step.work, step.batch, None, step.rates, step.seed)
     if state.stepper.synchronous:
         state.finiteness.read(step.number, loss)
     else:
@@ -215,7 +215,7 @@ def train_epoch(
             own = processes.part(indices, training=True)
             with uninterrupted():
                 with shape_check(state.place, indices.source), state.step(own, last) as step:
-                    loss = runner.train(step.work, own.batch, own.rows, step.rates, step.seed)
+                    loss = runner.train(step.work, step.batch, own.rows, step.rates, step.seed)
                 position.batch += 1
                 if is_marked(position.batch):
                     state.replay.note(position, indices)

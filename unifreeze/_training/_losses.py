@@ -1,5 +1,6 @@
 """What the named losses ask of their targets, and the accuracy that goes with each."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,35 +9,44 @@ from numpy.typing import NDArray
 from unifreeze._errors import DataError, UnifreezeError, nearest, warn
 from unifreeze._models._published import LanguageModel
 from unifreeze._tree._place import Place
+from unifreeze._tree._scan import Scope
+from unifreeze.backend import Batch
 from unifreeze.backend._step import Loss
 from unifreeze.data._batches import reads_labels
-from unifreeze.losses._causal import CausalLM, Wanted
+from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
 from unifreeze.nn._module import module_of
 
 _NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model")
 
 
-def read_loss(loss: Loss) -> Loss:
-    """Checks the user's argument, and turns "causal_lm" into its function."""
+def read_loss(loss: Loss, place: Place | None = None) -> Loss:
+    """Checks the user's argument, and turns "causal_lm" into its function for this model."""
     if isinstance(loss, type) or not (callable(loss) or loss in _NAMES):
         raise UnifreezeError(
             f"There is no loss {loss!r}.{nearest(str(loss), _NAMES)} "
             f"Choose from {', '.join(_NAMES)}, or pass a function (outputs, y)."
         )
-    return CausalLM() if isinstance(loss, str) and loss == "causal_lm" else loss
+    if not (isinstance(loss, str) and loss == "causal_lm"):
+        return loss
+    is_ours = place is not None and module_of(place.layer()) is LanguageModel
+    return ChunkedCausalLM() if is_ours else CausalLM()
 
 
-def wanted_of(loss: Loss, place: Place, training: bool) -> Wanted | None:
-    """What to ask of a model that can leave its logits to the loss, or None for any other."""
-    if not isinstance(loss, CausalLM) or module_of(place.layer()) is not LanguageModel:
-        return None
-    scope = place.scope()
-    head = set(scope.node.children["lm_head"].all_uses())
-    if not training:
-        return Wanted()
-    trained = {use for use in scope.uses if use.entry.learnable and use.entry.state.free}
-    return Wanted(hidden=bool(trained - head), matrix=bool(trained & head))
+def follow_policy(loss: Loss, scope: Scope) -> None:
+    """Tells a loss that works its gradients out itself which of them a step needs."""
+    if isinstance(loss, ChunkedCausalLM):
+        head = set(scope.node.children["lm_head"].all_uses())
+        trained = {use for use in scope.uses if use.entry.learnable and use.entry.state.free}
+        loss.trains_hidden = bool(trained - head)
+        loss.trains_matrix = bool(trained & head)
+
+
+def without_logits(loss: Loss, batch: Batch) -> Batch:
+    """The batch with the argument that makes a model leave its logits to the loss, if it can."""
+    if not isinstance(loss, ChunkedCausalLM):
+        return batch
+    return replace(batch, named={**batch.named, "project": False})
 
 
 def takes_classes(loss: Loss) -> bool:
@@ -131,9 +141,8 @@ def count_hits(
     """How many targets were hit and how many count, or None where accuracy means nothing."""
     if logits is None or y is None or loss == "mse":
         return None
-    if isinstance(loss, CausalLM) and logits.shape == y.shape:  # the likeliest tokens themselves
-        following = loss._aligned(y)
-        return int((logits == following).sum()), int((following != IGNORED).sum())
+    if isinstance(loss, ChunkedCausalLM) and logits.ndim == 1:  # no logits, but its own hits
+        return int(logits.sum()), int(loss._count(y))
     if isinstance(loss, CrossEntropy):
         y = y.argmax(-1) if y.shape == logits.shape else loss._aligned(y)
     if loss == "binary_cross_entropy":

@@ -18,7 +18,7 @@ from unifreeze._training._checks import Finiteness, Targets
 from unifreeze._training._distributed import ProcessGroup, policy_digest
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Row
-from unifreeze._training._losses import wanted_of
+from unifreeze._training._losses import follow_policy, without_logits
 from unifreeze._training._optimizer_state import OptimizerState
 from unifreeze._training._position import Position
 from unifreeze._training._replay import Replay, start_again
@@ -28,9 +28,8 @@ from unifreeze._tree._commit import Changes, commit, watch
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze._tree._shape_check import IndexCheck
-from unifreeze.backend import Setup, Value, Work
+from unifreeze.backend import Batch, Setup, Value, Work
 from unifreeze.data._batches import Arrays, BatchIndices, Stream, is_own_loss
-from unifreeze.losses._causal import Wanted, in_parts
 from unifreeze.optim._optimizers import Optimizer
 
 # Each is told of every trainer that begins a step. `uf.bench.measure` finds the trainer so.
@@ -43,6 +42,7 @@ class Step(NamedTuple):
     """What is settled when a step begins."""
 
     work: Work
+    batch: Batch  # as the model is called on it
     rates: list[float]  # one for each group
     seed: int
     number: int  # of the update that it belongs to
@@ -91,7 +91,6 @@ class TrainState:
         self.work: Work | None = None
         self._unchanged: Callable[[], bool] = lambda: False
         self._check_indices = IndexCheck(place)
-        self._wanted: Wanted | None = None  # of a language model, for the chunked loss
         self._guarded: list[Value] = []  # statistics that a failed step must not move
         self._unmarked = False  # some free value is not yet recorded as trained
         self._policy_digest = 0
@@ -129,11 +128,9 @@ class TrainState:
                 self.stepper.accumulate(count / weight if weight else 1.0, final)
             rates = [float(group.rate(position.step)) for group in work.groups]
             targets = count if counts else None
-            with (
-                in_parts(self._wanted) if self._wanted else _NOTHING,
-                _put_back_on_error(self._guarded) if self._guarded else _NOTHING,
-            ):
-                yield Step(work, rates, self._step_seed(), position.step, final, targets)
+            batch = without_logits(self.loss, indices.batch)
+            with _put_back_on_error(self._guarded) if self._guarded else _NOTHING:
+                yield Step(work, batch, rates, self._step_seed(), position.step, final, targets)
             if final:
                 position.step += 1
                 position.pending = 0
@@ -265,7 +262,7 @@ class TrainState:
         options = {} if self.optimizer is None else self.optimizer._assign(place, scope)
         self.work = self.optimizer_state.follow(place.runnable(), scope, options)
         self._check_indices = IndexCheck(place)
-        self._wanted = wanted_of(self.loss, place, training=True)
+        follow_policy(self.loss, scope)
         # A user's loss runs after statistics have moved. Copying them would stall a device.
         self._guarded = []
         if is_own_loss(self.loss) and self.stepper.synchronous:

@@ -92,7 +92,7 @@ class Trainer:
                 f"Trainer takes a Block, not a {type(block).__name__}. "
                 "Call uf.wrap on a model, or uf.build on a spec."
             )
-        loss = read_loss(loss)
+        loss = read_loss(loss, block._place)
         self._measures = read_measures(metrics)
         require_whole("accumulate", accumulate, 1)
         if not isinstance(precision, str) or precision not in ("float32", "bfloat16"):

@@ -1,6 +1,6 @@
 """What the steppers of our three backends share: optimizer state, accumulation and the loss."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from operator import methodcaller
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unifreeze.backend._step import Setup, Share, Stepper
-from unifreeze.backend._structure import logits_of, own_loss
+from unifreeze.backend._structure import logits_of, own_loss, scored_logits
 from unifreeze.backend._work import Options, Work
 
 T = TypeVar("T")
@@ -102,6 +102,24 @@ def running_mean(earlier: Mapping[T, Any], grads: Mapping[T, Any], share: Any) -
     return means
 
 
+class ProjectingLoss(ABC):
+    """A loss that makes the logits from hidden states itself, and only those that it needs."""
+
+    @abstractmethod
+    def select(self, y: Any, on_host: object, few_sizes: bool) -> object:
+        """What the loss takes in place of `y`: the targets, with the places of those that count.
+
+        Args:
+            y: The targets.
+            on_host: The same in NumPy. Nothing is selected if it is anything else.
+            few_sizes: Whether to round the number of places up, since each is compiled.
+        """
+
+    @abstractmethod
+    def score(self, outputs: object, y: Any) -> tuple[Any, Any]:
+        """The loss at inference. With it, the model's logits, or else a 1 for each target hit."""
+
+
 def loss_of(
     setup: Setup,
     output: object,
@@ -117,6 +135,22 @@ def loss_of(
     if setup.logits_shape is not None:
         check(setup.logits_shape(output))
     return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
+
+
+def scores_of(
+    setup: Setup,
+    output: object,
+    target: object,
+    check: Check,
+    named: Callable[..., object],
+    mean: Callable[..., object] = methodcaller("mean"),
+) -> tuple[Any, Any]:
+    """The loss of an evaluation, as `loss_of` gives it, and what the accuracy is read from."""
+    if not isinstance(setup.loss, ProjectingLoss):
+        return loss_of(setup, output, target, check, named, mean), scored_logits(output)
+    assert setup.logits_shape is not None
+    check(setup.logits_shape(output))
+    return setup.loss.score(output, target)
 
 
 class TargetChecks:

@@ -1,97 +1,28 @@
 """The named loss "causal_lm", and how it does without the logits of the whole vocabulary.
 
-Asked to, a loaded language model gives its hidden states and its output matrix in their place. The
-loss then sweeps over that matrix in parts, and works its gradients out on the way.
-
-The request is a context variable, since a stepper hands a model nothing but the batch's arrays.
+Called with `project=False`, a loaded language model gives its hidden states and its output matrix.
+The loss takes the tokens that have a label, sweeps over the matrix in parts, and works its
+gradients out on the way.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from unifreeze import ops
 from unifreeze.backend._arrays import Tensor
-from unifreeze.backend._build import Child, matrix_of
+from unifreeze.backend._stepping import ProjectingLoss
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy, widened
 
 _PART = 2**22  # logits
 _MOST_PARTS = 32  # JAX compiles each
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """Which gradients a step needs. An evaluation needs none, but the likeliest tokens."""
-
-    hidden: bool = False
-    matrix: bool = False
-
-
-_wanted: ContextVar[Wanted | None] = ContextVar("wanted", default=None)
-
-
-@contextmanager
-def in_parts(wanted: Wanted | None) -> Iterator[None]:
-    """Asks a language model to leave its logits to the loss. With None, it computes them."""
-    token = _wanted.set(wanted)
-    try:
-        yield
-    finally:
-        _wanted.reset(token)
-
-
-def unprojected(hidden: Tensor, head: Child) -> dict[str, Tensor] | None:
-    """What a language model returns in place of `head(hidden)`, if it is asked to and can."""
-    wanted = _wanted.get()
-    if wanted is None:
-        return None
-    matrix = matrix_of(head)
-    if matrix is None:
-        return None
-    output = {"hidden": hidden, "matrix": matrix}
-    if wanted.hidden or wanted.matrix:
-        return output
-    normaliser, best = _sweep(_by_token(hidden), matrix, rows=False, best=True)
-    # A stepper hands on nothing but the logits, so the likeliest tokens go by that name.
-    shape = hidden.shape[:2]
-    return output | {
-        "normaliser": ops.reshape(normaliser, shape),
-        "logits": ops.reshape(best, shape),
-    }
+_SHARES = 1 / 8, 1 / 4, 1 / 2, 1  # of a batch's tokens, where each size is compiled
 
 
 class CausalLM(CrossEntropy):
     """Cross-entropy between each token's output and the next token's label."""
-
-    def __call__(self, outputs: object, y: Tensor) -> Tensor:
-        wanted = _wanted.get()
-        if wanted is None or not _is_unprojected(outputs):
-            return super().__call__(outputs, y)
-        hidden, matrix = _by_token(outputs["hidden"]), outputs["matrix"]
-        y = ops.reshape(self._aligned(y), (-1, 1))
-        counted = ops.not_equal(y, IGNORED)
-        shares = ops.astype(counted, "float32")
-        shares = shares / ops.maximum(ops.sum(shares), 1)
-        rows = ops.take(matrix, ops.reshape(ops.where(counted, y, 0), (-1,)), axis=0)
-        picked = ops.sum(widened(hidden) * widened(rows), axis=-1, keepdims=True)
-        fixed = ops.stop_gradient(hidden), ops.stop_gradient(matrix)
-        if "normaliser" in outputs:
-            normaliser = ops.reshape(outputs["normaliser"], (-1, 1))
-        else:
-            normaliser, mean_row = _sweep(*fixed, rows=wanted.hidden, best=False)
-        loss = ops.sum(ops.where(counted, normaliser - picked, 0) * shares)
-        if wanted.hidden:
-            loss = _with_gradient(loss, hidden, mean_row * shares)
-        if wanted.matrix:
-            loss = _with_gradient(loss, matrix, _expected_states(*fixed, normaliser, shares))
-        return loss
-
-    def _logits_shape(self, outputs: object) -> tuple[int, ...]:
-        if _is_unprojected(outputs):
-            return *outputs["hidden"].shape[:-1], outputs["matrix"].shape[0]
-        return super()._logits_shape(outputs)
 
     def _aligned(self, y: Any) -> Any:
         # The labels move, not the logits, which are thousands of times larger.
@@ -99,6 +30,91 @@ class CausalLM(CrossEntropy):
 
     def __repr__(self) -> str:
         return "causal_lm"
+
+
+class _Selection(NamedTuple):
+    """A batch's labels, and the tokens that get logits, counted through the whole batch."""
+
+    labels: Tensor
+    tokens: NDArray[np.intp]
+
+
+class ChunkedCausalLM(CausalLM, ProjectingLoss):
+    """The same loss for a loaded language model. It also takes logits, if the model gives those.
+
+    Attributes:
+        trains_hidden: Whether a value before the output layer needs a gradient.
+        trains_matrix: Whether the output matrix does.
+    """
+
+    trains_hidden = True
+    trains_matrix = True
+
+    def __call__(self, outputs: object, y: Tensor | _Selection) -> Tensor:
+        if not isinstance(outputs, Mapping):
+            return super().__call__(outputs, _labels(y))
+        matrix = outputs["matrix"]
+        hidden, y = self._selected(outputs["hidden"], y)
+        fixed = ops.stop_gradient(hidden), ops.stop_gradient(matrix)
+        normaliser, mean_row = _sweep(*fixed, rows=self.trains_hidden, best=False)
+        loss, shares = _mean_loss(hidden, matrix, y, normaliser)
+        if self.trains_hidden:
+            loss = _with_gradient(loss, hidden, mean_row * shares)
+        if self.trains_matrix:
+            loss = _with_gradient(loss, matrix, _expected_states(*fixed, normaliser, shares))
+        return loss
+
+    def score(self, outputs: object, y: Tensor | _Selection) -> tuple[Tensor, object]:
+        if not isinstance(outputs, Mapping):
+            return self(outputs, y), outputs
+        matrix = outputs["matrix"]
+        hidden, y = self._selected(outputs["hidden"], y)
+        normaliser, likeliest = _sweep(hidden, matrix, rows=False, best=True)
+        loss, _ = _mean_loss(hidden, matrix, y, normaliser)
+        hits = ops.equal(likeliest, ops.astype(y, "float32"))
+        return loss, ops.reshape(ops.astype(hits, "float32"), (-1,))
+
+    def select(self, y: Tensor, on_host: object, few_sizes: bool) -> Tensor | _Selection:
+        if not isinstance(on_host, np.ndarray) or on_host.ndim != 2:
+            return y
+        ignored = (self._aligned(on_host.astype("float32")) == IGNORED).ravel()
+        count = max(int((~ignored).sum()), 1)
+        if few_sizes:
+            sizes = (int(share * ignored.size) for share in _SHARES)
+            count = min((size for size in sizes if size >= count), default=count)
+        if count == ignored.size:
+            return y
+        # The labelled tokens come first, and ignored ones fill the count up.
+        return _Selection(y, np.argsort(ignored, kind="stable")[:count])
+
+    def _selected(self, hidden: Tensor, y: Tensor | _Selection) -> tuple[Tensor, Tensor]:
+        """The hidden state and the next label of each token that gets logits, as rows."""
+        hidden = ops.reshape(hidden, (-1, hidden.shape[-1]))
+        following = ops.reshape(self._aligned(_labels(y)), (-1, 1))
+        if not isinstance(y, _Selection):
+            return hidden, following
+        return ops.take(hidden, y.tokens, axis=0), ops.take(following, y.tokens, axis=0)
+
+    def _logits_shape(self, outputs: object) -> tuple[int, ...]:
+        if isinstance(outputs, Mapping):
+            return *outputs["hidden"].shape[:-1], outputs["matrix"].shape[0]
+        return super()._logits_shape(outputs)
+
+
+def _labels(y: Tensor | _Selection) -> Tensor:
+    return y.labels if isinstance(y, _Selection) else y
+
+
+def _mean_loss(
+    hidden: Tensor, matrix: Tensor, y: Tensor, normaliser: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss, given each token's log of its summed exponentials, and each token's share in it."""
+    counted = ops.not_equal(y, IGNORED)
+    shares = ops.astype(counted, "float32")
+    shares = shares / ops.maximum(ops.sum(shares), 1)
+    rows = ops.take(matrix, ops.reshape(ops.where(counted, y, 0), (-1,)), axis=0)
+    picked = ops.sum(widened(hidden) * widened(rows), axis=-1, keepdims=True)
+    return ops.sum(ops.where(counted, normaliser - picked, 0) * shares), shares
 
 
 def _sweep(hidden: Tensor, matrix: Tensor, *, rows: bool, best: bool) -> tuple[Tensor, Tensor]:
@@ -166,11 +182,3 @@ def _with_gradient(loss: Tensor, x: Tensor, gradient: Tensor) -> Tensor:
     """The same number, whose gradient by `x` is larger by the one given."""
     term = ops.sum(widened(x) * ops.stop_gradient(gradient))
     return loss + (term - ops.stop_gradient(term))
-
-
-def _by_token(hidden: Tensor) -> Tensor:
-    return ops.reshape(hidden, (-1, hidden.shape[-1]))
-
-
-def _is_unprojected(outputs: object) -> TypeGuard[Mapping[str, Tensor]]:
-    return isinstance(outputs, Mapping) and "matrix" in outputs and _wanted.get() is not None

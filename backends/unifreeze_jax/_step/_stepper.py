@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze.backend import Batch, Layer, Scores, Setup, Work, scored_logits
-from unifreeze.backend._stepping import BaseStepper, Check, loss_of, norm
-from unifreeze_jax._arrays import Packed, get_raw, set_raw
+from unifreeze.backend import Batch, Layer, Scores, Setup, Work
+from unifreeze.backend._stepping import BaseStepper, Check, ProjectingLoss, norm, scores_of
+from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._gradients import Gradients, is_large
 from unifreeze_jax._step._losses import OwnLoss, named_loss
@@ -86,8 +86,7 @@ class JaxStepper(BaseStepper):
         def score(check: Check, arrays: Arrays, packed: Packed) -> tuple[jax.Array, object]:
             batch = packed.unpack()
             output, _ = forward(arrays, batch, None, None)
-            loss = loss_of(setup, output, batch.target, check, named_loss, jnp.mean)
-            return loss, scored_logits(output)
+            return scores_of(setup, output, batch.target, check, named_loss, jnp.mean)
 
         return Program(setup, lambda check: jax.jit(partial(score, check)))
 
@@ -96,8 +95,9 @@ class JaxStepper(BaseStepper):
         moving = [value.get() for value in self._moving]
         frozen = [value.get() for value in self._frozen]
         trainable = self._donatable()
-        packed = Packed.of(batch)
         parallel = self._parallel
+        # Tokens that are selected from all shards would have to move between the devices.
+        packed = Packed.of(batch if parallel else self._selecting(batch))
         if parallel:
             homes = [[array.sharding for array in part] for part in (trainable, moving)]
             trainable, moving, frozen = map(parallel.inward, (trainable, moving, frozen))
@@ -133,7 +133,7 @@ class JaxStepper(BaseStepper):
 
     def score(self, program: Program, batch: Batch, arrays: Arrays) -> Scores:
         """The loss and the logits that a program gives with these arrays as the model's."""
-        loss, logits = program(Packed.of(batch), batch.target, arrays)
+        loss, logits = program(Packed.of(self._selecting(batch)), batch.target, arrays)
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
 
     def notes(self) -> list[str]:
@@ -150,6 +150,13 @@ class JaxStepper(BaseStepper):
     def grad_norms(self, norm_type: float) -> dict[str, float]:
         pairs = zip(self._keys, self._grads.each(), strict=True) if self._grads else ()
         return {key: norm(local(grad), norm_type) for key, grad in pairs if grad is not None}
+
+    def _selecting(self, batch: Batch) -> Batch:
+        """The batch with its target as the loss takes it."""
+        loss, y = self._setup.loss, batch.target
+        if not isinstance(loss, ProjectingLoss):
+            return batch
+        return replace(batch, target=loss.select(y, host_view(y), few_sizes=True))
 
     def _signature(self) -> Hashable:
         """All that a traced step depends on, but for the shapes of its arrays."""

@@ -9,18 +9,9 @@ import numpy as np
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import (
-    Batch,
-    Layer,
-    Purpose,
-    Scores,
-    Setup,
-    Work,
-    map_leaves,
-    scored_logits,
-)
+from unifreeze.backend import Batch, Layer, Purpose, Scores, Setup, Work, map_leaves
 from unifreeze.backend._refusals import lone_example, require_trained
-from unifreeze.backend._stepping import BaseStepper, loss_of, norm
+from unifreeze.backend._stepping import BaseStepper, ProjectingLoss, loss_of, norm, scores_of
 from unifreeze_mxnet._arrays import InputCaster, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
@@ -101,7 +92,7 @@ class MxnetStepper(BaseStepper):
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
         with autograd.record():
-            loss, _ = self._program_loss(program, features, target, given)
+            loss, _ = self._program_loss(program, features, target, given, training=True)
         return self._descend(loss, program.counts, program.used, rates)
 
     def evaluate(self, layer: Layer, batch: Batch) -> Scores:
@@ -110,7 +101,7 @@ class MxnetStepper(BaseStepper):
             self.tracer.end_step()
         with autograd.pause():
             output = call_model(layer.native, fed.inputs, fed.named)
-            return _scored(self._loss(output, fed.target, batch.target), output)
+            return _scored(*self._loss(output, fed.target, batch.target, training=False))
 
     def score(
         self, program: Program, features: Sequence[nd.NDArray], target: object, given: object
@@ -120,7 +111,7 @@ class MxnetStepper(BaseStepper):
         self.tracer.end_step()
         self._binding.pull()
         with autograd.pause():
-            return _scored(*self._program_loss(program, features, target, given))
+            return _scored(*self._program_loss(program, features, target, given, training=False))
 
     def notes(self) -> list[str]:
         notes = ["The step is hybridized."]
@@ -162,13 +153,19 @@ class MxnetStepper(BaseStepper):
         self._binding.pull()
         self._binding.clear()
         with self._binding.moving_norms.watching() as counts, autograd.record():
-            loss = self._loss(call_model(self._block, fed.inputs, fed.named), fed.target, given)
+            output = call_model(self._block, fed.inputs, fed.named)
+            loss, _ = self._loss(output, fed.target, given, training=True)
         return self._descend(loss, counts, None, rates)
 
     def _program_loss(
-        self, program: Program, features: Sequence[nd.NDArray], target: object, given: object
-    ) -> tuple[nd.NDArray, object]:
-        """The loss and the model's output, from a program's edge."""
+        self,
+        program: Program,
+        features: Sequence[nd.NDArray],
+        target: object,
+        given: object,
+        training: bool,
+    ) -> tuple[nd.NDArray, nd.NDArray | None]:
+        """Like `_loss`, from a program's edge."""
         if self._setup.named:
             if program.output_shape:
                 self._setup.check(program.output_shape, host_view(given))
@@ -176,15 +173,24 @@ class MxnetStepper(BaseStepper):
             return loss, logits
         outputs = program.rest(features, {})
         output = map_leaves(outputs.__getitem__, program.structure)
-        return self._loss(output, target, given), output
+        return self._loss(output, target, given, training)
 
-    def _loss(self, output: object, target: object, given: object) -> nd.NDArray:
+    def _loss(
+        self, output: object, target: object, given: object, training: bool
+    ) -> tuple[nd.NDArray, nd.NDArray | None]:
+        """The loss, and in an evaluation what the accuracy is read from."""
+        setup = self._setup
+
         def check(shape: tuple[int, ...]) -> None:
-            self._setup.check(shape, host_view(given))
+            setup.check(shape, host_view(given))
 
-        if callable(self._setup.loss):  # targets are never 16-bit, and operators take one type
+        if callable(setup.loss):  # targets are never 16-bit, and operators take one type
             output = map_leaves(lambda x: widened(x) if isinstance(x, nd.NDArray) else x, output)
-        return loss_of(self._setup, output, target, check, partial(named_loss, nd))
+        if isinstance(setup.loss, ProjectingLoss):  # it runs outside the graph, on any size
+            target = setup.loss.select(target, host_view(given), few_sizes=False)
+        if training:
+            return loss_of(setup, output, target, check, partial(named_loss, nd)), None
+        return scores_of(setup, output, target, check, partial(named_loss, nd))
 
     def _descend(
         self,
@@ -240,6 +246,5 @@ def _clip(grads: Collection[nd.NDArray], most: float) -> nd.NDArray:
     return factor
 
 
-def _scored(loss: nd.NDArray, output: object) -> Scores:
-    logits = scored_logits(output)
+def _scored(loss: nd.NDArray, logits: nd.NDArray | None) -> Scores:
     return float(loss.asscalar()), None if logits is None else logits.asnumpy()

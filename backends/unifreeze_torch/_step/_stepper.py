@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Layer, Scores, Setup, Work, scored_logits
+from unifreeze.backend import Batch, Layer, Scores, Setup, Work
 from unifreeze.backend._refusals import require_trained
-from unifreeze.backend._stepping import BaseStepper, Check, TargetChecks, loss_of
+from unifreeze.backend._stepping import (
+    BaseStepper,
+    Check,
+    ProjectingLoss,
+    TargetChecks,
+    loss_of,
+    scores_of,
+)
 from unifreeze_torch._arrays import InputCaster, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
@@ -73,7 +81,8 @@ class TorchStepper(BaseStepper):
         self, batch: Batch, rates: Sequence[float], seed: int, forward: Forward = _plain_call
     ) -> Tensor:
         gradients, update = self._gradients, self._update
-        backward = partial(self._backward, forward, self._caster(batch), batch.target, seed)
+        fed = self._caster(self._selecting(batch))
+        backward = partial(self._backward, forward, fed, batch.target, seed)
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
@@ -95,11 +104,12 @@ class TorchStepper(BaseStepper):
         if not (last and last.model is model and last.unchanged()):
             last = self._evaluated = _Evaluated(model, layer.watch(), _WithoutKeyValues(model))
         caster = InputCaster(model)
-        fed = caster(batch)
+        fed = caster(self._selecting(batch))
         with in_mode(model, False), torch.no_grad(), Copies(model), last.no_key_values:
             output = caster.feed(partial(forward, model, last), fed)
-            loss = self._loss(output, fed, self._check(batch.target))
-            logits = scored_logits(output)
+            output = self._for_loss(output, fed)
+            check = self._check(batch.target)
+            loss, logits = scores_of(self._setup, output, fed.target, check, named_loss)
         for module in model.modules():
             settle(module)
         return float(loss), None if logits is None else to_numpy(logits.float())
@@ -129,7 +139,8 @@ class TorchStepper(BaseStepper):
         with self._modes, self._copies, self._no_key_values, random, gradients:
             with self._autocast():
                 output = self._caster.feed(partial(forward, self._model, self._work), batch)
-                loss = self._loss(output, batch, check)
+                output = self._for_loss(output, batch)
+                loss = loss_of(self._setup, output, batch.target, check, named_loss)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)
             self._due = gradients.compute(loss, share, self._accumulate_gradients)
@@ -146,10 +157,15 @@ class TorchStepper(BaseStepper):
         dtype = self._autocast_to
         return torch.autocast(self._caster.device.type, dtype) if dtype else _NOTHING
 
-    def _loss(self, output: object, batch: Batch, check: Check) -> Tensor:
-        if callable(self._setup.loss):
-            output = as_wide_as(batch.target, output)
-        return loss_of(self._setup, output, batch.target, check, named_loss)
+    def _selecting(self, batch: Batch) -> Batch:
+        """The batch with its target as the loss takes it."""
+        loss, y = self._setup.loss, batch.target
+        if not isinstance(loss, ProjectingLoss):
+            return batch
+        return replace(batch, target=loss.select(y, host_view(y), few_sizes=False))
+
+    def _for_loss(self, output: object, batch: Batch) -> object:
+        return as_wide_as(batch.target, output) if callable(self._setup.loss) else output
 
     def _check(self, target: object) -> Check:
         return lambda shape: self._setup.check(shape, host_view(target))
