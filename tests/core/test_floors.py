@@ -27,7 +27,7 @@ CORE = [
     ["_state", "_errors", "_machine", "_dtypes", "_digests", "_pickles"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
-BASE += ["_internals", "_tensor", "_widened"]
+BASE += ["_devices", "_internals", "_tensor", "_widened"]
 BACKEND = [
     ["lightning", "transformers", "_external"],
     [""],
@@ -53,6 +53,7 @@ SHARED = {
     "unifreeze.backend._kernels",
     "unifreeze.backend._low_rank",
     "unifreeze.backend._meter",
+    "unifreeze.backend._narrowing",
     "unifreeze.backend._observed",
     "unifreeze.backend._refusals",
     "unifreeze.backend._remembered",

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from unifreeze._digests import joined_digest
-from unifreeze.backend import Boundary, Cause, Cut, Item, Stop, boundary_of, downstream, find_cut
+from unifreeze.backend import Boundary, Cause, Cut, Item, Stop, boundary_of, downstream
+from unifreeze.backend._narrowing import find_narrow_cut
 from unifreeze_jax._prefix._batch_axis import STOPPED, BatchAxis, BatchTracker, Fact, equations_in
 from unifreeze_jax._prefix._liveness import live_equations, variables_among
 from unifreeze_jax._step._passes import multiply_adds
@@ -84,7 +85,18 @@ class Graph:
         for place, equation in enumerate(self.equations):
             if equation.effects:
                 wanted += self.nodes_of(place)
-        return find_cut(self.inputs, set(self.data), self.stops, wanted, self._is_storable)
+        work: dict[Node, int] = {}
+        for place, equation in enumerate(self.equations):
+            work |= dict.fromkeys(self.nodes_of(place), multiply_adds(equation))
+        return find_narrow_cut(
+            self.inputs,
+            set(self.data),
+            self.stops,
+            wanted,
+            self._is_storable,
+            size=lambda var: var.aval.size,
+            work=lambda node: work.get(node, 0),
+        )
 
     def values_in(self, nodes: Collection[Node]) -> list[Var]:
         """Those of the model's values that are among some nodes."""

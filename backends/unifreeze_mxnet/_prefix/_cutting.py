@@ -1,12 +1,15 @@
 """Finding the part of a graph whose results can be stored by example."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from mxnet import nd
 from mxnet.ndarray import NDArray
 
-from unifreeze.backend import Boundary, Cause, Purpose, Stop, Work, boundary_of, downstream
+from unifreeze.backend import Boundary, Cause, Cut, Purpose, Stop, Work, boundary_of, downstream
+from unifreeze.backend._narrowing import find_narrow_cut
 from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of
 from unifreeze_mxnet._prefix._batch_axis import BatchAxis, Use
 from unifreeze_mxnet._prefix._cache_key import CacheKey, cache_key_of
@@ -79,7 +82,7 @@ def cut_model(
     stops |= _written_buffers(graph, work, written)
     axis = BatchAxis(graph.nodes, graph.shapes, data, size)
     stops = axis.stops | stops
-    cut = graph.cut(data, stops, axis.holds_batch)
+    cut = _narrow_cut(graph, data, stops, axis)
     edge = graph.edge(cut)
     features = [_feature(wire, graph, axis) for wire in edge]
     key = cache_key_of(edge, axis, graph.types, graph.inputs)
@@ -88,6 +91,23 @@ def cut_model(
     boundary = replace(boundary, after=_last_layer(key.values, work))
     program = Program(graph, cut, shared)  # last, since it rewrites sums by the batch's shape
     return CutModel(program, features, shared, key, frozen, boundary, dropouts_off)
+
+
+def _narrow_cut(
+    graph: BoundGraph, data: Collection[Node], stops: Collection[Node], axis: BatchAxis
+) -> Cut[Node]:
+    sizes: Counter[Node] = Counter()
+    for wire, shape in graph.shapes.items():
+        sizes[wire.node] += prod(shape)
+    return find_narrow_cut(
+        graph.sources,
+        data,
+        stops,
+        [wire.node for wire in graph.outputs],
+        axis.holds_batch,
+        size=sizes.__getitem__,
+        work=lambda node: _multiplications(node, graph) if node.op in MULTIPLICATIONS else 0,
+    )
 
 
 def _changing(graph: BoundGraph, work: Work) -> dict[Node, Stop]:

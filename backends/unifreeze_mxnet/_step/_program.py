@@ -62,11 +62,9 @@ class BoundGraph:
         impure = [node for node in self.nodes if node.impure]
         return [*self.variables({*self.trainable, TARGET}), *moving_norms(self.nodes), *impure]
 
-    def cut(
-        self, data: Collection[Node], changing: Collection[Node], storable: Callable[[Node], bool]
-    ) -> Cut[Node]:
+    def cut(self, data: Collection[Node], changing: Collection[Node]) -> Cut[Node]:
         heads = [wire.node for wire in self.outputs]
-        return find_cut(self.sources, data, changing, heads, storable)
+        return find_cut(self.sources, data, changing, heads, storable=lambda node: True)
 
     def edge(self, cut: Cut[Node]) -> list[Wire]:
         """The results that pass from the prefix to the rest."""
@@ -125,7 +123,7 @@ def step_program(graph: BoundGraph) -> Program:
     """The program for single steps. Nothing of its prefix is stored, so it may mix examples."""
     dropout = [node for node in graph.nodes if node.drops]
     data = graph.variables(graph.inputs)
-    return Program(graph, graph.cut(data, graph.changing() + dropout, lambda node: True))
+    return Program(graph, graph.cut(data, graph.changing() + dropout))
 
 
 def _variable_at(wire: Wire, stops: Mapping[Wire, str]) -> str | None:
