@@ -63,6 +63,8 @@ class GraphCache:
         if not self._costs.wants(lambda first: _example_keys(self._on_host(batch), first)):
             self._phase.caching = self._costs.decision
             return self._split.features(batch), True
+        # Before the clock starts, since a batch on a device may wait for the last step to end.
+        on_host = self._on_host(batch)
         start = time.perf_counter()
         self._computed = self._compute_seconds = None
         if self._data and rows is not None:
@@ -71,7 +73,7 @@ class GraphCache:
         layout = self._layout(graph_key, batch)
         found = self._session.get_or_compute(
             graph_key,
-            _example_keys(self._on_host(batch)),
+            _example_keys(on_host),
             lambda missing: self._entries(graph_key, batch, rows, missing),
             lambda hits: self._confirm(batch, layout, hits),
         )

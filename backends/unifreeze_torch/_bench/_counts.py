@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
 from unifreeze_torch._bench._operations import Operations, storages_of
+from unifreeze_torch._devices import wait_for
 from unifreeze_torch._internals import (
     BACKWARD_PASS,
     REFUSAL_OF_HOOKS,
@@ -86,9 +87,7 @@ class TorchMeter(Meter):
         return Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
 
     def wait(self, values: Sequence[Value]) -> None:
-        device = values[0].native.device
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        wait_for(values[0].native.device)
 
 
 class _Saved:

@@ -1,7 +1,7 @@
 """Tensors as bytes: their digests, and their examples as entries of a cache."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -9,18 +9,33 @@ import torch
 from torch import Tensor
 
 from unifreeze._digests import digest_of
-from unifreeze_torch._prefix._graph import TensorMeta
+from unifreeze_torch._devices import is_accelerator
+from unifreeze_torch._prefix._checksums import checksums
+from unifreeze_torch._prefix._graph import Node, TensorMeta
 
 
 def content_digest(tensor: Tensor) -> bytes:
     """A digest of every byte, since a write through `.data` or NumPy leaves no other trace."""
-    if tensor.is_contiguous():
-        dense, layout = tensor, "True"
-    else:
-        order = _order(tensor.stride())
-        dense, layout = tensor.permute(order), str(order)
-    header = f"{tensor.dtype}{tuple(tensor.shape)}{layout}"
-    return digest_of(header.encode() + digest_of(_bytes_of(dense)))
+    return content_digests([tensor])[0]
+
+
+def content_digests(tensors: Sequence[Tensor]) -> list[bytes]:
+    """Each tensor's `content_digest`. An accelerator reads its own, and sends them all at once."""
+    digests: dict[int, bytes] = {}
+    for device in {tensor.device for tensor in tensors}:
+        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
+        ordered = [_in_memory_order(tensors[place]) for place in places]
+        contents = checksums(ordered) if is_accelerator(device) else map(_bytes_of, ordered)
+        digests.update(zip(places, map(digest_of, contents), strict=True))
+    return [digest_of(_header(tensor) + digests[place]) for place, tensor in enumerate(tensors)]
+
+
+def give_digests(nodes: Iterable[Node]) -> None:
+    """Sets the keys of the constants among some nodes."""
+    constants = [n for n in nodes if not n.key and n.op is None and n.meta.axis is None]
+    digests = content_digests([node.value for node in constants])
+    for node, digest in zip(constants, digests, strict=True):
+        node.key = digest
 
 
 def examples_of(tensor: Tensor, axis: int, count: int) -> list[memoryview]:
@@ -47,6 +62,15 @@ def laid_out(value: Tensor, meta: TensorMeta) -> Tensor:
         meta.shape, _order(meta.strides), dtype=meta.dtype, device=meta.device
     )
     return value if value.stride() == empty.stride() else empty.copy_(value)
+
+
+def _header(tensor: Tensor) -> bytes:
+    layout = tensor.is_contiguous() or _order(tensor.stride())
+    return f"{tensor.dtype}{tuple(tensor.shape)}{layout}".encode()
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.permute(_order(tensor.stride()))
 
 
 def _order(strides: Sequence[int]) -> list[int]:

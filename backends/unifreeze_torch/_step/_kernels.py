@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from unifreeze.backend import Choice, Kernels
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._devices import wait_for
 from unifreeze_torch._internals import Feature, onednn_linear
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._widened import wide, widened_linear
@@ -78,16 +79,11 @@ def turn(choice: Choice, size: int, device: torch.device) -> Iterator[str]:
         yield settled
         return
     name = choice.next(size)
-    _wait_for(device)
+    wait_for(device)
     start = time.perf_counter()
     yield name
-    _wait_for(device)
+    wait_for(device)
     choice.record(name, size, time.perf_counter() - start)
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 class LayerKernels:

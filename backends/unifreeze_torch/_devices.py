@@ -1,0 +1,13 @@
+"""Accelerators, which queue their work and return before it is done."""
+
+import torch
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def wait_for(device: torch.device) -> None:
+    """Returns once a device has done all the work that it was given."""
+    if is_accelerator(device):
+        torch.accelerator.synchronize(device)
