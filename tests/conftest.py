@@ -14,6 +14,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 )
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the engines share one GPU
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -24,6 +25,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["allowed_skips"]
 
 _homes = itertools.count()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`--uf-device` chooses the tests of one folder, none of which needs a download."""
+    if config.getoption("--uf-device") and "devices" not in collection_path.parts[-2:]:
+        return True
+    return None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ from unifreeze.testing._fixtures import (  # noqa: E402
     pytest_addoption,
     pytest_configure,
     uf_bench,
+    uf_device,
     uf_engine,
 )
 from unifreeze.testing._ops import OpsConformance  # noqa: E402
@@ -27,5 +28,6 @@ __all__ = [
     "pytest_addoption",
     "pytest_configure",
     "uf_bench",
+    "uf_device",
     "uf_engine",
 ]

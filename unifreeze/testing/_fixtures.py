@@ -1,39 +1,48 @@
-"""The fixtures `uf_engine` and `uf_bench`, and the plugin's options."""
+"""The fixtures `uf_engine`, `uf_device` and `uf_bench`, and the plugin's options."""
 
 import hashlib
 import itertools
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from unifreeze._block import Block
+from unifreeze._create import build
 from unifreeze._engines import probe, registered
+from unifreeze._errors import EngineError
 from unifreeze.bench import measure
 from unifreeze.bench._result import Result
+from unifreeze.nn import Linear
 
 SAVE = "--uf-bench-save"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Adds `--uf-require` and `--uf-bench-save`."""
+    """Adds `--uf-require`, `--uf-device` and `--uf-bench-save`."""
     parser.addoption(
         "--uf-require",
         default="",
         metavar="ENGINES",
         help="comma-separated engines whose absence fails their tests instead of skipping them",
     )
+    parser.addoption("--uf-device", metavar="NAME", help="what uf_device gives, such as cuda")
     parser.addoption(SAVE, action="store_true", help="write the baselines of uf_bench")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Refuses a mistyped `--uf-require`, which would otherwise require nothing."""
+    """Refuses a mistyped `--uf-require` or a missing device, which would only skip tests."""
     if unknown := sorted(_required(config).difference(registered())):
         raise pytest.UsageError(
             f"--uf-require: there is no engine {unknown[0]!r}. "
             f"Choose from: {', '.join(registered())}."
         )
+    device = config.getoption("--uf-device")
+    if device and all(_why_missing(device, engine) for engine in registered()):
+        reasons = "\n".join(_why_missing(device, engine) for engine in registered())
+        raise pytest.UsageError(f'--uf-device: no engine has "{device}" here.\n{reasons}')
 
 
 @pytest.fixture(params=list(registered()))
@@ -41,6 +50,26 @@ def uf_engine(request: pytest.FixtureRequest) -> str:
     """Each engine's name in turn. A missing engine is a skip, or a failure if it is required."""
     need_engine(request.param, request.config)
     return request.param
+
+
+@pytest.fixture
+def uf_device(request: pytest.FixtureRequest, uf_engine: str) -> str:
+    """The device of `--uf-device`, or "cpu". An engine without it counts as missing."""
+    device = request.config.getoption("--uf-device") or "cpu"
+    if reason := _why_missing(device, uf_engine):
+        if uf_engine in _required(request.config):
+            pytest.fail(f"{uf_engine} is required. {reason}", pytrace=False)
+        pytest.skip(reason)
+    return device
+
+
+@cache
+def _why_missing(device: str, engine: str) -> str:
+    try:
+        build(Linear(1, 1), engine=engine, device=device)
+    except EngineError as error:
+        return str(error)
+    return ""
 
 
 def need_engine(name: str, config: pytest.Config) -> None:
