@@ -15,7 +15,7 @@ import numpy as np
 from perf import cases, language, predicting
 from perf.faults import FAULTS
 from perf.processes import Order, middle, run_apart
-from unifreeze import UnifreezeError
+from unifreeze import UnifreezeError, build, nn
 from unifreeze._errors import nearest
 from unifreeze.bench._result import Result, held_to, read_result
 from unifreeze.bench._statistics import EXIT_CODES
@@ -75,9 +75,14 @@ def list_cases(patterns: Sequence[str]) -> None:
 
 @main.command()
 @_measuring
+@click.option("--device", metavar="NAME", help="Run the cases for a device, such as cuda.")
 def run(patterns: Sequence[str], processes: int | None, out: Path | None, **options: Any) -> None:
     """Measure the cases that match any of the globs, or all."""
+    device = options["device"]
+    if device:
+        build(nn.Linear(1, 1), engine="torch", device=device)  # raises if there is no such device
     chosen = _chosen(patterns or ["*"], options.pop("engines"))
+    chosen = _for_device(chosen, device)
     _measure(dict.fromkeys(chosen, processes or 1), out=out or Path("runs/perf.json"), **options)
 
 
@@ -87,6 +92,7 @@ def gate(patterns: Sequence[str], processes: int | None, **options: Any) -> None
     """A quick check on each engine: head-only fits of ResNet-18, and an MLP's steps."""
     usual = {case: count for name, count in _GATE.items() for case in cases.select([name])}
     chosen = _chosen(patterns or ["*"], options.pop("engines"))
+    chosen = _for_device(chosen, None)
     if not patterns:  # counts are the same on every instruction set
         chosen = [
             c for c in chosen if c in usual and (options["timing"] or cases.CAP not in c.group)
@@ -166,6 +172,15 @@ def _chosen(patterns: Sequence[str], engines: Sequence[str]) -> list[cases.Case]
     return matches(patterns)
 
 
+def _for_device(chosen: Sequence[cases.Case], device: str | None) -> list[cases.Case]:
+    fitting = [case for case in chosen if (case.group == cases.DEVICE) == bool(device)]
+    if not fitting:
+        raise click.UsageError(
+            f"The cases of torch/{cases.DEVICE} take --device, and no others do."
+        )
+    return fitting
+
+
 def _measure(
     processes: Mapping[cases.Case, int],
     seconds: float | None,
@@ -175,6 +190,7 @@ def _measure(
     out: Path | None,
     baseline: Path | None,
     tolerance: float,
+    device: str | None = None,
 ) -> NoReturn:
     saved = read_result(baseline) if baseline else None
     # Groups take turns, so that a busy spell of the machine hits few processes of each.
@@ -186,7 +202,8 @@ def _measure(
     result, crashed = Result(()), dict[str, None]()
     for (_, title), names in turns.items():
         start = time.perf_counter()
-        latest = run_apart(Order(names, timing, seconds, plant), threads or os.cpu_count() or 1)
+        order = Order(names, timing, seconds, plant, device)
+        latest = run_apart(order, threads or os.cpu_count() or 1)
         if latest is None:
             crashed[title] = None
         else:

@@ -12,6 +12,7 @@ ENGINES = ("torch", "jax", "mxnet")
 # A group whose name ends so runs on the kernels of a CPU that has nothing wider than AVX2.
 CAP = "-avx2"
 _CAPS = ("", CAP) if platform.machine().lower() in ("x86_64", "amd64") else ("",)
+DEVICE = "device"  # the group that runs with --device, and only then
 GATE_PIXELS = (96, 128)
 # The small MLP's step is mostly overhead. Each bar lies about 0.05 above the measured upper bound.
 _MLP_BARS = {
@@ -50,7 +51,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [
         case
         for engine in ENGINES
-        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods)
+        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods, _towers, _on_device)
         for case in family(engine)
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
@@ -134,3 +135,16 @@ def _methods(engine: str) -> Iterator[Case]:
     if engine == "torch":
         yield Case(f"{engine}/rows/vs-peft", "unifreeze/rows", "peft/rows", 1 / 5, loss_gap=1e-4)
         yield Case(f"{engine}/lora/vs-peft", "unifreeze/lora", "peft/lora", 1.0, loss_gap=1e-4)
+
+
+def _towers(engine: str) -> Iterator[Case]:
+    if engine == "torch":
+        yield Case("torch/distil/10-epochs", "fast/distil", "expert/distil", 1 / 2, 7, 1e-4)
+        yield Case("torch/dpo/3-epochs", "fast/dpo", "expert/dpo", 1.0, 3, 1e-3)
+
+
+def _on_device(engine: str) -> Iterator[Case]:
+    """None has a bar, since none has been measured on an accelerator. Those round coarsely."""
+    if engine == "torch":
+        for what in ("head", "augmented", "distil", "dpo"):
+            yield Case(f"torch/{DEVICE}/{what}", f"fast/{what}", f"expert/{what}", None, 3, 1e-2)

@@ -53,6 +53,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
     from perf import any_loop, first_run, searching  # which import torch
 
+    if name in ("distil", "dpo"):
+        return importlib.import_module("perf.towers").group_named(name)
     if name == "first":
         return first_run.group()
     return searching.group() if name == "search" else any_loop.group_named(name, engine, folder)

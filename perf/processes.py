@@ -29,6 +29,7 @@ class Order:
     timing: bool = True
     seconds: float | None = None  # of sampling; by default, the group's own
     fault: str | None = None
+    device: str | None = None
 
 
 def run_apart(order: Order, threads: int) -> Result | None:
@@ -73,7 +74,12 @@ def _run_here(order: Order, folder: Path) -> None:
     versions = {engine: backend_named(engine).version}
     for peer in {case.reference.partition("/")[0] for case in chosen} & {"keras", "peft"}:
         versions[peer] = importlib.import_module(peer).__version__
-    group = group_named(chosen[0].group, engine, folder, order.fault)
+    if order.device:
+        from perf import on_device  # which imports torch
+
+        group = on_device.group(order.device)
+    else:
+        group = group_named(chosen[0].group, engine, folder, order.fault)
     seconds = group.seconds if order.seconds is None else order.seconds
     rows = measure(chosen, group, seconds if order.timing else None)
     Result(tuple(rows), describe_machine(versions)).save(folder / "result.json")

@@ -1,4 +1,4 @@
-"""`--uf-device` and `python -m perf run --device` where the device is missing."""
+"""`--uf-device` where the device is missing."""
 
 from types import SimpleNamespace
 

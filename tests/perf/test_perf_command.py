@@ -142,6 +142,19 @@ def test_the_gate_covers_two_sizes_on_each_engine_with_and_without_the_cap(monke
     )
 
 
+def test_the_cases_for_a_device_run_only_with_one_that_is_there(monkeypatch):
+    pytest.importorskip("unifreeze_torch", exc_type=ImportError)
+    orders = []
+    monkeypatch.setattr(command, "run_apart", lambda order, _: orders.append(order))
+    with pytest.raises(uf.EngineError, match='no device "cuda:99"'):
+        perf("run", "--device", "cuda:99")
+    assert perf("run", "torch/device").exit_code == 2
+    assert perf("run", "torch/mlp", "--device", "cpu").exit_code == 2
+    perf("run", "--device", "cpu")
+    (order,) = orders
+    assert order.device == "cpu" and order.names == [c.name for c in cases.select(["*/device"])]
+
+
 def test_a_crash_is_no_verdict(monkeypatch):
     monkeypatch.setattr(command, "run_apart", lambda *_: None)
     done = perf("gate")

@@ -1,7 +1,7 @@
 """Tensors as bytes: their digests, and their examples as entries of a cache."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from unifreeze._digests import digest_of
 from unifreeze_torch._devices import is_accelerator
 from unifreeze_torch._prefix._checksums import checksums
-from unifreeze_torch._prefix._graph import Node, TensorMeta
+from unifreeze_torch._prefix._graph import TensorMeta
 
 
 def content_digest(tensor: Tensor) -> bytes:
@@ -28,14 +28,6 @@ def content_digests(tensors: Sequence[Tensor]) -> list[bytes]:
         contents = checksums(ordered) if is_accelerator(device) else map(_bytes_of, ordered)
         digests.update(zip(places, map(digest_of, contents), strict=True))
     return [digest_of(_header(tensor) + digests[place]) for place, tensor in enumerate(tensors)]
-
-
-def give_digests(nodes: Iterable[Node]) -> None:
-    """Sets the keys of the constants among some nodes."""
-    constants = [n for n in nodes if not n.key and n.op is None and n.meta.axis is None]
-    digests = content_digests([node.value for node in constants])
-    for node, digest in zip(constants, digests, strict=True):
-        node.key = digest
 
 
 def examples_of(tensor: Tensor, axis: int, count: int) -> list[memoryview]:
