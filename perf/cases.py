@@ -51,7 +51,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [
         case
         for engine in ENGINES
-        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods, _towers, _on_device)
+        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods, _text, _towers, _on_device)
         for case in family(engine)
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
@@ -135,6 +135,24 @@ def _methods(engine: str) -> Iterator[Case]:
     if engine == "torch":
         yield Case(f"{engine}/rows/vs-peft", "unifreeze/rows", "peft/rows", 1 / 5, loss_gap=1e-4)
         yield Case(f"{engine}/lora/vs-peft", "unifreeze/lora", "peft/lora", 1.0, loss_gap=1e-4)
+
+
+def _text(engine: str) -> Iterator[Case]:
+    """An epoch has 20 steps, so the 22 losses that are compared include cached steps."""
+    if engine != "torch":
+        return
+    for model in ("minilm", "bert"):
+        yield Case(f"torch/text-{model}/head", "fast/head", "expert/head", 1 / 8, 22, 1e-4)
+    yield Case("torch/text-trainer/top", "callback/top", "expert/top", 1 / 3, 22)
+    peft = "peft/lora"
+    yield Case("torch/text-lora/vs-peft", "fast/lora", peft, 1 / 1.35, 12)
+    yield Case("torch/text-chats/fast", "fast/lora", peft, 1 / 1.25, 6)
+    yield Case("torch/text-chats/trainer", "trainer/lora", peft, 1 / 1.7, 6)
+    yield Case("torch/text-chats-dropout/fast", "fast/lora", peft, None, 6)
+    # A Trainer draws its own dropout, which shows once the adapters have left zero.
+    yield Case("torch/text-chats-dropout/trainer", "trainer/lora", peft, None, 1)
+    for group, what in ("unpadded", "head"), ("unpadded", "lora"), ("read", "lora"):
+        yield Case(f"torch/text-{group}/{what}", f"default/{what}", f"never/{what}", 1.03, 6, 1e-4)
 
 
 def _towers(engine: str) -> Iterator[Case]:
