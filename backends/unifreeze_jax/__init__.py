@@ -1,7 +1,7 @@
 """unifreeze on JAX, through masks and partitions.
 
-The helpers here serve your own loop. Each is a snapshot of a block's policy: after a change of
-policy, make it again.
+The helpers here serve your own loop. All but `fast` and `pinned` are snapshots of a block's policy:
+after a change of policy, make them again.
 """
 
 try:
@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
 
 from unifreeze._pickles import alias_for_pickles as _alias_for_pickles
 from unifreeze_jax._backend import JaxBackend as _JaxBackend
+from unifreeze_jax._own_loop._fast import fast
 from unifreeze_jax._own_loop._masks import combine, mask, nnx_filter, partition
 from unifreeze_jax._own_loop._optimizer import carry_state, masked, pinned
 from unifreeze_jax._view._guards import guard_nnx_optimizers as _guard_nnx_optimizers
@@ -41,6 +42,7 @@ __all__ = [
     "backend",
     "carry_state",
     "combine",
+    "fast",
     "mask",
     "masked",
     "nnx_filter",

@@ -1,6 +1,6 @@
 """A model's jaxpr, cut after its frozen prefix."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -21,45 +21,34 @@ Node: TypeAlias = Var | int
 _SUMS = "reduce_sum", "psum"
 
 
-class Graph:
-    """A traced function of `(values, seed, inputs)`, with what may not be in its frozen prefix.
+class JaxprGraph:
+    """A jaxpr as a graph, with the operations that may not be in its frozen prefix.
 
     Args:
-        closed: Its last results are the free statistics and buffers, as the call leaves them.
-        items: The model's values, in the order of the arguments.
-        seeded: Whether it takes a seed.
+        closed: The traced function.
+        items: The arguments that are the model's values.
+        data: The arguments that hold the batch.
+        outputs: The results that are wanted.
         size: The number of examples. An input whose first axis has that length holds them.
-        written: The places of the values that other calls are known to write to.
 
     Attributes:
-        moving: The free statistics, and the free buffers that some call writes to.
         inputs: For each node that the results depend on, the nodes that it is computed from.
-        stops: The nodes that cannot be in the prefix, each with its reason.
+        stops: The nodes that cannot be in the prefix, each with its reason. A subclass adds the
+            arguments that change from step to step.
     """
 
     def __init__(
         self,
         closed: ClosedJaxpr,
-        items: Sequence[Item],
-        seeded: bool,
+        items: dict[Var, Item],
+        data: list[Var],
+        outputs: list[Var | Literal],
         size: int,
-        written: Collection[int],
     ) -> None:
         jaxpr = closed.jaxpr
-        first_input = len(items) + 1 if seeded else len(items)
         self._closed = closed
         self._size = size
-        self.items: dict[Var, Item] = dict(zip(jaxpr.invars[: len(items)], items, strict=True))
-        self.seeds: list[Var] = jaxpr.invars[len(items) : first_input]
-        self.data: list[Var] = jaxpr.invars[first_input:]
-        self.outputs: list[Var | Literal] = jaxpr.outvars
-        free = [var for var, item in self.items.items() if item.state.free and not item.trainable]
-        afterwards = zip(free, self.outputs[len(self.outputs) - len(free) :], strict=True)
-        self._afterwards = dict(afterwards)
-        self.moving = {jaxpr.invars[place] for place in written}
-        for var, after in self._afterwards.items():
-            if after is not var or self.items[var].value.nature != "buffer":
-                self.moving.add(var)
+        self.items, self.data, self.outputs = items, data, outputs
 
         live = live_equations(jaxpr.eqns, self.outputs)
         self.equations = [equation for equation, _ in live]
@@ -71,7 +60,7 @@ class Graph:
         constants = map(self._tracker.constant, closed.consts)
         self._constants = dict(zip(jaxpr.constvars, constants, strict=True))
         self._facts = self._arguments(list(self.items))
-        self.stops = self._find_stops()
+        self.stops = self._at_nodes(self._tracker.follow(self.equations, self._facts))
 
     def nodes_of(self, place: int) -> list[Node]:
         """The nodes of the equation at this place."""
@@ -80,7 +69,16 @@ class Graph:
     def has_rows(self, var: Var) -> bool:
         return var.aval.shape[:1] == (self._size,)
 
-    def cut(self) -> Cut[Node]:
+    def sources_of(self, nodes: Collection[Node], given: Collection[Node] = ()) -> list[Node]:
+        """Some nodes and all that they need, in order, but for the given ones and their needs."""
+        wanted = set(nodes).difference(given)
+        for node in reversed(self.inputs):
+            if node in wanted:
+                wanted.update(source for source in self.inputs[node] if source not in given)
+        return [node for node in self.inputs if node in wanted]
+
+    def cut(self, changing: Collection[Node] = ()) -> Cut[Node]:
+        """The best cut. `changing` has further nodes to keep out of the prefix."""
         wanted: list[Node] = variables_among(self.outputs)
         for place, equation in enumerate(self.equations):
             if equation.effects:
@@ -91,7 +89,7 @@ class Graph:
         return find_narrow_cut(
             self.inputs,
             set(self.data),
-            self.stops,
+            {*self.stops, *changing},
             wanted,
             self._is_storable,
             size=lambda var: var.aval.size,
@@ -117,9 +115,9 @@ class Graph:
         in_prefix, in_rest = set(cut.prefix), set(cut.rest)
         work = {}
         skipped = set()
-        for place, equation in enumerate(self.equations):
+        for place in range(len(self.equations)):
             nodes = self.nodes_of(place)
-            work[nodes[0]] = multiply_adds(equation)
+            work[nodes[0]] = self._work(place)
             if in_rest.isdisjoint(nodes) and not in_prefix.isdisjoint(nodes):
                 skipped.add(nodes[0])
         boundary = boundary_of(self.inputs, self.data, self.stops, work, skipped)
@@ -149,13 +147,20 @@ class Graph:
 
         return computed
 
+    def _work(self, place: int) -> int:
+        """The forward work of the equation at this place."""
+        return multiply_adds(self.equations[place])
+
+    def _at_nodes(self, stops: Mapping[int, Stop]) -> dict[Node, Stop]:
+        return {node: stop for place, stop in stops.items() for node in self.nodes_of(place)}
+
     def _equations_of(self, nodes: Collection[Node]) -> list[JaxprEqn]:
         wanted = set(nodes)
         places = enumerate(self.equations)
         return [equation for at, equation in places if not wanted.isdisjoint(self.nodes_of(at))]
 
     def _arguments(self, values: Sequence[Var]) -> dict[Var, Fact]:
-        facts = self._constants | dict.fromkeys(self.seeds, STOPPED)
+        facts = self._constants | dict.fromkeys(self._closed.jaxpr.invars, STOPPED)
         for place, var in enumerate(values):
             facts[var] = self._tracker.argument(f"value {place}", var)
         for place, var in enumerate(self.data):
@@ -169,16 +174,50 @@ class Graph:
             return False
         return var.aval.size > 0 and (self._size == 1 or self._facts[var].batch == BatchAxis(0))
 
-    def _find_stops(self) -> dict[Node, Stop]:
+
+class Graph(JaxprGraph):
+    """A traced function of `(values, seed, inputs)`, with what may not be in its frozen prefix.
+
+    Args:
+        closed: Its last results are the free statistics and buffers, as the call leaves them.
+        items: The model's values, in the order of the arguments.
+        seeded: Whether it takes a seed.
+        size: The number of examples. An input whose first axis has that length holds them.
+        written: The places of the values that other calls are known to write to.
+
+    Attributes:
+        moving: The free statistics, and the free buffers that some call writes to.
+    """
+
+    def __init__(
+        self,
+        closed: ClosedJaxpr,
+        items: Sequence[Item],
+        seeded: bool,
+        size: int,
+        written: Collection[int],
+    ) -> None:
+        jaxpr = closed.jaxpr
+        first_input = len(items) + 1 if seeded else len(items)
+        values = dict(zip(jaxpr.invars[: len(items)], items, strict=True))
+        super().__init__(closed, values, jaxpr.invars[first_input:], jaxpr.outvars, size)
+        self.seeds: list[Var] = jaxpr.invars[len(items) : first_input]
+        free = [var for var, item in self.items.items() if item.state.free and not item.trainable]
+        afterwards = zip(free, self.outputs[len(self.outputs) - len(free) :], strict=True)
+        self._afterwards = dict(afterwards)
+        self.moving = {jaxpr.invars[place] for place in written}
+        for var, after in self._afterwards.items():
+            if after is not var or self.items[var].value.nature != "buffer":
+                self.moving.add(var)
+        self.stops = self._changing() | self.stops | self._at_nodes(dict(self._norm_reductions()))
+
+    def _changing(self) -> dict[Node, Stop]:
         stops: dict[Node, Stop] = dict.fromkeys(self.seeds, Stop(Cause.DROPOUT))
         for var, item in self.items.items():
             if item.trainable:
                 stops[var] = Stop(Cause.TRAINABLE, item.path)
             elif var in self.moving:
                 stops[var] = Stop(Cause.MOVING_NORM, layer=_layer_of(item))
-        by_rule = self._tracker.follow(self.equations, self._facts)
-        for place, stop in (by_rule | dict(self._norm_reductions())).items():
-            stops |= dict.fromkeys(self.nodes_of(place), stop)
         return stops
 
     def _norm_reductions(self) -> Iterator[tuple[int, Stop]]:

@@ -80,8 +80,7 @@ def _inline(jaxpr: Jaxpr, given: Sequence[_Array], backward: bool, steps: _Steps
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
-        # The backward pass is what `grad` has transposed, and JAX names it so.
-        transposed = backward or "transpose(" in str(equation.source_info.name_stack)
+        transposed = backward or is_backward(equation)
         if equation.primitive.name in CALLS:
             results = _inline(next(bodies_of(equation)), operands, transposed, steps)
         else:
@@ -90,6 +89,11 @@ def _inline(jaxpr: Jaxpr, given: Sequence[_Array], backward: bool, steps: _Steps
                 steps.append((equation, results))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def is_backward(equation: JaxprEqn) -> bool:
+    """The backward pass is what `grad` has transposed, and JAX names it so."""
+    return "transpose(" in str(equation.source_info.name_stack)
 
 
 def bodies_of(equation: JaxprEqn) -> Iterator[Jaxpr]:
