@@ -1,13 +1,25 @@
 """The three parts of the protocol, put together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 from numpy.typing import NDArray
 
-from unifreeze.backend import Backend, Batch, Item, Layer, Meter, Runner, Setup, Stepper, map_leaves
+from unifreeze.backend import (
+    Backend,
+    Batch,
+    GlobalGenerator,
+    Item,
+    Layer,
+    Meter,
+    Runner,
+    Setup,
+    Stepper,
+    map_leaves,
+)
 from unifreeze.backend._refusals import refuse_forward, refuse_grads
 from unifreeze.backend._stepping import norm
 from unifreeze_mxnet._arrays import InputCaster
@@ -55,6 +67,21 @@ class MxnetRunner(Runner):
         return norms
 
 
+class MxnetGenerator(GlobalGenerator):
+    def draw(self) -> int:
+        return int(nd.random.randint(0, 2**31 - 1, shape=1, ctx=mx.cpu()).asscalar())
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        # MXNet's state cannot be read, so it goes on from a number that it has drawn before.
+        onward = self.draw()
+        mx.random.seed(seed // 2, mx.cpu())  # it takes 31 bits
+        try:
+            yield
+        finally:
+            mx.random.seed(onward, mx.cpu())
+
+
 class MxnetBackend(Backend):
     name = "mxnet"
     protocol = 1
@@ -62,6 +89,7 @@ class MxnetBackend(Backend):
     builder = MxnetBuilder()
     runner = MxnetRunner()
     arrays = MxnetArrays()
+    generator = MxnetGenerator()
 
     def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, mx.gluon.Block):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from unifreeze import EngineError
 from unifreeze.backend import (
     Backend,
     Batch,
+    GlobalGenerator,
     Item,
     Layer,
     LoopRunner,
@@ -32,7 +34,7 @@ from unifreeze_torch._prefix._runner import PrefixStepper, TorchLoopRunner
 from unifreeze_torch._prefix._self_check import failure
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._gradients import norm
-from unifreeze_torch._step._stepper import runnable
+from unifreeze_torch._step._stepper import runnable, seeded
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import in_mode
 from unifreeze_torch._view._view import TorchLayer
@@ -70,6 +72,14 @@ class TorchRunner(Runner):
         return {path: norm(grad, norm_type) for path, grad in held if grad is not None}
 
 
+class TorchGenerator(GlobalGenerator):
+    def draw(self) -> int:
+        return int(torch.randint(2**31, (), device="cpu"))
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return seeded(torch.device("cpu"), seed)
+
+
 class TorchBackend(Backend):
     name = "torch"
     protocol = 1
@@ -77,6 +87,7 @@ class TorchBackend(Backend):
     builder = TorchBuilder()
     runner = TorchRunner()
     arrays = TorchArrays()
+    generator = TorchGenerator()
 
     def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, torch.nn.Module):

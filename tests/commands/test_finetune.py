@@ -76,6 +76,17 @@ def test_a_frozen_bit_that_changes_fails_the_run(finetune, monkeypatch):
     assert result.exit_code == 2 and "CHANGED" in result.stdout and "bn1.bias" in result.stderr
 
 
+def test_views_are_cached_and_a_resumed_run_keeps_their_number(finetune, tmp_path, monkeypatch):
+    trainers, fit = [], uf.Trainer.fit
+    monkeypatch.setattr(uf.Trainer, "fit", lambda t, *a, **k: trainers.append(t) or fit(t, *a, **k))
+    options = "--augment", "--out", tmp_path / "run"
+    assert finetune(*options, "--views", 2, "--epochs", 4).exit_code == 0
+    hits, misses = re.search(r"(\d+) examples hit and (\d+) missed", trainers[0].plan).groups()
+    assert hits == misses != "0"
+    assert "another --views" in finetune(*options, "--resume", "--views", 3).stderr
+    assert "Pass that too" in finetune("--views", 2).stderr
+
+
 def test_ctrl_c_and_resume_give_the_run_that_never_stopped(finetune, tmp_path, monkeypatch):
     options, step = ("--epochs", 3, "--unfreeze", "layer4", "--augment", "--out"), Steering.step
     finetune(*options, tmp_path / "whole")

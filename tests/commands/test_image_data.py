@@ -134,6 +134,15 @@ def test_a_200_megapixel_photo_is_read_and_a_larger_one_refused(tmp_path):
         check_images([path])
 
 
+def test_views_are_a_few_versions_of_an_image_in_any_batch():
+    images, seen = Images([RAMP.copy] * 8, PLAIN, augment=0, views=3), []
+    for epoch in range(1, 8):
+        images.begin_epoch(epoch)
+        seen.append(images[np.array([0, epoch])])
+    assert len({first.tobytes() for first, _ in seen}) == 3
+    assert len({second.tobytes() for _, second in seen}) == 7
+
+
 def test_augmentation_differs_by_batch_and_repeats_by_seed():
     def first(seed, rows):
         return Images([RAMP.copy] * 3, PLAIN, seed)[np.array(rows)][0].tobytes()

@@ -13,7 +13,7 @@ import pytest
 import unifreeze as uf
 from support import assert_close, changed, mlp_spec, values, vectors
 from unifreeze import _machine, nn
-from unifreeze._cache import _session
+from unifreeze._cache import _kinds
 from unifreeze._cache._session import CacheSession
 
 DATA, ENTRY = vectors(10), 8 * 4
@@ -126,7 +126,7 @@ def test_training_and_validation_share_one_limit(uf_engine):
 
 
 def test_auto_stores_little_of_an_iterable_until_it_hits(uf_engine, monkeypatch):
-    monkeypatch.setattr(_session, "_UNTIL_FIRST_HIT", 5 * (ENTRY + 128))
+    monkeypatch.setattr(_kinds, "_ON_TRUST", 5 * (ENTRY + 128))
     trainer, loader = trainer_for(probe(uf_engine), "auto"), batches(np.arange(10), 5)
     trainer.fit(loader)
     assert "until an example comes again" in trainer.plan

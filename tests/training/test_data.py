@@ -166,7 +166,7 @@ def test_every_form_of_the_same_data_trains_alike(uf_engine, sort, tmp_path):
             "objects": (X, Y.astype(object)),
         }[sort]
     assert_close(trained(uf_engine, data), trained(uf_engine, (X, Y)), 1e-6)
-    assert getattr(data, "reads", 25) == 1 + 2 * 12
+    assert getattr(data, "reads", 28) == 4 + 2 * 12  # four show that it does not augment
     block = uf.build(mlp_spec(), engine=uf_engine)
     outputs = (
         block.predict(data[0], batch_size=5) if isinstance(data, tuple) else block.predict(data)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
+from unifreeze._cache._kinds import Kind
+
 _FEWEST_CALLS, _FEWEST_SECONDS = 100, 0.5  # of lookups, before they are judged
 _SHARE = 0.03  # of a run's time, which lookups may take while nothing hits
 _MOST_LANDMARKS = 100_000
@@ -18,7 +20,7 @@ class Caches(Enum):
 
 
 class CostModel:
-    """Judges the lookups of one prefix runner by their time.
+    """Judges the lookups of one kind of call by their time.
 
     Args:
         judges: False for a cache that the user has asked for, which is always used.
@@ -67,3 +69,8 @@ class CostModel:
             self.decision, self._judges = Caches.GIVEN_UP, False
         elif is_costly and not self._has_repeats:
             self.decision = Caches.PAUSED
+
+
+def cost_models(judges: bool) -> dict[Kind, CostModel]:
+    """One for each kind of call, so that fixed validation data vouches for no augmented data."""
+    return {kind: CostModel(judges) for kind in Kind}

@@ -4,6 +4,7 @@ An entry is found by two keys. A graph key is the digest of some operations and 
 example key is the digest of one example's inputs.
 """
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,11 +12,11 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._cache._kinds import Kind
 from unifreeze._cache._storage import OVERHEAD
 from unifreeze._cache._store import Cache
 from unifreeze._errors import warn
 
-_UNTIL_FIRST_HIT = 256e6  # bytes; augmented data would else fill the whole budget for nothing
 _MOST_MET = 200_000  # hashes that are kept to explain misses, two for each example
 _ROUNDING, _HALF_ROUNDING = 1e-3, 5e-2  # as shares of the largest value
 # Empty entries beside a graph's examples, which tell later runs how its check came out.
@@ -48,11 +49,19 @@ class Found:
 
 @dataclass(frozen=True)
 class CacheStatus:
-    """The bytes that a cache holds and may hold. `full_at` is the bound that it has run into."""
+    """How full a cache is.
+
+    Attributes:
+        nbytes: What it holds.
+        limit: What it may hold.
+        full: Whether it has run into that limit.
+        stopped: The kinds of call whose new examples it no longer stores, since too few came again.
+    """
 
     nbytes: int
     limit: float
-    full_at: float | None
+    full: bool
+    stopped: tuple[Kind, ...]
 
 
 class CacheSession:
@@ -61,21 +70,34 @@ class CacheSession:
     Args:
         cache: The entries.
         automatic: The user did not ask for it, so it should be left where it does not pay.
-        finite: The data is an array, whose examples are sure to come again.
+        finite: The training data is an array, whose examples are sure to come again.
         processes: How many processes share the machine's memory.
+        finite_evaluation: The same holds for the validation data.
+        has_views: The training examples have a few versions, and come again only after some epochs.
     """
 
-    def __init__(self, cache: Cache, automatic: bool, finite: bool, processes: int) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        automatic: bool,
+        finite: bool,
+        processes: int,
+        finite_evaluation: bool = False,
+        has_views: bool = False,
+    ) -> None:
         self.automatic = automatic
+        self.has_views = has_views
+        self.judges = automatic and not has_views  # whether caching may pause or be left
         # Hints at where the stored graphs end, which all sessions of the cache share.
         self.ends: set[Hashable] = cache._ends
         self._cache = cache
         self._limit = cache._limit(processes)
-        self._on_trial = automatic and not finite
+        self._finite = {Kind.TRAINING: finite, Kind.EVALUATION: finite_evaluation}
         self._used = False
-        self._full_at: float | None = None
+        self._full = dict.fromkeys(Kind, False)
+        self._stopped = dict.fromkeys(Kind, False)
         self._verdicts: dict[bytes, bytes | None] = {}
-        self._batches: dict[bytes, set[int]] = {}  # those met by each graph that is unchecked
+        self._batches: dict[bytes, set[int]] = {}  # those stored by each unchecked graph
 
     def get_or_compute(
         self,
@@ -83,6 +105,7 @@ class CacheSession:
         example_keys: Sequence[bytes],
         compute: Callable[[Sequence[int]], Sequence[bytes]],
         confirm: Callable[[Mapping[int, bytes]], bool],
+        kind: Kind = Kind.TRAINING,
     ) -> Found:
         """Each example's entry, from the cache or else computed and stored.
 
@@ -92,23 +115,23 @@ class CacheSession:
             compute: Gives the entries of the examples at some places in the batch.
             confirm: Gets a graph's first hits by their places, computes some of them again, and
                 says whether they agree. If not, that graph is cached no more.
+            kind: The kind of call, whose room new entries take.
         """
-        found = enumerate(self._find(graph_key, example_keys))
+        found = enumerate(self._find(graph_key, example_keys, kind))
         entries = {place: entry for place, entry in found if entry is not None}
-        if self._check_is_due(graph_key, example_keys) and entries:
+        if entries and self._check_is_due(graph_key, example_keys):
             is_right = confirm(entries)
             self._record_check(graph_key, is_right)
             if not is_right:
                 entries = {}
-        if entries:
-            self._on_trial = False
         places = range(len(example_keys))
         misses = {}
         if missing := [place for place in places if place not in entries]:
             absent = [example_keys[place] for place in missing]
             misses = dict(zip(missing, self._why_missed(graph_key, absent), strict=True))
             made = compute(missing)
-            self.put(graph_key, absent, made)
+            if self.put(graph_key, absent, made, kind) and not self._verdict(graph_key):
+                self._batches.setdefault(graph_key, set()).add(hash(tuple(example_keys)))
             entries.update(zip(missing, made, strict=True))
         return Found([entries[place] for place in places], misses)
 
@@ -120,26 +143,38 @@ class CacheSession:
             return self._cache._storage.get(graph_key, example_keys)
 
     def put(
-        self, graph_key: bytes, example_keys: Sequence[bytes], entries: Sequence[bytes]
-    ) -> None:
-        """Stores those of the entries that there is room for. Their sizes may differ."""
+        self,
+        graph_key: bytes,
+        example_keys: Sequence[bytes],
+        entries: Sequence[bytes],
+        kind: Kind = Kind.TRAINING,
+    ) -> bool:
+        """Stores those of the entries that there is room for, and says whether there were any.
+
+        Their sizes may differ.
+        """
         if not entries or self._verdict(graph_key) == _WRONG:
-            return
+            return False
+        offered = dict(zip(example_keys, entries, strict=True))
+        sizes = {key: len(entry) + OVERHEAD for key, entry in offered.items()}
         cache = self._cache
-        needed = sum(map(len, entries)) + OVERHEAD * len(entries)
-        limit = self._limit
-        if self._on_trial and not cache._hits:
-            limit = min(limit, _UNTIL_FIRST_HIT)
         with cache._lock:
-            free = cache._make_room(needed, limit, needed / len(entries))
-            if fitting := _fitting(example_keys, entries, free):
-                cache._storage.put(graph_key, fitting)
-                cache._last_asked[graph_key] = cache._hits + cache._misses
-        if free < needed:
-            self._full_at = limit
-            cache._was_full = True
-        elif self._full_at != limit:
-            self._full_at = None
+            ledger = cache._ledgers.of(kind)
+            again = ledger.offer(graph_key, sizes)
+            new = {key: size for key, size in sizes.items() if key not in again}
+            on_trial = self.automatic and not self._finite[kind]
+            trusted = _fitting(new, ledger.allowance() if on_trial else math.inf)
+            wanted = {key: size for key, size in sizes.items() if key in again} | trusted
+            kept = self._with_room(wanted, kind)
+            if kept:
+                cache._storage.put(graph_key, {key: offered[key] for key in kept})
+                cache._note_use(graph_key, kind)
+                ledger.wait_for(graph_key, {key: new[key] for key in kept if key in new})
+            if len(kept) < len(sizes):
+                ledger.turn_away(graph_key, sizes.keys() - kept.keys())
+                cache._was_full = True
+        self._stopped[kind] = len(trusted) < len(new)
+        return bool(kept)
 
     def count(self, hits: int, misses: int) -> None:
         """Counts a batch's examples. One has hit if all that was asked for it was found."""
@@ -150,15 +185,33 @@ class CacheSession:
 
     def status(self) -> CacheStatus | None:
         """How full the cache is, or None if this session has not used it."""
-        return CacheStatus(self._cache.nbytes, self._limit, self._full_at) if self._used else None
+        if not self._used:
+            return None
+        stopped = tuple(kind for kind in Kind if self._stopped[kind])
+        return CacheStatus(self._cache.nbytes, self._limit, any(self._full.values()), stopped)
 
-    def _find(self, graph_key: bytes, example_keys: Sequence[bytes]) -> list[bytes | None]:
-        """Like `peek`, and marks the graph as being in use."""
+    def _with_room(self, sizes: Mapping[bytes, int], kind: Kind) -> dict[bytes, int]:
+        """Those of some entries for which room can be made within the limit."""
+        if not sizes:
+            return {}
+        needed = sum(sizes.values())
+        free = self._cache._make_room(needed, self._limit, needed / len(sizes), kind)
+        self._full[kind] = free < needed
+        if free < needed:
+            self._cache._was_full = True
+            free = self._cache._take_room(needed - free, self._limit, kind)
+        return _fitting(sizes, free)
+
+    def _find(
+        self, graph_key: bytes, example_keys: Sequence[bytes], kind: Kind
+    ) -> list[bytes | None]:
+        """Like `peek`, and marks the graph and the examples as being in use."""
         cache = self._cache
         with cache._lock:
             found = self.peek(graph_key, example_keys)
+            cache._ledgers.look_up(kind, graph_key, example_keys)
             if graph_key in cache._last_asked or any(entry is not None for entry in found):
-                cache._last_asked[graph_key] = cache._hits + cache._misses
+                cache._note_use(graph_key, kind)
             return found
 
     def _check_is_due(self, graph_key: bytes, example_keys: Sequence[bytes]) -> bool:
@@ -168,13 +221,7 @@ class CacheSession:
         """
         if self._verdict(graph_key):
             return False
-        met = self._batches.setdefault(graph_key, set())
-        batch = hash(tuple(example_keys))
-        if batch in met:
-            return False
-        if self._full_at is None:
-            met.add(batch)
-        return True
+        return hash(tuple(example_keys)) not in self._batches.get(graph_key, ())
 
     def _record_check(self, graph_key: bytes, is_right: bool) -> None:
         verdict = self._verdicts[graph_key] = _RIGHT if is_right else _WRONG
@@ -182,6 +229,7 @@ class CacheSession:
         with self._cache._lock:
             if not is_right:
                 self._cache._storage.drop(graph_key)
+                self._cache._ledgers.forget(graph_key)
             self._cache._storage.put(graph_key, {verdict: b""})
         if not is_right:
             warn(_DISTRUST)
@@ -217,13 +265,13 @@ class CacheSession:
         return reasons
 
 
-def _fitting(keys: Sequence[bytes], entries: Sequence[bytes], free: float) -> dict[bytes, bytes]:
-    """The entries that fit into so many bytes, by their keys. One that is too large is left out."""
+def _fitting(sizes: Mapping[bytes, int], free: float) -> dict[bytes, int]:
+    """The sizes that fit into so many bytes, by their keys. One that is too large is left out."""
     fitting = {}
-    for key, entry in zip(keys, entries, strict=True):
-        if len(entry) + OVERHEAD <= free:
-            fitting[key] = entry
-            free -= len(entry) + OVERHEAD
+    for key, size in sizes.items():
+        if size <= free:
+            fitting[key] = size
+            free -= size
     return fitting
 
 

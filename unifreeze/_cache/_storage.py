@@ -59,6 +59,12 @@ class MemoryStorage:
             self._bytes += len(entries[example])
             self._count += 1
 
+    def delete(self, graph_key: bytes, examples: Sequence[bytes]) -> None:
+        held = self._graphs.get(graph_key, {})
+        for example in held.keys() & examples:
+            self._bytes -= len(held.pop(example))
+            self._count -= 1
+
     def drop(self, graph_key: bytes) -> bool:
         held = self._graphs.pop(graph_key)
         self._bytes -= sum(map(len, held.values()))
@@ -128,6 +134,10 @@ class FolderStorage:
         insert = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)"
         rows = [(graph_key, key, _checksum(graph_key, key, x), x) for key, x in entries.items()]
         self._write_with_lease(graph_key, (insert, rows))
+
+    def delete(self, graph_key: bytes, examples: Sequence[bytes]) -> None:
+        delete = "DELETE FROM entries WHERE recipe = ? AND example = ?"
+        self._database.write((delete, [(graph_key, each) for each in examples]))
 
     def drop(self, graph_key: bytes) -> bool:
         """Ends its lease, and deletes the entries unless another holds one. False if it cannot."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 
+from unifreeze._cache._kinds import Kind, Ledgers
 from unifreeze._cache._storage import FolderStorage, MemoryStorage
 from unifreeze._errors import UnifreezeError
 from unifreeze._machine import memory_size
@@ -51,6 +52,7 @@ class Cache:
         self._lock = threading.RLock()
         self._hits = self._misses = 0
         self._last_asked: dict[bytes, int] = {}  # by graph key: the count of examples at that time
+        self._ledgers = Ledgers()
         self._ends: set[Hashable] = set()
         self._met: set[int] = set()  # hashes of examples that were computed, to explain misses
         self._was_full = False
@@ -76,6 +78,7 @@ class Cache:
             self._storage.clear()
             self._hits = self._misses = 0
             self._last_asked.clear()
+            self._ledgers = Ledgers()
             self._met.clear()
             self._was_full = False
 
@@ -97,7 +100,11 @@ class Cache:
             processes = max(int(os.environ["LOCAL_WORLD_SIZE"]), 1)
         return (_memory_limit() if given is None else given) / processes
 
-    def _make_room(self, needed: int, limit: float, mean_size: float) -> float:
+    def _note_use(self, graph_key: bytes, kind: Kind) -> None:
+        self._last_asked[graph_key] = self._hits + self._misses
+        self._ledgers.of(kind).graphs.add(graph_key)
+
+    def _make_room(self, needed: int, limit: float, mean_size: float, kind: Kind) -> float:
         """Drops graphs that have gone out of use, and gives the bytes that are free then.
 
         Epochs come round again, so dropping the oldest entries for the newest would never hit.
@@ -108,15 +115,24 @@ class Cache:
             return free
         # Unused for as long as it would take to fill the cache twice.
         before = self._hits + self._misses - 2 * limit / mean_size
-        droppable = self._storage.droppable()
+        spared = self._ledgers.spared_by(kind)
+        droppable = [key for key in self._storage.droppable() if key not in spared]
         for graph_key in sorted(droppable, key=lambda key: self._last_asked.get(key, -1)):
             if free >= needed or self._last_asked.get(graph_key, -math.inf) >= before:
                 break
             if not self._storage.drop(graph_key):
                 break
             self._last_asked.pop(graph_key, None)
+            self._ledgers.forget(graph_key)
             free = limit - self._storage.taken()
         return free
+
+    def _take_room(self, lacking: float, limit: float, kind: Kind) -> float:
+        """Deletes entries of the other kind of call that never hit. Gives the free bytes."""
+        if other := self._ledgers.giving_way_to(kind):
+            for graph_key, example_keys in other.give_up(lacking).items():
+                self._storage.delete(graph_key, example_keys)
+        return limit - self._storage.taken()
 
 
 def _memory_limit() -> float:

@@ -44,6 +44,7 @@ class Job:
     training: tuple[Inputs, NDArray[np.int64]]
     held_out: tuple[Inputs, NDArray[np.int64]]
     augment: bool
+    views: int | None
     balance: bool
     lora: int | None
     batch_size: int | None
@@ -66,7 +67,6 @@ class Job:
         weighted = uf.losses.CrossEntropy(weight=counts.mean() / counts)
         return {
             "loss": weighted if self.balance else "cross_entropy",
-            "cache": "off" if self.augment else "auto",
             # Dropout in a text model's frozen layers would keep them from being cached.
             "frozen_dropout": self.data.kind != "text",
             "seed": self.seed,
@@ -92,6 +92,8 @@ def make_job(
     **rest: Any,
 ) -> Job:
     """Reads the model's files and the data. A resumed run keeps its own steps, in `resumed`."""
+    if rest["views"] and not rest["augment"]:
+        raise DataError("--views counts the versions that --augment makes. Pass that too.")
     if data is not None and not data.exists():
         raise DataError(f'There is no file or folder "{data}". Check the path given to --data.')
     base = None if model is None else Pretrained.open(model)
@@ -122,7 +124,7 @@ def make_job(
         if isinstance(resumed, Preprocessing) and resumed.size[0] == steps.size[0]:
             steps = resumed
         augment = rest["seed"] if rest["augment"] else None
-        inputs = Images(contents[0], steps, augment), Images(contents[1], steps)
+        inputs = Images(contents[0], steps, augment, rest["views"]), Images(contents[1], steps)
         size = f" at {' by '.join(map(str, dict.fromkeys(steps.size)))} px"
     training = inputs[0], examples.labels(examples.training)
     held_out = inputs[1], examples.labels(examples.held_out)
@@ -219,8 +221,8 @@ def _introduce(job: Job, title: str) -> None:
         say(f"The model's classes were {listing(job.model.classes)}, so its head is drawn anew.")
     if counts.max() >= _LOPSIDED * counts.min() and not job.balance:
         say("The classes differ much in size. With --balance the rare ones count as much.")
-    if job.augment:
-        say("--augment turns the cache off, so every epoch runs the whole model.")
+    if job.augment and not job.views:
+        say("With --augment every epoch runs the whole model. With --views 4 it can be cached.")
 
 
 @contextmanager

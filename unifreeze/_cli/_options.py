@@ -59,7 +59,13 @@ model_and_data = _together(
     click.option(
         "--augment",
         is_flag=True,
-        help="Crop and mirror training images at random. This turns the cache off.",
+        help="Crop and mirror training images at random.",
+    ),
+    click.option(
+        "--views",
+        type=COUNT,
+        metavar="N",
+        help="With --augment, keep to so many versions of each image, which can be cached.",
     ),
     click.option(
         "--balance", is_flag=True, help="Weight the loss so that all classes count alike."

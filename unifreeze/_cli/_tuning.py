@@ -127,6 +127,7 @@ class _Run:
             "--batch-size": job.batch_size,
             "--seed": job.seed or None,
             "--augment": job.augment or None,
+            "--views": job.views,
             "--balance": job.balance or None,
             "--lora": job.lora,
             "--last": settings.last,

@@ -8,6 +8,7 @@ from unifreeze._cache._store import Cache
 from unifreeze._errors import UnifreezeError
 from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
 from unifreeze.backend._kernels import fast_paths_off
+from unifreeze.data._augmented import Augmentation, augmenting
 from unifreeze.data._batches import Arrays, Stream, arrays_in, is_own_loss
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
@@ -58,11 +59,24 @@ class Caching:
             skip_padding=outer.skip_padding if self.skip_padding is None else self.skip_padding,
         )
 
-    def session(self, peers: Peers | None, *, finite: bool = False) -> CacheSession | None:
-        """A new session of the cache. `finite` says that the examples are sure to come again."""
+    def session(
+        self,
+        peers: Peers | None,
+        training: Arrays | Stream | None = None,
+        held_out: Arrays | Stream | None = None,
+    ) -> CacheSession | None:
+        """A new session of the cache, for the data of a fit if that is known."""
         if self.cache is None or fast_paths_off():
             return None
-        return CacheSession(self.cache, self.automatic, finite, peers.size if peers else 1)
+        how = _augmentation(training)
+        return CacheSession(
+            self.cache,
+            self.automatic,
+            finite=how is not Augmentation.FRESH,
+            processes=peers.size if peers else 1,
+            finite_evaluation=_augmentation(held_out) is not Augmentation.FRESH,
+            has_views=how is Augmentation.VIEWS,
+        )
 
 
 def prefix_options(
@@ -83,6 +97,14 @@ def prefix_options(
         skip_padding=caching.skip_padding,
         loss_alone=setup.loss == "model",
     )
+
+
+def _augmentation(data: Arrays | Stream | None) -> Augmentation:
+    """How the data augments. Of an iterable that is not known, so its examples may all be new."""
+    if not isinstance(data, Arrays):
+        return Augmentation.FRESH
+    arrays = augmenting(arrays_in(data.whole))
+    return arrays[0].augmentation if arrays else Augmentation.NONE
 
 
 def _in_memory(data: Arrays | Stream | None) -> Batch | None:

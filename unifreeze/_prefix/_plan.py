@@ -12,6 +12,7 @@ from unifreeze.backend._observed import Phase
 
 _LISTED_ENDS = 3
 _WORTH_A_CHANGE = 0.05  # of the forward work
+_MOST_VERSIONS = 32  # of an example, beyond which it counts as new in every epoch
 
 _STOPS = {
     Cause.TRAINABLE: "where {value} trains",
@@ -33,11 +34,12 @@ _MISSES = {
     Miss.DISTRUSTED: "in a graph whose hits were found to be wrong",
 }
 _DECISIONS = {
-    Caches.GIVEN_UP: "The cache was left: computing this frozen prefix takes less than finding it.",
-    Caches.PAUSED: "No example has come again, so caching pauses until one does.",
+    Caches.GIVEN_UP: "The cache was left for {kind}: computing its prefix beats a lookup.",
+    Caches.PAUSED: "No example of {kind} has come again, so its caching pauses until one does.",
 }
 _NO_DROPOUT = "pass frozen_dropout=False"
 _PIN = 'pin the norms with block.freeze(uf.role("statistic"))'
+_VIEWS = "if the data set augments at random, pass uf.data.Views(dataset, 4) in its place"
 _CHANGES = {
     Cause.MOVING_NORM: _PIN,
     Cause.DROPOUT: _NO_DROPOUT,
@@ -57,6 +59,7 @@ class Plan:
         notes: Their further sentences.
         has_cache: Whether caching was on.
         status: That of the cache, if it was used.
+        has_views: Whether the training data keeps to a few versions of each example.
     """
 
     observed: Observed
@@ -64,6 +67,7 @@ class Plan:
     notes: Sequence[str]
     has_cache: bool
     status: CacheStatus | None
+    has_views: bool
 
     @staticmethod
     def of(
@@ -77,15 +81,18 @@ class Plan:
         for observed in observations:
             total.add(observed)
         status = session.status() if session else None
-        return Plan(total, frozen_dropout, list(dict.fromkeys(notes)), session is not None, status)
+        has_views = session is not None and session.has_views
+        notes = list(dict.fromkeys(notes))
+        return Plan(total, frozen_dropout, notes, session is not None, status, has_views)
 
     def lines(self) -> list[str]:
         """Training and evaluation, as far as each has run, then the notes, then the cache."""
         training, evaluation = self.observed.training, self.observed.evaluation
         lines = self._phase("Training", training) + self._phase("Evaluation", evaluation)
         lines += self.notes
-        decisions = {training.caching, evaluation.caching}
-        lines += [words for decision, words in _DECISIONS.items() if decision in decisions]
+        for phase in (training, evaluation):
+            if phase.caching in _DECISIONS:
+                lines.append(_DECISIONS[phase.caching].format(kind=phase.kind.name.lower()))
         if fast_paths_off():
             lines.append("The fast paths are off, since UNIFREEZE_FAST=off.")
         elif not self.has_cache:
@@ -100,7 +107,7 @@ class Plan:
         advice = self._advice(self.observed.training)
         if advice and advice.change in (_CHANGES[Cause.DROPOUT], _CHANGES[Cause.RANDOM]):
             found["dropout"] = str(advice)
-        if self.status and self.status.full_at is not None:
+        if self.status and (self.status.full or self.status.stopped):
             found["room"] = _fullness(self.status)
         return found
 
@@ -126,6 +133,9 @@ class Plan:
             # Norms that move in training give every evaluation other statistics.
             if self.observed.training.gains.get(Cause.MOVING_NORM, 0) > 0:
                 gains[_PIN] += phase.misses[Miss.CHANGED] * for_each
+            epochs = 0 if self.has_views else _epochs_all_new(self.observed)
+            if epochs and phase is self.observed.training:
+                gains[_VIEWS] = phase.in_prefix * (epochs - 1) / epochs
         change = max(gains, key=gains.__getitem__)
         if not phase.work or gains[change] < _WORTH_A_CHANGE * phase.work:
             return None
@@ -142,19 +152,37 @@ class _Advice:
         return f"To gain most, {self.change}. {gain}"
 
 
+def _epochs_all_new(observed: Observed) -> int:
+    """For how many epochs the training examples have stayed new, or 0 unless that is known.
+
+    In a first epoch all data is new. Where no trainer counts the epochs, the passes over the
+    validation data do, less one that may have come before any training.
+    """
+    training, evaluation = observed.training, observed.evaluation
+    epochs = len(observed.epochs)
+    if not epochs and (validated := _new_examples(evaluation)):
+        epochs = (evaluation.hits + evaluation.misses.total()) // validated - 1
+    new = _new_examples(training)
+    again = training.hits + training.misses.total() - new
+    # With n versions of each example, about (epochs - 1) / 2n come again for each new one.
+    expected = new * min((epochs - 1) / (2 * _MOST_VERSIONS), 1 / 2)
+    return epochs if again < expected else 0
+
+
+def _new_examples(phase: Phase) -> int:
+    return phase.misses[Miss.NEW] + phase.misses[Miss.UNTOLD]
+
+
 def _fullness(status: CacheStatus) -> str:
-    holds = f"The cache holds {status.nbytes / 1e3:,.0f} kB."
-    if status.full_at is None:
-        return holds
-    if status.full_at == status.limit:
-        return (
-            f"{holds} It is full at {status.limit / 1e3:,.0f} kB, which is its limit. "
-            f"Set {LIMIT_VARIABLE}, or pass uf.Cache(limit_mb=...)."
-        )
-    return (
-        f'{holds} It is full at {status.full_at / 1e6:,.0f} MB, which is all that "auto" stores '
-        "until an example comes again. Pass a uf.Cache."
-    )
+    sentences = [f"The cache holds {status.nbytes / 1e3:,.0f} kB."]
+    if status.full:
+        sentences.append(f"It is full at {status.limit / 1e3:,.0f} kB, which is its limit.")
+        sentences.append(f"Set {LIMIT_VARIABLE}, or pass uf.Cache(limit_mb=...).")
+    if status.stopped:
+        kinds = " or ".join(kind.name.lower() for kind in status.stopped)
+        sentences.append(f'"auto" stores no more for {kinds} until an example comes again.')
+        sentences.append("A uf.Cache would store them all.")
+    return " ".join(sentences)
 
 
 def _ends(phase: Phase) -> list[str]:

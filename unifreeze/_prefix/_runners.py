@@ -56,7 +56,7 @@ class Runners:
         """The runners of a fit's training data and validation data, which share a session."""
         run = run_around(self._place)
         caching = self._caching_in(run)
-        session = caching.session(self._setup.peers, finite=isinstance(training, Arrays))
+        session = caching.session(self._setup.peers, training, held_out)
         trains = self.runner(session, caching, training)
         scores = self.runner(session, replace(caching, frozen_dropout=True), held_out)
         self._last = trains, scores

@@ -14,7 +14,7 @@ from unifreeze._edit._freeze import warn_of_overrides
 from unifreeze._edit._matching import match
 from unifreeze._errors import CheckpointError, UnifreezeError, listing
 from unifreeze._policy._schedule import Schedule
-from unifreeze._prefix._fast import OpenRun, Run, opened
+from unifreeze._prefix._fast import OpenRun, Run, opened, run_around
 from unifreeze._prefix._options import Caching
 from unifreeze._state import is_overridden, is_undone, rewind
 from unifreeze._training._stages import (
@@ -106,6 +106,8 @@ class ExternalRun:
     def advance(self, epoch: int, step: int) -> list[Item] | None:
         """Applies the schedule before a step. Gives the values, if their state may have changed."""
         self._apply_due_stages(epoch, step)
+        if run := run_around(self.block._place):
+            run.finished.epochs.add(epoch)
         if self._unchanged is not None and self._unchanged():
             return None
         scope = self.block._place.scope()

@@ -24,7 +24,8 @@ from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import Batch, PrefixRunner
-from unifreeze.data._batches import Arrays, BatchIndices, Stream
+from unifreeze.data._augmented import augmenting
+from unifreeze.data._batches import Arrays, BatchIndices, Stream, arrays_in
 
 Metrics = dict[str, float]
 Callback = Callable[[Metrics], object]
@@ -113,6 +114,7 @@ class _Fit:
         self.runner.recheck()
         self.scorer.recheck()
         epoch = self.state.position.epoch + 1
+        self.runner.observed.epochs.add(epoch)
         loss = train_epoch(self.state, self.runner, self._batches_left(epoch), self.log)
         metrics = {"epoch": epoch, "loss": loss}
         if self.options.held_out:
@@ -122,6 +124,9 @@ class _Fit:
 
     def _batches_left(self, epoch: int) -> Iterator[BatchIndices]:
         state, data = self.state, self.options.training
+        if isinstance(data, Arrays):
+            for array in augmenting(arrays_in(data.whole)):
+                array.begin_epoch(epoch)
         if isinstance(data, Arrays) and data.leaves_one:
             merges = must_merge_last_batch(state.place, data, state.may_release())
             data = replace(data, merges_last=merges)

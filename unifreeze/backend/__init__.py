@@ -7,7 +7,7 @@ It has four separable parts: view (`Layer`, `Value`), build (`Builder`), arrays 
 from unifreeze._cache._session import CacheSession
 from unifreeze._state import Notes, Resolved
 from unifreeze.backend._arrays import Arrays
-from unifreeze.backend._backend import PROTOCOL_VERSION, Backend, TransformersModel
+from unifreeze.backend._backend import PROTOCOL_VERSION, Backend, GlobalGenerator, TransformersModel
 from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
 from unifreeze.backend._build import Builder, Child, Children, LinearForm, Ops, Wiring, native_of
 from unifreeze.backend._cut import Cut, NoCut, Purpose, Split, find_cut
@@ -48,6 +48,7 @@ __all__ = [
     "Cost",
     "Cut",
     "Feed",
+    "GlobalGenerator",
     "GraphRunner",
     "Held",
     "Item",

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -41,6 +42,18 @@ class TransformersModel(Protocol):
         """Whether a layer is called, and not only read for its weight."""
 
 
+class GlobalGenerator(ABC):
+    """The random numbers that an engine's code draws on the CPU when it is given no generator."""
+
+    @abstractmethod
+    def draw(self) -> int:
+        """Its next whole number, from 0 to about 2**31."""
+
+    @abstractmethod
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Within the context it follows a seed of 32 bits. What comes after does not."""
+
+
 class Backend(ABC):
     """One engine. A view alone is a usable backend; the other parts are optional."""
 
@@ -50,6 +63,7 @@ class Backend(ABC):
     builder: Builder | None = None
     runner: Runner | None = None
     arrays: Arrays | None = None
+    generator: GlobalGenerator | None = None  # for `uf.data.Views`
 
     @abstractmethod
     def view(self, native: Any, forward: Any = None) -> Layer | None:

@@ -54,7 +54,7 @@ class GraphCache:
         self._unseen = np.ones(self._data.size if self._data else 0, bool)
         self._layouts: dict[bytes, Layout] = {}
         # Processes that compute together must not decide apart, each by its own clock.
-        self._costs = CostModel(judges=session.automatic and peers is None)
+        self._costs = CostModel(judges=session.judges and peers is None)
         self._computed: Features | None = None  # of the present batch
         self._compute_seconds: float | None = None  # for the present batch; None if none was needed
 
@@ -76,6 +76,7 @@ class GraphCache:
             _example_keys(on_host),
             lambda missing: self._entries(graph_key, batch, rows, missing),
             lambda hits: self._confirm(batch, layout, hits),
+            self._phase.kind,
         )
         if self._computed is None and self._any_peer_computes(False):
             self._computed = self._compute(batch)
@@ -98,7 +99,7 @@ class GraphCache:
             if entry is None:
                 forms = [(array.shape[1:], str(array.dtype)) for array in self._whole(batch)]
                 entry = json.dumps(forms).encode()
-                self._session.put(graph_key, [_LAYOUT], [entry])
+                self._session.put(graph_key, [_LAYOUT], [entry], self._phase.kind)
             self._layouts[graph_key] = json.loads(entry)
         return self._layouts[graph_key]
 
@@ -124,7 +125,8 @@ class GraphCache:
         filled = _take(self._data, np.resize(wanted, batch.size))
         entries = _packed(self._compute(filled), range(len(wanted)))
         keys = _example_keys(filled)[: len(wanted)]
-        self._session.put(graph_key, keys[len(missing) :], entries[len(missing) :])
+        early = slice(len(missing), None)
+        self._session.put(graph_key, keys[early], entries[early], self._phase.kind)
         return entries[: len(missing)]
 
     def _whole(self, batch: Batch) -> Features:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from unifreeze._cache._cost_model import Caches
+from unifreeze._cache._kinds import Kind
 from unifreeze._cache._session import Miss
 from unifreeze.backend._boundary import Boundary, Cause, Stop
 
@@ -14,6 +15,7 @@ from unifreeze.backend._boundary import Boundary, Cause, Stop
 class Phase:
     """The sums over all calls of training, or of evaluation. Work is in any one unit."""
 
+    kind: Kind = Kind.TRAINING
     work: float = 0.0
     in_prefix: float = 0.0
     skipped: float = 0.0
@@ -57,9 +59,11 @@ class Observed:
     """What one `fit`, or one `with uf.fast`, has seen."""
 
     training: Phase = field(default_factory=Phase)
-    evaluation: Phase = field(default_factory=Phase)
+    evaluation: Phase = field(default_factory=partial(Phase, Kind.EVALUATION))
+    epochs: set[int] = field(default_factory=set)  # those that began, if a trainer counts them
 
     def add(self, other: "Observed") -> None:
         """Adds what another runner has seen."""
         self.training.add(other.training)
         self.evaluation.add(other.evaluation)
+        self.epochs |= other.epochs

@@ -1,3 +1,5 @@
 """Data sets, and the batches that are made of them."""
 
-__all__: list[str] = []
+from unifreeze.data._views import Views
+
+__all__ = ["Views"]

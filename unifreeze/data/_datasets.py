@@ -1,21 +1,17 @@
 """A set of examples, such as a torch `Dataset`, as arrays that are read when they are indexed."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import DataError
 from unifreeze.backend import Rows
+from unifreeze.data._augmented import Augmentation, DataSet, MayAugment, example_digest
+from unifreeze.data._views import Views
 
-
-class DataSet(Protocol):
-    """Examples by number. Each is an array, or a tuple or dict of fields."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, row: int, /) -> Any: ...
+_REREADS = 3  # of the first example, since an augmentation may leave it as it is by chance
 
 
 def is_data_set(data: object) -> TypeGuard[DataSet]:
@@ -29,7 +25,8 @@ def columns_of(data: DataSet) -> object:
     """The form of one example, with a `Column` in the place of each of its fields."""
     if not len(data):
         raise DataError("The data holds no example. Pass at least one.")
-    reader = _Reader(data)
+    first = data[0]
+    reader = _Reader(data, _augmentation_of(data, first))
 
     def columns(part: object, keys: tuple[object, ...]) -> object:
         # A dict among the labels describes one example, as a detector's does, and stays whole.
@@ -39,14 +36,24 @@ def columns_of(data: DataSet) -> object:
             return tuple(columns(each, (*keys, at)) for at, each in enumerate(part))
         return Column(reader, keys, () if isinstance(part, Mapping) else _numbers(part).shape)
 
-    return columns(data[0], ())
+    return columns(first, ())
+
+
+def _augmentation_of(data: DataSet, first: object) -> Augmentation:
+    """How it augments, as further reads of its first example show."""
+    if isinstance(data, Views):
+        return Augmentation.VIEWS
+    digest = example_digest(first)
+    varies = any(example_digest(data[0]) != digest for _ in range(_REREADS))
+    return Augmentation.FRESH if varies else Augmentation.NONE
 
 
 class _Reader:
     """Reads each example once for a batch, so that its fields agree under random augmentation."""
 
-    def __init__(self, data: DataSet) -> None:
+    def __init__(self, data: DataSet, augmentation: Augmentation) -> None:
         self.data = data
+        self.augmentation = augmentation
         self._rows: Rows | None = None
         self._examples: list[Any] = []
 
@@ -57,16 +64,21 @@ class _Reader:
         return self._examples
 
 
-class Column:
+class Column(MayAugment):
     """One field of all examples. It has a shape, and indexing it by rows reads them."""
 
     def __init__(self, reader: _Reader, keys: tuple[object, ...], shape: tuple[int, ...]) -> None:
         self._reader, self._keys = reader, keys
         self._shape = (len(reader.data), *shape)
+        self.augmentation = reader.augmentation
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
+
+    def begin_epoch(self, epoch: int) -> None:
+        if isinstance(views := self._reader.data, Views):
+            self._reader.data = views._at(epoch - 1)
 
     def __getitem__(self, rows: Rows) -> object:
         fields = self._reader.examples(rows)

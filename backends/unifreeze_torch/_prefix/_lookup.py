@@ -85,6 +85,7 @@ class Lookup:
             target.example_keys,
             partial(self._compute_missing, session, target),
             partial(self._confirm, target),
+            self.phase.kind,
         )
         self._missed = found.misses | self._missed
         target.value = from_examples(found.entries, target.meta)

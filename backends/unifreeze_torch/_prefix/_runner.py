@@ -9,7 +9,7 @@ from typing import SupportsFloat
 import torch
 from torch import Tensor, nn
 
-from unifreeze._cache._cost_model import CostModel
+from unifreeze._cache._cost_model import cost_models
 from unifreeze._digests import digest_of
 from unifreeze._errors import warn
 from unifreeze.backend import (
@@ -92,7 +92,7 @@ class ModelCaller:
         self._allowed = learned.allowed
         self._layers = LayerKernels(options.kernels, self._allowed)
         self.executor = Executor(options, self._layers, self._allowed)
-        self._costs = CostModel(judges=options.cache is not None and options.cache.automatic)
+        self._costs = cost_models(judges=options.cache is not None and options.cache.judges)
         self.observed = Observed()
         self._static = False  # no code of the user's runs between two calls
         self._version: object = None
@@ -140,9 +140,10 @@ class ModelCaller:
         args, kwargs = arguments
         tensors = _tensors_in(arguments)
         may_cache = self.options.cache is not None and self._allowed(Feature.WATCHING)
-        caches = may_cache and self._costs.wants(partial(_first_examples, tensors))
+        costs = self._costs[self._phase(module).kind]
+        caches = may_cache and costs.wants(partial(_first_examples, tensors))
         if may_cache:
-            self._phase(module).caching = self._costs.decision
+            self._phase(module).caching = costs.decision
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
         modes = module.training, torch.is_grad_enabled(), caches, self.options.kernels.off
         kind = id(module), *modes, *shapes
@@ -228,8 +229,8 @@ class ModelCaller:
             boundary.add_to(phase, computed=self.executor.work - computed)
         if lookup.examples:
             booked = mode.seconds + lookup.booked
-            self._costs.record(booked, lookup.worked, lookup.examples, lookup.misses)
-            phase.caching = self._costs.decision
+            self._costs[phase.kind].record(booked, lookup.worked, lookup.examples, lookup.misses)
+            phase.caching = self._costs[phase.kind].decision
         elif caches and not phase.work and self._allowed(Feature.LAZY):
             self._seen[_NO_WORK if batch else _NO_INPUT] = None
         self._warn_of_flag(boundary)

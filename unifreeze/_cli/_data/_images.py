@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from unifreeze._cli._data._preprocessing import Preprocessing
 from unifreeze._errors import DataError
+from unifreeze.data._augmented import Augmentation, MayAugment
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
@@ -31,18 +32,27 @@ Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
 Picture = Path | Callable[[], Image.Image]
 
 
-class Images:
+class Images(MayAugment):
     """Looks like an array of preprocessed images, and reads only the rows that are asked for.
 
-    With the seed `augment`, each read crops and mirrors them at random.
+    With the seed `augment`, each read crops and mirrors them at random. With `views` too, so
+    many fixed versions of each take turns, one for each epoch.
     """
 
     def __init__(
-        self, pictures: Sequence[Picture], preprocessing: Preprocessing, augment: int | None = None
+        self,
+        pictures: Sequence[Picture],
+        preprocessing: Preprocessing,
+        augment: int | None = None,
+        views: int | None = None,
     ) -> None:
         self._pictures = pictures
         self._preprocessing = preprocessing
         self._augment = augment
+        self._views = views
+        self._epoch = 1
+        if augment is not None:
+            self.augmentation = Augmentation.VIEWS if views else Augmentation.FRESH
         self.shape = (len(pictures), len(preprocessing.mean), *preprocessing.size)
         self.dtype = np.dtype(np.float32)
         self._room = _MEMORY // (4 * math.prod(preprocessing.size))
@@ -52,10 +62,18 @@ class Images:
         numbers = np.asarray(rows).tolist()
         images = self.cut(numbers)
         if self._augment is not None:
-            # Each epoch deals other batches, and a resumed run the same ones as an unbroken run.
-            rng = np.random.default_rng([self._augment, *numbers])
-            images = [_augmented(image, rng) for image in images]
+            images = list(map(_augmented, images, self._generators(self._augment, numbers)))
         return self._preprocessing.normalise(images)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def _generators(self, seed: int, rows: Sequence[int]) -> list[np.random.Generator]:
+        """What each image of a batch is augmented with."""
+        if self._views:
+            return [np.random.default_rng([seed, row, self._epoch % self._views]) for row in rows]
+        # Each epoch deals other batches, and a resumed run the same ones as an unbroken run.
+        return [np.random.default_rng([seed, *rows])] * len(rows)
 
     def cut(self, rows: Iterable[int]) -> list[Image.Image]:
         with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
