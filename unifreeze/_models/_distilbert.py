@@ -27,7 +27,12 @@ class DistilBert(nn.Module):
         self.embeddings = DistilBertEmbeddings(config)
         self.transformer = nn.Sequential(layer=nn.Sequential(*layers))
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,  # BERT's tokenizer gives them, and no layer has a use
+    ) -> Tensor:
         require_sequences(input_ids, attention_mask)
         return self.transformer(self.embeddings(input_ids), attention_mask=attention_mask)
 

@@ -38,10 +38,13 @@ class GPT2(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> Tensor:
         require_sequences(input_ids, attention_mask, position_ids)
         x = self.wte(input_ids)
         x = x + self.wpe(positions(input_ids) if position_ids is None else position_ids)
+        if token_type_ids is not None:
+            x = x + self.wte(token_type_ids)
         allowed = packed_mask(attention_mask, position_ids)
         return self.ln_f(self.h(self.drop(x), attention_mask=allowed))
 

@@ -41,6 +41,7 @@ class Llama(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,  # some tokenizers give them, and no layer has a use
     ) -> Tensor:
         require_sequences(input_ids, attention_mask, position_ids)
         x = self.embed_tokens(input_ids)

@@ -9,7 +9,7 @@ from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes, refuse
 from unifreeze._models._renames import modern
 from unifreeze.backend._arrays import Tensor
-from unifreeze.backend._build import matrix_of
+from unifreeze.backend._build import Child, matrix_of
 from unifreeze.nn._module import layers_of, register_modules
 
 TASKS = {
@@ -159,11 +159,12 @@ class LanguageModel(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
         *,
         project: bool = True,
     ) -> Tensor | dict[str, Tensor]:
         body, head = layers_of(self).values()
-        x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
+        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids)
         matrix = None if project else matrix_of(head)
         return head(x) if matrix is None else {"hidden": x, "matrix": matrix}
 
@@ -182,15 +183,27 @@ class LastToken(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> Tensor:
         body, score = layers_of(self).values()
-        x = body(input_ids, attention_mask=attention_mask, position_ids=position_ids)
+        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids)
         if self.padding is None and attention_mask is None:
             return score(x[:, -1])
         real = attention_mask != 0 if self.padding is None else input_ids != self.padding
         last = ops.argmax(ops.arange(x.shape[1], like=x) * real, axis=1)
         is_last = ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)
         return score(ops.sum(x * is_last[..., None], axis=1))
+
+
+def _hidden(
+    body: Child,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    token_type_ids: Tensor | None,
+) -> Tensor:
+    types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+    return body(input_ids, attention_mask=attention_mask, position_ids=position_ids, **types)
 
 
 register_modules(LanguageModel, LastToken)
