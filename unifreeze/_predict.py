@@ -1,16 +1,18 @@
 """`Block.predict`: on one batch, or batch by batch in memory that follows their size."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._engines import runner_of
-from unifreeze._errors import DataError, require_whole
+from unifreeze._errors import DataError, UnifreezeError, require_whole
+from unifreeze._models._padding import Holds, Reader
 from unifreeze._tree._place import Place
 from unifreeze._tree._shape_check import IndexCheck, shape_check
-from unifreeze.backend import Batch, Layer, leaves_in, map_leaves
+from unifreeze.backend import Batch, Layer, Rows, leaves_in, map_leaves
+from unifreeze.backend._kernels import fast_paths_off
 from unifreeze.data._batches import (
     Arrays,
     arrays_in,
@@ -20,6 +22,7 @@ from unifreeze.data._batches import (
     split_pair,
 )
 from unifreeze.data._datasets import columns_of, is_data_set
+from unifreeze.data._padded import Padded, padded_for, sequences_in
 from unifreeze.nn._module import Code
 
 _USUAL_SIZE = 32
@@ -42,6 +45,10 @@ def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) 
             return runner.predict(layer, batch)
 
     data = inputs[0] if len(inputs) == 1 else None
+    if sequences := sequences_in(data):
+        size = _USUAL_SIZE if size is None else size
+        require_whole("batch_size", size, 1)
+        return _for_sequences(run, layer, padded_for(place, sequences, None, size), named)
     if _is_loader(data):
         return _joined(run, (_inputs_of(each, named) for each in data), None)
     whole = _inputs_of(columns_of(data), named) if is_data_set(data) else Batch(inputs, named)
@@ -58,6 +65,64 @@ def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) 
         )
     examples = Arrays(whole, counts.pop(), size)
     return _joined(run, (indices.batch for indices in examples.batches(None)), examples.size)
+
+
+class _Part(NamedTuple):
+    """One leaf of a batch's output. Its first rows are those of the examples at `rows`."""
+
+    rows: Rows
+    width: int
+    leaf: Any
+
+
+def _for_sequences(
+    run: Callable[[Batch], object], layer: Layer, data: Padded, named: dict[str, object]
+) -> object:
+    """The outputs in the examples' order. Like lengths go together if padding is unread."""
+    skips = named.pop("skip_padding", None)
+    if not isinstance(skips, bool | None):
+        raise UnifreezeError(f"skip_padding takes None, True or False, not {skips!r}.")
+    gives = Reader("") if named else data.output_of(layer)
+    batches: Iterator[tuple[Rows | None, Batch]]
+    if isinstance(gives, Reader) or skips is False or fast_paths_off():
+        batches = ((indices.rows, indices.batch) for indices in data.batches(None))
+    else:
+        batches = data.texts(spare=0).groups(np.arange(data.size))
+    outputs = []
+    for rows, batch in batches:
+        assert rows is not None
+        form = run(Batch((), {**batch.named, **named}))
+        width = batch.named["attention_mask"].shape[1]
+        outputs.append([_Part(rows, width, leaf) for leaf in leaves_in(form)])
+    leaves = (_in_order(parts, data, gives) for parts in zip(*outputs, strict=True))
+    return map_leaves(lambda _: next(leaves), form)
+
+
+def _in_order(parts: Sequence[_Part], data: Padded, gives: Holds | Reader) -> object:
+    """A leaf of all batches: one array, or if it is by token a list of arrays without padding."""
+    room: Any = parts[0].leaf
+    if not isinstance(room, np.ndarray):
+        return _room_for(room, None)
+    by_token = _follows_width(parts) if isinstance(gives, Reader) else gives is not Holds.POOLED
+    room = [None] * data.size if by_token else _room_for(room, data.size)
+    for rows, _, leaf in parts:
+        if by_token:
+            for row, example in zip(rows, leaf, strict=False):
+                room[row] = example[: data.tokens.lengths[row]]
+            continue
+        own = leaf if isinstance(gives, Reader) else leaf[: len(rows)]  # a group has repeats
+        if own.shape != (len(rows), *room.shape[1:]):
+            raise _cannot_join(leaf, len(rows))
+        room[rows] = own
+    return room
+
+
+def _follows_width(parts: Sequence[_Part]) -> bool:
+    """Whether the second axis holds tokens. Classes may be as many as one width, but not as two."""
+    shapes = {part.leaf.shape[2:] for part in parts}
+    if len(shapes) > 1 or any(p.leaf.shape[:2] != (len(p.rows), p.width) for p in parts):
+        return False
+    return parts[0].leaf.ndim > 2 or len({part.width for part in parts}) > 1
 
 
 def _is_swapped(batch: Batch) -> bool:
@@ -118,11 +183,15 @@ def _room_for(leaf: object, total: int | None) -> object:
 def _fill(room: Any, at: int, size: int, leaf: NDArray[np.generic]) -> None:
     first = room[0] if isinstance(room, list) and room else room
     if leaf.shape != (size, *getattr(first, "shape", leaf.shape)[1:]):
-        raise DataError(
-            f"An output of shape {leaf.shape} for {size} examples cannot be joined with the other "
-            "batches'. It needs a row for each example, and one length. Call predict on each batch."
-        )
+        raise _cannot_join(leaf, size)
     if isinstance(room, list):
         room.append(leaf)
     else:
         room[at : at + size] = leaf
+
+
+def _cannot_join(leaf: NDArray[np.generic], size: int) -> DataError:
+    return DataError(
+        f"An output of shape {leaf.shape} for {size} examples cannot be joined with the other "
+        "batches'. It needs a row for each example, and one length. Call predict on each batch."
+    )

@@ -23,7 +23,8 @@ from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import TrainState
 from unifreeze.backend import Setup
 from unifreeze.backend._step import Loss
-from unifreeze.data._batches import make_batch, read_data
+from unifreeze.data._batches import Arrays, Stream, make_batch
+from unifreeze.data._padded import read_examples
 from unifreeze.losses import CrossEntropy
 from unifreeze.optim import AdamW
 from unifreeze.optim._optimizers import Optimizer
@@ -175,7 +176,8 @@ class Trainer:
         """Train for some more epochs, and give one dict of metrics for each.
 
         Args:
-            data: An `(x, y)` pair of arrays, a set of examples, or any iterable of batches.
+            data: An `(x, y)` pair of arrays, a set of examples such as `uf.data.Sequences`, or
+                any iterable of batches.
             epochs: How many passes to make over it.
             batch_size: For arrays and sets; an iterable makes its own batches.
             shuffle: For arrays and sets: whether each epoch takes them in a new order.
@@ -194,10 +196,10 @@ class Trainer:
         callbacks = [callbacks] if callable(callbacks) else list(callbacks)
         if not all(map(callable, callbacks)):
             raise UnifreezeError("Each callback must be a function of an epoch's metrics.")
-        training = read_data(data, self._loss, batch_size, passes=epochs)
+        training = self._read(data, batch_size, epochs, scored=False)
         held_out = None
         if validation is not None:
-            held_out = read_data(validation, self._loss, batch_size, passes=epochs)
+            held_out = self._read(validation, batch_size, epochs, scored=True)
         names = metric_names(self._measures, validates=held_out is not None)
         watch = Watch.of(monitor, mode, patience, keep_best, names)
         options = FitOptions(
@@ -209,7 +211,7 @@ class Trainer:
         """The "loss" at inference, the "accuracy" where targets are classes, and the `metrics`."""
         require_whole("batch_size", batch_size, 1)
         state = self._train_state
-        examples = read_data(data, self._loss, batch_size)
+        examples = self._read(data, batch_size, 1, scored=True)
         with self._runners.for_evaluation(examples) as runner, state.targets.expecting(examples):
             return evaluate(state, runner, examples, self._measures)
 
@@ -241,3 +243,8 @@ class Trainer:
         norms = self._train_state.stepper.grad_norms(order)
         paths = ((unit.item.path, norms[unit.key]) for unit in work.units if unit.key in norms)
         return named_norms(paths, prefix, order)
+
+    def _read(self, data: object, batch_size: int, passes: int, scored: bool) -> Arrays | Stream:
+        measured = scored and bool(self._measures) and not self._runners.caching.skip_padding
+        place = self._train_state.place
+        return read_examples(place, data, self._loss, batch_size, passes, measured)

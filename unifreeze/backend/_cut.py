@@ -132,6 +132,13 @@ class Split(Prefix):
         """Where the prefix ends for the batch that `serves` has just accepted, for `plan`."""
         return None
 
+    def feature_shapes(self) -> list[tuple[int, ...]] | None:
+        """The shapes of one example's features, for the batch that `serves` has just accepted.
+
+        Without them, texts are computed at their batch's width.
+        """
+        return None
+
     @abstractmethod
     def current(self) -> bool:
         """False if other code has changed a setting or a frozen value that the cut relies on."""

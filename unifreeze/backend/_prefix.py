@@ -13,6 +13,7 @@ from unifreeze._cache._session import CacheSession
 from unifreeze.backend._kernels import Kernels
 from unifreeze.backend._observed import Observed
 from unifreeze.backend._structure import Batch
+from unifreeze.backend._texts import Texts
 from unifreeze.backend._view import Layer
 from unifreeze.backend._work import Work
 
@@ -36,6 +37,7 @@ class PrefixOptions:
         skip_padding: None skips masked positions where nobody can see them. True says that the
             caller ignores those of the outputs, and False never skips them.
         loss_alone: Whether training reads nothing of the output but its own `loss`.
+        texts: The whole data set, if it is `uf.data.Sequences`.
     """
 
     cache: CacheSession | None
@@ -48,11 +50,13 @@ class PrefixOptions:
     own_loss: bool = False
     skip_padding: bool | None = None
     loss_alone: bool = False
+    texts: Texts | None = None
 
     def is_static(self, work: Work) -> bool:
         """Whether no code of the user's runs between steps, and so no frozen value can change."""
         own_rates = not work.groups or any(callable(group.lr) for group in work.groups)
-        return self.data is not None and not (own_rates or self.own_loss)
+        in_memory = self.data is not None or self.texts is not None
+        return in_memory and not (own_rates or self.own_loss)
 
 
 class PrefixRunner(ABC):

@@ -104,6 +104,9 @@ class MxnetSplit(Split):
     def boundary(self) -> Boundary:
         return self._ready.boundary
 
+    def feature_shapes(self) -> list[tuple[int, ...]]:
+        return [feature.rows[1:] for feature in self._ready.features]
+
     def current(self) -> bool:
         return all(contents.unchanged() for contents in self._contents.values())
 

@@ -17,7 +17,7 @@ from unifreeze_mxnet._step._tracing import TARGET, Compiled, Trace, Traced, layo
 
 T = TypeVar("T")
 
-_REMEMBERED = 8  # each compiled shape of batch keeps its own buffers
+_REMEMBERED = 16  # each compiled shape of batch keeps its own buffers
 
 
 class BoundGraph:

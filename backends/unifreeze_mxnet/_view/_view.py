@@ -55,6 +55,12 @@ class GluonLayer(Layer):
         return input_names(getattr(cls, "hybrid_forward", cls.forward))
 
     @property
+    def hooked(self) -> bool:
+        block = self._block
+        patched = "forward" in vars(block) or "hybrid_forward" in vars(block)
+        return bool(patched or block._forward_hooks or block._forward_pre_hooks)
+
+    @property
     def notes(self) -> Notes:
         return vars(self._block).get(_NOTES) or self.transient.get(_NOTES, _NO_NOTES)
 

@@ -18,9 +18,12 @@ from unifreeze.backend import Layer, Nature, Notes, Resolved, Value, input_names
 from unifreeze_torch._arrays import BRIDGE, contents_of, copy_of, to_tensor, type_name
 from unifreeze_torch._internals import (
     WRAPPED_CHILDREN,
+    has_global_hooks,
     own_buffers,
     own_modules,
     own_parameters,
+    post_hooks,
+    pre_hooks,
     remove_hooks,
     unsaved_buffers,
 )
@@ -214,6 +217,14 @@ class TorchLayer(Layer):
     def causal(self) -> bool:
         stock = (c.__name__ for c in type(self._module).__mro__ if "transformers" in c.__module__)
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in stock)
+
+    @property
+    def hooked(self) -> bool:
+        module = self._module
+        hooks = (*pre_hooks(module).values(), *post_hooks(module).values())
+        homes = (getattr(hook, "__module__", None) or "" for hook in hooks)
+        of_others = any(not home.startswith("unifreeze_torch.") for home in homes)
+        return of_others or has_global_hooks() or "forward" in vars(module)
 
     @property
     def notes(self) -> Notes:
