@@ -105,6 +105,34 @@ def test_an_nnx_step_updates_in_place_and_follows_the_policy(computed):
     assert 'where "b.kernel" trains' in fast.plan and "32 examples hit and 16 missed" in fast.plan
 
 
+@pytest.mark.parametrize("bare", [False, True], ids=["variables", "bare array"])
+def test_an_nnx_step_sees_what_changes_between_its_calls(bare):
+    @nnx.jit
+    def step(model, x):
+        model.calls[...] += 1
+        if bare:
+            model.total += 1
+        return model(x)
+
+    def run(speed_up):
+        model = Net()
+        model.calls = nnx.Variable(jnp.zeros(()))
+        if bare:
+            model.total = jnp.zeros(())
+        own = speed_up(step, uf.wrap(model, was_loaded=True, new="head"))
+        outputs = [own(model, X)]
+        model.calls = nnx.Variable(model.calls[...])
+        outputs.append(own(model, X))
+        model.a.bias[...] += 1
+        outputs.append(own(model, X))
+        model.eval()
+        return own, (outputs, own(model, X), nnx.state(model))
+
+    fast, ours = run(partial(ufj.fast, batch=1))
+    assert_same(ours, run(lambda step, block: step)[1])
+    assert "10 examples hit and 30 missed" in fast.plan  # only the second call
+
+
 def test_an_nnx_step_that_changes_its_modules_runs_as_it_is_written():
     @nnx.jit
     def step(model, x):
@@ -161,7 +189,7 @@ def test_a_train_state_with_masked_updates_donation_a_key_and_a_short_batch(comp
     assert_same(ours, list(run(step)[1:]))
     assert ours[0].params["a"]["kernel"] is first.params["a"]["kernel"]
     assert computed == [4, 4, 2, 4]
-    assert len(fast._routes) == 2  # one for each size of batch, and none for each count
+    assert [len(routes.by_form) for routes in fast._routes.values()] == [2]  # the sizes of batch
 
 
 def test_a_partition_trains_and_evaluates_on_one_cache_and_follows_a_frozen_array(computed):

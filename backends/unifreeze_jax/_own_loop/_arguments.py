@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import KeyPath, PyTreeDef, SequenceKey
 
-from unifreeze_jax._own_loop._masks import Frozen
+from unifreeze_jax._own_loop._in_place import InPlace, is_node
+from unifreeze_jax._own_loop._masks import Frozen, Tree
 from unifreeze_jax._view._pytree._index import is_equinox
 
 Step = Callable[..., object]
@@ -30,37 +31,37 @@ class Results:
 
 
 class Call:
-    """A step with its arguments.
+    """A step with its arguments. `last` is the `in_place` of an earlier call, to use again.
 
     Attributes:
-        leaves: Those of the arguments. `nnx.jit` updates its modules in place, so under it they
-            are taken out of the arguments, and their state comes last.
+        leaves: Those of the arguments, and then those of `in_place`.
+        treedef: The structure of the arguments.
+        in_place: Under `nnx.jit`, the NNX objects, which are taken out of the arguments.
     """
 
-    def __init__(self, step: Step, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        step: Step,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        last: InPlace | None,
+    ) -> None:
         self._step = step
-        self._nodes: list[object] = []
-        self._graphdef = state = None
-        tree = tuple(args), dict(kwargs)
+        self.in_place: InPlace | None = None
+        self._tree = tuple(args), dict(kwargs)
         if type(step).__module__.startswith("flax."):
-            tree = jax.tree.map(self._take_node, tree, is_leaf=_is_node)
-            self._graphdef, state = nnx.split(self._nodes)
-        self._tree = *tree, state
-        self.leaves, self._treedef = jax.tree.flatten(self._tree)
+            self._tree, nodes = _without_nodes(self._tree)
+            self.in_place = last if last and last.still_serves(nodes) else InPlace(nodes)
+        self.leaves, self.treedef = jax.tree.flatten(self._tree)
+        if self.in_place:
+            self.leaves += self.in_place.leaves()
 
-    def kinds(self) -> Hashable:
-        """What decides which of the leaves the step's `jit` traces."""
-        numbers = (place for place, leaf in enumerate(self.leaves) if _is_number(leaf))
-        others = (place for place, leaf in enumerate(self.leaves) if not _is_operand(leaf))
-        return self._treedef, self._graphdef, tuple(numbers), tuple(others)
-
-    def form(self, static: Collection[int]) -> tuple[object, ...]:
-        """What decides the trace: the structure, the static leaves and the types of the others."""
-        forms = (
+    def forms(self, static: Collection[int]) -> Hashable:
+        """The values of the leaves at the static places, and the types of the others."""
+        return tuple(
             (type(leaf), leaf) if place in static else jax.typeof(leaf)
             for place, leaf in enumerate(self.leaves)
         )
-        return self._treedef, self._graphdef, *forms
 
     def static_places(self) -> frozenset[int]:
         """The places of the leaves that the step's `jit` takes for constants."""
@@ -80,14 +81,17 @@ class Call:
 
     def places(self) -> dict[Argument, set[int]]:
         """For each argument, the places of its leaves."""
-        numbered = self._treedef.unflatten(range(len(self.leaves)))
+        numbered = self.treedef.unflatten(range(self.treedef.num_leaves))
         given = [*enumerate(numbered[0]), *numbered[1].items()]
         return {name: set(jax.tree.leaves(argument)) for name, argument in given}
 
     def paths(self) -> list[KeyPath]:
         """Where each leaf lies. Those of a partition's second part get their paths in the model."""
         pairs = jax.tree.leaves_with_path(self._tree, lambda part: isinstance(part, Frozen))
-        return [(*keys, *inner) for keys, part in pairs for inner in _paths_in(part)]
+        paths = [(*keys, *inner) for keys, part in pairs for inner in _paths_in(part)]
+        if self.in_place:
+            paths += [(SequenceKey(2), *keys) for keys in self.in_place.paths()]
+        return paths
 
     def trace(self, static: Collection[int]) -> tuple[ClosedJaxpr, Results]:
         """The step as a function of the leaves that are not static."""
@@ -96,7 +100,7 @@ class Call:
         def pure(*operands: jax.Array) -> list[jax.Array]:
             traced = iter(operands)
             leaves = [leaf if p in static else next(traced) for p, leaf in enumerate(self.leaves)]
-            results, treedef = jax.tree.flatten(self._run(*self._treedef.unflatten(leaves)))
+            results, treedef = jax.tree.flatten(self._run(leaves))
             found.append(Results(treedef, [None if _is_traced(r) else r for r in results]))
             return [result for result in results if _is_traced(result)]
 
@@ -110,15 +114,9 @@ class Call:
         given = iter(arrays)
         leaves = [next(given) if leaf is None else leaf for leaf in results.constants]
         output, state = results.treedef.unflatten(leaves)
-        if self._nodes:
-            nnx.update(self._nodes, state)
+        if self.in_place:
+            self.in_place.update(state)
         return output
-
-    def _take_node(self, part: object) -> object:
-        if not _is_node(part):
-            return part
-        self._nodes.append(part)
-        return _Node(len(self._nodes) - 1)
 
     def _traces(self, static: Collection[int]) -> bool:
         try:
@@ -127,22 +125,23 @@ class Call:
             return False
         return True
 
-    def _run(
-        self, args: Sequence[object], kwargs: Mapping[str, object], state: nnx.State | None
-    ) -> tuple[object, nnx.State | None]:
-        if self._graphdef is None:
-            return self._step(*args, **kwargs), None
-        nodes = nnx.merge(self._graphdef, state)
+    def _run(self, leaves: Sequence[object]) -> tuple[object, list[object]]:
+        """The step's result for other leaves, and the leaves of its NNX objects afterwards."""
+        count = self.treedef.num_leaves
+        args, kwargs = self.treedef.unflatten(leaves[:count])
+        if self.in_place is None:
+            return self._step(*args, **kwargs), []
+        nodes = self.in_place.copies(leaves[count:])
         args, kwargs = jax.tree.map(
             lambda part: nodes[part.place] if isinstance(part, _Node) else part,
             (args, kwargs),
             is_leaf=lambda part: isinstance(part, _Node),
         )
         output = self._step(*args, **kwargs)
-        graphdef, after = nnx.split(nodes)
-        if graphdef != self._graphdef:
+        after = self.in_place.leaves_of(nodes)
+        if after is None:
             raise Uncut("it changes the attributes of its modules")
-        own = {id(node) for _, node in nnx.iter_graph(nodes) if _is_node(node)}
+        own = {id(node) for _, node in nnx.iter_graph(nodes) if is_node(node)}
         if any(id(node) in own for _, node in nnx.iter_graph([output])):
             raise Uncut("it returns modules or variables that it also updates in place")
         return output, after
@@ -156,8 +155,16 @@ class _Node:
     place: int
 
 
-def _is_node(part: object) -> bool:
-    return isinstance(part, nnx.Pytree | nnx.Variable)
+def _without_nodes(tree: Tree) -> tuple[Tree, list[object]]:
+    nodes: list[object] = []
+
+    def take(part: object) -> object:
+        if not is_node(part):
+            return part
+        nodes.append(part)
+        return _Node(len(nodes) - 1)
+
+    return jax.tree.map(take, tree, is_leaf=is_node), nodes
 
 
 def _is_traced(leaf: object) -> bool:

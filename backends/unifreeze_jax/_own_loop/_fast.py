@@ -18,6 +18,7 @@ from unifreeze.backend._graph_cache import GraphCache
 from unifreeze.backend._meter import compiling
 from unifreeze_jax._own_loop._arguments import Argument, Call, Results, Step, Uncut
 from unifreeze_jax._own_loop._cut_step import CutStep
+from unifreeze_jax._own_loop._in_place import InPlace
 from unifreeze_jax._own_loop._masks import jax_snapshot
 from unifreeze_jax._own_loop._step_graph import StepGraph
 from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
@@ -83,6 +84,14 @@ class _Route:
 
 
 @dataclass
+class _Routes:
+    """Those for one structure of arguments. `static` has `jit`'s constants by the leaves' types."""
+
+    static: dict[Hashable, frozenset[int]] = field(default_factory=dict)
+    by_form: dict[Hashable, _Route | None] = field(default_factory=dict)
+
+
+@dataclass
 class _Cached:
     """A cut step with its cache. `names` has those of the frozen arrays that the prefix reads."""
 
@@ -108,8 +117,10 @@ class FastStep(Generic[P, R]):
         update_wrapper(self, step, updated=())
         self._step, self._run, self._batch = step, run, batch
         self._digests = ArrayDigests()
-        self._static: dict[Hashable, frozenset[int]] = {}
-        self._routes: dict[Hashable, _Route | None] = {}
+        self._routes: dict[Hashable, _Routes] = {}  # by the structure of the arguments
+        self._in_place: InPlace | None = None  # of the last call
+        self._in_place_number = 0
+        self._numbers: dict[Hashable, int] = {}  # NNX's structures are slow to hash and compare
         self._restless: frozenset[str] = frozenset()
         self._notes: dict[str, None] = {}
 
@@ -122,7 +133,7 @@ class FastStep(Generic[P, R]):
         self._require_batch(args, kwargs)
         if self._run.caches:
             self._run.refresh()
-            call = Call(self._step, args, kwargs)
+            call = Call(self._step, args, kwargs, self._in_place)
             route, operands = self._route_of(call)
             if route and route.cached:
                 return cast(R, self._from_cache(call, operands, route, route.cached))
@@ -153,26 +164,31 @@ class FastStep(Generic[P, R]):
 
     def _route_of(self, call: Call) -> tuple[_Route | None, list[jax.Array]]:
         """The route for a call, which is None if it cannot be traced and cut, and its operands."""
-        key = None
         try:
-            device = _device_of(call.leaves)
-            kinds = call.kinds()
-            if (static := self._static.get(kinds)) is None:
-                static = self._static[kinds] = call.static_places()
-            state = self._run.policy, self._restless, device, numeric_settings()
-            form = call.form(static), state
-            if form not in self._routes:
-                key = form
+            state = self._run.policy, self._restless, _device_of(call.leaves), numeric_settings()
+            routes = self._routes_of(call)
+            kinds = tuple(map(type, call.leaves))
+            if kinds not in routes.static:
+                routes.static[kinds] = call.static_places()
+            static = routes.static[kinds]
+            key = call.forms(static), state
+            if key not in routes.by_form:
+                routes.by_form[key] = None  # what fails is not tried again
                 with compiling("Cutting the step"):
-                    self._routes[form] = self._new_route(call, static)
-            return self._routes[form], call.operands(static)
+                    routes.by_form[key] = self._new_route(call, static)
+            return routes.by_form[key], call.operands(static)
+        except Uncut as reason:
+            self._note_uncut(reason)
         except Exception as error:  # if the step itself is at fault, it now raises that itself
-            self._note_uncut(
-                error if isinstance(error, Uncut) else f"tracing raised {error!r:.200}"
-            )
-            if key is not None:
-                self._routes[key] = None
-            return None, []
+            self._note_uncut(f"tracing it raised {error!r:.200}")
+        return None, []
+
+    def _routes_of(self, call: Call) -> _Routes:
+        if call.in_place and call.in_place is not self._in_place:
+            numbers = self._numbers
+            self._in_place_number = numbers.setdefault(call.in_place.structure, len(numbers))
+            self._in_place = call.in_place
+        return self._routes.setdefault((call.treedef, self._in_place_number), _Routes())
 
     def _new_route(self, call: Call, static: Collection[int]) -> _Route:
         traced, results = call.trace(static)
