@@ -14,6 +14,7 @@ CAP = "-avx2"
 _CAPS = ("", CAP) if platform.machine().lower() in ("x86_64", "amd64") else ("",)
 DEVICE = "device"  # the group that runs with --device, and only then
 GATE_PIXELS = (96, 128)
+JAX_LIBRARIES = ("nnx", "linen", "equinox")
 # The small MLP's step is mostly overhead. Each bar lies about 0.05 above the measured upper bound.
 _MLP_BARS = {
     "torch": {"all": 1.20, "prefix": 1.35, "head": 1.45, "middle": 1.25, "biases": 1.25},
@@ -48,10 +49,11 @@ class Case:
 
 def select(patterns: Sequence[str]) -> list[Case]:
     """The cases that any glob matches. A pattern also covers all below it, as "jax/mlp" does."""
+    core = _steps, _wide, _fits, _any_loop, _gate, _methods
     return [
         case
         for engine in ENGINES
-        for family in (_steps, _wide, _fits, _any_loop, _gate, _methods, _text, _towers, _on_device)
+        for family in (*core, _text, _towers, _jax_loops, _on_device)
         for case in family(engine)
         if any(fnmatchcase(case.name, p) or fnmatchcase(case.name, f"{p}/*") for p in patterns)
     ]
@@ -120,6 +122,14 @@ def _any_loop(engine: str) -> Iterator[Case]:
     yield Case("torch/checkpointing/own-loop", "fast/top", "expert/top", 1.05, 2, 1e-4)
     yield Case("torch/scale/10-times", "20/head", "2/head", 10 * 1.05, losses=0)
     yield Case("torch/search/vit", "search/nine", "expert/nine", 1 / 3.5, 9, 1e-3)
+
+
+def _jax_loops(engine: str) -> Iterator[Case]:
+    if engine != "jax":
+        return
+    for library in JAX_LIBRARIES:
+        yield Case(f"jax/{library}/own-step", "fast/head", "expert/head", 1 / 7, 2, 1e-4)
+    yield Case("jax/search/mlp", "auto/three", "off/three", 1 / 2, 3, 1e-4)
 
 
 def _gate(engine: str) -> Iterator[Case]:

@@ -11,7 +11,7 @@ import numpy as np
 import unifreeze as uf
 from perf import language, workloads
 from perf.baselines import Job, loop_for, numbered
-from perf.cases import CAP
+from perf.cases import CAP, JAX_LIBRARIES
 from perf.contenders import (
     EPOCHS,
     FIT_LR,
@@ -51,6 +51,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return language.steps(engine)
     if name.startswith(("fit", "gate")):
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
+    if engine == "jax" and name in (*JAX_LIBRARIES, "search"):
+        return importlib.import_module("perf.jax_loops").group_named(name, folder)
     from perf import any_loop, first_run, searching  # which import torch
 
     if name in ("distil", "dpo"):
