@@ -142,6 +142,10 @@ class CacheSession:
                 return [None] * len(example_keys)
             return self._cache._storage.get(graph_key, example_keys)
 
+    def has_passed_check(self, graph_key: bytes) -> bool:
+        """Whether some of a graph's hits have been computed again, and were right."""
+        return self._verdict(graph_key) == _RIGHT
+
     def put(
         self,
         graph_key: bytes,

@@ -1,7 +1,6 @@
 """The core's side of caching for a compiled step of the user's own. It is no part of the API."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from unifreeze._block import Block
 from unifreeze._cache._store import Cache
@@ -10,7 +9,7 @@ from unifreeze._prefix._options import Caching
 from unifreeze._prefix._plan import Plan
 from unifreeze._tree._commit import watch
 from unifreeze.backend import Item, Observed
-from unifreeze.backend._cut import Prefix, Split
+from unifreeze.backend._cut import Prefix
 from unifreeze.backend._graph_cache import GraphCache
 from unifreeze.backend._observed import Phase
 
@@ -51,8 +50,7 @@ class StepRun:
     def cache_of(self, prefix: Prefix, half: bool, training: bool) -> GraphCache:
         """The cache in front of a prefix. `half` says that it computes in 16 bits."""
         assert self._session is not None
-        split = cast(Split, prefix)
-        return GraphCache(split, self._session, None, None, half, self.phase(training))
+        return GraphCache(prefix, self._session, None, None, half, self.phase(training))
 
     def describe(self, notes: Sequence[str]) -> str:
         """The text of the plan, with a backend's further sentences."""

@@ -15,7 +15,7 @@ from unifreeze._cache._session import CacheSession, Found, agree
 from unifreeze._digests import array_digest, digest_of, joined_digest
 from unifreeze._dtypes import numpy_type
 from unifreeze._errors import EngineError
-from unifreeze.backend._cut import Split
+from unifreeze.backend._cut import Prefix
 from unifreeze.backend._observed import Phase
 from unifreeze.backend._prefix import Rows
 from unifreeze.backend._step import Peers
@@ -41,7 +41,7 @@ class GraphCache:
 
     def __init__(
         self,
-        split: Split,
+        split: Prefix,
         session: CacheSession,
         data: Batch | None,
         peers: Peers | None,
@@ -105,7 +105,8 @@ class GraphCache:
 
     def _confirm(self, batch: Batch, layout: Layout, hits: Mapping[int, bytes]) -> bool:
         """Whether some hits equal what is computed for them in this batch."""
-        pairs = zip(_unpacked(list(hits.values()), layout), self._whole(batch), strict=True)
+        whole = self._whole(batch, is_check=True)
+        pairs = zip(_unpacked(list(hits.values()), layout), whole, strict=True)
         return all(agree(stored, computed[list(hits)], self._half) for stored, computed in pairs)
 
     def _entries(
@@ -129,24 +130,41 @@ class GraphCache:
         self._session.put(graph_key, keys[early], entries[early], self._phase.kind)
         return entries[: len(missing)]
 
-    def _whole(self, batch: Batch) -> Features:
+    def _whole(self, batch: Batch, is_check: bool = False) -> Features:
         """The computed features of the present batch."""
         if self._computed is None:
             self._any_peer_computes(True)
-            self._computed = self._compute(batch)
+            self._computed = self._compute(batch, is_check)
         return self._computed
 
     def _any_peer_computes(self, this_one: bool) -> bool:
         """Asked once for each batch, since processes that share a folder may find other things."""
         return self._peers is not None and b"\1" in self._peers.gather(bytes([this_one]))
 
-    def _compute(self, batch: Batch) -> Features:
+    def _compute(self, batch: Batch, is_check: bool = False) -> Features:
         start = time.perf_counter()
-        features = [self._split.to_numpy(array) for array in self._split.features(batch)]
+        arrays = self._by_shortcut(batch, is_check) or self._split.features(batch)
+        features = [self._split.to_numpy(array) for array in arrays]
         self._compute_seconds = time.perf_counter() - start
         if not all(_has_rows(array, batch.size) for array in features):
             raise EngineError("A split's features must each have one row for each example.")
         return features
+
+    def _by_shortcut(self, batch: Batch, is_check: bool) -> Sequence[Array] | None:
+        """The features from a shorter prefix's, if the cache has those for the whole batch.
+
+        A check relies only on entries that have passed their own.
+        """
+        if self._peers:  # they must all run the same program, and may find other entries
+            return None
+        for shortcut in self._split.shortcuts(self._session.ends):
+            if is_check and not self._session.has_passed_check(shortcut.recipe):
+                continue
+            keys = [_LAYOUT, *_example_keys(self._on_host(batch))]
+            found = [each for each in self._session.peek(shortcut.recipe, keys) if each is not None]
+            if len(found) == len(keys):
+                return shortcut.features(batch, _unpacked(found[1:], json.loads(found[0])))
+        return None
 
     def _on_host(self, batch: Batch) -> Batch:
         def convert(leaf: object) -> object:

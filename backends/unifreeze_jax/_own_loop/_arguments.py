@@ -1,6 +1,6 @@
 """One call of a user's jitted step, as a pure function of a flat list of arrays."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
 
@@ -56,7 +56,7 @@ class Call:
         if self.in_place:
             self.leaves += self.in_place.leaves()
 
-    def forms(self, static: Collection[int]) -> Hashable:
+    def forms(self, static: Collection[int]) -> tuple[object, ...]:
         """The values of the leaves at the static places, and the types of the others."""
         return tuple(
             (type(leaf), leaf) if place in static else jax.typeof(leaf)
