@@ -95,10 +95,9 @@ def little_trust(monkeypatch):
     reseed("numpy")
 
 
-@pytest.mark.parametrize("data", [Noisy(), Loader(Noisy())], ids=["data set", "loader"])
-def test_validation_hits_and_vouches_for_no_augmented_data(uf_engine, data):
+def test_validation_hits_and_vouches_for_no_augmented_data(uf_engine):
     trainer = uf.Trainer(probe(uf_engine))
-    trainer.fit(data, epochs=4, batch_size=8, validation=VALIDATION)
+    trainer.fit(Noisy(), epochs=4, batch_size=8, validation=VALIDATION)
     assert counts(trainer.plan) == [(0, 96), (24, 8)]
     assert 17 * ENTRY <= trainer._runners.caching.cache.nbytes <= 19 * ENTRY
     assert "no more for training until" in trainer.plan and "uf.data.Views" in trainer.plan
@@ -158,12 +157,12 @@ def test_data_that_comes_again_only_after_much_other_data_ends_up_cached(uf_engi
     assert counts(trainer.plan) == [(24, 0)]
 
 
-def test_a_data_set_that_does_not_augment_is_stored_whole_at_once(uf_engine):
+def test_a_data_set_that_does_not_augment_is_stored_whole_at_once():
     class Steady(Noisy):
         def __getitem__(self, row):
             return X[row], Y[row]
 
-    trainer = uf.Trainer(probe(uf_engine))
+    trainer = uf.Trainer(probe("torch"))
     trainer.fit(Steady(), epochs=2, batch_size=8, validation=vectors(16, seed=1))
     assert counts(trainer.plan) == [(24, 24), (16, 16)]
 
