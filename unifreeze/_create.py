@@ -6,7 +6,7 @@ from typing import Any
 from unifreeze._block import Block
 from unifreeze._checkpoint._digests import baselined
 from unifreeze._checkpoint._origins import note_base_folders
-from unifreeze._edit._matching import match
+from unifreeze._edit._matching import match, require_whole_values
 from unifreeze._edit._replace import assemble, leaves, low_rank_of, seeded
 from unifreeze._engines import backend_named, builder_of, view_of
 from unifreeze._errors import EngineError, PolicyError, require_whole
@@ -62,7 +62,9 @@ def wrap(
         _teach(place, kinds)
     scope = place.scope()
     fresh: set[Entry] = set()
-    for use in match(selector, place, scope).values() if selector._parts else ():
+    picked = match(selector, place, scope) if selector._parts else {}
+    require_whole_values(picked.values(), "new=")
+    for use in picked.values():
         together = sibling_statistics(use) if use.value.nature == "statistic" else [use]
         fresh.update(other.entry for other in together)
     changes = {entry: entry.record for entry in scope.entries}

@@ -318,17 +318,17 @@ def test_set_native_refuses_a_tree_in_which_something_frozen_has_moved(jax):
     assert block["fixed"].numpy().tolist() == [1, 1]
 
 
-def test_rows_of_stacked_norms_are_refused_until_their_statistics_are_left_out(jax):
+def test_channels_of_stacked_norms_are_refused_until_their_statistics_are_left_out(jax):
     from flax import nnx
 
     block = uf.wrap(nnx.vmap(lambda _: nnx.BatchNorm(5, rngs=nnx.Rngs(0)))(np.arange(3)))
     with pytest.raises(uf.SelectionError, match='"mean" is a statistic that cannot change in some'):
-        block.freeze(rows=[0])
+        block.freeze(rows=[0], axis=1)
     assert not any(value.frozen or value.trainable_rows for value in block.parameters())
-    block.freeze(uf.role("statistic")).freeze(rows=[0])
-    assert block["scale"].trainable_rows == [1, 2] and block["mean"].frozen
+    block.freeze(uf.role("statistic")).freeze(rows=[0], axis=1)
+    assert block["scale"].trainable_rows == [1, 2, 3, 4] and block["mean"].frozen
     with pytest.raises(uf.SelectionError, match="statistic"):
-        block.unfreeze(rows=[0])
+        block.unfreeze(rows=[0], axis=1)
 
 
 def gluon_step(net, trainer, how):

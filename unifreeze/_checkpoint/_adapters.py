@@ -19,7 +19,8 @@ def adapters_in(scope: Scope) -> dict[str, tuple[int, float]]:
     for node in scope.nodes:
         own = dict(node.layer.adapters())
         if (wiring := low_rank_of(node)) and (uses := node.children["lora_B"].uses):
-            rank = (uses[0].value.shape or (0,))[:2][-1]
+            shape = uses[0].value.shape or (0,)
+            rank = shape[-1] if len(shape) == 3 else shape[:2][-1]  # a stack's layers come first
             own[_LAST] = rank, float(wiring.scale)
         found |= {scope.relative(join(node.path, path)): each for path, each in own.items()}
     return {path: each for path, each in found.items() if path in scope.paths}

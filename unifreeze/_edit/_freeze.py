@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from unifreeze._edit._matching import match, require_unquantised, warn_of_lookalikes
+from unifreeze._edit._matching import (
+    match,
+    require_unquantised,
+    require_whole_values,
+    warn_of_lookalikes,
+    warn_of_unplaced,
+)
 from unifreeze._errors import PolicyError, listing, warn
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._rules import Rule
@@ -30,9 +36,13 @@ def changes_for(rules: tuple[Rule, ...], place: Place, scope: Scope, origin: str
         if rule.free:
             require_unquantised(rule.selector, place, scope)
         picked = match(rule.selector, place, scope)
+        if rule.rows is not None:
+            require_whole_values(picked.values(), "rows=")
         decide(rule, picked, f"{rule}{where}{source}", changes)
         if rule.selector is not None:
             warn_of_lookalikes(rule.selector, picked, scope)
+    for selector in filter(None, (rule.selector for rule in rules)):
+        warn_of_unplaced(selector, scope, changes)
     return changes
 
 

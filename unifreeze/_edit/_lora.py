@@ -25,6 +25,10 @@ def merged_weight(node: Node, form: LinearForm, weight: NDArray[Any]) -> NDArray
     wide = np.promote_types(weight.dtype, np.float32)
     a, b = (node.children[name].uses[0].value.read().astype(wide) for name in ("lora_A", "lora_B"))
     update = update_of(a, b, wiring.scale, is_table(form))
+    if form.layers:
+        update = (update.swapaxes(1, 2) if form.transposed else update).reshape(weight.shape)
+        weight[...] = (weight.astype(wide) + update).astype(weight.dtype)
+        return weight
     if form.transposed and not is_table(form):  # a table's update has its layout already
         update = update.transpose(*range(2, update.ndim), 1, 0)
     rows = weight if form.transposed else weight[form.first : form.first + form.outputs]
@@ -47,7 +51,7 @@ def require_linear(place: Place, layers: Iterable[tuple[Node, LinearForm]]) -> N
     """
     tried = {(node.layer.layer_class, form): node for node, form in layers}
     for (_, form), node in tried.items():
-        if node.layer.notes.spec or form.like or form.flatten_from < -1:
+        if node.layer.notes.spec or form.like or form.layers or form.flatten_from < -1:
             continue
         weight = node.layer.values()[form.weight].read().astype("float32")
         matrix = weight.reshape(form.inputs, -1) if form.transposed else weight.T

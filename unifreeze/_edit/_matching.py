@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from unifreeze._errors import PolicyError, SelectionError, listing, nearest, warn
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable, Selector
+from unifreeze._tree._commit import Changes
 from unifreeze._tree._place import Place
-from unifreeze._tree._repeats import repeated_blocks
+from unifreeze._tree._repeats import around, repeated_blocks, stacked_blocks
 from unifreeze._tree._scan import REST, Entry, Node, Scope, Use
+from unifreeze._tree._stacks import Stack, shared, united, without
 
 # Each picked value, with the use through which it was picked.
 Selection = dict[Entry, Use]
@@ -90,6 +92,36 @@ def _looks_like(use: Use) -> set[str]:
     return {"bias"} if shift else set()
 
 
+def warn_of_unplaced(selector: Selector, scope: Scope, changes: Changes) -> None:
+    """Warns if only a stack trains, since `last_blocks` could not tell what comes after it."""
+    if not _counts_blocks(selector) or not (stacks := stacked_blocks(scope)):
+        return
+    stack = stacks[0].node
+    free = {e for e in scope.entries if e.learnable and e.resolve(changes.get(e) or e.record).free}
+    unplaced = [use for use in around(stack, scope)[1] if use.entry.learnable]
+    if unplaced and free and free <= {use.entry for use in stack.all_uses()}:
+        layers = dict.fromkeys(scope.relative(use.node.path) for use in unplaced)
+        warn(
+            f"The keys of a pytree are sorted, so last_blocks cannot tell which of "
+            f'{listing(list(layers))} come after "{stack.path}", and they all stay frozen. '
+            'Name those that should train, as in unfreeze(uf.last_blocks(2), "head").'
+        )
+
+
+def _counts_blocks(selector: Selector) -> bool:
+    inner = (part for part in selector._parts if isinstance(part, Selector))
+    return selector._form == "last_blocks" or any(map(_counts_blocks, inner))
+
+
+def require_whole_values(uses: Iterable[Use], what: str) -> None:
+    """Refuses a selection of some layers of a stack. `what` takes only whole values."""
+    if use := next((use for use in uses if use.rows), None):
+        raise SelectionError(
+            f'The selector picks some of the layers that are stacked in "{use.path}", and {what} '
+            "applies to whole values only. Select the stack by its path."
+        )
+
+
 def require_order(ordered: bool, title: str) -> None:
     if not ordered:
         raise SelectionError(
@@ -108,7 +140,7 @@ class Matcher:
     def values(self, selector: Selector) -> Selection:
         picked: Selection = {}
         for use in self.uses(selector):
-            picked.setdefault(use.entry, use)
+            picked[use.entry] = united(picked.get(use.entry, use), use)
         if not picked:
             raise _no_match(repr(selector), self.scope)
         return picked
@@ -138,10 +170,10 @@ class Matcher:
                 return [use for part in parts for use in self.values(part).values()]
             case "all":
                 left, right = (self.values(part) for part in parts)
-                return (use for entry, use in left.items() if entry in right)
+                return filter(None, (shared(use, right.get(e)) for e, use in left.items()))
             case "not":
                 excluded = self.values(parts[0])
-                return (use for use in scope.uses if use.entry not in excluded)
+                return filter(None, (without(use, excluded.get(use.entry)) for use in scope.uses))
 
     def by_path(self, pattern: str) -> list[Node | Use]:
         if pattern in self.scope.paths or not any(mark in pattern for mark in "*?["):
@@ -187,23 +219,49 @@ class Matcher:
         is_path = inner._form == "path"
         chosen = self.by_path(inner._parts[0]) if is_path else self.values(inner).values()
         for part in chosen:
-            ends.update([*part.walk(), *part.all_uses()] if isinstance(part, Node) else [part])
+            if isinstance(part, Node):
+                ends.update([*part.walk(), *part.all_uses()])
+                continue
+            if part.rows and (part.value.shape or ())[part.rows.axis] - 1 not in part.rows.picked:
+                require_whole_values([part], "through")
+            ends.update(use for use in part.node.uses if use.name == part.name)
         last = max(index for index, part in enumerate(order) if part in ends)
         return (part for part in order[: last + 1] if isinstance(part, Use))
 
     def last_blocks(self, count: int) -> Iterable[Use]:
         scope = self.scope
+        if stacks := stacked_blocks(scope):
+            return self.last_rows(stacks, count)
         require_order(all(node.layer.ordered for node in scope.nodes), scope.title)
         blocks = repeated_blocks(scope)
-        if len(blocks) < count:
-            raise SelectionError(
-                f"{scope.title} has {len(blocks)} repeated blocks, so it has no last {count}. "
-                f"Ask for fewer, or select by path.{_SEE_PATHS}"
-            )
+        self.require_blocks(len(blocks), count)
         nodes = list(scope.nodes)
         start = nodes.index(blocks[-count])
         earlier = {use.entry for node in nodes[:start] for use in node.uses}
         return (use for node in nodes[start:] for use in node.uses if use.entry not in earlier)
+
+    def last_rows(self, stacks: list[Stack], count: int) -> Iterable[Use]:
+        scope = self.scope
+        if len(stacks) > 1:
+            paths = [scope.relative(stack.node.path) for stack in stacks]
+            raise SelectionError(
+                f"{scope.title} has several stacks of layers, {listing(paths)}, and they may run "
+                f'together or in turn. Choose within one, as in block["{paths[-1]}"].unfreeze('
+                f"uf.last_blocks({count})), or pass rows= and axis=."
+            )
+        (stack,) = stacks
+        self.require_blocks(stack.length, count)
+        later = around(stack.node, scope)[0]
+        placed = {*stack.node.all_uses(), *later}
+        earlier = {use.entry for use in scope.uses if use not in placed}
+        return (use for use in (*stack.last(count), *later) if use.entry not in earlier)
+
+    def require_blocks(self, found: int, count: int) -> None:
+        if found < count:
+            raise SelectionError(
+                f"{self.scope.title} has {found} repeated blocks, so it has no last {count}. "
+                f"Ask for fewer, or select by path.{_SEE_PATHS}"
+            )
 
 
 def _below(parts: Iterable[Node | Use]) -> list[Use]:

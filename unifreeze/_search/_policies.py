@@ -10,7 +10,7 @@ from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import last_blocks
 from unifreeze._training._stages import rules_after
 from unifreeze._training._train_state import carve_out
-from unifreeze._tree._repeats import repeated_blocks
+from unifreeze._tree._repeats import count_blocks
 from unifreeze._tree._scan import Entry, Node, Scope
 
 _DEPTHS = {"last block": 1, "last 2 blocks": 2}
@@ -52,8 +52,7 @@ def default_policies(scope: Scope) -> tuple[dict[str, Policy], list[str]]:
         policies["as given"] = base = _only(free, scope)
     else:
         notes.append("This model has no new values to train alone.")
-    ordered = all(node.layer.ordered for node in scope.nodes)
-    blocks = len(repeated_blocks(scope)) if ordered else 0
+    blocks = count_blocks(scope)
     policies |= {name: base.unfreeze(last_blocks(n)) for name, n in _DEPTHS.items() if n <= blocks}
     if blocks < len(_DEPTHS):
         found = "one repeated block" if blocks else "no repeated blocks in a known order"

@@ -1,13 +1,14 @@
 """From a rule to the new records of the values that it picks."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from unifreeze._errors import SelectionError, warn
 from unifreeze._policy._rules import Rule, pick_rows
 from unifreeze._state import Record, Resolved, along, choose
 from unifreeze._tree._axes import axis_of
 from unifreeze._tree._commit import Changes
-from unifreeze._tree._scan import Entry, Use
+from unifreeze._tree._scan import Entry, StackRows, Use
 
 
 def decide(rule: Rule, picked: Mapping[Entry, Use], cause: str, changes: Changes) -> None:
@@ -15,10 +16,14 @@ def decide(rule: Rule, picked: Mapping[Entry, Use], cause: str, changes: Changes
     uses = list(_with_sibling_statistics(picked))
     if rule.rows is None:
         for use in uses:
-            changes[use.entry] = choose(_record(use, changes), rule.free, _through(cause, use))
+            if use.rows:
+                _choose_layers(rule, use, use.rows, cause, changes)
+            else:
+                record = _record(use, changes)
+                changes[use.entry] = choose(record, rule.free, _through(cause, use))
         return
     learnable = [use for use in uses if use.entry.learnable]
-    norms = {use.entry: use for use in uses if _is_channel_statistic(use)}
+    norms = {use.entry: use for use in uses if _has_rows_of_statistics(use)}
     reached = [_choose_rows(rule, use, cause, changes) for use in (*learnable, *norms.values())]
     if not any(reached):
         what = f'with an "{rule.axis}" axis' if reached else "that is learnable or a statistic"
@@ -64,6 +69,16 @@ def sibling_statistics(use: Use) -> list[Use]:
     ]
 
 
+def _choose_layers(rule: Rule, use: Use, rows: StackRows, cause: str, changes: Changes) -> None:
+    """Adds to the changes a rule that has picked some layers of a stack."""
+    if not use.value.takes_rows(rows.axis):
+        if _would_be_ignored(rule, use, changes):
+            raise _takes_no_rows(use)
+        return
+    record = turned(use, _record(use, changes), rows.axis)
+    changes[use.entry] = choose(record, rule.free, _through(cause, use), rows.picked, rows.axis)
+
+
 def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
     """Adds a rule's rows to the changes. Returns False for a value that lacks the axis."""
     axis = axis_of(use, rule.axis, rule.strict)
@@ -88,8 +103,12 @@ def _choose_rows(rule: Rule, use: Use, cause: str, changes: Changes) -> bool:
     return True
 
 
-def _is_channel_statistic(use: Use) -> bool:
-    return use.role == "statistic" and use.kind == "norm" and len(use.value.shape or ()) == 1
+def _has_rows_of_statistics(use: Use) -> bool:
+    """Whether it is a norm's statistic with a row for each channel, or for each stacked layer."""
+    if use.role != "statistic" or use.kind != "norm":
+        return False
+    ndim = len(use.value.shape or ())
+    return ndim == 1 or (ndim == 2 and use.value.takes_rows(0))
 
 
 def _would_be_ignored(rule: Rule, use: Use, changes: Changes) -> bool:
@@ -121,4 +140,5 @@ def _with_sibling_statistics(picked: Mapping[Entry, Use]) -> Iterator[Use]:
     for use in picked.values():
         yield use
         if use.value.nature == "statistic":
-            yield from (other for other in sibling_statistics(use) if other.entry not in picked)
+            others = (other for other in sibling_statistics(use) if other.entry not in picked)
+            yield from (replace(other, rows=use.rows) for other in others)

@@ -58,15 +58,24 @@ class Node:
         return [use for node in self.walk() for use in node.uses]
 
 
+@dataclass(frozen=True)
+class StackRows:
+    """Some of the layers in a stack, as rows of its values."""
+
+    axis: int
+    picked: frozenset[int]
+
+
 @dataclass(eq=False)
 class Use:
-    """A value at one path."""
+    """A value at one path. A selector gives a copy with `rows` for some layers of a stack."""
 
     path: str
     name: str
     node: Node
     value: Value
     entry: Entry
+    rows: StackRows | None = None
 
     @property
     def kind(self) -> str | None:

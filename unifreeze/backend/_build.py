@@ -129,6 +129,7 @@ class LinearForm:
     activation: str | None = None  # the child that the layer applies to the result
     first: int = 0  # of a fused map: the row of `weight` at which it begins
     like: Any = None  # of a convolution or an embedding: the spec that computes the same
+    layers: int = 0  # of a stack: how many such matrices lie along the first axis
 
 
 class Builder(ABC):

@@ -59,5 +59,7 @@ def update_of(down: NDArray[Any], up: NDArray[Any], scale: float, table: bool) -
     """LoRA's update as one array of any engine, in PyTorch's layouts. A `table` is an embedding."""
     if table:
         return down @ up.T * scale
+    if up.ndim == 3:  # a stack of matrices
+        return up @ down * scale
     product = up.reshape(up.shape[:2]) @ down.reshape(down.shape[0], -1)
     return product.reshape(up.shape[0], *down.shape[1:]) * scale

@@ -222,6 +222,13 @@ class Layer(ABC):
         """As one value, what the engine's checkpoints hold of this layer beside its values."""
         return None
 
+    def stacked_along(self, axis: int) -> bool | None:
+        """Whether its own values hold several layers along an axis, as for `scan`.
+
+        None if they do not tell.
+        """
+        return None
+
     def forebears(self) -> Mapping[str, Sequence[str]]:
         """For values that reparametrise one of this layer's, the names that it may have had.
 

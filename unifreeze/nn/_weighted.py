@@ -35,7 +35,7 @@ class Linear(Leaf):
         return _weight_and_bias((self.out_features, self.in_features), self.bias)
 
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
-        outputs, inputs = shapes["weight"]
+        outputs, inputs = shapes["weight"][-2:]  # LoRA's factors may be stacked
         return replace(self, in_features=inputs, out_features=outputs)
 
 

@@ -9,13 +9,13 @@ from numbers import Real
 from typing import Any
 
 from unifreeze._block import Block
-from unifreeze._edit._matching import match
+from unifreeze._edit._matching import match, require_whole_values
 from unifreeze._engines import runner_of
 from unifreeze._errors import PolicyError, nearest, warn
 from unifreeze._policy._selectors import select
 from unifreeze._tree._commit import watch
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import Entry, Scope
+from unifreeze._tree._scan import Entry, Scope, Use
 from unifreeze.backend import Feed, Item, Layer, Options
 
 Rate = float | Callable[[Any], Any]
@@ -72,7 +72,10 @@ class Optimizer:
         """The options of every learnable value, frozen or not."""
         assigned = {entry: self._default for entry in scope.entries if entry.learnable}
         for selector, rule in self._rules:
-            picked = match(selector, place, scope).keys() & assigned.keys()
+            uses = match(selector, place, scope)
+            picked = uses.keys() & assigned.keys()
+            parted = (uses[entry] for entry in picked if _trains_other_rows(uses[entry]))
+            require_whole_values(parted, "an option of the optimizer, while others of them train,")
             if not picked:
                 warn(f"{selector!r} picks nothing learnable, so its options have no effect.")
             for entry in picked:
@@ -244,3 +247,11 @@ def _check_option(name: str, value: object) -> None:
 
 def _is_number(value: object, below: float = math.inf) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < below
+
+
+def _trains_other_rows(use: Use) -> bool:
+    """Whether a use stands for some layers of a stack, and other layers of it train too."""
+    state = use.entry.state
+    if use.rows is None or not state.free:
+        return False
+    return state.rows is None or state.axis != use.rows.axis or not use.rows.picked >= {*state.rows}

@@ -88,6 +88,7 @@ def lora(
     groups: dict[Hashable, Layer] = {}
     before = {node.layer.identity for node in scope.root.walk()}
     usual = main_type(scope.root.all_uses()) or "float32"
+    picked_rows: dict[Hashable, frozenset[int] | None] = {}
     with ExitStack() as undo:
         for target in linear_maps(targets, place, scope, bool(dropout)):
             node = target.node
@@ -99,6 +100,7 @@ def lora(
                 undo.callback(builder_of(place.backend).attach, node.layer, target.name, None)
                 continue
             groups[node.layer.identity] = group
+            picked_rows[node.layer.identity] = target.rows
             if form.activation:
                 blank = assemble(nn.Identity(), place.backend, seeded(seed))
                 node.layer.replace(form.activation, blank)
@@ -108,8 +110,10 @@ def lora(
     # Read back from the model, since an immutable one takes a copy of each new layer.
     for node in filter(low_rank_of, scan(place.root).walk()):
         if node.layer.identity not in before:
+            rows = picked_rows.get(_child(node, "base_layer").identity)
             for use in node.children["lora_A"].uses + node.children["lora_B"].uses:
-                changes[use.entry] = choose(use.entry.record, True, cause_of("lora"))
+                frozen = choose(use.entry.record, False, cause_of("lora"))
+                changes[use.entry] = choose(frozen, True, cause_of("lora"), rows)
     commit(changes)
     return block
 
@@ -135,6 +139,11 @@ def _start(seed: int, table: bool, path: str, slot: Slot) -> NDArray[np.generic]
     return seeded(seed)(path, replace(slot, start="normal", scale=1) if table else slot)
 
 
+def _stacked_start(seed: int, layers: int, path: str, slot: Slot) -> NDArray[np.generic]:
+    """A factor's initial values for each layer of a stack."""
+    return np.stack([_start(seed, False, f"{row}.{path}", slot) for row in range(layers)])
+
+
 def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Layer:
     """A LoRA group around the target, for a model that computes in `dtype`."""
     node = target.node
@@ -150,6 +159,8 @@ def _adapted(target: Target, place: Place, options: _Options, dtype: str) -> Lay
         parts["activation"] = _child(node, form.activation).native
     spec = Container(LowRank(options.scale, form.flatten_from), parts)
     start = partial(_start, options.seed, is_table(form))
+    if form.layers:
+        start = partial(_stacked_start, options.seed, form.layers)
     group = assemble(spec, place.backend, start, join(node.path, target.name))
     for name in ("lora_A", "lora_B"):
         if is_half(dtype):  # and between the two, nothing is rounded

@@ -1,7 +1,8 @@
 """From LoRA's `targets` to the layers that it adapts."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 from unifreeze._edit._matching import Matcher, match
 from unifreeze._edit._replace import linear_form, low_rank_of, require_adapters_on, require_loaded
@@ -10,16 +11,21 @@ from unifreeze._errors import EngineError, PolicyError, SelectionError, listing,
 from unifreeze._policy._selectors import Selector, select
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, Use
+from unifreeze._tree._stacks import united
 from unifreeze.backend import Builder, LinearForm
 
 
 @dataclass(frozen=True)
 class Target:
-    """A linear layer, or with `name` one of the maps that a layer has fused."""
+    """A linear layer, or with `name` one of the maps that a layer has fused.
+
+    Of a stack, `rows` has the layers whose adapters train, unless all do.
+    """
 
     node: Node
     form: LinearForm
     name: str = ""
+    rows: frozenset[int] | None = None
 
     @property
     def weight(self) -> Use:
@@ -63,8 +69,23 @@ def linear_maps(targets: object, place: Place, scope: Scope, drops: bool = False
     require_loaded((target.weight for target in found.values()), "take LoRA")
     if drops:
         _require_called(found.values(), place, scope)
+        _require_unstacked(found.values())
     _warn_of_the_rest(covered, found.values(), scope)
-    return list(found.values())
+    return [_in_picked_rows(t, covered) if t.form.layers else t for t in found.values()]
+
+
+def _in_picked_rows(target: Target, covered: list[Use]) -> Target:
+    """A stacked target, with the layers in which the selectors have picked it."""
+    picked = reduce(united, (use for use in covered if use.node is target.node))
+    return replace(target, rows=picked.rows.picked if picked.rows else None)
+
+
+def _require_unstacked(targets: Iterable[Target]) -> None:
+    if stacked := next((target for target in targets if target.form.layers), None):
+        raise PolicyError(
+            f'"{stacked.node.path}" is a stack of layers, and LoRA has no random stream for each '
+            "of them. Adapt it in another call, without dropout=."
+        )
 
 
 def _fused(selector: Selector, uses: list[Use], place: Place, scope: Scope) -> Iterator[Target]:

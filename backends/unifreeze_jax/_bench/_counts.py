@@ -8,14 +8,15 @@ from functools import cache
 import jax
 import numpy as np
 from flax import nnx
-from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.stages import Lowered, Wrapped
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Cost, Held, Meter, Profile, Value
 from unifreeze_jax._step._gradients import Gradients
-from unifreeze_jax._step._passes import read_passes
+from unifreeze_jax._step._passes import bodies_of, multiply_adds, read_passes
 from unifreeze_jax._step._program import Observer, observers
 from unifreeze_jax._view._values import jax_value
 
@@ -35,7 +36,8 @@ class JaxMeter(Meter):
 
         def watched(function: Wrapped, *args: object) -> object:
             nonlocal flops, gradient_bytes, compilations
-            flops += _flops(function.lower(*args))
+            traced = function.trace(*args)
+            flops += _flops(traced.lower()) + _repeated_flops(traced.jaxpr.jaxpr)
             before = len(compiled)
             outputs = function(*args)
             compilations += len(compiled) - before
@@ -77,7 +79,8 @@ class JaxMeter(Meter):
         lowered = _lowered(closed)
         size = sum(held.nbytes for held in passes.gradients)
         state = _optax_state(args)
-        cost = Cost(_flops(lowered), _UNIT, size, compilations, passes.gradients, state)
+        flops = _flops(lowered) + _repeated_flops(closed.jaxpr)
+        cost = Cost(flops, _UNIT, size, compilations, passes.gradients, state)
         return cost, Profile(passes.forward_flops, passes.activation_bytes, _peak(lowered))
 
     def bind(self, step: Callable[..., object], args: Sequence[object]) -> Callable[[], object]:
@@ -178,6 +181,30 @@ def _lowered(closed: ClosedJaxpr) -> Lowered:
 def _flops(lowered: Lowered) -> int:
     # XLA analyses unoptimised programs on the CPU only.
     return int((lowered.cost_analysis() or lowered.compile().cost_analysis()).get("flops", 0))
+
+
+def _repeated_flops(jaxpr: Jaxpr, mapped: bool = False) -> int:
+    """What XLA's count lacks: it has the body of a `scan` once, however long the scan is.
+
+    A body that is `mapped` over devices cannot be lowered alone, so only its products count.
+    """
+    total = 0
+    live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    for equation in live.eqns:
+        name = equation.primitive.name
+        bodies = list(bodies_of(equation))
+        inside = [_repeated_flops(body, mapped or name.endswith("map")) for body in bodies]
+        if name != "scan":
+            total += max(inside) if name == "cond" else sum(inside)
+            continue
+        length, unroll = equation.params["length"], equation.params["unroll"]
+        counted = min(length, unroll + length % unroll) if unroll else length
+        if mapped:
+            once = 2 * sum(map(multiply_adds, bodies[0].eqns)) - inside[0]
+        else:
+            once = _flops(_lowered(equation.params["jaxpr"]))
+        total += (length - counted) * once + length * inside[0]
+    return total
 
 
 def _peak(lowered: Lowered) -> int | None:

@@ -59,6 +59,8 @@ def _update(group: nnx.Module, name: str) -> jax.Array:
     down = JaxValue(group.lora_A.weight).in_torch_layout()
     up = JaxValue(group.lora_B.weight).in_torch_layout()
     update = update_of(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
+    if name == "kernel" and update.ndim == 3:  # a stack
+        return update.swapaxes(1, 2).reshape(base.get().shape)
     if name == "kernel":  # Flax has the inputs and the outputs last
         return update.transpose(*range(2, update.ndim), 1, 0).reshape(base.get().shape)
     return update.transpose(np.argsort(base.axes)) if base.axes else update

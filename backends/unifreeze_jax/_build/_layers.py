@@ -49,6 +49,8 @@ class _Leaf(Built):
         self.spec = spec
         for name, array in arrays.items():
             variable = {"weight": self.weight_type, "bias": nnx.Param}.get(name, nnx.BatchStat)
+            if variable is Matrix and array.ndim == 3:  # a stack, which loses an axis in `scan`
+                variable = nnx.Param
             if hasattr(variable, "stored_axes"):
                 array = array.transpose(np.argsort(variable.stored_axes))
             setattr(self, name, variable(jax.device_put(array)))

@@ -19,8 +19,8 @@ def linear_form(layer: Layer) -> LinearForm | None:
         return _equinox_form(layer)
     module = layer.native
     if isinstance(module, Linear):
-        outputs, inputs = layer.values()["weight"].shape or (0, 0)
-        return LinearForm("weight", inputs, outputs)
+        *stack, outputs, inputs = layer.values()["weight"].shape or (0, 0)
+        return LinearForm("weight", inputs, outputs, layers=sum(stack))
     if type(module) is nnx.Embed:
         return form_like(nn.Embedding(*get_raw(module.embedding).shape), "embedding")
     if type(module) is nnx.Conv:
@@ -31,12 +31,16 @@ def linear_form(layer: Layer) -> LinearForm | None:
     axes = tuple(getattr(module, "axis", (-1,)))
     count = len(axes)
     general = isinstance(module, nnx.LinearGeneral)
-    # A layer that vmap has stacked, or that contracts inner axes, is not one matrix.
-    stacked = len(shape) != count + (len(module.out_features) if general else 1)
-    if stacked or axes != tuple(range(-count, 0)):
+    layers = 0
+    # A subclass may do more than multiply, and a stack cannot be called to find that out.
+    if type(module) in (nnx.Linear, nnx.LinearGeneral) and layer.stacked_along(0):
+        layers, shape = shape[0], shape[1:]
+    # A layer with further axes, or that contracts inner ones, is not one matrix.
+    has_more = len(shape) != count + (len(module.out_features) if general else 1)
+    if has_more or axes != tuple(range(-count, 0)):
         return None
     sizes = math.prod(shape[:count]), math.prod(shape[count:])
-    return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count)
+    return LinearForm("kernel", *sizes, transposed=True, flatten_from=-count, layers=layers)
 
 
 def _convolution_form(module: nnx.Conv) -> LinearForm | None:
@@ -62,6 +66,8 @@ def _equinox_form(layer: TreeLayer) -> LinearForm | None:
         )
     weight = layer.values().get("weight")
     shape = weight.shape if weight else None
-    if layer.kind != "linear" or not shape or len(shape) != 2:
+    if layer.kind != "linear" or not shape:
         return None
-    return LinearForm("weight", shape[1], shape[0])
+    if len(shape) == 3 and layer.layer_class.__module__.startswith(("equinox.", "unifreeze_jax.")):
+        return LinearForm("weight", shape[2], shape[1], layers=shape[0])
+    return LinearForm("weight", shape[1], shape[0]) if len(shape) == 2 else None

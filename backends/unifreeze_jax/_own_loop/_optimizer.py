@@ -51,7 +51,13 @@ def pinned(apply: Callable[..., T], block: Block) -> Callable[..., T]:
     @functools.wraps(apply)
     def pinned_apply(*args: object, **kwargs: object) -> T:
         statistics = (item for item in jax_snapshot(block)[1] if item.role == "statistic")
-        held = (item for item in statistics if item.state != Resolved(True))
+        held = [item for item in statistics if item.state != Resolved(True)]
+        for item in held:
+            if item.state.rows and len(item.value.shape or ()) > 1:
+                raise EngineError(
+                    f'"{item.path}" is frozen in some layers of a stack, which on Linen only a '
+                    'Trainer can follow. Freeze or unfreeze uf.role("statistic") whole.'
+                )
         with pinning({tuple(item.path.split(".")[:-1]): item.state.rows for item in held}):
             return apply(*args, **kwargs)
 

@@ -2,17 +2,25 @@
 
 A dropout goes off if its input lies in the frozen prefix, and the nearest layer around it that
 holds values has a frozen one. So that of a new head stays on.
+
+A scan has one call for all its layers. In its leading frozen rows, call `n` counts as call `~n`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 
+from unifreeze import EngineError
 from unifreeze.backend import Item, downstream
 from unifreeze_jax._prefix._cutting import Graph, Node
-from unifreeze_jax._prefix._dropout_calls import Path, calls_around
+from unifreeze_jax._prefix._dropout_calls import DropoutCalls, Path, calls_around
 from unifreeze_jax._step._passes import bodies_of
+from unifreeze_jax._step._scans import LEADING, OnLeading
+
+T = TypeVar("T")
 
 _DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
 _ADAPTERS_OWN = "lora_dropout"
@@ -37,7 +45,7 @@ def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
     draws = _draws(graph, of_data)
     off = {draw.calls[-1] for draw in draws if draw.calls}
     holders = _values_by_layer(graph.items)
-    frozen = {call: _frozen_around(paths[call], holders, graph) for call in off}
+    frozen = {call: _frozen_around(paths[max(call, ~call)], holders, graph) for call in off}
     stops = [node for node in graph.stops if node not in graph.seeds]
     while True:  # a dropout that stays on ends the prefix for those after it
         staying = [draw for draw in draws if off.isdisjoint(draw.calls[-1:])]
@@ -55,12 +63,45 @@ def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
         off -= stay_on
 
 
+def with_dropout_off(off: frozenset[int], run: Callable[[DropoutCalls, OnLeading | None], T]) -> T:
+    """Traces a model with some calls' dropout off.
+
+    For calls that are off in a scan's leading rows only, it runs twice. The results of those rows
+    come from the first run, and all else from the second.
+    """
+    leading = {~call for call in off if call < 0}
+    everywhere = {call for call in off if call >= 0}
+    if not leading:
+        return run(DropoutCalls(everywhere), None)
+    without_dropout: list[list[jax.Array]] = []
+
+    def record(scan: JaxprEqn, results: list[jax.Array]) -> list[jax.Array]:
+        without_dropout.append(results)
+        return results
+
+    def replay(scan: JaxprEqn, results: list[jax.Array]) -> list[jax.Array]:
+        recorded = without_dropout.pop(0) if without_dropout else []
+        if leading.isdisjoint(calls[-1] for calls in _drawn_in(scan, ()) if calls):
+            return results
+        if [each.shape for each in recorded] != [each.shape for each in results]:
+            raise EngineError(
+                "The model's scan gives other results without dropout than with it, so its "
+                "frozen layers cannot run without. Leave frozen_dropout=False out."
+            )
+        return recorded
+
+    run(DropoutCalls(everywhere | leading), record)
+    return run(DropoutCalls(everywhere), replay)
+
+
 def _draws(graph: Graph, of_data: set[Node]) -> set[_Draw]:
     draws: set[_Draw] = set()
     carried: dict[Node, set[tuple[int, ...]]] = {}  # by the nodes that no example has reached
     for place, equation in enumerate(graph.equations):
         nodes = graph.nodes_of(place)
         noise = set(_drawn_in(equation, ()))
+        if LEADING in str(equation.source_info.name_stack):
+            noise = {tuple(~call for call in calls) for calls in noise}
         for operand in graph.inputs[nodes[0]]:
             noise.update(carried.get(operand, ()))
         if nodes[0] in of_data:

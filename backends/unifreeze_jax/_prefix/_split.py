@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +32,14 @@ from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
 from unifreeze_jax._prefix._cutting import Graph
-from unifreeze_jax._prefix._dropout import frozen_dropouts
+from unifreeze_jax._prefix._dropout import frozen_dropouts, with_dropout_off
 from unifreeze_jax._prefix._dropout_calls import DropoutCalls
+from unifreeze_jax._prefix._row_inputs import Input, RowDigests, inputs_of, joined
 from unifreeze_jax._step._parallel import Parallel, inference_arrays
 from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Layout, Program
+from unifreeze_jax._step._scans import OnLeading, with_divided_scans
+from unifreeze_jax._step._spans import is_looked_up
 from unifreeze_jax._step._stepper import JaxStepper
 from unifreeze_jax._step._update import Arrays
 from unifreeze_jax._view._tracing import Ran
@@ -51,13 +54,24 @@ class PrefixStepper(JaxStepper):
         # For the last few models and purposes that were cut, the halves for each form of batch.
         self._cuts: Callable[[Hashable], _Cuts] = lru_cache(8)(lambda key: {})
         self._digests = ArrayDigests()
+        self.row_digests = RowDigests()
+
+    def configure(self, work: Work) -> None:
+        super().configure(work)
+        self.row_digests.clear()  # other rows may be free now
+
+    def train(self, program: Program, batch: Batch, rates: Sequence[float], seed: int) -> jax.Array:
+        self.row_digests.before_step()
+        loss = super().train(program, batch, rates, seed)
+        self.row_digests.after_step()
+        return loss
 
     def prefix(self, options: PrefixOptions) -> PrefixRunner:
         return GraphRunner(self, self._setup, options, self._split)
 
     def _split(self, work: Work, batch: Batch, purpose: Purpose) -> Split | NoCut:
-        if any(unit.rows for unit in work.units):
-            return NoCut("a cut would lose the faster lookup of trainable rows")
+        if any(map(is_looked_up, work.items)):
+            return NoCut("a cut would lose the faster lookup of an embedding's trainable rows")
         arrays = (jax_value(item.value).get() for item in work.items)
         sharded = any(spans_processes(a) and not a.is_fully_replicated for a in arrays)
         if purpose != "evaluate":
@@ -76,6 +90,14 @@ class PrefixStepper(JaxStepper):
         return split if split.serves(batch) else NO_PREFIX
 
 
+# Runs a model once, with these marks on its dropout and this hook on its scans' leading rows.
+_Run = Callable[[DropoutCalls | None, OnLeading | None], object]
+
+
+def _plainly(run: _Run) -> object:
+    return run(None, None)
+
+
 class _Model:
     """A model as the stepper calls it for one purpose: in a precision, and on some devices."""
 
@@ -88,6 +110,8 @@ class _Model:
         written: tuple[int, ...],
     ) -> None:
         self.values = [jax_value(item.value) for item in work.items]
+        self._items = inputs_of(work.items)
+        self.graph_inputs = list(self._items)
         self.training = purpose != "evaluate"
         self.written = written  # the places of the values that training is known to write to
         self._work = work
@@ -107,13 +131,13 @@ class _Model:
     def trace(self, packed: Packed, size: int) -> tuple[Graph, PyTreeDef, bool]:
         """The graph, the structure of its results, and whether some dropout is off in it."""
         if self._purpose != "inference":
-            return *self._trace(packed, size, None), False
+            return *self._trace(packed, size, _plainly), False
         calls = DropoutCalls()
         try:
-            graph, structure = self._trace(packed, size, calls)
+            graph, structure = self._trace(packed, size, lambda run: run(calls, None))
         except (TypeError, ValueError):
             # Marked layers differ in structure, so a tree map over several of them fails.
-            graph, structure = self._trace(packed, size, None)
+            graph, structure = self._trace(packed, size, _plainly)
             warnings.warn(
                 "The frozen prefix keeps its dropout: the model's call needs layers with dropout "
                 "to have one structure, as when it stacks them. Stack them when it is made.",
@@ -121,24 +145,34 @@ class _Model:
             )
         off = frozen_dropouts(graph, calls.paths)
         if off:
-            graph, structure = self._trace(packed, size, DropoutCalls(off))
+            graph, structure = self._trace(packed, size, partial(with_dropout_off, off))
         return graph, structure, bool(off)
 
     def _trace(
-        self, packed: Packed, size: int, calls: DropoutCalls | None
+        self, packed: Packed, size: int, how: Callable[[_Run], object]
     ) -> tuple[Graph, PyTreeDef]:
-        work = self._work
-        mark = calls.mark if calls else None
+        """`how` runs the model, with the dropout that it chooses."""
+        work, inputs, precision = self._work, self.graph_inputs, self._precision
         layout = Layout(work)
 
-        def forward(arrays: Arrays, seed: jax.Array | None, packed: Packed) -> object:
-            output, after = run_in(self._precision, work.layer, arrays, packed.unpack(), seed, mark)
-            return output, {place: after[place] for place in layout.moving}
+        def forward(given: Arrays, seed: jax.Array | None, packed: Packed) -> object:
+            arrays, in_pieces = joined(inputs, given)
 
-        arrays = jax.eval_shape(lambda arrays: layout.cast(arrays, self._precision), self.arrays())
+            def call(calls: DropoutCalls | None) -> object:
+                mark = calls.mark if calls else None
+                output, after = run_in(precision, work.layer, arrays, packed.unpack(), seed, mark)
+                return output, {place: inputs[place].of(after[place]) for place in layout.moving}
+
+            return how(lambda calls, hook: with_divided_scans(lambda: call(calls), in_pieces, hook))
+
+        def as_inputs(arrays: Arrays) -> Arrays:
+            arrays = layout.cast(arrays, precision)
+            return [each.of(arrays[each.place]) for each in inputs]
+
+        arrays = jax.eval_shape(as_inputs, self.arrays())
         seed = np.uint32(0) if self.training else None
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(arrays, seed, packed)
-        graph = Graph(closed, work.items, self.training, size, self.written)
+        graph = Graph(closed, list(self._items.values()), self.training, size, self.written)
         return graph, jax.tree.structure(shapes)
 
 
@@ -146,8 +180,8 @@ class _Model:
 class _Halves:
     prefix: Callable[[], Compiled]  # compiles it, which a run on a full cache may never need
     rest: Program
-    used: list[int]  # the places of the values that the prefix reads
-    buffers: list[int]  # those of them that are free, so that other code may write to them
+    used: list[Input]  # the values and frozen rows that the prefix reads
+    buffers: list[Input]  # those of them that are free, so that other code may write to them
     digest: bytes  # of its operations, constants and settings
     boundary: Boundary
 
@@ -161,7 +195,7 @@ class JaxSplit(Split):
     _ready: _Halves  # for the batch that `serves` last accepted
 
     def __init__(
-        self, stepper: JaxStepper, model: _Model, cuts: _Cuts, digests: ArrayDigests
+        self, stepper: PrefixStepper, model: _Model, cuts: _Cuts, digests: ArrayDigests
     ) -> None:
         self._stepper = stepper
         self._model = model
@@ -170,6 +204,7 @@ class JaxSplit(Split):
         self._digests = digests
         self._graph_keys: dict[Hashable, bytes] = {}
         self._digested: dict[int, jax.Array] = {}  # the arrays that those were made from
+        self._digested_rows: dict[Input, bytes] = {}
 
     def serves(self, batch: Batch) -> bool:
         leaves, treedef = jax.tree.flatten((batch.inputs, dict(batch.named)))
@@ -188,20 +223,26 @@ class JaxSplit(Split):
         return self._ready.boundary
 
     def current(self) -> bool:
+        if any(self._digest_of(rows) != digest for rows, digest in self._digested_rows.items()):
+            return False
         return all(self._values[place].get() is held for place, held in self._digested.items())
 
     def recipe(self, batch: Batch) -> bytes:
         halves = self._ready
-        key = halves.digest, *(self._digest_at(place) for place in halves.buffers)
+        key = halves.digest, *map(self._digest_of, halves.buffers)
         if key not in self._graph_keys:
-            self._digested |= {place: self._values[place].get() for place in halves.used}
-            values = (self._digest_at(place) for place in halves.used)
+            values = list(map(self._digest_of, halves.used))
+            for each, digest in zip(halves.used, values, strict=True):
+                if each.span:
+                    self._digested_rows[each] = digest
+                else:
+                    self._digested[each.place] = self._values[each.place].get()
             self._graph_keys[key] = joined_digest([halves.digest, *values])
         return self._graph_keys[key]
 
     def features(self, batch: Batch) -> Arrays:
         arrays = self._model.arrays()
-        used = [arrays[place] for place in self._ready.used]
+        used = [arrays[each.place] for each in self._ready.used]
         return list(map(local, self._ready.prefix()(used, self._model.inputs(_inputs(batch)))))
 
     def step(
@@ -214,8 +255,11 @@ class JaxSplit(Split):
         batch = Batch(tuple(features), {}, target)
         return self._stepper.score(self._ready.rest, batch, self._model.arrays())
 
-    def _digest_at(self, place: int) -> bytes:
-        return self._digests.of(self._values[place].get())
+    def _digest_of(self, used: Input) -> bytes:
+        value = self._values[used.place]
+        if used.span:
+            return self._stepper.row_digests.of(value, used.span)
+        return self._digests.of(value.get())
 
     def _cut(self, packed: Packed, size: int) -> _Halves | None:
         graph, structure, without_dropout = self._model.trace(packed, size)
@@ -225,12 +269,16 @@ class JaxSplit(Split):
             return None
         first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
+        graph_inputs = self._model.graph_inputs
+        by_var = dict(zip(graph.items, graph_inputs, strict=True))
+        used = [by_var[var] for var in values]
         types = [var.aval.dtype for var in values]
         # An input that the batch shares reaches the rest as a copy in each example's row.
         shared = [not graph.has_rows(var) for var in cut.edge]
 
         def prefix(arrays: Arrays, inputs: Arrays) -> Arrays:
-            edge = first(*(a.astype(t) for a, t in zip(arrays, types, strict=True)), *inputs)
+            given = zip(used, arrays, types, strict=True)
+            edge = first(*(each.of(array).astype(dtype) for each, array, dtype in given), *inputs)
             return [
                 jnp.broadcast_to(array, (size, *array.shape)) if is_shared else array
                 for array, is_shared in zip(edge, shared, strict=True)
@@ -242,19 +290,19 @@ class JaxSplit(Split):
                 for array, is_shared in zip(batch.inputs, shared, strict=True)
             ]
             seeds = [] if seed is None else [seed]
-            output, moved = structure.unflatten(second(*arrays, *seeds, *edge))
+            given = (each.of(arrays[each.place]) for each in graph_inputs)
+            output, moved = structure.unflatten(second(*given, *seeds, *edge))
+            moved = {at: graph_inputs[at].put(arrays[at], part) for at, part in moved.items()}
             return output, [moved.get(place, array) for place, array in enumerate(arrays)]
 
-        places = {var: place for place, var in enumerate(graph.items)}
-        used = [places[var] for var in values]
         arrays = self._model.arrays()
-        operands = [arrays[place] for place in used], self._model.inputs(packed)
+        operands = [arrays[each.place] for each in used], self._model.inputs(packed)
         lowered = jax.jit(prefix, keep_unused=True).lower(*operands)
         return _Halves(
             cache(compiling("Compiling")(lowered.compile)),
             self._stepper.compile(rest, self._model.training),
             used,
-            [places[var] for var in values if graph.items[var].state.free],
+            [by_var[var] for var in values if graph.items[var].state.free],
             joined_digest([graph.digest(cut), numeric_settings()]),
             graph.boundary(cut),
         )

@@ -23,6 +23,8 @@ from unifreeze_jax._step._losses import OwnLoss, named_loss
 from unifreeze_jax._step._precision import lowered
 from unifreeze_jax._step._rows import put_rows, shorten_lookups, take_rows
 from unifreeze_jax._step._rules import widened
+from unifreeze_jax._step._scans import with_divided_scans
+from unifreeze_jax._step._spans import Pieces, free_span
 from unifreeze_jax._step._update import Arrays, Objective, Rule
 from unifreeze_jax._view._tracing import Adapt, Ran
 from unifreeze_jax._view._values import jax_value
@@ -103,6 +105,7 @@ class Layout:
         ]
         self.frozen = [places[item] for item in work.items if not item.state.free]
         self._weights = {places[item] for item in work.items if item.value.nature == "learnable"}
+        self.spans = {places[item]: span for item in work.items if (span := free_span(item))}
         among = {place: index for index, place in enumerate(self.trainable)}
         self.units = [
             (among[places[u.item]], u.rows, jax_value(u.item.value).stored_axis(u.axis))
@@ -133,6 +136,23 @@ class Layout:
                 all_rows.extend(rows)
                 sides.append(tensor)
         return tables
+
+    def in_pieces(self, arrays: Arrays, trainable: Arrays, tensors: Arrays) -> list[Pieces]:
+        """Those of a step's arrays that train in a span of rows. No other piece has a gradient."""
+        found = {}
+        for i, place in enumerate(self.trainable):
+            if free := self.spans.get(place):
+                spans = free.dividing(trainable[i].shape[free.axis])
+                pieces = {span: span.of(trainable[i]).astype(arrays[place].dtype) for span in spans}
+                found[i] = Pieces(arrays[place], free, pieces)
+        for (i, rows, axis), tensor in zip(self.units, tensors, strict=True):
+            if rows and i in found:
+                free, pieces = found[i].free, found[i].pieces
+                piece = tensor.astype(pieces[free].dtype)
+                if piece.shape != pieces[free].shape:
+                    piece = put_rows(pieces[free], [row - free.start for row in rows], axis, piece)
+                pieces[free] = piece
+        return list(found.values())
 
     def cast(self, arrays: Arrays, precision: str) -> Arrays:
         """The arrays as a step computes with them. Statistics and buffers are never rounded."""
@@ -178,7 +198,10 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
                 for i, (rows, sides) in layout.side_tables(tensors).items():
                     shorten_lookups(model, arrays[layout.trainable[i]], trainable[i], rows, sides)
 
-            output, after = forward(arrays, batch, seed, adapt)
+            in_pieces = layout.in_pieces(arrays, trainable, tensors)
+            output, after = with_divided_scans(
+                partial(forward, arrays, batch, seed, adapt), in_pieces
+            )
             pairs = zip(moving, (after[place] for place in layout.moving), strict=True)
             moved = [None if new is old else new.astype(old.dtype) for old, new in pairs]
             return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved

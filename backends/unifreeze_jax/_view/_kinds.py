@@ -43,6 +43,8 @@ def guess_kind(name: str, arrays: Mapping[str, jax.Array], children: set[str]) -
         return "norm"
     if "embed" in name.lower() and weight.ndim == 2 and len(arrays) == 1:
         return "embedding"
+    if weight.ndim == 3 and "bias" in arrays and arrays["bias"].shape == weight.shape[::2]:
+        return "linear"  # a stack of them
     return "linear" if weight.ndim == 2 or name in ("query", "key", "value", "out") else "conv"
 
 

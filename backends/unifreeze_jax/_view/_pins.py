@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 from flax.linen.module import InterceptorContext
+from numpy.typing import NDArray
 
+from unifreeze import EngineError
 from unifreeze.backend import Resolved, input_names
 from unifreeze_jax._arrays import get_raw, set_raw
 
@@ -21,11 +23,18 @@ Kwargs = dict[str, object]
 _FLAG = "use_running_average"
 _STATISTICS = "batch_stats"
 FREE_ROWS = "_unifreeze_free_rows"
+IS_FREE = "_unifreeze_is_free"
+
+
+class IsFree(nnx.BatchStat):
+    """For each norm of a stack, whether it is free. `scan` slices it along with the statistics."""
 
 
 def pin(module: nnx.Module, state: Resolved) -> None:
     """Puts a norm's state into effect, by a subclass since `model.train()` overrides the flag."""
     cls = base = unpinned_class(module)
+    if isinstance(module, nnx.BatchNorm) and state.rows != vars(module).get(FREE_ROWS):
+        _flag_stack(module, state.rows)
     if state.rows is not None or FREE_ROWS in vars(module):
         vars(module)[FREE_ROWS] = state.rows
     if not state.free:
@@ -35,23 +44,54 @@ def pin(module: nnx.Module, state: Resolved) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
+def _flag_stack(module: nnx.BatchNorm, rows: Sequence[int] | None) -> None:
+    """Tells stacked norms which of them are free, since none knows its own row in a `scan`."""
+    if IS_FREE in vars(module):
+        delattr(module, IS_FREE)
+    mean = get_raw(module.mean)
+    if rows is not None and mean.ndim == 2:
+        setattr(module, IS_FREE, IsFree(jnp.asarray(row_flags(rows, len(mean)))))
+
+
+def row_flags(rows: Sequence[int], count: int) -> NDArray[np.bool_]:
+    return np.isin(np.arange(count), rows)
+
+
 def unpin(module: nnx.Module) -> None:
     """Gives a module its own class back. A pinned norm keeps the flag until the next `train()`."""
     if getattr(module, _FLAG, False) and _FLAG in vars(module):
         vars(module)[_FLAG] = True
+    if isinstance(module, nnx.BatchNorm):
+        _flag_stack(module, None)
     vars(module).pop(FREE_ROWS, None)
     object.__setattr__(module, "__class__", unpinned_class(module))
 
 
 def can_split(module: object) -> bool:
     """Whether a norm can be pinned in some channels. A built one reads `FREE_ROWS` itself."""
-    return isinstance(module, nnx.BatchNorm) or hasattr(type(module), "reported_dtypes")
+    if hasattr(type(module), "reported_dtypes"):
+        return bool(get_raw(vars(module)["running_mean"]).ndim == 1)
+    return isinstance(module, nnx.BatchNorm)
 
 
 def by_rows(rows: Sequence[int], free: jax.Array, fixed: jax.Array, axis: int = -1) -> jax.Array:
     """An array that takes these rows from `free`, and the others from `fixed`."""
-    mask = np.isin(np.arange(free.shape[axis]), rows)
+    mask = row_flags(rows, free.shape[axis])
     return jnp.where(mask.reshape(-1, *[1] * (free.ndim - 1 - axis % free.ndim)), free, fixed)
+
+
+def _blended(
+    rows: Sequence[int], flag: jax.Array | None, free: jax.Array, fixed: jax.Array, axis: int = -1
+) -> jax.Array:
+    """What a norm gives that is free in some channels, or by its flag as one of a stack."""
+    if flag is None:
+        return by_rows(rows, free, fixed, axis)
+    if flag.ndim:
+        raise EngineError(
+            "A norm whose statistics are frozen in some layers of a stack was called on the whole "
+            'stack. Slice its statistics by scan or vmap, or freeze uf.role("statistic") whole.'
+        )
+    return jax.lax.select_n(flag, fixed.astype(free.dtype), free)
 
 
 @cache
@@ -60,6 +100,7 @@ def _split_class(base: Any) -> type:
 
     def call(self: nnx.BatchNorm, *args: object, **kwargs: object) -> jax.Array:
         rows = vars(self)[FREE_ROWS]
+        flag = get_raw(vars(self)[IS_FREE]) if IS_FREE in vars(self) else None
         held = [(v, get_raw(v)) for v in (self.mean, self.var)]
         object.__setattr__(self, "__class__", _pinned_class(base))
         try:
@@ -68,8 +109,8 @@ def _split_class(base: Any) -> type:
             object.__setattr__(self, "__class__", _split_class(base))
         live = base.__call__(self, *args, **kwargs)
         for variable, array in held:
-            set_raw(variable, by_rows(rows, get_raw(variable), array))
-        return by_rows(rows, live, pinned, self.axis)
+            set_raw(variable, _blended(rows, flag, get_raw(variable), array))
+        return _blended(rows, flag, live, pinned, self.axis)
 
     def reduce(self: nnx.BatchNorm, protocol: int) -> tuple[object, ...]:
         return _revive, (base, True), self.__getstate__()
@@ -177,14 +218,15 @@ def _split_call(
     module: linen.Module, rows: Sequence[int], call: Callable[..., T], args: Args, kwargs: Kwargs
 ) -> T:
     variables = {name: dict(collection) for name, collection in module.variables.items()}
+    flag = variables[_STATISTICS].pop(IS_FREE, None)
     with pinning({(): None}):
         pinned = module.clone(parent=None, name=None).apply(variables, *args, **kwargs)
     live = call(*args, **kwargs)
     if module.is_mutable_collection(_STATISTICS):
         for name, old in variables[_STATISTICS].items():
             moved = module.get_variable(_STATISTICS, name)
-            module.put_variable(_STATISTICS, name, by_rows(rows, moved, old))
-    return by_rows(rows, live, pinned, getattr(module, "axis", -1))
+            module.put_variable(_STATISTICS, name, _blended(rows, flag, moved, old))
+    return _blended(rows, flag, live, pinned, getattr(module, "axis", -1))
 
 
 def forced(declared: Sequence[str], flag: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

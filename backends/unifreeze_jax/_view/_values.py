@@ -65,7 +65,9 @@ class JaxValue(Value):
         return self._find_units(self.get().ndim) if self._find_units else None
 
     def takes_rows(self, axis: int) -> bool:
-        return self.nature == "learnable" or (self.nature == "statistic" and self.splits)
+        if self.nature == "statistic":  # by channel, or by the layers of a stack
+            return self.splits and axis == 0 and self.get().ndim <= 2
+        return self.nature == "learnable"
 
     def stored_axis(self, axis: int) -> int:
         return self.axes[axis] if self.axes else axis

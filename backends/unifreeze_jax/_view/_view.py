@@ -19,6 +19,7 @@ from unifreeze_jax._view import _pins
 from unifreeze_jax._view._kinds import kind_of, nnx_units
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._view import TreeLayer
+from unifreeze_jax._view._stacked import nnx_stacked
 from unifreeze_jax._view._values import BareValue, JaxValue, NnxRest
 
 KEPT = "_unifreeze"
@@ -151,6 +152,9 @@ class NnxLayer(Layer):
                 values[_name(key)] = BareValue(_table(node), key)
         return values
 
+    def stacked_along(self, axis: int) -> bool | None:
+        return nnx_stacked(self.native, axis)
+
     def rest(self) -> Value | None:
         members = _members(self.native)
         others = {_name(k): m for k, m in members if _is_kept(m) and not is_array(get_raw(m))}
@@ -248,7 +252,7 @@ def _name(key: object) -> str:
 
 def _is_kept(member: object) -> bool:
     """Whether it is a Variable that belongs in a checkpoint."""
-    passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache)
+    passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache | _pins.IsFree)
     return isinstance(member, nnx.Variable) and not passing
 
 

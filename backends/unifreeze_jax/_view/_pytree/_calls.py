@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 from flax import linen, nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from unifreeze import EngineError
 from unifreeze.backend import input_names
 from unifreeze_jax._arrays import set_raw
-from unifreeze_jax._view._pins import Args, Kwargs, pinning
+from unifreeze_jax._view._pins import IS_FREE, Args, Kwargs, pinning, row_flags
 from unifreeze_jax._view._pytree._index import is_equinox, is_state_index
 from unifreeze_jax._view._pytree._pairs import parted, state_indices
 
@@ -63,7 +64,7 @@ def call(model: CalledModel, inputs: Args, named: Kwargs) -> object:
             "uf.wrap(tree, forward=...) with a Linen module or a function (tree, *inputs)."
         )
     keys = {"key": model.rngs()} if "key" in open_names else {}
-    tree = parted(tree) if model.store.paired else tree
+    tree = parted(tree) if model.store.paired else _with_flags(model, tree)
     with pinning(_pins(model), model.deterministic):
         return forward(tree, *inputs, **modes | keys | named)
 
@@ -72,10 +73,27 @@ def _pins(model: CalledModel) -> dict[tuple[str, ...], tuple[int, ...] | None]:
     return {path: n.free_rows for path, n in model.store.nodes() if n.pinned or n.free_rows}
 
 
+def _with_flags(model: CalledModel, variables: Any) -> Any:
+    """Linen's variables, in which a stack of norms is told which of them are free."""
+    split = {("batch_stats", *path): rows for path, rows in _pins(model).items() if rows}
+    flat = flatten_dict(variables, keep_empty_nodes=True) if split else {}
+    flags = {}
+    for path, rows in split.items():
+        for mean in jax.tree.leaves(flat.get((*path, "mean"))):  # which may be in a box
+            if mean.ndim == 2:
+                flags[(*path, IS_FREE)] = row_flags(rows, len(mean))
+    return unflatten_dict(flat | flags) if flags else variables
+
+
+def _without_flags(collections: Any) -> Any:
+    flat = flatten_dict(collections, keep_empty_nodes=True)
+    return unflatten_dict({path: leaf for path, leaf in flat.items() if path[-1] != IS_FREE})
+
+
 def _call_linen(model: CalledModel, module: linen.Module, inputs: Args, named: Kwargs) -> object:
     store = model.store
     tree = model.tree()
-    variables = tree if store.collections else {"params": tree}
+    variables = _with_flags(model, tree) if store.collections else {"params": tree}
     moving = [name for name in store.collections if name != "params"]
     mutable = [] if model.deterministic else moving
     # Linen falls back on the "params" stream for any name that it is not given.
@@ -83,6 +101,7 @@ def _call_linen(model: CalledModel, module: linen.Module, inputs: Args, named: K
     with pinning(_pins(model), model.deterministic):
         output, updates = module.apply(variables, *inputs, **named, rngs=rngs, mutable=mutable)
     if updates:
+        updates = _without_flags(updates)
         merged = {**tree, **{name: updates.get(name, tree[name]) for name in mutable}}
         _keep_moved(model, jax.tree.leaves(merged))
     return output

@@ -17,6 +17,7 @@ from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._index import is_equinox
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._pytree._replace import replace_layer
+from unifreeze_jax._view._stacked import equinox_stacked, tree_stacked
 from unifreeze_jax._view._values import JaxValue
 
 
@@ -85,6 +86,12 @@ class TreeLayer(Layer):
             variable = self.model.variables[store.homes[position]]
             values[name] = TreeValue(variable, self._pin, linen_norm, partial(self._units, name))
         return values
+
+    def stacked_along(self, axis: int) -> bool | None:
+        shapes = {key: value.shape or () for key, value in self.values().items()}
+        if is_equinox(self._node.cls):
+            return equinox_stacked(self.kind, shapes, partial(self.model.tree, self.path), axis)
+        return tree_stacked("".join(self.path[-1:]), shapes, axis)
 
     def _pin(self, state: Resolved) -> None:
         self._node.pinned = not state.free
