@@ -34,6 +34,7 @@ class Feature(Enum):
     WATCHING = "watching the operations of a call"
     LAZY = "caching the frozen prefix"
     COMPILED = "caching the frozen prefix beside compiled code"
+    PADDING = "skipping padding"
     LEAN = "saving memory in frozen layers that gradients cross"
     FOLDED = "folding frozen norms into convolutions"
     PACKED = "packing frozen convolutions for oneDNN"

@@ -126,7 +126,7 @@ def test_the_checks_leave_the_random_state_alone_and_pass_under_any_mode(uncheck
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         assert not any(map(_self_check.failure, _self_check._CHECKS.keys() - {Feature.COMPILED}))
     assert torch.equal(torch.get_rng_state(), state)
-    assert len(list(Path(os.environ["UNIFREEZE_HOME"], "checks").iterdir())) == 7
+    assert len(list(Path(os.environ["UNIFREEZE_HOME"], "checks").iterdir())) == 8
 
 
 def test_a_kernel_that_hides_nan_is_turned_off(unchecked, monkeypatch):

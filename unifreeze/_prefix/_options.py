@@ -10,10 +10,13 @@ from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
 from unifreeze.backend._kernels import fast_paths_off
 from unifreeze.data._augmented import Augmentation, augmenting
 from unifreeze.data._batches import Arrays, Stream, arrays_in, is_own_loss
+from unifreeze.losses import CrossEntropy
+from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
 # the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
 _FEWEST_BATCHES = 8
+_LABEL_SHIFTS: dict[type, int] = {CrossEntropy: 0, CausalLM: 1, ChunkedCausalLM: 1}
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ def prefix_options(
         own_loss=is_own_loss(setup.loss),
         skip_padding=caching.skip_padding,
         loss_alone=setup.loss == "model",
+        label_shift=0 if setup.named == "cross_entropy" else _LABEL_SHIFTS.get(type(setup.loss)),
     )
 
 

@@ -46,6 +46,7 @@ _CHANGES = {
     Cause.RANDOM: f"{_NO_DROPOUT}, if that noise is drawn only in training mode",
     Cause.UNFROZEN: "freeze the values that never train, such as a teacher's",
     Cause.FLAGGED: "take that flag off, as transformers' model.disable_input_require_grads() does",
+    Cause.PADDING: "pass skip_padding=True, if you ignore the output's masked positions",
 }
 
 

@@ -21,6 +21,7 @@ class Cause(Enum):
     UNKNOWN = auto()  # an operation for which there is no rule
     READ = auto()  # Python code that looks at the numbers
     WRITE = auto()  # a write to memory that other arrays share
+    PADDING = auto()  # masked positions that the output shows; they cost work, and end nothing
 
 
 @dataclass(frozen=True)

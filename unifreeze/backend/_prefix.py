@@ -37,6 +37,8 @@ class PrefixOptions:
         skip_padding: None skips masked positions where nobody can see them. True says that the
             caller ignores those of the outputs, and False never skips them.
         loss_alone: Whether training reads nothing of the output but its own `loss`.
+        label_shift: For a loss that scores each position of the output against a label, and
+            ignores -100: how many positions later that label lies.
         texts: The whole data set, if it is `uf.data.Sequences`.
     """
 
@@ -50,6 +52,7 @@ class PrefixOptions:
     own_loss: bool = False
     skip_padding: bool | None = None
     loss_alone: bool = False
+    label_shift: int | None = None
     texts: Texts | None = None
 
     def is_static(self, work: Work) -> bool:

@@ -443,12 +443,18 @@ def repeat(input: Operand, *given: Dims, repeats: Dims = ()) -> int:
     return axis
 
 
-def index(input: Operand, given: object) -> int:
+def spelled_index(given: object, ndim: int) -> list[object]:
+    """A plain index with a part for every axis, and None for each new one."""
     parts = list(given) if type(given) is tuple else [given]
     require(all(part in (None, ...) or type(part) in (int, slice) for part in parts))
     ellipsis = parts.index(...) if ... in parts else len(parts)
-    unnamed = input.ndim - sum(part not in (None, ...) for part in parts)
+    unnamed = ndim - sum(part not in (None, ...) for part in parts)
     parts[ellipsis : ellipsis + 1] = [slice(None)] * unnamed
+    return parts
+
+
+def index(input: Operand, given: object) -> int:
+    parts = spelled_index(given, input.ndim)
     places = [place for place, part in enumerate(parts) if part is not None]
     place = places[input.along()]
     require(parts[place] == slice(None))

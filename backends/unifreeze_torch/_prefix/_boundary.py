@@ -49,6 +49,8 @@ class BoundaryTracker:
         reader: The operation that is asking for elements now. None stands for any other reader.
         traced: The work that was recorded, to be done only if the cache misses.
         eager: The work that ran at once, by what its result depends on.
+        spared: The part of that which was left out, as padding or as a shared beginning.
+        returned: The share of the batch that was computed only because the output shows it.
     """
 
     def __init__(self, info: ModelInfo) -> None:
@@ -56,6 +58,8 @@ class BoundaryTracker:
         self.reader: Reader | None = None
         self.traced = 0
         self.eager: Counter[Origin] = Counter()
+        self.spared = 0.0
+        self.returned = 0.0
         self._ends: dict[tuple[str, Stop | None], None] = {}
         self._first_stop: Stop | None = None
 
@@ -77,8 +81,10 @@ class BoundaryTracker:
             return
         (after, stop), *others = self._ends or [("", self._first_stop)]
         gains = {_CAUSES[o]: work / self.work for o, work in self.eager.items() if o in _CAUSES}
+        if self.returned:
+            gains[Cause.PADDING] = self.returned
         share = self.traced / self.work if self._ends else 0
-        skipped = max(self.traced - computed, 0) / self.work
+        skipped = (max(self.traced - computed, 0) + self.spared) / self.work
         phase.add_call(self.work, Boundary(share, stop, gains, after), skipped)
         for end in others:
             phase.ends[end] += self.work

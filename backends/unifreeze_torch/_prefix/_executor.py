@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from unifreeze_torch._prefix._graph import (
     ancestry,
     swapped,
 )
+from unifreeze_torch._prefix._op_table import LINEAR_MAPS
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import (
     PLAIN,
@@ -68,26 +70,16 @@ class Executor:
 
     def value(self, target: Node, batch: int, rows: Rows = None) -> Tensor:
         """A node's elements. They stay on the node, and must not be written to."""
-        if _holds(target, rows):
+        if holds(target, rows):
             return _rows_of(target, batch, rows)
-        order = ancestry(target, partial(_holds, rows=rows))
-        due = [node for node in order if node.op and not _holds(node, rows)]
+        order = ancestry(target, partial(holds, rows=rows))
+        due = [node for node in order if node.op and not holds(node, rows)]
         for node in order:
             node.require_unwritten()
         values = self._run_on_best_kernel(order, due, batch, rows)
         work = sum(node.op.work for node in due if node.op and node.pick is None)
         self.work += work if rows is None else work * len(rows) / batch
-        for node in due:
-            if node in values:
-                node.value = values[node]
-                node.rows = rows
-            if not node.computed:
-                node.computed = True
-                for parent in node.parents:
-                    parent.users -= 1
-        for node in order:
-            if node.op and node is not target and not (node.users or node.held):
-                node.value = None
+        keep_values(order, due, values, rows)
         return _rows_of(target, batch, rows)
 
     def _run_on_best_kernel(
@@ -160,6 +152,11 @@ class Executor:
 
     def _apply(self, op: Op, operands: list[Tensor], spare: bool) -> object:
         """Runs an op. `spare` says that nothing else needs its first operand."""
+        if op.skip:
+            plain, place = replace(op, skip=None), LINEAR_MAPS[op.func]
+            return op.skip.run(
+                lambda *given: self._apply(plain, list(given), False), operands, place
+            )
         if op.writes and not spare:
             operands = [operands[0].clone(), *operands[1:]]
         if op.func in (torch.nn.functional.linear, widened_linear):
@@ -186,7 +183,25 @@ class Executor:
         return self._choices[task]
 
 
-def _holds(node: Node, rows: Rows) -> bool:
+def keep_values(
+    order: Sequence[Node], due: Sequence[Node], values: dict[Node, object], rows: Rows
+) -> None:
+    """Puts computed values on their nodes, and frees all but the last that nothing will want."""
+    for node in due:
+        if node in values:
+            node.value = values[node]
+            node.rows = rows
+        if not node.computed:
+            node.computed = True
+            for parent in node.parents:
+                parent.users -= 1
+    for node in order[:-1]:
+        if node.op and not (node.users or node.held):
+            node.value = None
+
+
+def holds(node: Node, rows: Rows) -> bool:
+    """Whether a node has its value for these examples."""
     return node.value is not None and node.rows in (None, rows)
 
 

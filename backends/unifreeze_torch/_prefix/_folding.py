@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from unifreeze_torch._internals import onednn_convolve, onednn_pack
-from unifreeze_torch._prefix._graph import Node, Placeholder, swapped
+from unifreeze_torch._prefix._graph import Keys, Node, Placeholder, swapped
 from unifreeze_torch._prefix._serialize import content_digest
 from unifreeze_torch._step._kernels import ConvArguments
 
@@ -67,7 +67,7 @@ def folds_in(due: Sequence[Node]) -> dict[Node, Fold]:
 class _Copy:
     """A convolution's values as one kernel wants them."""
 
-    digests: list[bytes]  # of the values that it was made from
+    digests: list[Keys | None]  # of the values that it was made from
     weight: Tensor
     bias: Tensor | None
     normed: bool
@@ -117,8 +117,8 @@ class Convolutions:
 
     def _copy(self, fold: Fold, kernel: str) -> _Copy:
         for leaf in fold.leaves:
-            leaf.key = leaf.key or content_digest(leaf.value)
-        digests = [leaf.key for leaf in fold.leaves]
+            leaf.keys = leaf.keys or Keys(content_digest(leaf.value))
+        digests = [leaf.keys for leaf in fold.leaves]
         key = kernel, (fold.leaves[0].weight, *(n.op and n.op.digest for n in fold.nodes))
         if key not in self._copies or self._copies[key].digests != digests:
             weight, bias = fold.conv.weight, fold.conv.bias

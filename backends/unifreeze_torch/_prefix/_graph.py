@@ -23,6 +23,8 @@ from unifreeze_torch._internals import (
 )
 from unifreeze_torch._prefix._batch_rules import Mixes, Operand, Respelled, apply_rule
 from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp
+from unifreeze_torch._prefix._positions import Skip
+from unifreeze_torch._prefix._tokens import Step, Tokens
 
 _TRIAL_BATCH = 2
 _HALF = torch.float16, torch.bfloat16
@@ -63,6 +65,20 @@ class TensorMeta(NamedTuple):
 
     def overlaps(self) -> bool:
         return any(size > 1 and not s for size, s in zip(self.shape, self.strides, strict=True))
+
+
+class Keys(NamedTuple):
+    """The digests of a node.
+
+    Attributes:
+        graph: Of its graph, or of a constant's elements.
+        examples: Of each example's inputs, if it depends on the batch.
+        half: Some of its graph computes in 16 bits.
+    """
+
+    graph: bytes
+    examples: Sequence[bytes] = ()
+    half: bool = False
 
 
 class Placeholder(int):
@@ -126,6 +142,7 @@ class Op:
     digest: bytes  # of all that decides its result for one example, but for its operands
     half: bool  # it computes in 16 bits
     work: int  # its multiplications, for the whole batch
+    skip: Skip | None = None  # the rows that a linear map computes, if not all
 
     def run(self, operands: Sequence[Tensor]) -> Any:
         return _call(self.func, self.arguments, self.autocast, operands)
@@ -162,9 +179,7 @@ class Node:
     pick: int | None = None  # it is this one of the results of its only parent
     value: Any = None  # once it is computed: a tensor, or a sequence of several
     rows: Rows = None  # the examples that `value` holds
-    key = b""  # a digest of its graph, or of a constant's elements; `_keys.py` sets it
-    example_keys: Sequence[bytes] = ()  # if it depends on the batch
-    half = False  # some of its graph computes in 16 bits
+    keys: Keys | None = None  # `_keys.py` sets them
     changing = False  # its graph is another one at every call
     version: int | None = None  # of a leaf's tensor when it was first used
     source: Tensor | None = None  # of a leaf whose `value` is a copy, as NumPy may write to it
@@ -174,6 +189,12 @@ class Node:
     holder: Handle | None = None  # of the lazy tensor that stands for it
     root: "Node | None" = None  # the node whose memory it shares
     views: tuple[Handle, ...] = ()  # of the lazy tensors that share its memory
+    heavy = False  # its graph holds a product or a convolution
+    # In a padded call:
+    step: Step | None = None  # what its op does with tokens
+    tokens: Tokens | None = None
+    by_token = False  # it comes after a product on tokens, so their real positions alone decide it
+    keeps_width = False  # and the batch's width
 
     def __init__(self, meta: TensorMeta, op: Op | None, parents: Sequence["Node"]) -> None:
         self.meta = meta
@@ -186,6 +207,11 @@ class Node:
             parent.users += 1
             if parent.worth_caching:
                 self.worth_caching = True
+            if parent.heavy:
+                self.heavy = True
+            if parent.by_token:
+                self.by_token = True
+                self.keeps_width = self.keeps_width or parent.keeps_width
             if parent.weight and parent.when >= self.when:
                 self.weight = parent.weight
                 self.when = parent.when

@@ -67,8 +67,8 @@ def entered(mode: TraceMode | SecondRun, has_encoder: bool) -> Iterator[None]:
                 stack.enter_context(_ENCODERS)
             if isinstance(mode, TraceMode) and mode.tracer:
                 stack.enter_context(computed_when_taken())
-                if compiler_is_loaded():
-                    stack.enter_context(_compiler_patch())
+            if isinstance(mode, TraceMode) and (mode.tracer or mode.padding):
+                stack.enter_context(_compiler_patch() if compiler_is_loaded() else nullcontext())
             stack.enter_context(mode)
             yield
     finally:
@@ -76,18 +76,19 @@ def entered(mode: TraceMode | SecondRun, has_encoder: bool) -> Iterator[None]:
 
 
 def _segment_begins(mode: TraceMode | SecondRun, special: bool) -> Again:
-    """Says how to run a checkpointed segment again, with the same dropout switched off."""
+    """Says how to run a checkpointed segment again, with the same dropout and rows left out."""
     # A segment with contexts of its own may count operations, so no lazy one may be done in it.
     if special and isinstance(mode, TraceMode):
         mode.stop_tracing()
-    if mode.inference is None:
+    if mode.inference is None and mode.log is None:
         return nullcontext
-    replay = mode.inference.replay()
+    replay = mode.inference.replay() if mode.inference else nullcontext
+    log = mode.log.from_here() if mode.log else None
 
     def again() -> ExitStack:
         stack = ExitStack()
         inference = stack.enter_context(replay())
-        stack.enter_context(entered(SecondRun(inference), has_encoder=True))
+        stack.enter_context(entered(SecondRun(inference, log() if log else None), has_encoder=True))
         return stack
 
     return again

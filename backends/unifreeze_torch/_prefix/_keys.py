@@ -10,16 +10,17 @@ The graph key says what is computed, and holds neither the batch's size nor its 
 
 `graph_key` adds torch's settings of precision. An example key is a digest of that example's bytes
 in each input of the graph. `_lookup.py` hands both to the core's `CacheSession.get_or_compute`.
+In a padded call, `_entries.py` makes keys that leave out the masked positions and the width.
 """
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from unifreeze._digests import digest_of
-from unifreeze_torch._prefix._graph import Node, Op, ancestry
+from unifreeze_torch._prefix._graph import Keys, Node, ancestry
 from unifreeze_torch._prefix._serialize import content_digest, examples_of
 from unifreeze_torch._prefix._settings import precisions
 
@@ -27,47 +28,51 @@ _REMEMBERED = 4096  # kinds of graph
 
 
 def give_keys(target: Node, batch: int) -> list[Node]:
-    """Sets `key` and `example_keys` of a node and its ancestors. Gives the nodes that it saw."""
-    nodes = ancestry(target, lambda node: bool(node.key))
+    """Sets the `keys` of a node and its ancestors. Gives the nodes that it saw."""
+    nodes = ancestry(target, lambda node: node.keys is not None)
     for node in nodes:
         if node.op is None:
             node.require_unwritten()
-        if node.key:
+        if node.keys:
             continue
         if node.op is not None:
-            _key_result(node, node.op)
+            parents = [parent.keys for parent in node.parents if parent.keys]
+            node.keys = result_keys(node.op.digest, node, parents)
         elif node.meta.axis is None:
-            node.key = content_digest(node.value)
+            node.keys = Keys(content_digest(node.value))
         else:
             meta = node.meta.resized(batch, 1)
-            node.key = digest_of(b"%a" % ((tuple(meta.shape), meta.dtype, meta.axis),))
-            node.example_keys = list(map(digest_of, examples_of(node.value, node.meta.axis, batch)))
+            graph = digest_of(b"%a" % ((tuple(meta.shape), meta.dtype, meta.axis),))
+            examples = examples_of(node.value, node.meta.axis, batch)
+            node.keys = Keys(graph, list(map(digest_of, examples)))
     return nodes
 
 
-def graph_key(node: Node) -> bytes:
-    """A node's key, with the settings under which it would be computed now."""
-    settings = torch.get_default_dtype(), precisions(node.meta.device)
-    return digest_of(node.key + repr(settings).encode())
+def graph_key(keys: Keys, device: torch.device) -> bytes:
+    """A graph's digest, with the settings under which it would be computed now."""
+    settings = torch.get_default_dtype(), precisions(device)
+    return digest_of(keys.graph + repr(settings).encode())
 
 
-def _key_result(node: Node, op: Op) -> None:
-    parts = [op.digest]
+def result_keys(digest: bytes, node: Node, parents: Sequence[Keys]) -> Keys:
+    """The keys of an op's result, from a digest of that op and the keys of its operands."""
+    assert node.op is not None
+    parts = [digest]
+    half = node.op.half
     wiring = [node.pick or 0]  # and then which parents have their examples from the same inputs
     sources: dict[int, Sequence[bytes]] = {}
-    for parent in node.parents:
-        parts.append(parent.key)
-        node.half = node.half or parent.half
-        if parent.example_keys:
-            sources[id(parent.example_keys)] = parent.example_keys
-            wiring.append(list(sources).index(id(parent.example_keys)))
-    node.half = node.half or op.half
-    node.key = digest_of(b"".join(parts) + array("q", wiring).tobytes())
+    for parent in parents:
+        parts.append(parent.graph)
+        half = half or parent.half
+        if parent.examples:
+            sources[id(parent.examples)] = parent.examples
+            wiring.append(list(sources).index(id(parent.examples)))
+    graph = digest_of(b"".join(parts) + array("q", wiring).tobytes())
     if len(sources) == 1:
-        (node.example_keys,) = sources.values()
-    else:
-        rows = zip(*sources.values(), strict=True)
-        node.example_keys = [digest_of(b"".join(row)) for row in rows]
+        (examples,) = sources.values()
+        return Keys(graph, examples, half)
+    rows = zip(*sources.values(), strict=True)
+    return Keys(graph, [digest_of(b"".join(row)) for row in rows], half)
 
 
 class Changes:
@@ -76,13 +81,15 @@ class Changes:
     def __init__(self) -> None:
         self._earlier: dict[int, deque[list[bytes]]] = {}
 
-    def mark(self, nodes: Sequence[Node], seen: set[int]) -> None:
+    def mark(self, graph: Mapping[Node, Keys], sizes: object, seen: set[int]) -> None:
         """Sets `changing` where a key differs from both calls before, and on all that follows.
 
+        `sizes` tells kinds of graph apart, beside their nodes.
         `seen` holds the kinds of graph of this call. A second one of a kind is no change.
         """
-        kind = hash(tuple(map(_kind_of, nodes)))
-        keys = [node.key for node in nodes]
+        nodes = list(graph)
+        kind = hash((sizes, *map(_kind_of, nodes)))
+        keys = [each.graph for each in graph.values()]
         if kind not in self._earlier and len(self._earlier) >= _REMEMBERED:
             del self._earlier[next(iter(self._earlier))]
         earlier = self._earlier.setdefault(kind, deque(maxlen=2))
@@ -103,6 +110,6 @@ def _kind_of(node: Node) -> object:
     """What stays the same when a constant changes."""
     if node.op is not None:
         return node.op.func, node.weight
-    if node.meta.axis is not None:
-        return node.key
+    if node.keys and node.meta.axis is not None:
+        return node.keys.graph
     return node.weight or node.meta.shape

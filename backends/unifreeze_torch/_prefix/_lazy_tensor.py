@@ -29,6 +29,8 @@ class Materializer(Protocol):
 
     def value(self, tensor: "LazyTensor") -> Tensor: ...
 
+    def peek(self, tensor: "LazyTensor") -> Tensor: ...
+
 
 class LazyTensor(Tensor):
     """A tensor without elements. Test for one with `is_lazy`, and not by its class.
@@ -155,6 +157,7 @@ def _turn(tensor: LazyTensor, value: Tensor) -> Tensor:
                 del tensor.__dict__[name]
             return tensor
     tensor._elements = value
+    del tensor._node
     tensor.__class__ = LazyTensor
     return value
 

@@ -14,11 +14,14 @@ from unifreeze._dtypes import numpy_type
 from unifreeze.backend import CacheSession
 from unifreeze.backend._observed import Phase
 from unifreeze_torch._arrays import type_name
+from unifreeze_torch._prefix._entries import TokenEntries, WholeEntries
 from unifreeze_torch._prefix._executor import Executor
 from unifreeze_torch._prefix._graph import Node, Rows, ancestry
-from unifreeze_torch._prefix._keys import Changes, give_keys, graph_key
-from unifreeze_torch._prefix._serialize import examples_of, from_examples, laid_out
+from unifreeze_torch._prefix._keys import Changes, graph_key
+from unifreeze_torch._prefix._padding import PaddingTracker
+from unifreeze_torch._prefix._serialize import laid_out
 from unifreeze_torch._prefix._settings import is_reduced, precisions
+from unifreeze_torch._prefix._unpadded import Unpadded
 
 _REMEMBERED = 256  # ends of graphs
 _CHECKED = 2  # of a graph's first hits, which are computed again
@@ -33,6 +36,7 @@ class Lookup:
     changes: Changes
     phase: Phase
     batch: int
+    padding: PaddingTracker | None = None
 
     def __post_init__(self) -> None:
         self._kinds: set[int] = set()
@@ -40,6 +44,9 @@ class Lookup:
         self.examples = self.misses = 0
         self._asked = self.changed = False
         self.booked = self.worked = 0.0  # the seconds of looking up, and of computing
+        self._by_token = (
+            TokenEntries(self.padding.positions, self.executor) if self.padding else None
+        )
 
     def value(self, node: Node) -> Tensor:
         """A node's elements. They stay on the node, and must not be written to."""
@@ -50,10 +57,17 @@ class Lookup:
         # One that was computed on the way to another is stored too, or the next hit would lack it.
         if whole.op and not (whole.fetched and whole.value is not None and whole.rows is None):
             whole.fetched = True
-            if self.session and whole.worth_caching:
+            # Embeddings at the batch's width would never hit, and take no time to compute.
+            is_light = (
+                whole.tokens and not whole.heavy and self.padding and not self.padding.reading
+            )
+            if self.session and whole.worth_caching and not is_light:
                 self._fetch(self.session, whole)
             else:
-                whole.value = laid_out(self.executor.value(whole, self.batch), whole.meta)
+                whole.value = laid_out(self._value_of(whole, None), whole.meta)
+        if self.padding and self._skips(whole) and whole.tokens:
+            self.padding.altered = True
+            self.padding.spoiled += [whole, node]
         return self.executor.value(node, self.batch)
 
     def regroup(self, batch: int) -> None:
@@ -70,45 +84,66 @@ class Lookup:
 
     def finish(self) -> None:
         self.regroup(self.batch)
-        self.session = None
+        if self.padding:
+            self.padding.forget_values()
+        self.session = self.padding = self._by_token = None
+
+    def _skips(self, node: Node) -> bool:
+        """Whether a node's masked positions may be left out."""
+        return bool(node.by_token and self.padding and self.padding.skips)
+
+    def _by_token_for(self, node: Node) -> TokenEntries | None:
+        """The entries without masked positions, if the rule has held for this node so far."""
+        holds = node.by_token and self.padding and not self.padding.reading
+        return self._by_token if holds else None
 
     def _fetch(self, session: CacheSession, target: Node) -> None:
         start = time.perf_counter()
         worked = self.worked
         self._asked = True
-        self.changes.mark(give_keys(target, self.batch), self._kinds)
+        by_token = self._by_token_for(target)
+        # A trial must give the model the plain loop's numbers at masked positions too.
+        serves = self._skips(target) or target.tokens is None
+        form = by_token if by_token and serves else WholeEntries(self.batch)
+        self.changes.mark(*form.give_keys(target), self._kinds)
         if target.changing:
             self._compute_changing(target)
             return
         found = session.get_or_compute(
-            graph_key(target),
-            target.example_keys,
-            partial(self._compute_missing, session, target),
-            partial(self._confirm, target),
+            *_cache_keys(form, target),
+            partial(self._compute_missing, session, form, target),
+            partial(self._confirm, form, target),
             self.phase.kind,
         )
         self._missed = found.misses | self._missed
-        target.value = from_examples(found.entries, target.meta)
+        target.value = form.unpack(target, found.entries, None)
         target.rows = None
+        if by_token and not serves:
+            by_token.give_keys(target)
+            entries = by_token.pack(target, target.value, None)
+            session.put(*_cache_keys(by_token, target), entries, self.phase.kind)
         self.booked += time.perf_counter() - start - (self.worked - worked)
 
     def _compute_missing(
-        self, session: CacheSession, target: Node, missing: Sequence[int]
+        self, session: CacheSession, form: WholeEntries, target: Node, missing: Sequence[int]
     ) -> list[bytes]:
-        if not session.automatic:  # which judges its worth by the time of the whole work
-            self._recall_part(session, target, self._rows(tuple(missing)))
-        return self._entries(target, tuple(missing))
+        rows = self._rows(tuple(missing))
+        # An automatic cache judges its worth by the time of the whole work.
+        if not session.automatic and (form is not self._by_token or self._skips(target)):
+            self._recall_part(session, form, target, rows)
+        return form.pack(target, self._compute(target, rows), rows)
 
-    def _confirm(self, target: Node, hits: Mapping[int, bytes]) -> bool:
-        """Computes a few of the hits again. False if they differ from what was stored."""
+    def _confirm(self, form: WholeEntries, target: Node, hits: Mapping[int, bytes]) -> bool:
+        """Computes a few hits again, padding and all. False if they differ from what was stored."""
         places = tuple(hits)[-_CHECKED:]
-        worked = self.worked
-        again = self._entries(target, places)
-        self.booked -= self.worked - worked  # it happens once, so it says nothing of what pays
-        self.worked = worked
+        rows = self._rows(places)
+        start = time.perf_counter()
+        again = form.pack(target, self.executor.value(target, self.batch, rows), rows)
+        self.booked -= time.perf_counter() - start  # it happens once, and says nothing of what pays
         dtype = numpy_type(type_name(torch.empty(0, dtype=target.meta.dtype)))
         stored = np.frombuffer(b"".join(hits[place] for place in places), dtype)
-        half = target.half or any(map(is_reduced, precisions(target.meta.device)))
+        keys = form.keys(target)
+        half = bool(keys and keys.half) or any(map(is_reduced, precisions(target.meta.device)))
         return agree(stored, np.frombuffer(b"".join(again), dtype), half)
 
     def _compute_changing(self, target: Node) -> None:
@@ -124,7 +159,9 @@ class Lookup:
             self._missed = dict.fromkeys(range(self.batch), Miss.CHANGED) | self._missed
         target.value = laid_out(self._compute(target), target.meta)
 
-    def _recall_part(self, session: CacheSession, target: Node, rows: Rows) -> None:
+    def _recall_part(
+        self, session: CacheSession, form: WholeEntries, target: Node, rows: Rows
+    ) -> None:
         """Lets the work go on from the entries of a shorter prefix, as another policy has left."""
         if len(session.ends) >= _REMEMBERED:
             session.ends.clear()
@@ -138,14 +175,19 @@ class Lookup:
         def recalled(node: Node) -> bool:
             if node.value is not None or node.several or not (node.op and node.worth_caching):
                 return node.value is not None
+            if form.keys(node) is None:
+                return True
             if _end_of(node) not in others:  # in a folder, each question takes a while
                 return False
             places = rows or range(self.batch)
-            entries = session.peek(graph_key(node), [node.example_keys[place] for place in places])
+            graph, examples = _cache_keys(form, node)
+            entries = session.peek(graph, [examples[place] for place in places])
             found = [entry for entry in entries if entry is not None]
             if len(found) == len(places):
-                node.value = from_examples(found, node.meta.resized(self.batch, len(places)))
+                node.value = form.unpack(node, found, rows)
                 node.rows = rows
+                if self.padding and form is self._by_token:
+                    self.padding.spoiled.append(node)
             return node.value is not None
 
         ancestry(target, recalled)
@@ -153,16 +195,22 @@ class Lookup:
     def _rows(self, places: tuple[int, ...]) -> Rows:
         return places if len(places) < self.batch else None
 
-    def _entries(self, node: Node, places: tuple[int, ...]) -> list[bytes]:
-        assert node.meta.axis is not None
-        computed = self._compute(node, self._rows(places))
-        return list(map(bytes, examples_of(computed, node.meta.axis, len(places))))
-
     def _compute(self, node: Node, rows: Rows = None) -> Tensor:
         start = time.perf_counter()
-        value = self.executor.value(node, self.batch, rows)
+        value = self._value_of(node, rows)
         self.worked += time.perf_counter() - start
         return value
+
+    def _value_of(self, node: Node, rows: Rows) -> Tensor:
+        if self.padding and self._skips(node):
+            return Unpadded(self.executor, self.padding).value(node, rows)
+        return self.executor.value(node, self.batch, rows)
+
+
+def _cache_keys(form: WholeEntries, node: Node) -> tuple[bytes, Sequence[bytes]]:
+    keys = form.keys(node)
+    assert keys is not None
+    return graph_key(keys, node.meta.device), keys.examples
 
 
 def _end_of(node: Node) -> tuple[str, bytes]:

@@ -7,6 +7,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
+from unifreeze._digests import digest_of
 from unifreeze_torch._internals import (
     FSDP1_CHILD,
     NormBase,
@@ -17,7 +18,9 @@ from unifreeze_torch._internals import (
     gradient_hooks,
     has_global_hooks,
     is_compiled,
+    own_buffers,
     own_modules,
+    own_parameters,
     post_hooks,
     pre_hooks,
 )
@@ -42,7 +45,10 @@ class ModelInfo:
         self.has_encoder = any(isinstance(m, nn.TransformerEncoder) for m in model.modules())
         convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
         self.convolves = any(not any(p.requires_grad for p in m.parameters()) for m in convolutions)
-        self._backward_hooks = [backward_hooks(module) for module in model.modules()]
+        self._forward_hooks = [of(m) for m in model.modules() for of in (pre_hooks, post_hooks)]
+        self._backward_hooks = [
+            of(m) for m in model.modules() for of in (backward_hooks, backward_pre_hooks)
+        ]
         self.in_gradients: set[int] = set()  # the values that training has used with gradients on
         self._new: dict[int, bool | None] = {}
         self._frozen: dict[int, list[nn.Module]] = {}
@@ -60,6 +66,25 @@ class ModelInfo:
             return False
         memories = [storage_of(tensor) for tensor, _ in self.tensors.values()]
         return len(set(memories)) == len(memories)
+
+    @cached_property
+    def signature(self) -> str:
+        """A digest of its layers' classes and of what trains, the same in every process."""
+        classes = [type(module).__qualname__ for module in self.root.modules()]
+        trains = [value.requires_grad for value in self.root.parameters()]
+        return digest_of(repr((classes, trains)).encode()).hex()
+
+    def count_hooks(self) -> tuple[int, bool]:
+        """How many forward hooks its layers have, and whether any is set for all modules."""
+        return sum(map(len, self._forward_hooks)), has_global_hooks()
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether a tensor is one of a layer's values or plain attributes."""
+        for module in self.root.modules():
+            for part in (vars(module), own_parameters(module), own_buffers(module)):
+                if any(each is tensor for each in part.values()):
+                    return True
+        return False
 
     def recheck(self) -> None:
         self.leaves: dict[int, Node] = {}  # of frozen values, with their digests, from call to call

@@ -186,6 +186,12 @@ MAKERS = frozenset(
     [getattr(Tensor, f"new_{what}") for what in ("empty", "zeros", "ones", "full", "tensor")]
     + [getattr(torch, f"{w}_like") for w in ("empty", "zeros", "ones", "full", "rand", "randn")]
 )
+# The linear maps, each with the place of its input among the arguments. The weight comes next.
+LINEAR_MAPS: dict[object, int] = {
+    **dict.fromkeys((functional.linear, widened_linear), 0),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 0),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), 1),
+}
 # These read no element of their second operand. Each gives the same call without that operand.
 LIKE: dict[Func, Callable[[Tensor], tuple[Func, *tuple[object, ...]]]] = {
     Tensor.view_as: lambda other: (Tensor.view, other.shape),

@@ -44,6 +44,15 @@ from unifreeze_torch._prefix._interception import (
 from unifreeze_torch._prefix._keys import Changes
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._padded_calls import (
+    MASK,
+    Padded,
+    PaddedCall,
+    Targets,
+    Verdicts,
+    by_name,
+)
+from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Why
 from unifreeze_torch._prefix._provenance import DATA, Origin, Provenance
 from unifreeze_torch._prefix._serialize import examples_of
 from unifreeze_torch._prefix._trace_mode import TraceMode, in_custom_function
@@ -61,6 +70,9 @@ _FLAGGED_SHARE = 0.1  # of the forward work, from which a needless backward pass
 _CHANGED = "Work on a value or a constant that keeps changing is not stored."
 _WITHOUT_DROPOUT = "The frozen prefix runs as at inference, without dropout."
 _SAVED_MEMORY = "Frozen layers that gradients cross keep no input for the backward pass."
+_SKIPPED_PADDING = "Linear maps run on real tokens only."
+_SHARED_BEGINNING = "The tokens that all examples of a batch begin with are computed once."
+_HOOKED = "Padding is computed, because a backward hook or a global hook could see it."
 _NO_WORK = "Nothing is cached in calls where no frozen work on the batch was seen."
 _NO_INPUT = "Nothing is cached in calls where no input is a plain tensor that needs no gradient."
 
@@ -72,6 +84,7 @@ class Learned:
     allowed: Allowed
     changes: Changes = field(default_factory=Changes)
     plans: OpPlans = field(default_factory=OpPlans)
+    verdicts: Verdicts = field(default_factory=Verdicts)
     warned_of_flag: bool = False
 
 
@@ -98,7 +111,8 @@ class ModelCaller:
         self._version: object = None
         self._idle: dict[object, _Idle] = {}
         self._seen: dict[str, None] = {}  # notes, in the order in which they first held
-        self.saved_memory = False
+        self.saved_memory = self.skipped_padding = False
+        self._targets: Targets | None = None  # of the step that is being taken
 
     def notes(self) -> list[str]:
         kernels = self.executor.notes() + self._layers.notes()
@@ -140,13 +154,15 @@ class ModelCaller:
         args, kwargs = arguments
         tensors = _tensors_in(arguments)
         may_cache = self.options.cache is not None and self._allowed(Feature.WATCHING)
+        padded = self._padded(module, arguments)
+        digests = padded.call.digests if padded and padded.follows else None
         costs = self._costs[self._phase(module).kind]
-        caches = may_cache and costs.wants(partial(_first_examples, tensors))
+        caches = may_cache and costs.wants(digests or partial(_first_examples, tensors))
         if may_cache:
             self._phase(module).caching = costs.decision
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
         modes = module.training, torch.is_grad_enabled(), caches, self.options.kernels.off
-        kind = id(module), *modes, *shapes
+        kind = id(module), padded.kind if padded else None, *modes, *shapes
         idle = self._idle.get(kind)
         if idle and idle.calls_left:
             idle.calls_left -= 1
@@ -156,8 +172,10 @@ class ModelCaller:
         if not self._may_watch(module, kwargs):
             return run(module, *args, **kwargs)
         boundary = BoundaryTracker(self._info)
+        if padded and padded.reading and padded.reading.why is Why.RETURNED:
+            boundary.returned = padded.call.positions.skip(shares=True).share
         known = len(self._info.in_gradients)
-        output, gained = self._watch(run, module, arguments, tensors, caches, boundary)
+        output, gained = self._watch(run, module, arguments, tensors, caches, boundary, padded)
         if len(self._idle) >= _MOST_KINDS:
             self._idle.clear()
         # What looked like a teacher's value may have turned out to train later in the call.
@@ -165,6 +183,34 @@ class ModelCaller:
         if not (gained or doubtful):
             self._idle[kind] = _Idle(_IDLE_CALLS, boundary)
         return output
+
+    def _padded(self, module: nn.Module, arguments: Arguments) -> Padded | None:
+        """The call's padding and what is known of its kind, if any of it may be skipped."""
+        options = self.options
+        named = by_name(module, arguments)
+        if named.get(MASK) is None or not self._may_skip_padding(module, arguments[1]):
+            return None
+        call = PaddedCall.of(named)
+        if call is None:
+            return None
+        if options.loss_alone and torch.is_grad_enabled() and self._info.is_root(module):
+            outputs = Outputs.UNREAD
+        elif options.skip_padding or (self._targets and not call.is_scored_by(self._targets)):
+            outputs = Outputs.IGNORED
+        else:
+            outputs = Outputs.READ
+        return self._learned.verdicts.on(call, module, self._info, outputs, options.kernels)
+
+    def _may_skip_padding(self, module: nn.Module, kwargs: dict[str, object]) -> bool:
+        if self.options.skip_padding is False or fast_paths_off():
+            return False
+        if not self._allowed(Feature.WATCHING) or self._refusal(module, kwargs):
+            return False
+        if self._info.has_backward_hooks():
+            self._seen[_HOOKED] = None
+            return False
+        sees_compiled = not has_compiled() or self._allowed(Feature.COMPILED)
+        return sees_compiled and self._allowed(Feature.PADDING)
 
     def _wants_to_watch(self) -> bool:
         return not (fast_paths_off() and self.options.frozen_dropout)
@@ -208,13 +254,21 @@ class ModelCaller:
         tensors: list[Tensor],
         caches: bool,
         boundary: BoundaryTracker,
+        padded: Padded | None,
     ) -> tuple[object, bool]:
         """Makes the call under the trace mode. Gives its output, and whether that gained."""
         inputs = [t for t in tensors if is_ordinary(t) and t.ndim and not t.requires_grad]
         batch = _batch_size(inputs)
         phase = self._phase(module)
         session = self.options.cache if caches else None
-        lookup = Lookup(session, self.executor, self._learned.changes, phase, batch)
+        padding = None
+        if padded and padded.follows and batch == padded.call.positions.batch:
+            carries, thresholds = self._learned.verdicts.carries, self._allowed.thresholds
+            padding = PaddingTracker(
+                padded.call.positions, padded.trial, self._info, carries, thresholds
+            )
+            padding.begin(padded.call.ids, tensors)
+        lookup = Lookup(session, self.executor, self._learned.changes, phase, batch, padding)
         saver = self._saver()
         mode = self._trace_mode(inputs, lookup, saver, boundary)
         uses = self._layers.uses + self.executor.uses
@@ -225,6 +279,8 @@ class ModelCaller:
                 output = enter_layer(run, module, arguments)
         finally:
             mode.finish(_past_keys(output))
+        if padded and padding:
+            self._judge(padded, padding, output)
         if caches:
             boundary.add_to(phase, computed=self.executor.work - computed)
         if lookup.examples:
@@ -243,7 +299,22 @@ class ModelCaller:
             self._seen[_SAVED_MEMORY] = None
             self.saved_memory = True
         faster = self._layers.uses + self.executor.uses > uses
+        if padding and padding.pays and not padding.reading:
+            faster = True
         return output, bool(not self.options.frozen_dropout or lookup.examples or saved or faster)
+
+    def _judge(self, padded: Padded, padding: PaddingTracker, output: object) -> None:
+        """Ends the rule for one call, and remembers whether calls of its kind may skip."""
+        outputs = [*filter(torch.is_tensor, leaves_in(output)), *_past_keys(output)]
+        padding.finish(outputs, padded.outputs)
+        self._learned.verdicts.record(padded, padding, self.options.kernels)
+        if padding.reading:
+            self._seen[f"Padding is computed, because {padding.reading}."] = None
+        elif padding.has_skipped:
+            self._seen[_SKIPPED_PADDING] = None
+            self.skipped_padding = True
+            if padding.has_shared:
+                self._seen[_SHARED_BEGINNING] = None
 
     def _saver(self) -> MemorySaver | None:
         # A backward hook of the older kind would be given the gradients of our Function's operands.
@@ -263,7 +334,7 @@ class ModelCaller:
         layers = None if fast_paths_off() else self._layers
         wanted = lookup.batch > 0 and (caches or self.executor.may_fold(info.convolves))
         traces = wanted and self._may_trace()
-        if self.options.frozen_dropout and not traces:
+        if self.options.frozen_dropout and not (traces or lookup.padding):
             return TraceMode(layers, saver, boundary)
         training = lookup.phase is self.observed.training
         provenance = Provenance(lookup.batch, info.in_gradients if training else None)
@@ -273,7 +344,8 @@ class ModelCaller:
         tracer = Tracer(info, provenance, lookup, self._learned.plans, boundary) if traces else None
         inference = None if self.options.frozen_dropout else Inference(info, provenance.in_prefix)
         only_from = None if caches else torch.conv2d
-        return TraceMode(layers, saver, boundary, provenance, tracer, inference, only_from)
+        parts = provenance, tracer, inference, only_from, lookup.padding
+        return TraceMode(layers, saver, boundary, *parts)
 
     def _may_trace(self) -> bool:
         if not self._allowed(Feature.LAZY):
@@ -310,7 +382,12 @@ class StepRunner(ModelCaller, PrefixRunner):
     ) -> SupportsFloat:
         if self._version is not work:
             self._static = self.options.is_static(work)
-        return self._stepper.step(batch, rates, seed, self.forward)
+        if self.options.label_shift is not None:
+            self._targets = Targets(batch.target, self.options.label_shift)
+        try:
+            return self._stepper.step(batch, rates, seed, self.forward)
+        finally:
+            self._targets = None
 
     def evaluate(self, work: Work | None, layer: Layer, batch: Batch, rows: Rows | None) -> Scores:
         self._static = work is not None and self.options.is_static(work)

@@ -261,6 +261,40 @@ def _check_lazy() -> None:
     _require(entries.hits == 2, "an example that came again was not found")
 
 
+class _Text(nn.Module):
+    """Gives the masked mean of a frozen and a trainable map, and may keep what lies between."""
+
+    def __init__(self, keeps: bool) -> None:
+        super().__init__()
+        self.kept: list[Tensor] | None = [] if keeps else None
+        self.matrix = nn.Parameter(_numbers(4, 4))
+
+    def forward(self, inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
+        def segment(x: Tensor) -> Tensor:
+            return functional.linear(x, self.matrix).sin()
+
+        hidden = _checkpoint(segment, segment(inputs_embeds), use_reentrant=False).cos()
+        if self.kept is not None:
+            self.kept.append(hidden.square())
+            hidden = self.kept[-1].sin()
+        return (hidden * attention_mask[..., None]).sum(1)
+
+
+def _check_padding() -> None:
+    inputs = _numbers(2, 3, 4), torch.tensor([[1, 1, 1], [1, 0, 0]])
+    for keeps in (False, True):
+        model = _Text(keeps)
+        options = PrefixOptions(None, True, _Decided(PLAIN))
+        caller = ModelCaller(options, Learned(_allowing(Feature.PADDING, Feature.COMPILED)))
+        outputs = [model(*inputs)]
+        outputs += [caller.forward(model, model, inputs, {}) for _ in range(2)]
+        plain, _, ours = (
+            [y.detach(), *torch.autograd.grad(y.sum(), model.matrix)] for y in outputs
+        )
+        _require_same(ours, plain)
+        _require(caller.skipped_padding != keeps, "it misjudged whether a tensor is kept")
+
+
 def _check_compiled() -> None:
     begun = []
 
@@ -314,6 +348,7 @@ _CHECKS: dict[Feature, Callable[[], None]] = {
     Feature.WATCHING: _check_watching,
     Feature.LAZY: _check_lazy,
     Feature.COMPILED: _check_compiled,
+    Feature.PADDING: _check_padding,
     Feature.LEAN: _check_memory_saving,
     Feature.FOLDED: partial(_check_convolutions, CHANNELS_LAST),
     Feature.PACKED: partial(_check_convolutions, PACKED),

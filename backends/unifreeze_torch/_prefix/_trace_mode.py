@@ -1,6 +1,7 @@
 """The mode that sees every operation of torch in one call of a model."""
 
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -18,17 +19,21 @@ from unifreeze_torch._prefix._lazy_tensor import TAKEN, is_lazy, is_pending, mat
 from unifreeze_torch._prefix._op_table import (
     KNOWN,
     LIKE,
+    LINEAR_MAPS,
     MAKERS,
     METADATA,
     WORK,
     Formula,
     Func,
-    KnownOp,
     draws,
     each_matrix_once,
     spelled_out,
 )
+from unifreeze_torch._prefix._padding import PaddingTracker, SkipLog, Why
+from unifreeze_torch._prefix._positions import Skip
 from unifreeze_torch._prefix._provenance import CONSTANT, DATA, SETS_FLAG, Origin, Provenance
+from unifreeze_torch._prefix._token_rules import Operation
+from unifreeze_torch._prefix._tokens import Step
 from unifreeze_torch._prefix._tracer import Tracer
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._memory_saving import MemorySaver
@@ -50,6 +55,7 @@ class TraceMode(TorchFunctionMode):
     tracer: Tracer | None = None
     inference: Inference | None = None  # switches the frozen prefix's dropout off
     only_from: Func | None = None  # the one operation that may begin a graph, or None if any may
+    padding: PaddingTracker | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -57,6 +63,11 @@ class TraceMode(TorchFunctionMode):
         self.seconds = 0.0  # spent on recording
         self._modes = dispatch_modes()
         self._stopped = False  # the batch has met something that ends a prefix
+
+    @property
+    def log(self) -> SkipLog | None:
+        """What the linear maps have skipped, in a call that skips."""
+        return self.padding.log if self.padding and self.padding.skips else None
 
     def __torch_function__(
         self, func: Func, types: object, args: Any = (), kwargs: Any = None
@@ -84,21 +95,29 @@ class TraceMode(TorchFunctionMode):
         words: list[object] = [*kwargs]
         fit = take_apart((*args, *kwargs.values()) if kwargs else args, tensors, words)
         known = KNOWN.get(func) if kwargs.get("out") is None else None
-        if fit and known and known.rule and not noise:
+        op = Operation(func, known, (args, kwargs), tensors, words if fit else None, bool(noise))
+        step = self._follow(self.padding, op) if self.padding else None
+        if fit and known and known.rule and not noise and (step is None or step.carry):
             tracer = self._tracer_for(func, tensors)
-            result = tracer.record(func, known, (args, kwargs), tensors, words) if tracer else None
+            result = tracer and tracer.record(func, known, (args, kwargs), tensors, words, step)
             if result is not None:
+                if self.padding:
+                    self.padding.recorded(op)
                 self.seconds += perf_counter() - start
                 return result
         if func not in CAN_DROP and draws(func):
             noise = Origin.RANDOM
-        return self._run_now(func, known, args, kwargs, tensors, noise)
+        if self.padding is None:
+            return self._run_now(op, noise, None)
+        result = self._run_now(op, noise, self.padding.skip_now(op, step))
+        self.padding.ran(op, step, leaves_in(result))
+        return result
 
     def finish(self, spared: list[Tensor]) -> None:
         """Ends the call, and lets go of the tracer, and so of the graph and all that it holds."""
         tracer = self.tracer
         self.switched_dropout_off = bool(self.inference and self.inference.used)
-        self.tracer = self.inference = None
+        self.tracer = self.inference = self.padding = None
         if tracer:
             tracer.finish(spared)
         if self.saver:
@@ -106,12 +125,16 @@ class TraceMode(TorchFunctionMode):
 
     def stop_tracing(self) -> None:
         """Flushes, and records no more in this call. For code that no lazy tensor may enter."""
+        if self.padding:
+            self.padding.stop(Why.UNSEEN)
         if self.tracer:
             self.tracer.flush()
             self._modes = -1
 
     def unwatched(self, module: nn.Module, run: Run, arguments: Arguments) -> object:
         """Calls a layer that would compute something else if it saw that it is watched."""
+        if self.padding:
+            self.padding.stop(Why.UNSEEN)
         with unwatched():
             tensors = [*filter(torch.is_tensor, leaves_in(arguments)), *module.parameters()]
             origin = CONSTANT
@@ -123,8 +146,16 @@ class TraceMode(TorchFunctionMode):
             result = run(module, *args, **kwargs)
             if self.provenance and isinstance(result, Tensor):
                 self.provenance.mark(result, origin)
-                self._count(each_matrix_once, tensors, result, origin)
+                self._count(each_matrix_once, tensors, result, origin, 0)
         return result
+
+    def _follow(self, padding: PaddingTracker, op: Operation) -> Step | None:
+        step = padding.follow(op)
+        # The backward pass of a custom Function could read what its forward pass has not.
+        if step and padding.reached_product and in_custom_function() and not segments.depth:
+            padding.stop(Why.READ, "a custom Function")
+            return None
+        return step
 
     def _tracer_for(self, func: Func, tensors: list[Tensor]) -> Tracer | None:
         """The tracer, if this operation may be recorded here and now."""
@@ -132,16 +163,9 @@ class TraceMode(TorchFunctionMode):
         begins = self.only_from in (None, func) or any(map(is_lazy, tensors))
         return self.tracer if usual and begins else None
 
-    def _run_now(
-        self,
-        func: Func,
-        known: KnownOp | None,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        tensors: list[Tensor],
-        noise: Origin,
-    ) -> object:
+    def _run_now(self, op: Operation, noise: Origin, skip: Skip | None) -> object:
         """Runs an operation on ordinary tensors, and notes what its result depends on."""
+        func, known, (args, kwargs), tensors, *_ = op
         provenance, tracer = self.provenance, self.tracer
         assert provenance is not None
         origin = provenance.of_result(func, kwargs, tensors, noise)
@@ -158,13 +182,16 @@ class TraceMode(TorchFunctionMode):
             if writes and tracer.reads(leaves_in((args, kwargs))):
                 tracer.flush()
             self.boundary.reader = None
-        result = self._run(func, args, kwargs)
+        if skip:
+            result = skip.run(lambda *rows: self._run(func, rows, kwargs), args, LINEAR_MAPS[func])
+        else:
+            result = self._run(func, args, kwargs)
         if origin is not CONSTANT:
             for made in leaves_in(args[:1] if result is None else result):
                 if isinstance(made, Tensor):
                     provenance.mark(made, origin)
             if func in WORK:
-                self._count(WORK[func], tensors, result, origin)
+                self._count(WORK[func], tensors, result, origin, skip.share if skip else 0)
         if tracer and origin is DATA and func in _JOINS and not provenance.has_examples(result):
             tracer.regroup(len(result))
         if args and result is args[0] and tensors and is_lazy(tensors[0]):
@@ -172,12 +199,16 @@ class TraceMode(TorchFunctionMode):
             return tensors[0] if in_custom_function() else materialize(tensors[0])
         return result
 
-    def _count(self, formula: Formula, operands: list[Tensor], result: Any, origin: Origin) -> None:
+    def _count(
+        self, formula: Formula, operands: list[Tensor], result: Any, origin: Origin, spared: float
+    ) -> None:
         first = result[0] if isinstance(result, tuple) else result
         if all(torch.is_tensor(each) and not each.is_nested for each in (*operands, first)):
             with unwatched():
                 shapes = [each.shape for each in operands]
-                self.boundary.eager[origin] += formula(shapes, first.shape)
+                work = formula(shapes, first.shape)
+            self.boundary.eager[origin] += work
+            self.boundary.spared += work * spared
 
     def _run(self, func: Func, args: Any, kwargs: Any) -> Any:
         if self.saver and func in MemorySaver.FUNCTIONS:
@@ -190,16 +221,21 @@ class TraceMode(TorchFunctionMode):
 
 
 class SecondRun(TorchFunctionMode):
-    """The mode for a checkpointed segment's second run, if its first had dropout switched off."""
+    """The mode for a checkpointed segment's second run, which leaves out what its first did."""
 
-    def __init__(self, inference: Inference) -> None:
+    def __init__(self, inference: Inference | None, log: SkipLog | None) -> None:
         super().__init__()
         self.inference = inference
+        self.log = log
 
     def __torch_function__(
         self, func: Func, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        args, kwargs = self.inference.arguments(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if self.inference:
+            args, kwargs = self.inference.arguments(func, args, kwargs)
+        if self.log and func in LINEAR_MAPS and (skip := self.log.next()):
+            return skip.run(partial(func, **kwargs), args, LINEAR_MAPS[func])
         return func(*args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -15,6 +16,7 @@ from unifreeze_torch._prefix._graph import (
     Arguments,
     Autocast,
     Handle,
+    Keys,
     Node,
     Op,
     TensorMeta,
@@ -35,12 +37,15 @@ from unifreeze_torch._prefix._lazy_tensor import (
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._op_table import Func, KnownOp
+from unifreeze_torch._prefix._padding import Why
 from unifreeze_torch._prefix._provenance import CONSTANT, DATA, Provenance, storage_of
 from unifreeze_torch._prefix._serialize import content_digest
 from unifreeze_torch._prefix._settings import Settings
+from unifreeze_torch._prefix._tokens import Step
 
 _REMEMBERED = 20_000  # ops
 _MOST_HELD = 2**29  # bytes of tensors that eager code would have let go, and graphs still read
+_LIGHT = 1  # multiplications for each element of a result, as in an outer product
 _EMBEDDING = torch.nn.functional.embedding
 
 
@@ -84,10 +89,12 @@ class Tracer:
         arguments: Arguments,
         tensors: Sequence[Tensor],
         words: list[object],
+        step: Step | None,
     ) -> object:
         """Adds an operation to the graph, and gives its lazy result. None if it must run now.
 
-        `tensors` and `words` are its arguments as `take_apart` lists them.
+        `tensors` and `words` are its arguments as `take_apart` lists them. `step` is what it
+        does with the tokens of a padded call.
         """
         data: list[int] = []  # the places of the operands that depend on the batch
         kept = self.info.leaves
@@ -96,9 +103,10 @@ class Tracer:
                 meta = kept[id(tensor)].meta
                 words += (meta.shape, meta.strides, meta.dtype, meta.device, CONSTANT)
             elif is_lazy(tensor):
-                node = tensor._node
-                if tensor._tracer is not self or tensor._elements is not None or node.op is None:
+                if tensor._tracer is not self or tensor._elements is not None:
                     return None
+                node = tensor._node
+                assert node.op is not None
                 data.append(place)
                 words += (node.op.number, node.pick)
             else:
@@ -139,7 +147,7 @@ class Tracer:
             tensor._node if is_lazy(tensor) else self._leaf(tensor, op.axes[place])
             for place, tensor in enumerate(tensors)
         ]
-        return self._results(op, parents, first)
+        return self._results(op, parents, first, step)
 
     def value(self, tensor: LazyTensor) -> Tensor:
         """A lazy tensor's elements, only to be read. It stays lazy where that is safe."""
@@ -148,12 +156,23 @@ class Tracer:
             return materialize(tensor)
         return self._value(tensor._node)
 
+    def peek(self, tensor: LazyTensor) -> Tensor:
+        """A lazy tensor's elements for a rule to look at. That is no end of the prefix."""
+        with self._lock, unobserved(), torch.no_grad(), self._settings.applied():
+            return self.lookup.executor.value(tensor._node, self._batch)
+
     def materialize(self, tensor: Tensor) -> None:
         with self._lock:
-            if is_pending(tensor):
-                base = materialize_group(tensor, self._value)
-                with unwatched():
-                    self.provenance.mark(base, DATA)
+            if not is_pending(tensor):
+                return
+            padding = self.lookup.padding
+            marks = [(each, each._node.tokens) for each in sharers(tensor._node) if padding]
+            base = materialize_group(tensor, self._value)
+            with unwatched():
+                self.provenance.mark(base, DATA)
+                for each, tokens in marks:
+                    assert padding is not None
+                    padding.note(each, tokens)
 
     def reads(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the graph reads the memory of any of these."""
@@ -174,6 +193,8 @@ class Tracer:
 
     def regroup(self, batch: int) -> None:
         """Goes on with another size of batch, as after two were joined for a siamese model."""
+        if self.lookup.padding:
+            self.lookup.padding.stop(Why.READ, "a join of two batches")
         self.flush()
         self._batch = self.provenance.batch = batch
         self.lookup.regroup(batch)
@@ -190,7 +211,7 @@ class Tracer:
                 order = ancestry(tensor._node, done.__contains__)
                 for leaf in (node for node in order if node.op is None and node not in done):
                     if leaf.weight:
-                        leaf.key = leaf.key or content_digest(leaf.value)
+                        leaf.keys = leaf.keys or Keys(content_digest(leaf.value))
                     else:
                         leaf.value = leaf.value.clone()
                         leaf.source = None
@@ -258,11 +279,15 @@ class Tracer:
         self._read.add(storage)
         return node
 
-    def _results(self, op: Op, parents: list[Node], first: Tensor) -> object:
+    def _results(self, op: Op, parents: list[Node], first: Tensor, step: Step | None) -> object:
         """Makes an op's node, and gives its lazy tensor, or a container of several."""
         self.boundary.traced += op.work
         assert op.results[0] is not None
         node = Node(op.results[0], op, parents)
+        if op.work > _LIGHT * prod(node.meta.shape):
+            node.heavy = True
+        if step:
+            self._follow_tokens(node, step)
         if op.views:
             node.root = parents[0].root or parents[0]
         elif node.weight and op.func is not _EMBEDDING:  # a table is no slower than the cache
@@ -279,10 +304,26 @@ class Tracer:
             [self._pick(node, at, meta) if meta else None for at, meta in enumerate(op.results)]
         )
 
+    def _follow_tokens(self, node: Node, step: Step) -> None:
+        assert step.carry is not None and self.lookup.padding is not None
+        node.step = step
+        node.tokens = step.result
+        if step.result and step.result.skipped:
+            node.by_token = True
+        if step.keeps_width or step.positions is not self.lookup.padding.positions:
+            node.keeps_width = True
+        for parent, taken in zip(node.parents, step.carry.taken, strict=True):
+            # Its graph has worked on all of an axis that only now turns out to hold tokens.
+            if parent.by_token and taken.axes != (
+                parent.tokens.layout.axes if parent.tokens else ()
+            ):
+                node.keeps_width = True
+
     def _pick(self, several: Node, place: int, meta: TensorMeta) -> LazyTensor:
         node = Node(meta, several.op, [several])
         node.root = several.root
         node.pick = place
+        node.tokens = several.tokens
         return self._lazy(node)
 
     def _lazy(self, node: Node) -> LazyTensor:
@@ -300,7 +341,7 @@ def _autocast_for(tensor: Tensor) -> Autocast:
 
 def _require_unchanged(node: Node) -> None:
     for leaf in ancestry(node, lambda each: each.value is not None and each.rows is None):
-        if leaf.op is None and leaf.weight and leaf.key != content_digest(leaf.value):
+        if leaf.op is None and leaf.weight and leaf.keys != Keys(content_digest(leaf.value)):
             raise UnifreezeError(
                 "The keys and values that an earlier call returned were never computed, and "
                 f'"{leaf.weight}" has changed since. Read them before that, or pass cache="off".'

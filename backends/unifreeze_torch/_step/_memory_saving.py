@@ -99,6 +99,7 @@ class MemorySaver:
 
     def finish(self) -> None:
         """Keeps what outlives the call, since it may yet be edited, and costs nothing more."""
+        self._gate = None
         for storage in list(self._unkept):
             self._keep(storage)
 

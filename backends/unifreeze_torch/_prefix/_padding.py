@@ -1,0 +1,410 @@
+"""Follows the masked positions of a padded batch through one call, and says what may be skipped.
+
+The token ids get a mark, `Tokens`, which each operation passes on by its rule. Until the first
+product, masked positions hold the plain loop's numbers, and an operation without a rule only loses
+the mark. After it the tensor is `skipped`, and such an operation may read padding.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache, partial
+from typing import NamedTuple
+from weakref import ReferenceType, WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from unifreeze import UnifreezeError
+from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._internals import has_storage, holders_of, revive
+from unifreeze_torch._prefix._graph import Node, unobserved
+from unifreeze_torch._prefix._lazy_tensor import is_lazy, is_pending
+from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._op_table import LINEAR_MAPS, MAKERS, name_of
+from unifreeze_torch._prefix._positions import Layout, Positions, Skip
+from unifreeze_torch._prefix._provenance import SETS_FLAG, storage_of
+from unifreeze_torch._prefix._token_rules import Carries, Operation, TokenRules
+from unifreeze_torch._prefix._tokens import Step, Tokens
+
+# Gathering rows pays if it spares so many multiplications for each element that it copies. An
+# accelerator multiplies far faster than it copies.
+_WORTH = {"cpu": 32}
+_WORTH_ELSEWHERE = 512
+_IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
+
+
+class Why(Enum):
+    """How masked positions could change a result."""
+
+    READ = auto()  # by an operation without a rule, or whose rule does not hold
+    UNSEEN = auto()  # by code whose operations cannot be watched
+    KEPT = auto()  # the model or a hook keeps a tensor that has them
+    RETURNED = auto()
+
+
+class Outputs(Enum):
+    """What the caller does with the masked positions of what the model returns."""
+
+    READ = auto()  # perhaps
+    IGNORED = auto()  # it says so, and a gradient that arrives there shows that to be untrue
+    UNREAD = auto()  # it takes nothing but the loss
+
+
+class Reading(NamedTuple):
+    """Why padding cannot be skipped, with the operation and the layer where that showed."""
+
+    why: Why
+    operation: str = ""
+    layer: str = ""
+
+    def __str__(self) -> str:
+        layer = f' in "{self.layer}"' if self.layer else ""
+        return {
+            Why.READ: f"{self.operation}{layer} may read masked positions",
+            Why.UNSEEN: f"code{layer} whose operations cannot be watched may read masked positions",
+            Why.KEPT: "the model or a hook keeps a tensor that has masked positions",
+            Why.RETURNED: "the output has masked positions",
+        }[self.why]
+
+
+@dataclass
+class _Memory:
+    """The marks of the tensors that share a storage, by their offset, shape and strides."""
+
+    marks: dict[object, Tokens | None] = field(default_factory=dict)
+    skipped: bool = False
+
+
+class SkipLog:
+    """What each linear map has skipped, since a checkpointed segment must do the same again."""
+
+    def __init__(self, skips: list[Skip | None], at: int = 0) -> None:
+        self._skips = skips
+        self._at = at
+
+    def add(self, skip: Skip | None) -> None:
+        self._skips.append(skip)
+        self._at += 1
+
+    def next(self) -> Skip | None:
+        self._at += 1
+        return self._skips[self._at - 1] if self._at <= len(self._skips) else None
+
+    def from_here(self) -> Callable[[], "SkipLog"]:
+        """Makes logs that give what is added to this one from now on."""
+        return partial(SkipLog, self._skips, self._at)
+
+
+class PaddingTracker:
+    """Applies the rule that padding is unread to one call.
+
+    Args:
+        positions: The batch's real positions.
+        trial: It is the first call of its kind, which only finds out whether the rule holds.
+        info: The model.
+        carries: What earlier calls have worked out about operations.
+        thresholds: Whether small linear maps are left as they are.
+
+    Attributes:
+        reading: Why the rule does not hold, once that has shown. Nothing is skipped from then on.
+        altered: The model's code has been given a tensor with other numbers at masked positions.
+        spoiled: The nodes whose values hold such numbers.
+        pays: Some linear map is large enough to gain from skipping.
+    """
+
+    def __init__(
+        self, positions: Positions, trial: bool, info: ModelInfo, carries: Carries, thresholds: bool
+    ) -> None:
+        self.positions = positions
+        self.trial = trial
+        self.reading: Reading | None = None
+        self.altered = False
+        self.spoiled: list[Node] = []
+        self.pays = False
+        self.reached_product = self.has_skipped = self.has_shared = False
+        self.log = SkipLog([])
+        self._info = info
+        self._thresholds = thresholds
+        self._rules = TokenRules(carries, _elements)
+        # Every storage that the call has been seen to make or to be given.
+        self._memories: WeakKeyDictionary[UntypedStorage, _Memory | None] = WeakKeyDictionary()
+        self._skipped: dict[int, ReferenceType[Tensor]] = {}
+        self._graph_is_exact = True  # no lazy tensor comes from one that was skipped
+
+    @property
+    def skips(self) -> bool:
+        return not (self.trial or self.reading)
+
+    def begin(self, ids: Tensor, inputs: Iterable[Tensor]) -> None:
+        """Marks the tensor that the mask belongs to, among the inputs of the call."""
+        for tensor in inputs:
+            self.note(tensor, None)
+        shared = bool(self.positions.shared)
+        self.note(ids, Tokens(self.positions, Layout(0, (1,)), skipped=False, shared=shared))
+
+    def follow(self, op: Operation) -> Step | None:
+        """What an operation that is about to run does with tokens, if it has any and may."""
+        tensors = op.tensors
+        if self.reading or op.func in MAKERS:
+            return None
+        marks = [self._mark_of(tensor) for tensor in tensors]
+        if self.reading or not any(marks):
+            return None
+        skipped = any(mark.skipped for mark in marks if mark)
+        step = self._rules.follow(op, marks) if all(map(_is_plain, tensors)) else None
+        if step is None and skipped:
+            self.stop(Why.READ, name_of(op.func))
+        if step is None or not (step.carry or skipped):
+            return None
+        if step.result and step.result.skipped:
+            self.reached_product = True
+        return step
+
+    def recorded(self, op: Operation) -> None:
+        """Notes an operation that has gone into the lazy graph."""
+        if op.func in LINEAR_MAPS:
+            self.log.add(None)
+        if self._skipped and any(id(tensor) in self._skipped for tensor in op.tensors):
+            self._graph_is_exact = False
+
+    def skip_now(self, op: Operation, step: Step | None) -> Skip | None:
+        """The rows for an operation that is about to run, if it is a linear map that gains."""
+        if op.func not in LINEAR_MAPS:
+            return None
+        skip = None
+        if step and len(op.arguments[0]) > LINEAR_MAPS[op.func] + 1:
+            shapes = [tensor.shape for tensor in op.tensors]
+            skip = self.skip_for(op.func, step, shapes, op.tensors[0].device, step.positions)
+        self.log.add(skip)
+        if skip:
+            self.altered = True
+        return skip
+
+    def skip_for(
+        self,
+        func: object,
+        step: Step,
+        shapes: Sequence[Sequence[int]],
+        device: torch.device,
+        positions: Positions,
+    ) -> Skip | None:
+        """The rows of some examples for a linear map on operands of these shapes, if it gains."""
+        if not (step.carry and step.result and func in LINEAR_MAPS):
+            return None
+        place = LINEAR_MAPS[func]
+        x, weight = shapes[place : place + 2]
+        layout = Layout(0, (len(x) - 2,))
+        taken = [layout if at == place else Layout(None) for at in range(len(shapes))]
+        if list(step.carry.taken) != taken or len(weight) != 2 or len(x) > 3:
+            return None
+        if len(x) == 3 and x[0] != step.positions.batch:
+            return None
+        spared = weight[0] * weight[1] / (weight[0] + weight[1])
+        worth = _WORTH.get(device.type, _WORTH_ELSEWHERE) if self._thresholds else 0
+        if spared <= worth:
+            return None
+        self.pays = True
+        if not self.skips:
+            return None
+        with unobserved():
+            skip = positions.skip(step.result.shared)
+        if spared * skip.share <= worth:
+            return None
+        self.has_skipped = True
+        self.has_shared = self.has_shared or step.result.shared
+        return skip
+
+    def ran(self, op: Operation, step: Step | None, results: Iterable[object]) -> None:
+        """Marks the results of an operation that has run on ordinary tensors."""
+        if self.reading:
+            return
+        if op.func in SETS_FLAG:
+            self._end_sharing(op.tensors[0])
+            return
+        if _may_write(op):
+            self._forget(op.tensors[0])
+            for written in filter(torch.is_tensor, [op.arguments[1].get("out")]):
+                self._forget(written)
+        for result in results:
+            if isinstance(result, Tensor) and not is_pending(result):
+                self.note(result, step.result if step else None)
+
+    def note(self, tensor: Tensor, tokens: Tokens | None) -> None:
+        """Records that the call has made an ordinary tensor, and what is known of its tokens."""
+        elements = _behind(tensor)
+        storage = storage_of(elements)
+        if storage is None:
+            return
+        memory = self._memories.setdefault(storage)
+        if memory is None:
+            if tokens is None:
+                return
+            memory = self._memories[storage] = _Memory()
+        memory.marks[_geometry(elements)] = tokens
+        if tokens and tokens.skipped:
+            memory.skipped = True
+            self._skipped[id(tensor)] = ref(tensor)
+
+    def stop(self, why: Why, operation: str = "") -> None:
+        """Goes on as the plain loop does, since the rule is broken. Raises if it is too late."""
+        if self.reading:
+            return
+        self.reading = Reading(why, operation, self._info.running())
+        self.forget_values()
+        if self.altered:
+            raise UnifreezeError(
+                f"This call has skipped padding, as earlier ones of its kind could, but here "
+                f"{self.reading}. Pass skip_padding=False."
+            )
+
+    def forget_values(self) -> None:
+        """Has the graph compute anew whatever it holds without its masked positions."""
+        for node in self.spoiled:
+            node.value = None
+        self.spoiled = []
+
+    def finish(self, outputs: Sequence[Tensor], use: Outputs) -> None:
+        """Ends the call, once all else of ours has let go of its tensors."""
+        self._rules = TokenRules({}, _elements)
+        late = [tensor for tensor in outputs if is_pending(tensor)]
+        marked = [(each, self._mark_of(each)) for each in outputs if not is_pending(each)]
+        returned = [(tensor, mark) for tensor, mark in marked if mark and mark.skipped]
+        if not self.reading and self._is_any_kept(outputs):
+            gc.collect()  # a cycle of garbage keeps nothing
+            if self._is_any_kept(outputs):
+                self.stop(Why.KEPT)
+        if use is Outputs.READ and (returned or (late and not self._graph_is_exact)):
+            self.stop(Why.RETURNED)
+        for pending in late:
+            pending._node.tokens = None
+        if use is Outputs.IGNORED and not self.reading:
+            for tensor, mark in returned:
+                _guard(tensor, mark)
+
+    def _mark_of(self, tensor: Tensor) -> Tokens | None:
+        if id(tensor) in self._info.tensors:
+            return None
+        if is_pending(tensor):
+            return tensor._node.tokens
+        tensor = _behind(tensor)
+        storage = storage_of(tensor)
+        if storage is None or storage not in self._memories:
+            self._meet(tensor, storage)
+            return None
+        memory = self._memories[storage]
+        if memory is None:
+            return None
+        geometry = _geometry(tensor)
+        if memory.skipped and geometry not in memory.marks:
+            self.stop(Why.READ, "a view of memory that was written to")
+        return memory.marks.get(geometry)
+
+    def _meet(self, tensor: Tensor, storage: UntypedStorage | None) -> None:
+        """Meets a tensor that no watched operation has made: TorchScript or a thread may have."""
+        is_from_numpy = storage is not None and not storage.resizable()
+        if self.reached_product and not (is_from_numpy or self._info.holds(tensor)):
+            self.stop(Why.UNSEEN)
+        self.note(tensor, None)
+
+    def _memory_of(self, tensor: Tensor) -> _Memory | None:
+        storage = storage_of(_behind(tensor))
+        return None if storage is None else self._memories.get(storage)
+
+    def _forget(self, tensor: Tensor) -> None:
+        if memory := self._memory_of(tensor):
+            memory.marks.clear()
+
+    def _end_sharing(self, tensor: Tensor) -> None:
+        """For a tensor whose gradient the model asks for, which must stay each example's own."""
+        if memory := self._memory_of(tensor):
+            memory.marks = {
+                at: mark and mark._replace(shared=False) for at, mark in memory.marks.items()
+            }
+
+    def _is_any_kept(self, outputs: Sequence[Tensor]) -> bool:
+        """Whether Python still holds a skipped tensor besides the outputs. Autograd may."""
+        returned = {id(each) for tensor in outputs for each in (tensor, _behind(tensor))}
+        references = [each for at, each in self._skipped.items() if at not in returned]
+        with unobserved():
+            behind = {
+                id(_behind(t)) for t in map(_revived, references) if t is not None and is_lazy(t)
+            }
+            return any(_holders(each) > (id(each()) in behind) for each in references)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return is_lazy(tensor) or is_ordinary(tensor)
+
+
+def _behind(tensor: Tensor) -> Tensor:
+    """The ordinary tensor that a lazy one forwards to. Any other is given as it is."""
+    return tensor._elements if is_lazy(tensor) and tensor._elements is not None else tensor
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    return tensor._tracer.peek(tensor) if is_pending(tensor) else _behind(tensor)
+
+
+def _geometry(tensor: Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _may_write(op: Operation) -> bool:
+    name, kwargs = name_of(op.func), op.arguments[1]
+    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    written = in_place or kwargs.get("inplace") or "out" in kwargs or (op.known and op.known.writes)
+    return bool(op.tensors and written)
+
+
+def _revived(reference: ReferenceType[Tensor]) -> Tensor | None:
+    tensor = reference()
+    if tensor is not None:
+        revive(tensor)
+    return tensor
+
+
+def _holders(reference: ReferenceType[Tensor]) -> int:
+    """How many references Python has to a tensor, not counting that of torch's C++ side."""
+    count, in_cpp = _references(reference)
+    return count - _references_to_one_held()[in_cpp] + 1 if count else 0
+
+
+def _references(reference: ReferenceType[Tensor]) -> tuple[int, bool]:
+    tensor = _revived(reference)
+    return (0, False) if tensor is None else (sys.getrefcount(tensor), holders_of(tensor) > 1)
+
+
+@cache
+def _references_to_one_held() -> dict[bool, int]:
+    """What `_references` gives where one variable holds a tensor. Releases of torch differ."""
+    tensor = torch.zeros(2, device="cpu")
+    alone, _ = _references(ref(tensor))
+    view = tensor[:1]
+    viewed, _ = _references(ref(tensor))
+    del view
+    return {False: alone, True: viewed}
+
+
+def _guard(output: Tensor, tokens: Tokens) -> None:
+    """Has a gradient that arrives at a masked position of an output raise."""
+    if output.grad_fn is None or tokens.fill:
+        return
+    place = output.output_nr
+
+    def check(gradients: Sequence[Tensor | None]) -> None:
+        gradient = gradients[place]
+        if gradient is None or not has_storage(gradient):
+            return
+        masked = ~tokens.positions.real.to(gradient.device)
+        arrived = tokens.positions.arranged(gradient, tokens.layout)[masked]
+        # An overflow under a scaled loss leaves NaN everywhere, and that step is dropped anyway.
+        if arrived.any() and arrived.nan_to_num(0, 0, 0).any():
+            raise UnifreezeError(
+                "A gradient has arrived at a masked position of the model's output, so the loss "
+                "reads padding, which was skipped. Mask it in the loss, or pass skip_padding=False."
+            )
+
+    output.grad_fn.register_prehook(check)
