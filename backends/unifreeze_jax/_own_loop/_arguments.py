@@ -121,7 +121,9 @@ class Call:
     def _traces(self, static: Collection[int]) -> bool:
         try:
             self.trace(static)
-        except (TypeError, ValueError):
+        except Uncut:
+            pass
+        except Exception:  # if that is no static argument, the real trace raises it again
             return False
         return True
 

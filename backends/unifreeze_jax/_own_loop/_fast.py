@@ -173,15 +173,21 @@ class FastStep(Generic[P, R]):
             static = routes.static[kinds]
             key = call.forms(static), state
             if key not in routes.by_form:
-                routes.by_form[key] = None  # what fails is not tried again
                 with compiling("Cutting the step"):
-                    routes.by_form[key] = self._new_route(call, static)
+                    routes.by_form[key] = self._route_or_none(call, static)
             return routes.by_form[key], call.operands(static)
+        except (Uncut, TypeError, ValueError) as reason:  # such as an argument that jit refuses
+            self._note_uncut(reason)
+            return None, []
+
+    def _route_or_none(self, call: Call, static: Collection[int]) -> _Route | None:
+        try:
+            return self._new_route(call, static)
         except Uncut as reason:
             self._note_uncut(reason)
         except Exception as error:  # if the step itself is at fault, it now raises that itself
             self._note_uncut(f"tracing it raised {error!r:.200}")
-        return None, []
+        return None
 
     def _routes_of(self, call: Call) -> _Routes:
         if call.in_place and call.in_place is not self._in_place:
