@@ -18,7 +18,7 @@ class CompiledPart:
     donated: Sequence[int] = ()
     _compiled: Compiled | None = None
 
-    def __call__(self, *arrays: Array) -> list[jax.Array]:
+    def __call__(self, *arrays: Array | Sequence[Array]) -> list[jax.Array]:
         if self._compiled is None:
             with compiling("Compiling"):
                 jitted = jax.jit(self.function, donate_argnums=self.donated)

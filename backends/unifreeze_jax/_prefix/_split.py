@@ -8,6 +8,7 @@ from functools import cache, lru_cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Var
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
@@ -26,7 +27,7 @@ from unifreeze.backend import (
     Split,
     Work,
 )
-from unifreeze.backend._cut import NO_PREFIX
+from unifreeze.backend._cut import NO_PREFIX, Shortcut
 from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
@@ -35,6 +36,7 @@ from unifreeze_jax._prefix._cutting import Graph
 from unifreeze_jax._prefix._dropout import frozen_dropouts, with_dropout_off
 from unifreeze_jax._prefix._dropout_calls import DropoutCalls
 from unifreeze_jax._prefix._row_inputs import Input, RowDigests, inputs_of, joined
+from unifreeze_jax._prefix._shortcuts import Continuation, Continuations
 from unifreeze_jax._step._parallel import Parallel, inference_arrays
 from unifreeze_jax._step._precision import run_in
 from unifreeze_jax._step._program import Layout, Program
@@ -184,6 +186,8 @@ class _Halves:
     buffers: list[Input]  # those of them that are free, so that other code may write to them
     digest: bytes  # of its operations, constants and settings
     boundary: Boundary
+    continuations: Continuations
+    by_var: dict[Var, Input]
 
 
 _Cuts = dict[Hashable, _Halves | None]  # None for batches that have no frozen prefix
@@ -241,9 +245,16 @@ class JaxSplit(Split):
         return self._graph_keys[key]
 
     def features(self, batch: Batch) -> Arrays:
-        arrays = self._model.arrays()
-        used = [arrays[each.place] for each in self._ready.used]
-        return list(map(local, self._ready.prefix()(used, self._model.inputs(_inputs(batch)))))
+        return list(map(local, self._ready.prefix()(*self._operands(batch))))
+
+    def shortcuts(self, ends: set[Hashable]) -> list[Shortcut]:
+        halves = self._ready
+        shortcuts = []
+        for way in halves.continuations.among(ends):
+            values = (self._digest_of(halves.by_var[var]) for var in way.values)
+            recipe = joined_digest([way.digest, *values])
+            shortcuts.append(Shortcut(recipe, partial(self._features_by, way)))
+        return shortcuts
 
     def step(
         self, features: Sequence[Array], target: object, rates: Sequence[float], seed: int
@@ -254,6 +265,14 @@ class JaxSplit(Split):
     def evaluate(self, features: Sequence[Array], target: object) -> Scores:
         batch = Batch(tuple(features), {}, target)
         return self._stepper.score(self._ready.rest, batch, self._model.arrays())
+
+    def _operands(self, batch: Batch) -> tuple[Arrays, Arrays]:
+        """The values and the inputs that the prefix takes."""
+        arrays = self._model.arrays()
+        return [arrays[each.place] for each in self._ready.used], self._model.inputs(_inputs(batch))
+
+    def _features_by(self, way: Continuation, batch: Batch, shorter: Sequence[Array]) -> Arrays:
+        return list(map(local, way.program(*self._operands(batch), *way.needed(shorter))))
 
     def _digest_of(self, used: Input) -> bytes:
         value = self._values[used.place]
@@ -267,7 +286,6 @@ class JaxSplit(Split):
         values = graph.values_in(cut.prefix)
         if all(graph.items[var].state.free for var in values) and not without_dropout:
             return None
-        first = graph.part(cut.prefix, [*values, *graph.data], cut.edge)
         second = graph.part(cut.rest, [*graph.items, *graph.seeds, *cut.edge], graph.outputs)
         graph_inputs = self._model.graph_inputs
         by_var = dict(zip(graph.items, graph_inputs, strict=True))
@@ -276,9 +294,13 @@ class JaxSplit(Split):
         # An input that the batch shares reaches the rest as a copy in each example's row.
         shared = [not graph.has_rows(var) for var in cut.edge]
 
-        def prefix(arrays: Arrays, inputs: Arrays) -> Arrays:
+        def prefix(start: Sequence[Var], arrays: Arrays, inputs: Arrays, *known: Array) -> Arrays:
+            """The edge. `known` has the arrays of `start`, the edge of a shorter prefix."""
+            nodes = graph.sources_of(cut.edge, start)
+            first = graph.part(nodes, [*values, *graph.data, *start], cut.edge)
             given = zip(used, arrays, types, strict=True)
-            edge = first(*(each.of(array).astype(dtype) for each, array, dtype in given), *inputs)
+            cast = (each.of(array).astype(dtype) for each, array, dtype in given)
+            edge = first(*cast, *inputs, *known)
             return [
                 jnp.broadcast_to(array, (size, *array.shape)) if is_shared else array
                 for array, is_shared in zip(edge, shared, strict=True)
@@ -297,14 +319,17 @@ class JaxSplit(Split):
 
         arrays = self._model.arrays()
         operands = [arrays[each.place] for each in used], self._model.inputs(packed)
-        lowered = jax.jit(prefix, keep_unused=True).lower(*operands)
+        lowered = jax.jit(partial(prefix, ()), keep_unused=True).lower(*operands)
+        continuations = Continuations(graph, cut, prefix)
         return _Halves(
             cache(compiling("Compiling")(lowered.compile)),
             self._stepper.compile(rest, self._model.training),
             used,
             [by_var[var] for var in values if graph.items[var].state.free],
-            joined_digest([graph.digest(cut), numeric_settings()]),
+            continuations.digest,
             graph.boundary(cut),
+            continuations,
+            by_var,
         )
 
 
