@@ -79,10 +79,15 @@ def members(label: str, cls: type) -> Iterator[tuple[str, Any]]:
             yield f"{label}.{name}", getattr(cls, name)
 
 
+def public_names(module: Any) -> list[str]:
+    """A module's `__all__`, or without one all its names that have no leading underscore."""
+    return getattr(module, "__all__", [name for name in dir(module) if not name.startswith("_")])
+
+
 def section(module: Any) -> Iterator[str]:
     yield f"\n## {module.__name__}\n\n| Name | |\n|---|---|"
     explained: list[str] = []
-    for name in module.__all__:
+    for name in public_names(module):
         thing = getattr(module, name)
         if inspect.isclass(thing) or inspect.isroutine(inspect.unwrap(thing)):
             inside = members(name, thing) if inspect.isclass(thing) else ()

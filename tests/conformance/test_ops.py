@@ -22,7 +22,8 @@ class TestMxnet(OpsConformance):
 
 
 def test_every_operation_has_a_case():
-    assert {name.split()[0] for name in cases(0)} - {"operators", "slices"} == set(ops.__all__)
+    public = {name for name in dir(ops) if not name.startswith("_")}
+    assert {name.split()[0] for name in cases(0)} - {"operators", "slices"} == public
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,165 +1,79 @@
 """Operations on any engine's arrays and on NumPy's, named as in the array API standard."""
 
-from unifreeze.ops._attention import attention
-from unifreeze.ops._elementwise import (
-    abs,
-    add,
-    astype,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    full_like,
-    gelu,
-    greater,
-    greater_equal,
-    isfinite,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    matmul,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    ones_like,
-    pow,
-    relu,
-    remainder,
-    sigmoid,
-    sign,
-    silu,
-    sin,
-    sqrt,
-    square,
-    stop_gradient,
-    subtract,
-    tanh,
-    where,
-    zeros_like,
-)
-from unifreeze.ops._reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumulative_sum,
-    log_softmax,
-    max,
-    mean,
-    min,
-    prod,
-    softmax,
-    std,
-    sum,
-    var,
-)
-from unifreeze.ops._shapes import (
-    arange,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    one_hot,
-    permute_dims,
-    repeat,
-    reshape,
-    squeeze,
-    stack,
-    take,
-    take_along_axis,
-    tril,
-    triu,
-)
-
-__all__ = [
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "astype",
-    "attention",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "cos",
-    "cumulative_sum",
-    "divide",
-    "equal",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flip",
-    "floor",
-    "floor_divide",
-    "full_like",
-    "gelu",
-    "greater",
-    "greater_equal",
-    "isfinite",
-    "isnan",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "multiply",
-    "negative",
-    "not_equal",
-    "one_hot",
-    "ones_like",
-    "permute_dims",
-    "pow",
-    "prod",
-    "relu",
-    "remainder",
-    "repeat",
-    "reshape",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "softmax",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "tril",
-    "triu",
-    "var",
-    "where",
-    "zeros_like",
-]
+from unifreeze.ops._attention import attention as attention
+from unifreeze.ops._elementwise import abs as abs
+from unifreeze.ops._elementwise import add as add
+from unifreeze.ops._elementwise import astype as astype
+from unifreeze.ops._elementwise import ceil as ceil
+from unifreeze.ops._elementwise import clip as clip
+from unifreeze.ops._elementwise import cos as cos
+from unifreeze.ops._elementwise import divide as divide
+from unifreeze.ops._elementwise import equal as equal
+from unifreeze.ops._elementwise import exp as exp
+from unifreeze.ops._elementwise import expm1 as expm1
+from unifreeze.ops._elementwise import floor as floor
+from unifreeze.ops._elementwise import floor_divide as floor_divide
+from unifreeze.ops._elementwise import full_like as full_like
+from unifreeze.ops._elementwise import gelu as gelu
+from unifreeze.ops._elementwise import greater as greater
+from unifreeze.ops._elementwise import greater_equal as greater_equal
+from unifreeze.ops._elementwise import isfinite as isfinite
+from unifreeze.ops._elementwise import isnan as isnan
+from unifreeze.ops._elementwise import less as less
+from unifreeze.ops._elementwise import less_equal as less_equal
+from unifreeze.ops._elementwise import log as log
+from unifreeze.ops._elementwise import log1p as log1p
+from unifreeze.ops._elementwise import logical_and as logical_and
+from unifreeze.ops._elementwise import logical_not as logical_not
+from unifreeze.ops._elementwise import logical_or as logical_or
+from unifreeze.ops._elementwise import matmul as matmul
+from unifreeze.ops._elementwise import maximum as maximum
+from unifreeze.ops._elementwise import minimum as minimum
+from unifreeze.ops._elementwise import multiply as multiply
+from unifreeze.ops._elementwise import negative as negative
+from unifreeze.ops._elementwise import not_equal as not_equal
+from unifreeze.ops._elementwise import ones_like as ones_like
+from unifreeze.ops._elementwise import pow as pow
+from unifreeze.ops._elementwise import relu as relu
+from unifreeze.ops._elementwise import remainder as remainder
+from unifreeze.ops._elementwise import sigmoid as sigmoid
+from unifreeze.ops._elementwise import sign as sign
+from unifreeze.ops._elementwise import silu as silu
+from unifreeze.ops._elementwise import sin as sin
+from unifreeze.ops._elementwise import sqrt as sqrt
+from unifreeze.ops._elementwise import square as square
+from unifreeze.ops._elementwise import stop_gradient as stop_gradient
+from unifreeze.ops._elementwise import subtract as subtract
+from unifreeze.ops._elementwise import tanh as tanh
+from unifreeze.ops._elementwise import where as where
+from unifreeze.ops._elementwise import zeros_like as zeros_like
+from unifreeze.ops._reductions import all as all
+from unifreeze.ops._reductions import any as any
+from unifreeze.ops._reductions import argmax as argmax
+from unifreeze.ops._reductions import argmin as argmin
+from unifreeze.ops._reductions import cumulative_sum as cumulative_sum
+from unifreeze.ops._reductions import log_softmax as log_softmax
+from unifreeze.ops._reductions import max as max
+from unifreeze.ops._reductions import mean as mean
+from unifreeze.ops._reductions import min as min
+from unifreeze.ops._reductions import prod as prod
+from unifreeze.ops._reductions import softmax as softmax
+from unifreeze.ops._reductions import std as std
+from unifreeze.ops._reductions import sum as sum
+from unifreeze.ops._reductions import var as var
+from unifreeze.ops._shapes import arange as arange
+from unifreeze.ops._shapes import broadcast_to as broadcast_to
+from unifreeze.ops._shapes import concat as concat
+from unifreeze.ops._shapes import expand_dims as expand_dims
+from unifreeze.ops._shapes import flip as flip
+from unifreeze.ops._shapes import matrix_transpose as matrix_transpose
+from unifreeze.ops._shapes import one_hot as one_hot
+from unifreeze.ops._shapes import permute_dims as permute_dims
+from unifreeze.ops._shapes import repeat as repeat
+from unifreeze.ops._shapes import reshape as reshape
+from unifreeze.ops._shapes import squeeze as squeeze
+from unifreeze.ops._shapes import stack as stack
+from unifreeze.ops._shapes import take as take
+from unifreeze.ops._shapes import take_along_axis as take_along_axis
+from unifreeze.ops._shapes import tril as tril
+from unifreeze.ops._shapes import triu as triu
