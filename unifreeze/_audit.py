@@ -13,7 +13,7 @@ from operator import gt
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._errors import FreezeViolation, PolicyError, SelectionError, listing
 from unifreeze._state import Record, Resolved, is_overridden, is_undone
 from unifreeze._tree._commit import observing
@@ -77,10 +77,7 @@ def audit(
         >>> report.moved
         ['head.bias']
     """
-    if not isinstance(block, Block):
-        raise PolicyError(
-            f"audit takes a Block, not a {type(block).__name__}. Call uf.audit(uf.wrap(model))."
-        )
+    require_block(block, "audit", PolicyError)
     several = isinstance(fail_on, Iterable) and not isinstance(fail_on, str)
     names = list(fail_on) if several else [fail_on]
     if unknown := [name for name in names if name not in list(_FINDINGS)]:

@@ -15,7 +15,7 @@ from unifreeze._checkpoint._saving import save_block
 from unifreeze._edit import _freeze
 from unifreeze._edit._matching import find, match, require_order
 from unifreeze._edit._replace import replace_layer
-from unifreeze._errors import SelectionError
+from unifreeze._errors import SelectionError, UnifreezeError
 from unifreeze._export._folders import export
 from unifreeze._parameter import Parameter
 from unifreeze._policy._policy import Policy, rules_of
@@ -288,3 +288,13 @@ class Block(Selectable):
     def _apply(self, rules: tuple[Rule, ...], origin: str = "") -> Block:
         commit(_freeze.changes_for(rules, self._place, self._place.scope(), origin))
         return self
+
+
+def require_block(given: object, taker: str, fault: type[UnifreezeError] = UnifreezeError) -> Block:
+    """Checks the user's argument to `taker`, and gives it back."""
+    if not isinstance(given, Block):
+        raise fault(
+            f"{taker} takes a Block, not a {type(given).__name__}. "
+            "Call uf.wrap on a model, or uf.build on a spec."
+        )
+    return given

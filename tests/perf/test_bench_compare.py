@@ -126,7 +126,7 @@ def test_a_bad_baseline_is_named_before_anything_runs(tmp_path, old, new, messag
         ({"tolerance": -1}, "tolerance is a share"),
         ({"batch": vectors()[0]}, r"\(x, y\) pair"),
         ({"make_block": mlp_spec()}, "must be a function"),
-        ({"make_block": mlp_spec}, "not a Block"),
+        ({"make_block": mlp_spec}, "From make_block, compare takes a Block, not a Sequential"),
     ],
 )
 def test_mistakes_are_named(change, message):

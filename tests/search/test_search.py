@@ -301,7 +301,7 @@ def test_a_block_that_is_not_fresh_is_refused_and_left_as_it_was(uf_engine, make
         with pytest.raises(uf.UnifreezeError, match=r"the same .* twice"):
             search(make_block)
     assert block.get_trainable() == flags
-    for bad, message in ((block, "takes a function"), (lambda: block.native, "return a Block")):
+    for bad, message in ((block, "takes a function"), (lambda: block.native, "takes a Block")):
         with pytest.raises(uf.UnifreezeError, match=message):
             search(bad)
 

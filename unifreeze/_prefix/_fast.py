@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._cache._store import Cache
-from unifreeze._errors import UnifreezeError
 from unifreeze._prefix._options import Caching
 from unifreeze._prefix._plan import Plan
 from unifreeze._tree._commit import layers_in
@@ -101,10 +100,7 @@ def fast(
         >>> "8 examples hit and 4 missed" in run.plan
         True
     """
-    if not isinstance(block, Block):
-        raise UnifreezeError(
-            f"fast takes a Block, not a {type(block).__name__}. Call uf.wrap on the model."
-        )
+    require_block(block, "fast")
     with opened(OpenRun(block._place, Caching.of(cache, frozen_dropout, skip_padding))) as run:
         yield run
 

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._digests import array_digest
 from unifreeze._errors import UnifreezeError, listing
 from unifreeze._tree._scan import Use
@@ -37,13 +37,7 @@ def made_by(make_block: object) -> Block:
             f"make_block takes a function that makes the model, not a {type(make_block).__name__}, "
             "since each trial needs its own. Pass one such as lambda: uf.load(...)."
         )
-    block = make_block()
-    if not isinstance(block, Block):
-        raise UnifreezeError(
-            f"make_block must return a Block, not a {type(block).__name__}. "
-            "Call uf.wrap on a model, or uf.build on a spec."
-        )
-    return block
+    return require_block(make_block(), "From make_block, search")
 
 
 class FreshBlocks:

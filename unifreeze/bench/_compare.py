@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from functools import partial
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._training._trainer import Trainer
@@ -138,12 +138,7 @@ def _question(name: str, before: Row | None, tolerance: float) -> Question:
 
 def _fresh(make_block: Callable[[], Block], made: list[Block]) -> Block:
     """A new block that shares no layer with the last one. It is added to `made`."""
-    block = make_block()
-    if not isinstance(block, Block):
-        raise UnifreezeError(
-            f"make_block gave a {type(block).__name__}, not a Block. "
-            "Call uf.wrap on a model, or uf.build on a spec."
-        )
+    block = require_block(make_block(), "From make_block, compare")
     if made and _owners(block) & _owners(made[-1]):
         raise UnifreezeError(
             "make_block gave the same model twice, whole or in part, but each policy trains its "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._errors import UnifreezeError
 from unifreeze._training._train_state import TrainState, step_listeners
 from unifreeze.backend import snapshot
@@ -129,10 +129,7 @@ def _count(block: Block, step: Callable[..., object], args: Sequence[object]) ->
 
 
 def _check(step: object, block: object, reference: object) -> None:
-    if not isinstance(block, Block):
-        raise UnifreezeError(
-            f"block takes a Block, not a {type(block).__name__}. Pass uf.wrap(model)."
-        )
+    require_block(block, "measure")
     for name, given in (("step", step), ("reference", step if reference is None else reference)):
         if not callable(given):
             raise UnifreezeError(

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._edit._matching import warn_of_lookalikes
 from unifreeze._edit._replace import low_rank_of
-from unifreeze._errors import SelectionError, UnifreezeError
+from unifreeze._errors import SelectionError
 from unifreeze._policy._selectors import role
 from unifreeze._state import Record, choose
 from unifreeze._tree._commit import Changes, annotate, commit
@@ -18,12 +18,7 @@ _CAUSE = "uf.recipes."
 
 
 def scope_of(block: object) -> Scope:
-    if not isinstance(block, Block):
-        raise UnifreezeError(
-            f"A recipe takes a Block, not a {type(block).__name__}. "
-            "Call uf.wrap(model, was_loaded=True) first."
-        )
-    return block._place.scope()
+    return require_block(block, "A recipe")._place.scope()
 
 
 def cause_of(recipe: str) -> str:
