@@ -1,7 +1,6 @@
 """The `weight` that a Gluon layer with LoRA shows: the base's plus the update."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NoReturn
 
 import mxnet as mx
@@ -10,7 +9,9 @@ from mxnet import autograd, gluon, nd
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
+from unifreeze.backend._low_rank import update_of
 from unifreeze_mxnet._arrays import Operand
+from unifreeze_mxnet._tensor import Tensor
 
 # Gluon keeps a layer's sizes under these names, and has no public ones.
 SIZES = "_units", "_in_units", "_channels", "_in_channels", "_kwargs"
@@ -32,7 +33,7 @@ class UpdatedWeight:
         setattr(self._base, name, value)
 
     def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
-        total = self._total(nd, lambda parameter: parameter.data(ctx))
+        total = self._total(lambda parameter: parameter.data(ctx))
         total.__class__ = _ReadOnly
         total.writable = False
         return total
@@ -41,7 +42,7 @@ class UpdatedWeight:
         return [self.data(ctx) for ctx in self._base.list_ctx()]
 
     def var(self) -> mx.sym.Symbol:
-        return self._total(mx.sym, lambda parameter: parameter.var())
+        return self._total(lambda parameter: parameter.var())
 
     def set_data(self, data: nd.NDArray | NDArray[np.generic]) -> None:
         """Gives the base what makes the layer compute with these numbers."""
@@ -49,20 +50,19 @@ class UpdatedWeight:
         self._base.shape = data.shape  # raises for another one
         with autograd.pause():
             written = nd.array(data, ctx, self._base.dtype)
-            update = self._update(nd, lambda parameter: parameter.data(ctx))
+            update = self._update(lambda parameter: parameter.data(ctx))
             wanted = (written.astype(update.dtype) - update).astype(written.dtype)
             self._base.set_data(nd.where(written != self.data(ctx), wanted, self._base.data(ctx)))
 
-    def _total(self, F: ModuleType, read: Callable[[gluon.Parameter], Operand]) -> Operand:
+    def _total(self, read: Callable[[gluon.Parameter], Operand]) -> Operand:
         base = read(self._base).astype(self._group.lora_A.weight.dtype)
-        return (base + self._update(F, read)).astype(self._base.dtype)
+        return (base + self._update(read)).astype(self._base.dtype)
 
-    def _update(self, F: ModuleType, read: Callable[[gluon.Parameter], Operand]) -> Operand:
+    def _update(self, read: Callable[[gluon.Parameter], Operand]) -> Operand:
         group = self._group
-        down, up = (F.flatten(read(layer.weight)) for layer in (group.lora_A, group.lora_B))
+        down, up = (Tensor(read(layer.weight)) for layer in (group.lora_A, group.lora_B))
         table = isinstance(group.lora_A, gluon.nn.Embedding)
-        update = F.dot(down, up, transpose_b=True) if table else F.dot(up, down)
-        return F.reshape(update, self._base.shape) * group._wiring.scale
+        return update_of(down, up, group._wiring.scale, table).raw
 
 
 class _ReadOnly(nd.NDArray):

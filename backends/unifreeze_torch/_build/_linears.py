@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import unifreeze as uf
 from unifreeze.backend import Layer, LinearForm, LowRank
 from unifreeze.backend._build import form_like
-from unifreeze.backend._low_rank import SwitchedOff, switched_off_error
+from unifreeze.backend._low_rank import SwitchedOff, switched_off_error, update_of
 from unifreeze_torch._arrays import inner_tensors
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
@@ -71,17 +71,9 @@ class LowRankGroup(AdjustsState, Group):
         """A weight with this adapter's update, summed in the adapter's type."""
         if not self._wiring.scale:
             return weight
-        children = own_modules(self)
-        down = children["lora_A"].weight.flatten(1)
-        up = children["lora_B"].weight.flatten(1)
-        if isinstance(children["lora_A"], nn.Embedding):
-            factors = down, up.T
-        elif transposed:
-            factors = down.T, up.T
-        else:
-            factors = up, down
-        total = weight.flatten(1).to(up.dtype).addmm(*factors, alpha=self._wiring.scale)
-        return total.to(weight.dtype).view_as(weight)
+        down, up = self.lora_A.weight, self.lora_B.weight
+        update = update_of(down, up, self._wiring.scale, isinstance(self.lora_A, nn.Embedding))
+        return (weight + (update.T if transposed else update)).to(weight.dtype)
 
     def adjust_state(self, state: dict[str, Tensor], prefix: str, errors: list[str]) -> None:
         if f"{prefix}base_layer.weight" in state:  # save_pretrained has added the merged layer
