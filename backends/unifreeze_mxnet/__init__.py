@@ -9,7 +9,7 @@ from unifreeze_mxnet._importing import import_mxnet as _import_mxnet
 _import_mxnet()
 
 from unifreeze_mxnet._backend import MxnetBackend as _MxnetBackend  # noqa: E402
-from unifreeze_mxnet._own_loop._guards import guard_gluon_trainers as _guard_trainers  # noqa: E402
+from unifreeze_mxnet._own_loop._optimizer import guard_gluon_trainers as _guard_trainers  # noqa: E402
 
 backend = _MxnetBackend()
 _guard_trainers()  # on import, which unpickling a model with frozen rows also brings about
