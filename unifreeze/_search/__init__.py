@@ -13,10 +13,9 @@ from unifreeze._block import Block
 from unifreeze._engines import is_main_process
 from unifreeze._errors import UnifreezeError
 from unifreeze._policy._policy import Policy
-from unifreeze._search._blocks import FreshBlocks, cheap_collections, made_by
 from unifreeze._search._policies import default_policies, read_policies, trained_under
 from unifreeze._search._result import SearchResult, Trial, label_of, score_of
-from unifreeze._search._trials import Trials
+from unifreeze._search._trials import FreshBlocks, Trials, cheap_collections, made_by
 
 
 @cheap_collections()

@@ -1,17 +1,20 @@
-"""What the trials of a search have in common, and the run of one."""
+"""What the trials of a search have in common, a fresh block for each, and the run of one."""
 
+import gc
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
+from unifreeze._digests import array_digest
 from unifreeze._engines import runner_of
-from unifreeze._errors import DataError, UnifreezeError, require_whole
+from unifreeze._errors import DataError, UnifreezeError, listing, require_whole
 from unifreeze._policy._policy import Policy
 from unifreeze._prefix._options import Caching
 from unifreeze._search._result import Trial
@@ -20,12 +23,18 @@ from unifreeze._training._loop import Metrics, train_epoch
 from unifreeze._training._losses import read_loss
 from unifreeze._training._stopping import Watch
 from unifreeze._training._trainer import Trainer
+from unifreeze._tree._scan import Use
 from unifreeze.backend import CacheSession, leaves_in
 from unifreeze.data._batches import Arrays, Stream, read_data
 from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
 _BYTES_TO_TRAIN = 3 * 4  # for each element: its gradient and AdamW's two moments, in float32
+_ANEW = "Load, build or deep-copy the model inside make_block"
+_LAZY = (
+    "Values without a shape yet, here {}, are drawn anew in each trial, which adds noise to the "
+    "scores. Run the model once inside make_block."
+)
 
 
 class Trials:
@@ -180,3 +189,80 @@ def _measured(measure: Measure, outputs: object, y: object) -> object:
         if all(np.isfinite(leaf).all() for leaf in leaves_in(outputs) if leaf is not None):
             raise
         return math.nan
+
+
+@contextmanager
+def cheap_collections() -> Iterator[None]:
+    """Hides what exists now from garbage collections, which would visit all of each engine."""
+    ours = not gc.get_freeze_count()
+    if ours:
+        gc.collect()
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()
+
+
+def made_by(make_block: object) -> Block:
+    """Calls the user's function, and checks what it gives."""
+    if not callable(make_block) or hasattr(make_block, "parameters"):
+        raise UnifreezeError(
+            f"make_block takes a function that makes the model, not a {type(make_block).__name__}, "
+            "since each trial needs its own. Pass one such as lambda: uf.load(...)."
+        )
+    return require_block(make_block(), "From make_block, search")
+
+
+class FreshBlocks:
+    """Makes the trials' blocks, and sees that each starts as the first one did.
+
+    `trained` has the paths of the values that some trial changes.
+    """
+
+    def __init__(
+        self, make_block: Callable[[], Block], first: Block, trained: Collection[str]
+    ) -> None:
+        self._make_block = make_block
+        uses = _uses(first)
+        self._shapes = {path: use.value.shape for path, use in uses.items()}
+        held = {p: use for p, use in uses.items() if use.value.shape is not None}
+        new = (path for path, use in held.items() if not use.entry.record.loaded)
+        self._starts = {path: held[path].value.read() for path in new}
+        loaded = (path for path in held if path in trained and path not in self._starts)
+        self._digests = {path: array_digest(held[path].value.read()) for path in loaded}
+        lazy = [path for path in uses if path not in held]
+        self.notes = [_LAZY.format(listing(lazy, 2))] if lazy else []
+        # Only while these live is their identity their own. The rest of the model can go.
+        self._first = {path: use.value for path, use in uses.items() if path in trained}
+
+    def next(self) -> Block:
+        block = made_by(self._make_block)
+        uses = _uses(block)
+        taken = {value.identity for value in self._first.values()}
+        if shared := [path for path, use in uses.items() if use.value.identity in taken]:
+            raise UnifreezeError(
+                f'make_block gave the same "{shared[0]}" twice, so one trial would go on from '
+                f"where another ended. {_ANEW}."
+            )
+        self._first = {}
+        shapes = {path: use.value.shape for path, use in uses.items()}
+        other = sorted(path for path, _ in shapes.items() ^ self._shapes.items())
+        if not other:
+            digests = self._digests.items()
+            other = [path for path, was in digests if array_digest(uses[path].value.read()) != was]
+        if other:
+            raise UnifreezeError(
+                f'make_block gave another "{other[0]}" than the first time, so the trials cannot '
+                f"be compared. {_ANEW}, from the same weights, and share no memory with them."
+            )
+        # An engine's own layers draw other values at each call, which would pass for a difference.
+        for path, start in self._starts.items():
+            if array_digest(uses[path].value.read()) != array_digest(start):
+                uses[path].value.write(start)
+        return block
+
+
+def _uses(block: Block) -> dict[str, Use]:
+    return {use.path: use for use in block._place.scope().entries.values()}
