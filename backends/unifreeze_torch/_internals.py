@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -439,3 +440,20 @@ def onednn_convolve(
     x: Tensor, packed: Tensor, bias: Tensor | None, sizes: Sequence[object]
 ) -> Tensor:
     return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *sizes, "none", [], "")
+
+
+@contextmanager
+def shadowed(owner: object, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
+    """Within the `with`, the method calls `wrapper(plain, ...)`. One that is absent stays so."""
+    if not hasattr(owner, name):
+        yield
+        return
+    own = vars(owner).get(name)
+    vars(owner)[name] = partial(wrapper, getattr(owner, name))
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = own

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from unifreeze import EngineError
 from unifreeze.backend import Item
 from unifreeze_torch._external import BaseFreezeCallback, sharding_refusal
-from unifreeze_torch._internals import NormBase
+from unifreeze_torch._internals import NormBase, shadowed
 from unifreeze_torch._view._pins import fixed_rows, is_pinned
-from unifreeze_torch._view._shadowing import shadowed
 
 __all__ = ["FreezeCallback"]
 _SHARDING = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}

@@ -13,7 +13,7 @@ from unifreeze import CheckpointError
 from unifreeze.backend import Item, snapshot
 from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft, prepare_to_resume
 from unifreeze_torch._external import BaseFreezeCallback, Host, sharding_refusal
-from unifreeze_torch._view._shadowing import shadowed
+from unifreeze_torch._internals import shadowed
 from unifreeze_torch._view._view import unwrap
 
 __all__ = ["FreezeCallback"]

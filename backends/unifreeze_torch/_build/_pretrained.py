@@ -21,9 +21,8 @@ from torch import Tensor, nn
 from unifreeze import CheckpointError
 from unifreeze_torch._arrays import is_ordinary
 from unifreeze_torch._build._group import Group
-from unifreeze_torch._internals import own_modules
+from unifreeze_torch._internals import own_modules, shadowed
 from unifreeze_torch._view._kinds import is_conv1d
-from unifreeze_torch._view._shadowing import shadowed
 from unifreeze_torch._widened import is_half, wide
 
 State = dict[str, Tensor]
