@@ -42,9 +42,12 @@ class _NoEngine(Backend):
 class _Listed(Value):
     """A value that the header lists. It has no data."""
 
+    shape: tuple[int, ...] = ()
+    dtype = ""
+
     def __init__(self, shape: tuple[int, ...], dtype: str, path: str) -> None:
-        self._shape = shape
-        self._dtype = dtype
+        self.shape = shape
+        self.dtype = dtype
         self.path = path
         nature: Nature = "learnable" if "float" in dtype or "complex" in dtype else "buffer"
         self.nature = "statistic" if path.endswith(_STATISTICS) else nature
@@ -52,14 +55,6 @@ class _Listed(Value):
     @property
     def native(self) -> object:
         return self
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def dtype(self) -> str:
-        return self._dtype
 
     def read(self) -> NoReturn:
         raise EngineError("This view of a file has no data. Open the file with uf.load.")
@@ -74,27 +69,20 @@ class _Listed(Value):
 class _Level(Layer):
     """A layer that stands for one level of the file's dotted names."""
 
+    type_name = ""
+    notes = Notes()
+
     def __init__(self, ordered: bool = True) -> None:
         self.ordered = ordered
-        self.label = ""
         self.below: dict[str, _Level] = {}
         self.listed: dict[str, _Listed] = {}
-        self._notes = Notes()
 
     @property
     def native(self) -> object:
         return self
 
-    @property
-    def type_name(self) -> str:
-        return self.label
-
-    @property
-    def notes(self) -> Notes:
-        return self._notes
-
     def keep(self, notes: Notes) -> None:
-        self._notes = notes
+        self.notes = notes
 
     def children(self) -> Mapping[str, Layer]:
         return self.below
@@ -143,7 +131,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
         kept.setdefault(level, {})[name] = records.get(home, _PUBLISHED)
     for level, own in kept.items():
         level.keep(Notes(own, kind=level.notes.kind if spec else _guess(level)))
-    root.label = root.label or "model"
+    root.type_name = root.type_name or "model"
     return Place(_NoEngine(), root, "", root), [] if spec else [_GUESSED]
 
 
@@ -151,11 +139,11 @@ def _lay_out(level: _Level, spec: Spec, path: str) -> dict[str, tuple[tuple[int,
     """Makes the levels of a spec, and gives the shape and type of each of its values."""
     spec = spec._described()
     if isinstance(spec, Leaf):
-        level.label = type(spec).__name__
-        level.keep(Notes(kind=next((k for n, k in _KINDS.items() if n in level.label), None)))
+        level.type_name = type(spec).__name__
+        level.keep(Notes(kind=next((k for n, k in _KINDS.items() if n in level.type_name), None)))
         return {join(path, name): (slot.shape, slot.dtype) for name, slot in spec._slots().items()}
     assert isinstance(spec, Container)
-    level.label = spec._wiring.label
+    level.type_name = spec._wiring.label
     level.keep(Notes(kind=spec._wiring.kind))
     described: dict[str, tuple[tuple[int, ...], str]] = {}
     for name, part in spec._parts.items():

@@ -22,6 +22,7 @@ class Rest(Value):
     """
 
     nature: Nature = "buffer"
+    dtype = "uint8"
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -45,10 +46,6 @@ class Rest(Value):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.read().shape
-
-    @property
-    def dtype(self) -> str:
-        return "uint8"
 
     def read(self) -> NDArray[np.generic]:
         chunks: list[bytes] = []

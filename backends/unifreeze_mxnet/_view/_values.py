@@ -197,6 +197,8 @@ class Counter(Value):
     """A built BatchNorm's count of batches. It stays on the host, since no operator reads it."""
 
     nature: Nature = "statistic"
+    shape = ()
+    dtype = "int64"
 
     def __init__(self, block: gluon.Block) -> None:
         self._block = block
@@ -208,14 +210,6 @@ class Counter(Value):
     @property
     def identity(self) -> Hashable:
         return id(self._block), "num_batches_tracked"
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        return ()
-
-    @property
-    def dtype(self) -> str:
-        return "int64"
 
     @property
     def flag(self) -> bool | None:
