@@ -1,6 +1,5 @@
 """`audit`: a check on any training code that frozen values stay and trainable ones move."""
 
-import hashlib
 import heapq
 import logging
 import math
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._block import Block, require_block
+from unifreeze._digests import array_digest
 from unifreeze._errors import FreezeViolation, PolicyError, SelectionError, listing
 from unifreeze._state import Record, Resolved, is_overridden, is_undone
 from unifreeze._tree._commit import observing
@@ -135,11 +135,11 @@ class Mark:
     def of(cls, array: NDArray[np.generic], state: Resolved) -> "Mark":
         if state.rows is None:
             if state.free:
-                return cls(state, array.shape, fixed=None, free=_digest(array))
-            return cls(state, array.shape, fixed=_digest(array), free=None)
+                return cls(state, array.shape, fixed=None, free=array_digest(array))
+            return cls(state, array.shape, fixed=array_digest(array), free=None)
         rows = np.isin(np.arange(array.shape[state.axis]), state.rows)
-        fixed = _digest(array.compress(~rows, state.axis))
-        free = _digest(array.compress(rows, state.axis))
+        fixed = array_digest(array.compress(~rows, state.axis))
+        free = array_digest(array.compress(rows, state.axis))
         return cls(state, array.shape, fixed, free)
 
     def again(self, array: NDArray[np.generic]) -> "Mark":
@@ -303,7 +303,7 @@ class Watcher:
     def _ask_witnesses(self) -> None:
         """Counts a spell of training if any witness has changed."""
         present = ((use, seen) for use, seen in self._witnesses if _exists(use))
-        if any(_digest(use.value.contents()) != seen for use, seen in present):
+        if any(array_digest(use.value.contents()) != seen for use, seen in present):
             self._spells += 1
 
     def _pick_witnesses(self) -> None:
@@ -313,7 +313,9 @@ class Watcher:
             if track.mark and not track.gone and _trains(track, track.mark.state)
         }
         picked = heapq.nsmallest(_WITNESSES, sizes, key=sizes.__getitem__)
-        self._witnesses = [(use, _digest(use.value.contents())) for use in picked if _exists(use)]
+        self._witnesses = [
+            (use, array_digest(use.value.contents())) for use in picked if _exists(use)
+        ]
 
 
 def _paths(tracks: Iterable[Track]) -> list[str]:
@@ -352,9 +354,3 @@ def _exists(use: Use) -> bool:
 
 def _trains(track: Track, state: Resolved) -> bool:
     return state.free and track.use.entry.learnable
-
-
-def _digest(array: NDArray[np.generic]) -> bytes:
-    digest = hashlib.sha256(f"{array.dtype} {array.shape}".encode())
-    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.digest()
