@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from unifreeze._block import Block
 from unifreeze._checkpoint._architectures import architecture_of, check_fit
 from unifreeze._checkpoint._deltas import baseline_from, complete
-from unifreeze._checkpoint._digests import with_baseline
 from unifreeze._checkpoint._loading import Arrival, check_trainable, restore_state
 from unifreeze._checkpoint._origins import note_origin, read_origins
 from unifreeze._checkpoint._sources import locate
@@ -109,7 +108,7 @@ def load(
         restore_state(scope, manifest, arrived)
     else:
         cause = "load(trainable=True)" if trainable else ""
-        commit({e: with_baseline(lift(e.record, cause), a.baseline) for e, a in arrived.items()})
+        commit({e: replace(lift(e.record, cause), baseline=a.baseline) for e, a in arrived.items()})
     _mark_new(scope, model)
     if manifest is None:
         note_origin(scope, model, files, labels)

@@ -75,13 +75,9 @@ def baselined(record: Record, value: Value) -> Record:
     if record.baseline is not None:
         return record
     if value.hollow or value.shape is None or not value.persistent:
-        return with_baseline(record, Baseline())
+        return replace(record, baseline=Baseline())
     try:
         digests = quick_digests_of(value.read())
     except Exception:  # such as a quantised or traced array: it then counts as changed
         digests = b""
-    return with_baseline(record, QuickBaseline(digests))
-
-
-def with_baseline(record: Record, baseline: Baseline) -> Record:
-    return replace(record, baseline=baseline)
+    return replace(record, baseline=QuickBaseline(digests))

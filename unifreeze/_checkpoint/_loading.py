@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._deltas import baseline_from, fill_in
-from unifreeze._checkpoint._digests import with_baseline
 from unifreeze._checkpoint._key_matching import KeyMatch, LoadReport, match_keys
 from unifreeze._checkpoint._manifest import Manifest
 from unifreeze._checkpoint._sources import locate
@@ -64,7 +63,7 @@ def load_weights(
         lifted = "load_weights(trainable=True)" if trainable else ""
         changes = {e: mark_loaded(e.record, lifted) for e in (*arrivals, *keys.implied)}
         for entry, arrival in arrivals.items():
-            changes[entry] = with_baseline(changes[entry], arrival.baseline)
+            changes[entry] = replace(changes[entry], baseline=arrival.baseline)
         commit(release_beside_new(scope.node, changes))
         _note_loaded_layers(scope)
     return keys.report
@@ -122,7 +121,7 @@ def restore_state(
     changes: dict[Entry, Record] = {}
     for entry, arrival in arrivals.items():
         record = replace(manifest.records[arrival.name], paused=False)
-        changes[entry] = with_baseline(record, arrival.baseline)
+        changes[entry] = replace(record, baseline=arrival.baseline)
     commit(changes)
     if renamed or len(arrivals) < len(scope.entries):
         _note_loaded_layers(scope)
