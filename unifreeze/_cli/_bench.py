@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -36,11 +37,9 @@ def command(
     batch_size: int,
     image_size: int,
     length: int,
-    baseline: Path | None,
-    tolerance: float,
-    timing: bool,
     out: Path | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Measure what policies do to a training step of a model.
 
@@ -61,9 +60,7 @@ def command(
         _random_batch(block, batch_size, image_size, length),
         policies or _usual_policies(block),
         loss="mse",  # the one named loss that fits an output of any shape
-        baseline=baseline,
-        tolerance=tolerance,
-        timing=timing,
+        **options,
     )
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
     if out is not None:

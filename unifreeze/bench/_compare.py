@@ -131,7 +131,7 @@ class _Training:
 
 
 def _question(name: str, before: Row | None, tolerance: float) -> Question:
-    # object result may serve as a baseline later, so its bounds must be tighter than the tolerance.
+    # Any result may serve as a baseline later, so its bounds must be tighter than the tolerance.
     expected = min(before.ratio.median, 1) if before and before.ratio else 1
     return Question(name, _REFERENCE, expected * (1 + tolerance), precision=tolerance / 3)
 

@@ -33,8 +33,8 @@ class Counts:
     frozen_gradient_bytes: int | None
     frozen_optimizer_bytes: int | None
     compilations_per_step: int
-    compilations_per_change: int | None
-    compilations_per_return: int | None  # on going back to an earlier policy
+    compilations_per_change: int | None = None
+    compilations_per_return: int | None = None  # on going back to an earlier policy
     forward_work: int | None = None
     activation_bytes: int | None = None
     peak_tensor_bytes: int | None = None
@@ -201,8 +201,6 @@ def _counts(
         frozen_gradient_bytes=frozen_gradient_bytes,
         frozen_optimizer_bytes=frozen_optimizer_bytes,
         compilations_per_step=cost.compilations,
-        compilations_per_change=None,
-        compilations_per_return=None,
         notes=tuple(notes),
         **profiled,
     )

@@ -95,7 +95,22 @@ class Result:
             draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
-        return markdown(self)
+        rows = self.rows
+        parts = [
+            _table([_verdict_cells(row) for row in rows if row.ratio]),
+            _table([_time_cells(row) for row in rows if row.ratio]),
+            _table([_count_cells(row) for row in rows if row.counts]),
+            _table([_profile_cells(row) for row in rows if row.counts]),
+            "\n".join(f"- {_plain(row.name)}: {_plain(f)}" for row in rows for f in row.faults),
+            "\n".join(
+                f"- Note on {_plain(row.name)}: {_plain(note)}"
+                for row in rows
+                for note in (row.counts.notes if row.counts else ())
+            ),
+            _plain(", ".join(f"{key}: {value}" for key, value in self.machine.items())),
+            f"Verdict: {self.verdict}",
+        ]
+        return "\n\n".join(part for part in parts if part)
 
 
 def _as_json(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -179,25 +194,6 @@ def _typed(kind: object, data: Any, where: str) -> Any:
     if kind in (int, float) and type(data) in (int, kind) and 0 <= data < math.inf:
         return data
     raise ValueError(f"{where} is {'missing' if data is None else f'{data!r:.40}'}")
-
-
-def markdown(result: Result) -> str:
-    rows = result.rows
-    parts = [
-        _table([_verdict_cells(row) for row in rows if row.ratio]),
-        _table([_time_cells(row) for row in rows if row.ratio]),
-        _table([_count_cells(row) for row in rows if row.counts]),
-        _table([_profile_cells(row) for row in rows if row.counts]),
-        "\n".join(f"- {_plain(row.name)}: {_plain(f)}" for row in rows for f in row.faults),
-        "\n".join(
-            f"- Note on {_plain(row.name)}: {_plain(note)}"
-            for row in rows
-            for note in (row.counts.notes if row.counts else ())
-        ),
-        _plain(", ".join(f"{key}: {value}" for key, value in result.machine.items())),
-        f"Verdict: {result.verdict}",
-    ]
-    return "\n\n".join(part for part in parts if part)
 
 
 def _verdict_cells(row: Row) -> dict[str, str]:
