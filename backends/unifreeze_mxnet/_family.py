@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from mxnet import gluon
 
 BRIDGE = "_unifreeze_bridge"  # marks a block that has another type than its model
+_STOCK = "mxnet.", "unifreeze_mxnet."  # how the modules of Gluon's classes and ours begin
 # Gluon links only downwards, so every parent that a view has passed is noted here.
 _parents: WeakKeyDictionary[gluon.Block, WeakSet[gluon.Block]] = WeakKeyDictionary()
 
@@ -37,7 +38,7 @@ def blocks_in(block: gluon.Block) -> Iterator[gluon.Block]:
 
 def is_stock(block: gluon.Block) -> bool:
     """Whether a block's class is Gluon's or ours, and runs no code of the user's."""
-    ours = type(block).__module__.startswith(("mxnet.", "unifreeze_mxnet."))
+    ours = type(block).__module__.startswith(_STOCK)
     return ours and not isinstance(block, gluon.nn.HybridLambda | gluon.nn.Lambda)
 
 
@@ -46,10 +47,20 @@ def reads_shapes(block: gluon.Block) -> bool:
     return bool(getattr(vars(block).get("_wiring"), "shaped", False))
 
 
+def group_compiles(group: gluon.Block) -> bool:
+    """Whether one of our groups runs as a graph, which it does unless a block in it cannot."""
+    return all(
+        isinstance(block, gluon.HybridBlock)
+        and not reads_shapes(block)
+        and (block._active or type(block).__module__.startswith(_STOCK))
+        for block in blocks_in(group)
+    )
+
+
 def eager_blocks(block: gluon.Block) -> Iterator[gluon.Block]:
     """The blocks whose code Gluon runs at every call, since no compiled graph covers them."""
-    compiles = getattr(block, "_compiles", None)  # a Group decides that for itself
-    if not (getattr(block, "_active", False) and (compiles is None or compiles())):
+    is_group = "_wiring" in vars(block)
+    if not getattr(block, "_active", False) or (is_group and not group_compiles(block)):
         yield block
         for child in block._children.values():
             yield from eager_blocks(child)

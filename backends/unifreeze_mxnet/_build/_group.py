@@ -16,7 +16,7 @@ from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import refuse_taken
 from unifreeze.backend._settings import refuse_setting
 from unifreeze_mxnet._arrays import Operand
-from unifreeze_mxnet._family import blocks_in, note_parent, reads_shapes, retrace
+from unifreeze_mxnet._family import group_compiles, note_parent, retrace
 from unifreeze_mxnet._ops import MxnetOps
 from unifreeze_mxnet._tensor import SCALAR, Native, Tensor
 from unifreeze_mxnet._view._buffers import copies
@@ -50,7 +50,7 @@ class Group(gluon.HybridBlock):
     def forward(self, x: Native, *args: Native) -> Native:
         if self._cached_op is not None:
             return super().forward(x, *args)
-        if not self._compiles():
+        if not group_compiles(self):
             traced = any(isinstance(leaf, mx.sym.Symbol) for leaf in leaves_in((x, args)))
             return self.hybrid_forward(mx.sym if traced else mx.nd, x, *args)
         with warnings.catch_warnings():  # Pool("first") rightly ignores its mask
@@ -93,15 +93,6 @@ class Group(gluon.HybridBlock):
     def __getstate__(self) -> dict[str, object]:
         # A compiled graph cannot be copied or pickled.
         return vars(self) | {"_cached_graph": (), "_cached_op": None, "_cached_op_args": []}
-
-    def _compiles(self) -> bool:
-        stock = ("mxnet.", "unifreeze_mxnet.")
-        return all(
-            isinstance(block, gluon.HybridBlock)
-            and not reads_shapes(block)
-            and (block._active or type(block).__module__.startswith(stock))
-            for block in blocks_in(self)
-        )
 
 
 def declared_inputs(block: gluon.Block) -> tuple[str, ...]:
