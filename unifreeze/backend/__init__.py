@@ -4,96 +4,66 @@ It has four separable parts: view (`Layer`, `Value`), build (`Builder`), arrays 
 (`Runner`).
 """
 
-from unifreeze._cache._session import CacheSession
-from unifreeze._state import Notes, Resolved
-from unifreeze.backend._arrays import Arrays
-from unifreeze.backend._backend import PROTOCOL_VERSION, Backend, GlobalGenerator, TransformersModel
-from unifreeze.backend._boundary import Boundary, Cause, Stop, boundary_of, downstream
-from unifreeze.backend._build import Builder, Child, Children, LinearForm, Ops, Wiring, native_of
-from unifreeze.backend._cut import Cut, NoCut, Purpose, Split, find_cut
-from unifreeze.backend._graph_runner import GraphRunner
-from unifreeze.backend._kernels import Choice, Kernels
-from unifreeze.backend._low_rank import LowRank
-from unifreeze.backend._meter import Cost, Held, Meter, Profile
-from unifreeze.backend._observed import Observed
-from unifreeze.backend._prefix import LoopRunner, PrefixOptions, PrefixRunner, Rows, Scores
-from unifreeze.backend._step import Feed, Peers, Runner, Setup, Share, Stepper, snapshot
-from unifreeze.backend._structure import (
-    Array,
-    Batch,
-    input_names,
-    leaves_in,
-    logits_of,
-    main_output,
-    map_leaves,
-    own_loss,
-    scored_logits,
-)
-from unifreeze.backend._view import Layer, Nature, Operation, Value
-from unifreeze.backend._work import Item, Options, Unit, Work
-
-__all__ = [
-    "PROTOCOL_VERSION",
-    "Array",
-    "Arrays",
-    "Backend",
-    "Batch",
-    "Boundary",
-    "Builder",
-    "CacheSession",
-    "Cause",
-    "Child",
-    "Children",
-    "Choice",
-    "Cost",
-    "Cut",
-    "Feed",
-    "GlobalGenerator",
-    "GraphRunner",
-    "Held",
-    "Item",
-    "Kernels",
-    "Layer",
-    "LinearForm",
-    "LoopRunner",
-    "LowRank",
-    "Meter",
-    "Nature",
-    "NoCut",
-    "Notes",
-    "Observed",
-    "Operation",
-    "Ops",
-    "Options",
-    "Peers",
-    "PrefixOptions",
-    "PrefixRunner",
-    "Profile",
-    "Purpose",
-    "Resolved",
-    "Rows",
-    "Runner",
-    "Scores",
-    "Setup",
-    "Share",
-    "Split",
-    "Stepper",
-    "Stop",
-    "TransformersModel",
-    "Unit",
-    "Value",
-    "Wiring",
-    "Work",
-    "boundary_of",
-    "downstream",
-    "find_cut",
-    "input_names",
-    "leaves_in",
-    "logits_of",
-    "main_output",
-    "map_leaves",
-    "native_of",
-    "own_loss",
-    "scored_logits",
-    "snapshot",
-]
+from unifreeze._cache._session import CacheSession as CacheSession
+from unifreeze._state import Notes as Notes
+from unifreeze._state import Resolved as Resolved
+from unifreeze.backend._arrays import Arrays as Arrays
+from unifreeze.backend._backend import PROTOCOL_VERSION as PROTOCOL_VERSION
+from unifreeze.backend._backend import Backend as Backend
+from unifreeze.backend._backend import GlobalGenerator as GlobalGenerator
+from unifreeze.backend._backend import TransformersModel as TransformersModel
+from unifreeze.backend._boundary import Boundary as Boundary
+from unifreeze.backend._boundary import Cause as Cause
+from unifreeze.backend._boundary import Stop as Stop
+from unifreeze.backend._boundary import boundary_of as boundary_of
+from unifreeze.backend._boundary import downstream as downstream
+from unifreeze.backend._build import Builder as Builder
+from unifreeze.backend._build import Child as Child
+from unifreeze.backend._build import Children as Children
+from unifreeze.backend._build import LinearForm as LinearForm
+from unifreeze.backend._build import Ops as Ops
+from unifreeze.backend._build import Wiring as Wiring
+from unifreeze.backend._build import native_of as native_of
+from unifreeze.backend._cut import Cut as Cut
+from unifreeze.backend._cut import NoCut as NoCut
+from unifreeze.backend._cut import Purpose as Purpose
+from unifreeze.backend._cut import Split as Split
+from unifreeze.backend._cut import find_cut as find_cut
+from unifreeze.backend._graph_runner import GraphRunner as GraphRunner
+from unifreeze.backend._kernels import Choice as Choice
+from unifreeze.backend._kernels import Kernels as Kernels
+from unifreeze.backend._low_rank import LowRank as LowRank
+from unifreeze.backend._meter import Cost as Cost
+from unifreeze.backend._meter import Held as Held
+from unifreeze.backend._meter import Meter as Meter
+from unifreeze.backend._meter import Profile as Profile
+from unifreeze.backend._observed import Observed as Observed
+from unifreeze.backend._prefix import LoopRunner as LoopRunner
+from unifreeze.backend._prefix import PrefixOptions as PrefixOptions
+from unifreeze.backend._prefix import PrefixRunner as PrefixRunner
+from unifreeze.backend._prefix import Rows as Rows
+from unifreeze.backend._prefix import Scores as Scores
+from unifreeze.backend._step import Feed as Feed
+from unifreeze.backend._step import Peers as Peers
+from unifreeze.backend._step import Runner as Runner
+from unifreeze.backend._step import Setup as Setup
+from unifreeze.backend._step import Share as Share
+from unifreeze.backend._step import Stepper as Stepper
+from unifreeze.backend._step import snapshot as snapshot
+from unifreeze.backend._structure import Array as Array
+from unifreeze.backend._structure import Batch as Batch
+from unifreeze.backend._structure import input_names as input_names
+from unifreeze.backend._structure import leaves_in as leaves_in
+from unifreeze.backend._structure import logits_of as logits_of
+from unifreeze.backend._structure import main_output as main_output
+from unifreeze.backend._structure import map_leaves as map_leaves
+from unifreeze.backend._structure import own_loss as own_loss
+from unifreeze.backend._structure import scored_logits as scored_logits
+from unifreeze.backend._view import Layer as Layer
+from unifreeze.backend._view import Nature as Nature
+from unifreeze.backend._view import Operation as Operation
+from unifreeze.backend._view import Value as Value
+from unifreeze.backend._work import Item as Item
+from unifreeze.backend._work import Options as Options
+from unifreeze.backend._work import Unit as Unit
+from unifreeze.backend._work import Work as Work
