@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import SupportsFloat
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._cache._store import Cache
 from unifreeze._engines import builder_of, runner_of
 from unifreeze._errors import UnifreezeError, require_whole
@@ -88,11 +88,7 @@ class Trainer:
         accumulate: int = 1,
         metrics: Measures | None = None,
     ) -> None:
-        if not isinstance(block, Block):
-            raise UnifreezeError(
-                f"Trainer takes a Block, not a {type(block).__name__}. "
-                "Call uf.wrap on a model, or uf.build on a spec."
-            )
+        require_block(block, "Trainer")
         loss = read_loss(loss, block._place)
         self._measures = read_measures(metrics)
         require_whole("accumulate", accumulate, 1)
