@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from unifreeze._audit import AuditReport, audit
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._cache._store import Cache
 from unifreeze._checkpoint._formats._stored import CorruptFile
 from unifreeze._checkpoint._manifest import read_record, require_version, typed, write_record
 from unifreeze._edit._freeze import warn_of_overrides
 from unifreeze._edit._matching import match
-from unifreeze._errors import CheckpointError, UnifreezeError, listing
+from unifreeze._errors import CheckpointError, listing
 from unifreeze._policy._schedule import Schedule
 from unifreeze._prefix._fast import OpenRun, Run, opened, run_around
 from unifreeze._prefix._options import Caching
@@ -49,11 +49,7 @@ class ExternalRun:
         frozen_dropout: bool,
         skip_padding: bool | None,
     ) -> None:
-        if not isinstance(block, Block):
-            raise UnifreezeError(
-                f"FreezeCallback takes a Block, not a {type(block).__name__}. "
-                "Call uf.wrap on the model."
-            )
+        require_block(block, "FreezeCallback")
         require_schedule(schedule)
         Caching.of(cache, frozen_dropout, skip_padding)  # only to check them
         check_stages(schedule, block._place)
