@@ -8,7 +8,7 @@ import pytest
 
 import unifreeze as uf
 from unifreeze import nn
-from unifreeze.testing._suite import Suite, arrays_of, changed
+from unifreeze.testing._fixtures import Suite, arrays_of, changed
 
 
 class BuildConformance(Suite):

@@ -1,4 +1,4 @@
-"""The fixtures `uf_engine`, `uf_device` and `uf_bench`, and the plugin's options."""
+"""The plugin's fixtures and options, and what the parts of the conformance suite share."""
 
 import hashlib
 import itertools
@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from unifreeze import Block
 from unifreeze._block import Block
 from unifreeze._create import build
 from unifreeze._engines import probe, registered
@@ -135,3 +137,19 @@ def _baseline_of(request: pytest.FixtureRequest, call: int) -> Path:
         safe += f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     suffix = f"+{call}" if call > 1 else ""
     return request.path.parent / "uf_bench" / request.path.stem / f"{safe}{suffix}.json"
+
+
+class Suite:
+    engine: str  # the backend's name among the entry points
+
+    @pytest.fixture(autouse=True)
+    def _engine_works(self, request: pytest.FixtureRequest) -> None:
+        need_engine(self.engine, request.config)
+
+
+def arrays_of(block: Block) -> dict[str, Any]:
+    return {p.path: p.numpy() for p in block.parameters()}
+
+
+def changed(block: Block, before: dict[str, Any]) -> set[str]:
+    return {p for p, now in arrays_of(block).items() if now.tobytes() != before[p].tobytes()}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze import nn, ops
-from unifreeze.testing._suite import Suite
+from unifreeze.testing._fixtures import Suite
 
 _UNARY = "abs negative exp expm1 square sin cos tanh sign floor ceil isnan isfinite"
 _POSITIVE = "log log1p sqrt"

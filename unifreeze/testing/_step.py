@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import unifreeze as uf
-from unifreeze.testing._suite import Suite, arrays_of, changed
+from unifreeze.testing._fixtures import Suite, arrays_of, changed
 
 
 class StepConformance(Suite):

@@ -6,7 +6,7 @@ import numpy as np
 
 import unifreeze as uf
 from unifreeze.backend import snapshot
-from unifreeze.testing._suite import Suite, arrays_of, changed
+from unifreeze.testing._fixtures import Suite, arrays_of, changed
 
 
 class ViewConformance(Suite):
