@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from unifreeze import EngineError
-from unifreeze.backend import Batch, Layer, Scores, Setup, Work
+from unifreeze.backend import Batch, Layer, Scores, Setup, Work, leaves_in, map_leaves
 from unifreeze.backend._refusals import require_trained
 from unifreeze.backend._stepping import (
     BaseStepper,
@@ -25,11 +26,11 @@ from unifreeze.backend._stepping import (
 from unifreeze_torch._arrays import InputCaster, copy_of, host_view, to_numpy, to_tensor
 from unifreeze_torch._shards import settle, shaped_like
 from unifreeze_torch._step._gradients import Gradients
-from unifreeze_torch._step._losses import as_wide_as, named_loss
 from unifreeze_torch._step._native import NativeUpdate
 from unifreeze_torch._step._update import Update, can_fuse
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._pins import Modes, in_mode
+from unifreeze_torch._widened import is_half
 
 _NOTHING = nullcontext()
 _UNREAD = 32  # losses. Reading any one of them waits for all that the device has been given.
@@ -240,3 +241,30 @@ class _WithoutKeyValues:
     def _set(self, on: bool) -> None:
         for settings in self._caching:
             settings["use_cache"] = on
+
+
+def as_wide_as(target: object, output: object) -> object:
+    """A 16-bit output in float32 if its targets are, since some of torch's losses take one type."""
+    if not any(getattr(leaf, "dtype", None) is torch.float32 for leaf in leaves_in(target)):
+        return output
+    if not any(torch.is_tensor(leaf) and is_half(leaf) for leaf in leaves_in(output)):
+        return output
+    return map_leaves(lambda x: x.float() if torch.is_tensor(x) and is_half(x) else x, output)
+
+
+def named_loss(name: str, logits: Tensor, target: Tensor) -> Tensor:
+    if logits.itemsize < 4:
+        logits = logits.float()
+    if name == "cross_entropy":
+        classes = (target if target.ndim == 1 else target.reshape(-1)).long()
+        if logits.ndim != 2:
+            logits = logits.reshape(-1, logits.shape[-1])
+        if classes.is_cpu and classes.numpy()[0] != -100:
+            return functional.cross_entropy(logits, classes)
+        # torch's own mean is NaN when every target is ignored.
+        total = functional.cross_entropy(logits, classes, reduction="sum")
+        return total / (classes != -100).sum().clamp(min=1)
+    target = target.reshape(logits.shape).to(logits.dtype)
+    if name == "mse":
+        return functional.mse_loss(logits, target)
+    return functional.binary_cross_entropy_with_logits(logits, target)
