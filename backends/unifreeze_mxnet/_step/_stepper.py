@@ -17,11 +17,10 @@ from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
 from unifreeze_mxnet._peers import MxnetPeers
 from unifreeze_mxnet._step._binding import Binding, free_buffers, name_of
-from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
 from unifreeze_mxnet._step._rules import widened
 from unifreeze_mxnet._step._statistics import split_statistics
-from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays
+from unifreeze_mxnet._step._tracing import TARGET, Traced, Tracer, input_arrays, named_loss
 from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 
 

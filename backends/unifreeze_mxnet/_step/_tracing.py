@@ -3,17 +3,18 @@
 from collections.abc import Hashable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from types import ModuleType
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 
 from unifreeze import UnifreezeError
 from unifreeze.backend import Batch, LowRank, Purpose, Setup, leaves_in, logits_of, map_leaves
+from unifreeze_mxnet._arrays import Operand
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import blocks_in, eager_blocks, is_stock, parameters_in, reads_shapes
 from unifreeze_mxnet._graph import Wire, describe, read_graph
 from unifreeze_mxnet._step._dropout import frozen_at_inference
-from unifreeze_mxnet._step._losses import named_loss
 from unifreeze_mxnet._step._statistics import norms_in, numbering_calls
 from unifreeze_mxnet._tensor import knowing
 
@@ -200,3 +201,18 @@ class Compiled:
             arrays[at] = given[name]
         outputs = self._operator(*arrays)
         return [outputs] if isinstance(outputs, nd.NDArray) else outputs
+
+
+def named_loss(F: ModuleType, name: str, logits: Operand, target: Operand) -> Operand:
+    logits = F.cast(logits, "float32")
+    target = F.stop_gradient(F.cast(target, "float32"))
+    if name == "cross_entropy":
+        counted = target != -100
+        picked = F.pick(F.log_softmax(logits), target * counted)
+        total = F.sum(F.where(counted, picked, F.zeros_like(picked)))
+        return -total / F.maximum(F.sum(counted), 1)
+    # Not reshape_like, whose shape inference fails while the target's shape is unknown.
+    logits, target = F.reshape(logits, -1), F.reshape(target, -1)
+    if name == "mse":
+        return F.mean(F.square(logits - target))
+    return F.mean(F.Activation(logits, "softrelu") - logits * target)
