@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 import mxnet as mx
@@ -15,6 +16,8 @@ Shape = tuple[int, ...]
 _RANDOM = ("_random", "_sample", "_shuffle", "_image_random")
 _OPAQUE = ("_npi_", "Custom", "_foreach", "_while_loop", "_cond")
 _FLAT = re.compile("BlockGrad|argm(ax|in)|equal|greater|lesser|logical|one_hot|(zeros|ones)_like")
+# From the shapes of the inputs, that of the first output, and the attributes.
+Formula = Callable[[Sequence[Shape], Shape, Mapping[str, str]], int]
 
 
 class Wire(NamedTuple):
@@ -171,3 +174,18 @@ def types_of(wires: Sequence[Wire], known: Mapping[str, str]) -> list[str]:
     given = {name: known[name] for name in symbol.list_arguments() if name in known}
     _, types, _ = symbol.infer_type_partial(**given)
     return [getattr(kind, "__name__", "") for kind in types]
+
+
+def _product(inputs: Sequence[Shape], output: Shape, attrs: Mapping[str, str]) -> int:
+    left = inputs[0]
+    transposed = attrs.get("transpose_a") in ("True", "1") and len(left) > 1
+    return prod(output) * left[-2 if transposed else -1]
+
+
+MULTIPLICATIONS: dict[str, Formula] = {
+    "FullyConnected": lambda inputs, output, _: prod(output) * inputs[1][1],
+    "Convolution": lambda inputs, output, _: prod(output) * prod(inputs[1][1:]),
+    "Deconvolution": lambda inputs, output, _: prod(inputs[0]) * prod(inputs[1][1:]),
+    "RNN": lambda inputs, output, _: prod(inputs[0][:-1]) * prod(inputs[1]),
+    **dict.fromkeys(("dot", "batch_dot", "_linalg_gemm2", "_np_dot", "_npi_matmul"), _product),
+}

@@ -20,8 +20,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.base import _LIB, c_str, check_call
 
 from unifreeze.backend import Profile
-from unifreeze_mxnet._graph import Wire, nodes_of, read_symbol, shapes_of
-from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
+from unifreeze_mxnet._graph import MULTIPLICATIONS, Wire, nodes_of, read_symbol, shapes_of
 from unifreeze_mxnet._step._tracing import Compiled
 
 _invoke = nd.register._imperative_invoke

@@ -10,12 +10,11 @@ from mxnet.ndarray import NDArray
 
 from unifreeze.backend import Boundary, Cause, Cut, Purpose, Stop, Work, boundary_of, downstream
 from unifreeze.backend._narrowing import find_narrow_cut
-from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of
+from unifreeze_mxnet._graph import MULTIPLICATIONS, Node, Shape, Wire, nodes_of
 from unifreeze_mxnet._prefix._batch_axis import BatchAxis, Use
 from unifreeze_mxnet._prefix._cache_key import CacheKey, cache_key_of
 from unifreeze_mxnet._step._binding import free_buffers, name_of, side_name
 from unifreeze_mxnet._step._dropout import switch_off_dropout
-from unifreeze_mxnet._step._multiplications import MULTIPLICATIONS
 from unifreeze_mxnet._step._program import BoundGraph, Program
 from unifreeze_mxnet._step._statistics import moving_norms, variance_of
 from unifreeze_mxnet._step._tracing import TARGET
