@@ -25,7 +25,7 @@ from unifreeze._predict import predict
 from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, join
-from unifreeze.backend._settings import refuse_setting
+from unifreeze.backend._refusals import refuse_setting
 
 if TYPE_CHECKING:
     from unifreeze._summary import Summary

@@ -60,7 +60,6 @@ SHARED = {
     "unifreeze.backend._refusals",
     "unifreeze.backend._remembered",
     "unifreeze.backend._rest",
-    "unifreeze.backend._settings",
     "unifreeze.backend._stepping",
     "unifreeze.backend._view",
 }

@@ -1,6 +1,6 @@
 """The errors that our three backends raise in the same words."""
 
-from unifreeze._errors import DataError, EngineError, NothingToTrainError
+from unifreeze._errors import DataError, EngineError, NothingToTrainError, UnifreezeError
 
 
 def lone_example() -> DataError:
@@ -48,3 +48,25 @@ def refuse_grads(grads: object, engine: str) -> None:
 def refuse_taken(group: object, name: str, model: str) -> None:
     if hasattr(group, name):
         raise EngineError(f'{model} has its own "{name}". Rename that layer.')
+
+
+def refuse_setting(native: object, name: str) -> None:
+    """Raises if an attribute that is about to be set on a built layer is one of its settings.
+
+    A `Module`'s settings are fixed once it is built, since some engines read them only once.
+    """
+    held = getattr(native, "__dict__", {})
+    wiring = held.get("_wiring")
+    if wiring is None:
+        return
+    # The engine's own attributes, such as torch's `training`, may have a setting's name.
+    if name not in held and name in getattr(wiring, "settings", ()) and wiring.custom:
+        raise setting_refused(wiring.label, name)
+
+
+def setting_refused(module: str, name: str) -> UnifreezeError:
+    return UnifreezeError(
+        f'{module} has already been built, or put into another spec, so a new "{name}" would be '
+        "ignored. Set it before that, or on a new one. Keep a number that changes during "
+        "training in a uf.nn.Weight(shape, array, constant=True), and assign to that."
+    )

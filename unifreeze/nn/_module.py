@@ -12,7 +12,7 @@ from unifreeze._errors import EngineError, UnifreezeError
 from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Child, Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
 from unifreeze.backend._low_rank import update_of
-from unifreeze.backend._settings import setting_refused
+from unifreeze.backend._refusals import setting_refused
 from unifreeze.nn._containers import Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight

@@ -8,8 +8,7 @@ from flax import nnx
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
-from unifreeze.backend._refusals import refuse_taken
-from unifreeze.backend._settings import refuse_setting
+from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_jax._build._adapted import WEIGHTS, UpdatedWeight, updated_weight
 from unifreeze_jax._build._layers import Linear
 from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain

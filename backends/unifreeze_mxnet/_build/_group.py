@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from unifreeze import DataError, EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names, leaves_in
 from unifreeze.backend._low_rank import update_of
-from unifreeze.backend._refusals import refuse_taken
-from unifreeze.backend._settings import refuse_setting
+from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_mxnet._arrays import Operand
 from unifreeze_mxnet._family import group_compiles, note_parent, retrace
 from unifreeze_mxnet._ops import MxnetOps

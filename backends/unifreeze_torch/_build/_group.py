@@ -11,8 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from unifreeze.backend import Children, Wiring, input_names, main_output, map_leaves
-from unifreeze.backend._refusals import refuse_taken
-from unifreeze.backend._settings import refuse_setting
+from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_torch._build._widening import Linear
 from unifreeze_torch._internals import (
     has_global_hooks,
