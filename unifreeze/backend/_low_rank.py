@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, NoReturn, SupportsIndex
 
-from numpy.typing import NDArray
-
 from unifreeze._errors import PolicyError, UnifreezeError
 from unifreeze.backend._build import Children, Ops, Wiring
 
@@ -55,7 +53,7 @@ def switched_off_error(action: str) -> PolicyError:
     )
 
 
-def update_of(down: NDArray[Any], up: NDArray[Any], scale: float, table: bool) -> NDArray[Any]:
+def update_of(down: Any, up: Any, scale: float, table: bool) -> Any:
     """LoRA's update as one array of any engine, in PyTorch's layouts. A `table` is an embedding."""
     if table:
         return down @ up.T * scale

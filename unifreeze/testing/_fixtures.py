@@ -10,7 +10,6 @@ from typing import Any
 
 import pytest
 
-from unifreeze import Block
 from unifreeze._block import Block
 from unifreeze._create import build
 from unifreeze._engines import probe, registered
