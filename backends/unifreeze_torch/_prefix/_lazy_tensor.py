@@ -84,6 +84,11 @@ def is_pending(tensor: Tensor) -> TypeGuard[LazyTensor]:
     return is_lazy(tensor) and tensor._elements is None
 
 
+def forwarded(tensor: Tensor) -> Tensor:
+    """The ordinary tensor that a lazy one forwards to. Any other is given as it is."""
+    return tensor._elements if is_lazy(tensor) and tensor._elements is not None else tensor
+
+
 def stand_for(tensor: LazyTensor, node: Node) -> None:
     tensor._node = node
     node.holder = tensor._handle
@@ -111,9 +116,7 @@ def materialize(tensor: Tensor) -> Tensor:
 def _elements_of(tensor: Tensor) -> Tensor:
     if is_pending(tensor):
         tensor._tracer.materialize(tensor)
-    if is_lazy(tensor) and tensor._elements is not None:
-        return tensor._elements
-    return tensor
+    return forwarded(tensor)
 
 
 def materialize_group(tensor: LazyTensor, value_of: Callable[[Node], Tensor]) -> Tensor:

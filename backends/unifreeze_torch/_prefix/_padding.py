@@ -6,11 +6,10 @@ the mark. After it the tensor is `skipped`, and such an operation may read paddi
 """
 
 import gc
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 from weakref import ReferenceType, WeakKeyDictionary, ref
 
@@ -19,9 +18,10 @@ from torch import Tensor, UntypedStorage
 
 from unifreeze import UnifreezeError
 from unifreeze_torch._arrays import is_ordinary
-from unifreeze_torch._internals import has_storage, holders_of, revive
+from unifreeze_torch._internals import has_storage
 from unifreeze_torch._prefix._graph import Node, unobserved
-from unifreeze_torch._prefix._lazy_tensor import is_lazy, is_pending
+from unifreeze_torch._prefix._kept import is_any_kept
+from unifreeze_torch._prefix._lazy_tensor import forwarded, is_lazy, is_pending
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._op_table import LINEAR_MAPS, MAKERS, name_of
 from unifreeze_torch._prefix._positions import Layout, Positions, Skip
@@ -113,6 +113,9 @@ class PaddingTracker:
         altered: The model's code has been given a tensor with other numbers at masked positions.
         spoiled: The nodes whose values hold such numbers.
         pays: Some linear map is large enough to gain from skipping.
+        reached_product: Some tensor is `skipped`.
+        has_skipped: Some linear map has left rows out.
+        has_shared: Among those were rows of a shared beginning.
     """
 
     def __init__(
@@ -234,7 +237,7 @@ class PaddingTracker:
 
     def note(self, tensor: Tensor, tokens: Tokens | None) -> None:
         """Records that the call has made an ordinary tensor, and what is known of its tokens."""
-        elements = _behind(tensor)
+        elements = forwarded(tensor)
         storage = storage_of(elements)
         if storage is None:
             return
@@ -289,7 +292,7 @@ class PaddingTracker:
             return None
         if is_pending(tensor):
             return tensor._node.tokens
-        tensor = _behind(tensor)
+        tensor = forwarded(tensor)
         storage = storage_of(tensor)
         if storage is None or storage not in self._memories:
             self._meet(tensor, storage)
@@ -310,7 +313,7 @@ class PaddingTracker:
         self.note(tensor, None)
 
     def _memory_of(self, tensor: Tensor) -> _Memory | None:
-        storage = storage_of(_behind(tensor))
+        storage = storage_of(forwarded(tensor))
         return None if storage is None else self._memories.get(storage)
 
     def _forget(self, tensor: Tensor) -> None:
@@ -326,26 +329,16 @@ class PaddingTracker:
 
     def _is_any_kept(self, outputs: Sequence[Tensor]) -> bool:
         """Whether Python still holds a skipped tensor besides the outputs. Autograd may."""
-        returned = {id(each) for tensor in outputs for each in (tensor, _behind(tensor))}
-        references = [each for at, each in self._skipped.items() if at not in returned]
-        with unobserved():
-            behind = {
-                id(_behind(t)) for t in map(_revived, references) if t is not None and is_lazy(t)
-            }
-            return any(_holders(each) > (id(each()) in behind) for each in references)
+        returned = {id(each) for tensor in outputs for each in (tensor, forwarded(tensor))}
+        return is_any_kept([each for at, each in self._skipped.items() if at not in returned])
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return is_lazy(tensor) or is_ordinary(tensor)
 
 
-def _behind(tensor: Tensor) -> Tensor:
-    """The ordinary tensor that a lazy one forwards to. Any other is given as it is."""
-    return tensor._elements if is_lazy(tensor) and tensor._elements is not None else tensor
-
-
 def _elements(tensor: Tensor) -> Tensor:
-    return tensor._tracer.peek(tensor) if is_pending(tensor) else _behind(tensor)
+    return tensor._tracer.peek(tensor) if is_pending(tensor) else forwarded(tensor)
 
 
 def _geometry(tensor: Tensor) -> object:
@@ -357,35 +350,6 @@ def _may_write(op: Operation) -> bool:
     in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     written = in_place or kwargs.get("inplace") or "out" in kwargs or (op.known and op.known.writes)
     return bool(op.tensors and written)
-
-
-def _revived(reference: ReferenceType[Tensor]) -> Tensor | None:
-    tensor = reference()
-    if tensor is not None:
-        revive(tensor)
-    return tensor
-
-
-def _holders(reference: ReferenceType[Tensor]) -> int:
-    """How many references Python has to a tensor, not counting that of torch's C++ side."""
-    count, in_cpp = _references(reference)
-    return count - _references_to_one_held()[in_cpp] + 1 if count else 0
-
-
-def _references(reference: ReferenceType[Tensor]) -> tuple[int, bool]:
-    tensor = _revived(reference)
-    return (0, False) if tensor is None else (sys.getrefcount(tensor), holders_of(tensor) > 1)
-
-
-@cache
-def _references_to_one_held() -> dict[bool, int]:
-    """What `_references` gives where one variable holds a tensor. Releases of torch differ."""
-    tensor = torch.zeros(2, device="cpu")
-    alone, _ = _references(ref(tensor))
-    view = tensor[:1]
-    viewed, _ = _references(ref(tensor))
-    del view
-    return {False: alone, True: viewed}
 
 
 def _guard(output: Tensor, tokens: Tokens) -> None:

@@ -145,11 +145,13 @@ class Positions:
         hidden = self.arranged(hidden, layout)
         if len(layout.axes) == 1:
             hidden = hidden.unsqueeze(1)
-        hidden = hidden.reshape(*hidden.shape[:3], -1)
-        right = (hidden | real[:, None, :, None]).all(2)
+        # As bytes and with the tokens last, since torch is slow to reduce in any other way.
+        hidden = hidden.reshape(*hidden.shape[:3], -1).mT.byte()
+        wrong = (hidden | real[:, None, None].byte()).amin(-1) == 0
         if leaves_one:
-            right &= ~hidden.all(2)
-        return bool((right | ~real[:, :, None] | real.all(1)[:, None, None]).all())
+            wrong |= hidden.amin(-1) == 1
+        counts = real & ~real.all(1, keepdim=True)
+        return not (wrong & counts[:, :, None]).any()
 
     def begin_alike(self, x: Tensor, layout: Layout) -> bool:
         """Whether all examples of a tensor are equal at the shared beginning."""

@@ -6,6 +6,7 @@ Whether those leave masked positions unread depends on values, and `_token_rules
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -25,6 +26,12 @@ class Across(NamedTuple):
     """What a rule gives if the operation works across tokens: the result's axis, if it has one."""
 
     axis: int | None
+
+
+@lru_cache(1024)
+def short_name(func: Func) -> str:
+    """An operation's name, which its operator and its form in place share."""
+    return name_of(func).strip("_")
 
 
 def carry_of(
@@ -84,7 +91,7 @@ class _Call(NamedTuple):
         try:
             return self._apply(self.known.rule, {place: axis}, 1)
         except Mixes:
-            return self._apply(_ACROSS.get(name_of(self.func).strip("_")), {place: axis}, 1)
+            return self._apply(_ACROSS.get(short_name(self.func)), {place: axis}, 1)
 
     def _apply(
         self, rule: Any, axes: Mapping[int, int | None], size: int

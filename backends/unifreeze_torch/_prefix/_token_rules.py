@@ -17,9 +17,9 @@ from unifreeze.backend import leaves_in
 from unifreeze_torch._internals import version_of
 from unifreeze_torch._prefix._graph import Arguments, swapped, unobserved
 from unifreeze_torch._prefix._lazy_tensor import is_pending
-from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp, name_of
+from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp
 from unifreeze_torch._prefix._positions import Layout, Positions
-from unifreeze_torch._prefix._token_axes import carry_of, index_at
+from unifreeze_torch._prefix._token_axes import carry_of, index_at, short_name
 from unifreeze_torch._prefix._tokens import Carry, Fill, Step, Tokens
 
 _LOW = -9000  # added to a score, it leaves nothing of it in a softmax. Old models add -10000.
@@ -32,6 +32,7 @@ _PICKS = "getitem", "select", "narrow", "gather", "index_select", "take_along_di
 _SUMS = "sum", "mean"
 _ADDS = "add", "iadd", "radd"
 _PRODUCTS = "mul", "imul", "rmul", "multiply"
+_MASKINGS = *_ADDS, *_PRODUCTS, "masked_fill", "where"
 _COPIES = "to", "float", "double", "half", "bfloat16", "type", "contiguous", "clone"
 _SCALINGS = *_PRODUCTS, "div", "truediv", "itruediv", "dropout"
 # What the masked positions must hold for an operation to work across tokens.
@@ -53,7 +54,7 @@ class Operation(NamedTuple):
 
     @property
     def name(self) -> str:
-        return name_of(self.func).strip("_")
+        return short_name(self.func)
 
     def argument(self, place: int, keyword: str, default: object = None) -> Any:
         args, kwargs = self.arguments
@@ -212,7 +213,7 @@ class TokenRules:
     ) -> tuple[int, Fill] | None:
         """The fill of the result's last axis of tokens, if the operation applies a mask to it."""
         name, axis = op.name, carry.layout.axes[-1]
-        if name not in (*_ADDS, *_PRODUCTS, "masked_fill", "where") or "alpha" in op.arguments[1]:
+        if name not in _MASKINGS or "alpha" in op.arguments[1]:
             return None
         for place, (mask, mark, taken) in enumerate(
             zip(op.tensors, marks, carry.taken, strict=True)
