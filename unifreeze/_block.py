@@ -193,6 +193,7 @@ class Block(Selectable):
 
         With `batch_size=n` it runs so many examples at a time, unless the model declares an input
         of that name. It also takes a data set or a loader, whose targets it leaves out.
+        For `uf.data.Sequences`, an output by token is a list with an array for each example.
 
         Example:
             >>> spec = uf.nn.Sequential(body=uf.nn.Linear(4, 8), head=uf.nn.Linear(8, 2))

@@ -26,6 +26,7 @@ from unifreeze.data._padded import Padded, padded_for, sequences_in
 from unifreeze.nn._module import Code
 
 _USUAL_SIZE = 32
+_OF_TOKENIZERS = "input_ids", "attention_mask", "token_type_ids"  # which give lists by default
 
 
 def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) -> Any:
@@ -36,6 +37,9 @@ def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) 
     size: Any = None
     if "batch_size" in named and not _declares_batch_size(layer):
         size = named.pop("batch_size")
+    listed = {name: named[name] for name in _OF_TOKENIZERS if isinstance(named.get(name), list)}
+    if listed and layer.notes.spec is not None:  # a wrapped model may want its lists
+        named = {**named, **make_batch(listed, None, None).named}
 
     def run(batch: Batch) -> object:
         check_indices(batch)

@@ -85,6 +85,16 @@ def controls(make, rank, size, folder):
     return values(piled) | {"metrics": [list(epoch.values()) for epoch in history]}
 
 
+def sequences(make, rank, size, folder):
+    """Texts of several widths, through a frozen prefix that is cached."""
+    lengths = [3, 20, 5, 2, 18, 4, 7, 3, 30, 6, 2, 5, 4]
+    ids = [np.resize(row, length) for row, length in zip(IDS, lengths, strict=True)]
+    texts = uf.data.Sequences(input_ids=ids, labels=LABELS)
+    net = make().freeze("embed")
+    history = trainer_for(net).fit(texts, epochs=2, batch_size=6, validation=texts[:6])
+    return values(net) | {"metrics": [list(epoch.values()) for epoch in history]}
+
+
 def resume(engine, folder):
     """The last epoch of `fitting` again, from its checkpoint."""
     net = uf.build(SPEC, engine=engine, seed=5)
@@ -207,7 +217,8 @@ def main(engine, folder, wrapper=None):
         fully_shard(net.native.a)
         return uf.wrap(fully_shard(net.native))
 
-    results = {f.__name__: f(make, rank, size, folder) for f in (unfreezing, fitting, controls)}
+    scenarios = unfreezing, fitting, controls, sequences
+    results = {f.__name__: f(make, rank, size, folder) for f in scenarios}
     if wrapper:
         results["own loop"] = torch_extras(make, wrapper, rank)
     else:

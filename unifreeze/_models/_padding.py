@@ -61,6 +61,8 @@ def follow_tokens(layer: Layer, given: Holds, path: str = "") -> Holds | Reader:
 
     The layer must get an `attention_mask` in which each example's first token is real.
     """
+    if layer.hooked:
+        return Reader(path, hooked=True)
     spec = layer.notes.spec
     if isinstance(spec, Leaf):
         return _through_leaf(spec, given) or Reader(path)
@@ -78,6 +80,9 @@ def follow_tokens(layer: Layer, given: Holds, path: str = "") -> Holds | Reader:
     if isinstance(wiring, LowRank) and (wiring.flatten_from == -1 or given is Holds.POOLED):
         return _through_adapter(children, given)
     if isinstance(wiring, Code):
+        padding = wiring.settings.get("padding")
+        if isinstance(padding, int) and padding < 0:  # it finds padding by an id that no token has
+            return Reader(path)
         return _through_module(wiring.module, children, given) or Reader(path)
     return Reader(path)
 

@@ -10,6 +10,7 @@ from unifreeze.backend import Batch, CacheSession, Peers, PrefixOptions, Setup
 from unifreeze.backend._kernels import fast_paths_off
 from unifreeze.data._augmented import Augmentation, augmenting
 from unifreeze.data._batches import Arrays, Stream, arrays_in, is_own_loss
+from unifreeze.data._padded import Padded
 from unifreeze.losses import CrossEntropy
 from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
 
@@ -98,6 +99,7 @@ def prefix_options(
         data=_in_memory(data),
         own_loss=is_own_loss(setup.loss),
         skip_padding=caching.skip_padding,
+        texts=data.texts(spare=1) if isinstance(data, Padded) else None,
         loss_alone=setup.loss == "model",
         label_shift=0 if setup.named == "cross_entropy" else _LABEL_SHIFTS.get(type(setup.loss)),
     )

@@ -26,6 +26,7 @@ from unifreeze._training._trainer import Trainer
 from unifreeze._tree._scan import Use
 from unifreeze.backend import CacheSession, leaves_in
 from unifreeze.data._batches import Arrays, Stream, read_data
+from unifreeze.data._padded import sequences_in
 from unifreeze.optim import AdamW
 
 _OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
@@ -65,9 +66,9 @@ class Trials:
                 "validation data. Pass arrays, a list or a DataLoader."
             )
         loss = read_loss(options.get("loss", "cross_entropy"))
-        self._examples = read_data(data, loss, batch_size)
-        if validation is not None:
-            read_data(validation, loss, batch_size)  # so that a fault shows before any trial
+        for each in (data,) if validation is None else (data, validation):
+            if not sequences_in(each):  # which are read for a model
+                read_data(each, loss, batch_size)  # so that a fault shows before any trial
         measures = read_measures(options.get("metrics"))
         known = metric_names(measures, validates=validation is not None)
         watch = Watch.of(monitor, mode, patience=None, keep_best=True, known=known)
@@ -146,7 +147,8 @@ class Trials:
 
     def _count_memory(self, trainer: Trainer) -> int | None:
         try:
-            return _kept_for_backward(trainer, self._examples)
+            examples = trainer._read(self._data, self._batch_size, 1, scored=False)
+            return _kept_for_backward(trainer, examples)
         except Exception as error:  # a model that trains may still refuse to be watched
             self._notes["memory"] = f"Memory could not be counted: {error!r:.200}"
             return None

@@ -163,6 +163,11 @@ class Layer(ABC):
         return False
 
     @property
+    def hooked(self) -> bool:
+        """Whether other code sees or changes its calls, as a forward hook does."""
+        return False
+
+    @property
     @abstractmethod
     def notes(self) -> Notes:
         """What `keep` last stored, else `Notes()`."""

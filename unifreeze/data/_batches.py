@@ -292,7 +292,10 @@ def _array(x: object) -> object:
         try:
             x = np.asarray(x)
         except ValueError:
-            raise DataError("The examples differ in length. Pad them to one length.") from None
+            raise DataError(
+                "The examples differ in length. Pad them to one length, or pass "
+                "uf.data.Sequences(**columns)."
+            ) from None
     if not isinstance(x, np.ndarray):
         return x
     if x.dtype.kind == "O" and all(isinstance(each, Real | np.bool_) for each in x.flat):

@@ -216,7 +216,7 @@ def _check_labels(sequences: Sequences, loss: Loss, model: Layer) -> None:
 
 def _extremes(sequences: Sequences) -> Rows:
     """The examples with each column's least and greatest number, which stand for all in a check."""
-    rows = []
+    rows = [sequences._tokens.lengths.argmin()]  # which has the padding's id
     for column in sequences._columns.values():
         if isinstance(column, Ragged) and column.values.ndim == 1 and column.values.size:
             places = column.values.argmin(), column.values.argmax()

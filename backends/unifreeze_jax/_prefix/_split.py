@@ -186,6 +186,7 @@ class _Halves:
     buffers: list[Input]  # those of them that are free, so that other code may write to them
     digest: bytes  # of its operations, constants and settings
     boundary: Boundary
+    shapes: list[tuple[int, ...]]  # of one example's features
     continuations: Continuations
     by_var: dict[Var, Input]
 
@@ -225,6 +226,9 @@ class JaxSplit(Split):
 
     def boundary(self) -> Boundary:
         return self._ready.boundary
+
+    def feature_shapes(self) -> list[tuple[int, ...]]:
+        return self._ready.shapes
 
     def current(self) -> bool:
         if any(self._digest_of(rows) != digest for rows, digest in self._digested_rows.items()):
@@ -328,6 +332,7 @@ class JaxSplit(Split):
             [by_var[var] for var in values if graph.items[var].state.free],
             continuations.digest,
             graph.boundary(cut),
+            [feature.shape[1:] for feature in lowered.out_info],
             continuations,
             by_var,
         )
