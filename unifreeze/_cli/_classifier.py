@@ -1,6 +1,6 @@
 """What `finetune` stores beside a model's values, so that it can be used on images or texts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,30 +36,16 @@ class Classifier:
 
     def classify(self, net: Block, contents: Sequence[Any], size: int) -> NDArray[np.float64]:
         """For each text or image file, the probability of each class."""
-        logits = np.empty((len(contents), len(self.classes)))
-        for rows, inputs in self._batches(contents, size):
-            found = net.predict(*inputs)
-            if found.shape[1:] != logits.shape[1:]:
-                raise CheckpointError("The file names other classes than it has. Save it again.")
-            logits[rows] = found
-        return ops.softmax(logits, axis=-1)
-
-    def _batches(
-        self, contents: Sequence[Any], size: int
-    ) -> Iterator[tuple[NDArray[np.intp], tuple[NDArray[np.generic], ...]]]:
-        """Each batch's places among the contents, and the model's inputs for it."""
         steps = self.steps
-        cuts = range(size, len(contents), size)
-        if isinstance(steps, Preprocessing):
-            for rows in np.split(np.arange(len(contents)), cuts):
-                yield rows, (Images([contents[row] for row in rows], steps)[rows - rows[0]],)
-            return
-        # Texts of like length share a batch. Few lengths, since JAX compiles for each.
-        texts = steps.encode(contents)
-        for rows in np.split(np.argsort([len(text) for text in texts], kind="stable"), cuts):
-            longest = max(len(texts[rows[-1]]), 16)
-            length = min(1 << (longest - 1).bit_length(), steps.length)  # the next power of 2
-            yield rows, steps.padded([texts[row] for row in rows], length)
+        if isinstance(steps, Tokenizing):
+            logits = net.predict(steps.encode(contents), batch_size=size)
+        else:
+            parts = (contents[at : at + size] for at in range(0, len(contents), size))
+            batches = (Images(part, steps)[np.arange(len(part))] for part in parts)
+            logits = np.concatenate([net.predict(batch) for batch in batches])
+        if getattr(logits, "shape", ())[1:] != (len(self.classes),):
+            raise CheckpointError("The file names other classes than it has. Save it again.")
+        return ops.softmax(logits.astype(np.float64), axis=-1)
 
     def to_dict(self) -> dict[str, object]:
         return {

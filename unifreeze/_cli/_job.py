@@ -21,13 +21,14 @@ from unifreeze._cli._data._image_folders import read_folder
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, imagenet_preprocessing
 from unifreeze._cli._data._table_examples import read_labelled
-from unifreeze._cli._data._tokenizing import Tokenizing, Tokens, most_tokens
+from unifreeze._cli._data._tokenizing import Tokenizing, most_tokens
 from unifreeze._cli._options import DIGITS_SIZE, MODELS
 from unifreeze._cli._pretrained import Inputs, Pretrained
 from unifreeze._cli._terminal import say
 from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import CheckpointError, DataError, listing
 from unifreeze._policy._selectors import Selector
+from unifreeze.data import Sequences
 
 MONITOR = "val_balanced_accuracy"
 _BATCH_SIZE = 32
@@ -72,6 +73,19 @@ class Job:
             "seed": self.seed,
             "device": self.device,
         }
+
+    def at_one_length(self) -> "Job":
+        """The same job with all texts padded to the longest, as runs of release 0.2 have them."""
+        (training, y), (held_out, held_out_y) = self.training, self.held_out
+        if not (isinstance(training, Sequences) and isinstance(held_out, Sequences)):
+            return self
+        assert isinstance(self.steps, Tokenizing)
+        longest = max(training._tokens.longest, held_out._tokens.longest)
+        return replace(
+            self,
+            training=(self.steps.padded(training, longest), y),
+            held_out=(self.steps.padded(held_out, longest), held_out_y),
+        )
 
     def batch(self) -> int:
         """The batch size. By default it leaves no last batch of one, which a norm cannot take."""
@@ -180,20 +194,11 @@ def _for_texts(base: Pretrained, steps: Tokenizing, length: int | None) -> Token
     return replace(steps, length=length or steps.length)
 
 
-def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[tuple[Tokens, Tokens]]:
-    """Each part's ids and mask, padded to one length: the cache tells paddings apart."""
+def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[Sequences]:
     encoded = [steps.encode(texts) for texts in parts]
-    lengths = np.array([len(text) for texts in encoded for text in texts])
-    longest = int(lengths.max())
-    usual = int(np.quantile(lengths, 0.95, method="higher"))
-    if full := int((lengths == steps.length).sum()):
+    if full := sum(int((texts._tokens.lengths == steps.length).sum()) for texts in encoded):
         say(f"{full:,} texts reach the limit of {steps.length} tokens, and are cut there.")
-    if longest > max(2 * usual, 32):
-        say(
-            f"Texts are padded to the longest, {longest} tokens, though 95% have at most {usual}. "
-            f"--max-length {usual} would be faster."
-        )
-    return [steps.padded(texts, longest) for texts in encoded]
+    return encoded
 
 
 def _adaptable(net: uf.Block) -> Selector:

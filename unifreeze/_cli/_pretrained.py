@@ -23,12 +23,13 @@ from unifreeze._models._architecture import Config
 from unifreeze._models._bert import UnclearHead
 from unifreeze._models._published import TASKS
 from unifreeze._tree._commit import annotate
+from unifreeze.data import Sequences
 
 _TASKS = {"image": "image", "text": "sequence"}
 _CAUSAL = ("gpt2", "llama", "qwen2", "qwen3")
 _FROM_PYTHON = "or train this one from Python with uf.Trainer"
 
-Inputs = Images | tuple[Tokens, Tokens]  # for texts, the ids and the attention mask
+Inputs = Images | Sequences | tuple[Tokens, Tokens]  # the last are padded ids, and their mask
 
 
 @dataclass(frozen=True)

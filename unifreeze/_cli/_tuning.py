@@ -144,6 +144,9 @@ class _Run:
                 "that it began with, or start anew with another --out."
             )
         self.trainer.restore(self._folder)
+        training = self.trainer._read(self._job.training, self._job.batch(), 1, scored=False)
+        if training.fingerprint() != self._state.position.data:
+            self._job = self._job.at_one_length()  # or it would lose its place and its best epoch
         self._saved_at = self._now()
         say(f"{self.net.engine}: resuming after {self._state.position.step} steps.")
 

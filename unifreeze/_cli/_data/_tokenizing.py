@@ -19,6 +19,7 @@ from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
 from unifreeze._errors import CheckpointError
 from unifreeze._models._architecture import Config
+from unifreeze.data import Sequences
 
 _MAX_BYTES = 64 * 2**20  # of a tokenizer's JSON
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -53,17 +54,18 @@ class Tokenizing:
         """The least length: one token of a text, and those that are put around it."""
         return self._tokenizer.num_special_tokens_to_add(False) + 1
 
-    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        """The texts' tokens. One that has none gets the token that pads."""
         parts = (list(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE))
         encode = self._tokenizer.encode_batch
-        return [np.array(each.ids, np.int32) for part in parts for each in encode(part)]
+        ids = (each.ids or [self.padding] for part in parts for each in encode(part))
+        return Sequences(input_ids=[np.array(each, np.int32) for each in ids])
 
-    def padded(self, texts: Sequence[Tokens], length: int) -> tuple[Tokens, Tokens]:
-        """The ids and the attention mask."""
-        mask = np.arange(length) < np.array([len(text) for text in texts])[:, None]
-        ids = np.full(mask.shape, self.padding, np.int32)
-        ids[mask] = np.concatenate(texts)
-        return ids, mask.astype(np.int32)
+    def padded(self, texts: Sequences, length: int) -> tuple[Tokens, Tokens]:
+        """The ids and the attention mask, at one length."""
+        rows = np.arange(len(texts))
+        mask = np.arange(length) < texts._tokens.lengths[:, None]
+        return texts._tokens.padded(rows, length, self.padding), mask.astype(np.int32)
 
     @cached_property
     def _packed(self) -> str:
