@@ -130,6 +130,8 @@ def _jax_loops(engine: str) -> Iterator[Case]:
     for library in JAX_LIBRARIES:
         yield Case(f"jax/{library}/own-step", "fast/head", "expert/head", 1 / 7, 2, 1e-4)
     yield Case("jax/search/mlp", "auto/three", "off/three", 1 / 2, 3, 1e-4)
+    yield Case("jax/stacked/step", "stacked/step", "unrolled/step", 1.25)
+    yield Case("jax/stacked/10-epochs", "stacked/fit", "unrolled/fit", 1.25)
 
 
 def _gate(engine: str) -> Iterator[Case]:

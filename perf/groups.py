@@ -53,6 +53,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
     if engine == "jax" and name in (*JAX_LIBRARIES, "search"):
         return importlib.import_module("perf.jax_loops").group_named(name, folder)
+    if name == "stacked":
+        return importlib.import_module("perf.stacked").group()
     from perf import any_loop, first_run, searching  # which import torch
 
     if name in ("distil", "dpo"):

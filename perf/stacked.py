@@ -29,7 +29,7 @@ MOST_WORK = 1.25  # of the unrolled model's
 class Size:
     width: int = 256
     tokens: int = 64
-    batch: int = 16
+    batch: int = 8
     batches: int = 3
 
 

@@ -15,7 +15,7 @@ from unifreeze.backend._structure import Array, Batch
 from unifreeze.backend._text_prefix import TextPrefix, sample_of
 from unifreeze.backend._texts import Texts
 from unifreeze.backend._view import Layer
-from unifreeze.backend._work import Work
+from unifreeze.backend._work import Item, Work
 
 Cutter = Callable[[Work, Batch, Purpose], Split | NoCut]
 
@@ -169,7 +169,7 @@ class _Prefix:
     def _refusal(self, work: Work) -> NoCut | None:
         """Why there is no use in asking the backend for a cut."""
         peers = self._setup.peers
-        if all(item.state.free for item in work.items):
+        if not any(map(_may_hold_frozen_layers, work.items)):
             return NoCut("every value trains", has_prefix=False)
         if self._options.examples is None and peers and peers.shards_batches:
             return NoCut("each process has batches of its own, which the engine must join")
@@ -182,3 +182,9 @@ def _padded_texts(options: PrefixOptions) -> Texts | None:
     if texts is None or options.skip_padding is False or fast_paths_off():
         return None
     return texts if texts.lengths.min() < texts.lengths.max() else None
+
+
+def _may_hold_frozen_layers(item: Item) -> bool:
+    """Whether a value is frozen, or has frozen rows and the shape of a stack of matrices."""
+    may_be_stack = len(item.value.shape or ()) > 2
+    return not item.state.free or (item.state.rows is not None and may_be_stack)
