@@ -29,6 +29,7 @@ _Predictors = list[tuple[Hashable, Callable[..., object]]]
 
 
 class JaxRunner(Runner):
+    own_loops = "Wrap a jitted step of your own with unifreeze_jax.fast(step, block, batch=...)."
     peers = staticmethod(find_peers)
     optimizer = staticmethod(build_optimizer)
 

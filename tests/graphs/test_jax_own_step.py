@@ -334,6 +334,11 @@ def test_closed_over_values_shared_inputs_and_effects(computed):
     assert len(computed) == 2 and len(seen) == 6
 
 
+def test_uf_fast_points_to_it():
+    with uf.fast(tree_block()) as run:
+        assert "unifreeze_jax.fast(step" in run.plan
+
+
 def test_mistakes_are_named():
     block, step = tree_block(), jax.jit(forward)
     with pytest.raises(uf.UnifreezeError, match="Jit the step"):

@@ -45,10 +45,12 @@ class OpenRun:
         """The text of its plan."""
         runners = [runner for runner in (self.loop, *self.step_runners.values()) if runner]
         if not runners and self.finished == Observed():
+            backend = self.place.backend
+            advice = backend.runner.own_loops if backend.runner else ""
             return (
-                f"Nothing was changed. On {self.place.backend.name}, uf.fast serves a Trainer's "
-                "steps, and leaves a hand-written loop as it is."
-            )
+                f"Nothing was changed. On {backend.name}, uf.fast serves a Trainer's steps, and "
+                f"leaves a hand-written loop as it is. {advice}"
+            ).rstrip()
         observations = [self.finished, *(runner.observed for runner in runners)]
         notes = [note for runner in runners for note in runner.notes()]
         plan = Plan.of(observations, self.caching.frozen_dropout, notes, self.session)

@@ -142,6 +142,8 @@ class Feed(ABC):
 class Runner(ABC):
     """Runs an engine's models."""
 
+    own_loops: str = ""  # a sentence on what speeds up a hand-written loop, if `uf.fast` does not
+
     @abstractmethod
     def predict(self, layer: Layer, batch: Batch) -> Any:
         """The output at inference, with NumPy arrays in place of native ones."""
