@@ -43,9 +43,13 @@ def alone(block, data, **options):
     return [pytest.approx(epoch, abs=1e-5) for epoch in trainer.fit(data, **options)]
 
 
-def test_each_frozen_layer_sees_an_example_once(seen, tmp_path, monkeypatch):
+@pytest.mark.parametrize("as_sequences", [False, True], ids=["arrays", "sequences"])
+def test_each_frozen_layer_sees_an_example_once(as_sequences, seen, tmp_path, monkeypatch):
     families.stock(tmp_path, "bert", "sequence", num_hidden_layers=2, num_labels=3)
     data = families.inputs("bert"), np.arange(3)
+    if as_sequences:
+        ids = [[3, 4], [5, 6, 7], [8, 9, 3, 4, 5]]
+        data = uf.data.Sequences(input_ids=ids, labels=np.arange(3))
 
     def make_block():
         return uf.load(tmp_path, engine="jax")

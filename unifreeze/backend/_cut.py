@@ -83,10 +83,12 @@ class Shortcut:
     """A way to a prefix's features from those of a shorter prefix, which the cache may hold.
 
     Attributes:
+        name: Tells the shorter prefix from others, and is the same for all shapes of batch.
         recipe: That of the shorter prefix.
         features: Gives the longer prefix's features from a batch and the shorter one's.
     """
 
+    name: Hashable
     recipe: bytes
     features: Callable[[Batch, Sequence[Array]], Sequence[Array]]
 

@@ -6,7 +6,7 @@ not do there, since a feature may be a mask that is added to scores, or a diviso
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -19,11 +19,13 @@ from unifreeze.backend._cut import Split
 from unifreeze.backend._observed import Phase
 from unifreeze.backend._prefix import Rows
 from unifreeze.backend._step import Peers
-from unifreeze.backend._structure import Batch
+from unifreeze.backend._structure import Array, Batch
 from unifreeze.backend._texts import Texts
 
 Features = list[NDArray[np.generic]]
 Shape = tuple[int | None, ...]  # of one example's feature, with None for an axis of tokens
+
+_SHAPES = b"shapes"  # an entry beside the examples, by which a longer prefix reads them
 
 
 class TextPrefix:
@@ -74,13 +76,9 @@ class TextPrefix:
             self._compute(rows)
             entries = [self._computed[row] for row in rows.tolist()]
         self._ready_rest(batch, rows)
-        places = np.arange(_width_of(batch))
         lengths = self._texts.lengths[rows].tolist()
-        widened = (
-            self._at(self._unpacked(entry, length), np.minimum(places, length - 1))
-            for entry, length in zip(entries, lengths, strict=True)
-        )
-        return [np.stack(feature) for feature in zip(*widened, strict=True)], bool(self._computed)
+        features = _stacked(entries, lengths, self._shapes or (), _width_of(batch))
+        return features, bool(self._computed)
 
     def _find_token_axes(self) -> list[Shape] | None:
         """The features' shapes, from the cuts at two widths. None if an axis is of another kind."""
@@ -124,14 +122,16 @@ class TextPrefix:
 
     def _look_up(self, session: CacheSession, rows: Rows) -> list[bytes]:
         self._split.serves(self._sample)
-        graph_key = joined_digest([self._split.recipe(self._sample), "at any width"])
+        graph_key = _graph_key(self._split.recipe(self._sample))
         self._unseen[rows] = False
 
-        def compute(places: Sequence[int]) -> list[bytes]:
+        def compute(places: Sequence[int], is_check: bool = False) -> list[bytes]:
             wanted = rows[list(places)]
+            if session.peek(graph_key, [_SHAPES]) == [None]:
+                session.put(graph_key, [_SHAPES], [json.dumps(self._shapes).encode()])
             if self._peers:
                 self._compute_together(self._peers, rows, needed=True)
-            elif (ahead := self._compute_with_company(wanted)).size:
+            elif (ahead := self._compute_with_company(wanted, is_check)).size:
                 session.put(graph_key, self._keys(ahead), [self._computed[row] for row in ahead])
             return [self._computed[row] for row in wanted]
 
@@ -140,7 +140,7 @@ class TextPrefix:
             narrowest = min(widths.values())
             places = [place for place in hits if widths[place] == narrowest]
             places = places[: self._texts.sizes[narrowest]]
-            pairs = zip(places, compute(places), strict=True)
+            pairs = zip(places, compute(places, is_check=True), strict=True)
             return all(self._agree(hits[place], new, rows[place]) for place, new in pairs)
 
         found = session.get_or_compute(graph_key, self._keys(rows), compute, confirm)
@@ -156,7 +156,7 @@ class TextPrefix:
         if not self._computed and b"\1" in peers.gather(bytes([needed])):
             self._compute(rows)
 
-    def _compute_with_company(self, rows: Rows) -> Rows:
+    def _compute_with_company(self, rows: Rows, is_check: bool) -> Rows:
         """Computes some rows, and gives the examples yet to come that filled up their groups."""
         texts = self._texts
         company = []
@@ -165,19 +165,46 @@ class TextPrefix:
             company.append(np.flatnonzero(self._unseen & (texts.widths == width))[:spare])
         ahead = np.concatenate(company)
         self._unseen[ahead] = False
-        self._compute(np.concatenate([rows, ahead]))
+        self._compute(np.concatenate([rows, ahead]), self._shorter(is_check))
         return ahead
 
-    def _compute(self, rows: Rows) -> None:
+    def _compute(self, rows: Rows, shorter: Mapping[Hashable, bytes] | None = None) -> None:
         split = self._split
         for group, inputs in self._texts.groups(rows):
             split.serves(inputs)
-            features = [split.to_numpy(array) for array in split.features(inputs)]
+            arrays = self._by_shortcut(group, inputs, shorter) or split.features(inputs)
+            features = [split.to_numpy(array) for array in arrays]
             header = json.dumps([str(array.dtype) for array in features]).encode() + b"\n"
             for place, row in enumerate(group.tolist()):
                 own = [array[place, ...] for array in features]
-                kept = self._at(own, np.arange(self._texts.lengths[row]))
+                kept = _at(own, self._shapes or (), np.arange(self._texts.lengths[row]))
                 self._computed[row] = b"".join([header, *(array.tobytes() for array in kept)])
+
+    def _shorter(self, is_check: bool) -> dict[Hashable, bytes]:
+        """The graph keys of shorter prefixes by name. A check takes those that passed their own."""
+        session = self._session
+        assert session is not None
+        self._split.serves(self._sample)
+        keys = {way.name: _graph_key(way.recipe) for way in self._split.shortcuts(session.ends)}
+        return {n: key for n, key in keys.items() if not is_check or session.has_passed_check(key)}
+
+    def _by_shortcut(
+        self, group: Rows, inputs: Batch, shorter: Mapping[Hashable, bytes] | None
+    ) -> Sequence[Array] | None:
+        """A group's features from a shorter prefix's, if the cache has those for all of it."""
+        if self._session is None or shorter is None:
+            return None
+        rows = np.resize(group, inputs.size)
+        for way in self._split.shortcuts(self._session.ends):
+            if way.name not in shorter:
+                continue
+            asked = self._session.peek(shorter[way.name], [_SHAPES, *self._keys(rows)])
+            found = [entry for entry in asked if entry is not None]
+            if len(found) == len(asked):
+                lengths = self._texts.lengths[rows].tolist()
+                known = _stacked(found[1:], lengths, json.loads(found[0]), _width_of(inputs))
+                return way.features(inputs, known)
+        return None
 
     def _keys(self, rows: Rows) -> list[bytes]:
         """A digest of each example's inputs, at the positions that its entry holds."""
@@ -190,29 +217,10 @@ class TextPrefix:
             for place, length in enumerate(lengths)
         ]
 
-    def _at(self, features: Features, positions: NDArray[np.intp]) -> Features:
-        """One example's features at some positions, along every axis of tokens."""
-        taken = []
-        for array, shape in zip(features, self._shapes or (), strict=True):
-            for axis in (axis for axis, size in enumerate(shape) if size is None):
-                array = array.take(positions, axis)
-            taken.append(array)
-        return taken
-
-    def _unpacked(self, entry: bytes, length: int) -> Features:
-        """An entry's arrays, whose types its first line names."""
-        start = entry.index(b"\n") + 1
-        types = json.loads(entry[:start])
-        features = []
-        for shape, name in zip(_sized(self._shapes or (), length), types, strict=True):
-            array = np.frombuffer(entry, numpy_type(name), prod(shape), start)
-            features.append(array.reshape(shape))
-            start += array.nbytes
-        return features
-
     def _agree(self, stored: bytes, computed: bytes, row: int) -> bool:
         length = self._texts.lengths[row]
-        pairs = zip(self._unpacked(stored, length), self._unpacked(computed, length), strict=True)
+        both = (_unpacked(entry, self._shapes or (), length) for entry in (stored, computed))
+        pairs = zip(*both, strict=True)
         return all(agree(old, new, self._half) for old, new in pairs)
 
 
@@ -220,6 +228,43 @@ def sample_of(texts: Texts) -> Batch:
     """Inputs in the shape of the narrowest group. They are traced, and never computed."""
     width = min(texts.sizes)
     return texts.inputs(np.zeros(texts.sizes[width], np.intp), width)
+
+
+def _graph_key(recipe: bytes) -> bytes:
+    return joined_digest([recipe, "at any width"])
+
+
+def _stacked(
+    entries: Sequence[bytes], lengths: Sequence[int], shapes: Sequence[Shape], width: int
+) -> Features:
+    """The features of a batch of some width, from its examples' entries."""
+    widened = (
+        _at(_unpacked(entry, shapes, length), shapes, np.minimum(np.arange(width), length - 1))
+        for entry, length in zip(entries, lengths, strict=True)
+    )
+    return [np.stack(feature) for feature in zip(*widened, strict=True)]
+
+
+def _at(features: Features, shapes: Sequence[Shape], positions: NDArray[np.intp]) -> Features:
+    """One example's features at some positions, along every axis of tokens."""
+    taken = []
+    for array, shape in zip(features, shapes, strict=True):
+        for axis in (axis for axis, size in enumerate(shape) if size is None):
+            array = array.take(positions, axis)
+        taken.append(array)
+    return taken
+
+
+def _unpacked(entry: bytes, shapes: Sequence[Shape], length: int) -> Features:
+    """An entry's arrays, whose types its first line names."""
+    start = entry.index(b"\n") + 1
+    types = json.loads(entry[:start])
+    features = []
+    for shape, name in zip(_sized(shapes, length), types, strict=True):
+        array = np.frombuffer(entry, numpy_type(name), prod(shape), start)
+        features.append(array.reshape(shape))
+        start += array.nbytes
+    return features
 
 
 def _width_of(batch: Batch) -> int:

@@ -32,13 +32,13 @@ class Continuation:
     """The rest of a prefix, after a shorter one.
 
     Attributes:
-        digest: That of the shorter prefix's end.
+        end: Of the shorter prefix.
         values: Those that the shorter prefix reads.
         stored: For each of its features, whether it is computed, and not a part of the batch.
         program: Takes the longer prefix's operands, and then the computed features.
     """
 
-    digest: bytes
+    end: _End
     values: list[Var]
     stored: list[bool]
     program: CompiledPart
@@ -90,4 +90,4 @@ class Continuations:
         start = [var for var in cut.edge if var not in graph.data]
         stored = [var in start for var in cut.edge]
         program = CompiledPart(partial(self._prefix, start))
-        return Continuation(end.digest, graph.values_in(cut.prefix), stored, program)
+        return Continuation(end, graph.values_in(cut.prefix), stored, program)

@@ -256,8 +256,8 @@ class JaxSplit(Split):
         shortcuts = []
         for way in halves.continuations.among(ends):
             values = (self._digest_of(halves.by_var[var]) for var in way.values)
-            recipe = joined_digest([way.digest, *values])
-            shortcuts.append(Shortcut(recipe, partial(self._features_by, way)))
+            recipe = joined_digest([way.end.digest, *values])
+            shortcuts.append(Shortcut(way.end.changing, recipe, partial(self._features_by, way)))
         return shortcuts
 
     def step(
