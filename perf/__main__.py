@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import click
 import numpy as np
 
-from perf import cases, language, predicting
+from perf import cases, language, predicting, sequences
 from perf.faults import FAULTS
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError, build, nn
@@ -155,6 +156,38 @@ def views(data: Path, images: int, held_out: int, seeds: int) -> None:
 
     for way, each in accuracies(data, images, held_out, seeds):
         click.echo(f"{way}: {np.mean(each):.1%} ({', '.join(f'{one:.1%}' for one in each)})")
+
+
+@main.command("sequences")
+def count_sequences() -> None:
+    """The work that JAX is handed for Sequences, over that of their real tokens."""
+    failed = False
+    with tempfile.TemporaryDirectory() as folder:
+        for name, counted in sequences.counted_runs(Path(folder)):
+            failed |= not counted.passes
+            click.echo(
+                f"{name}: frozen layers {counted.frozen:.2f}, trainable layers "
+                f"{counted.trainable:.2f}, in {counted.compilations} compilations"
+            )
+    sys.exit(EXIT_CODES["regression" if failed else "pass"])
+
+
+@main.command("long-text")
+@click.option("--engine", "engines", multiple=True, type=click.Choice(cases.ENGINES))
+def long_text(engines: Sequence[str]) -> None:
+    """The memory that one text of 512 tokens adds to a fit, and to predict, on short ones."""
+    failed = False
+    for engine in engines or cases.ENGINES:
+        for what in ("fit", "predict"):
+            short, long = (sequences.peak(engine, who, what) for who in ("without", "with"))
+            if short is None or long is None:
+                raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+            failed |= long > short * cases.LONG_TEXT_BAR
+            click.echo(
+                f"{engine}, {what}: {short / 1e6:.0f} MB without it and {long / 1e6:.0f} MB with "
+                f"it, a ratio of {long / short:.2f}"
+            )
+    sys.exit(EXIT_CODES["regression" if failed else "pass"])
 
 
 @main.command()

@@ -14,6 +14,7 @@ CAP = "-avx2"
 _CAPS = ("", CAP) if platform.machine().lower() in ("x86_64", "amd64") else ("",)
 DEVICE = "device"  # the group that runs with --device, and only then
 GATE_PIXELS = (96, 128)
+LONG_TEXT_BAR = 1.2  # on the time and the memory that one long text may add to many short ones
 JAX_LIBRARIES = ("nnx", "linen", "equinox")
 # The small MLP's step is mostly overhead. Each bar lies about 0.05 above the measured upper bound.
 _MLP_BARS = {
@@ -143,6 +144,9 @@ def _gate(engine: str) -> Iterator[Case]:
 
 def _methods(engine: str) -> Iterator[Case]:
     yield Case(f"{engine}/rows/vs-mask", "unifreeze/rows", "mask/rows", 1 / 10, loss_gap=1e-4)
+    for what in ("fit", "predict"):
+        name = f"{engine}/long-text/{what}"
+        yield Case(name, f"with/{what}", f"without/{what}", LONG_TEXT_BAR, losses=0)
     if engine != "mxnet":
         name, ours = f"{engine}/language", "float32/lora"
         yield Case(f"{name}/vs-peft", ours, "peft/lora", 1.0, activations=1 / 1.4, joint_work=True)

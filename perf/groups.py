@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import unifreeze as uf
-from perf import language, workloads
+from perf import language, sequences, workloads
 from perf.baselines import Job, loop_for, numbered
 from perf.cases import CAP, JAX_LIBRARIES
 from perf.contenders import (
@@ -49,6 +49,8 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return lora(folder, fault)
     if name == "language":
         return language.steps(engine)
+    if name == "long-text":
+        return sequences.long_text(engine, folder)
     if name.startswith(("fit", "gate")):
         return resnet_fits(name.removesuffix(CAP), engine, folder, fault)
     if engine == "jax" and name in (*JAX_LIBRARIES, "search"):
