@@ -48,6 +48,7 @@ class Views:
         >>> class Noisy:
         ...     def __len__(self):
         ...         return 10
+        ...
         ...     def __getitem__(self, row):
         ...         return row + np.random.normal()
         >>> views = uf.data.Views(Noisy(), 4)
