@@ -78,7 +78,9 @@ class FreezeCallback(BaseFreezeCallback, TrainerCallback):
         if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
             raise sharding_refusal()
         self._files = _Files(self._host, trainer)
-        self._loss_alone = _reads_loss_alone(trainer)
+        # A block that is only a part of the model hands its output to the rest.
+        is_whole = unwrap(self._host.run.block.native) is unwrap(trainer.model)
+        self._loss_alone = is_whole and _reads_loss_alone(trainer)
         try:
             with self._files.wrapping():
                 yield

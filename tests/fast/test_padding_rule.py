@@ -84,6 +84,11 @@ def written_through_a_view(net, h, mask):
     return whole[:, -WIDTH:]
 
 
+def written_to_an_attribute(net, h, mask):
+    net.total = torch.zeros(len(h), 20, WIDTH)
+    return net.total[:, : h.shape[1]].add_(net.b(h))[:, 0]
+
+
 def in_a_thread(net, h, mask):
     results, h = [], net.b(h)
     worker = threading.Thread(target=lambda: results.append(h.mean(1)))
@@ -144,6 +149,7 @@ READ = {
     )[..., 0],
     "scaled by the largest": lambda net, h, mask: (y := net.b(h))[:, 0] / y.abs().max().item(),
     "through a view": written_through_a_view,
+    "into an attribute": written_to_an_attribute,
     "scripted": lambda net, h, mask: SCRIPTS.mean(y := net.b(h)) + y[:, 0],
     "thread": in_a_thread,
 }

@@ -1,4 +1,4 @@
-"""Finds the padding in a call's arguments, and remembers which kinds of call leave it unread."""
+"""Finds the padding, the shared beginning and the labels in the arguments of a call."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,24 +7,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from unifreeze._digests import digest_of
-from unifreeze.backend import Kernels
 from unifreeze_torch._arrays import is_ordinary, to_tensor
 from unifreeze_torch._prefix._graph import Arguments, unobserved
-from unifreeze_torch._prefix._model_info import ModelInfo
-from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading
 from unifreeze_torch._prefix._positions import Positions
 from unifreeze_torch._prefix._serialize import examples_of
-from unifreeze_torch._prefix._token_rules import Carries
 
 MASK = "attention_mask"
 _IDS = "input_ids", "inputs_embeds"
 _IGNORED = -100
 _SHARED_SHARE = 0.1  # of all positions, from which a shared beginning is worth following
-_SKIPS = "real tokens"  # the choice of a kind that leaves padding unread
 
 
 class Targets(NamedTuple):
@@ -42,11 +36,13 @@ class PaddedCall:
         ids: The input that the mask belongs to.
         positions: Its real positions.
         traits: What, of its arguments, may decide whether the model reads padding.
+        has_labels: The model is given labels, and so works out a loss of its own.
     """
 
     ids: Tensor
     positions: Positions
     traits: tuple[object, ...]
+    has_labels: bool
 
     @staticmethod
     def of(named: Mapping[str, Any]) -> "PaddedCall | None":
@@ -70,7 +66,8 @@ class PaddedCall:
             scored = [_scores_padding(Targets(labels, each), real) for each in (0, 1)]
             edges = [bool(part.all()) for part in (real, real[:, 0], real[:, -1])]
         settings = [(key, _setting(value)) for key, value in sorted(named.items())]
-        return PaddedCall(named[name], positions, (name, len(real) > 1, edges, scored, settings))
+        traits = name, len(real) > 1, edges, scored, settings
+        return PaddedCall(named[name], positions, traits, labels is not None)
 
     def is_scored_by(self, targets: Targets) -> bool:
         """Whether a loss with these labels may count a masked position."""
@@ -82,61 +79,6 @@ class PaddedCall:
         with unobserved():
             pairs = zip(self.ids[:count], self.positions.real.to(self.ids.device), strict=False)
             return [digest_of(examples_of(ids[real], 0, 1)[0]) for ids, real in pairs]
-
-
-@dataclass(frozen=True)
-class Padded:
-    """A padded call, with what earlier calls of its kind have shown.
-
-    Attributes:
-        follows: Its masked positions are followed. If not, its kind runs as it is written.
-        trial: It is the first of its kind.
-        reading: Why its kind is not followed, or None if no product meets its tokens.
-    """
-
-    call: PaddedCall
-    outputs: Outputs
-    kind: str
-    follows: bool
-    trial: bool
-    reading: Reading | None
-
-
-class Verdicts:
-    """Which kinds of call leave padding unread, for one trainer or one `with`.
-
-    A kind that does is recorded among the choices of kernels. A resumed run then needs no second
-    trial, which would round otherwise than the unbroken run.
-    """
-
-    def __init__(self) -> None:
-        self.carries: Carries = {}
-        self._plain: dict[str, Reading | None] = {}
-
-    def on(
-        self,
-        call: PaddedCall,
-        module: nn.Module,
-        info: ModelInfo,
-        outputs: Outputs,
-        kernels: Kernels,
-    ) -> Padded:
-        """What is known of a call's kind."""
-        _, path = info.modules.get(id(module), (None, ""))
-        modes = module.training, torch.is_grad_enabled(), outputs.name
-        traits = info.signature, info.count_hooks(), path, modes, call.traits
-        kind = digest_of(repr(traits).encode()).hex()
-        follows = kind not in self._plain
-        return Padded(
-            call, outputs, kind, follows, kind not in kernels.chosen, self._plain.get(kind)
-        )
-
-    def record(self, padded: Padded, padding: PaddingTracker, kernels: Kernels) -> None:
-        """Takes the verdict of a call that has ended."""
-        if padding.reading or (padded.trial and not padding.reached_product):
-            self._plain[padded.kind] = padding.reading
-        else:
-            kernels.chosen[padded.kind] = _SKIPS
 
 
 def _scores_padding(targets: Targets, real: Tensor) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from unifreeze import UnifreezeError
 from unifreeze_torch._arrays import is_ordinary
-from unifreeze_torch._internals import has_storage
+from unifreeze_torch._internals import base_of, has_storage
 from unifreeze_torch._prefix._graph import Node, unobserved
 from unifreeze_torch._prefix._kept import is_any_kept
 from unifreeze_torch._prefix._lazy_tensor import forwarded, is_lazy, is_pending
@@ -234,6 +234,11 @@ class PaddingTracker:
         for result in results:
             if isinstance(result, Tensor) and not is_pending(result):
                 self.note(result, step.result if step else None)
+        # A write through a view lands in its base, which the model may keep.
+        if step and step.result and step.result.skipped and _may_write(op):
+            base = base_of(forwarded(op.tensors[0]))
+            if base is not None:
+                self._skipped[id(base)] = ref(base)
 
     def note(self, tensor: Tensor, tokens: Tokens | None) -> None:
         """Records that the call has made an ordinary tensor, and what is known of its tokens."""

@@ -44,19 +44,12 @@ from unifreeze_torch._prefix._interception import (
 from unifreeze_torch._prefix._keys import Changes
 from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._model_info import ModelInfo
-from unifreeze_torch._prefix._padded_calls import (
-    MASK,
-    Padded,
-    PaddedCall,
-    Targets,
-    Verdicts,
-    by_name,
-)
-from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Why
+from unifreeze_torch._prefix._padded_calls import MASK, PaddedCall, Targets, by_name
 from unifreeze_torch._prefix._provenance import DATA, Origin, Provenance
 from unifreeze_torch._prefix._serialize import examples_of
 from unifreeze_torch._prefix._trace_mode import TraceMode, in_custom_function
 from unifreeze_torch._prefix._tracer import OpPlans, Tracer
+from unifreeze_torch._prefix._verdicts import Findings, Padded, Verdicts
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import LayerKernels
 from unifreeze_torch._step._memory_saving import MemorySaver
@@ -70,9 +63,6 @@ _FLAGGED_SHARE = 0.1  # of the forward work, from which a needless backward pass
 _CHANGED = "Work on a value or a constant that keeps changing is not stored."
 _WITHOUT_DROPOUT = "The frozen prefix runs as at inference, without dropout."
 _SAVED_MEMORY = "Frozen layers that gradients cross keep no input for the backward pass."
-_SKIPPED_PADDING = "Linear maps run on real tokens only."
-_SHARED_BEGINNING = "The tokens that all examples of a batch begin with are computed once."
-_HOOKED = "Padding is computed, because a backward hook or a global hook could see it."
 _NO_WORK = "Nothing is cached in calls where no frozen work on the batch was seen."
 _NO_INPUT = "Nothing is cached in calls where no input is a plain tensor that needs no gradient."
 
@@ -84,7 +74,7 @@ class Learned:
     allowed: Allowed
     changes: Changes = field(default_factory=Changes)
     plans: OpPlans = field(default_factory=OpPlans)
-    verdicts: Verdicts = field(default_factory=Verdicts)
+    findings: Findings = field(default_factory=Findings)
     warned_of_flag: bool = False
 
 
@@ -111,12 +101,12 @@ class ModelCaller:
         self._version: object = None
         self._idle: dict[object, _Idle] = {}
         self._seen: dict[str, None] = {}  # notes, in the order in which they first held
-        self.saved_memory = self.skipped_padding = False
-        self._targets: Targets | None = None  # of the step that is being taken
+        self.saved_memory = False
+        self.verdicts = Verdicts(options, self._allowed, learned.findings)
 
     def notes(self) -> list[str]:
         kernels = self.executor.notes() + self._layers.notes()
-        return [*self._seen, *kernels, *self._allowed.notes()]
+        return [*self._seen, *self.verdicts.notes, *kernels, *self._allowed.notes()]
 
     def recheck(self) -> None:
         if self._version is not None:
@@ -172,8 +162,7 @@ class ModelCaller:
         if not self._may_watch(module, kwargs):
             return run(module, *args, **kwargs)
         boundary = BoundaryTracker(self._info)
-        if padded and padded.reading and padded.reading.why is Why.RETURNED:
-            boundary.returned = padded.call.positions.skip(shares=True).share
+        boundary.returned = padded.returned if padded else 0.0
         known = len(self._info.in_gradients)
         output, gained = self._watch(run, module, arguments, tensors, caches, boundary, padded)
         if len(self._idle) >= _MOST_KINDS:
@@ -186,31 +175,11 @@ class ModelCaller:
 
     def _padded(self, module: nn.Module, arguments: Arguments) -> Padded | None:
         """The call's padding and what is known of its kind, if any of it may be skipped."""
-        options = self.options
         named = by_name(module, arguments)
-        if named.get(MASK) is None or not self._may_skip_padding(module, arguments[1]):
+        if named.get(MASK) is None or not self.verdicts.may_skip(self._info):
             return None
-        call = PaddedCall.of(named)
-        if call is None:
-            return None
-        if options.loss_alone and torch.is_grad_enabled() and self._info.is_root(module):
-            outputs = Outputs.UNREAD
-        elif options.skip_padding or (self._targets and not call.is_scored_by(self._targets)):
-            outputs = Outputs.IGNORED
-        else:
-            outputs = Outputs.READ
-        return self._learned.verdicts.on(call, module, self._info, outputs, options.kernels)
-
-    def _may_skip_padding(self, module: nn.Module, kwargs: dict[str, object]) -> bool:
-        if self.options.skip_padding is False or fast_paths_off():
-            return False
-        if not self._allowed(Feature.WATCHING) or self._refusal(module, kwargs):
-            return False
-        if self._info.has_backward_hooks():
-            self._seen[_HOOKED] = None
-            return False
-        sees_compiled = not has_compiled() or self._allowed(Feature.COMPILED)
-        return sees_compiled and self._allowed(Feature.PADDING)
+        call = None if self._refusal(module, arguments[1]) else PaddedCall.of(named)
+        return self.verdicts.on(call, module, self._info) if call else None
 
     def _wants_to_watch(self) -> bool:
         return not (fast_paths_off() and self.options.frozen_dropout)
@@ -263,11 +232,7 @@ class ModelCaller:
         session = self.options.cache if caches else None
         padding = None
         if padded and padded.follows and batch == padded.call.positions.batch:
-            carries, thresholds = self._learned.verdicts.carries, self._allowed.thresholds
-            padding = PaddingTracker(
-                padded.call.positions, padded.trial, self._info, carries, thresholds
-            )
-            padding.begin(padded.call.ids, tensors)
+            padding = self.verdicts.begin(padded, self._info, tensors)
         lookup = Lookup(session, self.executor, self._learned.changes, phase, batch, padding)
         saver = self._saver()
         mode = self._trace_mode(inputs, lookup, saver, boundary)
@@ -280,7 +245,8 @@ class ModelCaller:
         finally:
             mode.finish(_past_keys(output))
         if padded and padding:
-            self._judge(padded, padding, output)
+            outputs = [*filter(torch.is_tensor, leaves_in(output)), *_past_keys(output)]
+            self.verdicts.end(padded, padding, outputs)
         if caches:
             boundary.add_to(phase, computed=self.executor.work - computed)
         if lookup.examples:
@@ -302,19 +268,6 @@ class ModelCaller:
         if padding and padding.pays and not padding.reading:
             faster = True
         return output, bool(not self.options.frozen_dropout or lookup.examples or saved or faster)
-
-    def _judge(self, padded: Padded, padding: PaddingTracker, output: object) -> None:
-        """Ends the rule for one call, and remembers whether calls of its kind may skip."""
-        outputs = [*filter(torch.is_tensor, leaves_in(output)), *_past_keys(output)]
-        padding.finish(outputs, padded.outputs)
-        self._learned.verdicts.record(padded, padding, self.options.kernels)
-        if padding.reading:
-            self._seen[f"Padding is computed, because {padding.reading}."] = None
-        elif padding.has_skipped:
-            self._seen[_SKIPPED_PADDING] = None
-            self.skipped_padding = True
-            if padding.has_shared:
-                self._seen[_SHARED_BEGINNING] = None
 
     def _saver(self) -> MemorySaver | None:
         # A backward hook of the older kind would be given the gradients of our Function's operands.
@@ -383,11 +336,11 @@ class StepRunner(ModelCaller, PrefixRunner):
         if self._version is not work:
             self._static = self.options.is_static(work)
         if self.options.label_shift is not None:
-            self._targets = Targets(batch.target, self.options.label_shift)
+            self.verdicts.targets = Targets(batch.target, self.options.label_shift)
         try:
             return self._stepper.step(batch, rates, seed, self.forward)
         finally:
-            self._targets = None
+            self.verdicts.targets = None
 
     def evaluate(self, work: Work | None, layer: Layer, batch: Batch, rows: Rows | None) -> Scores:
         self._static = work is not None and self.options.is_static(work)

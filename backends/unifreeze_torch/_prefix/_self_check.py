@@ -292,7 +292,7 @@ def _check_padding() -> None:
             [y.detach(), *torch.autograd.grad(y.sum(), model.matrix)] for y in outputs
         )
         _require_same(ours, plain)
-        _require(caller.skipped_padding != keeps, "it misjudged whether a tensor is kept")
+        _require(caller.verdicts.has_skipped != keeps, "it misjudged whether a tensor is kept")
 
 
 def _check_compiled() -> None:

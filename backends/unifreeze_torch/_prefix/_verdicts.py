@@ -1,0 +1,128 @@
+"""Which kinds of padded call may skip, as the first call of each has shown."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from unifreeze._digests import digest_of
+from unifreeze.backend import PrefixOptions
+from unifreeze.backend._kernels import fast_paths_off
+from unifreeze_torch._internals import Feature, has_compiled
+from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._padded_calls import PaddedCall, Targets
+from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading, Why
+from unifreeze_torch._prefix._token_rules import Carries
+from unifreeze_torch._step._allowed import Allowed
+
+_SKIPS = "real tokens"  # among the choices of kernels, for a kind that leaves padding unread
+_SKIPPED = "Linear maps run on real tokens only."
+_SHARED = "The tokens that all examples of a batch begin with are computed once."
+_HOOKED = "Padding is computed, because a backward hook or a global hook could see it."
+
+
+@dataclass
+class Findings:
+    """What the calls of one trainer, or of one `with`, have shown.
+
+    Attributes:
+        carries: What operations do with axes of tokens.
+        plain: The kinds that run as they are written, and why. None if no product meets a token.
+    """
+
+    carries: Carries = field(default_factory=dict)
+    plain: dict[str, Reading | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A padded call, with what is known of its kind.
+
+    Attributes:
+        follows: Its masked positions are followed, since no call of its kind has read them.
+        returned: The share of the batch that is computed only because the output shows it.
+    """
+
+    call: PaddedCall
+    outputs: Outputs
+    kind: str
+    follows: bool
+    returned: float
+
+
+class Verdicts:
+    """Decides for each padded call whether it is a trial, may skip, or runs plain.
+
+    A kind that may skip is recorded among the choices of kernels. A resumed run then needs no
+    second trial, which would round otherwise than the unbroken run.
+
+    Attributes:
+        targets: Those of the step that is being taken, if its loss ignores some labels.
+        notes: For the plan, in the order in which they first held.
+    """
+
+    def __init__(self, options: PrefixOptions, allowed: Allowed, findings: Findings) -> None:
+        self.targets: Targets | None = None
+        self.notes: dict[str, None] = {}
+        self._options = options
+        self._allowed = allowed
+        self._findings = findings
+
+    @property
+    def has_skipped(self) -> bool:
+        return _SKIPPED in self.notes
+
+    def may_skip(self, info: ModelInfo) -> bool:
+        """Whether the options, this torch and the model's hooks allow it at all."""
+        if self._options.skip_padding is False or fast_paths_off():
+            return False
+        if not self._allowed(Feature.WATCHING):
+            return False
+        if info.has_backward_hooks():
+            self.notes[_HOOKED] = None
+            return False
+        sees_compiled = not has_compiled() or self._allowed(Feature.COMPILED)
+        return sees_compiled and self._allowed(Feature.PADDING)
+
+    def on(self, call: PaddedCall, module: nn.Module, info: ModelInfo) -> Padded:
+        """What is known of a call's kind."""
+        outputs = self._outputs(call, module, info)
+        _, path = info.modules.get(id(module), (None, ""))
+        modes = module.training, torch.is_grad_enabled(), outputs.name
+        traits = info.signature, info.count_hooks(), path, modes, call.traits
+        kind = digest_of(repr(traits).encode()).hex()
+        reading = self._findings.plain.get(kind)
+        is_returned = reading is not None and reading.why is Why.RETURNED
+        returned = call.positions.skip(shares=True).share if is_returned else 0.0
+        return Padded(call, outputs, kind, kind not in self._findings.plain, returned)
+
+    def begin(self, padded: Padded, info: ModelInfo, inputs: Sequence[Tensor]) -> PaddingTracker:
+        """The tracker for a call that is followed."""
+        trial = padded.kind not in self._options.kernels.chosen
+        carries, thresholds = self._findings.carries, self._allowed.thresholds
+        padding = PaddingTracker(padded.call.positions, trial, info, carries, thresholds)
+        padding.begin(padded.call.ids, inputs)
+        return padding
+
+    def end(self, padded: Padded, padding: PaddingTracker, outputs: Sequence[Tensor]) -> None:
+        """Judges what a call has returned or kept, and remembers the verdict for its kind."""
+        padding.finish(outputs, padded.outputs)
+        if padding.reading or (padding.trial and not padding.reached_product):
+            self._findings.plain[padded.kind] = padding.reading
+        else:
+            self._options.kernels.chosen[padded.kind] = _SKIPS
+        if padding.reading:
+            self.notes[f"Padding is computed, because {padding.reading}."] = None
+        elif padding.has_skipped:
+            self.notes[_SKIPPED] = None
+            if padding.has_shared:
+                self.notes[_SHARED] = None
+
+    def _outputs(self, call: PaddedCall, module: nn.Module, info: ModelInfo) -> Outputs:
+        is_step = info.is_root(module) and module.training and torch.is_grad_enabled()
+        if self._options.loss_alone and is_step and call.has_labels:
+            return Outputs.UNREAD
+        if self._options.skip_padding or (self.targets and not call.is_scored_by(self.targets)):
+            return Outputs.IGNORED
+        return Outputs.READ
