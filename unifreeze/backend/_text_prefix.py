@@ -124,15 +124,17 @@ class TextPrefix:
         self._split.serves(self._sample)
         graph_key = _graph_key(self._split.recipe(self._sample))
         self._unseen[rows] = False
+        kind = self._phase.kind
 
         def compute(places: Sequence[int], is_check: bool = False) -> list[bytes]:
             wanted = rows[list(places)]
             if session.peek(graph_key, [_SHAPES]) == [None]:
-                session.put(graph_key, [_SHAPES], [json.dumps(self._shapes).encode()])
+                session.put(graph_key, [_SHAPES], [json.dumps(self._shapes).encode()], kind)
             if self._peers:
                 self._compute_together(self._peers, rows, needed=True)
             elif (ahead := self._compute_with_company(wanted, is_check)).size:
-                session.put(graph_key, self._keys(ahead), [self._computed[row] for row in ahead])
+                entries = [self._computed[row] for row in ahead]
+                session.put(graph_key, self._keys(ahead), entries, kind)
             return [self._computed[row] for row in wanted]
 
         def confirm(hits: Mapping[int, bytes]) -> bool:
@@ -143,7 +145,7 @@ class TextPrefix:
             pairs = zip(places, compute(places, is_check=True), strict=True)
             return all(self._agree(hits[place], new, rows[place]) for place, new in pairs)
 
-        found = session.get_or_compute(graph_key, self._keys(rows), compute, confirm)
+        found = session.get_or_compute(graph_key, self._keys(rows), compute, confirm, kind)
         if self._peers:
             self._compute_together(self._peers, rows, needed=False)
         hits = len(rows) - len(found.misses)

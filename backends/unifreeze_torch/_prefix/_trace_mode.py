@@ -179,7 +179,7 @@ class TraceMode(TorchFunctionMode):
                 # A segment's second run gets ordinary tensors, and must save what the first saved.
                 reads = bool(known and not (writes or known.views or segments.depth))
                 args, kwargs = swapped((args, kwargs), Tensor, _value if reads else materialize)
-            if writes and tracer.reads(leaves_in((args, kwargs))):
+            if writes and func not in MAKERS and tracer.reads(leaves_in((args, kwargs))):
                 tracer.flush()
             self.boundary.reader = None
         if skip:
