@@ -18,14 +18,16 @@ from unifreeze_torch import _internals
 from unifreeze_torch._internals import Feature
 from unifreeze_torch._prefix import _self_check
 
-FAULTS = [f"missing:{name}" for name in other_torch.private_names()]
+ASIDE = other_torch.names_beside_training()
+ALL_ASIDE = "missing:" + "|".join(ASIDE)
+FAULTS = [f"missing:{name}" for name in other_torch.private_names() if name not in ASIDE]
 FAULTS += [f"idle:{name}" for name in dict.fromkeys(other_torch.patched_names())]
 GENERATOR = _internals.SEGMENT.name
 
 
 @pytest.fixture(scope="module")
 def results():
-    command = [sys.executable, other_torch.__file__, "none", *FAULTS]
+    command = [sys.executable, other_torch.__file__, "none", ALL_ASIDE, *FAULTS]
     lines = subprocess.check_output(command, text=True).splitlines()
     return {result["fault"]: result for result in map(json.loads, lines)}
 
@@ -36,6 +38,12 @@ def test_the_model_reaches_every_fast_path_on_this_torch(results):
     for plan in result["plans"].values():
         assert hits_in(plan) and "keep no input" in plan and "Turned off" not in plan
         assert "Frozen convolutions run" in plan
+
+
+def test_training_needs_none_of_the_names_for_files_processes_and_counts(results):
+    result = results[ALL_ASIDE]
+    assert len(ASIDE) > 20
+    assert set(result["outcomes"].values()) == {"same"} and not result["warnings"]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

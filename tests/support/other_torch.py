@@ -2,7 +2,8 @@
 
     python other_torch.py FAULT...
 
-Each fault gets a forked process, in which unifreeze's backend is imported anew. One line of JSON
+A fault is "missing:NAME", "missing:NAME|NAME..." or "idle:NAME".
+Each gets a forked process, in which unifreeze's backend is imported anew. One line of JSON
 says how each way of training came out: "same", "other", or the error that it raised.
 """
 
@@ -45,9 +46,22 @@ def _mentions(tree):
             yield node, "value"
 
 
+def _private_names_in(tree):
+    return {n for node, at in _mentions(tree) for n in PRIVATE.findall(str(getattr(node, at)))}
+
+
 def private_names():
-    mentions = _mentions(ast.parse(FILE.read_text()))
-    return sorted({n for node, at in mentions for n in PRIVATE.findall(str(getattr(node, at)))})
+    return sorted(_private_names_in(ast.parse(FILE.read_text())))
+
+
+def names_beside_training():
+    """The names that serve only files, processes and counts. The file has a part for each."""
+    feature, aside, others = "", set(), set()
+    for statement in ast.parse(FILE.read_text()).body:
+        feature = next(iter(re.findall(r"Feature\.(\w+)", ast.unparse(statement))), feature)
+        names = aside if feature in ("FILES", "PROCESSES", "COUNTS") else others
+        names.update(_private_names_in(statement))
+    return sorted(aside - others)
 
 
 def patched_names():
@@ -68,7 +82,7 @@ def _import_with(fault):
     tree = ast.parse(FILE.read_text())
     for node, at in _mentions(tree) if kind == "missing" else ():
         if isinstance(text := getattr(node, at), str):
-            setattr(node, at, re.sub(rf"(?<!\w){name}\b", f"{name}_gone", text))
+            setattr(node, at, re.sub(rf"(?<!\w)({name})\b", r"\1_gone", text))
     module = sys.modules["unifreeze_torch._internals"] = types.ModuleType("internals")
     exec(compile(tree, FILE, "exec"), vars(module))
     if kind == "idle":
@@ -163,7 +177,9 @@ def main(faults):
         name: _kernels.Seconds(0.5**place, 0) for place, name in enumerate(names)
     }
     importlib.import_module("unifreeze._prefix._options")._FEWEST_BATCHES = 1
-    _kernels.fingerprint(), _engines.registered(), gc.freeze()  # once, and not in each process
+    # All this is done once, and not in each process.
+    _ = uf.wrap, uf.fast, uf.Trainer
+    _kernels.fingerprint(), _engines.registered(), gc.freeze()
     for fault in faults:
         with tempfile.TemporaryDirectory() as home:
             if os.fork():
