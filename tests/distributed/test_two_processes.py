@@ -17,46 +17,52 @@ TIME_OUT = 240
 LAUNCHES = ["torch", "torch-ddp", "torch-fsdp", "jax", "mxnet"]
 
 
+def launch(engine, folder):
+    """Runs all of an engine's scenarios in two processes. On torch that covers each wrapper."""
+    wrappers = ["ddp", "fsdp"] if engine == "torch" else []
+    command = [sys.executable, scenarios.__file__, engine, str(folder)]
+    command += [wrapper for wrapper in wrappers if wrapper != "fsdp" or has_fsdp()]
+    with ExitStack() as stack:
+        processes, logs = [], []
+        for number, extra in enumerate(environments(engine)):
+            logs.append(folder / f"{number}.log")
+            log = stack.enter_context(logs[-1].open("w"))
+            process = subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            processes.append(process)
+        try:
+            failed = any(process.wait(TIME_OUT) for process in processes[:2])
+        except subprocess.TimeoutExpired:
+            failed = True
+    assert not failed, "\n".join(log.read_text()[-3000:] for log in logs)
+    return folder
+
+
+def has_fsdp():
+    return pytest.importorskip("torch").__version__ >= "2.7"
+
+
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    runs = {}
+    folders = {}
 
-    def launch(name):
+    def results(name):
         engine, _, wrapper = name.partition("-")
         if engine not in uf.engines():
             pytest.skip(f"{engine} does not work here")
-        if wrapper == "fsdp" and pytest.importorskip("torch").__version__ < "2.7":
+        if wrapper == "fsdp" and not has_fsdp():
             pytest.skip("torch's FSDP2 runs on a CPU from 2.7 on")
-        if name in runs:
-            return runs[name] or pytest.fail("the launch failed in an earlier test")
-        runs[name], folder = None, tmp_path_factory.mktemp(name)
-        command = [
-            sys.executable,
-            scenarios.__file__,
-            engine,
-            str(folder),
-            *filter(None, [wrapper]),
-        ]
-        with ExitStack() as stack:
-            processes, logs = [], []
-            for number, extra in enumerate(environments(engine)):
-                logs.append(folder / f"{number}.log")
-                log = stack.enter_context(logs[-1].open("w"))
-                process = subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log)
-                stack.callback(process.wait)
-                stack.callback(process.kill)
-                processes.append(process)
-            try:
-                failed = any(process.wait(TIME_OUT) for process in processes[:2])
-            except subprocess.TimeoutExpired:
-                failed = True
-        printed = [log.read_text() for log in logs]
-        assert not failed, "\n".join(text[-3000:] for text in printed)
+        if engine not in folders:
+            folders[engine] = None
+            folders[engine] = launch(engine, tmp_path_factory.mktemp(engine))
+        assert folders[engine], "the launch failed in an earlier test"
+        folder = folders[engine] / (wrapper or "plain")
         ranks = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(2)]
-        runs[name] = SimpleNamespace(engine=engine, folder=folder, ranks=ranks, printed=printed)
-        return runs[name]
+        printed = [(folder / f"rank{rank}.log").read_text() for rank in range(2)]
+        return SimpleNamespace(engine=engine, folder=folder, ranks=ranks, printed=printed)
 
-    return launch
+    return results
 
 
 @pytest.mark.parametrize("scenario", ["unfreezing", "fitting", "controls", "sequences"])
@@ -76,7 +82,7 @@ def test_the_ranks_stay_equal_and_equal_to_one_process(launched, name, scenario,
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_one_process_prints_and_its_checkpoint_resumes_on_one(launched, name):
     run = launched(name)
-    assert sorted(text.count("epoch 5/5  loss") for text in run.printed[:2]) == [0, 1]
+    assert sorted(text.count("epoch 5/5  loss") for text in run.printed) == [0, 1]
     resumed = scenarios.resume(run.engine, run.folder)
     assert_close(resumed, {path: run.ranks[0]["fitting"][path] for path in resumed}, 1e-5)
 

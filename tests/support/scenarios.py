@@ -1,11 +1,12 @@
 """Training scripts that must give the same results in one process and in several.
 
-Run as a program, it is one of the processes: scenarios.py ENGINE FOLDER [torch wrapper]
+Run as a program, it is one of the processes: scenarios.py ENGINE FOLDER [torch wrapper...]
 """
 
 import os
 import pickle
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -198,9 +199,7 @@ def join(engine):
     return int(os.environ["RANK"]), 2
 
 
-def main(engine, folder, wrapper=None):
-    folder, (rank, size) = Path(folder), join(engine)
-
+def run_all(engine, wrapper, rank, size, folder):
     def make(*frozen):
         net = uf.build(SPEC, engine=engine)
         if frozen:
@@ -210,8 +209,6 @@ def main(engine, folder, wrapper=None):
         import torch
         from torch.distributed.fsdp import fully_shard
 
-        if not torch.distributed.is_initialized():
-            torch.distributed.init_process_group("gloo")
         if wrapper == "ddp":
             return uf.wrap(torch.nn.parallel.DistributedDataParallel(net.native))
         fully_shard(net.native.a)
@@ -227,6 +224,16 @@ def main(engine, folder, wrapper=None):
     if engine == "torch" and not wrapper:
         results["bytes"] = bytes_sent(make)
     (folder / f"rank{rank}.pickle").write_bytes(pickle.dumps(results))
+
+
+def main(engine, folder, *wrappers):
+    """The plain model goes first, so that it is a Trainer that makes torch's process group."""
+    rank, size = join(engine)
+    for wrapper in (None, *wrappers):
+        own = Path(folder, wrapper or "plain")
+        own.mkdir(exist_ok=True)
+        with (own / f"rank{rank}.log").open("w") as log, redirect_stderr(log):
+            run_all(engine, wrapper, rank, size, own)
     if engine == "torch":
         import torch
 
