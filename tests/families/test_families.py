@@ -86,22 +86,23 @@ def test_left_padding_sees_no_later_token(uf_engine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family, source",
+    "family, source, uf_engine",
     [
-        ("vit", "google/vit-base-patch16-224"),
-        ("dinov2", "facebook/dinov2-small"),
-        ("distilbert", "distilbert/distilbert-base-uncased"),
-        ("roberta", "FacebookAI/roberta-base"),
-        ("gpt2", "distilbert/distilgpt2"),
-        ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("vit", "google/vit-base-patch16-224", "torch"),
+        ("dinov2", "facebook/dinov2-small", "jax"),
+        ("distilbert", "distilbert/distilbert-base-uncased", "mxnet"),
+        ("roberta", "FacebookAI/roberta-base", "torch"),
+        ("gpt2", "distilbert/distilgpt2", "mxnet"),
+        ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", "jax"),
     ],
+    indirect=["uf_engine"],
 )
-def test_published_models_give_transformers_outputs(family, source):
+def test_published_models_give_transformers_outputs(family, source, uf_engine):
+    """One engine each, since the core reads the files, and tiny models hold the arithmetic."""
     head = {"vit": "image", "gpt2": "causal", "llama": "causal"}.get(family, "bare")
     x = {name: each[1:] for name, each in inputs(family, size=(224, 224), tokens=20000).items()}
     expected = run(auto(head).from_pretrained(source, dtype="float32").requires_grad_(False), x)
-    for engine in uf.engines():
-        assert_same(predict(uf.load(source, engine=engine), x), expected, x, 1e-3)
+    assert_same(predict(uf.load(source, engine=uf_engine), x), expected, x, 1e-3)
 
 
 @pytest.mark.parametrize(
