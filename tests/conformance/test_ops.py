@@ -16,6 +16,11 @@ class TestTorch(OpsConformance):
 class TestJax(OpsConformance):
     engine = "jax"
 
+    # Each seed is a long compilation. JAX shares its code with NumPy, which takes all five below.
+    @pytest.mark.parametrize("seed", [0, 4])
+    def test_every_operation_has_numpys_value_and_gradient(self, seed):
+        super().test_every_operation_has_numpys_value_and_gradient(seed)
+
 
 class TestMxnet(OpsConformance):
     engine = "mxnet"
