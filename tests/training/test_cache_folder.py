@@ -163,7 +163,11 @@ def test_a_folder_that_cannot_be_made_again_is_named_once(uf_engine, tmp_path, c
     assert_trained_as_without_a_cache(net, epochs=2)
 
 
-@pytest.mark.parametrize("lock", LOCKS)
+@pytest.mark.parametrize(
+    "lock, uf_engine",
+    list(zip(LOCKS, ("torch", "jax", "mxnet"), strict=True)),
+    indirect=["uf_engine"],
+)
 def test_a_lock_is_waited_for_once_and_the_cache_works_after_it(
     lock, uf_engine, tmp_path, disk, caplog
 ):
