@@ -336,6 +336,8 @@ def stored_share(code, batches=([0, 1, 2, 3], [2, 6, 0])):
 def settings(monkeypatch):
     """Warnings are errors here, so one that torch gives only once would set two runs apart."""
     monkeypatch.setenv("UNIFREEZE_CACHE_MB", "100")  # thousands of runs would each ask the machine
+    # An operation that widens would run again at each hit, and its own results go untested.
+    monkeypatch.setattr("unifreeze.backend._narrowing._WIDE", torch.inf)
     before = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     yield

@@ -57,7 +57,6 @@ class Pair(nn.Module):
         return ops.mean(ratios, axis=1)
 
 
-@pytest.mark.parametrize("uf_engine", ["jax", "mxnet"], indirect=True)
 def test_an_entry_is_no_larger_than_the_hidden_states(uf_engine):
     def fitted(cache):
         block = uf.build(Pair(), engine=uf_engine).freeze("reference")
@@ -69,3 +68,15 @@ def test_an_entry_is_no_larger_than_the_hidden_states(uf_engine):
     assert_close(fitted(cache := uf.Cache()), fitted("off"), 1e-6)
     assert (cache.hits, cache.misses) == (8, 8)
     assert 8 * TOKENS * WIDTH * 4 <= cache.nbytes < 8 * TOKENS * WIDTH * 6  # the policy's ids too
+
+
+def test_a_new_width_does_not_cost_torch_a_trial_of_the_whole_layer():
+    torch = pytest.importorskip("torch")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    layer = torch.nn.Linear(WIDTH, WORDS)
+    with uf.fast(uf.wrap(layer).freeze()):
+        layer(torch.ones(2, TOKENS + 1, WIDTH))
+        with FlopCounterMode(display=False) as counter:
+            assert layer(torch.eye(2 * TOKENS, WIDTH).view(2, TOKENS, -1)).shape[-1] == WORDS
+    assert 1 <= counter.get_total_flops() / (2 * 2 * TOKENS * WIDTH * WORDS) < 1.01

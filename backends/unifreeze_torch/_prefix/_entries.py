@@ -9,7 +9,7 @@ from torch import Tensor
 from unifreeze._digests import digest_of
 from unifreeze_torch._prefix._executor import Executor
 from unifreeze_torch._prefix._graph import Keys, Node, Rows, ancestry
-from unifreeze_torch._prefix._keys import give_keys, result_keys
+from unifreeze_torch._prefix._keys import give_keys, key_constants, result_keys
 from unifreeze_torch._prefix._positions import Layout, Positions
 from unifreeze_torch._prefix._serialize import examples_of, from_examples, laid_out
 from unifreeze_torch._prefix._unpadded import packs
@@ -54,6 +54,7 @@ class TokenEntries(WholeEntries):
 
     def give_keys(self, target: Node) -> tuple[dict[Node, Keys], object]:
         order = ancestry(target, lambda node: not node.by_token or node in self._keys)
+        key_constants(order)
         for node in order:
             if node.op is None:
                 node.require_unwritten()

@@ -21,6 +21,7 @@ from unifreeze_torch._prefix._graph import (
     ancestry,
     swapped,
 )
+from unifreeze_torch._prefix._keys import key_constants
 from unifreeze_torch._prefix._op_table import LINEAR_MAPS
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import (
@@ -122,6 +123,7 @@ class Executor:
         values = {n: _rows_of(n, batch, rows) for n in set(order).difference(due)}
         fresh: set[Node] = set()  # computed here, in memory that nothing else shares
         folds = {} if kernel == PLAIN else folds
+        key_constants({leaf for fold in folds.values() for leaf in fold.leaves})  # all at once
         absorbed = {node for fold in folds.values() for node in fold.nodes[:-1]}
         for node in due:
             op = node.op

@@ -11,7 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from unifreeze_torch._internals import onednn_convolve, onednn_pack
 from unifreeze_torch._prefix._graph import Keys, Node, Placeholder, swapped
-from unifreeze_torch._prefix._serialize import content_digest
+from unifreeze_torch._prefix._keys import key_constants
 from unifreeze_torch._step._kernels import ConvArguments
 
 CHANNELS_LAST, PACKED = "channels-last", "packed"
@@ -116,8 +116,7 @@ class Convolutions:
         return y.relu_() if fold.relu else y
 
     def _copy(self, fold: Fold, kernel: str) -> _Copy:
-        for leaf in fold.leaves:
-            leaf.keys = leaf.keys or Keys(content_digest(leaf.value))
+        key_constants(fold.leaves)
         digests = [leaf.keys for leaf in fold.leaves]
         key = kernel, (fold.leaves[0].weight, *(n.op and n.op.digest for n in fold.nodes))
         if key not in self._copies or self._copies[key].digests != digests:

@@ -25,8 +25,10 @@ from unifreeze_torch._prefix._batch_rules import Mixes, Operand, Respelled, appl
 from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp
 from unifreeze_torch._prefix._positions import Skip
 from unifreeze_torch._prefix._tokens import Step, Tokens
+from unifreeze_torch._widened import widened_linear
 
 _TRIAL_BATCH = 2
+_LINEAR = torch.nn.functional.linear, widened_linear
 _HALF = torch.float16, torch.bfloat16
 _fresh_numbers = itertools.count()
 _WORDS = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
@@ -305,7 +307,7 @@ def plan_op(
             ]
             spelled = swapped((args, kwargs), Operand, placeholder)
             version = version_of(samples[0])
-            result = _call(func, spelled, autocast, samples)
+            result = _try(func, spelled, autocast, samples)
     except Exception:  # the real call then raises what the user should see, if anything
         return None
     name = known.name
@@ -347,6 +349,18 @@ def plan_op(
         half=bool(autocast) or any(meta.dtype in _HALF for meta in (*made, *metas) if meta),
         work=_work_of(func, metas, made[0]),
     )
+
+
+def _try(func: Func, arguments: Arguments, autocast: Autocast, samples: list[Tensor]) -> Any:
+    """Runs a trial. A linear map computes only two outputs, since each new width is tried anew."""
+    x, *values = samples
+    if func in _LINEAR and len(arguments[0]) > 1 and values[0].ndim == 2:
+        outputs = len(values[0])
+        if all(value.shape[:1] == (outputs,) for value in values):
+            few = _call(func, arguments, autocast, [x, *(value[:2] for value in values)])
+            if few.is_contiguous():
+                return few.new_empty(*few.shape[:-1], outputs)
+    return _call(func, arguments, autocast, samples)
 
 
 def _work_of(func: object, operands: Sequence[TensorMeta], result: TensorMeta | None) -> int:

@@ -3,7 +3,7 @@
 The graph key says what is computed, and holds neither the batch's size nor its examples.
 `give_keys` makes a node's from its parents', once in a call:
 
-- A constant, such as a frozen weight: its type, shape and every byte (`content_digest`).
+- A constant, such as a frozen weight: its type, shape and every byte (`content_digests`).
 - An input: the shape and type of one example, and the axis on which the examples lie.
 - The result of an op: `Op.digest`, which `plan_op` makes of the operation's name and arguments,
   and its parents' keys.
@@ -15,13 +15,13 @@ In a padded call, `_entries.py` makes keys that leave out the masked positions a
 
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from unifreeze._digests import digest_of
 from unifreeze_torch._prefix._graph import Keys, Node, ancestry
-from unifreeze_torch._prefix._serialize import content_digest, examples_of
+from unifreeze_torch._prefix._serialize import content_digests, examples_of
 from unifreeze_torch._prefix._settings import precisions
 
 _REMEMBERED = 4096  # kinds of graph
@@ -30,6 +30,7 @@ _REMEMBERED = 4096  # kinds of graph
 def give_keys(target: Node, batch: int) -> list[Node]:
     """Sets the `keys` of a node and its ancestors. Gives the nodes that it saw."""
     nodes = ancestry(target, lambda node: node.keys is not None)
+    key_constants(nodes)
     for node in nodes:
         if node.op is None:
             node.require_unwritten()
@@ -38,14 +39,20 @@ def give_keys(target: Node, batch: int) -> list[Node]:
         if node.op is not None:
             parents = [parent.keys for parent in node.parents if parent.keys]
             node.keys = result_keys(node.op.digest, node, parents)
-        elif node.meta.axis is None:
-            node.keys = Keys(content_digest(node.value))
-        else:
+        elif node.meta.axis is not None:
             meta = node.meta.resized(batch, 1)
             graph = digest_of(b"%a" % ((tuple(meta.shape), meta.dtype, meta.axis),))
             examples = examples_of(node.value, node.meta.axis, batch)
             node.keys = Keys(graph, list(map(digest_of, examples)))
     return nodes
+
+
+def key_constants(nodes: Iterable[Node]) -> None:
+    """Sets the `keys` of the constants among some nodes, which takes one transfer from a device."""
+    constants = [n for n in nodes if n.op is None and n.meta.axis is None and n.keys is None]
+    digests = content_digests([node.value for node in constants])
+    for node, digest in zip(constants, digests, strict=True):
+        node.keys = Keys(digest)
 
 
 def graph_key(keys: Keys, device: torch.device) -> bytes:

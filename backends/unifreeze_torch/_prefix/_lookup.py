@@ -12,8 +12,10 @@ from torch import Tensor
 from unifreeze._cache._session import Miss, agree
 from unifreeze._dtypes import numpy_type
 from unifreeze.backend import CacheSession
+from unifreeze.backend._narrowing import Flow
 from unifreeze.backend._observed import Phase
 from unifreeze_torch._arrays import type_name
+from unifreeze_torch._devices import wait_for
 from unifreeze_torch._prefix._entries import TokenEntries, WholeEntries
 from unifreeze_torch._prefix._executor import Executor
 from unifreeze_torch._prefix._graph import Node, Rows, ancestry
@@ -25,6 +27,11 @@ from unifreeze_torch._prefix._unpadded import Unpadded
 
 _REMEMBERED = 256  # ends of graphs
 _CHECKED = 2  # of a graph's first hits, which are computed again
+_FLOW = Flow[Node](
+    sources=lambda node: [parent for parent in node.parents if parent.meta.axis is not None],
+    size=lambda node: node.size,
+    work=lambda node: node.op.work if node.op and node.pick is None else 0,
+)
 
 
 @dataclass(eq=False)
@@ -48,8 +55,11 @@ class Lookup:
             TokenEntries(self.padding.positions, self.executor) if self.padding else None
         )
 
-    def value(self, node: Node) -> Tensor:
-        """A node's elements. They stay on the node, and must not be written to."""
+    def value(self, node: Node, or_earlier: bool = True) -> Tensor:
+        """A node's elements. They stay on the node, and must not be written to.
+
+        `or_earlier` lets the cache hold a narrower node that comes shortly before it.
+        """
         # A view that leaves nothing out is as good as what it views, which others may want too.
         whole = node
         while whole.root and not whole.parents[0].several and whole.size >= whole.parents[0].size:
@@ -61,9 +71,13 @@ class Lookup:
             is_light = (
                 whole.tokens and not whole.heavy and self.padding and not self.padding.reading
             )
-            if self.session and whole.worth_caching and not is_light:
-                self._fetch(self.session, whole)
+            session = self.session if whole.worth_caching and not is_light else None
+            earlier = _FLOW.narrowing(whole) if session and or_earlier else None
+            if session and not earlier:
+                self._fetch(session, whole)
             else:
+                if earlier:
+                    self.value(earlier.point, or_earlier=False)
                 whole.value = laid_out(self._value_of(whole, None), whole.meta)
         if self.padding and self._skips(whole) and whole.tokens:
             self.padding.altered = True
@@ -98,6 +112,7 @@ class Lookup:
         return self._by_token if holds else None
 
     def _fetch(self, session: CacheSession, target: Node) -> None:
+        wait_for(target.meta.device)  # or what is still queued there would count as looking up
         start = time.perf_counter()
         worked = self.worked
         self._asked = True
@@ -198,6 +213,7 @@ class Lookup:
     def _compute(self, node: Node, rows: Rows = None) -> Tensor:
         start = time.perf_counter()
         value = self._value_of(node, rows)
+        wait_for(node.meta.device)
         self.worked += time.perf_counter() - start
         return value
 

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from unifreeze import UnifreezeError
 from unifreeze_torch._arrays import is_ordinary
+from unifreeze_torch._devices import seconds_waiting
 from unifreeze_torch._internals import unwatched, version_of
 from unifreeze_torch._prefix._boundary import BoundaryTracker
 from unifreeze_torch._prefix._graph import (
@@ -24,6 +25,7 @@ from unifreeze_torch._prefix._graph import (
     plan_op,
     unobserved,
 )
+from unifreeze_torch._prefix._keys import key_constants
 from unifreeze_torch._prefix._lazy_tensor import (
     LazyTensor,
     is_lazy,
@@ -129,6 +131,7 @@ class Tracer:
         op = plans.planned.get(key)
         if op is None and key not in plans.planned:
             plans.make_room()
+            self.lookup.booked -= seconds_waiting(tensors[data[0]].device)  # as a trial may have to
             metas = list(map(self._meta_of, tensors))
             op = plan_op(
                 func, known, arguments, metas, tensors, self._batch, autocast, plans.numbers
@@ -210,13 +213,12 @@ class Tracer:
                 tensor.__class__ = LazyTensor
                 order = ancestry(tensor._node, done.__contains__)
                 for leaf in (node for node in order if node.op is None and node not in done):
-                    if leaf.weight:
-                        leaf.keys = leaf.keys or Keys(content_digest(leaf.value))
-                    else:
+                    if not leaf.weight:
                         leaf.value = leaf.value.clone()
                         leaf.source = None
                     leaf.version = None
                 done.update(order)
+            key_constants(node for node in done if node.weight)
 
     def _value(self, node: Node) -> Tensor:
         with self._lock, unobserved(), torch.no_grad(), self._settings.applied():
