@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import unifreeze as uf
 from perf import language, workloads
@@ -27,6 +29,7 @@ Batch = dict[str, Tensor]
 
 BERT = "google-bert/bert-base-uncased"
 _CHECKED = 2  # of a run's first hits, which are computed again
+_SPARE = 1.01  # for the rotary angles, which some releases of transformers make by a product
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,18 @@ def log_likelihoods(model: nn.Module, batch: Batch) -> Tensor:
     return (each * batch["attention_mask"][:, 1:]).sum(1)
 
 
+class _Flops(TorchDispatchMode):
+    """torch's `FlopCounterMode` without its hooks on all layers, which would keep the padding."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs or {}, out_val=result)
+        return result
+
+
 @dataclass(frozen=True)
 class ReferenceCost:
     """What a DPO reference took under `uf.fast`, beside what its parts would."""
@@ -163,10 +178,11 @@ class ReferenceCost:
     checked: int  # at most the FLOPs of computing the first hits again
     stored: int  # bytes
     hidden_states: int  # the bytes of the real tokens'
+    first_batch: int  # those of the first batch, which is stored with its padding too
 
     @staticmethod
     def of(task: Task, epochs: int = 3) -> "ReferenceCost":
-        """Counts by torch's own counter, which sees our trials and checks too."""
+        """Counts all that reaches torch's kernels, and so our trials and checks too."""
         reference, cache = task.served, uf.Cache()
         head = reference.get_parameter("lm_head.weight")
         words, width = head.shape
@@ -175,10 +191,10 @@ class ReferenceCost:
         fast = uf.fast(uf.wrap(reference), cache=cache, skip_padding=task.skip_padding)
         with plain_kernels("FLOPs are counted"), torch.no_grad(), fast:
             for epoch in range(epochs):
-                with FlopCounterMode(display=False) as counter:
+                with _Flops() as counter:
                     for batch in task.batches(epoch):
                         log_likelihoods(reference, moved(batch, head.device))
-                flops.append(counter.get_total_flops())
+                flops.append(counter.total)
         longest = max(mask.shape[1] for mask in masks[0])
         return ReferenceCost(
             flops,
@@ -186,18 +202,19 @@ class ReferenceCost:
             2 * _CHECKED * longest * sum(value.numel() for value in reference.parameters()),
             cache.nbytes,
             4 * width * sum(int(mask.sum()) for mask in masks[0]),
+            4 * width * masks[0][0].numel(),
         )
 
     def faults(self) -> list[str]:
         faults = []
         for epoch in range(1, len(self.flops)):
-            allowed = self.output_layer[epoch] + (self.checked if epoch == 1 else 0)
+            allowed = self.output_layer[epoch] * _SPARE + (self.checked if epoch == 1 else 0)
             if self.flops[epoch] > allowed:
                 faults.append(
                     f"the reference took {self.flops[epoch]:,} FLOPs in epoch {epoch + 1}, "
                     f"where its output layer needs {self.output_layer[epoch]:,}"
                 )
-        if self.stored > self.hidden_states:
+        if self.stored > self.hidden_states + self.first_batch:
             faults.append(f"{self.stored:,} bytes for hidden states of {self.hidden_states:,}")
         return faults
 
