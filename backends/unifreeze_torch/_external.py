@@ -81,9 +81,7 @@ class Host:
                 load_state_dict=partial(_load, weak, self.run.block, self.carried),
             )
 
-    def begin(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], loss_alone: bool = False
-    ) -> None:
+    def begin(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.end(failed=True)
         classes = {type(part) for part in (*model.modules(), *map(_innermost, optimizers))}
         if any(base.__module__.startswith(_SHARDING) for cls in classes for base in cls.__mro__):
@@ -96,7 +94,7 @@ class Host:
         self.adopt(optimizers)
         self._optimizers = [_innermost(optimizer) for optimizer in optimizers]
         self._require_room(_learnable(self.run.releases()))
-        self.run.begin(loss_alone)
+        self.run.begin()
         self.until_end.enter_context(_DDP_FOLLOWS)
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:

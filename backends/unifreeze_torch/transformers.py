@@ -1,7 +1,7 @@
 """A policy, a schedule and the fast paths under transformers' `Trainer`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from unifreeze.backend import Item, snapshot
 from unifreeze_torch._build._peft_saves import keep_in_saves, left_out_by_peft, prepare_to_resume
 from unifreeze_torch._external import BaseFreezeCallback, Host, sharding_refusal
 from unifreeze_torch._internals import shadowed
+from unifreeze_torch._prefix._verdicts import taking_loss_of
 from unifreeze_torch._view._view import unwrap
 
 __all__ = ["FreezeCallback"]
@@ -37,14 +38,13 @@ class FreezeCallback(BaseFreezeCallback, TrainerCallback):
     """
 
     _files: "_Files | None" = None  # while `Trainer.train` runs
-    _loss_alone = False
 
     def on_train_begin(
         self, args: object, state: TrainerState, control: object, **given: Any
     ) -> None:
         if (saved := state.stateful_callbacks.get(_KEY)) is not None:
             self._host.run.restore(saved["attributes"])
-        self._host.begin(given["model"], [given["optimizer"]], self._loss_alone)
+        self._host.begin(given["model"], [given["optimizer"]])
         if self._files is not None:
             self._files.begin()
 
@@ -78,11 +78,8 @@ class FreezeCallback(BaseFreezeCallback, TrainerCallback):
         if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.is_deepspeed_enabled:
             raise sharding_refusal()
         self._files = _Files(self._host, trainer)
-        # A block that is only a part of the model hands its output to the rest.
-        is_whole = unwrap(self._host.run.block.native) is unwrap(trainer.model)
-        self._loss_alone = is_whole and _reads_loss_alone(trainer)
         try:
-            with self._files.wrapping():
+            with self._files.wrapping(), _marking_steps(trainer):
                 yield
             self._host.end()
         finally:
@@ -186,11 +183,18 @@ class _Files:
         plain()
 
 
-def _reads_loss_alone(trainer: Trainer) -> bool:
-    """Whether a training step takes the model's own loss, and no other part of its output."""
+def _marking_steps(trainer: Trainer) -> AbstractContextManager[object]:
+    """Tells the fast paths of each step that takes the model's own loss, and nothing else of it."""
     steps = "training_step", "compute_loss"
     stock = all(getattr(trainer, name) == getattr(Trainer, name).__get__(trainer) for name in steps)
-    return stock and trainer.compute_loss_func is None and trainer.label_smoother is None
+    if not (stock and trainer.compute_loss_func is None and trainer.label_smoother is None):
+        return nullcontext()
+
+    def step(plain: Callable[..., object], *args: object, **options: object) -> object:
+        with taking_loss_of(unwrap(trainer.model)):
+            return plain(*args, **options)
+
+    return shadowed(trainer, "training_step", step)
 
 
 def _paths(items: Iterable[Item]) -> list[str]:

@@ -14,6 +14,7 @@ import unifreeze as uf
 from support.padding import (  # noqa: F401
     LENGTHS,
     ORDERS,
+    PAD,
     SHARED,
     SKIPPED,
     VOCABULARY,
@@ -71,6 +72,12 @@ def as_sentence_transformers(net, h, mask):
     return torch.sum(net.b(h) * weights, 1) / torch.clamp(weights.sum(1), min=1e-9)
 
 
+def loss_by_token(net, h, mask):
+    y = net.b(h)
+    each = functional.cross_entropy(y.mT, torch.zeros_like(mask), reduction="none") * mask
+    return y[:, 0] * each.sum(1, keepdim=True) / 10
+
+
 def written_in_place(net, h, mask):
     h = net.b(h)
     h += 1
@@ -119,6 +126,7 @@ UNREAD = {
     "divided by a norm": lambda net, h, mask: masked_mean(
         (y := net.b(h)) / y.norm(dim=-1, keepdim=True), mask
     ),
+    "a loss for each token": loss_by_token,
     "in place": written_in_place,
 }
 # These read no masked position, and still depend on how many there are.
@@ -132,6 +140,8 @@ BY_WIDTH = {
 }
 READ = {
     "mean": lambda net, h, mask: net.b(h).mean(1),
+    "third column": lambda net, h, mask: net.b(h)[:, 2],
+    "first columns": lambda net, h, mask: net.b(h)[:, :3].mean(1),
     "last column": lambda net, h, mask: net.b(h)[:, -1],
     "maximum after a product": lambda net, h, mask: (net.b(h) * mask[..., None]).amax(1) + h[:, -1],
     "bias after the mask": lambda net, h, mask: net.b(h * mask[..., None]).sum(1),
@@ -242,7 +252,8 @@ def test_an_entry_holds_only_real_tokens():
         with uf.fast(uf.wrap(model), cache=cache):
             model(**first)
             before = cache.nbytes
-            model(**{name: functional.pad(each, (0, padding)) for name, each in second.items()})
+            ids = functional.pad(second["input_ids"], (0, padding), value=PAD)
+            model(ids, attention_mask=ids != PAD)
         sizes.append(cache.nbytes - before)
     assert sizes[0] == sizes[1] > 0
 
@@ -254,7 +265,7 @@ def test_one_long_text_costs_its_own_attention_alone():
 
     def work(lengths):
         mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-        ids = torch.randint(VOCABULARY, mask.shape, generator=generator)
+        ids = torch.randint(VOCABULARY, mask.shape, generator=generator) * mask
         return flops(model, {"input_ids": ids, "attention_mask": mask})
 
     model, generator = Encoder(code), torch.Generator().manual_seed(0)
@@ -310,7 +321,7 @@ def test_a_tensor_that_is_kept_has_the_plain_loops_padding(way, frozen):
     assert SKIPPED not in like_plain(model, loss, batches(), skip_padding=True)
 
 
-def test_a_hook_that_comes_later_gets_a_trial_of_its_own():
+def test_a_hook_that_comes_later_sees_the_plain_loops_padding():
     model, seen = Encoder(UNREAD["first"]), []
     (inputs, _), plain = next(batches()), copy.deepcopy(model)
     with uf.fast(uf.wrap(model)):
@@ -319,6 +330,22 @@ def test_a_hook_that_comes_later_gets_a_trial_of_its_own():
         model(**inputs), model(**inputs)
     expected = plain.b(plain.a(plain.table(inputs["input_ids"])).tanh())
     torch.testing.assert_close(seen, [expected, expected])
+
+
+@pytest.mark.parametrize("every", [3, 100])
+def test_a_model_that_counts_its_calls_may_read_padding_in_any_of_them(every):
+    def code(net, h, mask):
+        net.calls = vars(net).get("calls", 0) + 1
+        return net.b(h).mean(1) if net.calls % every == 0 else net.b(h)[:, 0]
+
+    plan = like_plain(Encoder(code), classes, [*batches()] * (1 if every == 3 else 17))
+    assert SKIPPED not in plan and ("keep changing" in plan) == (every == 100)
+
+
+def test_the_plan_says_where_the_tokens_were_lost():
+    model = Encoder(UNREAD["first"])
+    model.table = nn.Sequential(model.table, nn.ZeroPad2d((0, 0, 1, 0)))
+    assert "its tokens cannot be followed through pad" in like_plain(model, classes, batches())
 
 
 def reads_later(net, h, mask):

@@ -134,6 +134,13 @@ def test_rotary_angles_that_follow_the_width_make_a_text_miss():
     assert (cache.hits, cache.misses) == (4, 20)
 
 
+def test_a_decoder_that_finds_its_last_token_by_another_pad_id_runs_plain():
+    data = list(batches())
+    data[3][0]["input_ids"].masked_fill_(data[3][0]["attention_mask"] == 0, 2)
+    plan = like_plain(stock(*UNREAD["llama-classes"]), own_loss, data, skip_padding=True)
+    assert SKIPPED in plan and "__getitem__ may read masked positions" in plan
+
+
 def test_pairs_of_texts_are_told_apart_by_their_types():
     def loss(model, inputs, order):
         loss.calls += 1

@@ -26,6 +26,11 @@ def trained(folder, how, callback):
             output = self.tagger(input_ids, attention_mask, labels=labels)
             return {"loss": output.loss + output.logits.square().mean()}
 
+    class Looking(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(part(**collate(texts()[:4])).logits.detach())
+
+    seen = []
     torch.manual_seed(0)
     config = transformers.BertConfig(**TEXT)
     model = part = transformers.BertForTokenClassification(config)
@@ -34,6 +39,7 @@ def trained(folder, how, callback):
         model.tagger = part
     part.bert.embeddings.requires_grad_(False)
     callbacks = [callback(uf.wrap(part))] if callback else []
+    callbacks.append(Looking())
     options = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=4,
@@ -47,7 +53,7 @@ def trained(folder, how, callback):
     )
     cls = Penalised if how == "own loss" else transformers.Trainer
     cls(model, options, data_collator=collate, train_dataset=texts(), callbacks=callbacks).train()
-    return part.state_dict(), callbacks[0].plan if callback else ""
+    return (part.state_dict(), seen), callbacks[0].plan if callback else ""
 
 
 @pytest.mark.parametrize("how", ["stock", "own loss", "part"])

@@ -26,7 +26,7 @@ class OpenRun:
         finished: What the fits and evaluations within it have observed.
     """
 
-    def __init__(self, place: Place, caching: Caching, loss_alone: bool = False) -> None:
+    def __init__(self, place: Place, caching: Caching) -> None:
         runner = place.backend.runner
         self.place, self.caching = place, caching
         self.session = caching.session(runner.peers(start=False) if runner else None)
@@ -35,7 +35,6 @@ class OpenRun:
             caching.frozen_dropout,
             Kernels(),
             skip_padding=caching.skip_padding,
-            loss_alone=loss_alone,
         )
         self.loop = runner.loop_runner(place.runnable(), options) if runner else None
         self.step_runners: dict[object, PrefixRunner] = {}

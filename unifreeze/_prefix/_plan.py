@@ -197,7 +197,7 @@ def _ends(phase: Phase) -> list[str]:
     lines = [f"The frozen prefix holds {share:.0%} of the work. It ends {_place(*ends[0])}."]
     lines += [f"It also ends {_place(*end)}." for end in ends[1:_LISTED_ENDS]]
     if len(ends) > _LISTED_ENDS:
-        lines.append(f"It ends in {len(ends) - _LISTED_ENDS} more places.")
+        lines.append(f"It ends in {len(ends)} places in all.")
     return lines
 
 

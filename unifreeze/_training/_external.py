@@ -87,16 +87,13 @@ class ExternalRun:
         pairs = zip(scope.entries, scope.items(), strict=True)
         return [item for entry, item in pairs if item.state.free or entry in due]
 
-    def begin(self, loss_alone: bool) -> None:
-        """Enters the audit and the fast paths, once the model is moved and its weights loaded.
-
-        `loss_alone` says that the trainer reads nothing of a training call's output but its loss.
-        """
+    def begin(self) -> None:
+        """Enters the audit and the fast paths, once the model is moved and its weights loaded."""
         self.end(failed=True)  # a trainer may not say that its last run has crashed
         with ExitStack() as stack:
             self.report = stack.enter_context(audit(self.block)) if self._audits else None
             caching = Caching.of(self._cache, self._frozen_dropout, self._skip_padding)
-            self._run = stack.enter_context(opened(OpenRun(self.block._place, caching, loss_alone)))
+            self._run = stack.enter_context(opened(OpenRun(self.block._place, caching)))
             self._stack = stack.pop_all()
 
     def advance(self, epoch: int, step: int) -> list[Item] | None:

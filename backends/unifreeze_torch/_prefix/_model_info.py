@@ -30,6 +30,7 @@ from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._view._pins import only_held
 from unifreeze_torch._view._view import unwrap
 
+_LIBRARIES = "torch", "transformers", "peft", "unifreeze", "unifreeze_torch"
 _OURS = "train", "reset_running_stats", "_wiring"  # the functions that we put on a module
 
 
@@ -45,6 +46,7 @@ class ModelInfo:
         self.has_encoder = any(isinstance(m, nn.TransformerEncoder) for m in model.modules())
         convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
         self.convolves = any(not any(p.requires_grad for p in m.parameters()) for m in convolutions)
+        self._own_layers = [module for module in model.modules() if _is_own(type(module))]
         self._forward_hooks = [of(m) for m in model.modules() for of in (pre_hooks, post_hooks)]
         self._backward_hooks = [
             of(m) for m in model.modules() for of in (backward_hooks, backward_pre_hooks)
@@ -74,9 +76,15 @@ class ModelInfo:
         trains = [value.requires_grad for value in self.root.parameters()]
         return digest_of(repr((classes, trains)).encode()).hex()
 
-    def count_hooks(self) -> tuple[int, bool]:
-        """How many forward hooks its layers have, and whether any is set for all modules."""
-        return sum(map(len, self._forward_hooks)), has_global_hooks()
+    def has_own_hooks(self) -> bool:
+        """Whether a layer has a forward hook that is the user's code, and not a library's."""
+        hooks = (hook for table in self._forward_hooks if table for hook in table.values())
+        return any(_is_own(getattr(hook, "func", hook)) for hook in hooks)
+
+    def own_settings(self) -> list[object]:
+        """The numbers, switches and words that layers of the user's own classes hold."""
+        attributes = (value for each in self._own_layers for value in vars(each).values())
+        return [value for value in attributes if isinstance(value, int | float | str | None)]
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether a tensor is one of a layer's values or plain attributes."""
@@ -131,6 +139,12 @@ class ModelInfo:
                     return found[1]
             frame = frame.f_back
         return ""
+
+
+def _is_own(code: object) -> bool:
+    """Whether a class or a function is the user's."""
+    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    return package not in _LIBRARIES
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -36,13 +36,11 @@ class PaddedCall:
         ids: The input that the mask belongs to.
         positions: Its real positions.
         traits: What, of its arguments, may decide whether the model reads padding.
-        has_labels: The model is given labels, and so works out a loss of its own.
     """
 
     ids: Tensor
     positions: Positions
     traits: tuple[object, ...]
-    has_labels: bool
 
     @staticmethod
     def of(named: Mapping[str, Any]) -> "PaddedCall | None":
@@ -64,10 +62,11 @@ class PaddedCall:
             positions = Positions(real, shared)
             labels = named.get("labels")
             scored = [_scores_padding(Targets(labels, each), real) for each in (0, 1)]
+            pad = _pad_id(named[name], real)
             edges = [bool(part.all()) for part in (real, real[:, 0], real[:, -1])]
         settings = [(key, _setting(value)) for key, value in sorted(named.items())]
-        traits = name, len(real) > 1, edges, scored, settings
-        return PaddedCall(named[name], positions, traits, labels is not None)
+        traits = name, len(real) > 1, edges, scored, pad, settings
+        return PaddedCall(named[name], positions, traits)
 
     def is_scored_by(self, targets: Targets) -> bool:
         """Whether a loss with these labels may count a masked position."""
@@ -122,6 +121,14 @@ def _shared_length(ids: Tensor, real: Tensor) -> int:
     alike = ((ids == ids[:1]) & real.to(ids.device)).all(0)
     length = int(alike.cumprod(0).sum())
     return length if length > 1 and length * (len(ids) - 1) > _SHARED_SHARE * ids.numel() else 0
+
+
+def _pad_id(ids: Tensor, real: Tensor) -> int | None:
+    """The one id at all masked positions, by which a decoder may look for a text's last token."""
+    if ids.ndim != 2 or ids.is_floating_point():
+        return None
+    found = ids[~real.to(ids.device)].unique()
+    return int(found) if len(found) == 1 else None
 
 
 def _setting(value: object) -> object:

@@ -43,6 +43,7 @@ class Why(Enum):
     UNSEEN = auto()  # by code whose operations cannot be watched
     KEPT = auto()  # the model or a hook keeps a tensor that has them
     RETURNED = auto()
+    LOST = auto()  # they could not be followed as far as a product
 
 
 class Outputs(Enum):
@@ -66,6 +67,7 @@ class Reading(NamedTuple):
             Why.READ: f"{self.operation}{layer} may read masked positions",
             Why.UNSEEN: f"code{layer} whose operations cannot be watched may read masked positions",
             Why.KEPT: "the model or a hook keeps a tensor that has masked positions",
+            Why.LOST: f"its tokens cannot be followed through {self.operation or 'the model'}",
             Why.RETURNED: "the output has masked positions",
         }[self.why]
 
@@ -110,6 +112,7 @@ class PaddingTracker:
 
     Attributes:
         reading: Why the rule does not hold, once that has shown. Nothing is skipped from then on.
+        lost: Where a mark was last lost before any product.
         altered: The model's code has been given a tensor with other numbers at masked positions.
         spoiled: The nodes whose values hold such numbers.
         pays: Some linear map is large enough to gain from skipping.
@@ -124,6 +127,7 @@ class PaddingTracker:
         self.positions = positions
         self.trial = trial
         self.reading: Reading | None = None
+        self.lost = Reading(Why.LOST)
         self.altered = False
         self.spoiled: list[Node] = []
         self.pays = False
@@ -161,6 +165,8 @@ class PaddingTracker:
         if step is None and skipped:
             self.stop(Why.READ, name_of(op.func))
         if step is None or not (step.carry or skipped):
+            if self.trial and any(tensor.is_floating_point() for tensor in tensors):
+                self.lost = Reading(Why.LOST, name_of(op.func))
             return None
         if step.result and step.result.skipped:
             self.reached_product = True

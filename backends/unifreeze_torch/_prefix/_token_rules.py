@@ -29,6 +29,8 @@ _REMEMBERED_MASKS = 8
 _ATTENTION = "scaled_dot_product_attention"
 _LOSSES = "cross_entropy", "nll_loss"
 _PICKS = "getitem", "select", "narrow", "gather", "index_select", "take_along_dim"
+_LAST = -1, slice(-1, None)
+_EDGES = 0, slice(1), slice(0, 1), *_LAST
 _SUMS = "sum", "mean"
 _ADDS = "add", "iadd", "radd"
 _PRODUCTS = "mul", "imul", "rmul", "multiply"
@@ -117,13 +119,12 @@ class TokenRules:
             return None
         if op.name in _PICKS:
             return self._picking(op, mark, carry)
-        ended = Step(None, mark.positions, None)
         if op.name in _LOSSES:
-            return ended if self._ignores_masked(op, mark) else None
+            return self._loss(op, mark)
         if op.name in _SUMS and mark.fill == (mark.layout.axes[0], Fill.ZERO):
             dims = leaves_in(op.argument(1, "dim", kwargs.get("axis")))
             summed = (dim is None or dim % args[0].ndim == mark.fill[0] for dim in dims)
-            return ended if any(summed) else None
+            return Step(None, mark.positions, None) if any(summed) else None
         return None
 
     def _picking(self, op: Operation, mark: Tokens, carry: Carry | None) -> Step | None:
@@ -140,24 +141,34 @@ class TokenRules:
         part: object = None
         if carry and op.name == "getitem":
             part, _ = index_at(args[0], x.ndim, mark.layout.axes[0])
-        if all_real:
-            chosen = (args, kwargs) if part is None else part
-            return Step(carry, positions, None, not _counts_from_start(chosen, positions.width))
-        if carry is None or not isinstance(part, slice):
+        elif carry and op.name in ("select", "narrow"):
+            part = _as_index(op)
+        # Any other fixed position could be real in this batch and masked in the next.
+        if all_real and (part is None or part in _EDGES):
+            return Step(carry, positions, None, keeps_width=part in _LAST)
+        if carry is None or op.name != "getitem" or not isinstance(part, slice):
             return None
         result = Tokens(positions.sliced(part), carry.layout, mark.skipped, shared=False)
         return Step(carry, positions, result, keeps_width=True)
 
-    def _ignores_masked(self, op: Operation, mark: Tokens) -> bool:
+    def _loss(self, op: Operation, mark: Tokens) -> Step | None:
+        """Judges a cross-entropy, which may ignore masked positions or give a loss for each."""
         logits, target = op.tensors[0], op.argument(1, "target")
-        if 1 in (mark.layout.examples, *mark.layout.axes) or not isinstance(target, Tensor):
-            return False
+        examples, (axis,) = mark.layout
+        if examples != 0 or axis == 1 or not isinstance(target, Tensor):
+            return None
         if target.shape != (len(logits), *logits.shape[2:]):
-            return False
+            return None
         labels = self.read(target)
         with unobserved():
             real = mark.positions.like(logits, mark.layout).squeeze(1)
-            return bool((real | (labels == op.argument(4, "ignore_index", -100))).all())
+            if (real | (labels == op.argument(4, "ignore_index", -100))).all():
+                return Step(None, mark.positions, None)
+        given = map(op.arguments[1].get, ("reduction", "reduce", "size_average"))
+        if list(given) != ["none", None, None]:
+            return None
+        layout = Layout(0, (max(axis - 1, 0),))
+        return Step(None, mark.positions, Tokens(mark.positions, layout, mark.skipped, False))
 
     def _passes_over_masked(
         self, op: Operation, marks: Marks, carry: Carry, positions: Positions
@@ -349,8 +360,9 @@ def _is_excluded(mask: Tensor) -> Tensor:
     return ~mask if mask.dtype is torch.bool else _is_low(mask)
 
 
-def _counts_from_start(chosen: object, width: int) -> bool:
-    """Whether an index or a slice picks the same tokens at any width that holds them."""
-    if isinstance(chosen, slice):
-        return (chosen.start or 0) >= 0 and chosen.stop is not None and 0 <= chosen.stop <= width
-    return all(each >= 0 for each in leaves_in(chosen) if isinstance(each, int))
+def _as_index(op: Operation) -> object:
+    """What `select` or `narrow` picks, as an index would say it."""
+    if op.name == "select":
+        return op.argument(2, "index")
+    start = op.argument(2, "start")
+    return slice(start, start + op.argument(3, "length") or None)

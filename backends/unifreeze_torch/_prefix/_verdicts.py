@@ -1,6 +1,8 @@
 """Which kinds of padded call may skip, as the first call of each has shown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +21,21 @@ from unifreeze_torch._step._allowed import Allowed
 _SKIPS = "real tokens"  # among the choices of kernels, for a kind that leaves padding unread
 _SKIPPED = "Linear maps run on real tokens only."
 _SHARED = "The tokens that all examples of a batch begin with are computed once."
-_HOOKED = "Padding is computed, because a backward hook or a global hook could see it."
+_HOOKED = "Padding is computed, because a hook could see it."
+_CHANGING = "Padding is computed in some calls, because the model's attributes keep changing."
+_MOST_KINDS = 64  # a model whose attributes keep changing has a trial at every call
+
+_loss_taken_of: ContextVar[nn.Module | None] = ContextVar("loss_taken_of", default=None)
+
+
+@contextmanager
+def taking_loss_of(model: nn.Module) -> Iterator[None]:
+    """Says that the body reads nothing of this model's output but its loss."""
+    token = _loss_taken_of.set(model)
+    try:
+        yield
+    finally:
+        _loss_taken_of.reset(token)
 
 
 @dataclass
@@ -28,11 +44,11 @@ class Findings:
 
     Attributes:
         carries: What operations do with axes of tokens.
-        plain: The kinds that run as they are written, and why. None if no product meets a token.
+        plain: The kinds that run as they are written, and why.
     """
 
     carries: Carries = field(default_factory=dict)
-    plain: dict[str, Reading | None] = field(default_factory=dict)
+    plain: dict[str, Reading] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,7 @@ class Verdicts:
             return False
         if not self._allowed(Feature.WATCHING):
             return False
-        if info.has_backward_hooks():
+        if info.has_backward_hooks() or info.has_own_hooks():
             self.notes[_HOOKED] = None
             return False
         sees_compiled = not has_compiled() or self._allowed(Feature.COMPILED)
@@ -87,10 +103,10 @@ class Verdicts:
 
     def on(self, call: PaddedCall, module: nn.Module, info: ModelInfo) -> Padded:
         """What is known of a call's kind."""
-        outputs = self._outputs(call, module, info)
+        outputs = self._outputs(call, module)
         _, path = info.modules.get(id(module), (None, ""))
         modes = module.training, torch.is_grad_enabled(), outputs.name
-        traits = info.signature, info.count_hooks(), path, modes, call.traits
+        traits = info.signature, info.own_settings(), path, modes, call.traits
         kind = digest_of(repr(traits).encode()).hex()
         reading = self._findings.plain.get(kind)
         is_returned = reading is not None and reading.why is Why.RETURNED
@@ -108,20 +124,28 @@ class Verdicts:
     def end(self, padded: Padded, padding: PaddingTracker, outputs: Sequence[Tensor]) -> None:
         """Judges what a call has returned or kept, and remembers the verdict for its kind."""
         padding.finish(outputs, padded.outputs)
-        if padding.reading or (padding.trial and not padding.reached_product):
-            self._findings.plain[padded.kind] = padding.reading
+        reading = padding.reading
+        if padding.trial and not (reading or padding.reached_product):
+            reading = padding.lost
+        chosen, plain = self._options.kernels.chosen, self._findings.plain
+        kinds = len(plain) + sum(choice == _SKIPS for choice in chosen.values())
+        if padding.trial and kinds >= _MOST_KINDS:
+            self.notes[_CHANGING] = None
+        elif reading:
+            plain[padded.kind] = reading
         else:
-            self._options.kernels.chosen[padded.kind] = _SKIPS
-        if padding.reading:
-            self.notes[f"Padding is computed, because {padding.reading}."] = None
+            chosen[padded.kind] = _SKIPS
+        if reading:
+            calls = "Padding" if torch.is_grad_enabled() else "In calls without gradients, padding"
+            self.notes[f"{calls} is computed, because {reading}."] = None
         elif padding.has_skipped:
             self.notes[_SKIPPED] = None
             if padding.has_shared:
                 self.notes[_SHARED] = None
 
-    def _outputs(self, call: PaddedCall, module: nn.Module, info: ModelInfo) -> Outputs:
-        is_step = info.is_root(module) and module.training and torch.is_grad_enabled()
-        if self._options.loss_alone and is_step and call.has_labels:
+    def _outputs(self, call: PaddedCall, module: nn.Module) -> Outputs:
+        is_own_step = self._options.loss_alone and torch.is_grad_enabled()
+        if is_own_step or _loss_taken_of.get() is module:
             return Outputs.UNREAD
         if self._options.skip_padding or (self.targets and not call.is_scored_by(self.targets)):
             return Outputs.IGNORED
