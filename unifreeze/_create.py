@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from unifreeze._block import Block
+from unifreeze._block import Block, require_block
 from unifreeze._checkpoint._digests import baselined
 from unifreeze._checkpoint._origins import note_base_folders
 from unifreeze._edit._matching import match, require_whole_values
@@ -166,10 +166,7 @@ def unwrap(block: Block) -> Any:
         >>> model.weight.requires_grad, b"unifreeze" in pickle.dumps(model)
         (False, False)
     """
-    if not isinstance(block, Block):
-        raise EngineError(
-            f"unwrap takes a Block, not a {type(block).__name__}. Call uf.unwrap(uf.wrap(model))."
-        )
+    require_block(block, "unwrap", EngineError)
     scope = block._place.scope()
     if not scope.whole:
         raise EngineError("A slice is no model of its own. Unwrap the block that it was cut from.")
