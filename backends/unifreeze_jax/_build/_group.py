@@ -1,25 +1,31 @@
-"""A module that runs one of the core's wirings over its children."""
+"""A module that runs one of the core's wirings, and the weight that it shows under LoRA."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names
+from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import refuse_setting, refuse_taken
-from unifreeze_jax._build._adapted import WEIGHTS, UpdatedWeight, updated_weight
-from unifreeze_jax._build._layers import Linear
+from unifreeze_jax._arrays import get_raw
+from unifreeze_jax._build._layers import Embedding, Linear
 from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
 from unifreeze_jax._view._pins import unpinned_class
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._model import TreeModel
+from unifreeze_jax._view._values import JaxValue
 from unifreeze_jax._view._view import NnxLayer
 
 _OPS = JaxOps()
 _LAYOUT_OPS = LayoutOps()
+WEIGHTS = "weight", "kernel", "embedding"
 
 
 class Group(Built):
@@ -139,3 +145,52 @@ class _ConvMembers(_Members):
         if name == "base_layer":
             return ChannelsLast(self.native(name)(channels_last(inputs[0]), **named))
         return super().call(name, *inputs, **named)
+
+
+class UpdatedWeight(nnx.Param):
+    """A weight with its update. `land` passes a write on to the base; a copy has no `land`."""
+
+    __slots__ = ("land",)
+    land: Callable[[jax.Array, jax.Array], None]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        land = getattr(self, "land", None)
+        before = get_raw(self) if land else None
+        super().__setattr__(name, value)
+        if land and get_raw(self) is not before:
+            land(before, get_raw(self))
+
+
+def updated_weight(group: nnx.Module, name: str) -> nnx.Variable[jax.Array]:
+    """A LoRA group's weight with its update, laid out like the base's variable of that name."""
+    base = getattr(group.base_layer, name)
+    parts = base, group.lora_A.weight, group.lora_B.weight
+    seen = list(map(get_raw, parts))
+    update = _update(group, name)
+
+    def land(before: jax.Array, written: jax.Array) -> None:
+        if not all(map(operator.is_, seen, map(get_raw, parts))):
+            raise EngineError(f"This {name} was read before its LoRA layer changed. Read it again.")
+        if written.shape != before.shape:
+            raise EngineError(
+                f"The {name} of a layer with LoRA cannot change its shape. Do that before "
+                "uf.recipes.lora or after uf.recipes.merge."
+            )
+        wanted = (written - update).astype(before.dtype)
+        base[...] = seen[0] = jnp.where(written != before, wanted, seen[0])
+
+    shown = UpdatedWeight((seen[0] + update).astype(seen[0].dtype))
+    object.__setattr__(shown, "land", land)
+    return shown
+
+
+def _update(group: nnx.Module, name: str) -> jax.Array:
+    base = JaxValue(getattr(group.base_layer, name))
+    down = JaxValue(group.lora_A.weight).in_torch_layout()
+    up = JaxValue(group.lora_B.weight).in_torch_layout()
+    update = update_of(down, up, group._wiring.scale, isinstance(group.lora_A, Embedding))
+    if name == "kernel" and update.ndim == 3:  # a stack
+        return update.swapaxes(1, 2).reshape(base.get().shape)
+    if name == "kernel":  # Flax has the inputs and the outputs last
+        return update.transpose(*range(2, update.ndim), 1, 0).reshape(base.get().shape)
+    return update.transpose(np.argsort(base.axes)) if base.axes else update
