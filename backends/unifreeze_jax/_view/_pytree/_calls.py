@@ -14,8 +14,7 @@ from unifreeze import EngineError
 from unifreeze.backend import input_names
 from unifreeze_jax._arrays import set_raw
 from unifreeze_jax._view._pins import IS_FREE, Args, Kwargs, pinning, row_flags
-from unifreeze_jax._view._pytree._index import is_equinox, is_state_index
-from unifreeze_jax._view._pytree._pairs import parted, state_indices
+from unifreeze_jax._view._pytree._index import is_equinox, is_state_index, parted, state_indices
 
 if TYPE_CHECKING:
     import equinox

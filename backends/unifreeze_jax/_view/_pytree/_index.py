@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 
+from unifreeze import EngineError
 from unifreeze.backend import Nature, Notes
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._view._kinds import guess_kind, kind_of
 from unifreeze_jax._view._pytree._spec_layers import SpecLayer
+
+if TYPE_CHECKING:
+    import equinox
 
 _COLLECTIONS = {"params", "batch_stats", "cache", "constants", "buffers", "intermediates"}
 _STATISTICS = {"running_mean", "running_var", "moving_mean", "moving_var", "num_batches_tracked"}
@@ -146,3 +150,42 @@ def index_tree(tree: object, collections: tuple[str, ...]) -> tuple[TreeNode, di
     visit(tree, (), (), "learnable")
     classify(root, "")
     return root, natures
+
+
+def is_pair(tree: object) -> TypeGuard[tuple[equinox.Module, equinox.nn.State]]:
+    state = type(tree[1]) if isinstance(tree, tuple) and len(tree) == 2 else object
+    return state.__name__ == "State" and is_equinox(state)
+
+
+def joined(tree: object) -> object:
+    """The `(model, state)` pair of `make_with_state` as one module; any other tree as it is.
+
+    The statistics then sit where Equinox keeps their initial values: under their layer's path.
+    """
+    if not is_pair(tree):
+        if any(type(i.init).__name__ == "_Sentinel" for i in state_indices(tree)):
+            raise EngineError(
+                "This Equinox model keeps its statistics in a State, without which they cannot be "
+                "frozen. Pass the pair that make_with_state gave: (model, state)."
+            )
+        return tree
+    import equinox
+
+    model, state = tree
+
+    def fill(part: equinox.nn.StateIndex) -> object:
+        if not is_state_index(part):
+            return part
+        return equinox.tree_at(lambda index: index.init, part, state.get(part))
+
+    return jax.tree.map(fill, model, is_leaf=is_state_index)
+
+
+def parted(model: equinox.Module) -> tuple[equinox.Module, equinox.nn.State]:
+    import equinox
+
+    return equinox.nn.delete_init_state(model), equinox.nn.State(model)
+
+
+def state_indices(tree: object) -> list[equinox.nn.StateIndex]:
+    return [part for part in jax.tree.leaves(tree, is_state_index) if is_state_index(part)]

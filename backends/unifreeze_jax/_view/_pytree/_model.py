@@ -19,9 +19,11 @@ from unifreeze_jax._view._pytree._index import (
     follow,
     index_tree,
     is_equinox,
+    is_pair,
+    joined,
     one_level,
+    parted,
 )
-from unifreeze_jax._view._pytree._pairs import is_pair, joined, parted
 
 _VARIABLES = {"learnable": nnx.Param, "statistic": nnx.BatchStat, "buffer": nnx.Variable}
 

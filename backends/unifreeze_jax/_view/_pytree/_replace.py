@@ -12,9 +12,14 @@ from unifreeze import EngineError, nn
 from unifreeze.backend import Layer, Wiring
 from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._layout import BRIDGE
-from unifreeze_jax._view._pytree._index import TreeNode, follow, is_equinox, with_member
+from unifreeze_jax._view._pytree._index import (
+    TreeNode,
+    follow,
+    is_equinox,
+    state_indices,
+    with_member,
+)
 from unifreeze_jax._view._pytree._model import TreeModel
-from unifreeze_jax._view._pytree._pairs import state_indices
 from unifreeze_jax._view._pytree._spec_layers import Plan, SpecLayer
 from unifreeze_jax._view._values import jax_value
 
