@@ -12,9 +12,8 @@ from unifreeze._engines import backend_named, builder_of, view_of
 from unifreeze._errors import EngineError, PolicyError, require_whole
 from unifreeze._policy._selectors import kind, select
 from unifreeze._state import mark_loaded
-from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
-from unifreeze._tree._decide import sibling_statistics
+from unifreeze._tree._decide import release_beside_new, sibling_statistics
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Entry, Node, Scope, Use, collector_paused, join, scan
 from unifreeze._tree._types import fit_types, main_type

@@ -17,8 +17,8 @@ from unifreeze._checkpoint._weights import Weights
 from unifreeze._dtypes import numpy_type
 from unifreeze._errors import CheckpointError, PolicyError, listing, warn
 from unifreeze._state import Baseline, Record, mark_loaded
-from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit
+from unifreeze._tree._decide import release_beside_new
 from unifreeze._tree._scan import Entry, Scope
 from unifreeze._tree._types import make_room
 

@@ -17,8 +17,8 @@ from unifreeze._errors import EngineError, SelectionError, listing, require_whol
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable
 from unifreeze._state import Notes, Record, choose
-from unifreeze._tree._buffers import release_beside_new
 from unifreeze._tree._commit import annotate, commit, layers_in
+from unifreeze._tree._decide import release_beside_new
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Use, join, scan
 from unifreeze._tree._types import fit_types, type_near

@@ -1,4 +1,4 @@
-"""From a rule to the new records of the values that it picks."""
+"""The new records of the values that a rule picks, and of the buffers beside new values."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,7 +8,9 @@ from unifreeze._policy._rules import Rule, pick_rows
 from unifreeze._state import Record, Resolved, along, choose
 from unifreeze._tree._axes import axis_of
 from unifreeze._tree._commit import Changes
-from unifreeze._tree._scan import Entry, StackRows, Use
+from unifreeze._tree._scan import Entry, Node, StackRows, Use
+
+_BESIDE_NEW = "the new values in its layer, which this buffer may serve"
 
 
 def decide(rule: Rule, picked: Mapping[Entry, Use], cause: str, changes: Changes) -> None:
@@ -142,3 +144,26 @@ def _with_sibling_statistics(picked: Mapping[Entry, Use]) -> Iterator[Use]:
         if use.value.nature == "statistic":
             others = (other for other in sibling_statistics(use) if other.entry not in picked)
             yield from (replace(other, rows=use.rows) for other in others)
+
+
+def release_beside_new(root: Node, changes: Changes) -> Changes:
+    """The changes, with the default lifted for the buffers of each layer that holds new values.
+
+    A running centre on the top module belongs to the new head as much as to the loaded body.
+    An explicit freeze of such a buffer still holds.
+    """
+    changes = dict(changes)
+    for node in root.walk():
+        buffers = [u.entry for u in node.uses if u.value.nature == "buffer" and u.value.persistent]
+        if not buffers or not _holds_new(node, changes):
+            continue
+        for entry in buffers:
+            record = changes.get(entry, entry.record)
+            if record.loaded and not record.lifted:
+                changes[entry] = replace(record, lifted=_BESIDE_NEW)
+    return changes
+
+
+def _holds_new(node: Node, changes: Changes) -> bool:
+    learnable = (use.entry for use in node.all_uses() if use.entry.learnable)
+    return any(not changes.get(entry, entry.record).loaded for entry in learnable)
