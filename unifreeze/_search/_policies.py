@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 from unifreeze._block import Block
 from unifreeze._edit._freeze import changes_for
+from unifreeze._edit._matching import count_blocks
 from unifreeze._errors import NothingToTrainError, PolicyError, SelectionError
 from unifreeze._policy._policy import Policy, rules_of
 from unifreeze._policy._schedule import Schedule
 from unifreeze._policy._selectors import last_blocks
 from unifreeze._training._stages import rules_after
 from unifreeze._training._train_state import carve_out
-from unifreeze._tree._repeats import count_blocks
 from unifreeze._tree._scan import Entry, Node, Scope
 
 _DEPTHS = {"last block": 1, "last 2 blocks": 2}
