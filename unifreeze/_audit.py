@@ -188,9 +188,9 @@ class Watcher:
 
     def before_commit(self, changes: Mapping[Entry, Record], arrived: bool) -> None:
         """Judges the values whose state is about to change, and marks them for the new one."""
-        any_unknown = any(_key(entry.uses[0]) not in self._tracks for entry in changes)
+        any_unknown = any(entry.uses[0].key not in self._tracks for entry in changes)
         if any_unknown or any(_has_data(track.use.value) for track in self._lazy):
-            new = {_key(use) for entry in changes for use in entry.uses} if arrived else set()
+            new = {use.key for entry in changes for use in entry.uses} if arrived else set()
             self._scan(new=new)
         turns = [
             (use, record)
@@ -201,14 +201,14 @@ class Watcher:
         if turns or any_unknown:
             self._ask_witnesses()
             for use, record in turns:
-                track = self._tracks[_key(use)]
+                track = self._tracks[use.key]
                 track.use = use
                 track.resumed = use.entry.record.paused and not record.paused
                 self._mark(track, self._judge(track), use.entry.resolve(record))
             self._pick_witnesses()
 
     def _needs_new_mark(self, use: Use, record: Record) -> bool:
-        track = self._tracks.get(_key(use))
+        track = self._tracks.get(use.key)
         if track is None or track.mark is None or track.gone:
             return False
         return (
@@ -245,24 +245,24 @@ class Watcher:
         present: dict[Hashable, Track] = {}
         with suppress(SelectionError):  # the audited block itself was replaced
             scope = self._place.scope()
-            keys = {_key(use) for use in scope.uses}
+            keys = {use.key for use in scope.uses}
             left = [t for key, t in self._tracks.items() if key not in keys and not t.gone]
             by_path = {track.path: track for track in left}
             by_native: dict[Hashable, Track] = {id(track.native): track for track in left}
             for entry, use in scope.entries.items():
                 path = scope.relative(use.path)
                 value = use.value
-                known = (self._tracks.get(_key(other)) for other in (use, *entry.uses))
+                known = (self._tracks.get(other.key) for other in (use, *entry.uses))
                 track = next(filter(None, known), None)
-                if track is None and _key(use) not in new:
+                if track is None and use.key not in new:
                     track = _taken_over(by_native.get(value.identity) or by_path.get(path), use)
-                if track is None or self._tracks.pop(_key(track.use), None) is None:
+                if track is None or self._tracks.pop(track.use.key, None) is None:
                     track = Track(use, path)
                 track.use = use
                 track.path = path
                 track.gone = False
                 track.native = value.native if value.identity == id(value.native) else None
-                present[_key(use)] = track
+                present[use.key] = track
                 if marking and track.mark is None and _has_data(value):
                     self._mark(track, value.contents(), entry.state)
         for track in self._tracks.values():
@@ -320,11 +320,6 @@ class Watcher:
 
 def _paths(tracks: Iterable[Track]) -> list[str]:
     return list(dict.fromkeys(track.path for track in tracks))
-
-
-def _key(use: Use) -> Hashable:
-    """What a track is found by. A load can change a value's identity, and a path its layer."""
-    return use.node.layer.identity, use.name
 
 
 def _taken_over(track: Track | None, use: Use) -> Track | None:

@@ -104,8 +104,8 @@ class ProcessGroup:
         """Gives all processes the first one's values, sending only new ones that differ."""
         assert self.peers is not None
         uses = [u for u in scope.entries.values() if u.value.shape is not None]
-        fresh = [u.value for u in uses if (u.node.layer.identity, u.name) not in self._equalised]
-        self._equalised = {(use.node.layer.identity, use.name): use for use in uses}
+        fresh = [u.value for u in uses if u.key not in self._equalised]
+        self._equalised = {use.key: use for use in uses}
         if len({count for (count,) in self.all_gather(Doing.STEP, (len(fresh),))}) > 1:
             raise UnifreezeError("A layer was replaced in some processes only. Replace it in all.")
         if not fresh:

@@ -59,8 +59,8 @@ class OptimizerState:
         for (entry, use), item in zip(scope.entries.items(), items, strict=True):
             if not entry.learnable or not (item.trainable or item.paused):
                 continue
-            parts = self._regroup(self._tracked.get(_owner(use)), item)
-            tracked[_owner(use)] = _Tracked(use, item.path, item.value.shape, parts)
+            parts = self._regroup(self._tracked.get(use.key), item)
+            tracked[use.key] = _Tracked(use, item.path, item.value.shape, parts)
             for part in parts:
                 if part.active:
                     group = groups.setdefault(options[entry], len(groups)) if options else 0
@@ -99,7 +99,7 @@ class OptimizerState:
             use = uses[entry.path]
             fresh = _Tracked(use, entry.path, use.value.shape, [])
             part = UnitRows(key, entry.rows, axis=entry.axis)
-            self._tracked.setdefault(_owner(use), fresh).parts.append(part)
+            self._tracked.setdefault(use.key, fresh).parts.append(part)
 
     def _read(self, key: str) -> State:
         return self._pending[key] if key in self._pending else self._stepper.read_state(key)
@@ -151,8 +151,3 @@ class OptimizerState:
             for name, array in self._read(key).items()
         }
         return new_key
-
-
-def _owner(use: Use) -> Hashable:
-    # Not the value's own identity, which load_state_dict(assign=True) and the like replace.
-    return use.node.layer.identity, use.name

@@ -83,6 +83,11 @@ class Use:
         return operation.kind if operation else self.node.kind
 
     @property
+    def key(self) -> Hashable:
+        """Finds it in a later scan. A load can change a value's identity, and a path its layer."""
+        return self.node.layer.identity, self.name
+
+    @property
     def operation_name(self) -> str | None:
         """In a model that is a flat graph, the operator that it belongs to."""
         operation = self.value.operation
