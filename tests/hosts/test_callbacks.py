@@ -57,9 +57,8 @@ def test_a_run_that_resumes_in_a_new_process_ends_as_one_that_never_stopped(host
     torch.testing.assert_close(resumed["values"], whole["values"], atol=1e-7, rtol=0)
 
 
-def test_so_does_one_on_two_processes(host, tmp_path):
-    in_new_processes(host, tmp_path, 2, "stop")
-    first, second = in_new_processes(host, tmp_path, 2, "resume")
+def test_a_run_on_two_processes_resumes_as_one_that_never_stopped(host, tmp_path):
+    first, second = in_new_processes(host, tmp_path, 2, "stop", "resume")
     assert_as_by_hand(first)
     torch.testing.assert_close(first["values"], second["values"], atol=0, rtol=0)
 

@@ -152,6 +152,7 @@ if __name__ == "__main__":
         result = run(host, folder, processes=int(processes), **options)
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         Path(folder, f"{phase}-{rank}.pickle").write_bytes(pickle.dumps(result))
+        if torch.distributed.is_initialized():  # no rank resumes or exits while another saves
+            torch.distributed.barrier()
     if torch.distributed.is_initialized():  # gloo's threads can abort a process as it exits
-        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
