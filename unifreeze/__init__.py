@@ -36,7 +36,7 @@ _ON_FIRST_USE = {
     "data": "data",
     "fast": "_prefix._fast",
     "grad_norms": "_training._norms",
-    "load": "_load",
+    "load": "_create",
     "losses": "losses",
     "optim": "optim",
     "recipes": "recipes",
@@ -49,8 +49,7 @@ if _typing.TYPE_CHECKING:
     from unifreeze import bench, data, losses, optim, recipes
     from unifreeze._audit import audit
     from unifreeze._block import Block
-    from unifreeze._create import build, unwrap, wrap
-    from unifreeze._load import load
+    from unifreeze._create import build, load, unwrap, wrap
     from unifreeze._parameter import Parameter
     from unifreeze._prefix._fast import fast
     from unifreeze._search import search

@@ -14,11 +14,11 @@ from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._options import PATH
 from unifreeze._cli._terminal import say
+from unifreeze._create import load
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError
 from unifreeze._export._folders import export, require_room
 from unifreeze._export._subject import Arrays
-from unifreeze._load import load
 from unifreeze._models._vit import resize_positions
 from unifreeze._training._resume import FILE
 from unifreeze._tree._commit import annotate

@@ -13,9 +13,9 @@ from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._data._csv import write_table
 from unifreeze._cli._options import COUNT, PATH, device, input_columns
 from unifreeze._cli._terminal import print_table
+from unifreeze._create import load
 from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError, DataError
-from unifreeze._load import load
 
 if TYPE_CHECKING:
     from unifreeze._cli._data._queries import Query
