@@ -16,7 +16,7 @@ CORE = [
     [""],
     ["bench", "_search"],
     ["_training"],
-    ["_prefix", "optim", "recipes", "_audit", "_create", "_load"],
+    ["_prefix", "optim", "recipes", "_audit", "_create"],
     ["_block"],
     ["_summary", "_export", "_checkpoint"],
     ["_edit"],
