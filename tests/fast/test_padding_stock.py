@@ -48,7 +48,7 @@ UNREAD = {
     "phi3-longrope": ("Phi3ForCausalLM", DECODER | LONG),
     "opt": ("OPTForCausalLM", OPT),
     "gpt-neox": ("GPTNeoXForCausalLM", TEXT | {"rotary_pct": 0.5}),
-    "falcon": ("FalconForCausalLM", TEXT),
+    "starcoder2": ("Starcoder2ForCausalLM", DECODER),
     "t5": ("T5ForConditionalGeneration", T5 | {"num_layers": 2}),
     "bart": ("BartForConditionalGeneration", BART | TWO_LAYERS),
     "marian": ("MarianMTModel", BART | TWO_LAYERS),
@@ -139,6 +139,22 @@ def test_a_decoder_that_finds_its_last_token_by_another_pad_id_runs_plain():
     data[3][0]["input_ids"].masked_fill_(data[3][0]["attention_mask"] == 0, 2)
     plan = like_plain(stock(*UNREAD["llama-classes"]), own_loss, data, skip_padding=True)
     assert SKIPPED in plan and "__getitem__ may read masked positions" in plan
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_reference_made_at_inference_gives_the_logits_that_predict_each_real_token(side):
+    with torch.inference_mode():
+        model = stock(*UNREAD["llama"])
+
+    def scored():
+        for inputs, _ in batches(side):
+            yield model(**inputs).logits[:, :-1][inputs["attention_mask"][:, 1:] > 0]
+
+    with torch.no_grad():
+        expected = list(scored())
+        with uf.fast(uf.wrap(model).freeze(), skip_padding=True) as run:
+            torch.testing.assert_close(list(scored()), expected)
+    assert (SKIPPED in run.plan) == (side == "right")
 
 
 def test_pairs_of_texts_are_told_apart_by_their_types():

@@ -65,7 +65,7 @@ class PaddedCall:
             pad = _pad_id(named[name], real)
             edges = [bool(part.all()) for part in (real, real[:, 0], real[:, -1])]
         settings = [(key, _setting(value)) for key, value in sorted(named.items())]
-        traits = name, len(real) > 1, edges, scored, pad, settings
+        traits = name, len(real) > 1, positions.is_padded_on_right, edges, scored, pad, settings
         return PaddedCall(named[name], positions, traits)
 
     def is_scored_by(self, targets: Targets) -> bool:

@@ -43,6 +43,7 @@ class Why(Enum):
     UNSEEN = auto()  # by code whose operations cannot be watched
     KEPT = auto()  # the model or a hook keeps a tensor that has them
     RETURNED = auto()
+    UNGUARDED = auto()  # a loss on the next token may read them, and no gradient would show that
     LOST = auto()  # they could not be followed as far as a product
 
 
@@ -67,6 +68,7 @@ class Reading(NamedTuple):
             Why.READ: f"{self.operation}{layer} may read masked positions",
             Why.UNSEEN: f"code{layer} whose operations cannot be watched may read masked positions",
             Why.KEPT: "the model or a hook keeps a tensor that has masked positions",
+            Why.UNGUARDED: "it comes before a text, where a loss on the next token may read it",
             Why.LOST: f"its tokens cannot be followed through {self.operation or 'the model'}",
             Why.RETURNED: "the output has masked positions",
         }[self.why]
@@ -292,6 +294,9 @@ class PaddingTracker:
                 self.stop(Why.KEPT)
         if use is Outputs.READ and (returned or (late and not self._graph_is_exact)):
             self.stop(Why.RETURNED)
+        unguarded = returned and not any(tensor.requires_grad for tensor, _ in returned)
+        if use is Outputs.IGNORED and unguarded and not self.positions.is_padded_on_right:
+            self.stop(Why.UNGUARDED)
         for pending in late:
             pending._node.tokens = None
         if use is Outputs.IGNORED and not self.reading:

@@ -65,6 +65,11 @@ class Positions:
     def lengths(self) -> list[int]:
         return [pattern.count(1) for pattern in self.patterns]
 
+    @property
+    def is_padded_on_right(self) -> bool:
+        """Whether no masked position comes before a real one."""
+        return all(0 not in pattern for pattern in self.patterns)
+
     def of_examples(self, places: Sequence[int] | None, width: int | None = None) -> "Positions":
         """Those of some examples, or of all, cut to a width."""
         if places is None:

@@ -193,8 +193,7 @@ class TokenRules:
     ) -> bool:
         mask = op.argument(3, "attn_mask")
         if op.argument(5, "is_causal", False):
-            padded_on_right = all(0 not in pattern for pattern in positions.patterns)
-            return mask is None and bool(carry.layout.axes) and padded_on_right
+            return mask is None and bool(carry.layout.axes) and positions.is_padded_on_right
         if mask is None:
             return sum(positions.lengths) == positions.batch * positions.width
         if mask is not op.tensors[-1] or (marks[-1] and marks[-1].skipped):

@@ -157,9 +157,10 @@ class TorchValue(Value):
         if self.name in own_buffers(module) and not pinned:
             _buffers.hold(module, self.name, not state.free)
         if self.nature == "learnable":
+            # A tensor that was made in inference mode refuses even the flag that it has.
             if self.native.requires_grad != state.free:
                 check_under_ddp(self.module)
-            self.native.requires_grad = state.free
+                self.native.requires_grad = state.free
             if not state.free:
                 self.native.grad = None  # optimizers go on moving a value with a stale gradient
             _guards.guard(self.module, self.name, state)
