@@ -422,6 +422,46 @@ def test_a_trainer_skips_the_positions_that_its_loss_ignores(labelled):
     assert (SKIPPED in trainer.plan) != labelled
 
 
+@pytest.mark.parametrize("reader", [None, "labels", "metric"])
+def test_evaluation_skips_the_positions_that_nobody_reads(reader):
+    data, scores = list(loader(reader == "labels")), []
+    metrics = {"sum": lambda logits, y: logits.sum()} if reader == "metric" else None
+    for skip_padding in (False, None):
+        block = uf.wrap(Encoder(by_token))
+        trainer = uf.Trainer(block, metrics=metrics, skip_padding=skip_padding)
+        scores.append(trainer.fit(data[:1], validation=data)[0])
+    assert scores[1] == pytest.approx(scores[0], rel=1e-5)
+    assert ("In calls without gradients, padding is computed" in trainer.plan) == bool(reader)
+
+
+def test_evaluation_computes_padding_where_the_classes_are_tokens():
+    class Pointer(Encoder):
+        def forward(self, input_ids, attention_mask):
+            h = self.a(self.table(input_ids))
+            return self.b(h) @ h.transpose(1, 2)
+
+    model, data = Pointer(None), list(loader(False))
+    logits = torch.cat([model(**x).log_softmax(-1)[..., :3].flatten(0, 1) for x, _ in data])
+    expected = functional.nll_loss(logits, torch.cat([y.flatten() for _, y in data]))
+    found = uf.Trainer(uf.wrap(model)).evaluate(data)["loss"]
+    assert found == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_plan_calls_a_text_new_once_and_names_an_end_once():
+    class Residual(Encoder):
+        def forward(self, input_ids, attention_mask):
+            h = self.a(self.table(input_ids))
+            return self.head(masked_mean(h + self.b(h), attention_mask))
+
+    model = Residual(None)
+    with uf.fast(uf.wrap(model), cache=uf.Cache()) as run:
+        for padding in (2, 0):
+            ids = torch.tensor([[7, 8, 9] + [0] * padding])
+            model(ids, attention_mask=ids != 0)
+    assert "(1 new; 1 seen before" in run.plan
+    assert 'where "b.weight" trains' in run.plan and "also ends" not in run.plan
+
+
 def test_a_resumed_run_needs_no_second_trial(tmp_path):
     def new():
         return uf.Trainer(uf.wrap(Encoder(by_token, ("table",))), optimizer=uf.optim.SGD(0.1))

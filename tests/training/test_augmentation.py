@@ -346,3 +346,17 @@ def test_a_generator_of_the_data_sets_own_is_reported():
 def test_bad_views_are_named(arguments, words):
     with pytest.raises(uf.UnifreezeError, match=words):
         uf.data.Views(*arguments)
+
+
+def test_evaluation_and_prediction_keep_to_the_first_view():
+    class Few(Noisy):
+        def __len__(self):
+            return 3
+
+    views, block = uf.data.Views(Few(), 4), probe("torch")
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(0.0))
+    history = trainer.fit(views, epochs=3, validation=views)
+    scores = [epoch["val_loss"] for epoch in history] + [trainer.evaluate(views)["loss"]]
+    assert scores == pytest.approx([history[0]["loss"]] * 4)
+    assert history[1]["loss"] != pytest.approx(history[0]["loss"])
+    assert np.array_equal(block.predict(views), block.predict(views))

@@ -107,7 +107,12 @@ def test_padding_that_a_mask_marks_is_taken_off_either_end():
         ({"input_ids": [[1], [2]], "labels": [0]}, '"labels" has 1 examples'),
         ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, "one number for each token"),
         ({"input_ids": [[1, 2]], "attention_mask": [[0, -1e9]]}, "added to the scores"),
-        ({"input_ids": [[1, 0]], "attention_mask": [[1, 0]], "labels": [[4, 5]]}, "would be lost"),
+        ({"input_ids": [[1, 0]], "attention_mask": [[0, 0]], "x": [[4, 5]]}, "has no token"),
+        (
+            {"input_ids": [[1, 0], [1]], "attention_mask": [[1, 0], [1]], "labels": [[4, 5], [4]]},
+            "targets for the padding",
+        ),
+        ({"input_ids": [[1.0], [1.5]]}, "1.5, where whole numbers"),
     ],
 )
 def test_bad_columns_are_refused(columns, message):
@@ -191,13 +196,98 @@ def test_a_model_that_reads_padding_runs_at_the_batchs_width(uf_engine):
     texts = texts_of()
     block = bag(uf_engine, PlainMean())
     batches = batches_of(block, texts, size=4)
-    assert [batch.named["input_ids"].shape[1] for batch in batches] == [24, 16, 16]
+    assert [batch.named["input_ids"].shape[1] for batch in batches] == [24, 15, 11]
     expected = np.concatenate([block.predict(**batch.named) for batch in batches])
     np.testing.assert_allclose(block.predict(texts, batch_size=4), expected, atol=1e-6)
     trainer, plain = uf.Trainer(block), uf.Trainer(bag(uf_engine, PlainMean()), cache="off")
     histories = [each.fit(texts, epochs=3, batch_size=4) for each in (trainer, plain)]
     np.testing.assert_allclose(*([epoch["loss"] for epoch in h] for h in histories), rtol=1e-5)
     assert '"pool" is not known to ignore it' in trainer.plan or uf_engine == "torch"
+
+
+def test_a_batchs_width_follows_from_it_alone_unless_padding_is_ignored_and_skipped():
+    def widths(block, **options):
+        data = uf.Trainer(block, **options)._read(texts_of(), 4, 1, scored=True)
+        return [each.batch.named["input_ids"].shape[1] for each in data.batches(None)]
+
+    block = bag("torch")
+    assert widths(block) == [24, 16, 16]
+    assert widths(block, skip_padding=False) == widths(bag("torch", PlainMean())) == [24, 15, 11]
+    with uf.fast(block, skip_padding=False):
+        assert widths(block) == [24, 15, 11]
+
+
+PADDED = {"input_ids": [[1, 2, 0], [4, 0, 0]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}
+
+
+class Features(nn.Module):
+    def __init__(self):
+        self.scale = nn.Weight((1,), init=1.0)
+
+    def forward(self, input_ids, attention_mask, features):
+        return ops.sum(features, axis=1, keepdims=True) * self.scale
+
+
+def test_a_vector_as_long_as_the_padded_texts_stays_whole():
+    texts = Sequences(**PADDED, features=np.float32([[1, 2, 3], [4, 5, 6]]))
+    assert uf.build(Features(), engine="torch").predict(texts).tolist() == [[6], [15]]
+
+
+@pytest.mark.parametrize("labels", [[[0, 1, 0], [1, 0, 0]], [[0, 1, 1], [1, 0, 1]]])
+def test_so_do_several_labels_of_each_text(labels):
+    block = uf.build(nn.Sequential(nn.Embedding(5, 3), nn.Pool()), engine="torch")
+    logits = block.predict(**{name: np.array(rows) for name, rows in PADDED.items()})
+    expected = np.mean(np.logaddexp(0, logits) - logits * labels)
+    trainer = uf.Trainer(block, loss="binary_cross_entropy")
+    assert trainer.evaluate(Sequences(**PADDED, labels=labels))["loss"] == pytest.approx(expected)
+
+
+class Bigram(nn.Module):
+    def __init__(self):
+        self.embed = nn.Embedding(9, 9)
+
+    def forward(self, input_ids, attention_mask):
+        return self.embed(input_ids)
+
+
+def test_texts_of_one_token_leave_causal_lm_nothing_to_predict(uf_engine):
+    trainer = uf.Trainer(uf.build(Bigram(), engine=uf_engine), loss="causal_lm")
+    assert trainer.fit(Sequences(input_ids=[[1], [2]], labels=[[1], [2]]))[0]["loss"] == 0
+
+
+def test_ids_that_are_floats_must_be_whole(uf_engine):
+    ids, y = np.array([[1.0], [1.5], [2.0]]), np.zeros(3, int)
+    for data in ((ids, y), Sequences(tokens=ids, labels=y)):
+        with pytest.raises(uf.DataError, match=r"whole numbers as ids, not 1\.5"):
+            uf.Trainer(bag(uf_engine)).fit(data)
+    assert Sequences(input_ids=ids[::2])[1]["input_ids"].dtype == np.int64
+
+
+IDS = [[5, 6, 7], [8]]
+
+
+@pytest.mark.parametrize(
+    ("spec", "columns", "loss", "message"),
+    [
+        (nn.Sequential(nn.Embedding(9, 9)), {"labels": IDS}, "causal_lm", "always passes one"),
+        (Bigram(), {"label": IDS}, "causal_lm", '"label", .* Name the targets "labels"'),
+        (Bigram(), {"labels": [0, 1]}, "causal_lm", "a label for each token"),
+        (Bigram(), {"labels": [[0], [1]]}, "causal_lm", "a label for each token"),
+        (Bigram(), {**PADDED, "labels": [[3] * 3] * 2}, "cross_entropy", "Set them to -100"),
+    ],
+)
+def test_an_error_names_the_fix(spec, columns, loss, message):
+    texts = Sequences(**{"input_ids": IDS, **columns})
+    with pytest.raises(uf.DataError, match=message):
+        uf.Trainer(uf.build(spec, engine="torch"), loss=loss).fit(texts)
+
+
+def test_torchs_subset_is_a_part():
+    from torch.utils.data import Subset
+
+    texts, trainer = texts_of(), uf.Trainer(bag("torch"))
+    nested = Subset(Subset(texts, [4, 1, 2]), range(2))
+    assert trainer.evaluate(nested) == trainer.evaluate(texts[[4, 1]])
 
 
 @pytest.mark.parametrize("uf_engine", ["mxnet"], indirect=True)
@@ -214,7 +304,7 @@ def test_a_hook_sees_whole_batches_in_their_order(uf_engine):
     block, shapes = bag(uf_engine), []
     block["mix"].native.register_forward_hook(lambda _, __, y: shapes.append(tuple(y.shape[:2])))
     block.predict(texts_of(), batch_size=4)
-    assert shapes == [(4, 24), (4, 16), (4, 16)]
+    assert shapes == [(4, 24), (4, 15), (4, 11)]
 
 
 @pytest.mark.parametrize("uf_engine", ["jax", "mxnet"], indirect=True)

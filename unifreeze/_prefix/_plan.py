@@ -189,6 +189,11 @@ def _fullness(status: CacheStatus) -> str:
 def _ends(phase: Phase) -> list[str]:
     """Where the prefix ended, beginning with the calls that did the most work."""
     ends = sorted(phase.ends, key=phase.ends.__getitem__, reverse=True)
+    # What reads the same result further on, as a residual sum does, has no value to name.
+    named = {(after, stop.cause) for after, stop in ends if stop and stop.name}
+    ends = [
+        (at, stop) for at, stop in ends if not stop or stop.name or (at, stop.cause) not in named
+    ]
     if not ends:
         return []
     if not (phase.hits or phase.misses or phase.in_prefix):

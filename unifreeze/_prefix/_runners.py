@@ -26,15 +26,23 @@ class Runners:
     """Gives a trainer the runner for each piece of work, and keeps the plan of the last one.
 
     Inside `with uf.fast` on its model, that run's options take the place of its defaults.
+    `measured` says that metrics of the user's get the outputs of evaluation.
     """
 
-    def __init__(self, place: Place, stepper: Stepper, setup: Setup, caching: Caching) -> None:
+    def __init__(
+        self, place: Place, stepper: Stepper, setup: Setup, caching: Caching, measured: bool = False
+    ) -> None:
         self.caching = caching
+        self._measured = measured
         self._place, self._stepper, self._setup = place, stepper, setup
         self._last: Plan | Sequence[PrefixRunner] = ()  # a finished fit, or runners that are in use
         self._step_runner: PrefixRunner | None = None  # outside `uf.fast`
         own_cache = caching.cache is not None and not caching.automatic
         self._steps_skip = own_cache or not caching.frozen_dropout
+
+    def caching_in_force(self) -> Caching:
+        """The trainer's options, with those of a `uf.fast` around it."""
+        return self._caching_in(run_around(self._place))
 
     def plan(self) -> Plan | None:
         """The plan of the last fit, or of later single steps that skipped the frozen prefix."""
@@ -58,7 +66,7 @@ class Runners:
         caching = self._caching_in(run)
         session = caching.session(self._setup.peers, training, held_out)
         trains = self.runner(session, caching, training)
-        scores = self.runner(session, replace(caching, frozen_dropout=True), held_out)
+        scores = self._scorer(session, caching, held_out)
         self._last = trains, scores
         try:
             yield trains, scores
@@ -74,7 +82,7 @@ class Runners:
         run = run_around(self._place)
         caching = self._caching_in(run)
         session = caching.session(self._setup.peers) if run or not caching.automatic else None
-        runner = self.runner(session, replace(caching, frozen_dropout=True), data)
+        runner = self._scorer(session, caching, data)
         yield runner
         if run:
             run.finished.add(runner.observed)
@@ -97,6 +105,13 @@ class Runners:
     ) -> PrefixRunner:
         """A new runner for a data set."""
         return self._runner_with(prefix_options(session, caching, self._setup, data))
+
+    def _scorer(
+        self, session: CacheSession | None, caching: Caching, data: Arrays | Stream | None
+    ) -> PrefixRunner:
+        options = prefix_options(session, replace(caching, frozen_dropout=True), self._setup, data)
+        # A metric may read the positions that the loss ignores.
+        return self._runner_with(replace(options, label_shift=None) if self._measured else options)
 
     def _new_step_runner(self, run: OpenRun | None) -> PrefixRunner:
         caching = self._caching_in(run)

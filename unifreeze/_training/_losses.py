@@ -12,7 +12,7 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Scope
 from unifreeze.backend import Batch
 from unifreeze.backend._step import Loss
-from unifreeze.data._batches import reads_labels
+from unifreeze.data._batches import no_labels_by_token, reads_labels
 from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
 from unifreeze.nn._module import module_of
@@ -62,6 +62,8 @@ def check_target(loss: Loss, shape: tuple[int, ...], y: object) -> None:
     soft = type(loss) is CrossEntropy and given == shape
     if isinstance(loss, CausalLM) and len(shape) != 3:
         raise DataError(f"causal_lm needs logits of (batch, tokens, vocabulary), not {shape}.")
+    if isinstance(loss, CausalLM) and given != shape[:-1]:
+        raise no_labels_by_token(given)
     if not takes_classes(loss):
         if given != shape and (*given, 1) != shape and given != (*shape, 1):
             raise DataError(

@@ -119,7 +119,8 @@ class Trainer:
         )
         self._loss = loss
         self._train_state = TrainState(place, setup, ours, schedule, seed, targets, accumulate)
-        self._runners = Runners(place, self._train_state.stepper, setup, caching)
+        stepper = self._train_state.stepper
+        self._runners = Runners(place, stepper, setup, caching, measured=bool(self._measures))
         if device is not None:
             builder_of(place.backend).place(place.layer(), str(device))
 
@@ -241,6 +242,7 @@ class Trainer:
         return named_norms(paths, prefix, order)
 
     def _read(self, data: object, batch_size: int, passes: int, scored: bool) -> Arrays | Stream:
-        measured = scored and bool(self._measures) and not self._runners.caching.skip_padding
+        measured = scored and bool(self._measures)
+        skips = self._runners.caching_in_force().skip_padding
         place = self._train_state.place
-        return read_examples(place, data, self._loss, batch_size, passes, measured)
+        return read_examples(place, data, self._loss, batch_size, passes, measured, skips)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
 from unifreeze.backend import Arrays, Batch, Children, Layer, Ops, Wiring
 from unifreeze.backend._arrays import array_owners
-from unifreeze.nn._containers import Container
+from unifreeze.nn._containers import Container, advice_on_unknown
 from unifreeze.nn._module import Code
 from unifreeze.nn._spec import Leaf
 
@@ -48,17 +48,20 @@ def _refuse_unknown_input(place: Place, batch: Batch, error: TypeError) -> None:
     """A `Module` leaves it to Python to refuse an input that its forward does not have."""
     wiring = getattr(place.runnable().notes.spec, "_wiring", None)
     if not isinstance(wiring, Code):
+        mask = "attention_mask"
+        if mask in batch.named and f"unexpected keyword argument '{mask}'" in str(error):
+            raise DataError(f'The model takes no input named "{mask}". {advice_on_unknown(mask)}')
         return
     for name in batch.named:
         if f"unexpected keyword argument '{name}'" in str(error):
             raise DataError(
                 f'{wiring.label} takes no input named "{name}", only {", ".join(wiring.names)}. '
-                "Rename it or leave it out."
+                + advice_on_unknown(name)
             )
 
 
 class IndexCheck:
-    """Refuses a token id that is out of range, for which JAX and MXNet give NaN or another row.
+    """Refuses an id that is out of range or not whole, for which engines give NaN or another row.
 
     It also refuses an additive attention mask, which would be read as its opposite.
     It skips batches like earlier ones, so it is valid while the model keeps its layers and sizes.
@@ -76,7 +79,7 @@ class IndexCheck:
         self._refuse_additive_mask(on_host)
         given = (*on_host.inputs, *on_host.named.values())
         ranges = [(x.min(), x.max()) for x in map(_indices, given) if x is not None]
-        if not ranges:
+        if not (ranges or (any(map(_may_be_float_ids, given)) and self._embeds)):
             return
         layout = *on_host.named, *((getattr(x, "shape", 0), _indices(x) is None) for x in given)
         old = self._passed.get(layout, ranges)
@@ -170,6 +173,7 @@ class _Array:
     shape: Shape = ()  # on the class too, which is how a walk over inputs knows an array
     indices: _Indices | None = None
     positions: bool = False
+    fraction: float | None = None  # one of its numbers that is not whole
 
     def __add__(self, other: object) -> "_Array":
         if not isinstance(other, _Array):
@@ -256,11 +260,21 @@ def _indices(x: object) -> _Indices | None:
     return x if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.size else None
 
 
+def _may_be_float_ids(x: object) -> TypeGuard[NDArray[np.floating[Any]]]:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim in (1, 2)
+
+
+def _fraction(x: object) -> float | None:
+    return next(iter(x[x != x.round()]), None) if _may_be_float_ids(x) else None
+
+
 def _run(place: Place, batch: Batch, whole: bool) -> None:
     """Raises a `DataError` for a misfit. Without `whole`, it stops after the embeddings."""
 
     def seen(x: object) -> object:
-        return _Array(tuple(x.shape), _indices(x)) if hasattr(x, "shape") else x
+        if not hasattr(x, "shape"):
+            return x
+        return _Array(tuple(x.shape), _indices(x), fraction=_fraction(x))
 
     named = {name: seen(x) for name, x in batch.named.items()}
     # Inputs that a wiring does not take fail in the real run too, which says more about them.
@@ -305,6 +319,8 @@ def _out_of_range(spec: Leaf, x: _Array) -> str | None:
             f"has {rows} positions, but the sequences have {x.shape[1]} tokens. "
             f"Cut them, as with tokenizer(..., truncation=True, max_length={rows})."
         )
+    if x.fraction is not None:
+        return f"takes whole numbers as ids, not {x.fraction}. Pass the tokenizer's ids."
     if x.indices is None:
         return None
     for index in (x.indices.max(), x.indices.min()):

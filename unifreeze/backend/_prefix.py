@@ -38,7 +38,7 @@ class PrefixOptions:
             caller ignores those of the outputs, and False never skips them.
         loss_alone: Whether training reads nothing of the output but its own `loss`.
         label_shift: For a loss that scores each position of the output against a label, and
-            ignores -100: how many positions later that label lies.
+            ignores -100: how many positions later that label lies. None if metrics get the output.
         texts: The whole data set, if it is `uf.data.Sequences`.
     """
 

@@ -15,6 +15,7 @@ from unifreeze.backend._step import Loss
 from unifreeze.backend._structure import is_records
 from unifreeze.data._datasets import columns_of, is_data_set
 from unifreeze.losses import CrossEntropy
+from unifreeze.losses._causal import CausalLM
 
 
 def make_batch(x: object, y: object, loss: Loss | None) -> Batch:
@@ -23,7 +24,7 @@ def make_batch(x: object, y: object, loss: Loss | None) -> Batch:
         raise DataError('loss="model" takes no y. Put the targets in x, often as "labels".')
     if y is None and reads_labels(loss):
         if not (isinstance(x, Mapping) and "labels" in x):
-            raise DataError(f'The loss "{loss}" needs targets. Pass them as y, or (x, y) pairs.')
+            raise _no_targets(x, loss)
         y = x["labels"]
         x = {name: value for name, value in x.items() if name != "labels"}
     elif y is None and callable(loss) and isinstance(x, Mapping):
@@ -35,10 +36,27 @@ def make_batch(x: object, y: object, loss: Loss | None) -> Batch:
             "Stack them, or pass a function: loss=lambda outputs, y: ..."
         )
     target = y if nested else _array(y)
+    if isinstance(loss, CausalLM) and len(shape := getattr(target, "shape", ())) != 2:
+        raise no_labels_by_token(tuple(shape))
     if isinstance(x, Mapping):
         return Batch((), {name: _array(value) for name, value in x.items()}, target)
     inputs = x if _is_several(x) else (x,)
     return Batch(tuple(map(_array, inputs)), {}, target)
+
+
+def _no_targets(x: object, loss: Loss | None) -> DataError:
+    fix = "Pass them as y, or (x, y) pairs."
+    if isinstance(x, Mapping):
+        names = ", ".join(f'"{name}"' for name in x)
+        fix = f'The data holds {names}. Name the targets "labels", or pass (x, y) pairs.'
+    return DataError(f'The loss "{loss}" needs targets. {fix}')
+
+
+def no_labels_by_token(shape: tuple[int, ...]) -> DataError:
+    return DataError(
+        f"causal_lm needs a label for each token, not labels of shape {shape}. Pass the input_ids "
+        'as the labels. To classify texts, use loss="cross_entropy" and a model that pools them.'
+    )
 
 
 def reads_labels(loss: Loss | None) -> bool:

@@ -26,7 +26,9 @@ def columns_of(data: DataSet) -> object:
     if not len(data):
         raise DataError("The data holds no example. Pass at least one.")
     first = data[0]
-    reader = _Reader(data, _augmentation_of(data, first))
+    augmentation = _augmentation_of(data, first)
+    # Evaluation and prediction keep to the first view. Training turns to each epoch's.
+    reader = _Reader(data._at(0) if isinstance(data, Views) else data, augmentation)
 
     def columns(part: object, keys: tuple[object, ...]) -> object:
         # A dict among the labels describes one example, as a detector's does, and stays whole.
@@ -90,7 +92,8 @@ class Column(MayAugment):
         if odd := [at for at, array in enumerate(arrays) if array.shape != arrays[0].shape]:
             raise DataError(
                 f"Example {rows[0]} has the shape {arrays[0].shape}, and example {rows[odd[0]]} "
-                f"has {arrays[odd[0]].shape}. Pad or resize them, or pass a loader that does."
+                f"has {arrays[odd[0]].shape}. Pad or resize them, or pass a loader that does. "
+                "Pass texts as uf.data.Sequences itself, or a part of it such as texts[rows]."
             )
         return np.stack(arrays)
 

@@ -25,7 +25,15 @@ from unifreeze.data._batches import (
     reads_labels,
     take,
 )
-from unifreeze.data._sequences import Numbers, Ragged, Sequences, is_by_token
+from unifreeze.data._sequences import (
+    MASK,
+    Numbers,
+    Ragged,
+    Sequences,
+    is_by_token,
+    labelled_padding,
+)
+from unifreeze.losses._causal import CausalLM
 from unifreeze.losses._cross_entropy import IGNORED
 from unifreeze.nn._module import module_of
 
@@ -65,10 +73,13 @@ class Padded(Arrays):
     Attributes:
         tokens: The model's main input.
         read_by: What reads the output's masked positions, if it has any: "the loss", say, or "".
+        rounds_up: Whether batches come in a few widths, which depend on the whole set. Otherwise
+            each is as wide as its longest example.
     """
 
     tokens: Ragged
     read_by: str
+    rounds_up: bool = False
 
     def fingerprint(self) -> str:
         parts: list[str | bytes] = [str((self.batch_size, list(self.whole.named)))]
@@ -83,7 +94,8 @@ class Padded(Arrays):
         for indices in super().batches(order):
             assert indices.rows is not None
             is_last = indices.size != self.batch_size
-            fit = partial(_fitted, indices.rows, _LAST_WIDTHS if is_last else BATCH_WIDTHS)
+            widths = _LAST_WIDTHS if is_last else BATCH_WIDTHS
+            fit = partial(_fitted, indices.rows, widths if self.rounds_up else None)
             named = {name: fit(column) for name, column in self.whole.named.items()}
             # The width is the whole batch's, also for a process that takes only some of its rows.
             yield BatchIndices(Batch((), named, fit(self.whole.target)), indices.rows)
@@ -113,9 +125,10 @@ class Padded(Arrays):
         sizes = {}
         for width, count in zip(*np.unique(widths, return_counts=True), strict=True):
             sizes[int(width)] = int(min(max(tokens // width, 1), count, self.batch_size))
-        return Texts(needed, widths, sizes, self.inputs, self._obstacle)
+        return Texts(needed, widths, sizes, self.inputs, self.obstacle)
 
-    def _obstacle(self, model: Layer) -> str:
+    def obstacle(self, model: Layer) -> str:
+        """Why the results may depend on a batch's width, or an empty string."""
         output = self.output_of(model)
         if isinstance(output, Reader):
             return str(output)
@@ -131,15 +144,22 @@ def read_examples(
     batch_size: int,
     passes: int = 1,
     measured: bool = False,
+    skip_padding: bool | None = None,
 ) -> Arrays | Stream:
     """Like `read_data`, and pads `Sequences` for a model. `measured` if metrics get its output."""
-    if sequences := sequences_in(data):
-        return padded_for(place, sequences, loss, batch_size, measured)
-    return read_data(data, loss, batch_size, passes)
+    sequences = sequences_in(data)
+    if sequences is None:
+        return read_data(data, loss, batch_size, passes)
+    padded = padded_for(place, sequences, loss, batch_size, measured and not skip_padding)
+    is_unread = skip_padding is not False and not padded.obstacle(place.runnable())
+    return replace(padded, rounds_up=is_unread)
 
 
 def sequences_in(data: object) -> Sequences | None:
-    """The data if it is `Sequences`, or a pair of those and their targets."""
+    """The data if it is `Sequences`, a pair of those and their targets, or torch's `Subset`."""
+    if (type(data).__module__, type(data).__name__) == ("torch.utils.data.dataset", "Subset"):
+        whole = sequences_in(vars(data)["dataset"])
+        return whole[np.asarray(vars(data)["indices"], np.intp)] if whole else None
     if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Sequences):
         return data[0]._labelled(data[1])
     return data if isinstance(data, Sequences) else None
@@ -179,12 +199,13 @@ def padded_for(
     return padded
 
 
-def _fitted(rows: Rows, widths: Sequence[int], column: object) -> object:
-    """A column at the least of some widths that holds these rows."""
+def _fitted(rows: Rows, widths: Sequence[int] | None, column: object) -> object:
+    """A column at the least of some widths that holds these rows, or at their longest."""
     if not isinstance(column, PaddedColumn):
         return column
     ragged = column.ragged
-    width = rounded_up(ragged.lengths[rows].max(), widths, ragged.longest)
+    longest = ragged.lengths[rows].max(initial=1)
+    width = rounded_up(longest, widths, ragged.longest) if widths else longest
     return replace(column, width=int(width))
 
 
@@ -204,6 +225,9 @@ def _check_labels(sequences: Sequences, loss: Loss, model: Layer) -> None:
             f'The loss "{loss}" would count the labels of padding. Pass a function that leaves '
             "out those of -100: loss=lambda outputs, y: ..."
         )
+    takes_classes = loss == "cross_entropy" or isinstance(loss, CausalLM)
+    if takes_classes and _labels_padding(sequences) and not _takes(model, "decoder_input_ids"):
+        raise labelled_padding()
     # The targets of a decoder, or of a model of speech, have lengths of their own.
     model_aligns = loss == "model" and sequences._main != "input_ids"
     if not (is_by_token(labels, tokens) or model_aligns or _takes(model, "decoder_input_ids")):
@@ -214,11 +238,23 @@ def _check_labels(sequences: Sequences, loss: Loss, model: Layer) -> None:
         )
 
 
+def _labels_padding(sequences: Sequences) -> bool:
+    """Whether an example has kept its padding, and has a label that counts at a padded end."""
+    labels, mask = sequences._columns["labels"], sequences._columns[MASK]
+    if not (isinstance(labels, Ragged) and isinstance(mask, Ragged) and is_by_token(labels, mask)):
+        return False
+    ends = np.concatenate([mask.starts, mask.starts + mask.lengths - 1])
+    return bool((labels.values[ends[mask.values[ends] == 0]] != IGNORED).any())
+
+
 def _extremes(sequences: Sequences) -> Rows:
-    """The examples with each column's least and greatest number, which stand for all in a check."""
+    """The examples with each column's least, greatest and first broken number, to check for all."""
     rows = [sequences._tokens.lengths.argmin()]  # which has the padding's id
     for column in sequences._columns.values():
         if isinstance(column, Ragged) and column.values.ndim == 1 and column.values.size:
-            places = column.values.argmin(), column.values.argmax()
+            values = column.values
+            places = [values.argmin(), values.argmax()]
+            if values.dtype.kind == "f":
+                places.append((values != values.round()).argmax())
             rows += list(np.searchsorted(column.starts, places, side="right") - 1)
     return np.unique(rows)

@@ -16,6 +16,8 @@ from unifreeze.data._batches import in_native_order
 from unifreeze.losses._cross_entropy import IGNORED
 
 MASK = "attention_mask"
+_IDS = "input_ids", "decoder_input_ids", "token_type_ids", "position_ids"
+_OF_TOKENIZERS = MASK, *_IDS, "special_tokens_mask", "offset_mapping"
 
 Numbers = NDArray[Any]
 
@@ -56,13 +58,15 @@ class Ragged:
 class Sequences:
     """Examples of different lengths, for `fit`, `evaluate`, `predict` and `search`.
 
-    Each batch is padded on the right to one of a few widths. Token ids are padded with the model's
-    own id, "labels" with -100 and other columns with 0, and the model gets an `attention_mask`.
+    Each batch is padded on the right: to one of a few widths if the model is known to ignore
+    padding, and otherwise to its longest example. Token ids are padded with the model's own id,
+    "labels" with -100 and other columns with 0, and the model gets an `attention_mask`.
     An index gives one example as a dict, and a slice or an array of indices gives a part.
 
     Args:
         columns: The model's inputs by name, and the targets as "labels". Each has a list or a
-            number for each example. Padding that an "attention_mask" marks is taken off.
+            number for each example. Padding that an "attention_mask" marks is taken off, unless
+            a column as long as the padded texts may as well be a vector for each example.
 
     Example:
         >>> texts = uf.data.Sequences(input_ids=[[5, 6, 7], [8], [9, 5]], labels=[0, 1, 0])
@@ -81,13 +85,12 @@ class Sequences:
             if name != self._main:
                 held[name] = _column(name, column, tokens)
         if MASK in held:
-            held = _without_padding(held, tokens)
+            held = _without_padding(held, self._main)
         else:
             held[MASK] = Ragged(np.ones(len(tokens.values), np.int64), tokens.lengths)
         self._columns = held
         if not self._tokens.lengths.all():
-            row = self._tokens.lengths.argmin()
-            raise DataError(f"Example {row} has no token. Leave it out, or give it one.")
+            raise _no_token(self._tokens.lengths)
 
     @property
     def _tokens(self) -> Ragged:
@@ -175,7 +178,18 @@ def _numbers(name: str, given: ArrayLike) -> Numbers:
             f'"{name}" holds {given!r:.40}, where numbers are needed. Tokenize texts, number the '
             "classes from 0, and leave out what the model does not take."
         )
-    return array
+    return _whole(name, array) if name in _IDS and array.dtype.kind == "f" else array
+
+
+def _whole(name: str, ids: Numbers) -> Numbers:
+    """Ids that came as floats, in a type that every engine takes for ids."""
+    wrong = ids[~np.isfinite(ids) | (ids != ids.round())]
+    if wrong.size:
+        raise DataError(
+            f'"{name}" holds {wrong[0]}, where whole numbers are needed. Pass token ids, '
+            "or give other inputs another name."
+        )
+    return ids.astype(np.int64)
 
 
 def _ragged(name: str, examples: Sequence[Numbers] | Numbers) -> Ragged:
@@ -199,10 +213,11 @@ def _signed(array: Numbers) -> Numbers:
 
 
 def _without_padding(
-    columns: dict[str, Ragged | Numbers], tokens: Ragged
+    columns: dict[str, Ragged | Numbers], main: str
 ) -> dict[str, Ragged | Numbers]:
     """The columns without the positions that the mask excludes at either end of an example."""
-    mask = columns[MASK]
+    mask, tokens = columns[MASK], columns[main]
+    assert isinstance(tokens, Ragged)
     if not (isinstance(mask, Ragged) and is_by_token(mask, tokens) and mask.values.ndim == 1):
         raise DataError(f'"{MASK}" needs one number for each token. Mend it, or leave it out.')
     if (mask.values < 0).any():
@@ -218,21 +233,47 @@ def _without_padding(
         if (real := start + np.flatnonzero(mask.example(row))).size:
             kept[real[0] : real[-1] + 1] = True
             lengths[row] = real[-1] + 1 - real[0]
-    shortened = dict(columns)
-    for name, column in columns.items():
-        is_decoders = name.startswith("decoder_")  # which may have been padded to the same width
-        if isinstance(column, Ragged) and is_by_token(column, tokens) and not is_decoders:
-            if name == "labels":
-                _require_no_target(column.values[~kept], tokens.values[~kept])
-            shortened[name] = Ragged(column.values[kept], lengths)
-    return shortened
+    if not lengths.all():
+        raise _no_token(lengths)
+    following = {
+        name: column
+        for name, column in columns.items()
+        if isinstance(column, Ragged) and is_by_token(column, tokens)
+        if not name.startswith("decoder_")  # which may have been padded to the same width
+    }
+    by_token = {main, *_OF_TOKENIZERS}
+    labels = following.get("labels")
+    if labels and _are_by_token(labels.values, tokens.values, kept):
+        by_token.add("labels")
+        if (labels.values[~kept] != IGNORED).any():
+            columns = columns | {"labels": _ignoring(labels, ~kept)}
+    if tokens.lengths.min() == tokens.longest and following.keys() - by_token:
+        # Such a column may as well be a vector for each example. As it was given, both are right.
+        return columns
+    if labels and "labels" not in by_token:
+        raise labelled_padding()
+    return columns | {name: Ragged(each.values[kept], lengths) for name, each in following.items()}
 
 
-def _require_no_target(labels: Numbers, ids: Numbers) -> None:
-    """Raises unless the labels of padding are ignored ones, or copies of its ids."""
+def _are_by_token(labels: Numbers, ids: Numbers, kept: NDArray[np.bool_]) -> bool:
+    """Whether the labels of padding are ignored ones, or all labels that count copy the ids."""
     counted = labels != IGNORED
-    if counted.any() and not (labels.shape == ids.shape and (labels == ids)[counted].all()):
-        raise DataError(
-            f'"labels" has targets where the {MASK} is 0, which would be lost with the padding. '
-            "Set them to -100, or tokenize without padding."
-        )
+    copies = labels.shape == ids.shape and (labels == ids)[counted].all()
+    return bool(copies or not counted[~kept].any())
+
+
+def _ignoring(labels: Ragged, places: NDArray[np.bool_]) -> Ragged:
+    values = labels.values.copy()
+    values[places] = IGNORED
+    return Ragged(values, labels.lengths)
+
+
+def _no_token(lengths: NDArray[np.intp]) -> DataError:
+    return DataError(f"Example {lengths.argmin()} has no token. Leave it out, or give it one.")
+
+
+def labelled_padding() -> DataError:
+    return DataError(
+        f'"labels" has targets for the padding, where the {MASK} is 0. '
+        "Set them to -100, or tokenize without padding."
+    )

@@ -37,7 +37,8 @@ class Views:
     Each read picks a view at random. It then seeds the global generators of Python, NumPy and the
     engines for that example and view, reads `dataset`, and puts the generators back. A seed that
     made a loop over `dataset` repeatable does the same for a loop over its views. A `Trainer`
-    that is given it without a loader takes the views in turn, one for each epoch.
+    that is given it without a loader takes the views in turn, one for each epoch. Its
+    evaluation, and `predict`, always take the first.
 
     Args:
         dataset: Has a length, and augments an example at random whenever it is indexed.

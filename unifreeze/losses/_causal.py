@@ -25,6 +25,8 @@ class CausalLM(CrossEntropy):
     """Cross-entropy between each token's output and the next token's label."""
 
     def _aligned(self, y: Any) -> Any:
+        if y.shape[1] == 1:  # MXNet has no empty slice
+            return ops.full_like(y, IGNORED)
         # The labels move, not the logits, which are thousands of times larger.
         return ops.concat([y[:, 1:], ops.full_like(y[:, :1], IGNORED)], axis=1)
 

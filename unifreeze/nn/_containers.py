@@ -176,9 +176,20 @@ def _positional_inputs(
     if unknown:
         raise DataError(
             f'No layer takes an input named "{unknown[0]}".{nearest(unknown[0], declared)} '
-            "Rename it or leave it out."
+            + advice_on_unknown(unknown[0])
         )
     return inputs
+
+
+def advice_on_unknown(name: str) -> str:
+    """What to do about an input that a model does not take."""
+    if name != "attention_mask":
+        return "Rename it or leave it out."
+    return (
+        "uf.data.Sequences always passes one, so the model must take it: put uf.nn.Pool before a "
+        "classifier's head, or write a forward(self, input_ids, attention_mask). Leave it out of "
+        "other data."
+    )
 
 
 def _stands_for(given: str, declared: str) -> bool:

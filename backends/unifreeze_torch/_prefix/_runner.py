@@ -1,5 +1,6 @@
 """The prefix runners of a `Trainer` and of `uf.fast`, which decide how each model call runs."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from unifreeze._cache._cost_model import cost_models
+from unifreeze._cache._session import Miss
 from unifreeze._digests import digest_of
 from unifreeze._errors import warn
 from unifreeze.backend import (
@@ -46,6 +48,7 @@ from unifreeze_torch._prefix._lookup import Lookup
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._padded_calls import MASK, PaddedCall, Targets, by_name
 from unifreeze_torch._prefix._provenance import DATA, Origin, Provenance
+from unifreeze_torch._prefix._seen_texts import SeenTexts
 from unifreeze_torch._prefix._serialize import examples_of
 from unifreeze_torch._prefix._trace_mode import TraceMode, in_custom_function
 from unifreeze_torch._prefix._tracer import OpPlans, Tracer
@@ -75,6 +78,7 @@ class Learned:
     changes: Changes = field(default_factory=Changes)
     plans: OpPlans = field(default_factory=OpPlans)
     findings: Findings = field(default_factory=Findings)
+    texts: SeenTexts = field(default_factory=SeenTexts)
     warned_of_flag: bool = False
 
 
@@ -238,6 +242,7 @@ class ModelCaller:
         mode = self._trace_mode(inputs, lookup, saver, boundary)
         uses = self._layers.uses + self.executor.uses
         computed = self.executor.work
+        new_before = phase.misses[Miss.NEW]
         output = None
         try:
             with entered(mode, self._info.has_encoder):
@@ -249,6 +254,11 @@ class ModelCaller:
             self.verdicts.end(padded, padding, outputs)
         if caches:
             boundary.add_to(phase, computed=self.executor.work - computed)
+        if new := phase.misses[Miss.NEW] - new_before:
+            # An entry that holds a text whole is found by its padding too, as if it were another.
+            repadded = self._learned.texts.seen_among(new, by_name(module, arguments), tensors)
+            phase.misses -= Counter({Miss.NEW: repadded})
+            phase.misses += Counter({Miss.CHANGED: repadded})
         if lookup.examples:
             booked = mode.seconds + lookup.booked
             self._costs[phase.kind].record(booked, lookup.worked, lookup.examples, lookup.misses)
@@ -335,16 +345,23 @@ class StepRunner(ModelCaller, PrefixRunner):
     ) -> SupportsFloat:
         if self._version is not work:
             self._static = self.options.is_static(work)
-        if self.options.label_shift is not None:
-            self.verdicts.targets = Targets(batch.target, self.options.label_shift)
-        try:
+        with self._scoring(batch):
             return self._stepper.step(batch, rates, seed, self.forward)
-        finally:
-            self.verdicts.targets = None
 
     def evaluate(self, work: Work | None, layer: Layer, batch: Batch, rows: Rows | None) -> Scores:
         self._static = work is not None and self.options.is_static(work)
-        return self._stepper.evaluate(layer, batch, self.forward)
+        with self._scoring(batch):
+            return self._stepper.evaluate(layer, batch, self.forward)
+
+    @contextmanager
+    def _scoring(self, batch: Batch) -> Iterator[None]:
+        """Says which positions of the output count, if only a cross-entropy of ours reads it."""
+        if self.options.label_shift is not None:
+            self.verdicts.targets = Targets(batch.target, self.options.label_shift)
+        try:
+            yield
+        finally:
+            self.verdicts.targets = None
 
 
 class PrefixStepper(TorchStepper):

@@ -15,6 +15,7 @@ from unifreeze_torch._internals import Feature, has_compiled
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._padded_calls import PaddedCall, Targets
 from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading, Why
+from unifreeze_torch._prefix._positions import Layout
 from unifreeze_torch._prefix._token_rules import Carries
 from unifreeze_torch._step._allowed import Allowed
 
@@ -74,7 +75,7 @@ class Verdicts:
     second trial, which would round otherwise than the unbroken run.
 
     Attributes:
-        targets: Those of the step that is being taken, if its loss ignores some labels.
+        targets: Those of the batch that is being scored, if its loss ignores some labels.
         notes: For the plan, in the order in which they first held.
     """
 
@@ -123,7 +124,12 @@ class Verdicts:
 
     def end(self, padded: Padded, padding: PaddingTracker, outputs: Sequence[Tensor]) -> None:
         """Judges what a call has returned or kept, and remembers the verdict for its kind."""
-        padding.finish(outputs, padded.outputs)
+        use = padded.outputs
+        # In evaluation, no gradient would show that the loss reads another axis of tokens.
+        is_unguarded = not (self._options.skip_padding or torch.is_grad_enabled())
+        if use is Outputs.IGNORED and is_unguarded and not _lie_like_labels(outputs, padding):
+            use = Outputs.READ
+        padding.finish(outputs, use)
         reading = padding.reading
         if padding.trial and not (reading or padding.reached_product):
             reading = padding.lost
@@ -150,3 +156,9 @@ class Verdicts:
         if self._options.skip_padding or (self.targets and not call.is_scored_by(self.targets)):
             return Outputs.IGNORED
         return Outputs.READ
+
+
+def _lie_like_labels(outputs: Sequence[Tensor], padding: PaddingTracker) -> bool:
+    """Whether all outputs that have tokens have them on their second axis, and only there."""
+    marks = map(padding._mark_of, outputs)
+    return all(mark.layout == Layout(0, (1,)) for mark in marks if mark and mark.skipped)
