@@ -1,5 +1,6 @@
 """`unifreeze.bench.compare`, its saved results, and `unifreeze bench`."""
 
+import gc
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -69,6 +70,7 @@ def test_a_policy_slower_than_training_everything_is_a_regression(uf_engine, mon
     )
     (row,) = result.rows
     assert (row.ratio.median, row.control.median, result.verdict) == (2, 1, "regression")
+    assert gc.get_freeze_count()  # what conftest.py has frozen stays so
 
 
 def test_a_version_1_file_opens_whole_and_lacks_only_the_later_counts():

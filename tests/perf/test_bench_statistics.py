@@ -1,5 +1,7 @@
 """The harness's arithmetic, on samples whose truth is known. Nothing here reads a clock."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -43,7 +45,7 @@ class Machine:
 @pytest.fixture(autouse=True)
 def no_collection(monkeypatch):
     """A race starts with a full collection, which is slow once the engines are imported."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr("unifreeze.bench._timing.cheap_collections", nullcontext)
 
 
 @pytest.mark.parametrize("count", [6, 7, 9, 20, 101, 1500])

@@ -15,7 +15,8 @@ from unifreeze._errors import UnifreezeError
 from unifreeze._policy._policy import Policy
 from unifreeze._search._policies import default_policies, read_policies, trained_under
 from unifreeze._search._result import SearchResult, Trial, label_of, score_of
-from unifreeze._search._trials import FreshBlocks, Trials, cheap_collections, made_by
+from unifreeze._search._trials import FreshBlocks, Trials, made_by
+from unifreeze._tree._scan import cheap_collections
 
 
 @cheap_collections()

@@ -1,11 +1,9 @@
 """What the trials of a search have in common, a fresh block for each, and the run of one."""
 
-import gc
 import inspect
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -191,20 +189,6 @@ def _measured(measure: Measure, outputs: object, y: object) -> object:
         if all(np.isfinite(leaf).all() for leaf in leaves_in(outputs) if leaf is not None):
             raise
         return math.nan
-
-
-@contextmanager
-def cheap_collections() -> Iterator[None]:
-    """Hides what exists now from garbage collections, which would visit all of each engine."""
-    ours = not gc.get_freeze_count()
-    if ours:
-        gc.collect()
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if ours:
-            gc.unfreeze()
 
 
 def made_by(make_block: object) -> Block:

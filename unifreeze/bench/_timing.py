@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
+from unifreeze._tree._scan import cheap_collections
 from unifreeze.bench._result import Side
 from unifreeze.bench._statistics import FEWEST_PAIRS, Ratio, judge, paired_ratio
 
@@ -88,9 +89,7 @@ def time_interleaved(
     }
     times = Times(variants)
     shuffler = random.Random()
-    gc.collect()
-    gc.freeze()  # or a full collection over every side's objects lands in one side's sample
-    try:
+    with cheap_collections():  # or a full collection lands in one side's sample
         deadline = clock() + seconds
         rounds = 0
         look = _FIRST_LOOK
@@ -104,8 +103,6 @@ def time_interleaved(
             if rounds == look:
                 look *= 2
                 questions = [q for q in questions if not _settled(q, times, control)]
-    finally:
-        gc.unfreeze()
     return times
 
 
