@@ -1,12 +1,14 @@
 """The recipes on MiniLM with dropout off, against transformers and PEFT."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
 
 import unifreeze as uf
 from support.methods import MINILM, NO_DROPOUT, classifier, need_torch, tokens
@@ -22,10 +24,13 @@ RECIPES = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """MiniLM's first two layers. The others are alike, and JAX would compile each."""
     folder = tmp_path_factory.mktemp("minilm")
     config = json.loads(Path(hf_hub_download(MINILM, "config.json")).read_text())
-    (folder / "config.json").write_text(json.dumps(config | NO_DROPOUT))
-    (folder / "model.safetensors").symlink_to(hf_hub_download(MINILM, "model.safetensors"))
+    (folder / "config.json").write_text(json.dumps(config | NO_DROPOUT | {"num_hidden_layers": 2}))
+    arrays = load_file(hf_hub_download(MINILM, "model.safetensors"))
+    kept = {name: array for name, array in arrays.items() if not re.search(r"layer\.[2-5]", name)}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
