@@ -285,6 +285,7 @@ ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     [
         (jax.jit(norm_of_all_gradients), "uses the gradients of frozen values"),
         (jax.jit(lambda params, x: forward(params, x - x.mean(0))), "may mix examples"),
+        (jax.jit(lambda params, x: forward(params, x.repeat(2, 0))), "one row for each example"),
         (jax.jit(with_noise), "no frozen layer comes first"),
         (jax.jit(forward, out_shardings=ONE_DEVICE), "its jit has shardings"),
     ],
@@ -314,7 +315,39 @@ def test_a_frozen_array_that_keeps_changing_leaves_the_prefix():
     for _ in range(7):
         params = params | {"b": params["b"] * 0.9}
         assert_same(fast(params, X), step(params, X))
-    assert cache.hits == 20 and "leaves out args[0]['b']" in fast.plan
+    assert cache.hits == 30 and "leaves out args[0]['b']" in fast.plan
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_checkpoint_around_the_whole_model_is_cached(trains):
+    def objective(params, x):
+        return (jax.checkpoint(forward)(params, x) ** 2).sum()
+
+    step = jax.jit((lambda *args: jax.grad(objective)(*args)["head"]) if trains else objective)
+    block, cache = tree_block(), uf.Cache()
+    fast = ufj.fast(step, block, batch=1, cache=cache)
+    for x in (X[:4], X[2:6]):
+        assert_same(fast(block.native, x), step(block.native, x))
+    assert cache.hits == 2 and "holds 77% of the work" in fast.plan
+
+
+def test_another_argument_is_a_constant_until_it_changes():
+    step = jax.jit(lambda params, x, mean, scale: forward(params, (x - mean) * scale))
+    block, cache = tree_block(), uf.Cache()
+    fast = ufj.fast(step, block, batch=1, cache=cache)
+    for scale in (1.0, 1.0, 2.0):
+        assert_same(fast(block.native, X, X[0], scale), step(block.native, X, X[0], scale))
+    assert cache.hits == 10 and "leaves out args[3]" in fast.plan and "freeze" not in fast.plan
+
+
+def test_a_moving_teacher_costs_the_student_one_step():
+    step = jax.jit(lambda params, teacher, x: forward(params, x) - forward(teacher, x))
+    block, cache = tree_block(), uf.Cache()
+    fast = ufj.fast(step, block, batch="x", cache=cache)
+    for scale in (0.9, 0.8, 0.7):
+        teacher = {name: np.asarray(array) * scale for name, array in block.native.items()}
+        assert_same(fast(block.native, teacher, X), step(block.native, teacher, X))
+    assert cache.hits == 10 and "freeze" not in fast.plan
 
 
 def test_closed_over_values_shared_inputs_and_effects(computed):

@@ -8,7 +8,7 @@ pytest.importorskip("flax")
 pytest.importorskip("equinox")
 
 import jax.numpy as jnp  # noqa: E402
-from flax import nnx  # noqa: E402
+from flax import linen, nnx  # noqa: E402
 
 import unifreeze as uf  # noqa: E402
 import unifreeze_jax  # noqa: E402
@@ -241,6 +241,40 @@ def test_stacked_statistics_hold_in_an_own_loop():
     on_linen = stacked("linen", norm=True).unfreeze(TOP, "head")
     with pytest.raises(uf.EngineError, match="only a Trainer"):
         unifreeze_jax.pinned(lambda: None, on_linen)()
+
+
+@pytest.mark.parametrize("how", ["update", "merge"])
+def test_an_average_of_older_states_does_not_free_statistics(how):
+    block = stacked("nnx", norm=True).unfreeze(TOP)
+    model, start = block.native, values(block)
+    old = jax.tree.map(
+        lambda a: 0.9 * np.array(a) + 0.1 * np.array(a), nnx.state(model, nnx.BatchStat)
+    )
+    block.freeze().unfreeze(uf.last_blocks(1))
+    if how == "update":
+        nnx.update(model, old)
+    else:
+        graphdef, _, rest = nnx.split(model, nnx.BatchStat, ...)
+        model = nnx.merge(graphdef, old, rest)
+    nnx.jit(lambda model: model(X))(model)
+    moved = np.abs(model.layers.norm.mean[...] - start["layers.norm.mean"]).max(1) > 1e-6
+    assert moved.tolist() == [False, False, False, True]
+
+
+def test_an_axis_that_shapes_do_not_tell_is_refused_unless_it_is_named():
+    def block(box):
+        dense = {"kernel": box(jnp.ones((3, 3, 3)), (None, "layers", None))}
+        norm = {"scale": box(jnp.ones((3, 3)), (None, "layers"))}
+        return uf.wrap({"layers": {"Dense_0": dense, "norm": norm}, "shift": jnp.ones(2)}).freeze()
+
+    unnamed = block(lambda array, names: array)
+    with pytest.raises(uf.SelectionError, match=r'"layers", rows=range\(-2, 0\), axis=0'):
+        unnamed.unfreeze(TOP)
+    unnamed.unfreeze("layers", rows=range(-2, 0), axis=1)
+    for each in (unnamed, block(linen.Partitioned).unfreeze(TOP, "shift")):
+        assert [(p.trainable_axis, p.trainable_rows) for p in each.parameters("layers")] == [
+            (1, [1, 2])
+        ] * 2
 
 
 # LoRA

@@ -250,6 +250,14 @@ class Matcher:
                 f"uf.last_blocks({count})), or pass rows= and axis=."
             )
         (stack,) = stacks
+        if stack.is_ambiguous:
+            path = scope.relative(stack.node.path)
+            selector = f'"{path}", ' if path else ""
+            raise SelectionError(
+                f"The shapes in {scope.title} fit layers that are stacked along axis 0 or along "
+                f"axis 1. Say which, as in unfreeze({selector}rows=range(-{count}, 0), axis=0), "
+                'or name that axis "layers" in Flax\'s partition metadata.'
+            )
         self.require_blocks(stack.length, count)
         later = around(stack.node, scope)[0]
         placed = {*stack.node.all_uses(), *later}
@@ -322,7 +330,7 @@ def stacked_blocks(scope: Scope) -> list[Stack]:
 def count_blocks(scope: Scope) -> int:
     """How many blocks `last_blocks` can choose from."""
     if stacks := stacked_blocks(scope):
-        return stacks[0].length if len(stacks) == 1 else 0
+        return stacks[0].length if len(stacks) == 1 and not stacks[0].is_ambiguous else 0
     ordered = all(node.layer.ordered for node in scope.nodes)
     return len(repeated_blocks(scope)) if ordered else 0
 

@@ -17,6 +17,7 @@ _MOST_VERSIONS = 32  # of an example, beyond which it counts as new in every epo
 _STOPS = {
     Cause.TRAINABLE: "where {value} trains",
     Cause.UNFROZEN: "where {value} is not frozen, though it gets no gradient",
+    Cause.CHANGING: "where {value} may change from step to step",
     Cause.MOVING_NORM: "at a norm{layer} whose statistics move",
     Cause.DROPOUT: "at dropout{layer}, which is random",
     Cause.RANDOM: "at {operation}{layer}, which is random",

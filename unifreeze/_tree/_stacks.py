@@ -16,6 +16,11 @@ class Stack:
     axis: int
     length: int
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether its shapes would fit layers along another axis just as well."""
+        return any(_as_stack(self.node, axis) for axis in _AXES if axis != self.axis)
+
     def last(self, count: int) -> list[Use]:
         """The uses of its values, each narrowed to the rows of the last few layers."""
         rows = StackRows(self.axis, frozenset(range(self.length - count, self.length)))

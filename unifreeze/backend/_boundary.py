@@ -13,6 +13,7 @@ class Cause(Enum):
 
     TRAINABLE = auto()  # a value that trains
     UNFROZEN = auto()  # a value that gets no gradient but was never frozen, as a teacher's
+    CHANGING = auto()  # an argument of a step that is not known to stay the same
     MOVING_NORM = auto()  # a norm that takes its statistics from the batch
     DROPOUT = auto()
     RANDOM = auto()  # any other random draw

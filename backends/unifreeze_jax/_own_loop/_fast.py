@@ -22,7 +22,7 @@ from unifreeze_jax._own_loop._in_place import InPlace
 from unifreeze_jax._own_loop._masks import jax_snapshot
 from unifreeze_jax._own_loop._step_graph import StepGraph
 from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
-from unifreeze_jax._prefix._inlining import has_placement, inlined
+from unifreeze_jax._prefix._inlining import has_placement, inlined, is_recomputation
 from unifreeze_jax._view._pytree._index import key_name
 from unifreeze_jax._view._values import jax_value
 
@@ -34,6 +34,14 @@ _WORTH_A_CHANGE = 0.05  # of the forward work
 _GRADIENTS = (
     "it uses the gradients of frozen values, as a global norm of all gradients does. Take them by "
     "the first part of unifreeze_jax.partition, or pass them only to unifreeze_jax.masked"
+)
+_RECOMPUTED = (
+    "jax.checkpoint computes its frozen layers again in a way that cannot be cut. Put the "
+    "checkpoint around the trainable layers only. Or else "
+)
+_NO_ROWS = (
+    "its frozen layers give no array with one row for each example. If it merges the batch's axis "
+    "with another, as for several views, do that before the call"
 )
 _DROPOUT = "To let the prefix go on past its dropout, call the frozen layers as at inference."
 
@@ -93,21 +101,26 @@ class _Routes:
 
 @dataclass
 class _Cached:
-    """A cut step with its cache. `names` has those of the frozen arrays that the prefix reads."""
+    """A cut step with its cache. `names` has those of the frozen arrays that the prefix reads.
+
+    `doubtful` has those that the block does not vouch for: other arguments, and second copies.
+    """
 
     halves: CutStep
     cache: GraphCache
     results: Results
     names: list[str]
+    doubtful: Collection[str]
     _digests: dict[str, bytes] = field(default_factory=dict)
     _changes: Counter[str] = field(default_factory=Counter)
 
     def restless(self, digests: Sequence[bytes]) -> list[str]:
-        """Takes this step's digests, and names the arrays that have changed at each recent step."""
+        """Takes this step's digests, and names the arrays that are to leave the prefix."""
         last, self._digests = self._digests, dict(zip(self.names, digests, strict=True))
         changed = (name for name in last if last[name] != self._digests[name])
         self._changes = Counter({name: self._changes[name] + 1 for name in changed})
-        return [name for name, count in self._changes.items() if count > _MOST_CHANGES]
+        changes = self._changes.items()
+        return [name for name, count in changes if count > _MOST_CHANGES or name in self.doubtful]
 
 
 class FastStep(Generic[P, R]):
@@ -135,6 +148,8 @@ class FastStep(Generic[P, R]):
             self._run.refresh()
             call = Call(self._step, args, kwargs, self._in_place)
             route, operands = self._route_of(call)
+            while route and route.cached and self._finds_restless(route.cached, operands):
+                route, operands = self._route_of(call)
             if route and route.cached:
                 return cast(R, self._from_cache(call, operands, route, route.cached))
             if route:
@@ -150,13 +165,18 @@ class FastStep(Generic[P, R]):
                     "step lacks. Positions count from 0."
                 )
 
+    def _finds_restless(self, cached: _Cached, operands: Sequence[jax.Array]) -> bool:
+        """Whether some arrays have changed too often, which the next cut then leaves out."""
+        arrays = (operands[place] for place in cached.halves.values)
+        if restless := cached.restless([self._digests.of(array) for array in arrays]):
+            self._restless = self._restless.union(restless)
+            self._notes[f"The prefix leaves out {restless[0]}, which has changed."] = None
+        return bool(restless)
+
     def _from_cache(
         self, call: Call, operands: Sequence[jax.Array], route: _Route, cached: _Cached
     ) -> object:
         batch = cached.halves.batch(operands)
-        if restless := cached.restless([self._digests.of(array) for array in batch.target]):
-            self._restless = self._restless.union(restless)
-            self._notes[f"The prefix leaves out {restless[0]}, which changes at every step."] = None
         features, computed = cached.cache.features(batch, None)
         skipped = 0 if computed else route.boundary.share
         self._run.phase(route.trains).add_call(route.size, route.boundary, skipped)
@@ -200,26 +220,31 @@ class FastStep(Generic[P, R]):
         traced, results = call.trace(static)
         if any(map(has_placement, traced.jaxpr.eqns)):
             raise Uncut("its jit has shardings or options for the compiler")
-        graph, names = self._graph_of(call, static, traced)
-        cut = graph.cut()
-        if graph.differentiates_prefix(cut):
-            raise Uncut(_GRADIENTS)
+        for with_others in (True, False):  # one that is no part of the block may train
+            graph, names, doubtful = self._graph_of(call, static, traced, with_others)
+            cut = graph.cut()
+            if not graph.differentiates_prefix(cut):
+                break
+        else:
+            recomputes = any(map(is_recomputation, graph.equations))
+            raise Uncut(_RECOMPUTED + _GRADIENTS if recomputes else _GRADIENTS)
         route = _Route(graph.size, graph.trains, graph.boundary(cut))
         if route.boundary.gains.get(Cause.RANDOM, 0) > _WORTH_A_CHANGE:
             self._notes[_DROPOUT] = None
         cut = graph.without_data_at_edge(cut)
         if not any(graph.has_rows(var) for var in graph.data if var in cut.prefix):
-            self._note_uncut("no frozen layer comes first in it")
+            is_frozen = graph.has_frozen_layers()
+            self._note_uncut(_NO_ROWS if is_frozen else "no frozen layer comes first in it")
             return route
         halves = CutStep(graph, cut, traced.jaxpr, self._digests)
         cache = self._run.cache_of(halves, halves.half, graph.trains)
         read = [names[place] for place in halves.values]
-        return replace(route, cached=_Cached(halves, cache, results, read))
+        return replace(route, cached=_Cached(halves, cache, results, read, doubtful))
 
     def _graph_of(
-        self, call: Call, static: Collection[int], traced: ClosedJaxpr
-    ) -> tuple[StepGraph, list[str]]:
-        """The graph of a traced call, and the name of each of its operands."""
+        self, call: Call, static: Collection[int], traced: ClosedJaxpr, with_others: bool
+    ) -> tuple[StepGraph, list[str], set[str]]:
+        """The graph of a traced call, the name of each operand, and the doubtful names."""
         places = [place for place in range(len(call.leaves)) if place not in static]
         variables = dict(zip(places, traced.jaxpr.invars, strict=True))
         paths, arguments = call.paths(), call.places()
@@ -234,8 +259,13 @@ class FastStep(Generic[P, R]):
             for place, var in variables.items()
             if place not in in_batch and (item := find(paths[place], call.leaves[place]))
         }
-        steady = [v for v in items if _is_steady(items[v]) and names[v] not in self._restless]
-        return StepGraph(inlined(traced), items, steady, batch, names), list(names.values())
+        copies = Counter(item.path for item in items.values())
+        others = [var for p, var in variables.items() if p not in in_batch and var not in items]
+        doubtful = [*others, *(var for var in items if copies[items[var].path] > 1)]
+        steady = [var for var in items if _is_steady(items[var])] + (others if with_others else [])
+        steady = [var for var in steady if names[var] not in self._restless]
+        graph = StepGraph(inlined(traced, checkpoints=True), items, steady, batch, names)
+        return graph, list(names.values()), {names[var] for var in doubtful}
 
     def _note_uncut(self, reason: object) -> None:
         self._notes[f"The step ran as it is written: {reason}."] = None

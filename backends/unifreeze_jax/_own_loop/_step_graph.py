@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from unifreeze.backend import Cause, Cut, Item, Stop, downstream
+from unifreeze_jax._own_loop._recomputing import with_prefix_kept
 from unifreeze_jax._prefix._cutting import JaxprGraph, Node
 from unifreeze_jax._prefix._liveness import variables_among
 from unifreeze_jax._step._passes import is_backward, multiply_adds
@@ -22,7 +23,7 @@ class StepGraph(JaxprGraph):
     Args:
         closed: The step, with its jitted calls inlined.
         items: The arguments that hold the block's values.
-        steady: Those of them that should be the same at every step.
+        steady: The arguments, of those or others, that should be the same at every step.
         batch: The arguments that hold examples.
         names: Each argument's name, for the plan.
 
@@ -40,12 +41,15 @@ class StepGraph(JaxprGraph):
         batch: Sequence[Var],
         names: Mapping[Var, str],
     ) -> None:
-        jaxpr = closed.jaxpr
         data = [var for var in batch if not _is_key(var)]
+        steady = [var for var in steady if var in items or not _is_random(var, names[var])]
+        closed = with_prefix_kept(closed, steady, data)
+        jaxpr = closed.jaxpr
         self.size = _batch_size(data)
-        self.handed_back = _unchanged(jaxpr, steady)
+        self.handed_back = _unchanged(jaxpr, [var for var in steady if var in items])
         outputs = [var for at, var in enumerate(jaxpr.outvars) if at not in self.handed_back]
-        super().__init__(closed, dict(items), data, outputs, self.size)
+        others = [var for var in steady if var not in items]
+        super().__init__(closed, dict(items), data, outputs, self.size, others)
         for var in set(jaxpr.invars).difference(steady, data):
             self.stops[var] = _stop_at(var, items.get(var), names[var])
         self._name_norms()
@@ -67,6 +71,11 @@ class StepGraph(JaxprGraph):
         by_rest = self._operands(forward, cut.rest)
         by_gradients = self._operands(self._products(backward=True), cut.rest)
         return bool((by_prefix & by_gradients & downstream(self.inputs, self.data)) - by_rest)
+
+    def has_frozen_layers(self) -> bool:
+        """Whether some product reads the batch before anything stops it."""
+        frozen = downstream(self.inputs, self.data) - downstream(self.inputs, self.stops)
+        return not frozen.isdisjoint(self._costly)
 
     def _work(self, place: int) -> int:
         return 0 if place in self._backward else super()._work(place)
@@ -95,13 +104,18 @@ class StepGraph(JaxprGraph):
 
 def _stop_at(var: Var, item: Item | None, name: str) -> Stop:
     if item is None:
-        is_raw_key = var.aval.dtype == np.uint32 and var.aval.shape[-1:] == (2,)
-        return _DRAW if _is_key(var) or is_raw_key else Stop(Cause.UNFROZEN, name)
+        return _DRAW if _is_random(var, name) else Stop(Cause.CHANGING, name)
     if item.trainable:
         return Stop(Cause.TRAINABLE, item.path)
     if item.value.nature == "statistic":
         return Stop(Cause.MOVING_NORM, layer=item.path.rpartition(".")[0])
-    return Stop(Cause.UNFROZEN, item.path)
+    return Stop(Cause.UNFROZEN, item.path) if item.state.free else Stop(Cause.CHANGING, name)
+
+
+def _is_random(var: Var, name: str) -> bool:
+    """Whether it is a key, a raw key, or the count of one of NNX's streams."""
+    is_raw = var.aval.shape[-1:] == (2,) or "['count']" in name
+    return _is_key(var) or (var.aval.dtype == np.uint32 and is_raw)
 
 
 def _is_key(var: Var) -> bool:

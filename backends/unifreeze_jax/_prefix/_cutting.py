@@ -30,6 +30,7 @@ class JaxprGraph:
         data: The arguments that hold the batch.
         outputs: The results that are wanted.
         size: The number of examples. An input whose first axis has that length holds them.
+        others: Further arguments that a prefix may read as it reads frozen values.
 
     Attributes:
         inputs: For each node that the results depend on, the nodes that it is computed from.
@@ -44,11 +45,13 @@ class JaxprGraph:
         data: list[Var],
         outputs: list[Var | Literal],
         size: int,
+        others: Sequence[Var] = (),
     ) -> None:
         jaxpr = closed.jaxpr
         self._closed = closed
         self._size = size
         self.items, self.data, self.outputs = items, data, outputs
+        self._values = [*items, *others]
 
         live = live_equations(jaxpr.eqns, self.outputs)
         self.equations = [equation for equation, _ in live]
@@ -59,7 +62,7 @@ class JaxprGraph:
         self._tracker = BatchTracker(size)
         constants = map(self._tracker.constant, closed.consts)
         self._constants = dict(zip(jaxpr.constvars, constants, strict=True))
-        self._facts = self._arguments(list(self.items))
+        self._facts = self._arguments(self._values)
         self.stops = self._at_nodes(self._tracker.follow(self.equations, self._facts))
 
     def nodes_of(self, place: int) -> list[Node]:
@@ -99,7 +102,7 @@ class JaxprGraph:
     def values_in(self, nodes: Collection[Node]) -> list[Var]:
         """Those of the model's values that are among some nodes."""
         among = set(nodes)
-        return [var for var in self.items if var in among]
+        return [var for var in self._values if var in among]
 
     def digest(self, cut: Cut[Node]) -> bytes:
         """A digest of the operations and constants that make one example's edge.

@@ -8,10 +8,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from unifreeze_jax._widened import WIDENING
 
 _JITS = "jit", "pjit"
+_REMATS = "remat2", "checkpoint"
 
 
-def inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The same function. Calls that place their arrays or have a rule of their own stay whole."""
+def inlined(closed: ClosedJaxpr, checkpoints: bool = False) -> ClosedJaxpr:
+    """The same function. Calls that place their arrays or have a rule of their own stay whole.
+
+    `checkpoints` also spells out those of the forward pass, for a function with no `grad` to come.
+    """
     constants: dict[Var, object] = {}
     equations: list[JaxprEqn] = []
 
@@ -30,6 +34,10 @@ def inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
             named = equation if call is None else _within(call, equation)
             if _can_inline(equation):
                 results = add(equation.params["jaxpr"], read(equation.invars), named)
+            elif checkpoints and _is_checkpoint(equation) and not is_recomputation(equation):
+                results = add(
+                    ClosedJaxpr(equation.params["jaxpr"], ()), read(equation.invars), named
+                )
             else:
                 results = [Var(var.aval) for var in equation.outvars]
                 equations.append(named.replace(invars=read(equation.invars), outvars=results))
@@ -49,6 +57,15 @@ def has_placement(equation: JaxprEqn) -> bool:
     shardings = *params["in_shardings"], *params["out_shardings"]
     is_sharded = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
     return is_sharded or bool(params.get("compiler_options_kvs"))
+
+
+def is_recomputation(equation: JaxprEqn) -> bool:
+    """Whether it is the backward pass of a `jax.checkpoint`, which runs its forward pass again."""
+    return _is_checkpoint(equation) and bool(equation.params["differentiated"])
+
+
+def _is_checkpoint(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in _REMATS
 
 
 def _can_inline(equation: JaxprEqn) -> bool:

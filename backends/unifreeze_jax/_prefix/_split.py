@@ -27,7 +27,7 @@ from unifreeze.backend import (
     Split,
     Work,
 )
-from unifreeze.backend._cut import NO_PREFIX, Shortcut
+from unifreeze.backend._cut import Shortcut
 from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
@@ -89,8 +89,14 @@ class PrefixStepper(JaxStepper):
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for a in model.arrays())
         cuts = self._cuts((self._signature(), purpose, model.written, *forms))
         split = JaxSplit(self, model, cuts, self._digests)
-        return split if split.serves(batch) else NO_PREFIX
+        return split if split.serves(batch) else _NO_PREFIX
 
+
+_NO_PREFIX = NoCut(
+    "its first operation trains, is random, may mix examples or gives no row for each example, so "
+    "no prefix is frozen. A scan counts as one operation, with all that it computes, used or not",
+    has_prefix=False,
+)
 
 # Runs a model once, with these marks on its dropout and this hook on its scans' leading rows.
 _Run = Callable[[DropoutCalls | None, OnLeading | None], object]

@@ -24,17 +24,27 @@ _FLAG = "use_running_average"
 _STATISTICS = "batch_stats"
 FREE_ROWS = "_unifreeze_free_rows"
 IS_FREE = "_unifreeze_is_free"
+_ROW = "_unifreeze_row"
 
 
-class IsFree(nnx.BatchStat):
-    """For each norm of a stack, whether it is free. `scan` slices it along with the statistics."""
+class RowNumbers(nnx.BatchStat):
+    """The number of each norm in a stack, which `scan` slices along with the statistics.
+
+    NNX slices only state. So this says nothing of the policy, and `nnx.update` passes over it.
+    """
+
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
+        own = get_raw(self)
+        is_concrete = isinstance(own, jax.Array) and not isinstance(own, jax.core.Tracer)
+        if is_concrete and own.is_deleted():  # a step was given it, and now gives it back
+            super().update_from_state(variable_state)
 
 
 def pin(module: nnx.Module, state: Resolved) -> None:
     """Puts a norm's state into effect, by a subclass since `model.train()` overrides the flag."""
     cls = base = unpinned_class(module)
     if isinstance(module, nnx.BatchNorm) and state.rows != vars(module).get(FREE_ROWS):
-        _flag_stack(module, state.rows)
+        _number_stack(module, state.rows)
     if state.rows is not None or FREE_ROWS in vars(module):
         vars(module)[FREE_ROWS] = state.rows
     if not state.free:
@@ -44,13 +54,27 @@ def pin(module: nnx.Module, state: Resolved) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
-def _flag_stack(module: nnx.BatchNorm, rows: Sequence[int] | None) -> None:
-    """Tells stacked norms which of them are free, since none knows its own row in a `scan`."""
-    if IS_FREE in vars(module):
-        delattr(module, IS_FREE)
+def _number_stack(module: nnx.BatchNorm, rows: Sequence[int] | None) -> None:
+    """Numbers stacked norms of which some are free, since none knows its own row in a `scan`."""
+    if _ROW in vars(module):
+        delattr(module, _ROW)
     mean = get_raw(module.mean)
     if rows is not None and mean.ndim == 2:
-        setattr(module, IS_FREE, IsFree(jnp.asarray(row_flags(rows, len(mean)))))
+        setattr(module, _ROW, RowNumbers(jnp.asarray(np.arange(len(mean), dtype="int32"))))
+
+
+def flag_stack(module: object) -> None:
+    """Gives a copy of stacked norms flags in place of numbers, which a divided scan can fold."""
+    attributes = vars(module)
+    if _ROW in attributes and attributes.get(FREE_ROWS) is not None:
+        count = len(get_raw(attributes["mean"]))
+        with jax.ensure_compile_time_eval():
+            set_raw(attributes[_ROW], jnp.asarray(row_flags(attributes[FREE_ROWS], count)))
+
+
+def _is_free(row: jax.Array, rows: Sequence[int]) -> jax.Array:
+    """Whether a norm of a stack is free. An average of states has made its number a float."""
+    return row if row.dtype == bool else jnp.isin(jnp.round(row), np.asarray(rows))
 
 
 def row_flags(rows: Sequence[int], count: int) -> NDArray[np.bool_]:
@@ -62,7 +86,7 @@ def unpin(module: nnx.Module) -> None:
     if getattr(module, _FLAG, False) and _FLAG in vars(module):
         vars(module)[_FLAG] = True
     if isinstance(module, nnx.BatchNorm):
-        _flag_stack(module, None)
+        _number_stack(module, None)
     vars(module).pop(FREE_ROWS, None)
     object.__setattr__(module, "__class__", unpinned_class(module))
 
@@ -100,7 +124,7 @@ def _split_class(base: Any) -> type:
 
     def call(self: nnx.BatchNorm, *args: object, **kwargs: object) -> jax.Array:
         rows = vars(self)[FREE_ROWS]
-        flag = get_raw(vars(self)[IS_FREE]) if IS_FREE in vars(self) else None
+        flag = _is_free(get_raw(vars(self)[_ROW]), rows) if _ROW in vars(self) else None
         held = [(v, get_raw(v)) for v in (self.mean, self.var)]
         object.__setattr__(self, "__class__", _pinned_class(base))
         try:

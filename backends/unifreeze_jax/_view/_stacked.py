@@ -12,9 +12,18 @@ from unifreeze_jax._arrays import get_raw
 Shape = tuple[int, ...]
 
 
+def named_axis(names: object) -> int | None:
+    """The axis that Flax's partition metadata calls "layers", if there is one."""
+    return names.index("layers") if isinstance(names, tuple) and "layers" in names else None
+
+
 def nnx_stacked(module: object, axis: int) -> bool | None:
     """NNX's own layers keep the sizes that they were made with."""
     attributes = getattr(module, "__dict__", {})
+    variables = (each for each in attributes.values() if isinstance(each, nnx.Variable))
+    for names in (each for variable in variables for each in variable.get_metadata().values()):
+        if (named := named_axis(names)) is not None:
+            return named == axis
     for name, plain in _plain_shapes(module).items():
         if isinstance(attributes.get(name), nnx.Variable):
             shape = getattr(get_raw(attributes[name]), "shape", None)

@@ -8,6 +8,7 @@ from flax import nnx
 from unifreeze._digests import array_digest
 from unifreeze.backend import Batch, Layer
 from unifreeze_jax._arrays import is_array, set_raw
+from unifreeze_jax._view._pins import flag_stack
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._values import JaxValue, jax_value
 from unifreeze_jax._view._view import arrays_among, module_of, modules_in, settings_in, view_module
@@ -50,6 +51,8 @@ def run(
     values = [copied[path] for path in values_in(layer)]
     for value, array in zip(values, arrays, strict=True):
         value.set(array)
+    for module in modules_in(model):
+        flag_stack(module)
     if seed is None:
         model.eval()
     else:

@@ -252,7 +252,7 @@ def _name(key: object) -> str:
 
 def _is_kept(member: object) -> bool:
     """Whether it is a Variable that belongs in a checkpoint."""
-    passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache | _pins.IsFree)
+    passing = isinstance(member, nnx.RngState | nnx.Intermediate | nnx.Cache | _pins.RowNumbers)
     return isinstance(member, nnx.Variable) and not passing
 
 

@@ -14,6 +14,7 @@ from unifreeze.backend import Nature, Notes
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._view._kinds import guess_kind, kind_of
 from unifreeze_jax._view._pytree._spec_layers import SpecLayer
+from unifreeze_jax._view._stacked import named_axis
 
 if TYPE_CHECKING:
     import equinox
@@ -37,6 +38,7 @@ class TreeNode:
     notes: Notes = field(default_factory=Notes)
     pinned: bool = False
     free_rows: tuple[int, ...] | None = None  # of a norm that is pinned in its other channels
+    layers_axis: int | None = None  # where Linen's metadata says that its values are stacked
 
 
 def is_equinox(cls: type) -> bool:
@@ -100,6 +102,8 @@ def index_tree(tree: object, collections: tuple[str, ...]) -> tuple[TreeNode, di
                 visit(leaf, (*names[:-1], f"{names[-1]}_{number}"), route, "statistic")
             return
         if hasattr(part, "unbox"):  # Linen's metadata around one array
+            if (axis := named_axis(getattr(part, "names", None))) is not None:
+                node_at(names[:-1]).layers_axis = axis
             visit(members[0][1], names, route, nature)
             return
         if is_equinox(type(part)) or any(map(is_array, jax.tree.leaves(part))):

@@ -88,6 +88,8 @@ class TreeLayer(Layer):
         return values
 
     def stacked_along(self, axis: int) -> bool | None:
+        if self._node.layers_axis is not None:
+            return self._node.layers_axis == axis
         shapes = {key: value.shape or () for key, value in self.values().items()}
         if is_equinox(self._node.cls):
             return equinox_stacked(self.kind, shapes, partial(self.model.tree, self.path), axis)
