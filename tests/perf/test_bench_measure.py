@@ -59,7 +59,15 @@ def test_a_trainable_convolution_keeps_its_activation(loop):
     assert MAP_BYTES <= counts_of(measured(loop, "unfrozen"))["activation_bytes"] < 4 * MAP_BYTES
 
 
-@pytest.mark.parametrize("run", [measured, compared])
+# A comparison takes a Trainer's steps and not the loop's, so one model of each engine serves it.
+@pytest.mark.parametrize(
+    ("loop", "run"),
+    [
+        *((loop, measured) for loop in LOOPS),
+        *((loop, compared) for loop in ("torch", "jax-nnx", "mxnet-hybrid")),
+    ],
+    indirect=["loop"],
+)
 def test_unchanged_code_passes_and_each_fault_is_flagged(loop, run, tmp_path):
     (first := run(loop)).save(file := tmp_path / "baseline.json")
     again = run(loop, baseline=file, tolerance=0)
