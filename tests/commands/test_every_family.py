@@ -173,7 +173,7 @@ def assert_tokens_agree(source):
     theirs = library().AutoTokenizer.from_pretrained(source)
     texts = [*TEXTS, "day " * 600]
     expected = theirs(texts, truncation=True, max_length=ours.length)["input_ids"]
-    assert [ids.tolist() for ids in ours.encode(texts)] == expected
+    assert [text["input_ids"].tolist() for text in ours.encode(texts)] == expected
     return ours
 
 

@@ -27,7 +27,7 @@ class TestMxnet(OpsConformance):
 
 
 def test_every_operation_has_a_case():
-    public = {name for name in dir(ops) if not name.startswith("_")}
+    public = {name for name in dir(ops) if name[0].isalpha()}  # pytest adds names with "@"
     assert {name.split()[0] for name in cases(0)} - {"operators", "slices"} == public
 
 
