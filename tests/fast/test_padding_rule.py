@@ -23,6 +23,7 @@ from support.padding import (  # noqa: F401
     no_thresholds,
     texts,
 )
+from unifreeze_torch._prefix._padding import _WORTH
 
 WIDTH = 16
 BEGINNING = [5, 9, 4, 11, 7]
@@ -477,3 +478,12 @@ def test_a_resumed_run_needs_no_second_trial(tmp_path):
 def test_the_option_is_checked():
     with pytest.raises(uf.UnifreezeError, match="skip_padding takes None, True or False"):
         uf.Trainer(uf.wrap(Encoder(by_token)), skip_padding="yes")
+
+
+def test_with_its_own_thresholds_a_large_map_skips_and_a_small_batch_does_not(monkeypatch):
+    monkeypatch.setattr("unifreeze_torch._prefix._padding._WORTH", _WORTH)
+    for copies in (1, 8):
+        model = Encoder(lambda net, h, mask: net.wide(h.repeat(1, 1, 16))[:, 0, :WIDTH])
+        model.wide = nn.Linear(16 * WIDTH, 256)
+        data = batches(orders=[order * copies for order in ORDERS[:2]])
+        assert (SKIPPED in like_plain(model, classes, data)) == (copies > 1)

@@ -33,6 +33,9 @@ from unifreeze_torch._prefix._tokens import Step, Tokens
 # accelerator multiplies far faster than it copies.
 _WORTH = {"cpu": 32}
 _WORTH_ELSEWHERE = 512
+# In a step, the gathered rows are a copy beside all that the backward pass keeps. Sparing fewer
+# than these is not worth that memory.
+_FEWEST_ROWS = 48
 _IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 
 
@@ -159,7 +162,7 @@ class PaddingTracker:
         tensors = op.tensors
         if self.reading or op.func in MAKERS:
             return None
-        marks = [self._mark_of(tensor) for tensor in tensors]
+        marks = [self.mark_of(tensor) for tensor in tensors]
         if self.reading or not any(marks):
             return None
         skipped = any(mark.skipped for mark in marks if mark)
@@ -188,7 +191,9 @@ class PaddingTracker:
         skip = None
         if step and len(op.arguments[0]) > LINEAR_MAPS[op.func] + 1:
             shapes = [tensor.shape for tensor in op.tensors]
-            skip = self.skip_for(op.func, step, shapes, op.tensors[0].device, step.positions)
+            skip = self.skip_for(
+                op.func, step, shapes, op.tensors[0].device, step.positions, _FEWEST_ROWS
+            )
         self.log.add(skip)
         if skip:
             self.altered = True
@@ -201,8 +206,12 @@ class PaddingTracker:
         shapes: Sequence[Sequence[int]],
         device: torch.device,
         positions: Positions,
+        fewest: int = 0,
     ) -> Skip | None:
-        """The rows of some examples for a linear map on operands of these shapes, if it gains."""
+        """The rows of some examples for a linear map on operands of these shapes, if it gains.
+
+        `fewest` is how many rows it must leave out.
+        """
         if not (step.carry and step.result and func in LINEAR_MAPS):
             return None
         place = LINEAR_MAPS[func]
@@ -222,7 +231,7 @@ class PaddingTracker:
             return None
         with unobserved():
             skip = positions.skip(step.result.shared)
-        if spared * skip.share <= worth:
+        if spared * skip.share <= worth or (worth and skip.share * len(skip.source) < fewest):
             return None
         self.has_skipped = True
         self.has_shared = self.has_shared or step.result.shared
@@ -286,7 +295,7 @@ class PaddingTracker:
         """Ends the call, once all else of ours has let go of its tensors."""
         self._rules = TokenRules({}, _elements)
         late = [tensor for tensor in outputs if is_pending(tensor)]
-        marked = [(each, self._mark_of(each)) for each in outputs if not is_pending(each)]
+        marked = [(each, self.mark_of(each)) for each in outputs if not is_pending(each)]
         returned = [(tensor, mark) for tensor, mark in marked if mark and mark.skipped]
         if not self.reading and self._is_any_kept(outputs):
             gc.collect()  # a cycle of garbage keeps nothing
@@ -303,7 +312,8 @@ class PaddingTracker:
             for tensor, mark in returned:
                 _guard(tensor, mark)
 
-    def _mark_of(self, tensor: Tensor) -> Tokens | None:
+    def mark_of(self, tensor: Tensor) -> Tokens | None:
+        """What is known of a tensor's tokens, or None if it has none."""
         if id(tensor) in self._info.tensors:
             return None
         if is_pending(tensor):

@@ -38,6 +38,7 @@ class Skip(NamedTuple):
         x = args[place]
         rows = x.reshape(-1, x.shape[-1]).index_select(0, self.kept.to(x.device))
         result = linear(*args[:place], rows, *args[place + 1 :])
+        del rows
         return result.index_select(0, self.source.to(x.device)).view(*x.shape[:-1], -1)
 
 

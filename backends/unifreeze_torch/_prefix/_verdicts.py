@@ -160,5 +160,5 @@ class Verdicts:
 
 def _lie_like_labels(outputs: Sequence[Tensor], padding: PaddingTracker) -> bool:
     """Whether all outputs that have tokens have them on their second axis, and only there."""
-    marks = map(padding._mark_of, outputs)
+    marks = map(padding.mark_of, outputs)
     return all(mark.layout == Layout(0, (1,)) for mark in marks if mark and mark.skipped)
