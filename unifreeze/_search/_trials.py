@@ -83,6 +83,7 @@ class Trials:
         self._data, self._validation = data, validation
         self._kept: dict[str, int | None] = {}  # by policy, since the rate makes no difference
         self._notes: dict[str, str] = {}  # by topic
+        self._chosen: dict[str, str] = {}  # kernels, and which calls may skip their padding
 
     def check(self, block: Block) -> None:
         """Checks the options that only a trainer can judge."""
@@ -99,6 +100,8 @@ class Trials:
         trainer = Trainer(block.apply_policy(policy), optimizer=AdamW(lr), **self._options)
         # Some rates are meant to be too high, and the table says which were.
         trainer._train_state.finiteness.silent = True
+        # The trials are of one model, so what one has found out holds for the next.
+        trainer._train_state.setup.kernels.chosen = self._chosen
         scores: list[float] = []
         times = [time.perf_counter()]
 

@@ -71,10 +71,9 @@ class ModelInfo:
 
     @cached_property
     def signature(self) -> str:
-        """A digest of its layers' classes and of what trains, the same in every process."""
+        """A digest of its layers' classes, the same in every process."""
         classes = [type(module).__qualname__ for module in self.root.modules()]
-        trains = [value.requires_grad for value in self.root.parameters()]
-        return digest_of(repr((classes, trains)).encode()).hex()
+        return digest_of(repr(classes).encode()).hex()
 
     def has_own_hooks(self) -> bool:
         """Whether a layer has a forward hook that is the user's code, and not a library's."""
