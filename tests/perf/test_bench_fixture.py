@@ -12,7 +12,7 @@ import pytest
 import torch
 import unifreeze as uf
 
-@pytest.mark.parametrize("name", ["a/b", "a:b", "A/b"])
+@pytest.mark.parametrize("name", ["a/b", "a:b", "A/b", "new"])
 def test_step(uf_bench, name):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
     block = uf.wrap(model).freeze("0")
@@ -38,11 +38,10 @@ def test_baselines_are_saved_by_test_and_a_regression_fails_its_test(tmp_path):
             command, cwd=tmp_path, env=alone, capture_output=True, text=True
         ).stdout
 
-    output = run()
-    assert "3 failed" in output and "Run pytest --uf-bench-save" in output
-    assert "3 passed" in run("--uf-bench-save")
+    assert "3 passed" in run("--uf-bench-save", "-k", "not new")
     saved = {file: file.read_bytes() for file in (tmp_path / "uf_bench" / "test_theirs").iterdir()}
     assert len({file.name.lower() for file in saved}) == 6
     output = run(runs=2)
-    assert "1 failed, 2 passed" in output and "forward work rose from 640 to 1,152" in output
+    assert "2 failed, 2 passed" in output and "forward work rose from 640 to 1,152" in output
+    assert "Run pytest --uf-bench-save" in output  # for the test that has no baseline
     assert {file: file.read_bytes() for file in saved} == saved
