@@ -112,6 +112,8 @@ def test_on_torch_a_deeper_prefix_goes_on_from_a_shorter_one(family, tmp_path, m
     monkeypatch.setattr(Executor, "_run", counted)
     result = search(make_block, data=data, validation=None, monitor="loss", lrs=[1e-3])
     first_block = [path for path in computed if ".0." in path and "stages.1" not in path]
+    # A padded text is found by what enters its first product, so a norm before that always runs.
+    first_block = [path for path in first_block if "input_layernorm" not in path]
     assert first_block and len(first_block) == len(set(first_block))
     for trial in result.trials:
         assert_same(trial.history, alone(make_block().apply_policy(trial.policy), 1e-3, data, None))
