@@ -228,7 +228,7 @@ class Runs(RuleBasedStateMachine):
 def test_random_runs_follow_the_reference(uf_engine):
     machine = type("Runs", (Runs,), {"engine": uf_engine, "seen": set()})
     options = settings(
-        max_examples=12 if uf_engine == "jax" else 30,  # JAX compiles for each change of policy
+        max_examples=30,
         stateful_step_count=16,
         deadline=None,
         database=None,
