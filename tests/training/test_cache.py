@@ -263,11 +263,3 @@ def test_entries_of_one_graph_may_differ_in_size(sizes, kept):
     session.put(b"graph", keys, [bytes(size) for size in sizes])
     assert [len(entry) for entry in session.peek(b"graph", keys) if entry] == kept
     assert cache.nbytes == sum(kept)
-
-
-def test_several_threads_give_the_digests_of_one(monkeypatch):
-    from unifreeze import _digests
-
-    monkeypatch.setattr(_digests, "_BYTES_FOR_A_THREAD", 100)
-    buffers = [bytes([number]) * number * 1000 for number in range(40)]
-    assert _digests.digests_of(buffers, 3) == list(map(_digests.digest_of, buffers))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unifreeze._digests import digest_of, digests_of
+from unifreeze._digests import digest_of
 from unifreeze_torch._devices import is_accelerator
 from unifreeze_torch._prefix._checksums import checksums
 from unifreeze_torch._prefix._graph import TensorMeta
@@ -26,8 +26,7 @@ def content_digests(tensors: Sequence[Tensor]) -> list[bytes]:
         places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
         ordered = [_in_memory_order(tensors[place]) for place in places]
         contents = checksums(ordered) if is_accelerator(device) else map(_bytes_of, ordered)
-        made = digests_of(list(contents), torch.get_num_threads())
-        digests.update(zip(places, made, strict=True))
+        digests.update(zip(places, map(digest_of, contents), strict=True))
     return [digest_of(_header(tensor) + digests[place]) for place, tensor in enumerate(tensors)]
 
 
