@@ -7,6 +7,10 @@ from typing import TypeVar
 import click
 
 MODELS = {"image": "timm/resnet18.a1_in1k", "text": "sentence-transformers/all-MiniLM-L6-v2"}
+MODEL_HELP = (
+    "A Hugging Face id, a local folder or a saved checkpoint.  "
+    f"[default: {MODELS['image']} for images, {MODELS['text']} for texts]"
+)
 DIGITS_SIZE = 96
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(1)
@@ -29,13 +33,7 @@ input_columns = _together(
     click.option("--image-column", metavar="NAME", help="The table's column of image files."),
 )
 device = click.option("--device", metavar="NAME", help="Such as cuda.  [default: the engine's]")
-model_and_data = _together(
-    click.option(
-        "--model",
-        metavar="ID",
-        help="A Hugging Face id, a local folder or a saved checkpoint.  "
-        f"[default: {MODELS['image']} for images, {MODELS['text']} for texts]",
-    ),
+job_options = _together(
     click.option(
         "--data",
         type=PATH,
@@ -84,3 +82,4 @@ model_and_data = _together(
         help="For new values, the order of the data, dropout and augmentation.",
     ),
 )
+model_and_data = _together(click.option("--model", metavar="ID", help=MODEL_HELP), job_options)
