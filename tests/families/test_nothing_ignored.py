@@ -227,14 +227,37 @@ def test_the_last_token_under_a_mask_of_any_values_is_classified(uf_engine, tmp_
 def test_an_input_that_a_model_does_not_have_is_refused_by_name(uf_engine, tmp_path, family, head):
     stock(tmp_path, family, head)
     block, x = uf.load(tmp_path, engine=uf_engine, trainable=True), inputs(family)
-    embedded = {"inputs_embeds": np.ones((3, 7, 16), "float32")}
-    with pytest.raises(uf.DataError, match='"inputs_embeds"'):
+    name = "inputs_embeds" if "pixel_values" in x else "decoder_inputs_embeds"
+    embedded = {name: np.ones((3, 7, 16), "float32")}
+    with pytest.raises(uf.DataError, match=f'"{name}"'):
         block.predict(**embedded)
-    with pytest.raises(uf.DataError, match='"inputs_embeds"'):
+    with pytest.raises(uf.DataError, match=f'"{name}"'):
         uf.Trainer(block).step(embedded, np.arange(3) % 2)
     other = "attention_mask" if "pixel_values" in x else "head_mask"
     with pytest.raises(uf.DataError, match=f'"{other}"'):
         block.predict(**x, **{other: np.ones((3, 10), int)})
+
+
+@pytest.mark.parametrize(
+    "family, head",
+    [
+        *(("bert", "sequence"), ("roberta", "bare"), ("distilbert", "token")),
+        *(("llama", "causal"), ("gpt2", "sequence")),
+    ],
+)
+def test_vectors_in_place_of_ids_give_what_transformers_does(uf_engine, tmp_path, family, head):
+    model = stock(tmp_path, family, head, max_position_embeddings=32)
+    block = uf.load(tmp_path, engine=uf_engine)
+    vectors = np.random.default_rng(0).normal(size=(3, 7, 16)).astype("float32")
+    x = {"inputs_embeds": vectors, "attention_mask": inputs(family, "left")["attention_mask"]}
+    assert_same(block.predict(**x), run(model, x), x)
+    with pytest.raises(uf.DataError, match="exactly one"):
+        block.predict(inputs(family)["input_ids"], **x)
+    with pytest.raises(uf.DataError, match=r"\(batch, tokens, 16\)"):
+        block.predict(inputs_embeds=vectors[..., :8])
+    if family != "llama":  # whose positions have no table
+        with pytest.raises(uf.DataError, match="positions, but the sequences have 35"):
+            block.predict(inputs_embeds=np.tile(vectors, (1, 5, 1)))
 
 
 def test_positions_of_another_shape_are_refused(tmp_path):

@@ -14,6 +14,7 @@ from unifreeze._models._architecture import (
     refuse,
     require,
 )
+from unifreeze._models._embedding import embed, require_positions
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend import Children, Ops
 from unifreeze.backend._arrays import Tensor
@@ -33,11 +34,11 @@ class Bert(Chain):
     label = "Bert"
 
     def inputs(self, children: Children) -> tuple[str, ...]:
-        return ("input_ids", "attention_mask", "token_type_ids")
+        return ("input_ids", "attention_mask", "token_type_ids", "inputs_embeds")
 
     def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         declared = self.inputs(children)
-        if len(inputs) > len(declared) or not (inputs or named.keys() - declared[1:]):
+        if len(inputs) > 3 or not (inputs or named.keys() - declared[1:3]):
             raise DataError("BERT takes input_ids, and then attention_mask and token_type_ids.")
         for place in range(1, len(inputs)):  # torch 2.6 cannot compile a zip of unequal lengths
             named[declared[place]] = inputs[place]
@@ -56,10 +57,16 @@ class BertEmbeddings(nn.Module):
         self.LayerNorm = _norm(config)
         self.dropout = _dropout(config)
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        types = input_ids * 0 if token_type_ids is None else token_type_ids
-        x = self.word_embeddings(input_ids) + self.token_type_embeddings(types)
-        return self.dropout(self.LayerNorm(x + self.position_embeddings(positions(input_ids))))
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        x, ids = embed(self.word_embeddings, input_ids, inputs_embeds)
+        require_positions(inputs_embeds, self.position_embeddings)
+        x = x + self.token_type_embeddings(ids * 0 if token_type_ids is None else token_type_ids)
+        return self.dropout(self.LayerNorm(x + self.position_embeddings(positions(ids))))
 
 
 class BertLayer(nn.Module):

@@ -13,6 +13,7 @@ from unifreeze._models._architecture import (
     with_aliases,
 )
 from unifreeze._models._bert import TABLE
+from unifreeze._models._embedding import call_with, embed, require_positions
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
@@ -29,12 +30,15 @@ class DistilBert(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,  # BERT's tokenizer gives them, and no layer has a use
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        require_sequences(input_ids, attention_mask)
-        return self.transformer(self.embeddings(input_ids), attention_mask=attention_mask)
+        x = call_with(self.embeddings, input_ids, inputs_embeds=inputs_embeds)
+        if attention_mask is not None:
+            require_sequences(x[:, :, 0] if input_ids is None else input_ids, attention_mask)
+        return self.transformer(x, attention_mask=attention_mask)
 
 
 class DistilBertEmbeddings(nn.Module):
@@ -46,9 +50,12 @@ class DistilBertEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(width, _EPS)
         self.dropout = _dropout(config)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        x = self.word_embeddings(input_ids) + self.position_embeddings(positions(input_ids))
-        return self.dropout(self.LayerNorm(x))
+    def forward(
+        self, input_ids: Tensor | None = None, inputs_embeds: Tensor | None = None
+    ) -> Tensor:
+        x, ids = embed(self.word_embeddings, input_ids, inputs_embeds)
+        require_positions(inputs_embeds, self.position_embeddings)
+        return self.dropout(self.LayerNorm(x + self.position_embeddings(positions(ids))))
 
 
 class DistilBertLayer(nn.Module):

@@ -14,6 +14,7 @@ from unifreeze._models._architecture import (
     require_sequences,
     with_aliases,
 )
+from unifreeze._models._embedding import embed, require_positions
 from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
@@ -35,14 +36,17 @@ class GPT2(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        require_sequences(input_ids, attention_mask, position_ids)
-        x = self.wte(input_ids)
-        x = x + self.wpe(positions(input_ids) if position_ids is None else position_ids)
+        x, ids = embed(self.wte, input_ids, inputs_embeds)
+        require_sequences(ids, attention_mask, position_ids)
+        if position_ids is None:
+            require_positions(inputs_embeds, self.wpe)
+        x = x + self.wpe(positions(ids) if position_ids is None else position_ids)
         if token_type_ids is not None:
             x = x + self.wte(token_type_ids)
         allowed = packed_mask(attention_mask, position_ids)

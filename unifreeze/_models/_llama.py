@@ -14,6 +14,7 @@ from unifreeze._models._architecture import (
     require,
     require_sequences,
 )
+from unifreeze._models._embedding import embed
 from unifreeze._models._packing import causal_attention, packed_mask
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
@@ -38,13 +39,14 @@ class Llama(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,  # some tokenizers give them, and no layer has a use
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        require_sequences(input_ids, attention_mask, position_ids)
-        x = self.embed_tokens(input_ids)
+        x, ids = embed(self.embed_tokens, input_ids, inputs_embeds)
+        require_sequences(ids, attention_mask, position_ids)
         allowed = packed_mask(attention_mask, position_ids)
         if position_ids is None:
             position_ids = ops.arange(x.shape[1], like=x)[None]

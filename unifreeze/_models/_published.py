@@ -7,6 +7,7 @@ from typing import ClassVar
 from unifreeze import nn, ops
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._models._architecture import TOKEN, Architecture, Config, Shapes, refuse
+from unifreeze._models._embedding import call_with
 from unifreeze._models._renames import modern
 from unifreeze.backend._arrays import Tensor
 from unifreeze.backend._build import Child, matrix_of
@@ -156,15 +157,16 @@ class LanguageModel(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         *,
         project: bool = True,
     ) -> Tensor | dict[str, Tensor]:
         body, head = layers_of(self).values()
-        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids)
+        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids, inputs_embeds)
         matrix = None if project else matrix_of(head)
         return head(x) if matrix is None else {"hidden": x, "matrix": matrix}
 
@@ -180,30 +182,33 @@ class LastToken(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         body, score = layers_of(self).values()
-        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids)
-        if self.padding is None and attention_mask is None:
+        x = _hidden(body, input_ids, attention_mask, position_ids, token_type_ids, inputs_embeds)
+        by_mask = self.padding is None or input_ids is None
+        if by_mask and attention_mask is None:
             return score(x[:, -1])
-        real = attention_mask != 0 if self.padding is None else input_ids != self.padding
+        real = attention_mask != 0 if by_mask else input_ids != self.padding
         last = ops.argmax(ops.arange(x.shape[1], like=x) * real, axis=1)
         is_last = ops.astype(ops.one_hot(last, x.shape[1]), x.dtype)
         return score(ops.sum(x * is_last[..., None], axis=1))
 
 
-def _hidden(
-    body: Child,
-    input_ids: Tensor,
-    attention_mask: Tensor | None,
-    position_ids: Tensor | None,
-    token_type_ids: Tensor | None,
-) -> Tensor:
-    types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-    return body(input_ids, attention_mask=attention_mask, position_ids=position_ids, **types)
+def _hidden(body: Child, input_ids: Tensor | None, *others: Tensor | None) -> Tensor:
+    mask, positions, types, vectors = others
+    return call_with(
+        body,
+        input_ids,
+        attention_mask=mask,
+        position_ids=positions,
+        token_type_ids=types,
+        inputs_embeds=vectors,
+    )
 
 
 register_modules(LanguageModel, LastToken)

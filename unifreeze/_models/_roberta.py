@@ -1,10 +1,11 @@
 """RoBERTa and XLM-R: BERT, with positions that skip the padding, and another sequence head."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from unifreeze import nn, ops
 from unifreeze._models._architecture import TOKEN, Architecture, Config, require_sequences
 from unifreeze._models._bert import TABLE, BertEmbeddings, encoder, head_dropout
+from unifreeze._models._embedding import embed, require_positions, table_shape
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
@@ -19,13 +20,19 @@ class RobertaEmbeddings(BertEmbeddings):
         rows = config.get("max_position_embeddings", 512)
         self.position_embeddings = nn.Embedding(rows, config["hidden_size"], self.padding)
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        table: Any = getattr(self.position_embeddings, "base_layer", self.position_embeddings)
-        rows = table.weight.shape[0]
-        require_sequences(input_ids, most=rows - self.padding - 1)
-        types = input_ids * 0 if token_type_ids is None else token_type_ids
-        x = self.word_embeddings(input_ids) + self.token_type_embeddings(types)
-        real = ops.astype(input_ids != self.padding, "int32")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        x, ids = embed(self.word_embeddings, input_ids, inputs_embeds)
+        reserved = self.padding + 1
+        require_positions(inputs_embeds, self.position_embeddings, reserved)
+        require_sequences(ids, most=table_shape(self.position_embeddings)[0] - reserved)
+        x = x + self.token_type_embeddings(ids * 0 if token_type_ids is None else token_type_ids)
+        # Among vectors, transformers takes none for padding.
+        real = ops.astype(ids != self.padding, "int32") if inputs_embeds is None else ids + 1
         positions = ops.cumulative_sum(real, axis=1) * real + self.padding
         return self.dropout(self.LayerNorm(x + self.position_embeddings(positions)))
 

@@ -194,6 +194,8 @@ class _Array:
     __rmul__ = __mul__
 
     def __getitem__(self, key: object) -> "_Array":
+        if key == (slice(None), slice(None), 0):
+            return _Array(self.shape[:2])
         if key != (slice(None), 0):
             raise _Unknown
         return self.without_tokens()
@@ -210,6 +212,12 @@ class _ShapeArrays(Arrays):
 
     def convert(self, array: NDArray[np.generic], like: _Array) -> _Array:
         raise _Unknown
+
+    def astype(self, x: _Array, dtype: str) -> _Array:
+        return x
+
+    def full_like(self, x: _Array, number: float) -> _Array:
+        return _Array(x.shape)
 
     def mean(self, x: _Array, axes: Shape | None, keepdims: bool) -> _Array:
         if axes != (1,) or keepdims:

@@ -49,7 +49,8 @@ class Group(gluon.HybridBlock):
     def forward(self, x: Native, *args: Native) -> Native:
         if self._cached_op is not None:
             return super().forward(x, *args)
-        if not group_compiles(self):
+        # A text model checks the shape of `inputs_embeds`, which a hybridized graph does not know.
+        if "inputs_embeds" in self._named or not group_compiles(self):
             traced = any(isinstance(leaf, mx.sym.Symbol) for leaf in leaves_in((x, args)))
             return self.hybrid_forward(mx.sym if traced else mx.nd, x, *args)
         with warnings.catch_warnings():  # Pool("first") rightly ignores its mask
