@@ -15,6 +15,7 @@ import numpy as np
 
 from perf import cases, language, predicting, sequences
 from perf.faults import FAULTS
+from perf.heads import heads
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError, build, nn
 from unifreeze._errors import nearest
@@ -156,6 +157,9 @@ def views(data: Path, images: int, held_out: int, seeds: int) -> None:
 
     for way, each in accuracies(data, images, held_out, seeds):
         click.echo(f"{way}: {np.mean(each):.1%} ({', '.join(f'{one:.1%}' for one in each)})")
+
+
+main.add_command(heads)
 
 
 @main.command("sequences")
