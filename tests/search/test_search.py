@@ -264,7 +264,7 @@ def test_ctrl_c_ends_the_search_and_shows_what_had_finished(maker):
     with pytest.raises(KeyboardInterrupt) as caught:
         search(maker(), policies=HEAD, lrs=[0.1, 0.01], **options)
     (note,) = caught.value.__notes__
-    assert 'stopped at "head", lr 0.01' in note and "Best: head, lr 0.1, with val_m 0.25" in note
+    assert "stopped at head, lr 0.01" in note and "Best: head, lr 0.1, with val_m 0.25" in note
 
 
 @pytest.fixture

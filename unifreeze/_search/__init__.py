@@ -1,22 +1,34 @@
 """`search`: which layers should train, found by trying."""
 
-import gc
-import itertools
+import inspect
 import math
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from unifreeze._block import Block
 from unifreeze._engines import is_main_process
-from unifreeze._errors import UnifreezeError
+from unifreeze._errors import DataError, UnifreezeError, require_whole
 from unifreeze._policy._policy import Policy
+from unifreeze._prefix._options import Caching
+from unifreeze._search._fresh_blocks import FreshBlocks, made_by
 from unifreeze._search._policies import default_policies, read_policies, trained_under
-from unifreeze._search._result import SearchResult, Trial, label_of, score_of
-from unifreeze._search._trials import FreshBlocks, Trials, made_by
+from unifreeze._search._result import SearchResult
+from unifreeze._search._trials import Candidate, Course, Trials
+from unifreeze._training._evaluation import Measure, metric_names, read_measures
+from unifreeze._training._losses import read_loss
+from unifreeze._training._stopping import Watch
+from unifreeze._training._trainer import Trainer
 from unifreeze._tree._scan import cheap_collections
+from unifreeze.backend import leaves_in
+from unifreeze.data._batches import read_data
+from unifreeze.data._padded import sequences_in
+from unifreeze.optim import AdamW
+
+_OPTIONS = [n for n in inspect.signature(Trainer).parameters if n not in ("block", "optimizer")]
 
 
 @cheap_collections()
@@ -63,39 +75,32 @@ def search(
     """
     rates = _read_rates(lrs)
     given = read_policies(policies)
-    trials = Trials(data, validation, epochs, batch_size, monitor, mode, trainer_options)
+    options = _read_options(trainer_options)
+    course = Course(data, validation, epochs, batch_size)
+    _check_course(course, options)
+    known = metric_names(options["metrics"], validates=validation is not None)
+    watch = Watch.of(monitor, mode, patience=None, keep_best=True, known=known)
+    assert watch is not None
     first = made_by(make_block)
-    trials.check(first)
+    # Some options only a trainer can judge.
+    Trainer(first, **{name: x for name, x in options.items() if name != "device"})
     named, notes = (given, []) if given else default_policies(first._place.scope())
     schedule = trainer_options.get("schedule")
     if not is_main_process(first._place.backend):
         progress = False
     trained = {name: trained_under(name, each, first, schedule) for name, each in named.items()}
     blocks = FreshBlocks(make_block, first, set().union(*trained.values()))
-    notes += blocks.notes
     del first
-    done: dict[tuple[str, float], Trial] = {}
 
-    def result() -> SearchResult:
-        found = tuple(done[name, lr] for name in named for lr in rates if (name, lr) in done)
-        return SearchResult(found, monitor, trials.watch.sign, (*notes, *trials.notes()))
+    def make_trainer(policy: Policy, lr: float) -> Trainer:
+        return Trainer(blocks.next().apply_policy(policy), optimizer=AdamW(lr), **options)
 
-    # The shortest frozen prefix goes first, so that the longer ones can go on from its entries.
-    order = sorted(named, key=lambda name: -len(trained[name]))
-    shown = _Progress(progress, len(named) * len(rates), epochs)
-    with shown.running():
-        for name, lr in itertools.product(order, rates):
-            try:
-                gc.collect()  # a model is full of circles, and two may not fit in memory
-                shown.begin(name, lr)
-                done[name, lr] = trials.run(blocks.next(), name, named[name], lr, shown.advance)
-                shown.end(done[name, lr], monitor)
-            except BaseException as error:
-                finished = f" These had finished:\n{result()}" if done else ""
-                error.add_note(f'The search stopped at "{name}", lr {lr:g}.{finished}')
-                raise
-    gc.collect()
-    return result()
+    candidates = [
+        Candidate(name, policy, lr, len(trained[name]), course, partial(make_trainer, policy, lr))
+        for name, policy in named.items()
+        for lr in rates
+    ]
+    return Trials(candidates, watch, [*notes, *blocks.notes]).run(progress)
 
 
 def _read_rates(lrs: object) -> list[float]:
@@ -108,44 +113,46 @@ def _read_rates(lrs: object) -> list[float]:
     return list(dict.fromkeys(numbers))
 
 
-class _Progress:
-    """On standard error: a line for each trial, and on a terminal a bar."""
+def _read_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for each trial's trainer, with one cache for all."""
+    if "optimizer" in options:
+        raise UnifreezeError("Each trial uses AdamW, so search takes no optimizer. Pass lrs=.")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise UnifreezeError(
+            f'search has no option "{unknown[0]}". It hands these to each Trainer: '
+            f"{', '.join(_OPTIONS)}."
+        )
+    measures = read_measures(options.get("metrics"))
+    caching = Caching.of(options.get("cache", "auto"), options.get("frozen_dropout", True))
+    return {
+        **options,
+        "cache": caching.cache or "off",
+        "frozen_dropout": caching.frozen_dropout,
+        "metrics": {name: partial(_measured, each) for name, each in measures.items()},
+    }
 
-    def __init__(self, wanted: bool | None, trials: int, epochs: int) -> None:
-        self._shown = sys.stderr.isatty() if wanted is None else wanted
-        self._trials, self._epochs = trials, epochs
-        self._done = 0
-        self._bar = None
-        if self._shown and sys.stderr.isatty():
-            from rich import progress  # slow to import
-            from rich.console import Console
 
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                "epochs",
-                progress.TimeElapsedColumn(),
-                console=Console(stderr=True),
-                transient=True,
-                redirect_stdout=False,
-            )
-            self._task = self._bar.add_task("", total=trials * epochs)
+def _check_course(course: Course, options: Mapping[str, Any]) -> None:
+    """Shows a fault of the data before any trial."""
+    require_whole("epochs", course.epochs, 1)
+    require_whole("batch_size", course.batch_size, 1)
+    data, validation = course.data, course.validation
+    if isinstance(data, Iterator) or isinstance(validation, Iterator):
+        raise DataError(
+            "An iterator can be read only once, but every trial needs the data and the "
+            "validation data. Pass arrays, a list or a DataLoader."
+        )
+    loss = read_loss(options.get("loss", "cross_entropy"))
+    for each in (data,) if validation is None else (data, validation):
+        if not sequences_in(each):  # which are read for a model
+            read_data(each, loss, course.batch_size)
 
-    def running(self) -> AbstractContextManager[object]:
-        return self._bar or nullcontext()
 
-    def begin(self, name: str, lr: float) -> None:
-        if self._bar:
-            done = self._done * self._epochs  # also those that a diverged trial left out
-            self._bar.update(self._task, description=label_of(name, lr), completed=done)
-
-    def advance(self) -> None:
-        if self._bar:
-            self._bar.advance(self._task)
-
-    def end(self, trial: Trial, monitor: str) -> None:
-        self._done += 1
-        if self._shown:
-            title = f"trial {self._done}/{self._trials}  {label_of(trial.name, trial.lr)}"
-            print(f"{title}  {monitor} {score_of(trial)}  {trial.seconds:.1f} s", file=sys.stderr)
+def _measured(measure: Measure, outputs: object, y: object) -> object:
+    """A metric, or NaN if it raises on a diverged model's outputs, as scikit-learn's do."""
+    try:
+        return measure(outputs, y)
+    except Exception:
+        if all(np.isfinite(leaf).all() for leaf in leaves_in(outputs) if leaf is not None):
+            raise
+        return math.nan

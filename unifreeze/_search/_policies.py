@@ -30,10 +30,12 @@ def read_policies(policies: object) -> dict[str, Policy]:
     )
 
 
-def default_policies(scope: Scope) -> tuple[dict[str, Policy], list[str]]:
+def default_policies(
+    scope: Scope, option: str = "policies="
+) -> tuple[dict[str, Policy], list[str]]:
     """The policies to try by default, with notes on those that this model lacks.
 
-    Each sets every value, whatever its state was.
+    Each sets every value, whatever its state was. `option` is how the user names other policies.
     """
     learnable = {entry for entry in scope.entries if entry.learnable}
     free = {entry for entry in scope.entries if entry.state.free}
@@ -56,7 +58,7 @@ def default_policies(scope: Scope) -> tuple[dict[str, Policy], list[str]]:
     policies |= {name: base.unfreeze(last_blocks(n)) for name, n in _DEPTHS.items() if n <= blocks}
     if blocks < len(_DEPTHS):
         found = "one repeated block" if blocks else "no repeated blocks in a known order"
-        notes.append(f"This model has {found}. To try other layers, pass policies=.")
+        notes.append(f"This model has {found}. To try other layers, pass {option}.")
     if not policies:
         raise PolicyError(
             f"{scope.title} has neither new values nor repeated blocks, so there is nothing to try "

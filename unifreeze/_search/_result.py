@@ -45,11 +45,17 @@ class Trial:
     history: list[dict[str, float]] = field(repr=False)
     trainable: int
     seconds: float
+    _model: str = field(repr=False)  # in a search of several
     _total: int = field(repr=False)
     _epoch: int | None = field(repr=False)  # the best
     _diverged: bool = field(repr=False)
+    _stopped: bool = field(repr=False)  # since it was losing
     _epoch_seconds: float = field(repr=False)  # of the fastest
     _bytes: int | None = field(repr=False)
+
+    @property
+    def _title(self) -> str:
+        return title_of(self._model, self.name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +126,7 @@ class SearchResult:
             return _NO_BEST
         best = self.best
         score = f"{self._monitor} {score_of(best)} after epoch {best._epoch}"
-        return f"Best: {label_of(best.name, best.lr)}, with {score}."
+        return f"Best: {label_of(best._title, best.lr)}, with {score}."
 
     def _page(self) -> list[Element]:
         best = self._best_place()
@@ -133,35 +139,43 @@ class SearchResult:
             self._against("time", "seconds for an epoch", lambda trial: trial._epoch_seconds),
             self._against("memory", "MB", lambda trial: (trial._bytes or math.nan) / 1e6),
         )
-        names = dict.fromkeys(trial.name for trial in self.trials)
-        policies = {trial.name: trial.policy for trial in self.trials}
+        policies = {trial._title: trial.policy for trial in self.trials}
         return [
             *parts,
             section("Score against cost", paragraph(better, _COSTS), costs),
-            section("Learning curves", side_by_side(*map(self._curves, names))),
+            section("Learning curves", side_by_side(*map(self._curves, policies))),
             section("Policies", preformatted("\n".join(f"{n}: {p}" for n, p in policies.items()))),
         ]
 
     def _against(self, what: str, unit: str, cost: Callable[[Trial], float]) -> Element:
         series: dict[str, list[Point]] = {}
         for trial in self.trials:
-            point = Point(cost(trial), trial.score, f"lr {trial.lr:g}")
-            series.setdefault(trial.name, []).append(point)
+            point = Point(cost(trial), trial.score, f"lr {_rate(trial.lr)}")
+            series.setdefault(trial._title, []).append(point)
         return scatter_chart(f"Score against {what}", series, x=unit, y=self._monitor)
 
-    def _curves(self, name: str) -> Element:
+    def _curves(self, title: str) -> Element:
         series = {
-            f"lr {trial.lr:g}": [(epoch["epoch"], epoch[self._monitor]) for epoch in trial.history]
+            f"lr {_rate(trial.lr)}": [(at["epoch"], at[self._monitor]) for at in trial.history]
             for trial in self.trials
-            if trial.name == name
+            if trial._title == title
         }
-        return line_chart(name, series, x="epoch", y=self._monitor)
+        return line_chart(title, series, x="epoch", y=self._monitor)
 
 
-def label_of(name: str, lr: float) -> str:
+def title_of(model: str, name: str) -> str:
+    """A policy's name, after that of its model if the search has several."""
+    return f"{model}: {name}" if model else name
+
+
+def label_of(title: str, lr: float) -> str:
     from unifreeze._summary._wording import printable  # rich is slow to import
 
-    return f"{printable(name)}, lr {lr:g}"
+    return f"{printable(title)}, lr {_rate(lr)}"
+
+
+def _rate(lr: float) -> str:
+    return f"{lr:g}" if lr else "default"
 
 
 def score_of(trial: Trial) -> str:
@@ -175,10 +189,10 @@ def _cells(trial: Trial) -> list[str]:
     from unifreeze._summary._wording import _size, printable, share
 
     return [
-        printable(trial.name),
-        f"{trial.lr:g}",
+        printable(trial._title),
+        _rate(trial.lr),
         score_of(trial),
-        str(trial._epoch or ""),
+        f"{trial._epoch}, stopped" if trial._stopped else str(trial._epoch or ""),
         share(Tally(trial.trainable, trial._total)),
         f"{trial.seconds:.2f}",
         f"{trial._epoch_seconds:.3f}",
@@ -197,12 +211,14 @@ def _plain(trial: Trial) -> dict[str, object]:
     except PolicyError:  # it selects by a class or a function
         policy = None
     return {
+        "model": trial._model or None,
         "name": trial.name,
         "policy": policy,
-        "lr": trial.lr,
+        "lr": trial.lr or None,
         "score": number(trial.score),
         "epoch": trial._epoch,
         "diverged": trial._diverged,
+        "stopped": trial._stopped,
         "trainable": trial.trainable,
         "share": trial.trainable / trial._total,
         "seconds": trial.seconds,
