@@ -39,8 +39,8 @@ def engines() -> list[str]:
 
 
 def first_working(preferred: Collection[str] = ()) -> str:
-    """An engine that works here, found with as few imports as can be."""
-    for name in sorted(registered(), key=lambda name: name not in preferred):
+    """An engine that works here, found with few imports: a preferred one, else torch, else any."""
+    for name in sorted(registered(), key=lambda name: (name not in preferred, name != "torch")):
         if isinstance(probe(name), Backend):
             return name
     faults = "".join(f"\n  {name}: {probe(name)}" for name in registered())
