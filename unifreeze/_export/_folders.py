@@ -29,6 +29,7 @@ from unifreeze._export._peft import as_adapter
 from unifreeze._export._publishing import finish_interrupted, publishing
 from unifreeze._export._subject import Arrays, Subject, subject_of
 from unifreeze._models._architecture import Config
+from unifreeze._models._mean_pooling import add_pooling_layer
 from unifreeze._tree._place import Place
 
 
@@ -134,10 +135,16 @@ def _contents(model: Subject, place: Place, form: str) -> tuple[dict[str, Any], 
         raise CheckpointError(
             'PEFT knows a ResNet of timm\'s by no class of transformers. Use format="transformers".'
         )
+    if form == "peft" and model.pools_by_mean:
+        raise CheckpointError(
+            'An adapter cannot hold a head that takes the mean. Use format="transformers".'
+        )
     if form == "peft":
         return as_adapter(model, place)
     config, arrays = dict(model.config), merged_values(model, place)
     dtype = type_to_open_in(model, arrays)
+    if model.pools_by_mean:
+        add_pooling_layer(config, arrays)
     if _timm.is_timm(config):
         config = _timm.config_of(config, {path: array.shape for path, array in arrays.items()})
         arrays = {_timm.renamed(path, "fc.weight" in arrays): x for path, x in arrays.items()}

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze import nn
 from unifreeze._checkpoint._origins import base_folder, base_name, origin_of
 from unifreeze._checkpoint._sources import without_commit
 from unifreeze._edit._replace import low_rank_of, spec_of
 from unifreeze._errors import CheckpointError
+from unifreeze._models._mean_pooling import MeanPool
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._registry import recognise
 from unifreeze._tree._place import Place
@@ -18,6 +20,7 @@ from unifreeze._tree._scan import Node, Scope, Use, join
 from unifreeze._tree._types import computed_type, main_type
 from unifreeze.backend import LowRank, TransformersModel
 from unifreeze.nn._containers import Container
+from unifreeze.nn._module import module_of
 
 Arrays = dict[str, NDArray[np.generic]]
 _KEEP = "Export the part that was loaded, or keep the whole with block.save."
@@ -38,6 +41,10 @@ class Subject:
     @property
     def name(self) -> str:
         return self.config["architectures"][0]
+
+    @property
+    def pools_by_mean(self) -> bool:
+        return any(module_of(node.layer) is MeanPool for node in self.scope.nodes)
 
     def read(self, path: str) -> NDArray[np.generic]:
         """The array at a path, in the type that the model computes in."""
@@ -135,6 +142,10 @@ def _first_change(node: Node, stock: object, path: str) -> str | None:
     own = node.layer.notes.spec
     if isinstance(own, Container) and isinstance(own._wiring, LowRank):
         return _first_change(node.children["base_layer"], stock, path)
+    if isinstance(stock, nn.Dropout) and own == nn.Dropout(0.0):  # the same at inference
+        return None
+    if module_of(node.layer) is MeanPool and stock == nn.Pool("first"):  # the export adds a layer
+        return None
     if not (isinstance(own, Container) and isinstance(stock, Container) and node.children):
         return None if spec_of(node) == stock else path
     for name, theirs in zip_longest(node.children, stock._parts):

@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 from unifreeze import nn
 from unifreeze._models import _bert, _distilbert, _gpt2, _llama, _published, _roberta
+from unifreeze._models._mean_pooling import MeanPool
 from unifreeze._tree._scan import join, scan
 from unifreeze.backend import Layer, LowRank
 from unifreeze.nn._containers import Chain, Container, Pooling, Skip
@@ -122,6 +123,9 @@ def _through_adapter(children: dict[str, _Child], given: Holds) -> Holds | Reade
 def _through_module(
     module: type[nn.Module], children: dict[str, _Child], given: Holds
 ) -> Holds | Reader | None:
+    if module is MeanPool and given is Holds.VECTORS:
+        hooked = (Reader(path, hooked=True) for child, path in children.values() if child.hooked)
+        return next(hooked, Holds.POOLED)
     known = {Holds.IDS: _EMBEDDING_MODULES, Holds.VECTORS: _INNER_MODULES}
     if module not in known.get(given, ()):
         return None
