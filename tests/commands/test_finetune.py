@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 import tempfile
-from xml.etree.ElementTree import fromstring
 
 import numpy as np
 import pytest
@@ -28,6 +27,7 @@ from support.files import (
     tiny_resnet,
     write_csv,
 )
+from support.pages import tables_in
 from unifreeze._cli import _finetune, _tuning, main
 from unifreeze._training._train_state import TrainState as Steering
 
@@ -138,13 +138,6 @@ def test_a_mistake_exits_with_2_and_its_cause(finetune, options, words):
     assert result.exit_code == 2 and words in result.stderr and not result.stdout
 
 
-def tables_in(page):
-    """The cells of each table of a page."""
-    parts = page.read_text(encoding="utf-8").replace("<img ", "<img /><!--").split("<table>")[1:]
-    texts = (re.sub(r"<!--[^>]*>", "", part.partition("</table>")[0]) for part in parts)
-    return [[[c.text for c in row] for row in fromstring(f"<t>{t}</t>").iter("tr")] for t in texts]
-
-
 @pytest.fixture
 def lopsided(tmp_path):
     """Some of the rare class look like the common one. Its name is markup, and a formula."""
@@ -172,7 +165,7 @@ def test_scores_report_and_predictions_agree_with_sklearn(finetune, lopsided, tm
     assert [row["epoch"] for row in read_csv(run / "metrics.csv") if row["val_loss"]][-1] == "15"
     scores, confusion, mistakes = tables_in(run / "report.html")
     assert scores[1] == ["=<b>rare", "1.000", "0.333", "0.500", "3", "6"]
-    assert [list(map(int, r[1:])) for r in confusion[1:]] == (
+    assert [[int(n or 0) for n in r[1:]] for r in confusion[1:]] == (
         metrics.confusion_matrix(true, said).tolist()
     )
     assert sorted(r[1] for r in mistakes[1:]) == [f"val/=<b>rare/{n}.png" for n in (0, 1)]

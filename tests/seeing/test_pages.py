@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from unifreeze._html._charts import Point, line_chart, scatter_chart
-from unifreeze._html._elements import image, markup, preformatted, section, shaded, table
+from unifreeze._html._elements import image, markup, matrix, preformatted, section, table
 from unifreeze._html._page import save_page
 
 
@@ -36,8 +36,9 @@ class Parsed(HTMLParser):
 def test_text_stays_text_wherever_it_stands(tmp_path):
     def written(text):
         chart = scatter_chart(text, {text: [Point(1, 2.5, text[:1])]}, x=text, y=text)
-        cells = [[text, shaded(text, 0.5), image(b"png", text)]]
-        parts = section(text, table([text] * 3, cells), preformatted(text), chart)
+        cells = [[text, text, image(b"png", text)]]
+        counts = matrix(text, [text], [text], [[1]])
+        parts = section(text, table([text] * 3, cells), counts, preformatted(text), chart)
         save_page(tmp_path / "page.html", text, parts)
         return Parsed((tmp_path / "page.html").read_text(encoding="utf-8"))
 

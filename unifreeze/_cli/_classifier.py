@@ -1,31 +1,34 @@
 """What `finetune` stores beside a model's values, so that it can be used on images or texts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unifreeze import ops
 from unifreeze._block import Block
 from unifreeze._checkpoint._manifest import require_version, typed
+from unifreeze._checkpoint._saving import take_snapshot, write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import Images
 from unifreeze._cli._data._preprocessing import Preprocessing
 from unifreeze._cli._data._tokenizing import Tokenizing
+from unifreeze._cli._tasks import TASKS, Answers, Classes, Logits, Task, rescaled
 from unifreeze._errors import CheckpointError
 
 SECTION = "classifier"
-_VERSION = 2
+_VERSION = 3
+_AT_ONCE = 2**20  # outputs of the head, so that memory does not grow with inputs times classes
 
 Steps = Preprocessing | Tokenizing  # from a user's example to the model's input
 
 
 @dataclass(frozen=True)
 class Classifier:
-    classes: tuple[str, ...]
+    task: Task
     steps: Steps
     engine: str  # the one that trained it
     continued: bool = False  # from a checkpoint, whose frozen values may not be the published ones
@@ -34,27 +37,48 @@ class Classifier:
     def kind(self) -> Kind:
         return "text" if isinstance(self.steps, Tokenizing) else "image"
 
-    def classify(self, net: Block, contents: Sequence[Any], size: int) -> NDArray[np.float64]:
-        """For each text or image file, the probability of each class."""
-        steps = self.steps
-        if isinstance(steps, Tokenizing):
-            logits = net.predict(steps.encode(contents), batch_size=size)
-        else:
-            parts = (contents[at : at + size] for at in range(0, len(contents), size))
-            batches = (Images(part, steps)[np.arange(len(part))] for part in parts)
-            logits = np.concatenate([net.predict(batch) for batch in batches])
-        if getattr(logits, "shape", ())[1:] != (len(self.classes),):
-            raise CheckpointError("The file names other classes than it has. Save it again.")
-        return ops.softmax(logits.astype(np.float64), axis=-1)
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.outputs
+
+    @property
+    def paired(self) -> bool:
+        return isinstance(self.steps, Tokenizing) and self.steps.paired
+
+    def answers(self, net: Block, contents: Sequence[Any], size: int) -> Iterator[Answers]:
+        """The answer for each text, pair or image file in turn, with batches of `size`."""
+        count = size if self.kind == "image" else max(_AT_ONCE // len(self.classes), size)
+        for at in range(0, len(contents), count):
+            logits = self._logits(net, contents[at : at + count], size)
+            if getattr(logits, "shape", ())[1:] != (len(self.classes),):
+                raise CheckpointError("The file names other classes than it has. Save it again.")
+            yield from self.task.answers(logits)
+
+    def _logits(self, net: Block, contents: Sequence[Any], size: int) -> Logits:
+        if isinstance(self.steps, Tokenizing):
+            return net.predict(self.steps.encode(contents), batch_size=size)
+        return net.predict(Images(contents, self.steps)[np.arange(len(contents))])
 
     def to_dict(self) -> dict[str, object]:
         return {
             "version": _VERSION,
+            "task": self.task.name,
+            "mean": self.task.mean,
+            "scale": self.task.scale,
             "classes": list(self.classes),
             "engine": self.engine,
             "continued": self.continued,
             self.kind: self.steps.to_dict(),
         }
+
+
+def save_model(net: Block, head: str, classifier: Classifier, path: Path) -> None:
+    """Saves a model whose last layer, `head`, gives numbers in the labels' own units."""
+    plain = replace(classifier.task, mean=0.0, scale=1.0)
+    snapshot = take_snapshot(net._place, {SECTION: replace(classifier, task=plain).to_dict()})
+    values = {value.path: value.numpy() for value in net[head].parameters()}
+    snapshot.arrays.update(rescaled(values, classifier.task, plain))
+    write_snapshot(snapshot, path)
 
 
 def classifier_in(weights: Weights) -> Classifier | None:
@@ -65,11 +89,19 @@ def classifier_in(weights: Weights) -> Classifier | None:
         data = weights.manifest.extra[SECTION]
         require_version(data, _VERSION, SECTION)
         return Classifier(
-            tuple(typed(name, str) for name in data["classes"]),
+            _task(data),
             _steps(data),
             typed(data["engine"], str),
             typed(data.get("continued", False), bool),
         )
+
+
+def _task(data: dict[str, Any]) -> Task:
+    outputs = tuple(typed(name, str) for name in data["classes"])
+    mean, scale = typed(data.get("mean", 0.0), float), typed(data.get("scale", 1.0), float)
+    if not (outputs and math.isfinite(mean) and 0 < scale < math.inf):
+        raise ValueError("its head has no outputs, or no finite scale")
+    return TASKS[data.get("task", Classes.name)](outputs, mean, scale)
 
 
 def _steps(data: dict[str, Any]) -> Steps:

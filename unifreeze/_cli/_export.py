@@ -56,6 +56,11 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwr
             f'"{checkpoint}" went on from another checkpoint, whose changes an adapter over the '
             "published model would lack. Use --format transformers."
         )
+    if classifier and (classifier.task.mean, classifier.task.scale) != (0, 1):
+        raise CheckpointError(
+            f'"{checkpoint}" holds a run whose head gives standardised numbers. '
+            "Export the model.safetensors beside it."
+        )
     engine = engine or first_working([classifier.engine] if classifier else [])
     # An adapter holds what was trainable.
     net = load(checkpoint, engine=engine, trainable="saved" if weights.manifest else False)
@@ -85,5 +90,5 @@ def _own_inputs(
     if config.get("model_type") == "vit":  # which in transformers takes one size only
         resize_positions(config, arrays, classifier.steps.size)  # type: ignore[union-attr]
     if "problem_type" in config:  # the base's may ask for a sigmoid
-        config["problem_type"] = "single_label_classification"
+        config["problem_type"] = classifier.task.problem_type
     return classifier.steps.files()

@@ -29,7 +29,7 @@ from unifreeze._policy._policy import Policy
     "--patience",
     type=COUNT,
     metavar="N",
-    help="Stop after N epochs without a better balanced accuracy, and keep the best epoch.",
+    help="Stop after N epochs without a better score, and keep the best epoch.",
 )
 @click.option(
     "--lr",
@@ -56,10 +56,10 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Train a classifier of images or texts on a pretrained model, evaluate it and audit it."""
+    """Train a pretrained model on labelled images or texts, evaluate it and audit it."""
     from unifreeze._cli._job import claimed, make_job  # these are slow to import
     from unifreeze._cli._report import Result, print_results
-    from unifreeze._cli._tuning import Interrupted, Settings, require_free, saved_steps, tune
+    from unifreeze._cli._tuning import Interrupted, Settings, require_free, saved_classifier, tune
 
     if resume and out is None:
         raise UnifreezeError("--resume needs the run's folder. Pass the same --out as before.")
@@ -67,7 +67,7 @@ def command(
     settings = Settings(last, rules, unfreeze, epochs, patience, lr)
     chosen = _choose_engines(engine, out if resume else None)
     folders = {name: out / name for name in chosen} if out else {}
-    job = make_job(**options, resumed=saved_steps(folders.values()) if resume else None)
+    job = make_job(**options, resumed=saved_classifier(folders.values()) if resume else None)
     if out is None:
         say("Nothing is saved without --out DIR.")
     results: list[Result] = []
@@ -84,7 +84,7 @@ def command(
         raise SystemExit(130) from None
     finally:
         if results and all(is_main_process(backend_named(name)) for name in chosen):
-            print_results(results, as_json)
+            print_results(results, job.task, as_json)
     if moved := [f"{path} on {result.engine}" for result in results for path in result.moved]:
         raise FreezeViolation(
             f"These frozen values differ from those of --model: {listing(moved)}. "

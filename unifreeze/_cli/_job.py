@@ -1,5 +1,6 @@
 """What `finetune` and `search` begin with: a model and data that fit, and a folder to write to."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,12 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
-from numpy.typing import NDArray
 
 import unifreeze as uf
-from unifreeze._cli._classifier import Steps
+from unifreeze._checkpoint._origins import origin_of
+from unifreeze._cli._classifier import Classifier, Steps
 from unifreeze._cli._data._columns import Columns
 from unifreeze._cli._data._csv import is_table
 from unifreeze._cli._data._examples import DataSet, Kind
@@ -21,16 +21,17 @@ from unifreeze._cli._data._image_folders import read_folder
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, imagenet_preprocessing
 from unifreeze._cli._data._table_examples import read_labelled
-from unifreeze._cli._data._tokenizing import Tokenizing, most_tokens
+from unifreeze._cli._data._tokenizing import Text, Tokenizing
 from unifreeze._cli._options import DIGITS_SIZE, MODELS
 from unifreeze._cli._pretrained import Inputs, Pretrained
+from unifreeze._cli._tasks import Classes, MultiLabel, Regression, Targets, Task, figure, rescaled
 from unifreeze._cli._terminal import say
 from unifreeze._engines import backend_named, runner_of
 from unifreeze._errors import CheckpointError, DataError, listing
 from unifreeze._policy._selectors import Selector
+from unifreeze._tree._commit import annotate
 from unifreeze.data import Sequences
 
-MONITOR = "val_balanced_accuracy"
 _BATCH_SIZE = 32
 _LOPSIDED = 3  # from this ratio of the largest class to the smallest on, --balance is suggested
 
@@ -42,8 +43,8 @@ class Job:
     model: Pretrained
     data: DataSet
     steps: Steps
-    training: tuple[Inputs, NDArray[np.int64]]
-    held_out: tuple[Inputs, NDArray[np.int64]]
+    training: tuple[Inputs, Targets]
+    held_out: tuple[Inputs, Targets]
     augment: bool
     views: int | None
     balance: bool
@@ -52,22 +53,41 @@ class Job:
     device: str | None
     seed: int
 
+    @property
+    def task(self) -> Task:
+        return self.data.task
+
     def make_block(
         self, engine: str, last: int | None = None, stock: bool = True
     ) -> tuple[uf.Block, str]:
         """The model, and the path of its head's last layer. `last` blocks get adapters."""
         inputs, _ = self.training
         net, head = self.model.with_head(engine, self.data.classes, self.seed, inputs, stock)
+        self._fit_to_task(net[head])
         if self.lora:
             targets = _adaptable(net) & uf.last_blocks(last) if last else _adaptable(net)
             uf.recipes.lora(net, targets, rank=self.lora, alpha=2 * self.lora, seed=self.seed)
         return net, head
 
+    def _fit_to_task(self, head: uf.Block) -> None:
+        """Notes on a last layer what it predicts, and brings a kept one to the targets' scale."""
+        task = self.task
+        if isinstance(task, Classes):
+            return
+        node = head._place.scope().node
+        origin = origin_of(node) | {"problem_type": task.problem_type}
+        annotate(node.layer, origin=json.dumps(origin))
+        if self.model.kept(task.outputs):
+            earlier = self.model.tuned.task if self.model.tuned else Regression(task.outputs)
+            values = {value.path: value for value in head.parameters()}
+            arrays = {path: value.numpy() for path, value in values.items()}
+            for path, array in rescaled(arrays, earlier, task).items():
+                values[path].assign(array)
+
     def trainer_options(self) -> dict[str, Any]:
-        counts = self.data.counts()
-        weighted = uf.losses.CrossEntropy(weight=counts.mean() / counts)
+        _, y = self.training
         return {
-            "loss": weighted if self.balance else "cross_entropy",
+            "loss": self.task.loss(y, self.balance),
             # Dropout in a text model's frozen layers would keep them from being cached.
             "frozen_dropout": self.data.kind != "text",
             "seed": self.seed,
@@ -97,21 +117,27 @@ class Job:
 def make_job(
     model: str | None,
     data: Path | None,
+    task: str | None,
     text_column: str | None,
+    pair_column: str | None,
     image_column: str | None,
     label_column: str | None,
     image_size: int | None,
     max_length: int | None,
-    resumed: Steps | None = None,
+    resumed: Classifier | None = None,
     **rest: Any,
 ) -> Job:
-    """Reads the model's files and the data. A resumed run keeps its own steps, in `resumed`."""
+    """Reads the model's files and the data. A `resumed` run keeps its task and its steps."""
     if rest["views"] and not rest["augment"]:
         raise DataError("--views counts the versions that --augment makes. Pass that too.")
     if data is not None and not data.exists():
         raise DataError(f'There is no file or folder "{data}". Check the path given to --data.')
     base = None if model is None else Pretrained.open(model)
-    columns = Columns(text_column, image_column, label_column)
+    columns = Columns(text_column, image_column, label_column, pair_column, task)
+    if resumed:
+        columns = replace(columns, task=task or resumed.task.name, paired=resumed.paired)
+    if rest["balance"] and columns.task == Regression.name:
+        raise DataError("--balance weights classes, and regression has none. Leave it out.")
     examples = _read(data, columns, base.kind if base else None)
     kind = examples.kind
     base = base or Pretrained.open(MODELS[kind])
@@ -129,14 +155,15 @@ def make_job(
     contents = [[example.content for example in part] for part in parts]
     inputs: Sequence[Inputs]
     if isinstance(steps, Tokenizing):
-        steps = _for_texts(base, steps, max_length)
+        steps = steps.reading(examples.paired, max_length or steps.length, base.config)
         inputs = _tokens(steps, contents)
         size = ""
     else:
         white = white_of(check_images([*contents[0], *contents[1]]))
         steps = _for_images(base, steps, data is None, image_size, white)
-        if isinstance(resumed, Preprocessing) and resumed.size[0] == steps.size[0]:
-            steps = resumed
+        earlier = resumed.steps if resumed else None
+        if isinstance(earlier, Preprocessing) and earlier.size[0] == steps.size[0]:
+            steps = earlier
         augment = rest["seed"] if rest["augment"] else None
         inputs = Images(contents[0], steps, augment, rest["views"]), Images(contents[1], steps)
         size = f" at {' by '.join(map(str, dict.fromkeys(steps.size)))} px"
@@ -145,13 +172,6 @@ def make_job(
     job = Job(base, examples, steps, training, held_out, **rest)
     _introduce(job, f"{base.source} on {data or 'the digits'}{size}")
     return job
-
-
-def balanced_accuracy(logits: NDArray[np.float32], y: NDArray[np.int64]) -> float:
-    """The mean of the classes' recalls, which a rare class sways as much as a common one."""
-    right = np.bincount(y, logits.argmax(-1) == y)
-    counts = np.bincount(y)
-    return float(np.mean(right[counts > 0] / counts[counts > 0]))
 
 
 def _read(path: Path | None, columns: Columns, wanted: Kind | None) -> DataSet:
@@ -187,14 +207,7 @@ def _for_images(
     return steps.at(side)
 
 
-def _for_texts(base: Pretrained, steps: Tokenizing, length: int | None) -> Tokenizing:
-    most = most_tokens(base.config)
-    if length is not None and not steps.fewest <= length <= most:
-        raise DataError(f'"{base.source}" takes a --max-length from {steps.fewest} to {most}.')
-    return replace(steps, length=length or steps.length)
-
-
-def _tokens(steps: Tokenizing, parts: Sequence[Sequence[str]]) -> list[Sequences]:
+def _tokens(steps: Tokenizing, parts: Sequence[Sequence[Text]]) -> list[Sequences]:
     encoded = [steps.encode(texts) for texts in parts]
     if full := sum(int((texts._tokens.lengths == steps.length).sum()) for texts in encoded):
         say(f"{full:,} texts reach the limit of {steps.length} tokens, and are cut there.")
@@ -209,23 +222,26 @@ def _adaptable(net: uf.Block) -> Selector:
 
 def _introduce(job: Job, title: str) -> None:
     data = job.data
-    counts = data.counts()
     for note in data.notes:
         say(note)
-    say(
-        f"{title}: {len(data.classes)} classes, {len(data.training):,} {data.kind}s to train on, "
-        f"{len(data.held_out):,} held out."
-    )
-    named = [f"{name:.60} ({count:,})" for name, count in zip(data.classes, counts, strict=True)]
-    say(f"Classes: {listing(named, 20)}.")
+    sizes = f"{len(data.training):,} {data.noun}s to train on, {len(data.held_out):,} held out"
+    counts = data.counts()
+    if isinstance(task := job.task, Regression):
+        say(f'{title}: regression of "{task.outputs[0]:.60}", {sizes}.')
+        say(f"Its mean is {figure(task.mean)}, and its standard deviation {figure(task.scale)}.")
+    else:
+        noun = "labels" if isinstance(task, MultiLabel) else "classes"
+        say(f"{title}: {len(data.classes)} {noun}, {sizes}.")
+        named = [f"{name:.60} ({n:,})" for name, n in zip(data.classes, counts, strict=True)]
+        say(f"{noun.capitalize()}: {listing(named, 20)}.")
+        if counts.max() >= _LOPSIDED * counts.min() and not job.balance:
+            say(f"The {noun} differ much in size. With --balance the rare ones count as much.")
     if kept := job.model.kept(data.classes):
         new = [name for name in data.classes if name not in kept]
         added = f", with new rows for {listing(new)}" if new else ""
         say(f"The model's head is kept{added}.")
     elif job.model.tuned:
-        say(f"The model's classes were {listing(job.model.classes)}, so its head is drawn anew.")
-    if counts.max() >= _LOPSIDED * counts.min() and not job.balance:
-        say("The classes differ much in size. With --balance the rare ones count as much.")
+        say(f"The model's outputs were {listing(job.model.classes)}, so its head is drawn anew.")
     if job.augment and not job.views:
         say("With --augment every epoch runs the whole model. With --views 4 it can be cached.")
 

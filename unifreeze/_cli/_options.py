@@ -30,6 +30,7 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
 
 input_columns = _together(
     click.option("--text-column", metavar="NAME", help="The table's column of texts."),
+    click.option("--pair-column", metavar="NAME", help="Its column of second texts, for pairs."),
     click.option("--image-column", metavar="NAME", help="The table's column of image files."),
 )
 device = click.option("--device", metavar="NAME", help="Such as cuda.  [default: the engine's]")
@@ -41,7 +42,13 @@ job_options = _together(
         ".npz.  [default: scikit-learn's digits]",
     ),
     input_columns,
-    click.option("--label-column", metavar="NAME", help="The table's column of classes."),
+    click.option("--label-column", metavar="NAME", help="The table's column of labels."),
+    click.option(
+        "--task",
+        type=click.Choice(["classes", "regression", "multi-label"]),
+        help="Whether an example has one class, a number, or any number of labels.  "
+        "[default: classes, unless the labels do not look so]",
+    ),
     click.option(
         "--image-size",
         type=click.IntRange(1, 4096),

@@ -1,6 +1,9 @@
 """`unifreeze predict`."""
 
 import json
+import textwrap
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,30 +21,33 @@ from unifreeze._engines import first_working
 from unifreeze._errors import CheckpointError, DataError
 
 if TYPE_CHECKING:
+    from unifreeze._cli._classifier import Classifier
     from unifreeze._cli._data._queries import Query
+    from unifreeze._cli._tasks import Answers, Task
 
-_SHOWN = 3
+    Answered = Iterator[tuple[Query, Answers]]
+
 _EXCERPT = 60  # characters of a text in the table
-_ANSWERS = ("class", "probability")
-
-Ranking = list[tuple[str, float]]
 
 
 @click.command()
 @click.argument("checkpoint", type=PATH)
 @click.argument("paths", nargs=-1, type=Path, metavar="[IMAGE|FOLDER|TABLE]...")
 @click.option("--text", "texts", multiple=True, help="A text to classify. Repeatable.")
+@click.option("--text-pair", "seconds", multiple=True, help="The second text of each --text.")
 @input_columns
 @click.option("--engine", metavar="NAME", help="[default: the one that trained it, if it works]")
 @device
 @click.option("--batch-size", type=COUNT, default=32, show_default=True, metavar="N")
 @click.option("--csv", "sheet", type=PATH, metavar="FILE", help="Write the results to this file.")
-@click.option("--json", "as_json", is_flag=True, help="Print every class's probability as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every probability.")
 def command(
     checkpoint: Path,
     paths: tuple[Path, ...],
     texts: tuple[str, ...],
+    seconds: tuple[str, ...],
     text_column: str | None,
+    pair_column: str | None,
     image_column: str | None,
     engine: str | None,
     device: str | None,
@@ -49,7 +55,7 @@ def command(
     sheet: Path | None,
     as_json: bool,
 ) -> None:
-    """Classify images or texts with a model that finetune saved."""
+    """Predict the labels of images or texts with a model that finetune saved."""
     from unifreeze._cli._classifier import classifier_in  # these are slow to import
     from unifreeze._cli._data._columns import Columns
     from unifreeze._cli._data._queries import read_queries
@@ -61,49 +67,59 @@ def command(
             f'"{path}" holds no class names or preprocessing. '
             "Give a model that `unifreeze finetune --out DIR` saved."
         )
-    columns = Columns(text_column, image_column)
+    columns = Columns(text_column, image_column, pair=pair_column, paired=classifier.paired)
     white = getattr(classifier.steps, "white", None)
-    queries = read_queries(classifier.kind, paths, texts, columns, white)
-    read = (path, *paths, *(query.content for query in queries if classifier.kind == "image"))
+    queries = read_queries(classifier.kind, paths, texts, seconds, columns, white)
+    read = (path, *paths, *(query.content for query in queries if isinstance(query.content, Path)))
     if sheet and sheet.exists() and any(map(sheet.samefile, read)):
         raise DataError(f'--csv would overwrite "{sheet}". Name a new file, such as results.csv.')
     with ExitStack() as stack:
         # A file that cannot be written is found before the work.
         draft = stack.enter_context(replacing(sheet, DataError)) if sheet else None
         net = load(path, engine=engine or first_working([classifier.engine]), device=device)
-        chances = classifier.classify(net, [query.content for query in queries], batch_size)
-        rankings = [
-            sorted(zip(classifier.classes, row, strict=True), key=lambda pair: -pair[1])
-            for row in chances.tolist()
-        ]
-        answers = list(zip(queries, rankings, strict=True))
+        answers = classifier.answers(net, [query.content for query in queries], batch_size)
+        answered: Answered = zip(queries, answers, strict=True)
+        if as_json:
+            answered = _printing_json(classifier, answered)
         if draft:
-            _write(draft, answers)
-    if as_json:
-        data = [
-            {classifier.kind: query.name, "class": ranking[0][0], "probabilities": dict(ranking)}
-            for query, ranking in answers
-        ]
-        click.echo(json.dumps(data, indent=2))
-    elif sheet is None:
-        _print(classifier.kind, answers)
+            _write(draft, classifier.task, queries, answered)
+        elif as_json:
+            deque(answered, maxlen=0)
+        else:
+            _print(classifier, answered)
 
 
-def _write(path: Path, answers: "list[tuple[Query, Ranking]]") -> None:
-    columns = list(dict.fromkeys(column for query, _ in answers for column in query.cells))
-    header = [f"given {name}" if name.lower() in _ANSWERS else name for name, _ in columns]
-    rows: list[list[str | float]] = [
-        [*(query.cells.get(column, "") for column in columns), best, round(chance, 6)]
-        for query, ((best, chance), *_) in answers
-    ]
-    write_table(path, [*header, *_ANSWERS], rows)
+def _printing_json(classifier: "Classifier", answered: "Answered") -> "Answered":
+    """Hands the answers on, and prints them as a list of JSON as they pass."""
+    before = "["
+    for query, answer in answered:
+        item = {**query.named(classifier.kind), **classifier.task.as_json(answer)}
+        click.echo(f"{before}\n{textwrap.indent(json.dumps(item, indent=2), '  ')}", nl=False)
+        before = ","
+        yield query, answer
+    click.echo("[]" if before == "[" else "\n]")
 
 
-def _print(kind: str, answers: "list[tuple[Query, Ranking]]") -> None:
-    rows = []
-    for query, ((best, chance), *others) in answers:
-        long = kind == "text" and len(query.name) > _EXCERPT
-        name = f"{query.name[: _EXCERPT - 3]}..." if long else query.name
-        runners_up = ", ".join(f"{other} {p:.3f}" for other, p in others[: _SHOWN - 1])
-        rows.append((name, best, f"{chance:.3f}", runners_up))
-    print_table((kind, *_ANSWERS, "next"), rows, names=4)
+def _write(path: Path, task: "Task", queries: "Sequence[Query]", answered: "Answered") -> None:
+    columns = list(dict.fromkeys(column for query in queries for column in query.cells))
+    header = [f"given {name}" if name.lower() in task.columns else name for name, _ in columns]
+    rows = (
+        [*(query.cells.get(column, "") for column in columns), *task.cells(answer)]
+        for query, answer in answered
+    )
+    write_table(path, [*header, *task.columns], rows)
+
+
+def _print(classifier: "Classifier", answered: "Answered") -> None:
+    lines = []
+    for query, answer in answered:
+        inputs = query.named(classifier.kind)
+        if classifier.kind == "text":
+            inputs = {name: _start_of(text) for name, text in inputs.items()}
+        lines.append(inputs | classifier.task.line(answer))
+    header = list(lines[0]) if lines else [classifier.kind]
+    print_table(header, (list(line.values()) for line in lines), names=len(header))
+
+
+def _start_of(text: str) -> str:
+    return f"{text[: _EXCERPT - 3]}..." if len(text) > _EXCERPT else text

@@ -51,7 +51,7 @@ def command(
     **options: Any,
 ) -> None:
     """Find which layers should train, and at what rate, by trying a few."""
-    from unifreeze._cli._job import MONITOR, balanced_accuracy, claimed, make_job  # slow to import
+    from unifreeze._cli._job import claimed, make_job  # slow to import
 
     policies = dict(map(_depth, last)) | {str(file): uf.Policy.load(file) for file in policy}
     best_file = out / _POLICY_FILE if out else None
@@ -70,10 +70,10 @@ def command(
             lrs=lr,
             epochs=epochs,
             batch_size=job.batch(),
-            monitor=MONITOR,
+            monitor=job.task.monitor,
             mode="max",
             progress=True,
-            metrics={MONITOR.removeprefix("val_"): balanced_accuracy},
+            metrics={job.task.ranking: job.task.rank},
             **job.trainer_options(),
         )
         if not is_main_process(backend_named(name)):

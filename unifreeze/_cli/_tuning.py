@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze._checkpoint._manifest import require_version, typed
-from unifreeze._checkpoint._saving import save_block, write_snapshot
+from unifreeze._checkpoint._saving import write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
-from unifreeze._cli._classifier import SECTION, Classifier, Steps, classifier_in
+from unifreeze._cli._classifier import SECTION, Classifier, classifier_in, save_model
 from unifreeze._cli._data._tokenizing import Tokenizing
-from unifreeze._cli._job import MONITOR, Job, balanced_accuracy
+from unifreeze._cli._job import Job
 from unifreeze._cli._report import Result, save_report
+from unifreeze._cli._tasks import Classes, Targets
 from unifreeze._cli._terminal import say
 from unifreeze._engines import is_main_process
 from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
@@ -55,9 +56,9 @@ def require_free(folder: Path, resume: bool) -> None:
         raise uf.CheckpointError(f'"{folder}" holds an earlier run. {fix} choose another --out.')
 
 
-def saved_steps(folders: Iterable[Path]) -> Steps | None:
+def saved_classifier(folders: Iterable[Path]) -> Classifier | None:
     runs = (folder / FILE for folder in folders if (folder / FILE).exists())
-    return next((found.steps for run in runs if (found := classifier_in(Weights(run)))), None)
+    return next((found for run in runs if (found := classifier_in(Weights(run)))), None)
 
 
 def tune(job: Job, settings: Settings, engine: str, folder: Path | None) -> Result:
@@ -80,8 +81,7 @@ def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: fl
     _, labels = job.held_out
     result = Result(
         engine=engine,
-        accuracy=float(np.mean(logits.argmax(-1) == labels)),
-        balanced_accuracy=balanced_accuracy(logits, labels),
+        scores=job.task.scores(logits, labels),
         epoch=epoch,
         trainable=counts["trainable"],
         frozen=counts["frozen"],
@@ -107,18 +107,20 @@ class _Run:
         self.trainer = uf.Trainer(
             self.net,
             optimizer=_optimizer(self.net, head, settings.lr),
-            metrics={MONITOR.removeprefix("val_"): self._score},
+            metrics={job.task.ranking: self._score},
             **job.trainer_options(),
         )
         self._state = self.trainer._train_state
-        classifier = Classifier(job.data.classes, job.steps, engine, job.model.saved)
-        self._extra = {SECTION: classifier.to_dict()}
+        self._head = head
+        self._classifier = Classifier(job.task, job.steps, engine, job.model.saved)
+        self._extra = {SECTION: self._classifier.to_dict()}
         self._latest: NDArray[np.float32] | None = None  # the logits of the held-out examples
         self._kept: NDArray[np.float32] | None = None  # those of the epoch to end with
         self._saved_at: tuple[int, int] | None = None  # the epoch and the batch
         steps = job.steps
         # A resumed run must have these in common with the saved one. Version 1 lacks most.
         self._options = {
+            "--task": None if isinstance(job.task, Classes) else job.task.name,
             "--data": job.data.digest(),
             "--model": _digest(self.net),
             "--image-size": None if isinstance(steps, Tokenizing) else steps.size[0],
@@ -178,7 +180,7 @@ class _Run:
                 batch_size=job.batch(),
                 validation=job.held_out,
                 callbacks=[self._finish_epoch],
-                monitor=MONITOR,
+                monitor=job.task.monitor,
                 mode="max",
                 patience=patience,
                 keep_best=patience is not None,
@@ -198,9 +200,9 @@ class _Run:
     def _now(self) -> tuple[int, int]:
         return self._state.position.epoch, self._state.position.batch
 
-    def _score(self, logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float:
+    def _score(self, logits: NDArray[np.float32], labels: Targets) -> float:
         self._latest = logits
-        return balanced_accuracy(logits, labels)
+        return self._job.task.rank(logits, labels)
 
     def _finish_epoch(self, metrics: Mapping[str, float]) -> None:
         if not math.isfinite(metrics["val_loss"]):
@@ -222,7 +224,7 @@ class _Run:
         """Makes the model, as it is now, the run's result."""
         self._kept = self._latest
         if self._folder is not None:
-            save_block(self.net._place, self._folder / MODEL_FILE, self._extra)
+            save_model(self.net, self._head, self._classifier, self._folder / MODEL_FILE)
 
 
 def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, object] | None]:

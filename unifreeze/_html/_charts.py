@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -40,6 +40,18 @@ def line_chart(title: str, series: Series, *, x: str, y: str) -> Element:
 def scatter_chart(title: str, series: Series, *, x: str, y: str) -> Element:
     """The finite points of each series. The x axis, which is a cost, begins at 0."""
     return _chart(title, series, x, y, joined=False)
+
+
+def agreement_chart(
+    title: str, points: Sequence[tuple[float, float]], *, x: str, y: str
+) -> Element:
+    """Points on two axes of one range, with the line on which both numbers are equal."""
+    across = _Axis.over([number for point in points for number in point], _LEFT, _RIGHT)
+    up = replace(across, start=_BOTTOM, end=_TOP)
+    line = element("line", x1=_LEFT, y1=_BOTTOM, x2=_RIGHT, y2=_TOP, class_="axes")
+    dots = (element("circle", cx=across.place(a), cy=up.place(b), r=2.2) for a, b in points)
+    parts = *_frame(across, up, x, y), line, element("g", *dots, class_="series-0 dot")
+    return element("figure", element("figcaption", title), _plot(title, parts))
 
 
 @dataclass(frozen=True)
@@ -107,10 +119,13 @@ def _chart(title: str, given: Series, x: str, y: str, joined: bool) -> Element:
         parts.append(element("g", *drawn, class_=colour))
         sign = element("svg", element("path", d=shape), viewBox="-5 -5 10 10", class_=colour)
         legend.append(element("li", sign, name))
-    box = f"0 0 {_WIDTH} {_HEIGHT}"
-    plot = element("svg", *parts, viewBox=box, class_="chart", role="img", aria_label=title)
     caption = element("figcaption", title)
-    return element("figure", caption, plot, element("ul", *legend, class_="legend"))
+    return element("figure", caption, _plot(title, parts), element("ul", *legend, class_="legend"))
+
+
+def _plot(title: str, parts: Sequence[Element]) -> Element:
+    box = f"0 0 {_WIDTH} {_HEIGHT}"
+    return element("svg", *parts, viewBox=box, class_="chart", role="img", aria_label=title)
 
 
 def _frame(across: _Axis, up: _Axis, x: str, y: str) -> Iterator[Element]:

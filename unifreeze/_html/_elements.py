@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 
 Content = Element | str
 
+_ACROSS = 90  # characters that fit side by side on a page
 # Control codes, and the halves of pairs that stand for undecodable bytes in a file's name.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -61,7 +62,7 @@ def table(
     """A table with words in its first `words` columns, then numbers. Row `marked` stands out."""
 
     def row(tag: str, cells: Sequence[Content], kind: str | None = None) -> Element:
-        made = [c if isinstance(c, Element) and c.tag == tag else element(tag, c) for c in cells]
+        made = [element(tag, cell) for cell in cells]
         for cell in made[words:]:
             cell.set("class", "number")
         return element("tr", *made, class_=kind)
@@ -71,10 +72,30 @@ def table(
     return element("div", whole, class_="scrolls")
 
 
-def shaded(text: str, share: float) -> Element:
-    """A cell for `table`, the darker the nearer `share` is to 1. Its text stays readable."""
-    opacity = 0.65 * min(share, 1) if share > 0 else 0
-    return element("td", text, style=f"background: rgb(47 129 247 / {opacity:.2f})")
+def matrix(
+    corner: str, rows: Sequence[str], columns: Sequence[str], counts: Sequence[Sequence[int]]
+) -> Element:
+    """A table of counts, each shaded by its share of its row. Long names stand upright on top."""
+
+    def name(text: str) -> Element:
+        return element("th", element("div", text), title=text)
+
+    def cell(count: int, total: int, tip: str) -> Element:
+        if not count:
+            return element("td")
+        opacity = 0.1 + 0.55 * count / total  # so that the text stays readable
+        shade = f"background: rgb(47 129 247 / {opacity:.2f})"
+        return element("td", str(count), style=shade, title=tip)
+
+    body = []
+    for row, own in zip(rows, counts, strict=True):
+        cells = (cell(n, sum(own), f"{row} → {to}") for to, n in zip(columns, own, strict=True))
+        body.append(element("tr", name(row), *cells))
+    width = max(map(len, rows)) + sum(len(column) + 1 for column in columns)
+    head = element("thead", element("tr", element("th", corner), *map(name, columns)))
+    kind = "matrix upright" if width > _ACROSS else "matrix"
+    whole = element("table", head, element("tbody", *body), class_=kind)
+    return element("div", whole, class_="scrolls")
 
 
 def _shown(text: str) -> str:

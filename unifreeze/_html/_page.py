@@ -21,6 +21,15 @@ th, td { padding: .3em .7em; border-bottom: 1px solid #8884; text-align: left; m
   overflow-wrap: break-word }
 .number { text-align: right }
 td.number { white-space: nowrap }
+.matrix { font-size: 13px }
+.matrix th, .matrix td { padding: .15em .35em; border: 1px solid #8883; font-weight: 400 }
+.matrix td { min-width: 1.2em; text-align: center }
+.matrix thead th { vertical-align: bottom }
+.matrix div { max-inline-size: 24em; overflow: hidden; text-overflow: ellipsis; white-space: pre }
+.matrix tr > :first-child { position: sticky; left: 0; background: Canvas }
+.matrix tr > :first-child div { max-width: min(24em, 40vw) }
+.matrix tbody tr:hover { background: #8882 }
+.upright thead div { writing-mode: vertical-rl; rotate: 180deg; margin: auto; line-height: 1.2 }
 .marked { font-weight: 600; background: #2da44e28 }
 .beside { display: flex; flex-wrap: wrap; gap: 1em 2.5em }
 figure { margin: 0; flex: 1 1 20em; max-width: 32em; min-width: 0 }
@@ -28,6 +37,7 @@ figcaption { font-weight: 600 }
 .chart { width: 100%; font-size: 12px; fill: currentColor; overflow: visible }
 .chart .grid { stroke: #8884 }
 .chart .axes { stroke: #888; fill: none }
+.chart .dot { fill-opacity: .45 }
 .chart .curve { stroke: currentColor; stroke-width: 2; fill: none }
 .legend { display: flex; flex-wrap: wrap; gap: 0 1.2em; list-style: none; margin: 0; padding: 0 }
 .legend svg { width: .9em; margin-right: .4em; fill: currentColor }

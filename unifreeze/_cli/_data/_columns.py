@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from unifreeze._cli._data._csv import Table, read_table
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import is_image
+from unifreeze._cli._tasks import Classes
 from unifreeze._errors import DataError, listing
 
 # A column with the first name is taken. Of those with the others, there may be only one.
@@ -21,8 +23,17 @@ _NAMES = {
         *("imagefile", "imagename", "imagepath", "imageid"),
     ),
     "label": ("label", "labels", "class", "classname", "category", "target", "sentiment", "intent"),
+    "pair": ("textpair",),
 }
+# Labels are looked for under these only where no column has a usual name.
+_RARER_LABELS = ("score", "similarity", "similarityscore", "rating", "tags", "genres", "topics")
+_PAIRS = (
+    *(("text", "textpair"), ("text1", "text2"), ("texta", "textb"), ("premise", "hypothesis")),
+    *(("sentence1", "sentence2"), ("sentencea", "sentenceb"), ("question1", "question2")),
+    ("question", "sentence"),
+)
 _PARTS = ("split", "set", "subset")
+_SAMPLE = 20  # rows, by which a column is judged to hold texts
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,9 @@ class Columns:
     text: str | None = None
     image: str | None = None
     label: str | None = None
+    pair: str | None = None
+    task: str | None = None  # as --task names it
+    paired: bool | None = None  # whether the model reads pairs, if that is settled already
 
     def __post_init__(self) -> None:
         if self.text is not None and self.image is not None:
@@ -39,9 +53,16 @@ class Columns:
 
     @property
     def given(self) -> bool:
-        return self != Columns()
+        """Whether the options can only be meant for a table."""
+        names = self.text, self.image, self.label, self.pair
+        return any(name is not None for name in names) or self.task not in (None, Classes.name)
 
     def require_none(self, source: object) -> None:
+        if self.task not in (None, Classes.name):
+            raise DataError(
+                f'--task {self.task} needs a table, and "{source}" is none. Pass one with a column '
+                "of texts or image files, and one of labels, as --data."
+            )
         if self.given:
             raise DataError(f'"{source}" is no table, so it has no columns to name. Check --data.')
 
@@ -77,8 +98,35 @@ class Columns:
         kind = "image" if named or files else wanted or "text"
         return kind, self.find(table, kind)
 
+    def second(self, table: Table, kind: Kind, first: int) -> int | None:
+        """The column of a pair's second text. A first one that the user names alone has none."""
+        if self.pair is None:
+            usual = self._usual_pair(table.header)
+            if kind == "text" and usual and usual[0] == first and (self.paired or not self.text):
+                return usual[1]
+            if not self.paired:
+                return None
+        if kind != "text" or self.paired is False:
+            raise DataError(f"This model reads one {kind} at a time. Leave --pair-column out.")
+        second = self.find(table, "pair")
+        if second == first:
+            raise DataError(f'"{table.header[first]}" cannot hold both texts. Name another.')
+        return second
+
+    def unused(self, table: Table, kind: Kind, used: Collection[int]) -> list[str]:
+        """A note that names the columns which are not read, if there are any."""
+        rest = [at for at in range(len(table.header)) if at not in (*used, self.parts(table))]
+        if not rest:
+            return []
+        names = listing([f'"{table.header[at]:.40}"' for at in rest], 20)
+        note = f"These columns are not used: {names}."
+        wordy = any(" " in cells[at] for _, cells in table.rows[:_SAMPLE] for at in rest)
+        if kind == "text" and wordy and len(used) < 3:
+            note += " To read one as a second text, pass --pair-column."
+        return [note]
+
     def find(self, table: Table, role: str) -> int:
-        """The one column for the role "text", "image" or "label"."""
+        """The one column for the role "text", "pair", "image" or "label"."""
         found = self._matches(table.header, role)
         if len(found) == 1:
             return found[0]
@@ -99,9 +147,26 @@ class Columns:
         given = getattr(self, role)
         if exact := [at for at, name in enumerate(row) if name == given]:
             return exact
-        best, *others = _NAMES[role] if given is None else [_plain(given)]
         names = list(enumerate(map(_plain, row)))
-        return [at for at, name in names if name == best] or [at for at, n in names if n in others]
+        if given is not None:
+            return [at for at, name in names if name == _plain(given)]
+        if role == "text" and self.pair is not None:
+            names = [(at, name) for at, name in names if name != _plain(self.pair)]
+        if role == "text" and (usual := self._usual_pair(row)) and usual[0] in dict(names):
+            return [usual[0]]
+        best, *others = _NAMES[role]
+        choices = [best], others, _RARER_LABELS if role == "label" else ()
+        found = ([at for at, name in names if name in choice] for choice in choices)
+        return next(filter(None, found), [])
+
+    def _usual_pair(self, row: list[str]) -> tuple[int, int] | None:
+        """Two columns that are named as a pair's texts. A column "text" goes before such names."""
+        names = list(map(_plain, row))
+        for first, second in _PAIRS if self.paired is not False else ():
+            named = names.count(first) == names.count(second) == 1
+            if named and (first == "text" or "text" not in names):
+                return names.index(first), names.index(second)
+        return None
 
 
 def _plain(name: str) -> str:

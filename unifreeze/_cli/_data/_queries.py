@@ -9,33 +9,51 @@ from unifreeze._cli._data._csv import is_table
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._image_folders import images_below
 from unifreeze._cli._data._images import check_images, white_of
-from unifreeze._cli._data._table_examples import inputs_in
+from unifreeze._cli._data._table_examples import Content, contents_in
 from unifreeze._cli._terminal import say
 from unifreeze._errors import DataError
 
-_FORMS = {"image": "image files, folders or tables", "text": '--text "...", or a CSV or TSV table'}
+_FORMS = {
+    "image": "image files, folders or tables",
+    "text": '--text "...", or a table',
+    "pair": '--text "..." with a --text-pair "..." for each, or a table',
+}
+_PAIR_KEYS = "text", "text_pair"
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    content: str | Path  # a text, or the path of an image
+    content: Content
     cells: Mapping[tuple[str, int], str]  # by their column's name, and how many before had it
 
-    @property
-    def name(self) -> str:
-        return str(self.content)
+    def named(self, kind: Kind) -> dict[str, str]:
+        """The input in words, under the keys that transformers' pipeline takes."""
+        if isinstance(self.content, tuple):
+            return dict(zip(_PAIR_KEYS, self.content, strict=True))
+        return {kind: str(self.content)}
 
 
 def read_queries(
-    kind: Kind, paths: Sequence[Path], texts: Sequence[str], columns: Columns, white: float | None
+    kind: Kind,
+    paths: Sequence[Path],
+    texts: Sequence[str],
+    seconds: Sequence[str],
+    columns: Columns,
+    white: float | None,
 ) -> list[Query]:
-    """The texts or images to classify. `white` is the model's scale for those of over 8 bits."""
-    fix = f"This model classifies {kind}s. Give it {_FORMS[kind]}."
+    """The inputs to answer. `white` is the model's scale for images of over 8 bits."""
+    noun = "pair" if columns.paired else kind
+    fix = f"This model reads {noun}s. Give it {_FORMS[noun]}."
     if not (paths or texts) or (texts and kind == "image"):
         raise DataError(fix)
-    # Python hands on an argument's bytes that the locale could not decode.
-    texts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in texts]
-    queries = [Query(text, {("text", 0): text}) for text in texts]
+    if len(seconds) != (len(texts) if columns.paired else 0):
+        raise DataError(fix)
+    queries = []
+    for typed in zip(texts, seconds, strict=True) if seconds else zip(texts):
+        # Python hands on an argument's bytes that the locale could not decode.
+        parts = [text.encode(errors="surrogateescape").decode(errors="replace") for text in typed]
+        cells = {(key, 0): text for key, text in zip(_PAIR_KEYS, parts, strict=False)}
+        queries.append(Query((parts[0], parts[1]) if seconds else parts[0], cells))
     for path in paths:
         if is_table(path):
             queries += _rows(path, kind, columns)
@@ -61,11 +79,12 @@ def _rows(path: Path, kind: Kind, columns: Columns) -> Iterator[Query]:
     found, at = columns.inputs(table, kind)
     if found != kind:
         raise DataError(
-            f'"{table.header[at]}" in "{path}" holds {found}s, and this model classifies {kind}s. '
+            f'"{table.header[at]}" in "{path}" holds {found}s, and this model reads {kind}s. '
             f"Name another column with --{kind}-column."
         )
     if table.start > 1:
         say(f'Row {table.start} of "{path}" is taken as its header.')
     keys = [(name, table.header[:n].count(name)) for n, name in enumerate(table.header)]
-    for (_, cells), content in zip(table.rows, inputs_in(table, kind, at), strict=True):
+    contents = contents_in(table, kind, at, columns.second(table, kind, at))
+    for (_, cells), content in zip(table.rows, contents, strict=True):
         yield Query(content, dict(zip(keys, cells, strict=True)))

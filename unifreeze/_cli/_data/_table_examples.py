@@ -16,41 +16,66 @@ from unifreeze._cli._data._examples import (
     Example,
     Kind,
     make_data_set,
+    make_multi_label_set,
+    make_regression_set,
+    names_in,
 )
 from unifreeze._cli._data._images import SUFFIXES
+from unifreeze._cli._data._labels import (
+    clean,
+    in_order,
+    read_classes,
+    read_label_sets,
+    read_numbers,
+)
+from unifreeze._cli._tasks import Label, MultiLabel, Regression
 from unifreeze._errors import DataError, listing
 
-_WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets write whole numbers
-# What pandas, databases and spreadsheets put in an empty cell. "NA" may be a class among words.
-_MISSING = re.compile(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]")
-_MISSING_NUMBER = ("na", "n/a", "none", "null", "inf")
 _SEPARATOR = re.compile(r"[,;|\t]")
 _SAMPLE = 20  # rows, by which the folder of the images is found
+
+Content = str | tuple[str, str] | Path  # a text, a pair of texts, or an image file
 
 
 def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     table = columns.read(path, labelled=True)
     label_at = columns.find(table, "label")
     kind, at = columns.inputs(table, wanted)
-    if at == label_at:
-        raise DataError(f'"{table.header[at]}" cannot hold both {kind}s and labels. Name another.')
+    second = columns.second(table, kind, at)
+    read = [at] if second is None else [at, second]
+    if label_at in read:
+        name = table.header[label_at]
+        raise DataError(f'"{name}" cannot hold both {kind}s and labels. Name another.')
+    unused = columns.unused(table, kind, {*read, label_at})
     table, held, notes = _divided(table, columns.parts(table))
-    empty = [str(number) for number, cells in table.rows if not cells[at]]
+    empty = [str(number) for number, cells in table.rows if not all(cells[n] for n in read)]
     if kind == "text" and 0 < len(empty) < len(table.rows):
-        notes.append(f"Passed over, as they hold no text: rows {listing(empty)}.")
-        table = replace(table, rows=[row for row in table.rows if row.cells[at]])
-    contents = inputs_in(table, kind, at)
-    labels = _labels(table, label_at)
-    notes += _glued(table, set(labels))
+        lacking = "hold no text" if second is None else "lack a text"
+        notes.append(f"Passed over, as they {lacking}: rows {listing(empty)}.")
+        table = replace(table, rows=[r for r in table.rows if all(r.cells[n] for n in read)])
+    contents = contents_in(table, kind, at, second)
+    labels, remarks = _labels(table, label_at, columns.task)
+    order = in_order(name for label in labels for name in names_in(label))
+    notes += [*_glued(table, set(order)), *remarks, *unused]
     training: list[Example] = []
     held_out: list[Example] = []
     for (number, _), content, label in zip(table.rows, contents, labels, strict=True):
         part = held_out if number in held else training
         part.append(Example(label, _key(content), content, f"row\u00a0{number}"))
-    order = sorted(set(labels))
-    if all(map(_WHOLE.fullmatch, order)):
-        order.sort(key=lambda label: float(label.replace(",", ".")))
-    return make_data_set(str(path), kind, training, held_out, order, notes)
+    if columns.task == Regression.name:
+        name = table.header[label_at]
+        return make_regression_set(str(path), kind, training, held_out, name, notes)
+    make = make_multi_label_set if columns.task == MultiLabel.name else make_data_set
+    return make(str(path), kind, training, held_out, order, notes)
+
+
+def contents_in(table: Table, kind: Kind, at: int, second: int | None) -> Sequence[Content]:
+    """Each row's input, which is a pair if there is a `second` column of texts."""
+    firsts = inputs_in(table, kind, at)
+    if second is None:
+        return firsts
+    seconds = inputs_in(table, kind, second)
+    return [(str(one), str(other)) for one, other in zip(firsts, seconds, strict=True)]
 
 
 def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
@@ -60,7 +85,7 @@ def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
             f'"{table.path}" has nothing below "{table.header[at]}". Give each {kind} a row.'
         )
     if kind == "text":
-        return [_clean(cells[at]) for _, cells in table.rows]
+        return [clean(cells[at]) for _, cells in table.rows]
     names = [cells[at] for _, cells in table.rows]
     home = table.path.parent
     stem = table.path.stem
@@ -130,35 +155,16 @@ def _spellings(name: str) -> Iterator[str]:
     yield from (name + suffix for suffix in SUFFIXES)
 
 
-def _labels(table: Table, at: int) -> list[str]:
-    labels = [_clean(cells[at]) for _, cells in table.rows]
-    missing = set(filter(_MISSING.fullmatch, set(labels)))
-    vague = {label for label in set(labels) if label.lower() in _MISSING_NUMBER}
-    rest = set(labels) - missing - vague
-    if rest and all(map(_WHOLE.fullmatch, rest)):
-        labels = [_WHOLE.sub(r"\1", label) for label in labels]
-        missing |= vague
-    if empty := [str(number) for number, cells in table.rows if cells[at] in missing]:
-        rows = "rows" if len(empty) > 1 else "row"
-        raise DataError(
-            f'"{table.path}" has no label in {rows} {listing(empty)}. '
-            f'Put a class under "{table.header[at]}" there, or remove what has none.'
-        )
-    first: dict[str, tuple[str, int]] = {}
-    for label, (number, _) in zip(labels, table.rows, strict=True):
-        likeness = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split())
-        other, row = first.setdefault(likeness, (label, number))
-        if other != label:
-            raise DataError(
-                f'"{table.path}" has the label "{other}" in row {row}, and "{label}" in row '
-                f"{number}. Spell them alike, or if they are two classes, further apart."
-            )
-    return labels
+def _labels(table: Table, at: int, task: str | None) -> tuple[Sequence[Label], list[str]]:
+    """Each row's label as the task takes it, and notes."""
+    if task == Regression.name:
+        return read_numbers(table, at), []
+    if task == MultiLabel.name:
+        return read_label_sets(table, at)
+    return read_classes(table, at, chosen=task is not None)
 
 
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
-
-
-def _key(content: str | Path) -> str:
+def _key(content: Content) -> str:
+    if isinstance(content, tuple):
+        return repr(content)
     return content if isinstance(content, str) else f"{content.name} {content.stat().st_size}"

@@ -7,7 +7,7 @@ import json
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, implementations, normalizers, processors
 
 from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
-from unifreeze._errors import CheckpointError
+from unifreeze._errors import CheckpointError, DataError
 from unifreeze._models._architecture import Config
 from unifreeze.data import Sequences
 
@@ -26,6 +26,7 @@ _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls",
 _AT_ONCE = 1024  # texts, since the tokenizer also keeps all that it cuts off
 
 Tokens = NDArray[np.int32]
+Text = str | tuple[str, str]  # one, or a pair
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Tokenizing:
     length: int  # longer texts are cut
     side: str  # on which they are cut
     padding: int  # the id of the token that pads
+    paired: bool = False  # whether it reads pairs of texts
+    types: bool = False  # whether the model gets token_type_ids, which tell a pair's texts apart
 
     def __post_init__(self) -> None:
         if self.length < self.fewest:
@@ -51,15 +54,30 @@ class Tokenizing:
 
     @property
     def fewest(self) -> int:
-        """The least length: one token of a text, and those that are put around it."""
-        return self._tokenizer.num_special_tokens_to_add(False) + 1
+        """The least length: one token of each text, and those that are put around them."""
+        return self._tokenizer.num_special_tokens_to_add(self.paired) + (2 if self.paired else 1)
 
-    def encode(self, texts: Sequence[str]) -> Sequences:
+    def reading(self, paired: bool, length: int, model: Config) -> Tokenizing:
+        """The same for single texts or for pairs, which are cut to a length, for a model."""
+        usual = 2 if model.get("model_type") == "bert" else 0
+        types = paired and model.get("type_vocab_size", usual) > 1 and not _is_roberta(model)
+        most = most_tokens(model)
+        made = replace(self, length=most, paired=paired, types=types)
+        if not made.fewest <= length <= most:
+            raise DataError(f"This model takes a --max-length from {made.fewest} to {most}.")
+        return replace(made, length=length)
+
+    def encode(self, texts: Sequence[Text]) -> Sequences:
         """The texts' tokens. One that has none gets the token that pads."""
-        parts = (list(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE))
-        encode = self._tokenizer.encode_batch
-        ids = (each.ids or [self.padding] for part in parts for each in encode(part))
-        return Sequences(input_ids=[np.array(each, np.int32) for each in ids])
+        # transformers reads a pair whose second text is empty as a single text.
+        texts = [x[0] if isinstance(x, tuple) and not x[1] else x for x in texts]
+        ids, types = [], []
+        for at in range(0, len(texts), _AT_ONCE):
+            for each in self._tokenizer.encode_batch(texts[at : at + _AT_ONCE]):
+                ids.append(np.array(each.ids or [self.padding], np.int32))
+                if self.types:
+                    types.append(np.array(each.type_ids or [0], np.int32))
+        return Sequences(input_ids=ids, **({"token_type_ids": types} if types else {}))
 
     def padded(self, texts: Sequences, length: int) -> tuple[Tokens, Tokens]:
         """The ids and the attention mask, at one length."""
@@ -73,23 +91,29 @@ class Tokenizing:
 
     def to_dict(self) -> dict[str, object]:
         settings = {"length": self.length, "side": self.side, "padding": self.padding}
-        return {**settings, "tokenizer": self._packed}
+        return {**settings, "paired": self.paired, "types": self.types, "tokenizer": self._packed}
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Tokenizing:
         text = zlib.decompressobj().decompress(base64.b64decode(data["tokenizer"]), _MAX_BYTES)
         return Tokenizing(
-            text.decode(), typed(data["length"], int), data["side"], typed(data["padding"], int)
+            text.decode(),
+            typed(data["length"], int),
+            data["side"],
+            typed(data["padding"], int),
+            typed(data.get("paired", False), bool),
+            typed(data.get("types", False), bool),
         )
 
     def files(self) -> dict[str, str]:
         """The files for transformers, whose plainest class takes the tokenizer as it is."""
         added = self._tokenizer.get_added_tokens_decoder()
+        types = ["token_type_ids"] if self.types else []
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": self.length,
             "truncation_side": self.side,
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": ["input_ids", *types, "attention_mask"],
             **({"pad_token": added[self.padding].content} if self.padding in added else {}),
         }
         return {
