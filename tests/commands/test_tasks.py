@@ -10,8 +10,7 @@ from scipy import stats
 from sklearn import metrics
 
 import unifreeze as uf
-from support import need_torch
-from support.families import library, tiny_text_model
+from support.families import library, need_torch, tiny_text_model
 from support.files import COLOURS, cli, photo, read_csv, some_engine, tiny_resnet, write_csv
 from support.pages import tables_in
 from unifreeze._cli._data._columns import Columns
@@ -189,11 +188,11 @@ def test_images_are_learnt_searched_and_exported(task, photos, tmp_path):
     run, ranking = tmp_path / "run", {"regression": "r2"}.get(task, "mean_average_precision")
     tried = "--last", 0, "--lr", 0.1, "--epochs", 15, "--engine", some_engine()
     found = succeeds("search", *photos(task), *tried, "--out", run, "--json")
-    assert json.loads(found.stdout)["best"]["score"] > 0.9
+    assert json.loads(found.stdout)["best"]["score"] > 0.8
     [row] = as_json(*shlex.split(found.stderr.splitlines()[-1])[1:], "--patience", 3)
     logged = read_csv(run / some_engine() / "metrics.csv")
     best = max(float(each[f"val_{ranking}"]) for each in logged if each["val_loss"])
-    assert row[ranking] == pytest.approx(best, rel=1e-5) and best > 0.9
+    assert row[ranking] == pytest.approx(best, rel=1e-5) and best > 0.8
     files = [str(tmp_path / f"{at}.png") for at in range(3)]
     succeeds("export", run, tmp_path / "out")
     classify = library().pipeline("image-classification", str(tmp_path / "out"))

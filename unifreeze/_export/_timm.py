@@ -9,7 +9,7 @@ from unifreeze._models._architecture import Config, Shapes
 _BLOCK = re.compile(r"layer(\d)\.(\d+)\.(?:(conv|bn)(\d)|downsample\.([01]))\.(\w+)")
 _PARTS = {"conv": "convolution", "0": "convolution", "bn": "normalization", "1": "normalization"}
 _RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
-_KEPT = "architectures", "id2label", "label2id"
+_KEPT = "architectures", "id2label", "label2id", "problem_type"
 
 
 def is_timm(config: Config) -> bool:
