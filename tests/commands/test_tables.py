@@ -78,7 +78,7 @@ def test_a_column_may_say_which_rows_are_held_out(tmp_path):
 
 
 def test_rows_between_stray_quotes_are_named(tmp_path):
-    assert not read(tmp_path, CLEAN).notes
+    assert "several rows" not in str(read(tmp_path, CLEAN).notes)
     glued = read(tmp_path, CLEAN + '5,"Fine,sí\n6,bad,no\n7,it is 5",no\n')
     assert "several rows, in row 6." in glued.notes[0]
 

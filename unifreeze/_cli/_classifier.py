@@ -63,8 +63,8 @@ class Classifier:
         return {
             "version": _VERSION,
             "task": self.task.name,
-            "mean": self.task.mean,
-            "scale": self.task.scale,
+            "label_mean": self.task.mean,
+            "label_scale": self.task.scale,
             "classes": list(self.classes),
             "engine": self.engine,
             "continued": self.continued,
@@ -98,7 +98,8 @@ def classifier_in(weights: Weights) -> Classifier | None:
 
 def _task(data: dict[str, Any]) -> Task:
     outputs = tuple(typed(name, str) for name in data["classes"])
-    mean, scale = typed(data.get("mean", 0.0), float), typed(data.get("scale", 1.0), float)
+    mean = typed(data.get("label_mean", 0.0), float)
+    scale = typed(data.get("label_scale", 1.0), float)
     if not (outputs and math.isfinite(mean) and 0 < scale < math.inf):
         raise ValueError("its head has no outputs, or no finite scale")
     return TASKS[data.get("task", Classes.name)](outputs, mean, scale)

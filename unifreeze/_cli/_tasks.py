@@ -273,4 +273,4 @@ def _correlation(first: Answers, second: Answers) -> float:
 def _ranks(numbers: Answers) -> Answers:
     """The place of each number in their order. Equal ones share the mean of their places."""
     _, groups, sizes = np.unique(numbers, return_inverse=True, return_counts=True)
-    return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
+    return (np.cumsum(sizes, dtype=np.float64) - (sizes - 1) / 2)[groups]

@@ -68,7 +68,7 @@ def make_data_set(
     kind: Kind,
     training: Sequence[Example],
     held_out: Sequence[Example] | None,
-    order: Sequence[str],
+    order: Sequence[Label],
     notes: Sequence[str] = (),
 ) -> DataSet:
     """Checks examples and makes a set of them, with its classes in the given order.
@@ -76,7 +76,7 @@ def make_data_set(
     Without `held_out`, a fifth of each class is held out.
     """
     present = _names(training)
-    classes = tuple(label for label in dict.fromkeys(order) if label in present)
+    classes = tuple(str(label) for label in dict.fromkeys(order) if label in present)
     if len(classes) < 2:
         found = f"only the class {classes[0]}" if classes else "0 classes"
         raise DataError(
