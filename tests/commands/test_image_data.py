@@ -3,6 +3,7 @@
 import json
 import struct
 import unicodedata
+import zipfile
 import zlib
 from dataclasses import replace
 from functools import partial
@@ -180,6 +181,16 @@ def test_parts_that_are_not_used_are_named(tmp_path):
     ]
 
 
+def test_a_lone_folder_of_images_is_no_class(tmp_path):
+    for part in (*(f"train/{colour}" for colour in COLOURS), "val", "test"):  # as in Tiny ImageNet
+        (folder := tmp_path / part / "images").mkdir(parents=True)
+        for number in range(5):
+            photo("red").save(folder / f"{number}.png")
+    data = read_folder(tmp_path)
+    assert (data.classes, len(data.training), len(data.held_out)) == (tuple(sorted(COLOURS)), 12, 3)
+    assert data.notes == ["Passed over, as it has no folder for each class: val, test."]
+
+
 def test_parts_are_not_taken_for_classes_without_a_word(tmp_path):
     for part in ("held/val", "held/test", "sites/north", "sites/south"):
         photo_folder(tmp_path / part, 2)
@@ -317,6 +328,19 @@ def test_bad_arrays_are_explained(tmp_path, words):
     np.savez(tmp_path / "d.npz", **BAD[words])
     with pytest.raises(uf.DataError, match=words):
         read_arrays(tmp_path / "d.npz")
+
+
+def test_images_labelled_minus_one_are_not_held_out(tmp_path):
+    np.savez(tmp_path / "d.npz", x_train=X, y_train=Y, x_test=X, y_test=np.full(10, -1))
+    data = read_arrays(tmp_path / "d.npz")
+    assert (data.classes, len(data.training)) == (("0", "1"), 8) and "all -1" in data.notes[0]
+
+
+def test_a_file_of_another_kind_is_not_called_a_damaged_npz(tmp_path):
+    with zipfile.ZipFile(tmp_path / "d.xlsx", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "")
+    with pytest.raises(uf.DataError, match=r"no kind that --data takes.*\.jsonl.*spreadsheet"):
+        read_arrays(tmp_path / "d.xlsx")
 
 
 def test_a_fifth_of_the_digits_is_held_out():

@@ -67,7 +67,7 @@ def test_other_columns_are_taken_by_name_and_empty_texts_noted(tmp_path):
 
 
 def test_a_column_may_say_which_rows_are_held_out(tmp_path):
-    rows = "a,x,Train\nb,y,train\nc,x,dev\nd,y,dev\ne,,test\n"
+    rows = "a,x,Train\nb,y,train\nc,x,dev\nd,y,dev\ne,x,test\n"
     data = read(tmp_path, "text,label,Split\n" + rows)
     assert [[e.content for e in part] for part in (data.training, data.held_out)] == [
         *(["a", "b"], ["c", "d"])
@@ -108,18 +108,48 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, words):
         read(tmp_path, REFUSED[words])
 
 
-def test_the_limits_of_size(tmp_path, monkeypatch):
+def test_a_file_over_the_limit_is_not_read(tmp_path):
     with (huge := tmp_path / "huge.csv").open("wb") as file:
         file.truncate(256 * 2**20 + 1)
-    with pytest.raises(uf.DataError, match="larger than 256 MiB"):
+    with pytest.raises(uf.DataError, match="over 256 MiB"):
         read_labelled(huge, Columns(), None)
     with pytest.raises(uf.PolicyError, match="larger than 4 MiB"):
         uf.Policy.load(huge)
     with pytest.raises(uf.DataError, match=r"row 6 .* 1,000,000 characters"):
         read(tmp_path, f"{CLEAN}5,{'x' * 1_000_001},no\n")
-    monkeypatch.setattr(_csv, "MAX_ROWS", 3)
-    with pytest.raises(uf.DataError, match="over 3 rows"):
-        read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "cp850", "utf-16-le", "UTF8"])
+def test_an_encoding_may_be_named(tmp_path, encoding):
+    assert rows_of(read(tmp_path, CLEAN.encode(encoding), encoding=encoding)) == EXPECTED
+
+
+def test_a_wrong_encoding_is_named_with_its_line(tmp_path):
+    late = b"text,label\n" + b"plain,a\n" * 5000 + b"caf\xe9,b\n"
+    with pytest.raises(uf.DataError, match=r"Line 5002 .* not UTF-8.*--encoding"):
+        read(tmp_path, late)
+    for name, words in (("ansi-1", "no encoding"), ("hex", "no encoding"), ("utf-16", "UTF-16")):
+        with pytest.raises(uf.DataError, match=words):
+            read(tmp_path, CLEAN, encoding=name)
+
+
+@pytest.mark.parametrize("mark", ["-1", "-1.0", ""])
+def test_a_test_part_without_labels_is_passed_over(tmp_path, mark):
+    rows = "text,label,split\na,0,train\nb,1,train\nc,0,train\nd,1,train\n"
+    data = read(tmp_path, f"{rows}e,{mark},test\nf,{mark},test\n")
+    assert data.digest() == read(tmp_path, rows).digest()
+    assert data.notes == ["Passed over, as their label is -1 or missing: rows 6, 7."]
+
+
+def test_a_row_of_totals_is_no_class(tmp_path):
+    rows = "text,label\na,1\nb,2\nc,1\nd,2\n"
+    assert read(tmp_path, rows + "Total,6\n").classes == ("1", "2")
+    assert ("Total", "2") in rows_of(read(tmp_path, rows + "Total,2\n"))
+
+
+def test_minus_one_is_a_class_where_it_trains(tmp_path):
+    data = read(tmp_path, "text,label,split\na,-1,train\nb,1,train\nc,-1,test\n")
+    assert data.classes == ("-1", "1") and [e.content for e in data.held_out] == ["c"]
 
 
 def test_no_cell_that_is_written_is_a_formula(tmp_path):
@@ -127,3 +157,10 @@ def test_no_cell_that_is_written_is_a_formula(tmp_path):
     _csv.write_table(tmp_path / "t.csv", ["=x"], [[cell] for cell in (*formulas, "-1", "a=b")])
     cells = [row["'=x"] for row in read_csv(tmp_path / "t.csv")]
     assert cells == [*(f"'{formula}" for formula in formulas), "-1", "a=b"]
+
+
+def test_what_is_written_fits_excel(tmp_path):
+    _csv.write_table(path := tmp_path / "t.csv", ["größe"], [["-1e-05"], ["😀" * 20_000]])
+    assert path.read_bytes().startswith(b'\xef\xbb\xbf"gr\xc3\xb6')
+    number, long = (row["größe"] for row in read_csv(path))
+    assert number == "-1e-05" and long == "😀" * 16_000 + "..."

@@ -126,7 +126,7 @@ def write_csv(path, rows, header=("text", "label")):
 
 
 def read_csv(path):
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

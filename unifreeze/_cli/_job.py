@@ -14,13 +14,13 @@ import unifreeze as uf
 from unifreeze._checkpoint._origins import origin_of
 from unifreeze._cli._classifier import Classifier, Steps
 from unifreeze._cli._data._columns import Columns
-from unifreeze._cli._data._csv import is_table
 from unifreeze._cli._data._examples import DataSet, Kind
 from unifreeze._cli._data._image_arrays import read_arrays, read_digits
 from unifreeze._cli._data._image_folders import read_folder
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, imagenet_preprocessing
 from unifreeze._cli._data._table_examples import read_labelled
+from unifreeze._cli._data._table_files import is_table
 from unifreeze._cli._data._tokenizing import Text, Tokenizing
 from unifreeze._cli._options import DIGITS_SIZE, MODELS
 from unifreeze._cli._pretrained import Inputs, Pretrained
@@ -122,6 +122,7 @@ def make_job(
     pair_column: str | None,
     image_column: str | None,
     label_column: str | None,
+    encoding: str | None,
     image_size: int | None,
     max_length: int | None,
     resumed: Classifier | None = None,
@@ -133,7 +134,7 @@ def make_job(
     if data is not None and not data.exists():
         raise DataError(f'There is no file or folder "{data}". Check the path given to --data.')
     base = None if model is None else Pretrained.open(model)
-    columns = Columns(text_column, image_column, label_column, pair_column, task)
+    columns = Columns(text_column, image_column, label_column, pair_column, task, encoding=encoding)
     if resumed:
         columns = replace(columns, task=task or resumed.task.name, paired=resumed.paired)
     if rest["balance"] and columns.task == Regression.name:

@@ -32,14 +32,19 @@ input_columns = _together(
     click.option("--text-column", metavar="NAME", help="The table's column of texts."),
     click.option("--pair-column", metavar="NAME", help="Its column of second texts, for pairs."),
     click.option("--image-column", metavar="NAME", help="The table's column of image files."),
+    click.option(
+        "--encoding",
+        metavar="NAME",
+        help="The table's, such as cp1252.  [default: UTF-8 or UTF-16]",
+    ),
 )
 device = click.option("--device", metavar="NAME", help="Such as cuda.  [default: the engine's]")
 job_options = _together(
     click.option(
         "--data",
         type=PATH,
-        help="A folder of class folders of images, a CSV or TSV of texts or image files, or an "
-        ".npz.  [default: scikit-learn's digits]",
+        help="A folder of class folders of images, a table of texts or images (CSV, TSV, JSON "
+        "Lines or Parquet), or an .npz.  [default: scikit-learn's digits]",
     ),
     input_columns,
     click.option("--label-column", metavar="NAME", help="The table's column of labels."),

@@ -13,7 +13,6 @@ import click
 from unifreeze._atomic import replacing
 from unifreeze._checkpoint._sources import locate
 from unifreeze._checkpoint._weights import Weights
-from unifreeze._cli._data._csv import write_table
 from unifreeze._cli._options import COUNT, PATH, device, input_columns
 from unifreeze._cli._terminal import print_table
 from unifreeze._create import load
@@ -49,6 +48,7 @@ def command(
     text_column: str | None,
     pair_column: str | None,
     image_column: str | None,
+    encoding: str | None,
     engine: str | None,
     device: str | None,
     batch_size: int,
@@ -67,7 +67,9 @@ def command(
             f'"{path}" holds no class names or preprocessing. '
             "Give a model that `unifreeze finetune --out DIR` saved."
         )
-    columns = Columns(text_column, image_column, pair=pair_column, paired=classifier.paired)
+    columns = Columns(
+        text_column, image_column, pair=pair_column, paired=classifier.paired, encoding=encoding
+    )
     white = getattr(classifier.steps, "white", None)
     queries = read_queries(classifier.kind, paths, texts, seconds, columns, white)
     read = (path, *paths, *(query.content for query in queries if isinstance(query.content, Path)))
@@ -101,6 +103,8 @@ def _printing_json(classifier: "Classifier", answered: "Answered") -> "Answered"
 
 
 def _write(path: Path, task: "Task", queries: "Sequence[Query]", answered: "Answered") -> None:
+    from unifreeze._cli._data._csv import write_table  # slow to import
+
     columns = list(dict.fromkeys(column for query in queries for column in query.cells))
     header = [f"given {name}" if name.lower() in task.columns else name for name, _ in columns]
     rows = (

@@ -44,9 +44,11 @@ class Log:
             columns = list(
                 dict.fromkeys(itertools.chain(_FIRST_COLUMNS, columns, names, *unwritten))
             )
+            # Excel needs a byte-order mark for names beyond ASCII, and some other readers mind it.
+            encoding = "utf-8" if all(map(str.isascii, columns)) else "utf-8-sig"
             with (
                 replacing(path, UnifreezeError) as draft,
-                draft.open("w", newline="", encoding="utf-8") as file,
+                draft.open("w", newline="", encoding=encoding) as file,
             ):
                 writer = csv.DictWriter(file, columns)
                 writer.writeheader()

@@ -6,9 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from unifreeze._cli._data._csv import Table, read_table
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import is_image
+from unifreeze._cli._data._table import ImageCell, Table
+from unifreeze._cli._data._table_files import read_table
 from unifreeze._cli._tasks import Classes
 from unifreeze._errors import DataError, listing
 
@@ -46,6 +47,7 @@ class Columns:
     pair: str | None = None
     task: str | None = None  # as --task names it
     paired: bool | None = None  # whether the model reads pairs, if that is settled already
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.text is not None and self.image is not None:
@@ -71,7 +73,7 @@ class Columns:
             found = 1 if self._matches(row, "text") or self._matches(row, "image") else 0
             return found + 1 if labelled and self._matches(row, "label") else found
 
-        return read_table(path, rate)
+        return read_table(path, rate, self.encoding)
 
     def inputs(self, table: Table, wanted: Kind | None) -> tuple[Kind, int]:
         """The kind and column of the inputs. If there are both, the model's `wanted` decides."""
@@ -79,7 +81,9 @@ class Columns:
             kind: Kind = "text" if self.image is None else "image"
             return kind, self.find(table, kind)
         first = table.rows[0].cells if table.rows else []
-        files = [at for at, cell in enumerate(first) if is_image(cell)]
+        files = [
+            at for at, cell in enumerate(first) if isinstance(cell, ImageCell) or is_image(cell)
+        ]
         texts = [at for at in self._matches(table.header, "text") if at not in files]
         if texts and files and wanted is None:
             raise DataError(

@@ -1,31 +1,23 @@
 """CSV and TSV files: reading them as people save them, and writing one that stays text."""
 
 import csv
-import io
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from unifreeze._cli._data._lines import lines_of
+from unifreeze._cli._data._table import MAX_CELL, MAX_COLUMNS, Row, Table, check_shape
 from unifreeze._errors import DataError
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-MAX_BYTES = 256 * 2**20
-MAX_ROWS = 1_000_000
-_MAX_CELL = 1_000_000  # characters
 _HEADER_WITHIN = 50  # rows
 _SEPARATORS = "\t,;|"  # a tab first, so that a single column may hold commas
-_FORMULA = re.compile(r"(?!-?[\d.]+\Z)(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r\n])")
-
-
-class Row(NamedTuple):
-    number: int  # as a spreadsheet shows it
-    cells: list[str]
+_NUMBER = r"-?[\d.,]+([eE][-+]?\d+)?\Z"
+_FORMULA = re.compile(rf"(?!{_NUMBER})(\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r\n])")
+_EXCEL_CELL = 32_000  # UTF-16 units; Excel spills what exceeds 32,767 into new rows
 
 
 class _Header(NamedTuple):
@@ -37,35 +29,28 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-@dataclass(frozen=True)
-class Table:
-    path: Path
-    header: list[str]
-    start: int  # the header's row
-    rows: list[Row]
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.is_dir()
-
-
-def read_table(path: Path, rate: Callable[[list[str]], int]) -> Table:
+def read_csv(path: Path, rate: Callable[[list[str]], int], encoding: str | None) -> Table:
     """Reads a table whose header is the row in which `rate` counts the most wanted columns.
 
     That finds the separator too, and passes over any title above the table.
     """
-    lines = _lines(path)
-    csv.field_size_limit(_MAX_CELL)
-    found = [row for separator in _SEPARATORS for row in _headers(lines, separator)]
+    lines = partial(lines_of, path, encoding)
+    csv.field_size_limit(MAX_CELL)
+    found = [row for separator in _SEPARATORS for row in _headers(lines(), separator)]
     if not found:
         raise DataError(
             f'"{path}" is empty. Give a table with a header and a row for each example.'
         )
     best = max(found, key=lambda row: (rate(row.cells), len(row.cells), -row.number))
-    separator, number, last_line, header = best
+    separator, number, _, header = best
+    check_shape(path, 0, len(header))
     if not rate(header):  # the caller will name the columns that there are
         return Table(path, header, number, [])
-    rows = partial(_rows, path, lines[last_line:], number, header, separator)
+
+    def rows(quoting: int) -> list[Row]:
+        with closing(lines()) as opened:
+            return _rows(path, opened, best, quoting)
+
     if separator != "\t":
         return Table(path, header, number, rows(csv.QUOTE_MINIMAL))
     # Some programs write a TSV with quotes, and others without. There, two would swallow rows.
@@ -77,48 +62,33 @@ def read_table(path: Path, rate: Callable[[list[str]], int]) -> Table:
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    """Writes a CSV row by row, with the byte-order mark by which Excel knows it as UTF-8."""
+    with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_as_text, row) for row in (header, *rows))
+        writer.writerows(map(_as_text, row) for row in chain([header], rows))
 
 
 def _as_text(cell: str | float) -> str | float:
-    """Escapes a cell that starts like a formula, which a spreadsheet would run."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    """Cuts a text that is too long for a spreadsheet, and escapes one that it would run."""
+    if not isinstance(cell, str):
+        return cell
+    units = cell.encode("utf-16-le", "backslashreplace")
+    if len(units) > 2 * _EXCEL_CELL:
+        cell = units[: 2 * _EXCEL_CELL].decode("utf-16-le", "ignore") + "..."
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
-    except OSError as error:
-        raise DataError(f'Cannot read "{path}": {error.strerror}. Check the path.') from None
-    if raw is None or len(raw) > MAX_BYTES:
-        raise DataError(
-            f'"{path}" is larger than {MAX_BYTES // 2**20} MiB, the limit for a table. '
-            "Use a part of it."
-        )
-    try:
-        text = raw.decode(json.detect_encoding(raw))  # UTF-8, or what a byte-order mark says
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f'Line {line} of "{path}" is not UTF-8. Save the table as "CSV UTF-8".'
-        ) from None
-    return list(io.StringIO(text, newline=None))
-
-
-def _headers(lines: list[str], separator: str) -> Iterator[_Header]:
+def _headers(lines: Iterable[str], separator: str) -> Iterator[_Header]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     with suppress(csv.Error):  # under the wrong separator, a quote may seem never to end
         for number, row in enumerate(islice(reader, _HEADER_WITHIN), 1):
             if cells := _trimmed(row):
-                yield _Header(separator, number, reader.line_num, cells)
+                yield _Header(separator, number, reader.line_num, cells[: MAX_COLUMNS + 1])
 
 
-def _rows(
-    path: Path, lines: list[str], above: int, header: list[str], separator: str, quoting: int
-) -> list[Row]:
+def _rows(path: Path, lines: Iterable[str], top: _Header, quoting: int) -> list[Row]:
+    separator, above, last_line, header = top
+    lines = islice(lines, last_line, None)
     options = {"delimiter": separator, "skipinitialspace": True, "quoting": quoting}
     reader = csv.reader(lines, strict=True, **options)  # type: ignore[arg-type]
     rows: list[Row] = []
@@ -134,14 +104,11 @@ def _rows(
                 )
             if cells and cells != header:  # tables that were joined repeat their header
                 rows.append(Row(number, cells + [""] * (len(header) - len(cells))))
-            if len(rows) > MAX_ROWS:
-                raise DataError(
-                    f'"{path}" has over {MAX_ROWS:,} rows, the limit for a table. Use a part of it.'
-                )
+                check_shape(path, len(rows), len(header))
     except csv.Error as error:
         raise DataError(
             f'Cannot read row {number + 1} of "{path}": {error}. A cell that starts with a quote '
-            f"must end with one, double those inside it, and stay within {_MAX_CELL:,} characters."
+            f"must end with one, double those inside it, and stay within {MAX_CELL:,} characters."
         ) from None
     return rows
 

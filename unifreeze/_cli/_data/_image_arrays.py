@@ -17,6 +17,7 @@ from unifreeze._checkpoint._formats._stored import Archive, Disk, UnsupportedFil
 from unifreeze._checkpoint._weights import faults_of
 from unifreeze._cli._data._examples import HELD_OUT_NAMES, DataSet, Example, make_data_set
 from unifreeze._cli._data._images import full_scale, opaque, to_bytes
+from unifreeze._cli._data._table_files import SUFFIXES
 from unifreeze._errors import DataError, listing
 
 _IMAGES = ("images", "x", "image", "imgs", "inputs", "data", "arr_0")
@@ -35,10 +36,14 @@ def read_digits() -> DataSet:
 def read_arrays(path: Path) -> DataSet:
     with faults_of(path, DataError):
         disk = Disk(path)
-        if not zipfile.is_zipfile(disk.file):
+        if path.suffix.lower() != ".npz" and not _holds_arrays(path):
             raise UnsupportedFile(
-                "is no whole .npz file", "Give one, a .csv or .tsv table, or a folder of images."
+                "is of no kind that --data takes",
+                f"Give a folder, an .npz, or a table whose name ends in {', '.join(SUFFIXES)}. "
+                'Save a spreadsheet as "CSV UTF-8", and unpack an archive.',
             )
+        if not zipfile.is_zipfile(disk.file):
+            raise UnsupportedFile("is no whole .npz file", "Save or copy it again.")
         archive = Archive(disk)
         names = {name.removesuffix(".npy").lower(): name for name in archive.sizes}
         training = _pair(names, "train") or _pair(names, "")
@@ -53,6 +58,13 @@ def read_arrays(path: Path) -> DataSet:
         ]
         classes = next((_load(archive, names[name]) for name in _CLASSES if name in names), None)
     return _data_set(str(path), pairs, None if classes is None else _texts(classes))
+
+
+def _holds_arrays(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(".npy") for name in archive.namelist())
 
 
 def _pair(names: Mapping[str, str], part: str) -> tuple[str, str] | None:
@@ -82,11 +94,14 @@ def _data_set(
     classes: list[str] | None,
 ) -> DataSet:
     pairs = [(_channels_last(source, x), _labels(source, y, len(x))) for x, y in pairs]
+    notes = []
+    if len(pairs) > 1 and set(pairs[1][1].tolist()) == {-1} and -1 not in pairs[0][1].tolist():
+        notes.append("Passed over, as their labels are all -1: the images to hold out.")
+        pairs.pop()
     low = min(float(x.min()) for x, _ in pairs)
     high = max(float(x.max()) for x, _ in pairs)
     if not np.isfinite([low, high]).all():
         raise DataError(f'The images in "{source}" hold NaN or infinity. Remove those images.')
-    notes = []
     if low < 0:
         black, white = low, max(high, low + 1)
         notes.append(f"Pixels run from {low:.3g} to {high:.3g}: taken as black and white.")

@@ -18,11 +18,13 @@ from unifreeze._cli._data._examples import (
 )
 from unifreeze._cli._data._images import is_image
 from unifreeze._cli._data._table_examples import read_labelled
+from unifreeze._cli._data._table_files import part_files
 from unifreeze._errors import DataError, listing
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 _FILLER = re.compile(r"(set|data|dataset|images?|imgs?|split|labels)s?$")  # as in "training_set"
 _PARTS = (*TRAINING_NAMES, *HELD_OUT_NAMES)
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _LABELS = ("labels", "metadata", "annotations")  # what a table of them is called
 
 
@@ -45,6 +47,12 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     folders = _folders(root)
     training, held_out = _parts(folders)
     classes = _classes_in(training) if training else [f for f in folders if f not in held_out]
+    if (len(classes) < 2 or columns.given) and (parts := part_files(root)):
+        data = read_labelled(root, columns, wanted)
+        names = listing([str(file.relative_to(root)) for file in parts])
+        rest = [path for path in _tables(root) if path not in parts]
+        notes = [f"The table is {names}, with the rows counted through in that order."]
+        return replace(data, notes=[*notes, *_passed_over("not in it", rest, root), *data.notes])
     if (len(classes) < 2 or columns.given) and (table := _table_in(root)):
         data = read_labelled(table, columns, wanted or ("image" if training else None))
         rest = [*held_out, *(path for path in _tables(root) if path != table)]
@@ -65,12 +73,12 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
             'which are parts of a set and no classes. Name the part to train on "train", or pass '
             "it as --data."
         )
-    labelled = next(filter(_classes_in, held_out), None)
+    flat = [folder for folder in held_out if not _is_sorted(folder, classes)]
+    labelled = next((folder for folder in held_out if folder not in flat), None)
     home = classes[0].parent if classes else root
     others = [entry for entry in _entries(home) if not entry.is_dir()]
     examples = _examples(root, classes, others)
     held = _examples(root, _classes_in(labelled), others) if labelled else None
-    flat = [folder for folder in held_out if not _classes_in(folder)]
     unused = [f for f in folders if f not in (training, labelled, *classes, *flat)]
     notes = [
         *_passed_over("no images of a class", others, root),
@@ -82,6 +90,12 @@ def _read(root: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         notes.append(f"The images in {labelled.name} are held out.")
     order = sorted({example.label for example in examples})
     return make_data_set(str(root), "image", examples, held, order, notes)
+
+
+def _is_sorted(part: Path, classes: Sequence[Path]) -> bool:
+    """Whether a part has class folders. A lone one such as `val/images` is no class."""
+    names = [_name(folder) for folder in _classes_in(part)]
+    return len(names) > 1 or any(_name(folder) in names for folder in classes)
 
 
 def _alike_inside(classes: Sequence[Path]) -> list[str]:
@@ -141,7 +155,7 @@ def _table_in(root: Path) -> Path | None:
 
 
 def _tables(folder: Path) -> list[Path]:
-    return [entry for entry in _entries(folder) if entry.suffix.lower() in (".csv", ".tsv")]
+    return [entry for entry in _entries(folder) if entry.suffix.lower() in _TABLES]
 
 
 def _examples(root: Path, classes: Sequence[Path], others: list[Path]) -> list[Example]:

@@ -1,11 +1,19 @@
 """Image files as a viewer shows them, and a set of images that is decoded batch by batch."""
 
+import io
 import math
+import tempfile
+import threading
 import warnings
+import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +37,52 @@ _LEAST_AREA = 0.6  # that an augmented image shows
 # Pillow refuses twice this, and by default a 200-megapixel phone's photos with it.
 Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
 
-Picture = Path | Callable[[], Image.Image]
+
+@dataclass(frozen=True, slots=True)
+class Embedded:
+    """An image file that is stored inside a table."""
+
+    place: str
+    key: str  # tells it from other images
+    read_bytes: Callable[[], bytes]
+
+    def __str__(self) -> str:
+        return self.place
+
+
+class Spool:
+    """Keeps embedded images in a temporary file, so that they may be larger than memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def add(self, place: str, data: bytes) -> Embedded:
+        try:
+            start = self._file.seek(0, io.SEEK_END)
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise DataError(
+                f"Cannot unpack the image in {place} to a temporary file: {error.strerror}. "
+                "Free some space, or set TMPDIR to another folder."
+            ) from None
+        key = f"{zlib.crc32(data)} {len(data)}"
+        return Embedded(place, key, partial(self._read, start, len(data)))
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def _read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+
+ImageFile = Path | Embedded
+Picture = ImageFile | Callable[[], Image.Image]
 
 
 class Images(MayAugment):
@@ -94,7 +147,15 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def open_image(path: Path, white: float | None) -> Image.Image:
+def is_image_data(data: bytes) -> bool:
+    """Whether some bytes start as an image file does."""
+    with suppress(DataError):
+        check_images([Embedded("", "", lambda: data)])
+        return True
+    return False
+
+
+def open_image(path: ImageFile, white: float | None) -> Image.Image:
     """The image upright, in 8 bits, and over white where it is transparent."""
     with _opened(path) as image:
         image.load()
@@ -108,11 +169,11 @@ def open_image(path: Path, white: float | None) -> Image.Image:
         return Image.fromarray(to_bytes(pixels, 0, white))
 
 
-def check_images(pictures: Iterable[object]) -> list[Path]:
+def check_images(pictures: Iterable[object]) -> list[ImageFile]:
     """Refuses files whose headers are bad, before any work. Gives those of over 8 bits a pixel."""
     faults: list[str] = []
-    deep: list[Path] = []
-    for path in (picture for picture in pictures if isinstance(picture, Path)):
+    deep: list[ImageFile] = []
+    for path in (picture for picture in pictures if isinstance(picture, ImageFile)):
         try:
             with warnings.catch_warnings(action="ignore"), _opened(path) as image:
                 if _is_deep(image):
@@ -126,7 +187,7 @@ def check_images(pictures: Iterable[object]) -> list[Path]:
     return deep
 
 
-def white_of(deep: Sequence[Path]) -> float | None:
+def white_of(deep: Sequence[ImageFile]) -> float | None:
     """One scale for all files of over 8 bits a pixel, so that a dark image stays darker."""
     brightest = 0.0
     for path in deep:
@@ -171,12 +232,13 @@ def _augmented(image: Image.Image, rng: np.random.Generator) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: ImageFile) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
         # Given a path, Pillow maps an uncompressed TIFF, and garbles one that is to be turned.
-        with path.open("rb") as file, Image.open(file, formats=formats) as image:
+        file = path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes())
+        with file, Image.open(file, formats=formats) as image:
             yield image
     except Exception as error:  # decoders fail in many ways
         cause = getattr(error, "strerror", None) or error

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from unifreeze._cli._data._csv import Table
+from unifreeze._cli._data._table import Table
 from unifreeze._errors import DataError, listing
 
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets write whole numbers
@@ -27,7 +27,8 @@ def read_classes(table: Table, at: int, chosen: bool) -> tuple[list[str], list[s
     labels = _filled(table, at)
     if all(map(_WHOLE.fullmatch, set(labels))):
         labels = [_WHOLE.sub(r"\1", label) for label in labels]
-    notes = [] if chosen else _doubts(table, at, labels)
+    declared = set(table.classes.get(table.header[at], ())).issuperset(labels)
+    notes = [] if chosen or declared else _doubts(table, at, labels)
     _require_distinct(table, [(label,) for label in labels])
     return labels, notes
 
@@ -72,12 +73,13 @@ def read_label_sets(table: Table, at: int) -> tuple[list[tuple[str, ...]], list[
     return sets, notes
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """The distinct names, sorted as numbers if all are whole ones."""
+def in_order(names: Iterable[str], declared: Sequence[str] = ()) -> list[str]:
+    """The distinct names as the file declares them, or else sorted: whole numbers by size."""
     order = sorted(set(names))
     if all(map(_WHOLE.fullmatch, order)):
         order.sort(key=lambda label: float(label.replace(",", ".")))
-    return order
+    places = {clean(name): place for place, name in enumerate(declared)}
+    return sorted(order, key=lambda name: places.get(name, len(places)))
 
 
 def clean(cell: str) -> str:

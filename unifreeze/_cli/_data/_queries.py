@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
-from unifreeze._cli._data._csv import is_table
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._image_folders import images_below
 from unifreeze._cli._data._images import check_images, white_of
 from unifreeze._cli._data._table_examples import Content, contents_in
+from unifreeze._cli._data._table_files import is_table
 from unifreeze._cli._terminal import say
 from unifreeze._errors import DataError
 

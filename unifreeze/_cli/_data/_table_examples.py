@@ -8,10 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
-from unifreeze._cli._data._csv import Table
 from unifreeze._cli._data._examples import (
-    HELD_OUT_NAMES,
-    TRAINING_NAMES,
     DataSet,
     Example,
     Kind,
@@ -20,7 +17,7 @@ from unifreeze._cli._data._examples import (
     make_regression_set,
     names_in,
 )
-from unifreeze._cli._data._images import SUFFIXES
+from unifreeze._cli._data._images import SUFFIXES, Embedded, ImageFile
 from unifreeze._cli._data._labels import (
     clean,
     in_order,
@@ -28,13 +25,15 @@ from unifreeze._cli._data._labels import (
     read_label_sets,
     read_numbers,
 )
+from unifreeze._cli._data._table import ImageCell, Table
+from unifreeze._cli._data._table_parts import divided
 from unifreeze._cli._tasks import Label, MultiLabel, Regression
 from unifreeze._errors import DataError, listing
 
 _SEPARATOR = re.compile(r"[,;|\t]")
 _SAMPLE = 20  # rows, by which the folder of the images is found
 
-Content = str | tuple[str, str] | Path  # a text, a pair of texts, or an image file
+Content = str | tuple[str, str] | ImageFile  # a text, a pair of texts, or an image file
 
 
 def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
@@ -47,7 +46,7 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         name = table.header[label_at]
         raise DataError(f'"{name}" cannot hold both {kind}s and labels. Name another.')
     unused = columns.unused(table, kind, {*read, label_at})
-    table, held, notes = _divided(table, columns.parts(table))
+    table, held, notes = divided(table, columns.parts(table), label_at)
     empty = [str(number) for number, cells in table.rows if not all(cells[n] for n in read)]
     if kind == "text" and 0 < len(empty) < len(table.rows):
         lacking = "hold no text" if second is None else "lack a text"
@@ -55,7 +54,8 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         table = replace(table, rows=[r for r in table.rows if all(r.cells[n] for n in read)])
     contents = contents_in(table, kind, at, second)
     labels, remarks = _labels(table, label_at, columns.task)
-    order = in_order(name for label in labels for name in names_in(label))
+    names = (name for label in labels for name in names_in(label))
+    order = in_order(names, table.classes.get(table.header[label_at], ()))
     notes += [*_glued(table, set(order)), *remarks, *unused]
     training: list[Example] = []
     held_out: list[Example] = []
@@ -78,8 +78,8 @@ def contents_in(table: Table, kind: Kind, at: int, second: int | None) -> Sequen
     return [(str(one), str(other)) for one, other in zip(firsts, seconds, strict=True)]
 
 
-def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
-    """The texts in a column, or the image files that it names."""
+def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | ImageFile]:
+    """The texts in a column, or the image files that it holds or names."""
     if not any(cells[at] for _, cells in table.rows):
         raise DataError(
             f'"{table.path}" has nothing below "{table.header[at]}". Give each {kind} a row.'
@@ -106,25 +106,6 @@ def inputs_in(table: Table, kind: Kind, at: int) -> Sequence[str | Path]:
     return [file for file in files if file]
 
 
-def _divided(table: Table, at: int | None) -> tuple[Table, set[int], list[str]]:
-    """The rows to use, the numbers of those among them that are held out, and notes."""
-    if at is None:
-        return table, set(), []
-    column = table.header[at]
-    parts = {number: cells[at].lower() for number, cells in table.rows}
-    found = set(parts.values())
-    held = next((name for name in HELD_OUT_NAMES if name in found), None)
-    if held is None or found.isdisjoint(TRAINING_NAMES):
-        note = f'"{column}" is not used, as it does not mark rows as "train" and "val" or "test".'
-        return table, set(), [note]
-    notes = [f'The rows with "{held}" under "{column}" are held out.']
-    if unused := found - {held, *TRAINING_NAMES}:
-        names = listing([f'"{name}"' for name in sorted(unused)])
-        notes.append(f"Passed over, as neither the training part nor the held-out one: {names}.")
-    rows = [row for row in table.rows if parts[row.number] not in unused]
-    return replace(table, rows=rows), {n for n, part in parts.items() if part == held}, notes
-
-
 def _glued(table: Table, labels: set[str]) -> list[str]:
     """A note on cells that seem to hold several rows, as two stray quotes make them."""
 
@@ -134,7 +115,7 @@ def _glued(table: Table, labels: set[str]) -> list[str]:
         return rows >= max(len(lines) - 1, 1)
 
     found = [str(n) for n, cells in table.rows if any("\n" in c and holds_rows(c) for c in cells)]
-    if not found:
+    if not (found and table.start):  # only a CSV has quotes that can stray
         return []
     return [
         f"A cell seems to hold several rows, in row {listing(found)}. If a text there starts with "
@@ -142,7 +123,9 @@ def _glued(table: Table, labels: set[str]) -> list[str]:
     ]
 
 
-def _file(folder: Path, name: str) -> Path | None:
+def _file(folder: Path, name: str) -> ImageFile | None:
+    if isinstance(name, ImageCell):
+        return name.image
     paths = (folder / spelling for spelling in _spellings(name))
     return next(filter(os.path.isfile, paths), None) if name else None  # which never raises
 
@@ -167,4 +150,6 @@ def _labels(table: Table, at: int, task: str | None) -> tuple[Sequence[Label], l
 def _key(content: Content) -> str:
     if isinstance(content, tuple):
         return repr(content)
+    if isinstance(content, Embedded):
+        return content.key
     return content if isinstance(content, str) else f"{content.name} {content.stat().st_size}"
