@@ -56,6 +56,15 @@ def test_encodings_and_line_ends_give_the_same_policy(tmp_path, encoding, newlin
     assert loaded(tmp_path, text.encode(encoding), "other.json") == MEANT
 
 
+@pytest.mark.parametrize(("comment", "encoding"), [("größe", "cp1252"), ("表の頭", "shift_jis")])
+def test_only_a_comment_may_be_in_another_encoding(tmp_path, comment, encoding):
+    other = comment.encode(encoding)
+    rule = '[[rule]]\nfreeze = "größe" # '.encode() + other + b"\nrows = [1]"
+    assert loaded(tmp_path, rule) == uf.Policy().freeze("größe", rows=[1])
+    with pytest.raises(uf.PolicyError, match="as UTF-8"):
+        loaded(tmp_path, b'[[rule]]\nfreeze = "' + other + b'"')
+
+
 def test_pasted_spaces_and_other_spellings_of_numbers_do_not_matter(tmp_path):
     text = 'version = "1"\n[[rule]]\nfreeze\u00a0= "a"\nrows = [1.0, 2]'
     assert loaded(tmp_path, text) == uf.Policy().freeze("a", rows=[1, 2])

@@ -17,6 +17,7 @@ from unifreeze._policy._selectors import Selector, kind, last_blocks, role, sele
 
 VERSION = 2
 _MAX_BYTES = 4 * 2**20
+_REPLACED = "\ufffd"
 _FORMS = ("regex", "role", "kind", "through", "last_blocks", "all", "not")
 _BOUNDS = ("start", "stop", "step")
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
@@ -36,17 +37,24 @@ def load_rules(file: str | os.PathLike[str]) -> list[Rule]:
             f'The policy "{path}" is larger than {_MAX_BYTES // 2**20} MiB, which is the limit. '
             "Check the path, or select with globs and slices of rows in place of long lists."
         )
-    text = _decoded(raw)
+    # Bytes of another encoding are replaced, which does no harm in a comment.
+    text = _tidied(raw.decode(json.detect_encoding(raw), errors="replace"))
     # No TOML file starts with a brace, so the content decides, whatever the file is called.
     is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     try:
         if is_json:
-            return read_rules(json.loads(text, object_pairs_hook=_unique, parse_float=_number))
-        return read_rules(tomllib.loads(text, parse_float=_number))
+            data = json.loads(text, object_pairs_hook=_unique, parse_float=_number)
+        else:
+            data = tomllib.loads(text, parse_float=_number)
+        if _REPLACED in text and _REPLACED in repr(data):
+            raise PolicyError("A name in it is not UTF-8. Save the file as UTF-8.")
+        return read_rules(data)
     except (ValueError, RecursionError) as error:
+        fix = 'Text takes straight quotes, and a backslash inside "..." is written twice.'
+        if _REPLACED in text:
+            fix = f"Save it as UTF-8, which it is not. {fix}"
         raise PolicyError(
-            f'The policy "{path}" is not valid {"JSON" if is_json else "TOML"}: {error}. '
-            'Text takes straight quotes, and a backslash inside "..." is written twice.'
+            f'The policy "{path}" is not valid {"JSON" if is_json else "TOML"}: {error}. {fix}'
         ) from None
     except PolicyError as error:
         raise PolicyError(f'Cannot use the policy "{path}". {error}') from None
@@ -60,7 +68,7 @@ def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
         text = json.dumps(write_rules(rules), indent=2, ensure_ascii=False)
     else:
         text = _toml(rules)
-    raw = f"{text}\n".replace("\u00a0", "\\u00a0").encode()
+    raw = f"{text}\n".replace("\u00a0", "\\u00a0").replace(_REPLACED, "\\ufffd").encode()
     if len(raw) > _MAX_BYTES:
         raise PolicyError(
             f'"{file}" would be larger than {_MAX_BYTES // 2**20} MiB, the limit for a policy. '
@@ -70,11 +78,7 @@ def save_rules(rules: Sequence[Rule], file: str | os.PathLike[str]) -> None:
         draft.write_bytes(raw)
 
 
-def _decoded(raw: bytes) -> str:
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:  # what older Windows editors write
-        text = raw.decode("cp1252", errors="replace")
+def _tidied(text: str) -> str:
     text = text.lstrip("\ufeff").replace("\u00a0", " ")  # no-break spaces come with pasted text
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
