@@ -28,6 +28,8 @@ from unifreeze.nn._spec import Leaf, Slot
 from unifreeze.recipes._base import base_of, cause_of, fixed, scope_of, swap
 from unifreeze.recipes._targets import Target, linear_maps
 
+_ANY_LAYER = 1024  # a rank that is allowed however narrow the layers are
+
 
 class _Options(NamedTuple):
     rank: int
@@ -89,8 +91,15 @@ def lora(
     before = {node.layer.identity for node in scope.root.walk()}
     usual = main_type(scope.root.all_uses()) or "float32"
     picked_rows: dict[Hashable, frozenset[int] | None] = {}
+    maps = linear_maps(targets, place, scope, bool(dropout))
+    full = max((min(target.form.inputs, target.form.outputs) for target in maps), default=0)
+    if rank > max(full, _ANY_LAYER):
+        raise PolicyError(
+            f"A rank of {rank:,} is more than these layers can use: the widest has {full:,}. "
+            "Give LoRA a lower rank, such as 8."
+        )
     with ExitStack() as undo:
-        for target in linear_maps(targets, place, scope, bool(dropout)):
+        for target in maps:
             node = target.node
             form = target.form
             dtype = main_type([target.weight]) or usual
