@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,6 @@ from unifreeze_torch._prefix._graph import (
     swapped,
 )
 from unifreeze_torch._prefix._keys import key_constants
-from unifreeze_torch._prefix._op_table import LINEAR_MAPS
 from unifreeze_torch._step._allowed import Allowed
 from unifreeze_torch._step._kernels import (
     PLAIN,
@@ -154,11 +152,6 @@ class Executor:
 
     def _apply(self, op: Op, operands: list[Tensor], spare: bool) -> object:
         """Runs an op. `spare` says that nothing else needs its first operand."""
-        if op.skip:
-            plain, place = replace(op, skip=None), LINEAR_MAPS[op.func]
-            return op.skip.run(
-                lambda *given: self._apply(plain, list(given), False), operands, place
-            )
         if op.writes and not spare:
             operands = [operands[0].clone(), *operands[1:]]
         if op.func in (torch.nn.functional.linear, widened_linear):

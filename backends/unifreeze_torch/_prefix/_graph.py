@@ -23,7 +23,6 @@ from unifreeze_torch._internals import (
 )
 from unifreeze_torch._prefix._batch_rules import Mixes, Operand, Respelled, apply_rule
 from unifreeze_torch._prefix._op_table import WORK, Func, KnownOp
-from unifreeze_torch._prefix._positions import Skip
 from unifreeze_torch._prefix._tokens import Step, Tokens
 from unifreeze_torch._widened import widened_linear
 
@@ -133,18 +132,17 @@ class Op:
 
     func: Func
     arguments: Arguments  # with a Placeholder for each operand
-    axes: tuple[int | None, ...]  # on which it takes each operand's examples; None for a constant
-    autocast: Autocast
-    results: tuple[TensorMeta | None, ...]
-    number: int  # stands for `results` where the plan of a later op is looked up
-    pack: Callable[[Sequence[object]], object] | None  # makes its container, if it gives several
-    same: bool  # it gives its first operand back untouched
-    views: bool
-    writes: bool
-    digest: bytes  # of all that decides its result for one example, but for its operands
-    half: bool  # it computes in 16 bits
-    work: int  # its multiplications, for the whole batch
-    skip: Skip | None = None  # the rows that a linear map computes, if not all
+    axes: tuple[int | None, ...] = ()  # on which it takes each operand's examples, if it has any
+    autocast: Autocast = None
+    results: tuple[TensorMeta | None, ...] = ()
+    number: int = -1  # stands for `results` where the plan of a later op is looked up
+    pack: Callable[[Sequence[object]], object] | None = None  # makes a container for its results
+    same: bool = False  # it gives its first operand back untouched
+    views: bool = False
+    writes: bool = False
+    digest: bytes = b""  # of all that decides its result for one example, but for its operands
+    half: bool = False  # it computes in 16 bits
+    work: int = 0  # its multiplications, for the whole batch
 
     def run(self, operands: Sequence[Tensor]) -> Any:
         return _call(self.func, self.arguments, self.autocast, operands)

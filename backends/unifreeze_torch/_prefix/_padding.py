@@ -244,7 +244,8 @@ class PaddingTracker:
         if op.func in SETS_FLAG:
             self._end_sharing(op.tensors[0])
             return
-        if _may_write(op):
+        writes = _may_write(op)
+        if writes:
             self._forget(op.tensors[0])
             for written in filter(torch.is_tensor, [op.arguments[1].get("out")]):
                 self._forget(written)
@@ -252,7 +253,7 @@ class PaddingTracker:
             if isinstance(result, Tensor) and not is_pending(result):
                 self.note(result, step.result if step else None)
         # A write through a view lands in its base, which the model may keep.
-        if step and step.result and step.result.skipped and _may_write(op):
+        if step and step.result and step.result.skipped and writes:
             base = base_of(forwarded(op.tensors[0]))
             if base is not None:
                 self._skipped[id(base)] = ref(base)

@@ -165,6 +165,20 @@ class Positions:
         return bool((beginning == beginning[:1]).all())
 
 
+def at_places(x: Tensor, layout: Layout, examples: int, places: Tensor) -> Tensor:
+    """Picks positions from so many examples, numbered through all of them, for other examples.
+
+    `places` has a row for each new example. The layout has one axis of tokens, and stays.
+    """
+    axis = layout.examples
+    if axis is None:
+        (tokens,) = layout.axes
+        return x.index_select(tokens, places.to(x.device).flatten() % x.shape[tokens])
+    rows = torch.unflatten(x, axis, (examples, -1)).movedim(_places(layout), [0, 1]).flatten(0, 1)
+    picked = torch.unflatten(rows.index_select(0, places.to(x.device).flatten()), 0, places.shape)
+    return picked.movedim([0, 1], _places(layout)).flatten(axis, axis + 1)
+
+
 def _places(layout: Layout) -> list[int]:
     """Where the examples and the tokens lie, once the examples have an axis of their own."""
     examples = layout.examples or 0

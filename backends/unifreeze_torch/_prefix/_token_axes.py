@@ -63,12 +63,17 @@ class _Call(NamedTuple):
         assert examples is not None
         moves: dict[tuple[int, int], int | None] = {}
         across = []
+        as_examples = True
         for place, layout in layouts.items():
             for axis in (axis for axis in layout.axes if (place, axis) not in moves):
                 if isinstance(found, Respelled) and found.func is torch.reshape:
                     moves[place, axis] = _reshaped(self.shapes[0], layout, axis, found, positions)
                     continue
-                moved, taken = self._follow(place, axis)
+                try:
+                    moved, taken = self._apply(self.known.rule, {place: axis}, 1)
+                except Mixes:
+                    as_examples = False
+                    moved, taken = self._apply(_ACROSS.get(short_name(self.func)), {place: axis}, 1)
                 pairs = [(at, each) for at, each in enumerate(taken) if each is not None]
                 moves |= dict.fromkeys(pairs, self._axis(moved))
                 if isinstance(moved, Across):
@@ -85,13 +90,10 @@ class _Call(NamedTuple):
             own = set(axes) - {examples}
             sizes = tuple(None if axis in own else size for axis, size in enumerate(asked))
         digest = digest_of(repr((self.known.name, taken_as, examples, axes, sizes)).encode())
-        return Carry(taken_as, Layout(examples, axes), moves, tuple(across), sizes, digest)
-
-    def _follow(self, place: int, axis: int) -> tuple[object, list[int | None]]:
-        try:
-            return self._apply(self.known.rule, {place: axis}, 1)
-        except Mixes:
-            return self._apply(_ACROSS.get(short_name(self.func)), {place: axis}, 1)
+        counts = {len(each.axes) for each in taken_as if each != Layout(None)}
+        by_position = as_examples and counts == {len(axes)} == {1}
+        layout = Layout(examples, axes)
+        return Carry(taken_as, layout, moves, tuple(across), by_position, sizes, digest)
 
     def _apply(
         self, rule: Any, axes: Mapping[int, int | None], size: int

@@ -42,6 +42,7 @@ class Carry:
         layout: That of the result.
         moves: The result's axis for an operand's place and axis, or None where that axis ends.
         across: The places and axes of the operands along whose tokens it works.
+        by_position: It treats tokens as it treats examples, and reads nothing else of an example.
         sizes: The shape that a reshape or an expansion asks for, with None for the tokens.
         digest: Of all this, which names neither the batch's size nor its width.
     """
@@ -50,6 +51,7 @@ class Carry:
     layout: Layout
     moves: Mapping[tuple[int, int], int | None]
     across: tuple[tuple[int, int], ...]
+    by_position: bool
     sizes: tuple[int | None, ...] | None
     digest: bytes
 

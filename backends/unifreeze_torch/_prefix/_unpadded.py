@@ -1,24 +1,23 @@
 """Computes a node of the graph on real tokens only.
 
-The examples are put into a few groups of like length. For each, the graph is copied at that group's
-own width, with linear maps that leave out what padding remains.
+The examples are put into a few groups of like length, an `UnpaddedGraph` is run for those, and its
+results are put back at the batch's width.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from unifreeze_torch._prefix._executor import Executor, holds, keep_values
-from unifreeze_torch._prefix._graph import Node, Op, Placeholder, Rows, ancestry
+from unifreeze_torch._prefix._graph import Node, Rows, ancestry
 from unifreeze_torch._prefix._padding import PaddingTracker
-from unifreeze_torch._prefix._positions import Layout, Positions
+from unifreeze_torch._prefix._positions import Positions
+from unifreeze_torch._prefix._unpadded_graph import Group, UnpaddedGraph
 
-# A further group reads all weights again, which costs about as much as so many masked positions do
-# in attention, norms and activations.
-_GROUP_COST = 320
+# A further group's calls of torch cost about as much as so many masked positions do in attention.
+_GROUP_COST = 120
 
 
 def packs(node: Node, positions: Positions) -> bool:
@@ -65,121 +64,57 @@ class Unpadded:
         narrow = [
             node for node in wanted if packs(node, whole) or not (node.tokens or node.several)
         ]
-        if due[-1].keeps_width or due[-1] not in narrow:
-            copies = self._copy_and_run(due, given, wanted, rows, None, whole.width)
-            return {node: copies[node].value for node in wanted}
-        parts: dict[Node, dict[int, Tensor]] = {node: {} for node in narrow}
-        for group in _groups(positions):
-            width = len(positions.patterns[group[0]])
-            copies = self._copy_and_run(due, given, narrow, rows, group, width)
-            own = positions.of_examples(group, width)
-            for node in narrow:
-                each = _by_example(copies[node].value, node, own)
-                parts[node].update(zip(group, each, strict=True))
-        return {
-            node: _joined([each[at] for at in sorted(each)], node, positions, whole.batch)
-            for node, each in parts.items()
-        }
-
-    def _copy_and_run(
-        self,
-        due: Sequence[Node],
-        given: dict[Node, Tensor],
-        wanted: Sequence[Node],
-        rows: Rows,
-        group: Sequence[int] | None,
-        width: int,
-    ) -> dict[Node, Node]:
-        """Computes a copy of the graph for a group of the rows, cut to a width, or for all rows."""
-        whole = self.padding.positions
-        count = len(rows or range(whole.batch))
-        size = len(group or range(count))
-        own: dict[Positions, Positions] = {}
-        leaves: dict[tuple[Node, Layout], Node] = {}
-        copies: dict[Node, Node] = {}
-
-        def leaf(node: Node, layout: Layout) -> Node:
-            if layout == Layout(None) and node.op is None:
-                return node
-            if (node, layout) not in leaves:
-                value = given[node]
-                if group is not None:
-                    value = _of_group(whole.cut(value, layout, width), layout, group, count)
-                leaves[node, layout] = Node(node.meta, None, ())
-                leaves[node, layout].value = value
-            return leaves[node, layout]
-
+        is_cut = due[-1] in narrow and not due[-1].keeps_width
+        wanted = narrow if is_cut else wanted
+        groups = _groups(positions) if is_cut else [Group(None, None)]
+        graph = UnpaddedGraph(self.padding, given, rows, groups)
         for node in due:
-            op, step = node.op, node.step
-            assert op is not None
-            layouts = step.carry.taken if step and step.carry else map(Layout, op.axes)
-            pairs = zip(node.parents, layouts, strict=False)
-            parents = [copies.get(parent) or leaf(parent, layout) for parent, layout in pairs]
-            share = size / whole.batch
-            if step and node.pick is None:
-                if step.positions not in own:
-                    of_rows = step.positions.of_examples(rows)
-                    own[step.positions] = of_rows.of_examples(group, width)
-                op = self._op_for(node, op, own[step.positions])
-                share *= own[step.positions].width / step.positions.width
-            if op.work:
-                share *= 1 - op.skip.share if op.skip else 1
-                op = replace(op, work=round(op.work * share))
-            copy = copies[node] = Node(node.meta, op, parents)
-            copy.pick = node.pick
-            copy.several = node.several
-        for node in wanted:
-            copies[node].users += 1
-        self.executor.value(copies[due[-1]], size)
-        return copies
-
-    def _op_for(self, node: Node, op: Op, positions: Positions) -> Op:
-        """A node's op for some of the examples, at their width."""
-        step = node.step
-        assert step is not None and step.carry is not None
-        if step.carry.sizes is not None:
-            sizes = [positions.width if size is None else size for size in step.carry.sizes]
-            return replace(op, arguments=((Placeholder(0), sizes), {}))
-        shapes = [parent.meta.shape for parent in node.parents]
-        skip = self.padding.skip_for(op.func, step, shapes, node.meta.device, positions)
-        return replace(op, skip=skip) if skip else op
+            graph.add(node, may_pack=not (node.several and node in wanted))
+        copies = {node: graph.kept(node) for node in reversed(wanted)}
+        values = {
+            node: [self.executor.value(copy, positions.batch) for copy in each]
+            for node, each in copies.items()
+        }
+        if not is_cut:
+            return {node: value for node, (value,) in values.items()}
+        return {n: _joined(each, n, groups, positions, whole.batch) for n, each in values.items()}
 
 
-def _groups(positions: Positions) -> list[list[int]]:
-    """The examples in groups of like length, each with its longest first."""
+def _groups(positions: Positions) -> list[Group]:
+    """The examples in groups of like length."""
     ends = [len(pattern) for pattern in positions.patterns]
 
-    def split(group: list[int]) -> list[list[int]]:
-        spared = [
-            (ends[group[0]] - ends[place]) * (len(group) - at) for at, place in enumerate(group)
-        ]
+    def split(group: list[int]) -> list[Group]:
+        width = ends[group[0]]
+        spared = [(width - ends[place]) * (len(group) - at) for at, place in enumerate(group)]
         at = spared.index(max(spared))
-        return split(group[:at]) + split(group[at:]) if spared[at] > _GROUP_COST else [group]
+        if spared[at] <= _GROUP_COST:
+            return [Group(group, width)]
+        return split(group[:at]) + split(group[at:])
 
     return split(sorted(range(positions.batch), key=lambda place: -ends[place]))
 
 
-def _of_group(value: Tensor, layout: Layout, group: Sequence[int], count: int) -> Tensor:
-    axis = layout.examples
-    if axis is None:
-        return value
-    places = torch.tensor(group, device=value.device)
-    return (
-        torch.unflatten(value, axis, (count, -1)).index_select(axis, places).flatten(axis, axis + 1)
-    )
+def _joined(
+    values: Sequence[Tensor], node: Node, groups: Sequence[Group], positions: Positions, batch: int
+) -> Tensor:
+    """A node's value at the batch's width, from its value for each group."""
+    found: dict[int, Tensor] = {}
+    for value, group in zip(values, groups, strict=True):
+        assert group.places is not None
+        each = _by_example(value, node, positions.of_examples(*group))
+        found.update(zip(group.places, each, strict=True))
+    examples = [found[place] for place in sorted(found)]
+    if node.tokens is None:
+        assert node.meta.axis is not None
+        return torch.cat(examples, node.meta.axis)
+    shape = node.meta.resized(batch, positions.batch).shape
+    return positions.spread(torch.cat(examples), node.tokens.layout, shape)
 
 
-def _by_example(value: Any, node: Node, positions: Positions) -> Sequence[Tensor]:
+def _by_example(value: Tensor, node: Node, positions: Positions) -> Sequence[Tensor]:
     if node.tokens:
         rows, counts = positions.packed(value, node.tokens.layout)
         return torch.split(rows, counts)
     assert node.meta.axis is not None
     return value.chunk(positions.batch, node.meta.axis)
-
-
-def _joined(examples: Sequence[Tensor], node: Node, positions: Positions, batch: int) -> Tensor:
-    if node.tokens is None:
-        assert node.meta.axis is not None
-        return torch.cat(list(examples), node.meta.axis)
-    shape = node.meta.resized(batch, positions.batch).shape
-    return positions.spread(torch.cat(list(examples)), node.tokens.layout, shape)

@@ -24,7 +24,7 @@ _SKIPPED = "Linear maps run on real tokens only."
 _SHARED = "The tokens that all examples of a batch begin with are computed once."
 _HOOKED = "Padding is computed, because a hook could see it."
 _CHANGING = "Padding is computed in some calls, because the model's attributes keep changing."
-_MOST_KINDS = 64  # a model whose attributes keep changing has a trial at every call
+_MOST_KINDS = 64  # a model whose attributes keep changing would have a trial at every call
 
 _loss_taken_of: ContextVar[nn.Module | None] = ContextVar("loss_taken_of", default=None)
 
@@ -112,7 +112,8 @@ class Verdicts:
         reading = self._findings.plain.get(kind)
         is_returned = reading is not None and reading.why is Why.RETURNED
         returned = call.positions.skip(shares=True).share if is_returned else 0.0
-        return Padded(call, outputs, kind, kind not in self._findings.plain, returned)
+        follows = reading is None and (kind in self._options.kernels.chosen or self._may_try())
+        return Padded(call, outputs, kind, follows, returned)
 
     def begin(self, padded: Padded, info: ModelInfo, inputs: Sequence[Tensor]) -> PaddingTracker:
         """The tracker for a call that is followed."""
@@ -133,21 +134,24 @@ class Verdicts:
         reading = padding.reading
         if padding.trial and not (reading or padding.reached_product):
             reading = padding.lost
-        chosen, plain = self._options.kernels.chosen, self._findings.plain
-        kinds = len(plain) + sum(choice == _SKIPS for choice in chosen.values())
-        if padding.trial and kinds >= _MOST_KINDS:
-            self.notes[_CHANGING] = None
-        elif reading:
-            plain[padded.kind] = reading
-        else:
-            chosen[padded.kind] = _SKIPS
         if reading:
+            self._findings.plain[padded.kind] = reading
             calls = "Padding" if torch.is_grad_enabled() else "In calls without gradients, padding"
             self.notes[f"{calls} is computed, because {reading}."] = None
-        elif padding.has_skipped:
+            return
+        self._options.kernels.chosen[padded.kind] = _SKIPS
+        if padding.has_skipped:
             self.notes[_SKIPPED] = None
-            if padding.has_shared:
-                self.notes[_SHARED] = None
+        if padding.has_shared:
+            self.notes[_SHARED] = None
+
+    def _may_try(self) -> bool:
+        """Whether there is room for the verdict on a further kind. If not, it notes that."""
+        skipping = sum(choice == _SKIPS for choice in self._options.kernels.chosen.values())
+        if len(self._findings.plain) + skipping < _MOST_KINDS:
+            return True
+        self.notes[_CHANGING] = None
+        return False
 
     def _outputs(self, call: PaddedCall, module: nn.Module) -> Outputs:
         is_own_step = self._options.loss_alone and torch.is_grad_enabled()
