@@ -93,7 +93,8 @@ def _scores_padding(targets: Targets, real: Tensor) -> bool:
 def by_name(module: nn.Module, arguments: Arguments) -> dict[str, Any]:
     """A call's arguments by their names, with the items of a dict that holds the mask."""
     args, kwargs = arguments
-    names = _parameters(inspect.getattr_static(type(module), "forward")) if args else ()
+    layer: type = type(module)
+    names = _parameters(layer) if args else ()
     named = dict(zip(names, args, strict=False)) | kwargs
     for given in (*args, *kwargs.values()):
         if isinstance(given, Mapping) and MASK in given and MASK not in named:
@@ -102,7 +103,8 @@ def by_name(module: nn.Module, arguments: Arguments) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def _parameters(forward: Any) -> list[str]:
+def _parameters(layer: type) -> list[str]:
+    forward = inspect.getattr_static(layer, "forward")
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):  # as for a scripted module

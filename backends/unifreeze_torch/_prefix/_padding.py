@@ -6,7 +6,7 @@ the mark. After it the tensor is `skipped`, and such an operation may read paddi
 """
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -27,7 +27,7 @@ from unifreeze_torch._prefix._op_table import LINEAR_MAPS, MAKERS, name_of
 from unifreeze_torch._prefix._positions import Layout, Positions, Skip
 from unifreeze_torch._prefix._provenance import SETS_FLAG, storage_of
 from unifreeze_torch._prefix._token_rules import Carries, Operation, TokenRules
-from unifreeze_torch._prefix._tokens import Step, Tokens
+from unifreeze_torch._prefix._tokens import Carry, Step, Tokens
 
 # Gathering rows pays if it spares so many multiplications for each element that it copies. An
 # accelerator multiplies far faster than it copies.
@@ -144,6 +144,7 @@ class PaddingTracker:
         # Every storage that the call has been seen to make or to be given.
         self._memories: WeakKeyDictionary[UntypedStorage, _Memory | None] = WeakKeyDictionary()
         self._skipped: dict[int, ReferenceType[Tensor]] = {}
+        self._steps: dict[Hashable, Step] = {}  # since each layer repeats the first one's work
         self._graph_is_exact = True  # no lazy tensor comes from one that was skipped
 
     @property
@@ -162,6 +163,9 @@ class PaddingTracker:
         tensors = op.tensors
         if self.reading or op.func in MAKERS:
             return None
+        key = self._key_of(op)
+        if step := self._steps.get(key):
+            return step
         marks = [self.mark_of(tensor) for tensor in tensors]
         if self.reading or not any(marks):
             return None
@@ -175,7 +179,23 @@ class PaddingTracker:
             return None
         if step.result and step.result.skipped:
             self.reached_product = True
+        if key and step.carry and step.carry.by_position and _reads_no_mask(step.carry, marks):
+            self._steps[key] = step
         return step
+
+    def _key_of(self, op: Operation) -> Hashable:
+        """What tells an operation on lazy tensors and the model's values from others, or None."""
+        if op.words is None or op.draws:
+            return None
+        key = [op.func, *op.words]
+        for tensor in op.tensors:
+            if is_pending(tensor):
+                key += tensor._node.meta.shape, tensor._node.tokens
+            elif id(tensor) in self._info.tensors:
+                key += tensor.shape, type(tensor), tensor.layout
+            else:
+                return None
+        return tuple(key)
 
     def recorded(self, op: Operation) -> None:
         """Notes an operation that has gone into the lazy graph."""
@@ -358,6 +378,12 @@ class PaddingTracker:
         """Whether Python still holds a skipped tensor besides the outputs. Autograd may."""
         returned = {id(each) for tensor in outputs for each in (tensor, forwarded(tensor))}
         return is_any_kept([each for at, each in self._skipped.items() if at not in returned])
+
+
+def _reads_no_mask(carry: Carry, marks: Sequence[Tokens | None]) -> bool:
+    """Whether no operand could be a mask, whose elements the rule would have to look at."""
+    pairs = zip(carry.taken, marks, strict=True)
+    return all(not taken.axes or (mark and mark.skipped) for taken, mark in pairs)
 
 
 def _is_plain(tensor: Tensor) -> bool:

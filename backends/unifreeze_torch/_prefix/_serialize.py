@@ -13,6 +13,9 @@ from unifreeze_torch._devices import is_accelerator
 from unifreeze_torch._prefix._checksums import checksums
 from unifreeze_torch._prefix._graph import TensorMeta
 
+# One type for every size, since making a type takes longer than reading most tensors.
+_MEMORY = ctypes.c_ubyte * 2**48
+
 
 def content_digest(tensor: Tensor) -> bytes:
     """A digest of every byte, since a write through `.data` or NumPy leaves no other trace."""
@@ -72,6 +75,6 @@ def _order(strides: Sequence[int]) -> list[int]:
 def _bytes_of(tensor: Tensor) -> memoryview:
     """A tensor's bytes, without `.numpy()`, which would forbid resizing the tensor ever after."""
     tensor = tensor.resolve_neg().contiguous().cpu()
-    data: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    data: Any = _MEMORY.from_address(tensor.data_ptr())
     data.owner = tensor
-    return memoryview(data).cast("B") if tensor.nbytes else memoryview(b"")
+    return memoryview(data).cast("B")[: tensor.nbytes] if tensor.nbytes else memoryview(b"")
