@@ -196,7 +196,7 @@ def test_images_are_learnt_searched_and_exported(task, photos, tmp_path):
     files = [str(tmp_path / f"{at}.png") for at in range(3)]
     succeeds("export", run, tmp_path / "out")
     classify = library().pipeline("image-classification", str(tmp_path / "out"))
-    # Older releases of this pipeline do not go by the problem_type.
+    # In transformers 5.2, this pipeline gives a regression a sigmoid.
     kind, function = ("regression", "none") if task == "regression" else ("multi_label", "sigmoid")
     assert classify.model.config.problem_type.startswith(kind)
     assert_same(as_json("predict", run, *files), classify(files, function_to_apply=function))
@@ -224,6 +224,7 @@ def test_a_run_that_read_one_text_and_took_numbers_for_classes_resumes(bert, tmp
         patch.setattr(Columns, "second", lambda *_: None)
         succeeds("finetune", *inputs, "--task", "classes", "--epochs", 1)
     assert "resuming after" in succeeds("finetune", *inputs, "--resume", "--epochs", 2).stderr
+    assert '"text_pair" is not used' in succeeds("predict", tmp_path / "run", inputs[3]).stderr
 
 
 @pytest.mark.filterwarnings("ignore:Nothing changed")  # the rate is too small to move a row

@@ -21,7 +21,7 @@ from unifreeze._cli._tasks import (
     figure,
 )
 from unifreeze._html._charts import agreement_chart
-from unifreeze._html._elements import Content, image, matrix, paragraph, section, table
+from unifreeze._html._elements import Content, breakable, image, matrix, paragraph, section, table
 
 _MATRIX_CLASSES = 25  # more would not fit on a screen
 _POINTS = 1000  # in a chart
@@ -41,7 +41,7 @@ def baseline(data: DataSet, y: Targets) -> str:
         )
     if isinstance(task, MultiLabel):
         chance = task.rank(np.zeros_like(y), y)
-        return f"A model that always gave one answer would score {chance:.3f} on the first."
+        return f"Without reading its input, a model's mean average precision is {chance:.3f}."
     commonest = int(data.counts().argmax())
     chance = 1 / len(set(y)) if commonest in y else 0
     return (
@@ -85,7 +85,7 @@ def _for_labels(
     given = logits > 0
 
     def named(row: int, chosen: NDArray[np.bool_]) -> str:
-        return "; ".join(f"{labels[at]} {chances[row, at]:.3f}" for at in np.flatnonzero(chosen))
+        return "; ".join(f"{labels[n]}\u00a0{chances[row, n]:.3f}" for n in np.flatnonzero(chosen))
 
     wrong = np.flatnonzero((given != true).any(1))
     own = np.where(true, chances, 1 - chances).min(1)
@@ -94,8 +94,8 @@ def _for_labels(
         for at in _least(own, wrong)
     }
     words = (
-        f"{len(wrong):,} {job.data.noun}s got other labels than their own. These were the surest "
-        "of a mistake. Each label stands with its probability."
+        f"Of {len(wrong):,} {job.data.noun}s with a label too many or too few, the model was "
+        "surest of these. Each label stands with its probability."
     )
     precisions = [
         average_precision(logits[:, at], true[:, at]) if true[:, at].any() else np.nan
@@ -187,7 +187,7 @@ def _mistakes(
         return section("Worst mistakes", paragraph("It made none."))
     data = job.data
     rows = (
-        [*shown, data.held_out[at].place, *cells]
+        [*shown, data.held_out[at].place, *map(breakable, cells)]
         for (at, cells), shown in zip(worst.items(), _shown(job, list(worst)), strict=True)
     )
     inputs = ("text", "second text") if data.paired else (data.kind,)

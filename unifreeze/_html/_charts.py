@@ -46,7 +46,8 @@ def agreement_chart(
     title: str, points: Sequence[tuple[float, float]], *, x: str, y: str
 ) -> Element:
     """Points on two axes of one range, with the line on which both numbers are equal."""
-    across = _Axis.over([number for point in points for number in point], _LEFT, _RIGHT)
+    numbers = [number for point in points for number in point]
+    across = _Axis.over(numbers, _LEFT, _RIGHT, linear=True)
     up = replace(across, start=_BOTTOM, end=_TOP)
     line = element("line", x1=_LEFT, y1=_BOTTOM, x2=_RIGHT, y2=_TOP, class_="axes")
     dots = (element("circle", cx=across.place(a), cy=up.place(b), r=2.2) for a, b in points)
@@ -62,11 +63,11 @@ class _Axis:
     logarithmic: bool = False
 
     @staticmethod
-    def over(values: Sequence[float], start: float, end: float) -> "_Axis":
+    def over(values: Sequence[float], start: float, end: float, linear: bool = False) -> "_Axis":
         """Round numbers that enclose the values, and whole ones if those are all integers."""
         low, high = min(values, default=0), max(values, default=1)
         whole = all(isinstance(value, int) for value in values)
-        if low > 0 and high > _WIDE_RANGE * low and not whole:
+        if low > 0 and high > _WIDE_RANGE * low and not (whole or linear):
             first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
             stride = math.ceil((last - first) / 6)
             return _Axis([10.0**n for n in range(first, last + stride, stride)], start, end, True)

@@ -45,6 +45,12 @@ def preformatted(text: str) -> Element:
     return element("pre", text)
 
 
+def breakable(text: str) -> Element:
+    """A text whose lines may also break after an underscore, as long names need in a table."""
+    first, *rest = re.split("(?<=_)", text)
+    return element("span", first, *(part for each in rest for part in (element("wbr"), each)))
+
+
 def side_by_side(*parts: Element) -> Element:
     """The parts in rows, with as many to a row as the screen has room for."""
     return element("div", *parts, class_="beside")

@@ -21,9 +21,9 @@ th, td { padding: .3em .7em; border-bottom: 1px solid #8884; text-align: left; m
   overflow-wrap: break-word }
 .number { text-align: right }
 td.number { white-space: nowrap }
-.matrix { font-size: 13px }
-.matrix th, .matrix td { padding: .15em .35em; border: 1px solid #8883; font-weight: 400 }
-.matrix td { min-width: 1.2em; text-align: center }
+.matrix { font-size: 12px }
+.matrix th, .matrix td { padding: .2em .25em; border: 1px solid #8883; font-weight: 400 }
+.matrix td { min-width: 1.4em; text-align: center }
 .matrix thead th { vertical-align: bottom }
 .matrix div { max-inline-size: 24em; overflow: hidden; text-overflow: ellipsis; white-space: pre }
 .matrix tr > :first-child { position: sticky; left: 0; background: Canvas }

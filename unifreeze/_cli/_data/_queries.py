@@ -1,7 +1,7 @@
 """What `predict` is asked about: image files, folders of them, texts, and the rows of tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unifreeze._cli._data._columns import Columns
@@ -85,6 +85,10 @@ def _rows(path: Path, kind: Kind, columns: Columns) -> Iterator[Query]:
     if table.start > 1:
         say(f'Row {table.start} of "{path}" is taken as its header.')
     keys = [(name, table.header[:n].count(name)) for n, name in enumerate(table.header)]
-    contents = contents_in(table, kind, at, columns.second(table, kind, at))
+    second = columns.second(table, kind, at)
+    other = replace(columns, paired=None).second(table, kind, at)
+    if second is None and other is not None:
+        say(f'This model reads single texts, so "{table.header[other]}" is not used.')
+    contents = contents_in(table, kind, at, second)
     for (_, cells), content in zip(table.rows, contents, strict=True):
         yield Query(content, dict(zip(keys, cells, strict=True)))
