@@ -158,10 +158,11 @@ def _use_plain_sums(graph: BoundGraph) -> None:
 def _shield_sums(
     nodes: Sequence[Node], stops: Collection[Wire], trainable: Collection[str]
 ) -> None:
-    """Blocks the gradient of each term of a sum that is an input and wants none.
+    """Puts an operator between a sum and each of its terms that is an input.
 
-    A sum hands one gradient array to all its terms. If one of them is such an input, a static
-    graph leaves that array unwritten, and the others get stale memory.
+    A sum hands one gradient array to all its terms. If one of them is an input that wants none, a
+    static graph leaves that array unwritten, and the others get stale memory. And where the sum is
+    an output, a trainable input's gradient is written by no operator at all.
     """
     for node in nodes:
         if node.op not in ("elemwise_add", "add_n"):
@@ -169,6 +170,9 @@ def _shield_sums(
         for place, wire in enumerate(node.inputs):
             if wire.result in stops or (wire.node.op == "null" and wire.node.name not in trainable):
                 node.inputs[place] = operator("BlockGrad", f"{node.name}_term{place}", wire)
+            elif wire.node.op == "null":
+                name = f"{node.name}_term{place}"
+                node.inputs[place] = operator("_mul_scalar", name, wire, scalar=1)
 
 
 class Programs(Generic[T]):
