@@ -9,6 +9,7 @@ from unifreeze._dtypes import is_half
 from unifreeze.backend import Ops
 from unifreeze.backend._arrays import Dropout, NumpyArrays
 from unifreeze_jax._layout import ChannelsLast, channels_last, plain
+from unifreeze_jax._random import next_key
 from unifreeze_jax._widened import widened_product
 
 _LONG = 256  # queries
@@ -73,6 +74,15 @@ class JaxArrays(NumpyArrays):
     def take_along_axis(self, x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
         return jnp.take_along_axis(x, indices.astype("int32"), axis)
 
+    def _stable_argsort(self, x: jax.Array, axis: int) -> jax.Array:
+        return jnp.argsort(x, axis, stable=True)
+
+    def normal(self, like: jax.Array) -> jax.Array:
+        return jax.random.normal(next_key(like), like.shape, _float_type(like))
+
+    def uniform(self, like: jax.Array) -> jax.Array:
+        return jax.random.uniform(next_key(like), like.shape, _float_type(like))
+
     def _attend(
         self,
         q: jax.Array,
@@ -100,3 +110,7 @@ class JaxArrays(NumpyArrays):
             product = jnp.matmul(kept, v[..., :stop, :], preferred_element_type=scores.dtype)
             found.append((product / weights.sum(-1, keepdims=True)).astype(v.dtype))
         return jnp.concatenate(found, -2)
+
+
+def _float_type(like: jax.Array) -> jax.typing.DTypeLike:
+    return like.dtype if jnp.issubdtype(like.dtype, jnp.floating) else jnp.float32

@@ -1,7 +1,9 @@
 """`uf.ops` on NDArrays and on symbols, in MXNet's older operators, which Gluon's layers take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -33,6 +35,8 @@ _BINARY = {
 }
 
 Axes = tuple[int, ...] | None
+
+_reseed: ContextVar[Callable[[], None] | None] = ContextVar("reseed", default=None)
 
 
 class MxnetOps(Ops):
@@ -251,6 +255,39 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return taken + _nan_outside(indices, x.shape[axis])
 
 
+def topk(x: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+    # MXNet's sort is not stable, and has no place for NaN. So NaN becomes the only infinity, and
+    # a second sort orders the indices within each run of equal elements.
+    F = x.F
+    count = x.shape[axis]
+    wide = _unary("cast", _unary("stop_gradient", x), dtype="float64")
+    keys = where(wide != wide, math.inf, _binary("minimum", wide, 1e300))
+    options = {"axis": axis, "k": count, "is_ascend": not largest, "dtype": "float64"}
+    ordered, indices = (Tensor(raw) for raw in F.topk(keys.raw, ret_typ="both", **options))
+    if count > 1:
+        before = [ordered._sliced(axis, slice(1)), ordered._sliced(axis, slice(-1))]
+        runs = cumulative_sum(ordered != concat(before, axis), axis)
+        indices = remainder(_unary("sort", runs * count + indices, axis=axis), count)
+    return _unary("stop_gradient", astype(indices._sliced(axis, slice(k)), "float32"))
+
+
+@contextmanager
+def seeding_at_first_draw(reseed: Callable[[], None] | None) -> Iterator[None]:
+    """Calls `reseed`, which takes milliseconds, only if code within the `with` draws."""
+    token = _reseed.set(reseed)
+    try:
+        yield
+    finally:
+        _reseed.reset(token)
+
+
+def _drawn(name: str, like: Tensor) -> Tensor:
+    if reseed := _reseed.get():
+        _reseed.set(None)
+        reseed()
+    return Tensor(getattr(like.F.random, name)(_unary("stop_gradient", like).raw), like.scalar)
+
+
 def arange(count: int, like: Tensor) -> Tensor:
     context = {"ctx": like.raw.context} if like.F is mx.nd else {}
     return Tensor(like.F.arange(0, count, **context))
@@ -303,6 +340,9 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     **{f.__name__: f for f in (floor_divide, remainder, where, full_like, astype, gelu, reshape)},
     **{f.__name__: f for f in (expand_dims, squeeze, broadcast_to, concat, matmul, cumulative_sum)},
     **{f.__name__: f for f in (take, take_along_axis, arange, positions, one_hot, attention)},
+    "topk": topk,
+    "normal": partial(_drawn, "normal_like"),
+    "uniform": partial(_drawn, "uniform_like"),
     "pow": power,
     "prod": prod,
     "masked_mean": masked_mean,

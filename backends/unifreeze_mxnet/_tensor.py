@@ -40,6 +40,11 @@ def knowing(arrays: Mapping[str, mx.nd.NDArray]) -> Iterator[None]:
         _inputs.arrays = before
 
 
+def in_our_trace() -> bool:
+    """Whether a `Trainer` traces, which it does for each mode. Gluon keeps one graph for both."""
+    return bool(_inputs.arrays)
+
+
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, mx.nd.NDArray | mx.sym.Symbol | Tensor)
 

@@ -1,7 +1,8 @@
 """`uf.ops` on tensors, in the calls that the frozen prefix knows and that `torch.fx` traces."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -35,6 +36,7 @@ _DIRECT = {name: getattr(torch, name) for name in _SAME.split()} | {
     "expand_dims": torch.unsqueeze,
     "concat": torch.cat,
     "silu": functional.silu,
+    "softplus": functional.softplus,
     "cumulative_sum": torch.cumsum,
     "repeat": torch.repeat_interleave,
     "stop_gradient": operator.methodcaller("detach"),
@@ -83,6 +85,10 @@ class TorchArrays(Arrays):
         mixed = isinstance(b, Tensor) and b.ndim == 2 and is_half(b) and not is_half(a)
         return widened_linear(a, b.T) if mixed else a @ b
 
+    def einsum(self, equation: str, *operands: Tensor) -> Tensor:
+        dtype = reduce(torch.promote_types, (x.dtype for x in operands))  # torch takes one type
+        return torch.einsum(equation, *(x if x.dtype is dtype else x.to(dtype) for x in operands))
+
     def floor_divide(self, a: Tensor | float, b: Tensor | float) -> Tensor:
         return torch.div(*_tensors(a, b), rounding_mode="floor")  # `//` has no gradient
 
@@ -129,6 +135,9 @@ class TorchArrays(Arrays):
     def min(self, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
         return x.amin(_all(x, axes), keepdims)
 
+    def logsumexp(self, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+        return x.logsumexp(_all(x, axes), keepdims)
+
     def prod(self, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
         for axis in sorted((axis % x.ndim for axis in _all(x, axes)), reverse=True):
             x = x.prod(axis, keepdims)
@@ -151,6 +160,16 @@ class TorchArrays(Arrays):
         sizes = [max(pair) for pair in zip(x.shape, indices.shape, strict=True)]
         sizes[axis] = -1
         return x.expand(sizes).gather(axis, _from_the_start(indices, x.shape[axis]).expand(sizes))
+
+    def topk(self, x: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+        # torch.topk leaves the order of equal elements open.
+        return x.argsort(dim=axis, descending=largest, stable=True).narrow(axis, 0, k)
+
+    def normal(self, like: Tensor) -> Tensor:
+        return _drawn(torch.randn_like, like)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        return _drawn(torch.rand_like, like)
 
     def arange(self, count: int, like: Tensor) -> Tensor:
         return torch.arange(count, device=like.device)
@@ -208,6 +227,12 @@ def _dropout_rate(dropout: Child | None) -> float:
     if not isinstance(layer, nn.Dropout | nn.Identity):
         raise EngineError("The dropout inside attention must be a Dropout or an Identity.")
     return layer.p if isinstance(layer, nn.Dropout) and layer.training else 0.0
+
+
+def _drawn(draw: Callable[..., Tensor], like: Tensor) -> Tensor:
+    """Random floats that do not depend on how `like` lies in memory, which fast paths change."""
+    dtype = like.dtype if like.is_floating_point() else torch.float32
+    return draw(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _all(x: Tensor, axes: Axes) -> tuple[int, ...]:

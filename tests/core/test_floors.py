@@ -27,7 +27,7 @@ CORE = [
     ["_state", "_errors", "_machine", "_dtypes", "_digests", "_pickles"],
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
-BASE += ["_devices", "_internals", "_tensor", "_widened"]
+BASE += ["_devices", "_internals", "_random", "_tensor", "_widened"]
 BACKEND = [
     ["lightning", "transformers", "_external"],
     [""],
@@ -51,6 +51,7 @@ SHARED = {
     "unifreeze.backend._arrays",
     "unifreeze.backend._build",
     "unifreeze.backend._cut",
+    "unifreeze.backend._global_draws",
     "unifreeze.backend._graph_cache",
     "unifreeze.backend._kernels",
     "unifreeze.backend._low_rank",

@@ -98,6 +98,7 @@ USUAL = {
     "norm": "input=h, p=1, dim=2, keepdim=False",
     "softmax log_softmax cumsum cumprod glu unsqueeze unbind": "input=h, dim=2",
     "index_select": "input=h, dim=2, index=torch.tensor([1, 0, 1])",
+    "argsort": "input=h.round(), stable=True, dim=2, descending=True",
     "normalize": "input=h, p=1, dim=2",
     "roll": "input=h, shifts=(1, 2), dims=(1, 3)",
     "repeat_interleave": "input=h, repeats=2, dim=2",
@@ -174,7 +175,7 @@ USUAL = {
     "equal allclose": "input=h, other=h.nan_to_num()",
     "isin": "elements=h.round(), test_elements=torch.tensor([0.0, 1.0])",
     "nonzero unique": "input=h > 1",
-    "sort argsort median": "input=h, dim=2",
+    "sort median": "input=h, dim=2",
     "topk": "input=h, k=2, dim=2",
     "cosine_similarity": "x1=h, x2=W, dim=2",
     "cdist": "x1=h, x2=W, p=1.0",
@@ -564,7 +565,7 @@ h[:, 0, 0].triu(); F.layer_norm(h, h.shape); F.normalize(h, dim=0); h + h[:, 0, 
 F.batch_norm(h, None, None, training=True); torch.einsum("bhij,chij->bhij", h, h); h.sort(0)[0]
 h * torch.arange(len(h)).view(-1, 1, 1, 1); F.pad(h[:, 0, 0], (0, 0, 1, -1))
 h.repeat(2, 1, 1, 1)[1::2]; h.view(4, -1).sum(0).view(-1, 16)
-h.gather(0, h.argsort(0)); h.index_select(0, torch.arange(len(h)).flip(0))
+h.gather(0, h.argsort(dim=0, stable=True)); h.index_select(0, torch.arange(len(h)).flip(0))
 F.scaled_dot_product_attention(s := h[:, 0].transpose(0, 1), s, s).transpose(0, 1)
 ATTENTION(s := h[:, 0], s, s)[0]; GRU(h[:, 0])[0]; (h[:, 0, 0, :1] + h[:, 0, 0, 0]).sum(1)
 F.avg_pool2d(h[:, 0, 0][None], 3, 1, 1)[0]; torch.einsum("bij,bjk->ik", s := h[:, 0], s) + h

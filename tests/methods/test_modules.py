@@ -331,3 +331,46 @@ def test_a_loss_weighs_a_stack_of_scalars(uf_engine):
     block, (x, y) = uf.build(nn.Linear(5, 3), engine=uf_engine), vectors()
     expected = loss(block.predict(x), y)
     assert float(uf.Trainer(block, loss=loss).step(x, y)) == pytest.approx(expected, rel=1e-5)
+
+
+class Reaching(nn.Module):
+    def __init__(self, body, layers):
+        self.body, self.layers = body, layers
+
+    def forward(self, x):
+        layers = self.layers(self.body)
+        assert layers[1] and not len(layers[1]) and len(layers) == 3
+        looped = x
+        for layer in layers:
+            looped = layer(looped)
+        (middle,) = layers[1:2]
+        return looped, layers[-1](middle(layers[0](x))), self.body(x)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_blocks_children_are_reached_by_position_and_in_a_loop(uf_engine, wrapped):
+    body = uf.build(
+        nn.Sequential(z=nn.Linear(5, 4), y=nn.Tanh(), a=nn.Linear(4, 2)), engine=uf_engine
+    )
+    parts = [child.native for child in body.children().values()]
+    if wrapped and uf_engine == "torch":
+        body = uf.wrap(need_torch().nn.Sequential(*parts))
+    elif wrapped and uf_engine == "jax":
+        body = uf.wrap(pytest.importorskip("flax.nnx").Sequential(*parts))
+    elif wrapped:
+        (native := need_mxnet().gluon.nn.HybridSequential()).add(*parts)
+        body = uf.wrap(native)
+    in_list = wrapped and uf_engine == "jax"
+    block = uf.build(Reaching(body, lambda body: body["layers"] if in_list else body))
+    np.testing.assert_allclose(block.predict(X), [body.predict(X)] * 3, atol=1e-6)
+    with pytest.raises(IndexError, match=r'"body" has \d layers, and no \[7\]'):
+        uf.build(Reaching(body, lambda body: body[7])).predict(X)
+
+
+def test_a_weight_that_is_added_last_gets_its_gradient_from_a_loss_of_ones_own(uf_engine):
+    spec = module(lambda self, x: 2 * x + self.shift, shift=nn.Weight(X.shape))
+    block = uf.build(spec, engine=uf_engine)
+    uf.Trainer(block, loss=lambda out, y: ops.sum(out * out), optimizer=uf.optim.SGD(1.0)).step(
+        X, Y
+    )
+    np.testing.assert_allclose(block["shift"].numpy(), -4 * X, rtol=1e-6)

@@ -35,6 +35,10 @@ CASES = [
     ("MaxPool2d", (3, (2, 1), 1), {}, IMAGES),
     ("AdaptiveAvgPool2d", (1,), {}, IMAGES),
     ("AdaptiveAvgPool2d", ((3, 4),), {}, IMAGES),
+    ("Conv1d", (4, 6, 3), {"stride": 2, "padding": 2, "dilation": 2, "groups": 2}, (3, 4, 7)),
+    ("Conv1d", (4, 2, 3), {"padding": "same", "bias": False}, (3, 4, 7)),
+    ("GroupNorm", (2, 4), {"eps": 0.01}, IMAGES),
+    ("GroupNorm", (2, 6), {"affine": False}, (4, 6)),
 ]
 each_case = pytest.mark.parametrize(
     ("name", "args", "options", "shape"), CASES, ids=[f"{c[0]}{i}" for i, c in enumerate(CASES)]
@@ -161,6 +165,8 @@ def test_a_faulty_spec_is_refused(data, message):
         (lambda: nn.Linear(0, 2), "in_features"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "groups"),
         (lambda: nn.Conv2d(3, 4, 2, padding="same"), "padding"),
+        (lambda: nn.Conv1d(3, 4, (3, 3)), "kernel_size must be a whole number, 1 or more, not"),
+        (lambda: nn.GroupNorm(3, 4), "num_groups must be a divisor"),
         (lambda: nn.Dropout(1.5), "p must"),
         (lambda: nn.Embedding(3, 2, 3), "padding_idx"),
         (lambda: nn.Pool("max"), "mean"),
@@ -170,3 +176,22 @@ def test_a_faulty_spec_is_refused(data, message):
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises(uf.UnifreezeError, match=message):
         make()
+
+
+def test_conv1d_and_group_norm_are_selected_saved_and_explained(uf_engine, tmp_path):
+    spec = nn.Sequential(conv=nn.Conv1d(2, 4, 3), norm=nn.GroupNorm(2, 4))
+    first, x = uf.build(spec, engine=uf.engines()[0], seed=3), normal((3, 2, 5))
+    first.save(tmp_path / "model.safetensors")
+    block = uf.load(tmp_path / "model.safetensors", engine=uf_engine)
+    np.testing.assert_allclose(block.predict(x), first.predict(x), atol=1e-5)
+    for kind in ("conv", "norm"):
+        assert [p.path for p in block.parameters(uf.kind(kind))] == [
+            f"{kind}.weight",
+            f"{kind}.bias",
+        ]
+    with pytest.raises(uf.EngineError, match='LoRA cannot adapt "conv"'):
+        uf.recipes.lora(block, "conv")
+    block.freeze().unfreeze("conv.weight", rows=[1], axis="in")
+    uf.Trainer(block, loss="mse").step(x, normal((3, 4, 3)))
+    moved = block["conv.weight"].numpy() != first["conv.weight"].numpy()
+    assert moved[:, 1].all() and not moved[:, 0].any()

@@ -9,13 +9,14 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._dtypes import numpy_type
 from unifreeze.backend._structure import Array
 
 MASKED = -1e4  # added to attention scores. It fits 16-bit floats, and its exponential is 0.
 _SAME = """abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil isnan isfinite
     logical_not add subtract multiply divide floor_divide remainder maximum minimum equal not_equal
     less less_equal greater greater_equal logical_and logical_or where matmul reshape expand_dims
-    squeeze broadcast_to flip repeat take take_along_axis full_like"""
+    squeeze broadcast_to flip repeat take take_along_axis full_like einsum"""
 _NAMES = {name: name for name in _SAME.split()}
 _NAMES |= {"pow": "power", "permute_dims": "transpose", "concat": "concatenate"}
 _NAMES["cumulative_sum"] = "cumsum"
@@ -102,6 +103,26 @@ class NumpyArrays(Arrays):
         weights = (mask != 0)[..., None].astype(x.dtype)
         return (x * weights).sum(1) / self.xp.maximum(weights.sum(1), 1)
 
+    def topk(self, x: Floats, k: int, axis: int, largest: bool) -> Array:
+        xp = self.xp
+        if not largest:
+            return xp.take(self._stable_argsort(x, axis), xp.arange(k), axis)
+        # Sorted from the far end and read backwards, equal elements keep their order.
+        last = np.shape(x)[axis] - 1
+        order = self._stable_argsort(xp.flip(x, axis), axis)
+        return last - xp.take(order, last - xp.arange(k), axis)
+
+    def _stable_argsort(self, x: Floats, axis: int) -> Array:
+        return np.argsort(x, axis, kind="stable")
+
+    def normal(self, like: Floats) -> Floats:
+        return np.asarray(np.random.standard_normal(np.shape(like)), _float_type(like))
+
+    def uniform(self, like: Floats) -> Floats:
+        dtype = _float_type(like)
+        steps = 2 ** (np.finfo(dtype).nmant + 1)  # a finer number could be rounded up to 1
+        return (np.floor(np.random.random(np.shape(like)) * steps) / steps).astype(dtype)
+
     def stop_gradient(self, x: Array) -> Array:
         return x
 
@@ -168,6 +189,11 @@ class NumpyArrays(Arrays):
         for allowed in masks:
             scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
         return scores
+
+
+def _float_type(like: Floats) -> np.dtype[np.floating[Any]]:
+    dtype = np.asarray(like).dtype
+    return dtype if dtype.kind == "f" else numpy_type("float32")
 
 
 # For each type of operand, the name and the `Arrays` of its engine. Plain numbers have none.

@@ -54,6 +54,10 @@ class Children(ABC):
     def call(self, name: str, /, *inputs: object, **named: object) -> object:
         """Run a child."""
 
+    def training(self) -> bool:
+        """Whether the group runs in training mode."""
+        raise _unsupported("a Module that reads self.training")
+
     def values(self) -> Mapping[str, object]:
         """The layer's own arrays, with PyTorch's names and layouts."""
         return {}

@@ -20,8 +20,10 @@ from unifreeze.nn._spec import register as _register
 from unifreeze.nn._weight import Weight as Weight
 from unifreeze.nn._weighted import BatchNorm1d as BatchNorm1d
 from unifreeze.nn._weighted import BatchNorm2d as BatchNorm2d
+from unifreeze.nn._weighted import Conv1d as Conv1d
 from unifreeze.nn._weighted import Conv2d as Conv2d
 from unifreeze.nn._weighted import Embedding as Embedding
+from unifreeze.nn._weighted import GroupNorm as GroupNorm
 from unifreeze.nn._weighted import LayerNorm as LayerNorm
 from unifreeze.nn._weighted import Linear as Linear
 from unifreeze.nn._weighted import RMSNorm as RMSNorm

@@ -1,6 +1,6 @@
 """`Module`: a layer whose code runs on every engine."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -20,9 +20,21 @@ from unifreeze.nn._weight import Weight
 # What a stored setting must be: in words, and as a test.
 Setting = tuple[str, Callable[[object], bool]]
 
-_BOUND = "_uf_bound"  # marks the stand-in for a module that its forward gets as `self`
+_BOUND = "_uf_bound"  # holds the `Children` of the stand-in that a forward gets as `self`
 # By their ids, the modules that a model or a container has read, and that may no longer change.
 _taken: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
+
+
+class _Mode:
+    """In `forward`, True in a training step, and False in evaluation and `predict`."""
+
+    # It has no `__set__`, so unlike a property it gives way to a setting of the same name.
+    def __get__(self, module: "Module | None", cls: type) -> Any:
+        if module is None:
+            return self
+        if _BOUND not in vars(module):
+            raise AttributeError(f"{cls.__name__} has a mode only within its forward.")
+        return vars(module)[_BOUND].training()
 
 
 class Module(Spec):
@@ -42,6 +54,7 @@ class Module(Spec):
         [[0.0, 6.0]]
     """
 
+    training = _Mode()
     _kind: ClassVar[str | None] = None
     # Only the library's own modules have these two, and a subclass does not inherit their meaning.
     _stored: ClassVar[Mapping[str, Setting] | None] = None  # the settings that a file holds
@@ -114,7 +127,7 @@ class Code(Wiring):
         """The `self` of a `forward`, whose attributes are the built layers and their arrays."""
         bound = object.__new__(self.module)
         bound.__dict__.update(self.settings)
-        bound.__dict__.update(_members(ops, children, self.lists), _uf_bound=True)
+        bound.__dict__.update(_members(ops, children, self.lists), _uf_bound=children)
         return bound
 
     def __eq__(self, other: object) -> bool:
@@ -144,9 +157,28 @@ class Listed(Wiring):
 
 
 class _Layer(Child):
-    """A child whose own layers and values a `forward` can read as attributes."""
+    """A child whose own layers a `forward` can read by name, by position and in a loop."""
 
     __slots__ = ()
+
+    def __iter__(self) -> Iterator["_Layer"]:
+        _, inside = self._children.inside(self._name)
+        return iter([_Layer(self._ops, inside, name) for name in inside.names()])
+
+    def __len__(self) -> int:
+        return len(self._children.inside(self._name)[1].names())
+
+    def __bool__(self) -> bool:
+        return True  # also without children, so that `if self.norm:` asks whether there is one
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if isinstance(key, str):
+            return getattr(self, key)
+        layers = list(iter(self))
+        try:
+            return layers[key]
+        except IndexError:
+            raise IndexError(f'"{self._name}" has {len(layers)} layers, and no [{key}].') from None
 
     def __getattr__(self, name: str) -> Any:
         if name in Child.__slots__:  # torch.compile reads each before it is first set

@@ -131,7 +131,8 @@ class Leaf(Spec):
         value = getattr(self, name)
         sizes = tuple(value) if isinstance(value, tuple | list) else (value,) * (count or 1)
         fits = len(sizes) == (count or max(len(sizes), 1))
-        wanted = f"a whole number, {least} or more, or {'a pair' if count else 'a tuple'} of them"
+        several = {1: "", 2: ", or a pair of them", None: ", or a tuple of them"}[count]
+        wanted = f"a whole number, {least} or more{several}"
         self._require(fits and all(_is_whole(size, least) for size in sizes), name, wanted)
         object.__setattr__(self, name, tuple(int(size) for size in sizes))
 

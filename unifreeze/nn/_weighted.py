@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,9 +40,7 @@ class Linear(Leaf):
 
 
 @dataclass(frozen=True)
-class Conv2d(Leaf):
-    """A convolution over NCHW images. Sizes are numbers or pairs; `padding` may be "same"."""
-
+class _Conv(Leaf):
     in_channels: int
     out_channels: int
     kernel_size: Any
@@ -51,19 +49,20 @@ class Conv2d(Leaf):
     dilation: Any = 1
     groups: int = 1
     bias: bool = True
+    _axes: ClassVar[int]  # how many it slides along
 
     def __post_init__(self) -> None:
         self._whole("in_channels", "out_channels", "groups")
         for name in ("kernel_size", "stride", "dilation"):
-            self._sizes(name)
+            self._sizes(name, self._axes)
         if self.padding == "same":
             reach = [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
-            even = self.stride == (1, 1) and not any(r % 2 for r in reach)
+            even = max(self.stride) == 1 and not any(r % 2 for r in reach)
             self._require(even, "padding", "given in numbers for a stride or an even kernel")
             object.__setattr__(self, "padding", [r // 2 for r in reach])
         elif self.padding == "valid":
             object.__setattr__(self, "padding", 0)
-        self._sizes("padding", least=0)
+        self._sizes("padding", self._axes, least=0)
         divides = not (self.in_channels % self.groups or self.out_channels % self.groups)
         self._require(divides, "groups", "a divisor of both channel counts")
 
@@ -74,6 +73,20 @@ class Conv2d(Leaf):
     def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Leaf:
         outputs, inputs, *_ = shapes["weight"]
         return replace(self, in_channels=inputs * self.groups, out_channels=outputs)
+
+
+@dataclass(frozen=True)
+class Conv1d(_Conv):
+    """A convolution over (batch, channels, length). `padding` may be "same"."""
+
+    _axes = 1
+
+
+@dataclass(frozen=True)
+class Conv2d(_Conv):
+    """A convolution over NCHW images. Sizes are numbers or pairs; `padding` may be "same"."""
+
+    _axes = 2
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,27 @@ class BatchNorm1d(_BatchNorm):
 @dataclass(frozen=True)
 class BatchNorm2d(_BatchNorm):
     """Batch normalisation over the channels of NCHW images."""
+
+
+@dataclass(frozen=True)
+class GroupNorm(Leaf):
+    """Normalisation of each example within groups of channels, which lie on axis 1."""
+
+    num_groups: int
+    num_channels: int
+    eps: float = 1e-5
+    affine: bool = True
+    _kind = "norm"
+
+    def __post_init__(self) -> None:
+        self._whole("num_groups", "num_channels")
+        self._fraction("eps")
+        divides = not self.num_channels % self.num_groups
+        self._require(divides, "num_groups", "a divisor of num_channels")
+
+    def _slots(self) -> dict[str, Slot]:
+        shape = (self.num_channels,)
+        return {"weight": Slot(shape, scale=1), "bias": Slot(shape)} if self.affine else {}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Operations on any engine's arrays and on NumPy's, named as in the array API standard."""
 
 from unifreeze.ops._attention import attention as attention
+from unifreeze.ops._einsum import einsum as einsum
 from unifreeze.ops._elementwise import abs as abs
 from unifreeze.ops._elementwise import add as add
 from unifreeze.ops._elementwise import astype as astype
@@ -40,6 +41,7 @@ from unifreeze.ops._elementwise import sigmoid as sigmoid
 from unifreeze.ops._elementwise import sign as sign
 from unifreeze.ops._elementwise import silu as silu
 from unifreeze.ops._elementwise import sin as sin
+from unifreeze.ops._elementwise import softplus as softplus
 from unifreeze.ops._elementwise import sqrt as sqrt
 from unifreeze.ops._elementwise import square as square
 from unifreeze.ops._elementwise import stop_gradient as stop_gradient
@@ -47,12 +49,16 @@ from unifreeze.ops._elementwise import subtract as subtract
 from unifreeze.ops._elementwise import tanh as tanh
 from unifreeze.ops._elementwise import where as where
 from unifreeze.ops._elementwise import zeros_like as zeros_like
+from unifreeze.ops._padding import pad as pad
+from unifreeze.ops._random import normal as normal
+from unifreeze.ops._random import uniform as uniform
 from unifreeze.ops._reductions import all as all
 from unifreeze.ops._reductions import any as any
 from unifreeze.ops._reductions import argmax as argmax
 from unifreeze.ops._reductions import argmin as argmin
 from unifreeze.ops._reductions import cumulative_sum as cumulative_sum
 from unifreeze.ops._reductions import log_softmax as log_softmax
+from unifreeze.ops._reductions import logsumexp as logsumexp
 from unifreeze.ops._reductions import max as max
 from unifreeze.ops._reductions import mean as mean
 from unifreeze.ops._reductions import min as min
@@ -75,5 +81,6 @@ from unifreeze.ops._shapes import squeeze as squeeze
 from unifreeze.ops._shapes import stack as stack
 from unifreeze.ops._shapes import take as take
 from unifreeze.ops._shapes import take_along_axis as take_along_axis
+from unifreeze.ops._shapes import topk as topk
 from unifreeze.ops._shapes import tril as tril
 from unifreeze.ops._shapes import triu as triu

@@ -48,6 +48,13 @@ def run(name: str, operands: Sequence[object], *options: object) -> Any:
     return method(*operands, *options)
 
 
+def offers(operand: object, name: str) -> bool:
+    """Whether an operand's engine has its own form of an operation that the core can also make."""
+    owner = None if isinstance(operand, _CONSTANTS) else _owner_of(operand, name)
+    _, arrays = owner or _NUMPY
+    return hasattr(arrays, name)
+
+
 def groups_heads(array: Array) -> bool:
     """Whether the attention of this array's engine takes keys of fewer heads than the query."""
     owner = array_owners.get(type(array))

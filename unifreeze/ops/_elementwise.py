@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from unifreeze._errors import DataError
-from unifreeze.ops._dispatch import A, Operand, run, type_name
+from unifreeze.ops._dispatch import A, Operand, offers, run, type_name
 
 
 def _unary(name: str, meaning: str) -> Callable[[A], A]:
@@ -78,6 +78,15 @@ def gelu(x: A, /, *, approximate: str = "none") -> A:
     if approximate not in ("none", "tanh"):
         raise DataError(f'approximate takes "none" or "tanh", not {approximate!r}.')
     return run("gelu", (x,), approximate)
+
+
+def softplus(x: A, /) -> A:
+    """`log(1 + exp(x))`, without its overflow."""
+    if offers(x, "softplus"):
+        return run("softplus", (x,))
+    # Not by `relu` and `abs`, whose kinks would give a wrong gradient at 0.
+    positive = greater(x, 0)
+    return add(where(positive, x, 0), log1p(exp(where(positive, negative(x), x))))
 
 
 def where(condition: A, x1: Operand, x2: Operand, /) -> A:

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
+
 from unifreeze._errors import DataError
 from unifreeze.ops import _elementwise as each
-from unifreeze.ops._dispatch import A, run
+from unifreeze.ops._dispatch import A, offers, run
 
 Axes = int | tuple[int, ...] | None
 
@@ -94,6 +96,18 @@ def softmax(x: A, /, axis: int = -1) -> A:
 def log_softmax(x: A, /, axis: int = -1) -> A:
     """The logarithm of `softmax`, without its overflow."""
     return run("log_softmax", (x,), axis)
+
+
+def logsumexp(x: A, /, axis: Axes = None, *, keepdims: bool = False) -> A:
+    """`log(sum(exp(x)))`, without its overflow. As in PyTorch, -inf alone has a gradient of NaN."""
+    if offers(x, "logsumexp"):
+        return run("logsumexp", (x,), _several(axis), keepdims)
+    fixed = each.stop_gradient(x)
+    top = max(each.where(each.isfinite(fixed), fixed, -math.inf), axis=axis, keepdims=True)
+    shift = each.where(each.isfinite(top), top, 0)
+    with np.errstate(divide="ignore"):  # -inf is a result, and no fault
+        total = each.log(sum(each.exp(each.subtract(x, shift)), axis=axis, keepdims=keepdims))
+    return each.add(total, shift if keepdims else sum(shift, axis=axis))
 
 
 def masked_mean(x: A, mask: A) -> A:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from unifreeze._errors import DataError, require_whole
 from unifreeze.backend import Array
 from unifreeze.ops import _elementwise as each
 from unifreeze.ops._dispatch import A, prepared, run
@@ -68,6 +69,19 @@ def take(x: A, indices: Array, /, *, axis: int = 0) -> A:
 def take_along_axis(x: Array, indices: A, /, *, axis: int = -1) -> A:
     """For each place of `indices`, which has as many axes as `x`, the element that it names."""
     return run("take_along_axis", (x, indices), axis)
+
+
+def topk(x: A, /, k: int, *, axis: int = -1, largest: bool = True) -> tuple[A, A]:
+    """The `k` largest or smallest elements along an axis, in order, and their indices.
+
+    Of equal elements the earlier comes first, and NaN counts as the largest.
+    """
+    shape = tuple(x.shape)
+    require_whole("k", k, 1, DataError)
+    if not -len(shape) <= axis < len(shape) or k > shape[axis]:
+        raise DataError(f"uf.ops.topk cannot take {k} elements along axis {axis} of {shape}.")
+    indices = run("topk", (x,), int(k), axis % len(shape), bool(largest))
+    return take_along_axis(x, indices, axis=axis), indices
 
 
 def arange(n: int, /, *, like: A) -> A:

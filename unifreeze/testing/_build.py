@@ -72,6 +72,30 @@ class BuildConformance(Suite):
         expected = h @ held["fc.weight"].T + held["fc.bias"]
         np.testing.assert_allclose(block.predict(x), expected, atol=1e-3)
 
+    def test_conv1d_and_group_norm_have_pytorchs_values_and_outputs(self) -> None:
+        spec = nn.Sequential(conv=nn.Conv1d(2, 4, 3, stride=2, padding=1), norm=nn.GroupNorm(2, 4))
+        block = uf.build(spec, engine=self.engine)
+        assert [(p.path, p.shape, p.role) for p in block.parameters()] == [
+            ("conv.weight", (4, 2, 3), "weight"),
+            ("conv.bias", (4,), "bias"),
+            ("norm.weight", (4,), "norm_weight"),
+            ("norm.bias", (4,), "norm_bias"),
+        ]
+        if block._place.backend.runner is None:
+            pytest.skip("It takes the step part to run a model.")
+        rng = np.random.default_rng(0)
+        for value in block.parameters():
+            value.assign(rng.normal(size=value.shape))
+        x = rng.normal(size=(3, 2, 5)).astype("float32")
+        held = arrays_of(block)
+        padded = np.pad(x, [(0, 0), (0, 0), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 3, axis=2)[:, :, ::2]
+        h = np.einsum("nclk,ock->nol", windows, held["conv.weight"]) + held["conv.bias"][:, None]
+        h = h.reshape(3, 2, -1)
+        h = (h - h.mean(2, keepdims=True)) / np.sqrt(h.var(2, keepdims=True) + 1e-5)
+        expected = h.reshape(3, 4, 3) * held["norm.weight"][:, None] + held["norm.bias"][:, None]
+        np.testing.assert_allclose(block.predict(x), expected, atol=1e-3)
+
     def test_a_weight_that_is_held_twice_is_one_value(self) -> None:
         try:
             block = uf.build(_Tied(), engine=self.engine)

@@ -1,6 +1,7 @@
 """The part of the conformance suite that holds `uf.ops` and `Module` to NumPy."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +13,21 @@ from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze import nn, ops
-from unifreeze.testing._fixtures import Suite
+from unifreeze.testing._fixtures import Suite, arrays_of
 
 _UNARY = "abs negative exp expm1 square sin cos tanh sign floor ceil isnan isfinite"
 _POSITIVE = "log log1p sqrt"
 _BINARY = """add subtract multiply divide floor_divide remainder maximum minimum equal not_equal
     less less_equal greater greater_equal logical_and logical_or"""
 _REDUCTIONS = "sum mean prod max min var std any all"
+_EINSUMS: dict[str, list[tuple[int, ...]]] = {
+    "...ij,...jk->...ki": [(2, 1, 2, 3), (3, 3, 2)],
+    "bi,ij,bj->b": [(2, 3), (3, 2), (2, 2)],
+    "i,i": [(3,), (3,)],
+    "b...,Za": [(2, 3), (2, 2)],
+    "iji,jk->i": [(2, 3, 2), (3, 2)],
+    "ij,ij,->ji": [(2, 1), (2, 3), ()],
+}
 _erf = np.vectorize(math.erf)
 
 Operand = NDArray[np.number[Any]]
@@ -39,21 +48,108 @@ class OpsConformance(Suite):
 
     @pytest.mark.parametrize("seed", range(5))
     def test_every_operation_has_numpys_value_and_gradient(self, seed: int) -> None:
-        drawn = list(cases(seed).items())
-        block = uf.build(_All([case for _, case in drawn]), engine=self.engine)
+        self._check(cases(seed))
+
+    # What a backend may lack while it has all of the above has tests of its own.
+
+    def test_topk_has_numpys_value_and_gradient_and_takes_the_first_of_equals(self) -> None:
+        self._check(topk_cases())
+
+    def test_infinities_and_large_numbers_give_what_pytorch_gives(self) -> None:
+        inf = np.inf
+        rows = np.array([[-2, -2], [-2, 0], [1, 1], [2, 0]], "float32")
+        line = np.array([-2, -1, 0, 1, 2], "float32")
+        drawn = [
+            Case(lambda x: ops.logsumexp(_extreme(x), axis=-1), lambda x: x[:, 0], (rows,)),
+            Case(lambda x: ops.softplus(_extreme(x)), lambda x: x, (line,)),
+        ]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The loss is")  # not finite, as it is meant to be
+            outputs, gradients = self._run(drawn)
+        np.testing.assert_allclose(outputs[0][0], [-inf, 0, 1e4 + np.log(2), inf], 1e-6)
+        np.testing.assert_allclose(outputs[1][0], [0, 0, np.log(2), 1e4, inf], 1e-6)
+        shares = np.array([[np.nan, np.nan], [0, 1], [0.5, 0.5], [np.nan, 0]])
+        np.testing.assert_allclose(gradients[0][0], _factors((4,))[:, None] * shares, 0, 1e-3)
+        np.testing.assert_allclose(gradients[1][0], _factors((5,)) * [0, 0, 0.5, 1, 1], 0, 1e-3)
+
+    def test_a_module_knows_its_mode(self) -> None:
+        block = uf.build(
+            _Adding(lambda module, x: x + (3 if module.training else 2)), engine=self.engine
+        )
+        x = np.zeros((2, 1), "float32")
+        trainer = uf.Trainer(block, loss="mse", optimizer=uf.optim.SGD(0.0))
+        for _ in range(2):
+            assert float(trainer.step(x, x)) == 9
+            assert trainer.evaluate((x, x))["loss"] == 4
+            assert block.predict(x).tolist() == [[2], [2]]
+
+    def test_the_cache_keeps_nothing_that_mixes_examples(self) -> None:
+        def mixed(x: Operand) -> list[Operand]:
+            return [
+                ops.einsum("bi,ci->bi", x, x),
+                x - ops.logsumexp(x, axis=0),
+                ops.pad(x, [(1, 0), (0, 0)])[:-1],
+                ops.pad(x, [(0, 1), (0, 0)], mode="edge")[1:],
+                ops.topk(x, x.shape[0], axis=0)[0],
+                x + ops.normal(x),
+            ]
+
+        x, y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("float32")
+        losses = []
+        for cache in ("auto", "off"):
+            block = (
+                uf.build(_Branches(mixed, 6), engine=self.engine).freeze("first").freeze("second")
+            )
+            trainer = uf.Trainer(block, loss="mse", cache=cache)
+            losses.append([each["loss"] for each in trainer.fit((x, y), epochs=4, batch_size=4)])
+        np.testing.assert_allclose(losses[0], losses[1], 1e-5)
+
+    def _check(self, named: dict[str, Case]) -> None:
+        outputs, gradients = self._run(list(named.values()))
+        for (name, case), output, found in zip(named.items(), outputs, gradients, strict=True):
+            expected = _expected(case, case.operands)
+            assert output.shape == (1, *expected.shape), name
+            np.testing.assert_allclose(output[0], expected, 1e-4, 1e-5, err_msg=name)
+            for at, operand in enumerate(case.operands):
+                slope = _slope(case, at) if operand.dtype.kind == "f" else 0 * operand
+                np.testing.assert_allclose(found[at], slope, 1e-3, 1e-4, err_msg=f"{name}, {at}")
+
+    def _run(self, drawn: list[Case]) -> tuple[list[Operand], list[list[Operand]]]:
+        """Each case's output, and the gradients of its operands."""
+        block = uf.build(_All(drawn), engine=self.engine)
         x = np.zeros((1, 1))
         outputs = block.predict(x)["outputs"]
-        before = {value.path: value.numpy() for value in block.parameters()}
         uf.Trainer(block, loss=lambda out, y: out["total"], optimizer=uf.optim.SGD(1.0)).step(x, x)
-        for number, (name, case) in enumerate(drawn):
-            expected = _expected(case, case.operands)
-            assert outputs[number].shape == (1, *expected.shape), name
-            np.testing.assert_allclose(outputs[number][0], expected, 1e-4, 1e-5, err_msg=name)
-            for at, operand in enumerate(case.operands):
-                path = f"operands.{number}.{at}"
-                gradient = before[path] - block[path].numpy()
-                slope = _slope(case, at) if operand.dtype.kind == "f" else 0 * operand
-                np.testing.assert_allclose(gradient, slope, 1e-3, 1e-4, err_msg=f"{name}, {at}")
+        after = arrays_of(block)
+        return outputs, [
+            [x - after[f"operands.{number}.{at}"] for at, x in enumerate(case.operands)]
+            for number, case in enumerate(drawn)
+        ]
+
+
+class _Adding(nn.Module):
+    """A function of the module and its input, plus a weight of zeros."""
+
+    def __init__(self, function: Function, shape: tuple[int, ...] = (1,)) -> None:
+        self.function = function
+        self.shift: Any = nn.Weight(shape)
+
+    def forward(self, x: Operand) -> Operand:
+        return self.function(self, x) + self.shift
+
+
+class _Branches(nn.Module):
+    """Several functions side by side between two layers, under a head."""
+
+    def __init__(self, function: Callable[[Operand], list[Operand]], count: int) -> None:
+        self.function = function
+        self.first = nn.Linear(4, 4)
+        self.second = [nn.Linear(4, 4) for _ in range(count)]
+        self.heads = [nn.Linear(4, 4) for _ in range(count)]
+
+    def forward(self, x: Operand) -> object:
+        branches = zip(self.function(self.first(x)), self.second, self.heads, strict=True)
+        return sum(head(second(h)) for h, second, head in branches)
 
 
 class _All(nn.Module):
@@ -73,6 +169,12 @@ class _All(nn.Module):
         outputs = [ops.astype(function(*operands), "float32") for function, operands in pairs]
         sums = [ops.sum(ops.multiply(*pair)) for pair in zip(outputs, self.factors, strict=True)]
         return {"outputs": [ops.expand_dims(y, 0) for y in outputs], "total": sum(sums, x)}
+
+
+def _extreme(x: Operand) -> Operand:
+    """Turns 1 into 10,000 and 2 into infinity, with their signs, and passes the gradient on."""
+    far = ops.where(x > 1, np.inf, ops.where(x < -1, -np.inf, x * 9999))
+    return x + ops.stop_gradient(far)
 
 
 def _expected(case: Case, operands: Sequence[Operand]) -> Operand:
@@ -179,6 +281,17 @@ def cases(seed: int) -> dict[str, Case]:
     add("gelu tanh", lambda x: ops.gelu(x, approximate="tanh"), _tanh_gelu)
     add("softmax", lambda x: ops.softmax(x, axis=axis), lambda x: _softmax(x, axis))
     add("log_softmax", lambda x: ops.log_softmax(x, axis=axis), lambda x: np.log(_softmax(x, axis)))
+    add("softplus", ops.softplus, lambda x: np.logaddexp(x, 0))
+    for tag, over in ((" all", None), (" one", axis), (" some", axes)):
+        ours = partial(ops.logsumexp, axis=over, keepdims=keep)
+        add(f"logsumexp{tag}", ours, partial(_logsumexp, axis=over, keepdims=keep))
+    widths = [(int(before), int(after)) for before, after in rng.integers(0, 4, (2, 2))]
+    alike("pad", draw(2, 3), pad_width=widths, constant_values=1.5)
+    for mode in ("edge", "reflect", "wrap"):
+        alike("pad", draw(shape[0], 3), tag=f" {mode}", pad_width=widths, mode=mode)
+    for equation, shapes in list(_EINSUMS.items())[seed // 3 % 2 :: 2]:
+        ours, theirs = partial(ops.einsum, equation), partial(np.einsum, equation)
+        add(f"einsum {equation}", ours, theirs, *(draw(*sizes) for sizes in shapes))
     add("stop_gradient", lambda x: x * ops.stop_gradient(x), lambda x: x * pair[0], pair[0])
     add("operators", _operators, _operators, draw(*shape, 3), draw(3, 3))
     add("slices", _slices, _slices, draw(*shape, 2, 5))
@@ -188,6 +301,24 @@ def cases(seed: int) -> dict[str, Case]:
     mask = 1 - np.eye(3, k=-2, dtype=int)
     add("attention masks", _all_masks, _all_masks_in_numpy, *parts, padding, mask)
     return found
+
+
+def topk_cases() -> dict[str, Case]:
+    """`topk` beside NumPy's stable sort. Rows are long, since short ones sort stably by chance."""
+    rng = np.random.default_rng(0)
+    found = {}
+    for k, axis, largest in ((3, -1, True), (2, 0, False), (21, 1, False), (1, -2, True)):
+        ours = partial(ops.topk, k=k, axis=axis, largest=largest)
+        x = rng.integers(-2, 3, (2, 21)).astype("float32")
+        order = np.argsort(-x if largest else x, axis, kind="stable").take(range(k), axis)
+        picked = partial(np.take_along_axis, indices=order, axis=axis)
+        found[f"topk values {axis}"] = Case(lambda x, f=ours: f(x)[0], picked, (x,))
+        found[f"topk indices {axis}"] = Case(lambda x, f=ours: f(x)[1], lambda x, o=order: o, (x,))
+    return found
+
+
+def _logsumexp(x: Operand, axis: int | tuple[int, ...] | None, keepdims: bool) -> Operand:
+    return np.log(np.exp(x).sum(axis, keepdims=keepdims))
 
 
 def _operators(x: Any, square: Operand) -> Operand:

@@ -17,6 +17,7 @@ from unifreeze_jax._arrays import get_raw
 from unifreeze_jax._build._layers import Embedding, Linear
 from unifreeze_jax._layout import Built, ChannelsLast, channels_last, plain
 from unifreeze_jax._ops import JaxOps, LayoutOps
+from unifreeze_jax._random import watching_draws
 from unifreeze_jax._view._pins import unpinned_class
 from unifreeze_jax._view._pytree._calls import declared_inputs
 from unifreeze_jax._view._pytree._model import TreeModel
@@ -32,6 +33,8 @@ class Group(Built):
     _wiring: Any
 
     def __init__(self, wiring: Wiring, children: Mapping[str, object]) -> None:
+        if wiring.custom:
+            self.deterministic = False  # which NNX's `train` and `eval` set
         self._wiring = wiring
         self._names = tuple(children)
         for name, child in children.items():
@@ -43,7 +46,11 @@ class Group(Built):
 
     def flow(self, *inputs: jax.Array, **named: jax.Array) -> jax.Array:
         ops = _OPS if self._wiring.shaped else _LAYOUT_OPS
-        return self._wiring.forward(ops, _Members(self), *inputs, **named)
+        with watching_draws(self._wiring):
+            return self._wiring.forward(ops, _Members(self), *inputs, **named)
+
+    def _in_training(self) -> bool:
+        return not self.deterministic
 
     def __getattr__(self, name: str) -> Any:
         """A LoRA group stands in for its base layer, since models read their layers' attributes."""
@@ -78,18 +85,32 @@ class _Members(Children):
         self._group = group
 
     def names(self) -> tuple[str, ...]:
-        return vars(self._group).get("_names", ())
+        if isinstance(self._group, TreeModel):
+            raise EngineError("A Module can call a wrapped pytree, but cannot reach into it.")
+        if isinstance(self._group, Group):
+            return self._group._names
+        return tuple(NnxLayer(self._group).children())
 
     def inputs(self, name: str) -> tuple[str, ...]:
-        child = getattr(self._group, name)
+        child = self.native(name)
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
         if isinstance(child, TreeModel):
             return declared_inputs(child)
         return input_names(unpinned_class(child).__call__)
 
-    def native(self, name: str) -> nnx.Module:
-        return getattr(self._group, name)
+    def native(self, name: str) -> Any:
+        if isinstance(self._group, Group):
+            return getattr(self._group, name)
+        layer = NnxLayer(self._group).children()[name]
+        if isinstance(layer, NnxLayer) and not isinstance(layer.native, list | tuple | dict):
+            return layer.native
+        raise EngineError(f'A Module cannot reach into "{name}". Hold those layers in an nnx.List.')
+
+    def training(self) -> bool:
+        if "deterministic" not in vars(self._group):  # it is the library's own, or an old pickle
+            return super().training()
+        return self._group._in_training()
 
     def values(self) -> Mapping[str, jax.Array]:
         held: Any = NnxLayer(self._group).values()
@@ -100,17 +121,17 @@ class _Members(Children):
         return arrays
 
     def matrix(self, name: str) -> "jax.Array | None":
-        child = getattr(self._group, name)
+        child = self.native(name)
         if type(child) is not Linear or "bias" in vars(child):
             return None
         return _Members(child).values()["weight"]
 
     def inside(self, name: str) -> tuple[Wiring | None, Children]:
-        child = getattr(self._group, name)
+        child = self.native(name)
         return vars(child).get("_wiring"), _Members(child)
 
     def call(self, name: str, /, *inputs: object, **named: object) -> object:
-        child = getattr(self._group, name)
+        child = self.native(name)
         if isinstance(child, Group) or (isinstance(child, Built) and inputs):
             return child.typed(*inputs, **named)
         return child(*map(plain, inputs), **named)

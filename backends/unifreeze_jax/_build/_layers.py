@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 from numpy.typing import NDArray
 
-from unifreeze import nn
+from unifreeze import DataError, nn
 from unifreeze._dtypes import is_half
 from unifreeze.backend._refusals import lone_example
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
@@ -74,21 +74,33 @@ class Linear(_Leaf):
 
 
 class Conv(_Leaf):
-    weight_type = Filters
+    weight_type: ClassVar[type[nnx.Param]] = Filters
 
     def flow(self, x: Activation) -> Activation:
+        return ChannelsLast(self._convolved(channels_last(x), ("NHWC", "HWIO", "NHWC")))
+
+    def _convolved(self, x: jax.Array, layouts: tuple[str, str, str]) -> jax.Array:
         spec = self.spec
         weight = self._array("weight")
         y = lax.conv_general_dilated(
-            channels_last(x).astype(weight.dtype),
+            x.astype(weight.dtype),
             weight,
             window_strides=spec.stride,
             padding=[(side, side) for side in spec.padding],
             rhs_dilation=spec.dilation,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            dimension_numbers=layouts,
             feature_group_count=spec.groups,
         )
-        return ChannelsLast(self._with_bias(y))
+        if 0 in y.shape[1:]:  # which other engines refuse
+            raise DataError("A convolution's input is smaller than its window. Use a larger one.")
+        return self._with_bias(y)
+
+
+class Conv1d(Conv):
+    weight_type = nnx.Param
+
+    def flow(self, x: Activation) -> Activation:
+        return self._convolved(plain(x), ("NCW", "OIW", "NWC")).swapaxes(1, 2)
 
 
 class BatchNorm(_Leaf):
@@ -134,6 +146,21 @@ class BatchNorm(_Leaf):
             moved = (1 - momentum) * self._array(name) + momentum * lax.stop_gradient(seen)
             vars(self)[name][...] = self._in_free_rows(name, moved)
         set_raw(self.num_batches_tracked, self._array("num_batches_tracked") + 1)
+
+
+class GroupNorm(_Leaf):
+    def flow(self, x: Activation) -> Activation:
+        spec = self.spec
+        array, wide = _with_wide(plain(x))
+        # With the channels spelled out, an input with another number of them does not fit.
+        channels = spec.num_groups, spec.num_channels // spec.num_groups
+        groups = wide.reshape(len(wide), *channels, math.prod(wide.shape[2:]))
+        centred = groups - groups.mean((2, 3), keepdims=True)
+        y = centred * lax.rsqrt(jnp.square(centred).mean((2, 3), keepdims=True) + spec.eps)
+        if spec.affine:
+            weight, bias = (self._array(name).reshape(*channels, 1) for name in ("weight", "bias"))
+            y = y * weight + bias
+        return y.reshape(array.shape).astype(array.dtype)
 
 
 class LayerNorm(_Leaf):
@@ -248,9 +275,11 @@ class AdaptiveAvgPool2d(_Leaf):
 
 _CLASSES: dict[type[nn.Spec], type[_Leaf]] = {
     nn.Linear: Linear,
+    nn.Conv1d: Conv1d,
     nn.Conv2d: Conv,
     nn.BatchNorm1d: BatchNorm,
     nn.BatchNorm2d: BatchNorm,
+    nn.GroupNorm: GroupNorm,
     nn.LayerNorm: LayerNorm,
     nn.Embedding: Embedding,
     nn.Identity: Identity,

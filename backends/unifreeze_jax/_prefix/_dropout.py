@@ -1,12 +1,13 @@
 """Which dropout `frozen_dropout=False` switches off.
 
 A dropout goes off if its input lies in the frozen prefix, and the nearest layer around it that
-holds values has a frozen one. So that of a new head stays on.
+holds values has a frozen one. So that of a new head stays on. A user's `Module` that reads
+`self.training` counts as a dropout, but keeps its mode if any of its values trains.
 
 A scan has one call for all its layers. In its leading frozen rows, call `n` counts as call `~n`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from unifreeze import EngineError
 from unifreeze.backend import Item, downstream
 from unifreeze_jax._prefix._cutting import Graph, Node
-from unifreeze_jax._prefix._dropout_calls import DropoutCalls, Path, calls_around
+from unifreeze_jax._prefix._dropout_calls import READ_MODE, DropoutCalls, Path, calls_around
 from unifreeze_jax._step._passes import bodies_of
 from unifreeze_jax._step._scans import LEADING, OnLeading
 
@@ -39,13 +40,18 @@ class _Draw:
     place: int
 
 
-def frozen_dropouts(graph: Graph, paths: Sequence[Path]) -> frozenset[int]:
-    """The calls to switch off, from a graph with all dropout on. `paths` has each call's layer."""
+def frozen_dropouts(graph: Graph, traced: DropoutCalls) -> frozenset[int]:
+    """The calls to switch off, from a graph with all dropout on and the calls of its trace."""
     of_data = downstream(graph.inputs, graph.data)
     draws = _draws(graph, of_data)
     off = {draw.calls[-1] for draw in draws if draw.calls}
     holders = _values_by_layer(graph.items)
-    frozen = {call: _frozen_around(paths[max(call, ~call)], holders, graph) for call in off}
+    paths = {call: traced.paths[max(call, ~call)] for call in off}
+    frozen = {call: _frozen_around(path, holders, graph) for call, path in paths.items()}
+    for call, path in paths.items():
+        values = (graph.items[var] for var in holders.get(path, ()))
+        if path in traced.modules and any(item.trainable for item in values):
+            frozen[call] = []
     stops = [node for node in graph.stops if node not in graph.seeds]
     while True:  # a dropout that stays on ends the prefix for those after it
         staying = [draw for draw in draws if off.isdisjoint(draw.calls[-1:])]
@@ -113,7 +119,7 @@ def _draws(graph: Graph, of_data: set[Node]) -> set[_Draw]:
 
 def _drawn_in(equation: JaxprEqn, outer: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """For each draw in an equation, the calls around it."""
-    if equation.primitive.name in _DRAWS:
+    if equation.primitive.name in _DRAWS or equation.params.get("name") == READ_MODE:
         yield outer + calls_around(equation)
     for body in bodies_of(equation):
         calls = outer + calls_around(equation)

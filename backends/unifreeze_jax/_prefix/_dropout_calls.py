@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 import jax
 from flax import linen, nnx
 from flax.linen.module import InterceptorContext
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
-from unifreeze.backend import Layer, input_names
+from unifreeze.backend import Layer, input_names, map_leaves
+from unifreeze_jax._build._group import Group
 from unifreeze_jax._layout import Built
 from unifreeze_jax._view._pins import Args, Kwargs, forced, subclass
 from unifreeze_jax._view._pytree._calls import reach
@@ -31,6 +33,7 @@ Path = tuple[str, ...]
 _SCOPE = "unifreeze_call_"
 _MARK = "_unifreeze_dropout"  # the attribute in which a marked layer has its path and its calls
 _FLAG = "deterministic"
+READ_MODE = "unifreeze_read_mode"  # names the results of a `Module` that has read `self.training`
 
 
 class DropoutCalls:
@@ -41,11 +44,13 @@ class DropoutCalls:
 
     Attributes:
         paths: The path of each call's layer.
+        modules: Those of the paths at which a user's `Module` lies.
     """
 
     def __init__(self, off: Collection[int] = ()) -> None:
         self._off = off
         self.paths: list[Path] = []
+        self.modules: set[Path] = set()
 
     def mark(self, model: nnx.Module) -> None:
         """Makes a copy of a model report its calls here."""
@@ -53,6 +58,8 @@ class DropoutCalls:
         for path, module in _modules_by_path(view_module(model), (), set()):
             if _FLAG in vars(module) and callable(module):
                 vars(module)[_MARK] = _Mark(self, path)
+                if isinstance(module, Group):
+                    self.modules.add(path)
                 base: type = type(module)
                 object.__setattr__(module, "__class__", _marked_class(base))
 
@@ -71,6 +78,7 @@ class _Mark:
     def __init__(self, calls: DropoutCalls, path: Path) -> None:
         self.calls = calls
         self.path = path
+        self.has_read_mode = False
 
 
 def calls_around(equation: JaxprEqn) -> tuple[int, ...]:
@@ -106,7 +114,8 @@ def _marked_class(base: type[nnx.Module]) -> type[nnx.Module]:
         before = attributes[_FLAG]
         with mark.calls.calling(mark.path) as is_off, _linen_marked(self):
             if not is_off:
-                return method(self, *args, **kwargs)
+                output = method(self, *args, **kwargs)
+                return map_leaves(_named_for_mode, output) if mark.has_read_mode else output
             if _FLAG in declared:
                 args, kwargs = forced(declared, _FLAG, args, kwargs)
             attributes[_FLAG] = True
@@ -118,7 +127,18 @@ def _marked_class(base: type[nnx.Module]) -> type[nnx.Module]:
     members: dict[str, Callable[..., object]] = {name: call}
     if issubclass(base, TreeModel):
         members["tree"] = _marked_tree
+    if issubclass(base, Group):
+        members["_in_training"] = _noting_mode
     return subclass(base, **members)
+
+
+def _noting_mode(group: Group) -> bool:
+    vars(group)[_MARK].has_read_mode = True
+    return Group._in_training(group)
+
+
+def _named_for_mode(leaf: object) -> object:
+    return checkpoint_name(leaf, READ_MODE) if isinstance(leaf, jax.Array) else leaf
 
 
 @contextmanager

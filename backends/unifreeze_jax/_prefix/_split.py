@@ -151,7 +151,7 @@ class _Model:
                 "to have one structure, as when it stacks them. Stack them when it is made.",
                 stacklevel=2,
             )
-        off = frozen_dropouts(graph, calls.paths)
+        off = frozen_dropouts(graph, calls)
         if off:
             graph, structure = self._trace(packed, size, partial(with_dropout_off, off))
         return graph, structure, bool(off)

@@ -8,6 +8,7 @@ from flax import nnx
 from unifreeze._digests import array_digest
 from unifreeze.backend import Batch, Layer
 from unifreeze_jax._arrays import is_array, set_raw
+from unifreeze_jax._random import MODEL, drawing_from
 from unifreeze_jax._view._pins import flag_stack
 from unifreeze_jax._view._pytree._model import TreeModel
 from unifreeze_jax._view._values import JaxValue, jax_value
@@ -60,12 +61,13 @@ def run(
         _reseed(model, seed)
     if adapt is not None:
         adapt(model)
-    try:
-        output = model(*batch.inputs, **batch.named)
-    except TypeError as error:  # a `lax` convolution takes no whole numbers, as images may be
-        if "same dtypes" not in str(error):
-            raise
-        output = model(*map(_as_floats, batch.inputs), **batch.named)
+    with drawing_from(seed, MODEL):
+        try:
+            output = model(*batch.inputs, **batch.named)
+        except TypeError as error:  # a `lax` convolution takes no whole numbers, as images may be
+            if "same dtypes" not in str(error):
+                raise
+            output = model(*map(_as_floats, batch.inputs), **batch.named)
     after = [value.get() for value in values]
     for path, value, old, new in zip(values_in(layer), values, arrays, after, strict=True):
         if value.nature == "buffer" and new is not old:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 
 from unifreeze import DataError, EngineError
 from unifreeze.backend import Children, LowRank, Wiring, input_names, leaves_in
+from unifreeze.backend._global_draws import refusing_draws_of
 from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_mxnet._arrays import Operand
-from unifreeze_mxnet._family import group_compiles, note_parent, retrace
+from unifreeze_mxnet._family import eager_blocks, group_compiles, is_stock, note_parent, retrace
 from unifreeze_mxnet._ops import MxnetOps
-from unifreeze_mxnet._tensor import SCALAR, Native, Tensor
+from unifreeze_mxnet._tensor import SCALAR, Native, Tensor, in_our_trace
 from unifreeze_mxnet._view._buffers import copies
 
 # Gluon keeps a layer's sizes under these names, and has no public ones.
@@ -60,7 +62,10 @@ class Group(gluon.HybridBlock):
     def hybrid_forward(self, F: ModuleType, *arrays: Native, **values: Native) -> Native:
         count = len(arrays) - len(self._named)
         named = dict(zip(self._named, arrays[count:], strict=True))
-        return self._wiring.forward(MxnetOps(F), _Members(self, F), *arrays[:count], **named)
+        # A Gluon block of the user's in it may draw, since that has a trace made at every step.
+        recorded = F is mx.sym and self._wiring.custom and all(map(is_stock, eager_blocks(self)))
+        with refusing_draws_of(self._wiring) if recorded else nullcontext():
+            return self._wiring.forward(MxnetOps(F), _Members(self, F), *arrays[:count], **named)
 
     def __getitem__(self, index: int) -> gluon.Block:
         return list(self._children.values())[index]
@@ -141,6 +146,14 @@ class _Members(Children):
 
     def native(self, name: str) -> gluon.Block:
         return self._blocks[name]
+
+    def training(self) -> bool:
+        if self._F is mx.sym and not in_our_trace():
+            raise EngineError(
+                "This Module reads self.training, and the hybridized block around it keeps one "
+                "graph for both modes. Call hybridize(False) on that block."
+            )
+        return bool(autograd.is_training())
 
     def values(self) -> Mapping[str, Tensor]:
         shown = vars(self._group).get("_shown") or {name: name for name in self._group._reg_params}

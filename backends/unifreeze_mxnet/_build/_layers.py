@@ -69,6 +69,32 @@ class RMSNorm(gluon.HybridBlock):
         return y if weight is None else F.broadcast_mul(y, weight)
 
 
+class GroupNorm(gluon.HybridBlock):
+    """Gluon's own has a scale and a shift for each group, and PyTorch's for each channel."""
+
+    def __init__(self, spec: nn.GroupNorm) -> None:
+        super().__init__()
+        self._spec = spec
+        if spec.affine:
+            self.weight = self.params.get("weight", shape=(spec.num_channels,))
+            self.bias = self.params.get("bias", shape=(spec.num_channels,))
+
+    def hybrid_forward(
+        self, F: ModuleType, x: Operand, weight: Operand | None = None, bias: Operand | None = None
+    ) -> Operand:
+        spec = self._spec
+        # In a target shape, 0 keeps an axis, -4 splits one into the next two sizes, and -1 takes
+        # what is left.
+        channels = spec.num_groups, spec.num_channels // spec.num_groups
+        groups = F.reshape(F.reshape(x, (0, 0, -1)), (0, -4, *channels, 0))
+        centred = F.broadcast_sub(groups, F.mean(groups, (2, 3), True))
+        y = F.broadcast_mul(centred, F.rsqrt(F.mean(F.square(centred), (2, 3), True) + spec.eps))
+        if spec.affine:
+            scale, shift = (F.reshape(value, (1, *channels, 1)) for value in (weight, bias))
+            y = F.broadcast_add(F.broadcast_mul(y, scale), shift)
+        return F.reshape_like(y, x)
+
+
 class Embedding(gluon.nn.Embedding):
     def __init__(self, spec: nn.Embedding) -> None:
         super().__init__(spec.num_embeddings, spec.embedding_dim)
@@ -129,11 +155,10 @@ def _linear(spec: nn.Linear) -> gluon.nn.Dense:
     return gluon.nn.Dense(spec.out_features, use_bias=spec.bias, flatten=False)
 
 
-def _conv(spec: nn.Conv2d) -> gluon.nn.Conv2D:
+def _conv(spec: nn.Conv1d | nn.Conv2d) -> gluon.HybridBlock:
+    cls = gluon.nn.Conv1D if isinstance(spec, nn.Conv1d) else gluon.nn.Conv2D
     sizes = (spec.kernel_size, spec.stride, spec.padding, spec.dilation, spec.groups)
-    return gluon.nn.Conv2D(
-        spec.out_channels, *sizes, use_bias=spec.bias, in_channels=spec.in_channels
-    )
+    return cls(spec.out_channels, *sizes, use_bias=spec.bias, in_channels=spec.in_channels)
 
 
 def _batch_norm(spec: nn.BatchNorm1d | nn.BatchNorm2d) -> BatchNorm:
@@ -149,9 +174,11 @@ def _batch_norm(spec: nn.BatchNorm1d | nn.BatchNorm2d) -> BatchNorm:
 
 _MAKERS: dict[type, Callable[..., gluon.HybridBlock]] = {
     nn.Linear: _linear,
+    nn.Conv1d: _conv,
     nn.Conv2d: _conv,
     nn.BatchNorm1d: _batch_norm,
     nn.BatchNorm2d: _batch_norm,
+    nn.GroupNorm: GroupNorm,
     nn.LayerNorm: LayerNorm,
     nn.Embedding: Embedding,
     nn.Identity: Identity,

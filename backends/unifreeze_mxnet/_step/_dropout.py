@@ -74,7 +74,7 @@ def frozen_at_inference(
         parameter.var()  # which Gluon keeps, so it must not be made under the mark
     with ExitStack() as hooks:
         for block in blocks:
-            if block in training or not is_stock(block):
+            if block in training or _is_users(block):
                 hooks.enter_context(block.register_forward_pre_hook(enter))
                 hooks.enter_context(block.register_forward_hook(leave))
         try:
@@ -82,6 +82,11 @@ def frozen_at_inference(
         finally:
             while calls:  # a block that raises calls no hook
                 leave()
+
+
+def _is_users(block: gluon.Block) -> bool:
+    """Whether a block runs code of the user's: its class's, or a `Module`'s."""
+    return not is_stock(block) or getattr(vars(block).get("_wiring"), "custom", False)
 
 
 def _blocks_that_train(

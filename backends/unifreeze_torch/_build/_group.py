@@ -81,6 +81,9 @@ class _Members(Children):
     def native(self, name: str) -> nn.Module:
         return self._children[name]
 
+    def training(self) -> bool:
+        return self._group.training
+
     def values(self) -> Mapping[str, Tensor]:
         group = self._group
         names = *own_parameters(group), *own_buffers(group)

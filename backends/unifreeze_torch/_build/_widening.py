@@ -16,6 +16,11 @@ class Linear(nn.Linear):
         return widened_linear(input, self.weight, self.bias)
 
 
+class Conv1d(nn.Conv1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, wide(self.weight), wide(self.bias))
+
+
 class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, wide(self.weight), wide(self.bias))
@@ -24,6 +29,12 @@ class Conv2d(nn.Conv2d):
 class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return wide(super().forward(input))
+
+
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        values = wide(self.weight), wide(self.bias)
+        return functional.group_norm(input, self.num_groups, *values, self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -37,4 +48,6 @@ class RMSNorm(nn.RMSNorm):
         return functional.rms_norm(input, self.normalized_shape, wide(self.weight), self.eps)
 
 
-_CLASSES = {cls.__base__: cls for cls in (Linear, Conv2d, Embedding, LayerNorm, RMSNorm)}
+_CLASSES = {
+    cls.__base__: cls for cls in (Linear, Conv1d, Conv2d, Embedding, GroupNorm, LayerNorm, RMSNorm)
+}

@@ -214,6 +214,13 @@ def normalize(input: Operand, p: float = 2, dim: Dims = 1) -> int:
     return across(input, dim)
 
 
+def argsort(
+    input: Operand, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> int:
+    require(stable)  # or the order of equal elements may depend on the size of the batch
+    return across(input, dim)
+
+
 def split(input: Operand, sizes: object = None, dim: int = 0) -> int:
     return across(input, dim)
 

@@ -59,6 +59,7 @@ _COMPUTED: dict[str, rules.Rule] = {
     "softmax log_softmax cumsum cumprod glu": rules.across,
     "index_select": rules.index_select,
     "normalize": rules.normalize,
+    "argsort": rules.argsort,
     "roll": rules.roll,
     "repeat_interleave": rules.repeat_interleave,
     "flip": rules.flip,
@@ -109,7 +110,7 @@ _FUNCTIONAL: dict[str, rules.Rule] = {
 }
 # These are never lazy. They only read, so their operands may stay lazy for other operations.
 _READERS = """item tolist __bool__ __nonzero__ __float__ __int__ __index__ __repr__ __format__ equal
-    allclose isin nonzero unique sort argsort topk median cosine_similarity cdist cross_entropy
+    allclose isin nonzero unique sort topk median cosine_similarity cdist cross_entropy
     nll_loss mse_loss l1_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"""
 _RANDOM = re.compile(r"rand|bernoulli|normal_?$|uniform|multinomial|poisson|gumbel|rrelu|dropout")
 

@@ -17,6 +17,7 @@ from unifreeze.backend._low_rank import update_of
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
+from unifreeze_jax._random import MODEL, drawing_from, watching_draws
 from unifreeze_jax._view._pins import Args, Kwargs
 
 
@@ -72,13 +73,16 @@ class SpecLayer:
 
     def __call__(self, *inputs: object, key: jax.Array | None = None, **named: object) -> object:
         inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))
-        return jax.tree.map(lambda y: y[0], self._batched(key, inputs, named))
+        with drawing_from(key, MODEL):
+            return jax.tree.map(lambda y: y[0], self._batched(key, inputs, named))
 
     def _batched(self, key: jax.Array | None, inputs: Args, named: Kwargs) -> object:
         """Runs the layer on a batch of one example, since specs compute on batches."""
         plan = self.plan
         if plan.wiring is not None:
-            output = plan.wiring.forward(JaxOps(), _Members(self._members, key), *inputs, **named)
+            members = _Members(self._members, key)
+            with watching_draws(plan.wiring):
+                output = plan.wiring.forward(JaxOps(), members, *inputs, **named)
             return bridged(plan.bridge, output, (inputs, named))
         arrays = dict(self._members)
         for name, axes in plan.axes:
