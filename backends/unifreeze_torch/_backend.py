@@ -1,7 +1,7 @@
 """The three parts of the protocol, put together."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -26,6 +26,7 @@ from unifreeze.backend import (
 from unifreeze.backend._refusals import refuse_forward, refuse_grads
 from unifreeze_torch._arrays import InputCaster, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
+from unifreeze_torch._build._native import TorchTransformers
 from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._ops import TorchArrays
 from unifreeze_torch._own_loop._optimizer import build_optimizer
@@ -88,6 +89,7 @@ class TorchBackend(Backend):
     runner = TorchRunner()
     arrays = TorchArrays()
     generator = TorchGenerator()
+    transformers = TorchTransformers()
 
     def view(self, native: object, forward: object = None) -> Layer | None:
         if not isinstance(native, torch.nn.Module):
@@ -99,8 +101,8 @@ class TorchBackend(Backend):
     def to_numpy(self, array: object) -> NDArray[np.generic]:
         return to_numpy(array) if isinstance(array, torch.Tensor) else np.asarray(array)
 
-    def transformers_model(self, layer: Layer) -> TorchStock | None:
-        return TorchStock(layer.inner) if is_stock(layer.inner) else None
+    def transformers_model(self, layer: Layer, changes: Mapping[str, object]) -> TorchStock | None:
+        return TorchStock(layer.inner, changes) if is_stock(layer.inner) else None
 
 
 def _refuse_keras(model: torch.nn.Module) -> None:

@@ -151,12 +151,10 @@ def test_texts_stay_text_in_the_report_and_the_results(tmp_path):
 
 
 def test_a_model_that_cannot_be_used_is_refused_before_any_work(tmp_path, moods):
-    stock(tmp_path / "causal", "gpt2", "causal")
     stock(tmp_path / "mute", "bert", "bare")
     stock(tmp_path / "vit", "vit", "bare")
     bert = tiny_text_model(tmp_path / "bert")
     for words, options in {
-        "causal language model": (tmp_path / "causal", "--data", moods),
         "has no tokenizer.json": (tmp_path / "mute", "--data", moods),
         "does not take texts": (tmp_path / "vit", "--data", moods),
         "does not take images": (bert, "--data", photo_folder(tmp_path / "photos", 2)),

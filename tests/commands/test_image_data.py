@@ -22,6 +22,7 @@ from unifreeze._cli._data._image_arrays import read_arrays, read_digits
 from unifreeze._cli._data._image_folders import read_folder as read
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, preprocessing_of
+from unifreeze._cli._data._stock_steps import stock_preprocessing
 
 PLAIN = Preprocessing((8, 8), 8, "bilinear", (0.0,) * 3, (1.0,) * 3)
 RAMP = Image.fromarray(np.tile(np.arange(0, 256, 8, dtype="uint8"), (32, 1)))
@@ -100,8 +101,10 @@ def test_preprocessing_and_its_export_equal_transformers(tmp_path, family, optio
 
 def test_an_unknown_processor_is_refused_by_name(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Owl"}')
-    with pytest.raises(uf.CheckpointError, match="it is a Owl"):
-        preprocessing_of(Files(tmp_path / "model.safetensors"))
+    files = Files(tmp_path / "model.safetensors")
+    assert preprocessing_of(files) is None
+    with pytest.raises(uf.CheckpointError, match='image processor of "owl"'):
+        stock_preprocessing("owl", files)
 
 
 def test_version_1_cuts_where_it_did():

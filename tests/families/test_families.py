@@ -44,6 +44,9 @@ OTHERS = [
     ("llama", "token", {"attention_bias": True, "mlp_bias": True, "head_dim": 6}),
     ("llama", "bare", {"num_key_value_heads": 4}),
     ("qwen2", "causal", rope(**YARN, attention_factor=1.5, beta_fast=2.0, truncate=False)),
+    ("camembert", "sequence", {}),
+    ("data2vec-text", "token", {}),
+    ("mistral", "causal", {"head_dim": 6, "attention_bias": True}),  # which it does not read
     ("vit", "bare", {}),
     ("dinov2", "bare", {"use_swiglu_ffn": True}),
 ]
@@ -110,25 +113,35 @@ def test_published_models_give_transformers_outputs(family, source, uf_engine):
     [
         ("llama", rope(rope_type="dynamic", factor=2.0), '"dynamic"'),
         ("llama", rope(**YARN, mscale=1.0), "mscale=1.0"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("mistral", {"sliding_window": 2}, "sliding_window=2"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window=True"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("dinov2", {"drop_path_rate": 0.1}, "drop_path_rate"),
         ("roberta", {"is_decoder": True}, "decoder"),
     ],
 )
-def test_an_option_that_is_not_built_is_refused_by_name(tmp_path, family, options, message):
+@pytest.mark.parametrize("uf_engine", ["jax"], indirect=True)
+def test_an_option_that_is_not_built_needs_torch(uf_engine, tmp_path, family, options, message):
+    model = stock(tmp_path, family, "bare", **options)
+    with pytest.raises(uf.CheckpointError, match=f'{message}.*engine="torch"'):
+        uf.load(tmp_path, engine=uf_engine)
+    assert type(uf.load(tmp_path, engine="torch").native) is type(model)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "bert"])
+def test_a_head_that_is_not_built_is_transformers_own(tmp_path, family):
+    config = stock(tmp_path, family, "bare").config
+    model = library().AutoModelForQuestionAnswering.from_config(config)
+    model.save_pretrained(tmp_path)
+    assert type(uf.load(tmp_path, engine="torch").native) is type(model)
+
+
+@pytest.mark.parametrize("family", ["camembert", "data2vec-text", "mistral"])
+def test_another_name_of_a_family_takes_a_head_and_is_exported(uf_engine, tmp_path, family):
     stock(tmp_path, family, "bare")
-    rewrite(tmp_path, **options)
-    with pytest.raises(uf.CheckpointError, match=message):
-        uf.load(tmp_path, engine="torch")
-
-
-def test_a_head_that_is_not_built_is_refused_by_name(tmp_path):
-    config = stock(tmp_path, "qwen3", "bare").config
-    library().AutoModelForQuestionAnswering.from_config(config).save_pretrained(tmp_path)
-    with pytest.raises(uf.CheckpointError, match="answering questions"):
-        uf.load(tmp_path, engine="torch")
+    block, x = uf.load(tmp_path, engine=uf_engine, task="sequence", classes=3), inputs(family)
+    block.export(tmp_path / "out")
+    assert_same(block.predict(**x), run(auto("sequence").from_pretrained(tmp_path / "out"), x), x)
 
 
 def rewrite(folder, **options):

@@ -124,6 +124,7 @@ MORE = {
 
 
 @pytest.mark.parametrize("family", sorted(CONFIGS.keys() - {"xlm-roberta"}))
+@pytest.mark.filterwarnings("ignore:.* lacks .*crossattention")
 def test_every_key_of_a_config_is_honoured_or_refused(tmp_path, family):
     x = inputs(family)
     head = "image" if "pixel_values" in x else "sequence"
@@ -135,6 +136,8 @@ def test_every_key_of_a_config_is_honoured_or_refused(tmp_path, family):
         try:
             ours = uf.load(tmp_path, engine="torch").predict(**x)
         except uf.CheckpointError:
+            ours = None
+        if not isinstance(ours, np.ndarray):  # it is refused, or left to transformers' own class
             assert change not in MORE.get(family, ())
             continue
         # In transformers 5.2, only the eager attention heeds GPT-2's options for the scale.
@@ -154,11 +157,12 @@ def test_every_key_of_a_config_is_honoured_or_refused(tmp_path, family):
         {"configuration_files": ["config.4.0.0.json"]},
     ],
 )
-def test_a_key_that_points_elsewhere_is_refused_by_name(tmp_path, options):
+@pytest.mark.parametrize("uf_engine", ["jax"], indirect=True)
+def test_a_key_that_points_elsewhere_is_refused_by_name(uf_engine, tmp_path, options):
     stock(tmp_path, "qwen2", "bare")
     rewrite(tmp_path, **options)
     with pytest.raises(uf.CheckpointError, match=next(iter(options))):
-        uf.load(tmp_path, engine="torch")
+        uf.load(tmp_path, engine=uf_engine)
 
 
 def test_finetune_takes_a_bert_whose_head_is_unclear(tmp_path):

@@ -116,10 +116,13 @@ def test_torch_fx_traces_a_classifier_with_lora(tmp_path):
     "option",
     [{"is_decoder": True}, {"position_embedding_type": "relative_key"}, {"hidden_act": "mish"}],
 )
-def test_a_variant_that_would_compute_something_else_is_refused(uf_engine, option, tmp_path):
+def test_a_variant_that_would_compute_something_else_is_not_built(uf_engine, option, tmp_path):
     config = tiny_bert(tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | option))
-    with pytest.raises(uf.CheckpointError, match=r"uf\.wrap"):
+    if uf_engine == "torch":  # which leaves it to transformers' own class
+        assert type(uf.load(tmp_path, engine="torch").native).__module__.startswith("transformers")
+        return
+    with pytest.raises(uf.CheckpointError, match='engine="torch"'):
         uf.load(tmp_path, engine=uf_engine)
 
 

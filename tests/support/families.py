@@ -21,6 +21,11 @@ CONFIGS = {
     "dinov2": IMAGE,
     "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 2]},
 }
+# Other names of the same computations, which need not be in every sweep.
+KIN = {
+    **dict.fromkeys(("camembert", "data2vec-text"), TEXT),
+    "mistral": CONFIGS["llama"] | {"sliding_window": None},
+}
 AUTO = {
     "sequence": "AutoModelForSequenceClassification",
     "token": "AutoModelForTokenClassification",
@@ -43,7 +48,7 @@ def auto(head):
 def stock(folder, family, head, **options):
     """Saved in the folder. No value keeps a start, such as zero, that would hide a fault."""
     torch = need_torch()
-    config = library().AutoConfig.for_model(family, **CONFIGS[family] | options)
+    config = library().AutoConfig.for_model(family, **(CONFIGS | KIN)[family] | options)
     for name, value in vars(config).items():
         if "drop" in name and isinstance(value, float) and name not in options:
             setattr(config, name, 0.0)

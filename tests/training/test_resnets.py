@@ -73,8 +73,8 @@ def test_bottlenecks_in_timms_naming_give_the_same_logits(tmp_path):
     )
 
 
-@pytest.mark.parametrize("config", [{"model_type": "swin"}, {"architecture": "resnetblur18"}])
-def test_an_unknown_architecture_points_to_wrap(uf_engine, tmp_path, config):
+def test_an_unknown_architecture_points_to_wrap(uf_engine, tmp_path):
+    config = {"architecture": "resnetblur18"}
     weights = {name: np.zeros((1, 1, 1, 1)) for name in ("conv1.weight", "layer1.0.conv1.weight")}
     save_file(weights, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -6,41 +6,69 @@ from dataclasses import replace
 
 from unifreeze._checkpoint._adapters import has_parts_of_lora
 from unifreeze._checkpoint._key_matching import COUNTER
+from unifreeze._checkpoint._native import SECTION, Request
 from unifreeze._checkpoint._sources import Files
 from unifreeze._checkpoint._weights import Weights, adapter_error
 from unifreeze._edit._replace import leaves
 from unifreeze._errors import CheckpointError, listing
+from unifreeze._models._architecture import NotOurs
 from unifreeze._models._published import Published
 from unifreeze._models._registry import Architecture, recognise
 from unifreeze._tree._scan import join
+from unifreeze.backend import Backend
 
 _MAX_SHARING = 100  # how many times its file's size a model may be, through ties
 
 
-def architecture_of(
-    source: str, files: Files, weights: Weights, task: str | None = None, classes: int | None = None
-) -> Architecture:
-    """The model in a file: the spec that `save` stored, or the family that its config names."""
-    manifest = weights.manifest
-    if manifest is None:
-        if files.is_adapter:
-            raise adapter_error(source)
-        files.require_whole_model(source)
-        if has_parts_of_lora(weights):
-            raise CheckpointError(
-                f'"{source}" holds the parts of LoRA layers, as save_pretrained writes them. Open '
-                "it with transformers and call uf.wrap, or write a plain model with block.export."
-            )
-        config = files.config()
-        if weights.architecture and not config.keys() & {"model_type", "architecture"}:
-            config = {**config, "architecture": weights.architecture}
-        model = recognise(source, Published(config, weights.shapes, task, classes, weights.equal))
-        return replace(model, config=config)
-    if task:
+def model_in(request: Request, files: Files, weights: Weights) -> Architecture | Backend:
+    """The spec of the model in a file, or for a native model the backend that makes it."""
+    source = request.source
+    if weights.manifest is None:
+        _require_plain_model(source, files, weights)
+    elif request.task:
         raise CheckpointError(
             f'"{source}" was saved with its layers, so task= cannot choose them. Leave it out, and '
             "give it another head with block.replace."
         )
+    elif SECTION in weights.manifest.extra:
+        return request.for_transformers()
+    elif request.native:
+        raise CheckpointError(
+            f'"{source}" was not saved from a native model, so native=True cannot open it. '
+            "Export it, and load that folder."
+        )
+    if request.native:
+        return request.for_transformers()
+    try:
+        return _architecture_of(request, files, weights)
+    except NotOurs as cause:
+        if "model_type" not in files.config():
+            raise
+        return request.for_transformers(cause)
+
+
+def _require_plain_model(source: str, files: Files, weights: Weights) -> None:
+    if files.is_adapter:
+        raise adapter_error(source)
+    files.require_whole_model(source)
+    if has_parts_of_lora(weights):
+        raise CheckpointError(
+            f'"{source}" holds the parts of LoRA layers, as save_pretrained writes them. Open '
+            "it with transformers and call uf.wrap, or write a plain model with block.export."
+        )
+
+
+def _architecture_of(request: Request, files: Files, weights: Weights) -> Architecture:
+    """The spec that `save` stored, or that of the family which the config names."""
+    source = request.source
+    manifest = weights.manifest
+    if manifest is None:
+        config = files.config()
+        request.require_our_head(config)
+        if weights.architecture and not config.keys() & {"model_type", "architecture"}:
+            config = {**config, "architecture": weights.architecture}
+        file = Published(config, weights.shapes, request.task, request.classes, weights.equal)
+        return replace(recognise(source, file), config=config)
     if manifest.spec is None:
         raise CheckpointError(
             f'"{source}" holds a wrapped model, whose layers only its own code can make. '
@@ -71,7 +99,7 @@ def check_fit(source: str, model: Architecture, shapes: Mapping[str, tuple[int, 
         found = " ".join(f"{name}: {listing(paths)}." for name, paths in faults.items() if paths)
         raise CheckpointError(
             f'The weights in "{source}" do not fit its architecture. {found} If it is a variant, '
-            "make the model with its own library and call uf.wrap(model, was_loaded=True)."
+            "pass native=True, or make it with its own library and call uf.wrap."
         )
     stored = sum(math.prod(shape) for shape in shapes.values())
     built = sum(math.prod(shape) for _, shape in wanted)

@@ -1,6 +1,6 @@
 """Files from the Hugging Face Hub. What is in its cache is used without asking the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -10,16 +10,18 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from unifreeze._checkpoint._weights import ADAPTER_CONFIG, adapter_error, shard_names
-from unifreeze._errors import CheckpointError, listing, warn
+from unifreeze._errors import CheckpointError, UnifreezeError, listing, warn
 from unifreeze._machine import home
 
+Judge = Callable[[Path], None]  # gets a model's config.json before its weights are downloaded
 
-def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
+
+def fetch_weights(repo: str, names: Sequence[str], revision: str | None, judge: Judge) -> Path:
     """Gets the first of these files that a model has, and its shards. Its folder is its commit."""
     try:
         path = _first_cached(repo, names, revision)
         try:
-            path = path or _download_weights(repo, names, revision)
+            path = path or _download_weights(repo, names, revision, judge)
         except errors.LocalEntryNotFoundError:
             path = None if revision else _earlier_main(repo, names)
             if path is None:
@@ -27,7 +29,7 @@ def fetch_weights(repo: str, names: Sequence[str], revision: str | None = None) 
         for name in shard_names(path) if path.suffix == ".json" else ():
             if not (path.parent / name).is_file():
                 hub.hf_hub_download(repo, name, revision=path.parent.name)
-    except CheckpointError:
+    except UnifreezeError:
         raise
     except errors.RevisionNotFoundError:
         raise CheckpointError(_no_revision(repo, revision)) from None
@@ -72,11 +74,13 @@ def _cached_listing(repo: str, commit: str) -> set[str] | None:
         return None
 
 
-def _download_weights(repo: str, names: Sequence[str], revision: str | None) -> Path:
+def _download_weights(repo: str, names: Sequence[str], revision: str | None, judge: Judge) -> Path:
     # These come first, so that a model whose weights have arrived works offline.
     download = partial(_download, repo, revision=revision)
     configs = [download(name) for name in ("config.json", "preprocessor_config.json")]
     adapter = download(ADAPTER_CONFIG)
+    if configs[0] and not adapter:
+        judge(configs[0])
     if path := next(filter(None, map(download, names)), None):
         return path
     if adapter:

@@ -57,12 +57,7 @@ def note_origin(
         return
     config = model.config
     own = {name: x for name, x in config.items() if name not in (*_LABELS, "_name_or_path")}
-    origin: dict[str, object]
-    if files.hub_id:
-        origin = {"source": files.source}
-    else:
-        origin = {"source": str(files.weights.parent.resolve()), "typed": files.typed_folder}
-    origin["config"] = own | {"architectures": [model.name]}
+    origin = {**source_of(files), "config": own | {"architectures": [model.name]}}
     annotate(scope.node.layer, origin=json.dumps(origin))
     if model.name.endswith(tuple(TASKS.values())):
         names = config.get("label_names")  # as timm lists them
@@ -78,6 +73,13 @@ def note_origin(
         labels = labels or [known.get(str(at), f"LABEL_{at}") for at in range(len(known))]
         kind = {} if model.new else {"problem_type": config.get("problem_type")}
         annotate(head.node.layer, origin=json.dumps({"labels": list(labels)} | kind))
+
+
+def source_of(files: Files) -> dict[str, str]:
+    """The part of an origin that finds a model's files again."""
+    if files.hub_id:
+        return {"source": files.source}
+    return {"source": str(files.weights.parent.resolve()), "typed": files.typed_folder}
 
 
 def origin_of(node: Node) -> dict[str, Any]:

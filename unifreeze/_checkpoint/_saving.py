@@ -16,6 +16,7 @@ from unifreeze._checkpoint._formats._safetensors import DTYPES, write_safetensor
 from unifreeze._checkpoint._formats._stored import MAX_ARRAYS, MAX_HEADER
 from unifreeze._checkpoint._key_matching import require_memory
 from unifreeze._checkpoint._manifest import Kept, Manifest, write_manifest
+from unifreeze._checkpoint._native import write_native
 from unifreeze._checkpoint._origins import placed_origins, write_origins
 from unifreeze._edit._replace import spec_of
 from unifreeze._engines import is_main_process
@@ -87,7 +88,7 @@ def take_snapshot(
         records=records,
         ties={alias: item.path for item in items for alias in item.aliases},
         new_layers=tuple(scope.relative(n.path) for n in scope.nodes if not n.layer.notes.loaded),
-        extra={**write_origins(scope), **(extra or {})},
+        extra={**write_origins(scope), **write_native(scope, place.backend), **(extra or {})},
         kept=kept,
         adapters=adapters_in(scope),
     )

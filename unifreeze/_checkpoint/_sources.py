@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,13 +54,8 @@ class Files:
         return path if path.is_file() else None
 
     def config(self, name: str = "config.json") -> Mapping[str, Any]:
-        if (path := self.beside(name)) is None:
-            return {}
-        try:
-            with path.open("rb") as file:
-                return dict(json.loads(file.read(MAX_HEADER)))
-        except (OSError, ValueError, TypeError, RecursionError) as error:
-            raise CheckpointError(f'Cannot read "{path}" as JSON: {error}. Fix the file.') from None
+        path = self.beside(name)
+        return _json(path) if path else {}
 
     def require_whole_model(self, source: str) -> None:
         """Refuses a folder or an id that transformers would open as more than these weights."""
@@ -80,9 +75,15 @@ class Files:
 
 
 def locate(
-    source: str | os.PathLike[str], revision: str | None = None, names: Sequence[str] = WEIGHT_NAMES
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    names: Sequence[str] = WEIGHT_NAMES,
+    judge: Callable[[Mapping[str, Any]], None] = lambda config: None,
 ) -> Files:
-    """Finds the weights that a path or an id names, and downloads them if need be."""
+    """Finds the weights that a path or an id names, and downloads them if need be.
+
+    Before a download, `judge` gets the model's config, and may raise.
+    """
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(f"Name a file, a folder or a Hugging Face id, not {source!r:.60}.")
     path = Path(source).expanduser()
@@ -105,7 +106,8 @@ def locate(
         from unifreeze._checkpoint._hub import fetch_weights  # slow to import
 
         repo, commit = found.groups()
-        return Files(fetch_weights(repo, names, revision or commit), repo)
+        weights = fetch_weights(repo, names, revision or commit, lambda file: judge(_json(file)))
+        return Files(weights, repo)
     raise CheckpointError(
         f'There is no file or folder "{source}".{nearest(path.name, siblings)} Check the path.'
     )
@@ -115,6 +117,14 @@ def without_commit(source: str) -> tuple[str, str | None]:
     """Splits "id@commit" into its two parts. Any other source has the commit None."""
     found = _HUB_ID.fullmatch(source)
     return (found[1], found[2]) if found else (source, None)
+
+
+def _json(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open("rb") as file:
+            return dict(json.loads(file.read(MAX_HEADER)))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f'Cannot read "{path}" as JSON: {error}. Fix the file.') from None
 
 
 def _weights_in(folder: Path, wanted: Sequence[str]) -> Path:

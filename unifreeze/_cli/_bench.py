@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import unifreeze as uf
 from unifreeze._engines import first_working
 from unifreeze._errors import DataError, PolicyError
+from unifreeze.backend import main_output
 from unifreeze.bench._statistics import EXIT_CODES
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -92,7 +93,7 @@ def _random_batch(
         plane = (pixels, pixels) if len(first.shape) == 4 else ()
         x = rng.standard_normal((size, first.shape[1], *plane), np.float32)
     try:
-        output = block.predict(x)
+        output = main_output(block.predict(x))
     except Exception as error:  # each engine has errors of its own for a shape that does not fit
         raise DataError(
             f"The model does not take inputs of shape {x.shape} ({type(error).__name__}). Set "

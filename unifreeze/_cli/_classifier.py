@@ -15,9 +15,11 @@ from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import Images
 from unifreeze._cli._data._preprocessing import Preprocessing
+from unifreeze._cli._data._stock_steps import STOCK, StockPreprocessing, StockTokenizing
 from unifreeze._cli._data._tokenizing import Tokenizing
 from unifreeze._cli._tasks import TASKS, Answers, Classes, Logits, Task, rescaled
 from unifreeze._errors import CheckpointError
+from unifreeze.backend import main_output
 
 SECTION = "classifier"
 _VERSION = 3
@@ -55,9 +57,17 @@ class Classifier:
             yield from self.task.answers(logits)
 
     def _logits(self, net: Block, contents: Sequence[Any], size: int) -> Logits:
-        if isinstance(self.steps, Tokenizing):
-            return net.predict(self.steps.encode(contents), batch_size=size)
-        return net.predict(Images(contents, self.steps)[np.arange(len(contents))])
+        if not isinstance(self.steps, Tokenizing):
+            return main_output(net.predict(Images(contents, self.steps)[np.arange(len(contents))]))
+        texts = self.steps.encode(contents)
+        if net._place.layer().notes.spec is not None:
+            return net.predict(texts, batch_size=size)
+        # Some native models read padding. Among texts of its own length, each gets what it would
+        # get alone.
+        lengths = texts._tokens.lengths
+        groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
+        logits = [main_output(net.predict(texts[rows], batch_size=size)) for rows in groups]
+        return np.concatenate(logits)[np.argsort(np.concatenate(groups))]
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -109,5 +119,7 @@ def _steps(data: dict[str, Any]) -> Steps:
     if data["version"] == 1:
         return Preprocessing.from_version_1(data)
     if "text" in data:
-        return Tokenizing.from_dict(data["text"])
-    return Preprocessing.from_dict(data["image"])
+        return (StockTokenizing if STOCK in data["text"] else Tokenizing).from_dict(data["text"])
+    return (StockPreprocessing if STOCK in data["image"] else Preprocessing).from_dict(
+        data["image"]
+    )

@@ -85,7 +85,7 @@ def _give_origin(net: Block, classifier: "Classifier", checkpoint: str) -> None:
 
 def _own_inputs(
     classifier: "Classifier", config: dict[str, Any], arrays: Arrays
-) -> Mapping[str, str]:
+) -> Mapping[str, str | bytes]:
     """Gives the files that prepare inputs as training did, and fits the model to those inputs."""
     if config.get("model_type") == "vit":  # which in transformers takes one size only
         resize_positions(config, arrays, classifier.steps.size)  # type: ignore[union-attr]

@@ -68,6 +68,10 @@ def command(
     chosen = _choose_engines(engine, out if resume else None)
     folders = {name: out / name for name in chosen} if out else {}
     job = make_job(**options, resumed=saved_classifier(folders.values()) if resume else None)
+    if job.model.native and engine == "all":
+        say(f"{job.model.source} runs only on torch, so the other engines are left out.")
+        chosen = ["torch"]
+        folders = {"torch": out / "torch"} if out else {}
     if out is None:
         say("Nothing is saved without --out DIR.")
     results: list[Result] = []

@@ -19,6 +19,7 @@ from unifreeze._cli._data._image_arrays import read_arrays, read_digits
 from unifreeze._cli._data._image_folders import read_folder
 from unifreeze._cli._data._images import Images, check_images, white_of
 from unifreeze._cli._data._preprocessing import Preprocessing, imagenet_preprocessing
+from unifreeze._cli._data._stock_steps import StockPreprocessing
 from unifreeze._cli._data._table_examples import read_labelled
 from unifreeze._cli._data._table_files import is_table
 from unifreeze._cli._data._tokenizing import Text, Tokenizing
@@ -26,7 +27,9 @@ from unifreeze._cli._options import DIGITS_SIZE, MODELS
 from unifreeze._cli._pretrained import Inputs, Pretrained
 from unifreeze._cli._tasks import Classes, MultiLabel, Regression, Targets, Task, figure, rescaled
 from unifreeze._cli._terminal import say
-from unifreeze._engines import backend_named, runner_of
+from unifreeze._edit._matching import repeated_blocks
+from unifreeze._edit._replace import linear_form
+from unifreeze._engines import backend_named, builder_of, runner_of
 from unifreeze._errors import CheckpointError, DataError, listing
 from unifreeze._policy._selectors import Selector
 from unifreeze._tree._commit import annotate
@@ -151,6 +154,8 @@ def make_job(
     for option, given in (idle if kind == "text" else {"--max-length": max_length}).items():
         if given:
             raise DataError(f"{option} does not apply to {kind}s. Leave it out.")
+    if not base.biased:  # then nothing could hold a regression's mean
+        examples = replace(examples, task=replace(examples.task, mean=0.0))
     steps = base.steps()
     parts = examples.training, examples.held_out
     contents = [[example.content for example in part] for part in parts]
@@ -199,7 +204,8 @@ def _for_images(
             f'"{base.source}" does not take images of {len(steps.mean)} channels. '
             "Name another model, or train this one from Python with uf.Trainer."
         )
-    if digits:  # each fills its whole square
+    takes_any_size = not (base.native or isinstance(steps, StockPreprocessing))
+    if digits and takes_any_size:  # each fills its whole square
         square = DIGITS_SIZE, DIGITS_SIZE
         steps = replace(steps, size=square, resized=DIGITS_SIZE, interpolation="bilinear")
     if white and not steps.rounds:
@@ -216,9 +222,17 @@ def _tokens(steps: Tokenizing, parts: Sequence[Sequence[Text]]) -> list[Sequence
 
 
 def _adaptable(net: uf.Block) -> Selector:
-    """The layers that get LoRA: a transformer's attention, or a ResNet's convolutions."""
-    attends = any(node.kind == "attention" for node in net._place.scope().nodes)
-    return uf.kind("attention" if attends else "conv")
+    """The layers that get LoRA: attention, or else the blocks' linear layers, or convolutions."""
+    scope = net._place.scope()
+    if any(node.kind == "attention" for node in scope.nodes):
+        return uf.kind("attention")
+    blocks = repeated_blocks(scope)
+    if linear := [node.path for block in blocks for node in block.walk() if node.kind == "linear"]:
+        return uf.select(linear)
+    builder = builder_of(net._place.backend)
+    convolutions = [node for node in scope.nodes if node.kind == "conv"]
+    plain = [node.path for node in convolutions if linear_form(builder, node.layer)]
+    return uf.kind("conv") if len(plain) == len(convolutions) else uf.select(plain)
 
 
 def _introduce(job: Job, title: str) -> None:
@@ -229,7 +243,8 @@ def _introduce(job: Job, title: str) -> None:
     counts = data.counts()
     if isinstance(task := job.task, Regression):
         say(f'{title}: regression of "{task.outputs[0]:.60}", {sizes}.')
-        say(f"Its mean is {figure(task.mean)}, and its standard deviation {figure(task.scale)}.")
+        mean = task.mean if job.model.biased else task.scale * float(job.training[1].mean())
+        say(f"Its mean is {figure(mean)}, and its standard deviation {figure(task.scale)}.")
     else:
         noun = "labels" if isinstance(task, MultiLabel) else "classes"
         say(f"{title}: {len(data.classes)} {noun}, {sizes}.")

@@ -20,6 +20,9 @@ _NUMBER_RANGE = re.compile(r"\[(\d+)-(\d\d+)\]")
 _NORM = re.compile(r"Norm(\dd)?$")
 _WEIGHT = re.compile(r"q?weight(_packed)?|kernel|embedding|W_q|\w+_proj_blocks")
 _WHOLE_NUMBERS = re.compile(r"[qu]*int(2|4|8|16|32)")
+# The parts of a model that have blocks of their own, as transformers names them.
+_PART = re.compile(r"(text|vision|audio)_model|encoder|decoder")
+_IN_TURN = "encoder", "decoder", "connector"  # beside these, one part feeds the next
 _SEE_PATHS = "\nSee every path with block.summary()."
 
 
@@ -233,12 +236,14 @@ class Matcher:
         if stacks := stacked_blocks(scope):
             return self.last_rows(stacks, count)
         require_order(all(node.layer.ordered for node in scope.nodes), scope.title)
-        blocks = repeated_blocks(scope)
-        self.require_blocks(len(blocks), count)
-        nodes = list(scope.nodes)
-        start = nodes.index(blocks[-count])
-        earlier = {use.entry for node in nodes[:start] for use in node.uses}
-        return (use for node in nodes[start:] for use in node.uses if use.entry not in earlier)
+        towers = _towers(scope)
+        self.require_blocks(min(map(len, towers.values())), count)
+        earlier: set[Entry] = set()
+        for number, (tower, blocks) in enumerate(towers.items()):
+            start = scope.nodes.index(tower) if number else 0
+            before = scope.nodes[start : scope.nodes.index(blocks[-count])]
+            earlier.update(use.entry for node in before for use in node.uses)
+        return (use for use in scope.uses if use.entry not in earlier)
 
     def last_rows(self, stacks: list[Stack], count: int) -> Iterable[Use]:
         scope = self.scope
@@ -290,6 +295,27 @@ def _no_match(text: str, scope: Scope, hint: str = "") -> SelectionError:
 
 
 def repeated_blocks(scope: Scope) -> list[Node]:
+    """A model's repeated blocks, in the order of their definition."""
+    return [block for blocks in _towers(scope).values() for block in blocks]
+
+
+def _towers(scope: Scope) -> dict[Node, list[Node]]:
+    """The repeated blocks of each part that runs beside the others. Most models are one part."""
+    most = _blocks_among([node for node in scope.nodes if node is not scope.node])
+    for node in scope.nodes:
+        parts = [child for name, child in node.children.items() if _PART.fullmatch(name)]
+        if len(parts) < 2 or 2 * _size(parts) < _size(most):
+            continue
+        blocks = {part: _blocks_among(list(part.walk())[1:]) for part in parts}
+        if not all(blocks.values()):
+            continue
+        if node.children.keys() & _IN_TURN:
+            return {scope.node: [block for part in parts for block in blocks[part]]}
+        return blocks
+    return {scope.node: most}
+
+
+def _blocks_among(nodes: Sequence[Node]) -> list[Node]:
     """The most numerous type among the numbered layers that hold the bulk of the model.
 
     A block has several matrices, unlike a convolution with its norm. Stages are fewer than their
@@ -297,14 +323,21 @@ def repeated_blocks(scope: Scope) -> list[Node]:
     """
     for least in (2, 1):
         types: dict[str, list[Node]] = {}
-        for node in scope.nodes:
-            if node is not scope.node and node.name[-1:].isdecimal() and _matrices(node) >= least:
+        for node in nodes:
+            if node.name[-1:].isdecimal() and _matrices(node) >= least:
                 types.setdefault(node.layer.type_name, []).append(node)
-        groups = [_innermost(nodes) for nodes in types.values()]
+        groups = [_innermost(alike) for alike in types.values()]
+        groups = [group for group in groups if not _is_whole_model(group)] or groups
         if groups:
             bulk = max(map(_size, groups)) / 2
-            return max((nodes for nodes in groups if _size(nodes) >= bulk), key=len)
+            return max((group for group in groups if _size(group) >= bulk), key=len)
     return []
+
+
+def _is_whole_model(group: list[Node]) -> bool:
+    """Whether it is one layer that begins with an embedding, as a `SentenceTransformer` has."""
+    first = next(use for use in group[0].all_uses() if use.entry.learnable)
+    return len(group) == 1 and first.kind == "embedding"
 
 
 def stacked_blocks(scope: Scope) -> list[Stack]:
@@ -332,7 +365,7 @@ def count_blocks(scope: Scope) -> int:
     if stacks := stacked_blocks(scope):
         return stacks[0].length if len(stacks) == 1 and not stacks[0].is_ambiguous else 0
     ordered = all(node.layer.ordered for node in scope.nodes)
-    return len(repeated_blocks(scope)) if ordered else 0
+    return min(map(len, _towers(scope).values())) if ordered else 0
 
 
 def around(node: Node, scope: Scope) -> tuple[list[Use], list[Use]]:

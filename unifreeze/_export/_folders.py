@@ -51,7 +51,7 @@ _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bi
 _IDENTITY = "model_type", "hidden_size", "num_hidden_layers"
 _BASE = "base_model_name_or_path"
 
-OwnInputs = Callable[[dict[str, Any], Arrays], Mapping[str, str]]
+OwnInputs = Callable[[dict[str, Any], Arrays], Mapping[str, str | bytes]]
 
 
 def export(
@@ -86,7 +86,7 @@ def export(
         return
     names = _FORMATS[form]
     _require_same_model(target / names.config, config)
-    made = {name: text.encode() for name, text in texts.items()}
+    made = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
     with publishing(target) as draft:
         _require_free(target, form, overwrite)  # another export may have come between
         own = users_files(target)

@@ -18,7 +18,8 @@ from unifreeze._tree._scan import Node, join
 from unifreeze._tree._types import main_type
 from unifreeze.backend import LinearForm
 
-_POOLED = ("bert", "roberta", "xlm-roberta", "vit")  # whose bare models hold a pooler
+# The families whose bare models hold a pooler.
+_POOLED = "bert", "roberta", "xlm-roberta", "camembert", "data2vec-text", "vit"
 
 
 def merged_values(model: Subject, place: Place) -> Arrays:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze import nn
+from unifreeze._checkpoint._native import labels_for_export
 from unifreeze._checkpoint._origins import base_folder, base_name, origin_of
 from unifreeze._checkpoint._sources import without_commit
 from unifreeze._edit._replace import low_rank_of, spec_of
@@ -71,7 +72,11 @@ def subject_of(place: Place) -> Subject:
         config = _fitted(origin["config"], values)
         _require_stock(scope, config, values)
         return Subject(scope, config, origin["source"], base_name(origin), values, adapters)
-    if scope.whole and (stock := place.backend.transformers_model(scope.node.layer)):
+    changes = labels_for_export(scope, origin.get("head"))
+    if scope.whole and (stock := place.backend.transformers_model(scope.node.layer, changes)):
+        if origin.get("native"):
+            source, name = origin["source"], base_name(origin)
+            return Subject(scope, stock.config, source, name, values, adapters, stock)
         name = without_commit(stock.name_or_path)[0]
         source = base_folder(scope.node, stock.name_or_path) or _hub_source(stock, values)
         return Subject(scope, stock.config, source, name, values, adapters, stock)

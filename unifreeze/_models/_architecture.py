@@ -41,10 +41,19 @@ class Architecture:
         return any(f"{path}.".startswith(f"{layer}.") for layer in self.new)
 
 
+class NotOurs(CheckpointError):
+    """None of our families computes a model. `what` completes "This model ..." with the reason."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
+
+
 def refuse(what: str) -> NoReturn:
-    raise CheckpointError(
+    raise NotOurs(
         f"This model {what}, which uf.load cannot build. "
-        "Load it with transformers and call uf.wrap(model, was_loaded=True)."
+        "Load it with transformers and call uf.wrap(model, was_loaded=True).",
+        what,
     )
 
 

@@ -1,4 +1,4 @@
-"""Llama, SmolLM2 and Qwen: causal, with rotary positions, grouped heads and a gated MLP."""
+"""Llama, Mistral and Qwen: causal, with rotary positions, grouped heads and a gated MLP."""
 
 import math
 from typing import ClassVar
@@ -20,7 +20,7 @@ from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
 
-_FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _TABLE = "embed_tokens.weight"
 _SCALINGS = "default", "linear", "llama3", "yarn"
 _ROTARY_DEFAULTS = "rope_theta", "partial_rotary_factor", "rope_interleaved"
@@ -171,6 +171,8 @@ def llama(file: Published) -> Architecture:
     config = file.config
     width = file.config["hidden_size"]
     require(config, use_sliding_window=False)
+    if config["model_type"] == "mistral":
+        config = _as_llama(config)
     others = set(config.get("layer_types") or ()) - {"full_attention"}
     if others:
         refuse(f'has "{others.pop()}" among its layer_types')
@@ -186,6 +188,15 @@ def llama(file: Published) -> Architecture:
     if f"{family}Model" in (config.get("architectures") or ()):
         return file.model(f"{family}Model", "model", body, {}, table=_TABLE)
     return file.language_model(f"{family}ForCausalLM", "model", body, _TABLE)
+
+
+def _as_llama(config: Config) -> Config:
+    """A Mistral's config with its own defaults. Without a window it computes what a Llama does."""
+    if window := config.get("sliding_window", 4096):
+        refuse(f"has sliding_window={window}")
+    if "layer_types" in config:  # transformers then takes it for a Ministral
+        refuse("has layer_types")
+    return {"num_key_value_heads": 8, **config, "attention_bias": False}
 
 
 def _rotary_options(config: Config) -> Config:

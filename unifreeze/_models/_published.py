@@ -25,9 +25,9 @@ _OUTPUT_MATRICES = (
     *("lm_head.weight", "lm_head.decoder.weight"),
     *("cls.predictions.decoder.weight", "vocab_projector.weight"),
 )
-_UNTIED_BY_DEFAULT = "llama", "qwen2", "qwen3"
+_UNTIED_BY_DEFAULT = "llama", "mistral", "qwen2", "qwen3"
 # Older files hold these constants.
-_CONSTANTS = ".position_ids", ".token_type_ids", ".attn.bias", ".masked_bias", ".inv_freq"
+CONSTANTS = ".position_ids", ".token_type_ids", ".attn.bias", ".masked_bias", ".inv_freq"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Published:
         spare += tuple(f"{prefix}.{start}" for start in spare)
         if self.classes:
             spare += _HEADS
-        unused = {p for p in self.shapes if p.startswith(spare) or p.endswith(_CONSTANTS)}
+        unused = {p for p in self.shapes if p.startswith(spare) or p.endswith(CONSTANTS)}
         own = tuple(f"{layer}." for layer in head)
         stored_as = {
             ("" if path.startswith(own) else added) + modern(path): path

@@ -50,16 +50,20 @@ register_modules(ResNetBlock)
 Shortcut = released_wiring("Shortcut", ResNetBlock)
 
 
-def timm_resnet(file: Published) -> Architecture | None:
-    """A plain ResNet of timm's, or None. Its sizes come from the weights, not from the config."""
-    config, shapes = file.config, file.shapes
-    plain = (
+def is_plain_resnet(config: Config) -> bool:
+    """Whether a config allows for a plain ResNet of timm's, as one that names no model does."""
+    return bool(
         "model_type" not in config
         and _PLAIN_TIMM.fullmatch(str(config.get("architecture", "resnet0")))
         and set(config.get("model_args", ())) <= _SEEN_IN_WEIGHTS
         and config.get("global_pool", "avg") == "avg"
     )
-    if not plain or "conv1.weight" not in shapes or "layer1.0.conv1.weight" not in shapes:
+
+
+def timm_resnet(file: Published) -> Architecture | None:
+    """A plain ResNet of timm's, or None. Its sizes come from the weights, not from the config."""
+    config, shapes = file.config, file.shapes
+    if not (is_plain_resnet(config) and {"conv1.weight", "layer1.0.conv1.weight"} <= shapes.keys()):
         return None
     if "architecture" not in config:
         raise CheckpointError(

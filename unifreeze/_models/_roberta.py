@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT, with positions that skip the padding, and another sequence head."""
+"""RoBERTa and its kin: BERT, with positions that skip the padding, and another sequence head."""
 
 from typing import ClassVar
 
@@ -9,6 +9,14 @@ from unifreeze._models._embedding import embed, require_positions, table_shape
 from unifreeze._models._published import TASKS, Published
 from unifreeze.backend._arrays import Tensor
 from unifreeze.nn._module import register_modules
+
+# For each type of model, how the names of its classes begin, and the path of its body.
+_FAMILIES = {
+    "roberta": ("Roberta", "roberta"),
+    "xlm-roberta": ("XLMRoberta", "roberta"),
+    "camembert": ("Camembert", "roberta"),
+    "data2vec-text": ("Data2VecText", "data2vec_text"),
+}
 
 
 class RobertaEmbeddings(BertEmbeddings):
@@ -56,7 +64,7 @@ def roberta(file: Published) -> Architecture:
             out_dropout=head_dropout(config),
             out_proj=nn.Linear(width, classes),
         )
-    family = "Roberta" if config["model_type"] == "roberta" else "XLMRoberta"
+    family, prefix = _FAMILIES[config["model_type"]]
     name = family + TASKS.get(task or "", "Model")
     body = encoder(config, RobertaEmbeddings(config))
-    return file.model(name, "roberta", body, head, spare=("lm_head.", "pooler."), table=TABLE)
+    return file.model(name, prefix, body, head, spare=("lm_head.", "pooler."), table=TABLE)

@@ -1,4 +1,7 @@
-"""A file of weights as layers and values. Only its header is read, and no engine is needed."""
+"""A file of weights as layers and values. Only its header is read, and no engine is needed.
+
+A published native model is outlined by transformers, where that is installed.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,14 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from unifreeze._checkpoint._architectures import architecture_of, check_fit
+from unifreeze._checkpoint._architectures import check_fit, model_in
+from unifreeze._checkpoint._native import Request, outline_of
 from unifreeze._checkpoint._sources import Files
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, EngineError
-from unifreeze._state import Record
+from unifreeze._models._architecture import Architecture
+from unifreeze._state import Record, mark_loaded
+from unifreeze._tree._commit import commit
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
 from unifreeze.backend import PROTOCOL_VERSION, Backend, Layer, Nature, Notes, Resolved, Value
@@ -106,10 +112,13 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     if manifest is not None:
         described |= {path: (kept.shape, kept.dtype) for path, kept in manifest.kept.items()}
     try:
-        model = architecture_of(source, files, weights)
-        check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
-        spec = model.spec
-    except CheckpointError:
+        model = model_in(Request(source), files, weights)
+        if isinstance(model, Architecture):
+            check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
+            spec = model.spec
+        elif manifest is None:
+            return _as_loaded(outline_of(model, files.config())), []
+    except (CheckpointError, EngineError):
         if manifest is not None and manifest.spec is not None:
             raise
 
@@ -117,6 +126,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
     records = manifest.records if manifest else {}
     ties = manifest.ties if manifest else {}
     if spec is not None:
+        assert isinstance(model, Architecture)
         described = _lay_out(root, spec, "")
         ties = model.ties
     values = {path: _Listed(*described[path], path) for path in described if path not in ties}
@@ -133,6 +143,11 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
         level.keep(Notes(own, kind=level.notes.kind if spec else _guess(level)))
     root.type_name = root.type_name or "model"
     return Place(_NoEngine(), root, "", root), [] if spec else [_GUESSED]
+
+
+def _as_loaded(outline: Place) -> Place:
+    commit({entry: mark_loaded(entry.record) for entry in outline.scope().entries})
+    return outline
 
 
 def _lay_out(level: _Level, spec: Spec, path: str) -> dict[str, tuple[tuple[int, ...], str]]:

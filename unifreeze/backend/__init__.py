@@ -11,6 +11,8 @@ from unifreeze.backend._arrays import Arrays as Arrays
 from unifreeze.backend._backend import PROTOCOL_VERSION as PROTOCOL_VERSION
 from unifreeze.backend._backend import Backend as Backend
 from unifreeze.backend._backend import GlobalGenerator as GlobalGenerator
+from unifreeze.backend._backend import NoSuchHead as NoSuchHead
+from unifreeze.backend._backend import Transformers as Transformers
 from unifreeze.backend._backend import TransformersModel as TransformersModel
 from unifreeze.backend._boundary import Boundary as Boundary
 from unifreeze.backend._boundary import Cause as Cause

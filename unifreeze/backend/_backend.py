@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze._errors import CheckpointError
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
@@ -42,6 +43,36 @@ class TransformersModel(Protocol):
         """Whether a layer is called, and not only read for its weight."""
 
 
+class NoSuchHead(CheckpointError):
+    """transformers has no class with the wanted head for a type of model."""
+
+
+class Transformers(ABC):
+    """Makes transformers' own models for `uf.load`. Configs are as their JSON files hold them."""
+
+    @abstractmethod
+    def outline(self, config: Mapping[str, Any], head: str) -> Any:
+        """A model without memory: the config's class, or with a head such as "ForCausalLM"."""
+
+    @abstractmethod
+    def load(
+        self,
+        outline: Any,
+        arrays: Mapping[str, NDArray[Any]],
+        dtype: str,
+        name: str,
+        generation: Mapping[str, Any],
+    ) -> tuple[Any, Mapping[str, set[str]]]:
+        """An outline's model with a file's arrays, and the names that did not fit.
+
+        Those are by their fault: "missing", "unexpected" and "mismatched".
+        """
+
+    @abstractmethod
+    def configs(self, layer: Layer) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """A model's config and its settings for generation, as they are now."""
+
+
 class GlobalGenerator(ABC):
     """The random numbers that an engine's code draws on the CPU when it is given no generator."""
 
@@ -64,6 +95,7 @@ class Backend(ABC):
     runner: Runner | None = None
     arrays: Arrays | None = None
     generator: GlobalGenerator | None = None  # for `uf.data.Views`
+    transformers: Transformers | None = None  # for `uf.load` of other families than ours
 
     @abstractmethod
     def view(self, native: Any, forward: Any = None) -> Layer | None:
@@ -73,6 +105,8 @@ class Backend(ABC):
         """One of the engine's arrays, or anything that NumPy takes, as a NumPy array."""
         return np.asarray(array)
 
-    def transformers_model(self, layer: Layer) -> TransformersModel | None:
-        """The layer as a model of transformers, if it is one."""
+    def transformers_model(
+        self, layer: Layer, changes: Mapping[str, Any]
+    ) -> TransformersModel | None:
+        """The layer as a model of transformers, if it is one, with some changes to its config."""
         return None

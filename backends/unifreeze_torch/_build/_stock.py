@@ -52,9 +52,9 @@ class TorchStock:
     What is written comes from the live tensors.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, changes: Mapping[str, object]) -> None:
         self._model = model
-        self._skeleton = _skeleton_of(model)
+        self._skeleton = _skeleton_of(model, changes)
         _require_same_layers(model, self._skeleton, "")
         _require_same_settings(model, self._skeleton)
         self.config = self._skeleton.config.to_dict() | {"architectures": [type(model).__name__]}
@@ -66,7 +66,7 @@ class TorchStock:
         for config in _configs_in(skeleton):
             config.dtype = getattr(torch, dtype)
         skeleton._keys_to_ignore_on_save = None  # such a value may have trained
-        with _in_transformers("save this model"):
+        with in_transformers("save this model"):
             if skeleton.can_generate():
                 skeleton.generation_config = type(skeleton.generation_config)()
             skeleton.save_pretrained(folder, state_dict=_tensors_to_store(arrays, skeleton))
@@ -75,8 +75,8 @@ class TorchStock:
                 settings = copy.copy(self._model.generation_config)
                 settings.compile_config = None
                 settings.to_json_file(folder / "generation_config.json")
-        with _in_transformers("open the export again"):
-            reopened = type(self._model).from_pretrained(folder)
+        with in_transformers("open the export again"):
+            reopened = type(self._model).from_pretrained(folder, use_kernels=False)
         _require_values(reopened.state_dict(), arrays)
         _require_same_buffers(self._model, reopened, _REMAKE)
 
@@ -84,9 +84,9 @@ class TorchStock:
         self, source: str, commit: str | None
     ) -> tuple[dict[str, object], Callable[[str], NDArray[np.generic] | None]]:
         task = f'open the base "{source}", which an adapter is compared with'
-        with _in_transformers(task, "Set model.name_or_path to the base's folder or id."):
+        with in_transformers(task, "Set model.name_or_path to the base's folder or id."):
             base = type(self._model).from_pretrained(
-                source, revision=commit or "main", dtype=self._model.dtype
+                source, revision=commit or "main", dtype=self._model.dtype, use_kernels=False
             )
             tokens = _token_count(self._model)
             if tokens and tokens != _token_count(base):
@@ -110,7 +110,7 @@ class TorchStock:
 
 
 @contextmanager
-def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
+def in_transformers(task: str, fix: str = _KEEP, seed: int = _SEED) -> Iterator[None]:
     """Runs transformers' code quietly, keeps the random state, and words what that code raises."""
     from transformers.utils import logging
 
@@ -120,7 +120,7 @@ def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(_SEED)
+            torch.default_generator.manual_seed(seed)
             yield
     except UnifreezeError:
         raise
@@ -133,13 +133,15 @@ def _in_transformers(task: str, fix: str = _KEEP) -> Iterator[None]:
 
 
 def _built(cls: type, config: PreTrainedConfig) -> PreTrainedModel:
-    with _in_transformers(f"build a {cls.__name__} from its config"), torch.device("meta"):
+    with in_transformers(f"build a {cls.__name__} from its config"), torch.device("meta"):
         return cls(config)
 
 
-def _skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
+def _skeleton_of(model: PreTrainedModel, changes: Mapping[str, object]) -> PreTrainedModel:
     """What `from_pretrained` would build, without memory, and with the tokens that `grow` added."""
-    skeleton = _built(type(model), copy.deepcopy(model.config))
+    changed = copy.deepcopy(model.config)
+    changed.update(changes)
+    skeleton = _built(type(model), changed)
     tokens, described = _token_count(model), _token_count(skeleton)
     if not (tokens and described) or tokens == described:
         return skeleton

@@ -35,7 +35,7 @@ _DEFAULTS = {
     "Bit": _CLIP,
     "CLIP": _CLIP,
 }
-_USUAL = {"resnet": "ConvNext", "dinov2": "Bit"}
+_USUAL = {"resnet": "ConvNext", "dinov2": "Bit", "vit": "ViT", None: "ViT"}  # by the model's type
 
 Size = tuple[int, int]  # height and width
 
@@ -122,7 +122,7 @@ class Preprocessing:
         resized = int(side / data["crop"])
         return Preprocessing((side, side), resized, data["interpolation"], *statistics, rounds=True)
 
-    def files(self) -> dict[str, str]:
+    def files(self) -> Mapping[str, str | bytes]:
         """The files for transformers, whose BiT processor can take every one of these steps."""
         sides = "height", "width"
         resized = self.resized or self.size
@@ -151,17 +151,26 @@ class Preprocessing:
 
 
 def preprocessing_of(files: Files) -> Preprocessing | None:
-    """A model's preprocessing, from what timm or transformers wrote. None if neither did."""
+    """A model's preprocessing, from what timm or transformers wrote.
+
+    None if neither did, or if it is a processor that only transformers can run.
+    """
     config = files.config()
     try:
         if timm := config.get("pretrained_cfg"):
             return _from_timm(timm)
-        processor = files.config("preprocessor_config.json")
+        processor = processor_settings(files)
         return _from_transformers(processor, config) if processor else None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise CheckpointError(
             f'Cannot read the preprocessing in "{files.weights.parent}": {error}. Fix its config.'
         ) from None
+
+
+def processor_settings(files: Files) -> Config:
+    """The config of transformers' image processor, which may be part of a larger processor's."""
+    nested = files.config("processor_config.json").get("image_processor")
+    return nested or files.config("preprocessor_config.json")
 
 
 def imagenet_preprocessing() -> Preprocessing:
@@ -179,12 +188,12 @@ def _from_timm(config: Config) -> Preprocessing:
     )
 
 
-def _from_transformers(given: Config, model: Config) -> Preprocessing:
+def _from_transformers(given: Config, model: Config) -> Preprocessing | None:
     name = given.get("image_processor_type") or given.get("feature_extractor_type")
-    name = name or _USUAL.get(model.get("model_type", ""), "ViT")
+    name = name or _USUAL.get(model.get("model_type"), "")
     family = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     if family not in _DEFAULTS:
-        raise ValueError(f"it is a {name}, and only those of {', '.join(_DEFAULTS)} are known")
+        return None
     config = _DEFAULTS[family] | {key: x for key, x in given.items() if x is not None}
     resized = _size(config["size"], square=family in ("ViT", "DeiT"))
     size = _size(resized, square=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, implementations, normalizers, processors
+from tokenizers import Tokenizer, implementations, normalizers, pre_tokenizers, processors
 
 from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._sources import Files
@@ -21,9 +22,15 @@ from unifreeze._errors import CheckpointError, DataError
 from unifreeze._models._architecture import Config
 from unifreeze.data import Sequences
 
-_MAX_BYTES = 64 * 2**20  # of a tokenizer's JSON
+MAX_BYTES = 64 * 2**20  # of a tokenizer's JSON
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _AT_ONCE = 1024  # texts, since the tokenizer also keeps all that it cuts off
+# The types of model whose tokenizers are read without transformers, each with its usual class.
+_USUAL = {"bert": "Bert", "distilbert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+_AS_IT_IS = "PreTrained", "TokenizersBackend"  # the classes that change nothing of a tokenizer.json
+_VOCABULARIES = {"Bert": "WordPiece", "Roberta": "BPE", "XLMRoberta": "Unigram"}
+# The types of model whose positions start after the padding's id.
+_AFTER_PADDING = re.compile(r"roberta|camembert|data2vec|mpnet|longformer|ibert|xmod|luke|esm")
 
 Tokens = NDArray[np.int32]
 Text = str | tuple[str, str]  # one, or a pair
@@ -55,7 +62,11 @@ class Tokenizing:
     @property
     def fewest(self) -> int:
         """The least length: one token of each text, and those that are put around them."""
-        return self._tokenizer.num_special_tokens_to_add(self.paired) + (2 if self.paired else 1)
+        return self._added_around + (2 if self.paired else 1)
+
+    @property
+    def _added_around(self) -> int:
+        return self._tokenizer.num_special_tokens_to_add(self.paired)
 
     def reading(self, paired: bool, length: int, model: Config) -> Tokenizing:
         """The same for single texts or for pairs, which are cut to a length, for a model."""
@@ -93,10 +104,10 @@ class Tokenizing:
         settings = {"length": self.length, "side": self.side, "padding": self.padding}
         return {**settings, "paired": self.paired, "types": self.types, "tokenizer": self._packed}
 
-    @staticmethod
-    def from_dict(data: Mapping[str, Any]) -> Tokenizing:
-        text = zlib.decompressobj().decompress(base64.b64decode(data["tokenizer"]), _MAX_BYTES)
-        return Tokenizing(
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Tokenizing:
+        text = zlib.decompressobj().decompress(base64.b64decode(data["tokenizer"]), MAX_BYTES)
+        return cls(
             text.decode(),
             typed(data["length"], int),
             data["side"],
@@ -105,7 +116,7 @@ class Tokenizing:
             typed(data.get("types", False), bool),
         )
 
-    def files(self) -> dict[str, str]:
+    def files(self) -> Mapping[str, str | bytes]:
         """The files for transformers, whose plainest class takes the tokenizer as it is."""
         added = self._tokenizer.get_added_tokens_decoder()
         types = ["token_type_ids"] if self.types else []
@@ -122,17 +133,25 @@ class Tokenizing:
         }
 
 
-def tokenizing_of(source: str, files: Files, model: Config) -> Tokenizing:
-    """The tokenizer of a model with this config, read from its files as transformers would."""
+def tokenizing_of(source: str, files: Files, model: Config) -> Tokenizing | None:
+    """The tokenizer of a model with this config, read from its files as transformers would.
+
+    None if only transformers can tell what it is.
+    """
     config = {**files.config("special_tokens_map.json"), **files.config("tokenizer_config.json")}
+    kind = _class_of(config, model)
+    if kind is None or config.get("auto_map") or config.get("split_special_tokens"):
+        return None
     try:
         tokenizer = _tokenizer_in(source, files, config)
+        listed = config.get("added_tokens_decoder", {}).values()
+        if any(tokenizer.token_to_id(token["content"]) is None for token in listed):
+            return None
+        if kind in _VOCABULARIES and type(tokenizer.model).__name__ != _VOCABULARIES[kind]:
+            return None
+        _follow_class(tokenizer, kind, config)
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
-            tokenizer.normalizer.lowercase = config.get(
-                "do_lower_case", tokenizer.normalizer.lowercase
-            )
         length = int(min(most_tokens(model), config.get("model_max_length") or math.inf))
         side = config.get("truncation_side", "right")
         return Tokenizing(tokenizer.to_str(), length, side, _padding(model))
@@ -144,9 +163,36 @@ def tokenizing_of(source: str, files: Files, model: Config) -> Tokenizing:
         ) from None
 
 
+def _class_of(config: Config, model: Config) -> str | None:
+    """How the name of the tokenizer's class begins, if it is one that is known here."""
+    usual = _USUAL.get(model.get("model_type", ""))
+    name = str(config.get("tokenizer_class") or model.get("tokenizer_class") or usual)
+    kind = name.removeprefix("Distil").removesuffix("Fast").removesuffix("Tokenizer")
+    return kind if usual and kind in (usual, *_AS_IT_IS) else None
+
+
+def _follow_class(tokenizer: Tokenizer, kind: str, config: Config) -> None:
+    """Sets the steps that transformers' classes make from the config, whatever the file says."""
+    if kind == "Bert":
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            strip_accents=config.get("strip_accents"),
+            lowercase=config.get("do_lower_case", True),
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    elif kind == "Roberta":
+        spaced = bool(config.get("add_prefix_space"))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+    elif kind == "XLMRoberta":
+        scheme = "always" if config.get("add_prefix_space", True) else "never"
+        steps = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+
+
 def most_tokens(model: Config) -> int:
-    positions = model.get("max_position_embeddings", 512)
-    if _is_roberta(model):  # its positions start after the padding's id
+    sizes = model.get("text_config") or model
+    positions = sizes.get("max_position_embeddings") or sizes.get("n_positions") or 512
+    if _is_roberta(model):
         return positions - _padding(model) - 1
     return positions
 
@@ -158,21 +204,19 @@ def _padding(model: Config) -> int:
 
 
 def _is_roberta(model: Config) -> bool:
-    return "roberta" in model.get("model_type", "")
+    return bool(_AFTER_PADDING.match(model.get("model_type", "").removeprefix("xlm-")))
 
 
 def _tokenizer_in(source: str, files: Files, config: Config) -> Tokenizer:
     if whole := files.beside("tokenizer.json"):
-        if whole.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {_MAX_BYTES // 2**20} MiB")
+        if whole.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
         return Tokenizer.from_file(str(whole))
     named = {role: config[role] for role in _ROLES if config.get(role)}
     named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}
     if words := files.beside("vocab.txt"):
         made = implementations.BertWordPieceTokenizer(
             str(words),
-            strip_accents=config.get("strip_accents"),
-            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             **{role: named[role] for role in _ROLES[2:] if role in named},
         )
     elif (pieces := files.beside("vocab.json")) and (merges := files.beside("merges.txt")):

@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._block import Block, require_block
-from unifreeze._checkpoint._architectures import architecture_of, check_fit
+from unifreeze._checkpoint._architectures import check_fit, model_in
 from unifreeze._checkpoint._deltas import baseline_from, complete
 from unifreeze._checkpoint._digests import baselined
-from unifreeze._checkpoint._loading import Arrival, check_trainable, restore_state
+from unifreeze._checkpoint._loading import Arrival, Trainable, check_trainable, restore_state
+from unifreeze._checkpoint._native import Request
 from unifreeze._checkpoint._origins import note_base_folders, note_origin, read_origins
-from unifreeze._checkpoint._sources import locate
+from unifreeze._checkpoint._sources import Files, locate
 from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._create._native import load_published, load_saved
+from unifreeze._create._values import drawn_for_head, tie
 from unifreeze._dtypes import is_half
 from unifreeze._edit._matching import match, require_whole_values
 from unifreeze._edit._replace import assemble, leaves, low_rank_of, seeded
@@ -34,7 +37,6 @@ from unifreeze.backend import Backend
 from unifreeze.nn._spec import Slot, Spec
 
 _UNLISTED_ADAPTERS = "prompt_encoder", "adaption_prompt", "adaption_gate"
-_HEAD_SPREAD = 0.02  # of a new head's weights, as in transformers
 
 
 @collector_paused()
@@ -226,10 +228,12 @@ def load(
     revision: str | None = None,
     task: str | None = None,
     classes: int | Sequence[str] | None = None,
+    native: bool = False,
 ) -> Block:
     """A pretrained model from a Hugging Face id, a local folder or a file that `save` wrote.
 
-    What is loaded starts frozen. A delta is opened over the base that it names.
+    What is loaded starts frozen. A delta is opened over the base that it names. On torch, a model
+    that none of our families computes is transformers' own class.
 
     Args:
         source: The id or the path.
@@ -237,11 +241,12 @@ def load(
         trainable: True lifts the default that loaded values are frozen, and "saved" restores the
             state that the file recorded.
         device: Where to put the model.
-        dtype: "auto" keeps the 16-bit values of a file as they are, in half the memory. The
-            model computes in float32 either way.
+        dtype: "auto" keeps the 16-bit values of a file as they are, in half the memory. Our
+            families compute in float32 either way, and transformers' classes in 16 bits.
         revision: For an id, a branch, a tag or a commit.
         task: "sequence", "token" or "image": which of transformers' heads the model is to have.
         classes: Their number or their names, for a new head. Without it the head is the file's.
+        native: Take transformers' own class also for one of our families. It needs torch.
 
     Example:
         >>> net = uf.load("timm/resnet18.a1_in1k", engine="torch", task="image", classes=3)
@@ -252,14 +257,37 @@ def load(
     count, labels = _read_classes(task, classes)
     if dtype not in ("float32", "auto"):
         raise CheckpointError(f'dtype takes "float32" or "auto", not {dtype!r:.40}.')
-    files = locate(source, revision)
+    request = Request(str(source), backend, native, task, count)
+    files = locate(source, revision, judge=request.judge)
     weights = Weights(files.weights)
     check_trainable(trainable, weights)
-    model = architecture_of(str(source), files, weights, task, count)
+    model = model_in(request, files, weights)
+    keeps = dtype == "auto" and trainable in (False, "saved")
+    if isinstance(model, Architecture):
+        place = _load_ours(str(source), backend, model, files, weights, labels, keeps, trainable)
+    elif weights.manifest:
+        place = load_saved(str(source), backend, files, weights, keeps, trainable)
+    else:
+        place = load_published(request, backend, files, weights, labels, keeps, trainable)
+    if device is not None:
+        builder_of(backend).place(place.root, str(device))
+    return Block(place)
+
+
+def _load_ours(
+    source: str,
+    backend: Backend,
+    model: Architecture,
+    files: Files,
+    weights: Weights,
+    labels: list[str] | None,
+    keeps: bool,
+    trainable: Trainable,
+) -> Place:
+    """Builds a spec with a file's values. With `keeps`, those of 16 bits are stored so."""
     manifest = weights.manifest
     weights = complete(weights)
-    check_fit(str(source), model, weights.shapes)
-    keeps = dtype == "auto" and trainable in (False, "saved")
+    check_fit(source, model, weights.shapes)
     halves = _half_types(model, weights, backend) if keeps else {}
     with faults_of(files.weights):
         origins = read_origins(manifest) if manifest else {}
@@ -267,9 +295,9 @@ def load(
 
     def read(path: str, slot: Slot) -> NDArray[np.generic]:
         name = model.stored_as.get(path, path)
-        if model.is_new(path) and len(slot.shape) > 1:
-            return seeded(0)(path, replace(slot, start="normal", scale=_HEAD_SPREAD))
-        if model.is_new(path) or path in model.ties:
+        if model.is_new(path):
+            return drawn_for_head(path, slot)
+        if path in model.ties:
             return np.zeros(slot.shape, halves.get(path, slot.dtype))
         if name not in weights.arrays:
             arrivals[path] = Arrival(name, Baseline())
@@ -280,9 +308,7 @@ def load(
 
     layer = assemble(model.spec, backend, read, loaded=True)
     place = Place(backend, layer, "", layer)
-    _tie(place, model.ties)
-    if device is not None:
-        builder_of(backend).place(layer, str(device))
+    tie(place, model.ties)
     scope = place.scope()
     for node in scope.nodes:
         if any(use.path in halves for use in node.uses):
@@ -299,7 +325,7 @@ def load(
         note_origin(scope, model, files, labels)
     for node in (node for node in scope.nodes if node.path in origins):
         annotate(node.layer, origin=origins[node.path])
-    return Block(place)
+    return place
 
 
 def _read_classes(task: str | None, classes: Any) -> tuple[int | None, list[str] | None]:
@@ -344,10 +370,3 @@ def _mark_new(scope: Scope, model: Architecture) -> None:
     for node in scope.nodes if model.new else ():
         if any(model.is_new(use.path) for use in node.all_uses()):
             annotate(node.layer, loaded=False)
-
-
-def _tie(place: Place, ties: Mapping[str, str]) -> None:
-    uses = {use.path: use for use in place.scope().uses}
-    for alias, path in ties.items():
-        use, source = uses[alias], uses[path]
-        builder_of(place.backend).tie(use.node.layer, use.name, source.node.layer, source.name)
