@@ -88,6 +88,20 @@ def test_labels_may_be_numbers_or_marks(tmp_path, cells):
     assert labels_of(read(tmp_path, cells * 2, task="multi-label")) == [("0", "2"), ("2",)] * 2
 
 
+def test_each_label_may_have_a_column_of_its_own(tmp_path):
+    rows = [(at, f"text {at}", at % 2, at % 3 == 0, 0) for at in range(12)]
+    table = write_csv(tmp_path / "t.csv", rows, ("id", "text", "odd", "third", "never"))
+    data = read_labelled(table, Columns(task="multi-label"), None)
+    assert labels_of(data) == [("third",), ("odd",), (), ("odd", "third"), (), ("odd",)] * 2
+    assert data.notes[-1] == 'These columns are not used: "id", "never".'
+
+
+def test_more_labels_than_memory_holds_are_refused(tmp_path):
+    labels = [";".join(f"w{row // 2}.{n}" for n in range(20)) for row in range(4000)]
+    with pytest.raises(uf.DataError, match="40,000 labels for 4,000 rows"):
+        read(tmp_path, labels, task="multi-label")
+
+
 def test_numbers_train_standardised_by_the_training_part(tmp_path):
     data = read(tmp_path, ["1,5", "\u22122", "+3e2", ",25", "7"] * 2, task="regression")
     assert labels_of(data) == [1.5, -2, 300, 0.25, 7] * 2

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import is_image
+from unifreeze._cli._data._labels import with_marks_joined
 from unifreeze._cli._data._table import ImageCell, Table
 from unifreeze._cli._data._table_files import read_table
-from unifreeze._cli._tasks import Classes
+from unifreeze._cli._tasks import Classes, MultiLabel
 from unifreeze._errors import DataError, listing
 
 # A column with the first name is taken. Of those with the others, there may be only one.
@@ -73,7 +74,9 @@ class Columns:
             found = 1 if self._matches(row, "text") or self._matches(row, "image") else 0
             return found + 1 if labelled and self._matches(row, "label") else found
 
-        return read_table(path, rate, self.encoding)
+        table = read_table(path, rate, self.encoding)
+        named = self.label or self._matches(table.header, "label")
+        return with_marks_joined(table) if self.task == MultiLabel.name and not named else table
 
     def inputs(self, table: Table, wanted: Kind | None) -> tuple[Kind, int]:
         """The kind and column of the inputs. If there are both, the model's `wanted` decides."""

@@ -14,6 +14,8 @@ from unifreeze._errors import DataError, listing
 
 Kind = Literal["image", "text"]
 
+_MAX_MARKS = 100_000_000  # examples times labels, each of which is a target in memory
+
 TRAINING_NAMES = ("train", "training", "trn")
 HELD_OUT_NAMES = (  # the most wanted first
     *("val", "valid", "validation", "dev"),
@@ -121,6 +123,11 @@ def make_multi_label_set(
         raise DataError(
             f'"{source}" has too few labels to train on and to score. --task multi-label needs '
             'two or more, each in several rows, in cells such as "red;round".'
+        )
+    if (rows := len(training) + len(held_out)) * len(present) > _MAX_MARKS:
+        raise DataError(
+            f'"{source}" has {len(present):,} labels for {rows:,} rows, and their product may be '
+            f"at most {_MAX_MARKS:,}. Check --label-column, or drop the rarest labels."
         )
     notes = [*notes, *_unscored(kind, present - scored)]
     if unseen := sorted(scored - present):

@@ -5,8 +5,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from unifreeze._cli._data._table import Table
+from unifreeze._cli._data._table import Row, Table
 from unifreeze._errors import DataError, listing
 
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0+)?")  # as pandas and spreadsheets write whole numbers
@@ -19,6 +20,7 @@ _MISSING_NUMBER = ("na", "n/a", "none", "null", "inf")
 _SEPARATORS = ";|,"  # between labels; a comma last, since a label may hold one
 _LIST = re.compile(r"\[(.*)\]", re.DOTALL)
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # as Python and NumPy print lists
+_YES, _NO = {"1", "1.0", "true"}, {"0", "0.0", "false", ""}
 _MOST_CLASSES = 20  # with more, labels that look like another task's need a --task
 
 
@@ -71,6 +73,21 @@ def read_label_sets(table: Table, at: int) -> tuple[list[tuple[str, ...]], list[
     if bare := sets.count(()):
         notes.append(f"{bare:,} of {len(sets):,} rows have no label, and are examples of none.")
     return sets, notes
+
+
+def with_marks_joined(table: Table) -> Table:
+    """The table with one column "labels" in place of its columns of 0 and 1, if it has several."""
+    cells = ({row.cells[at].lower() for row in table.rows} for at in range(len(table.header)))
+    marks = [at for at, own in enumerate(cells) if own <= _YES | _NO and own & _YES]
+    if len(marks) < 2:
+        return table
+    rest = sorted(set(range(len(table.header))) - set(marks))
+    rows = []
+    for number, own in table.rows:
+        names = [table.header[at] for at in marks if own[at].lower() in _YES]
+        joined = json.dumps(names) if any(own[at] for at in marks) else ""
+        rows.append(Row(number, [*(own[at] for at in rest), joined]))
+    return replace(table, header=[*(table.header[at] for at in rest), "labels"], rows=rows)
 
 
 def in_order(names: Iterable[str], declared: Sequence[str] = ()) -> list[str]:
