@@ -179,21 +179,25 @@ def test_a_policy_of_version_2_in_json():
     assert uf.Policy.load(FIXTURES / "policy-v2.json") == expected
 
 
-def test_a_baseline_of_version_2_judges_all_its_counts(uf_engine):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_baseline_judges_all_its_counts(uf_engine, version):
     def run(*trainable):
         return uf.bench.compare(
             lambda: uf.build(mlp_spec(), engine=uf_engine).freeze().unfreeze(*trainable),
             vectors(),
             {"head": uf.Policy()},
             timing=False,
-            baseline=FIXTURES / f"bench-v2-{uf_engine}.json",
+            baseline=FIXTURES / f"bench-v{version}-{uf_engine}.json",
             tolerance=0.2,  # JAX's FLOPs vary with its version
         )
 
     same = run("fc")
     assert same.verdict == "pass"
-    assert "The baseline has no" not in str(same)
-    assert run("b", "fc").verdict == "regression"
+    lacks = re.findall(r"The baseline has no ([^.]*)", str(same))
+    assert lacks == ["retained bytes, policy or counts by layer"] * (version == 2)
+    worse = run("b", "fc")
+    assert worse.verdict == "regression"
+    assert ('the policy of "b"' in worse.rows[0].faults[0]) == (version == 3)
 
 
 def test_a_cache_folder_of_version_1_changes_no_result(uf_engine, tmp_path, caplog):

@@ -45,7 +45,8 @@ def test_counts_follow_the_policy_and_gate_against_a_saved_run(uf_engine, tmp_pa
     assert counted(uf_engine, {"mine": HEAD}, baseline=file).verdict == "pass"
     worse = counted(uf_engine, {"mine": HEAD.unfreeze("b")}, baseline=file)
     assert worse.verdict == "regression"
-    assert "mine: gradient bytes rose from 108 to 396" in str(worse)
+    assert str(worse).startswith('- mine: the policy of "b" changed from frozen to free\n')
+    assert "mine: gradient bytes rose from 108 to 396 (+267%)" in str(worse)
 
 
 def test_state_that_a_frozen_value_keeps_is_a_regression(uf_engine, monkeypatch):
@@ -74,9 +75,11 @@ def test_a_policy_slower_than_training_everything_is_a_regression(uf_engine, mon
 
 
 def test_a_version_1_file_opens_whole_and_lacks_only_the_later_counts():
-    expected = json.loads(FIXTURE.read_text()) | {"version": 2}
-    later = dict.fromkeys(("forward_work", "activation_bytes", "peak_tensor_bytes"))
-    expected["rows"][0]["counts"] |= later | {"notes": []}
+    expected = json.loads(FIXTURE.read_text()) | {"version": 3}
+    later = dict.fromkeys(
+        ("forward_work", "activation_bytes", "peak_tensor_bytes", "retained_bytes")
+    )
+    expected["rows"][0]["counts"] |= later | {"notes": [], "policy": {}, "by_layer": {}}
     for side in ("subject", "reference"):
         expected["rows"][0][side]["choice_seconds"] = None
     assert read_result(FIXTURE).to_dict() == expected
@@ -102,7 +105,7 @@ def test_a_baseline_is_compared_by_ratio_and_never_by_seconds(median, verdict):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "Upgrade unifreeze"),
+        ('"version": 1', '"version": 4', "Upgrade unifreeze"),
         ('"unifreeze-bench"', '"other"', "not a benchmark result"),
         ('"rows": [', '"rows": ', "is damaged"),
         ('"rows"', '"other"', r"result\.rows is missing"),

@@ -1,6 +1,8 @@
 """`uf_bench` as a team meets it: in a pytest run of their own."""
 
+import html
 import os
+import re
 import subprocess
 import sys
 
@@ -12,7 +14,7 @@ import pytest
 import torch
 import unifreeze as uf
 
-@pytest.mark.parametrize("name", ["a/b", "a:b", "A/b", "new"])
+@pytest.mark.parametrize("name", ["a/b", "a:b", "A/b", "new", "<b>|_x_`"])
 def test_step(uf_bench, name):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
     block = uf.wrap(model).freeze("0")
@@ -30,18 +32,31 @@ def test_step(uf_bench, name):
 def test_baselines_are_saved_by_test_and_a_regression_fails_its_test(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
+    summary = tmp_path / "summary.md"
 
     def run(*arguments, runs=1):
         command = [sys.executable, "-m", "pytest", "-p", "unifreeze", *arguments]
         alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "RUNS": str(runs)}
+        alone["GITHUB_STEP_SUMMARY"] = str(summary)
         return subprocess.run(
             command, cwd=tmp_path, env=alone, capture_output=True, text=True
         ).stdout
 
-    assert "3 passed" in run("--uf-bench-save", "-k", "not new")
+    assert "4 passed" in run("--uf-bench-save", "-k", "not new")
     saved = {file: file.read_bytes() for file in (tmp_path / "uf_bench" / "test_theirs").iterdir()}
-    assert len({file.name.lower() for file in saved}) == 6
-    output = run(runs=2)
-    assert "2 failed, 2 passed" in output and "forward work rose from 640 to 1,152" in output
+    assert len({file.name.lower() for file in saved}) == 8
+    summary.write_text("Earlier steps.\n")
+    output = run("-p", "xdist.plugin", "-n", "1", runs=2)
+    assert "2 failed, 3 passed" in output
+    assert '\nThe step regressed: the forward work rose most in "0".\n' in output
+    failures, _, table = output.partition("= uf_bench =")
+    assert failures.count("1,152") == 1 and "rose from 640 to 1,152 (+80%)" in failures
+    assert re.search(
+        r"\| test_theirs.py::test_step\[a:b\] +\| regression .* 1,152 \(\+80%\)", table
+    )
+    page = summary.read_text()
+    assert page.startswith("Earlier steps.") and page.count("### uf_bench") == 1
+    assert "<b>" not in page and "test_step[<b>|_x_`] +2" in html.unescape(page)
+    assert len({line.count("|") for line in page.splitlines() if line.startswith("|")}) == 1
     assert "Run pytest --uf-bench-save" in output  # for the test that has no baseline
     assert {file: file.read_bytes() for file in saved} == saved

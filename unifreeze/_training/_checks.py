@@ -179,5 +179,9 @@ class Finiteness:
             if math.isfinite(recent):
                 self._unread = deque(list(self._unread)[-2:])
                 return
+        self.read_queued()
+
+    def read_queued(self) -> None:
+        """Reads the losses that wait, and lets go of them."""
         while self._unread:
             self.read(*self._unread.popleft())

@@ -35,6 +35,7 @@ from unifreeze.backend._graph_runner import GraphRunner as GraphRunner
 from unifreeze.backend._kernels import Choice as Choice
 from unifreeze.backend._kernels import Kernels as Kernels
 from unifreeze.backend._low_rank import LowRank as LowRank
+from unifreeze.backend._meter import ByValue as ByValue
 from unifreeze.backend._meter import Cost as Cost
 from unifreeze.backend._meter import Held as Held
 from unifreeze.backend._meter import Meter as Meter

@@ -3,13 +3,15 @@
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from unifreeze.backend._view import Value
+from unifreeze.backend._work import Item
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,21 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class ByValue:
+    """A step's counts by the path of a value, in the order in which the step came to them.
+
+    A product counts for the value that it reads, and an array for the last value on its way.
+    """
+
+    forward_work: Counter[str] = field(default_factory=Counter)
+    backward_work: Counter[str] = field(default_factory=Counter)
+    needless_work: Counter[str] = field(default_factory=Counter)  # backward, for nothing trainable
+    activation_bytes: Counter[str] = field(default_factory=Counter)
+    largest_tensor_bytes: Counter[str] = field(default_factory=Counter)
+    retained_bytes: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
 class Profile:
     """The arithmetic and memory of one step. What the engine cannot tell is None."""
 
@@ -41,6 +58,8 @@ class Profile:
     activation_bytes: int | None = None  # kept for the backward pass
     peak_tensor_bytes: int | None = None  # the most at one time, beyond what was there before
     notes: tuple[str, ...] = ()  # why a count is missing or partial, a sentence each
+    retained_bytes: int | None = None  # what each further step leaves alive
+    by_value: ByValue | None = None
 
 
 class Meter(ABC):
@@ -53,6 +72,10 @@ class Meter(ABC):
     @abstractmethod
     def wait(self, values: Sequence[Value]) -> None:
         """Return once every update of these values that was asked for is done."""
+
+    def knowing(self, items: Sequence[Item]) -> "Meter":
+        """A meter whose profiles also have retained bytes, and counts for each of these values."""
+        return self
 
     def profile(self, native: Any, step: Callable[[], object]) -> Profile:
         """Like `observe`, for the counts that take a look at every operation."""
@@ -68,6 +91,47 @@ class Meter(ABC):
     def bind(self, step: Callable[..., Any], args: Sequence[Any]) -> Callable[[], object]:
         """One call of `step(*args)` that leaves `args` usable and waits for what it returns."""
         return partial(step, *args)
+
+
+class Origin(NamedTuple):
+    """The last value on an array's way. Of two origins, the greater was read later."""
+
+    time: int
+    path: str
+    is_value: bool = False  # the array is that value, or is made of values alone, as a cast is
+
+
+class Tally:
+    """Follows the origins of arrays through a step's operations, and counts by them."""
+
+    def __init__(self) -> None:
+        self.counts = ByValue()
+        self._latest = Origin(0, "")
+
+    def follow(self, operands: Sequence[Origin | None], flops: int) -> Origin:
+        """The origin of an operation's results. An operand that no value has touched is None."""
+        known = [origin for origin in operands if origin]
+        values = [origin for origin in known if origin.is_value]
+        if not values:
+            return max(known, default=self._latest)
+        if len(values) == len(operands) and not flops:
+            return values[-1]
+        self._latest = Origin(self._latest.time + 1, values[-1].path)
+        return self._latest
+
+    def count_forward(self, operands: Sequence[Origin | None], flops: int, nbytes: int) -> Origin:
+        """Like `follow`, and counts the operation. Its largest result has `nbytes`."""
+        origin = self.follow(operands, flops)
+        if flops and (path := value_among(operands)):
+            self.counts.forward_work[path] += flops
+        largest = self.counts.largest_tensor_bytes
+        largest[origin.path] = max(largest[origin.path], nbytes)
+        return origin
+
+
+def value_among(operands: Sequence[Origin | None]) -> str:
+    """The path of the value that an operation reads, or "". A weight comes after its input."""
+    return next((each.path for each in reversed(operands) if each and each.is_value), "")
 
 
 @contextmanager

@@ -1,25 +1,30 @@
 """Counts of training steps. They have no noise, so they come before any timing."""
 
+import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import TypeVar
 
 from unifreeze._block import Block
 from unifreeze._dtypes import numpy_type
 from unifreeze._engines import backend_named, runner_of
-from unifreeze._errors import EngineError
+from unifreeze._errors import EngineError, listing
+from unifreeze._state import along
 from unifreeze._training._train_state import TrainState
 from unifreeze._training._trainer import Trainer
 from unifreeze._tree._scan import collector_paused
-from unifreeze.backend import Cost, Held, Item, Meter, Profile, Unit, Value, snapshot
+from unifreeze.backend import ByValue, Cost, Held, Item, Meter, Profile, Unit, Value, snapshot
 from unifreeze.backend._kernels import plain_kernels
 
 Flag = TypeVar("Flag")  # of a value in `get_trainable`
 
 # Engines revise how they count work and lay out memory, so these counts have a tolerance.
-_INEXACT = ("work", "forward_work", "activation_bytes", "peak_tensor_bytes")
+INEXACT = ("work", "forward_work", "activation_bytes", "peak_tensor_bytes", "retained_bytes")
+FROZEN, FREE = "frozen", "free"  # in a policy, where other states say which rows are free
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -38,35 +43,52 @@ class Counts:
     forward_work: int | None = None
     activation_bytes: int | None = None
     peak_tensor_bytes: int | None = None
+    retained_bytes: int | None = None
     notes: tuple[str, ...] = ()  # what is missing or partial, and why
+    policy: dict[str, str] = field(default_factory=dict)  # each value's state
+    by_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # by count, then by path
 
     def faults(self) -> list[str]:
         """The costs that no policy may have, in words."""
-        found = {
-            "bytes of gradients for frozen values": self.frozen_gradient_bytes,
-            "bytes of optimizer state for frozen values": self.frozen_optimizer_bytes,
-            "compilations in a step that changed nothing": self.compilations_per_step,
-        }
-        return [f"{count:,} {what}" for what, count in found.items() if count]
-
-    def rises(self, before: "Counts", tolerance: float) -> list[str]:
-        """The counts that grew."""
         found = []
-        for name in (field.name for field in fields(self) if field.name not in ("unit", "notes")):
-            now, then = getattr(self, name), getattr(before, name)
-            allowed = 1 + tolerance if name in _INEXACT else 1
-            if None not in (now, then) and now > then * allowed:
-                label = self.unit if name == "work" else name.replace("_", " ")
-                found.append(f"{label} rose from {then:,} to {now:,}")
+        if needless := self.by_layer.get("needless_work"):
+            found.append(
+                f"the backward pass runs through {self.named(needless)}, where nothing trainable "
+                f"needs it ({sum(needless.values()):,} FLOPs)"
+            )
+        for name, what in (("gradient", "gradients"), ("optimizer", "optimizer state")):
+            if size := getattr(self, f"frozen_{name}_bytes"):
+                layers = self.by_layer.get(f"frozen_{name}_bytes")
+                where = f" in {self.named(layers)}" if layers else ""
+                found.append(f"{size:,} bytes of {what} for frozen values{where}")
+        if self.compilations_per_step:
+            found.append(
+                f"{self.compilations_per_step:,} compilations in a step that changed nothing"
+            )
         return found
 
-    def unjudged(self, before: "Counts") -> list[str]:
-        """A note on the counts that a baseline lacks, as one of version 1 does."""
-        names = [n for n in _INEXACT if getattr(before, n) is None and getattr(self, n) is not None]
-        if not names:
-            return []
-        listed = ", ".join(name.replace("_", " ") for name in names)
-        return [f"The baseline has no {listed}. Save it again to have them judged."]
+    def named(self, layers: Mapping[str, int]) -> str:
+        """Some layers in a few words, those with the greatest numbers first."""
+        with_work = self.by_layer.get("forward_work") or map(layer_of, self.policy)
+        return named(layers, with_work)
+
+
+def layer_of(path: str) -> str:
+    """The layer that holds a value. A value of the model itself stands for itself."""
+    return path.rpartition(".")[0] or path
+
+
+def named(paths: Mapping[str, int], among: Iterable[str]) -> str:
+    """Some paths by their weights. A part of the model stands for them if it holds no others."""
+    mixed = {prefix for path in among if path not in paths for prefix in _prefixes(path)}
+    parts: Counter[str] = Counter()
+    for path, weight in paths.items():
+        parts[next((prefix for prefix in _prefixes(path) if prefix not in mixed), path)] += weight
+    return listing([f'"{part}"' for part, _ in parts.most_common()], most=3)
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    return accumulate(path.split("."), "{}.{}".format)
 
 
 def meter_for(engine: str) -> Meter:
@@ -118,32 +140,44 @@ def count(
         units += _units(train_state)
         trained.set_trainable(flags)
         on_return = meter.observe(trained.native, step).compilations
-    step()  # a plain one, after whatever came before
-    cost = meter.observe(trained.native, step)
-    profile = meter.profile(trained.native, step)
+
+    def settled() -> None:
+        step()
+        train_state.finiteness.read_queued()  # or the losses that wait would count as retained
+
+    settled()  # a plain one, after whatever came before
+    for _ in range(_TRIES):  # a shuffled `fit` may still meet a new shape of batch
+        cost = meter.observe(trained.native, settled)
+        if not cost.compilations:
+            break
+    profile = meter.knowing(snapshot(trained)[1]).profile(trained.native, settled)
     trainable = {p.path: p for p in block.parameters() if p.trainable}
     allowed = sum(p.size * numpy_type(p.dtype).itemsize for p in trainable.values())
     given = cost.gradient_bytes if cost.gradients is None else _total(cost.gradients)
     read = train_state.stepper.read_state
     held = sum(array.nbytes for array in read("").values())
-    wasted = 0
+    wasted: Counter[str] = Counter()
     for key, unit in {unit.key: unit for unit in (*units, *_units(train_state))}.items():
         parameter = trainable.get(block[unit.item.path].path)
         for array in read(key).values():
             held += array.nbytes
             if parameter is None:
-                wasted += array.nbytes
+                wasted[unit.item.path] += array.nbytes
             elif (rows := parameter.trainable_rows) and array.shape == parameter.shape:
-                wasted += array.nbytes - array.take(rows, parameter.trainable_axis).nbytes
-    counts = _counts(cost, profile, held, max(given - allowed, 0), wasted)
+                unused = array.nbytes - array.take(rows, parameter.trainable_axis).nbytes
+                wasted[unit.item.path] += unused
+    beyond = Counter({"": max(given - allowed, 0)})  # the total tells of no value
+    counts = _counts(snapshot(block)[1], cost, profile, held, beyond, wasted)
     return replace(counts, compilations_per_change=on_change, compilations_per_return=on_return)
 
 
 @counting()
 def count_loop(block: Block, step: Callable[..., object], args: Sequence[object]) -> Counts:
     """Observe a step of the user's own loop, which has been warmed up."""
-    cost, profile = meter_for(block.engine).observe_loop(block.native, step, args)
-    items = [item for item in snapshot(block)[1] if item.value.nature == "learnable"]
+    meter = meter_for(block.engine).knowing(snapshot(block)[1])
+    cost, profile = meter.observe_loop(block.native, step, args)
+    every = snapshot(block)[1]
+    items = [item for item in every if item.value.nature == "learnable"]
     # What got a gradient was trainable at that time, as where a step alternates between two parts.
     trained = {gradient.owner for gradient in cost.gradients or ()}
     frozen = [i for i in items if not (i.trainable or i.paused or i.value.identity in trained)]
@@ -153,39 +187,44 @@ def count_loop(block: Block, step: Callable[..., object], args: Sequence[object]
     if cost.optimizer_state is not None:
         held = _total(cost.optimizer_state)
         frozen_state = _of_frozen(cost.optimizer_state, frozen, items)
-    return _counts(cost, profile, held, frozen_gradients, frozen_state)
+    return _counts(every, cost, profile, held, frozen_gradients, frozen_state)
 
 
-def _of_frozen(arrays: Collection[Held], frozen: Sequence[Item], items: Sequence[Item]) -> int:
-    """The bytes of the arrays that are held for frozen values.
+def _of_frozen(
+    arrays: Collection[Held], frozen: Sequence[Item], items: Sequence[Item]
+) -> Counter[str]:
+    """The bytes of the arrays that are held for frozen values, by their paths.
 
     Where the engine names no owners, the number of arrays of each shape must tell.
     """
+    sizes: Counter[Hashable] = Counter()
     if any(array.owner is not None for array in arrays):
-        owners = {item.value.identity for item in frozen}
-        return _total([array for array in arrays if array.owner in owners])
+        for array in arrays:
+            sizes[array.owner] += array.nbytes
+        return Counter({item.path: sizes[item.value.identity] for item in frozen})
     found = Counter(_sorted(array.shape) for array in arrays)
     fixed = Counter(_sorted(item.value.shape) for item in frozen)
     every = Counter(_sorted(item.value.shape) for item in items)
     free = every - fixed
     # Adam holds two arrays for a value, and a step that accumulates has several gradients.
     each = max(min((found[shape] // count for shape, count in free.items()), default=1), 1)
-    total = 0.0
     for array in arrays:
         shape = _sorted(array.shape)
-        if shape and fixed[shape] and (not free[shape] or found[shape] == each * every[shape]):
-            total += array.nbytes * fixed[shape] / every[shape]
-    return round(total)
+        if shape and (not free[shape] or found[shape] == each * every[shape]):
+            sizes[shape] += array.nbytes
+    shapes = {item.path: _sorted(item.value.shape) for item in frozen}
+    return Counter({path: sizes[shape] // every[shape] for path, shape in shapes.items()})
 
 
 def _counts(
+    items: Sequence[Item],
     cost: Cost,
     profile: Profile,
     optimizer_bytes: int | None,
-    frozen_gradient_bytes: int | None,
-    frozen_optimizer_bytes: int | None,
+    frozen_gradients: Counter[str] | None,
+    frozen_state: Counter[str] | None,
 ) -> Counts:
-    profiled = {name: getattr(profile, name) for name in _INEXACT[1:]}
+    profiled = {name: getattr(profile, name) for name in INEXACT[1:]}
     missing = [name.replace("_", " ") for name, number in profiled.items() if number is None]
     notes = [f"The engine gives no {', '.join(missing)} for this step."] if missing else []
     notes += profile.notes
@@ -193,17 +232,40 @@ def _counts(
         notes.append(
             "None of the engine's optimizers was seen, so optimizer bytes are not counted."
         )
+    by_value: dict[str, Mapping[str, int]] = vars(profile.by_value or ByValue()) | {
+        "frozen_gradient_bytes": frozen_gradients or {},
+        "frozen_optimizer_bytes": frozen_state or {},
+    }
+    by_layer = {name: _by_layer(name, numbers) for name, numbers in by_value.items()}
     return Counts(
         work=cost.work,
         unit=cost.unit,
         gradient_bytes=cost.gradient_bytes,
         optimizer_bytes=optimizer_bytes,
-        frozen_gradient_bytes=frozen_gradient_bytes,
-        frozen_optimizer_bytes=frozen_optimizer_bytes,
+        frozen_gradient_bytes=None if frozen_gradients is None else frozen_gradients.total(),
+        frozen_optimizer_bytes=None if frozen_state is None else frozen_state.total(),
         compilations_per_step=cost.compilations,
         notes=tuple(notes),
+        policy={item.path: _state_of(item) for item in items},
+        by_layer={name: layers for name, layers in by_layer.items() if layers},
         **profiled,
     )
+
+
+def _by_layer(name: str, by_value: Mapping[str, int]) -> dict[str, int]:
+    """A count for each layer that has any of it, in the same order."""
+    join = max if name.startswith("largest") else operator.add
+    layers: dict[str, int] = {}
+    for path, number in by_value.items():
+        if path and number:
+            layers[layer_of(path)] = join(layers.get(layer_of(path), 0), number)
+    return layers
+
+
+def _state_of(item: Item) -> str:
+    if rows := item.state.rows:
+        return f"{FREE} in {len(rows)} rows from {rows[0]} to {rows[-1]}{along(item.state.axis)}"
+    return FREE if item.state.free else FROZEN
 
 
 def _total(arrays: Collection[Held]) -> int:

@@ -38,8 +38,8 @@ def measure(
     """Count what one step of your own loop costs, and time it against another if you give one.
 
     The result is like that of `compare`. The step is a regression if its frozen values cost
-    gradients or optimizer state, if it keeps compiling, if a count is above the baseline's, or
-    if it is slower than the reference.
+    gradients, optimizer state or a backward pass that nothing trainable needs, if it keeps
+    compiling, if a count is above the baseline's, or if it is slower than the reference.
 
     Args:
         step: Called several times as `step(*args)`, so it trains the model. On JAX it must be

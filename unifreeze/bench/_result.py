@@ -17,10 +17,11 @@ from unifreeze._atomic import replacing
 from unifreeze._errors import DataError, listing
 from unifreeze._machine import cpu_name
 from unifreeze.bench._counts import Counts
+from unifreeze.bench._regression import regressions, with_notes
 from unifreeze.bench._statistics import Ratio, Verdict, judge, quotient, worst
 
 FORMAT = "unifreeze-bench"
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ class Row:
         if self.ratio and before.ratio and self.limit:
             row = replace(row, drift=quotient(self.ratio, before.ratio), drift_limit=1 + tolerance)
         if self.counts and before.counts:
-            faults = *self.faults, *self.counts.rises(before.counts, tolerance)
-            notes = *self.counts.notes, *self.counts.unjudged(before.counts)
-            row = replace(row, faults=faults, counts=replace(self.counts, notes=notes))
+            found = regressions(self.counts, before.counts, tolerance)
+            faults = tuple(dict.fromkeys([*found, *self.faults]))
+            row = replace(row, faults=faults, counts=with_notes(self.counts, before.counts))
         return row
 
 
@@ -97,11 +98,11 @@ class Result:
     def __str__(self) -> str:
         rows = self.rows
         parts = [
-            _table([_verdict_cells(row) for row in rows if row.ratio]),
-            _table([_time_cells(row) for row in rows if row.ratio]),
-            _table([_count_cells(row) for row in rows if row.counts]),
-            _table([_profile_cells(row) for row in rows if row.counts]),
             "\n".join(f"- {_plain(row.name)}: {_plain(f)}" for row in rows for f in row.faults),
+            table([_verdict_cells(row) for row in rows if row.ratio]),
+            table([_time_cells(row) for row in rows if row.ratio]),
+            table([_count_cells(row) for row in rows if row.counts]),
+            table([_profile_cells(row) for row in rows if row.counts]),
             "\n".join(
                 f"- Note on {_plain(row.name)}: {_plain(note)}"
                 for row in rows
@@ -187,7 +188,8 @@ def _typed(kind: object, data: Any, where: str) -> Any:
         return {key: _typed(parts[1], item, f"{where}.{key}") for key, item in data.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
         hints = get_type_hints(kind)
-        names = (f.name for f in fields(kind) if f.name in data or f.default is MISSING)
+        required = {f.name for f in fields(kind) if f.default is f.default_factory is MISSING}
+        names = (name for name in hints if name in data or name in required)
         return kind(**{n: _typed(hints[n], data.get(n), f"{where}.{n}") for n in names})
     if type(data) is kind is str:
         return data
@@ -255,6 +257,7 @@ def _profile_cells(row: Row) -> dict[str, str]:
         "Forward FLOPs": _number(row.counts.forward_work),
         "Activation bytes": _number(row.counts.activation_bytes),
         "Peak tensor bytes": _number(row.counts.peak_tensor_bytes),
+        "Retained bytes": _number(row.counts.retained_bytes),
     }
 
 
@@ -278,18 +281,22 @@ def _bar(limit: float | None) -> str:
     return f"{limit:.2f}" if limit >= 1 else f"1/{1 / limit:.3g}"
 
 
-def _table(records: Sequence[dict[str, str]]) -> str:
-    """A Markdown table, without the columns that are empty throughout."""
-    if not records:
-        return ""
-    heads = [head for head in records[0] if any(record[head] for record in records)]
-    lines = [heads, *([_plain(record[head]) for head in heads] for record in records)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+def printable(text: str) -> str:
+    """A user's text without line breaks, and without a terminal's codes."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _plain(text: str) -> str:
     """Escapes a user's text, so that it stays text in Markdown and in a terminal."""
-    printable = "".join(char if char.isprintable() else " " for char in text)
-    return re.sub(r"([\\|*<\[`])", r"\\\1", printable)
+    return re.sub(r"([\\|*<\[`])", r"\\\1", printable(text))
+
+
+def table(records: Sequence[dict[str, str]], escape: Callable[[str], str] = _plain) -> str:
+    """A Markdown table, without the columns that are empty throughout."""
+    if not records:
+        return ""
+    heads = [head for head in records[0] if any(record[head] for record in records)]
+    lines = [heads, *([escape(record[head]) for head in heads] for record in records)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -11,10 +11,10 @@ from unifreeze.testing._build import BuildConformance  # noqa: E402
 from unifreeze.testing._fixtures import (  # noqa: E402
     pytest_addoption,
     pytest_configure,
-    uf_bench,
     uf_device,
     uf_engine,
 )
+from unifreeze.testing._gate import pytest_terminal_summary, uf_bench  # noqa: E402
 from unifreeze.testing._ops import OpsConformance  # noqa: E402
 from unifreeze.testing._step import StepConformance  # noqa: E402
 from unifreeze.testing._view import ViewConformance  # noqa: E402
@@ -27,6 +27,7 @@ __all__ = [
     "assert_engines_agree",
     "pytest_addoption",
     "pytest_configure",
+    "pytest_terminal_summary",
     "uf_bench",
     "uf_device",
     "uf_engine",

@@ -1,11 +1,6 @@
 """The plugin's fixtures and options, and what the parts of the conformance suite share."""
 
-import hashlib
-import itertools
-import re
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,11 +9,8 @@ from unifreeze._block import Block
 from unifreeze._create import build
 from unifreeze._engines import probe, registered
 from unifreeze._errors import EngineError
-from unifreeze.bench import measure
-from unifreeze.bench._result import Result
 from unifreeze.nn import Linear
-
-SAVE = "--uf-bench-save"
+from unifreeze.testing._gate import SAVE
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -89,53 +81,6 @@ def need_engine(name: str, config: pytest.Config) -> None:
 
 def _required(config: pytest.Config) -> set[str]:
     return {name.strip() for name in config.getoption("--uf-require").split(",")} - {""}
-
-
-@pytest.fixture
-def uf_bench(request: pytest.FixtureRequest) -> Callable[..., Result]:
-    """`uf.bench.measure` against a baseline kept by the test's name. A regression fails it."""
-    calls = itertools.count(1)
-
-    def bench(
-        step: Callable[..., object],
-        *args: object,
-        block: Block,
-        reference: Callable[..., object] | None = None,
-        tolerance: float = 0.05,
-    ) -> Result:
-        file = _baseline_of(request, next(calls))
-        saving = request.config.getoption(SAVE)
-        if not (saving or file.exists()):
-            pytest.fail(
-                f'This test has no baseline at "{file}". Run pytest {SAVE}, and commit that file.',
-                pytrace=False,
-            )
-        baseline = None if saving else file
-        result = measure(
-            step, *args, block=block, reference=reference, baseline=baseline, tolerance=tolerance
-        )
-        if result.verdict == "regression":
-            advice = (
-                "No baseline was saved." if saving else f"If a rise is meant, run pytest {SAVE}."
-            )
-            found = "; ".join(result.rows[0].faults) or "it is slower than the reference"
-            pytest.fail(f"The step regressed: {found}.\n\n{result}\n{advice}", pytrace=False)
-        if saving:
-            result.save(file)
-        request.node.add_report_section("call", "uf_bench", str(result))
-        return result
-
-    return bench
-
-
-def _baseline_of(request: pytest.FixtureRequest, call: int) -> Path:
-    """The baseline's file, beside the test's. Names that a file system confuses get a digest."""
-    name = request.node.nodeid.partition("::")[2] or request.node.name
-    safe = re.sub(r"[^\w.\[\]-]+", ".", name, flags=re.ASCII)[:100]
-    if safe != name.lower():
-        safe += f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    suffix = f"+{call}" if call > 1 else ""
-    return request.path.parent / "uf_bench" / request.path.stem / f"{safe}{suffix}.json"
 
 
 class Suite:

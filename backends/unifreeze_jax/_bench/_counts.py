@@ -1,8 +1,11 @@
 """What a step costs, read from the programs that it hands to XLA."""
 
+import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -10,13 +13,15 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.stages import Lowered, Wrapped
+from jax.stages import Compiled, Lowered, Wrapped
 from numpy.typing import NDArray
 
 from unifreeze import EngineError
-from unifreeze.backend import Cost, Held, Meter, Profile, Value
+from unifreeze.backend import Cost, Held, Item, Meter, Profile, Value
+from unifreeze_jax._bench._by_value import ValueTracker
+from unifreeze_jax._own_loop._fast import ItemFinder
 from unifreeze_jax._step._gradients import Gradients
-from unifreeze_jax._step._passes import bodies_of, multiply_adds, read_passes
+from unifreeze_jax._step._passes import Passes, bodies_of, multiply_adds, read_passes
 from unifreeze_jax._step._program import Observer, observers
 from unifreeze_jax._view._values import jax_value
 
@@ -25,80 +30,152 @@ _MAKE_PURE = (
     "Pass it the model, the optimizer state and the batch as arguments, and let it return the "
     "new values and the loss as arrays."
 )
+_NEEDLESS = (
+    "Differentiate by the trainable values alone, as unifreeze_jax.partition gives them. A scan is "
+    "differentiated whole, so give its frozen rows a scan of their own, or use a Trainer."
+)
 
 
 class JaxMeter(Meter):
     """Both passes and the update are one program, so its FLOPs are counted whole."""
 
+    def __init__(self, items: Sequence[Item] = ()) -> None:
+        self._items = items
+
+    def knowing(self, items: Sequence[Item]) -> Meter:
+        return JaxMeter(items)
+
     def observe(self, native: object, step: Callable[[], object]) -> Cost:
         flops = gradient_bytes = compilations = 0
-        compiled = _compiled()
 
-        def watched(function: Wrapped, *args: object) -> object:
+        def watched(function: Wrapped, *args: object, compiled: Compiled | None = None) -> object:
             nonlocal flops, gradient_bytes, compilations
             traced = function.trace(*args)
             flops += _flops(traced.lower()) + _repeated_flops(traced.jaxpr.jaxpr)
-            before = len(compiled)
-            outputs = function(*args)
-            compilations += len(compiled) - before
+            before = len(_compiled())
+            outputs = (compiled or function)(*args)
+            compilations += len(_compiled()) - before
             parts = jax.tree.leaves(outputs, is_leaf=lambda part: isinstance(part, Gradients))
             gradients = jax.tree.leaves([part for part in parts if isinstance(part, Gradients)])
             gradient_bytes = max(gradient_bytes, sum(gradient.nbytes for gradient in gradients))
             return outputs
 
-        with _trainer_programs(watched):
+        with _our_programs(watched):
             step()
         return Cost(flops, _UNIT, gradient_bytes, compilations)
 
     def profile(self, native: object, step: Callable[[], object]) -> Profile:
-        flops = [0]
-        kept = [0]
-        peaks: list[int | None] = []
-
-        def watched(function: Wrapped, *args: object) -> object:
-            traced = function.trace(*args)
-            passes = read_passes(traced.jaxpr.jaxpr)
-            flops.append(passes.forward_flops)
-            kept.append(passes.activation_bytes)
-            peaks.append(_peak(traced.lower()))
-            return function(*args)
-
-        with _trainer_programs(watched):
+        made = _arrays_left_by(step) if self._items else []
+        programs = _Programs(self._items)
+        with _our_programs(programs.watch):
             step()
-        return Profile(sum(flops), max(kept), max(filter(None, peaks), default=None))
+        return programs.profile(made)
 
     def observe_loop(
         self, native: object, step: Callable[..., object], args: Sequence[object]
     ) -> tuple[Cost, Profile]:
         before = len(_compiled())
-        results = [_floats_in(self.bind(step, args)()) for _ in range(2)]
+        first: list[NDArray[np.generic]] = []
+        made = _arrays_left_by(lambda: first.extend(_floats_in(self.bind(step, args)())))
+        copies = _copies_of(args)
+        programs = _Programs(self._items, _paths_among(args, copies, self._items))
+        with _our_programs(programs.watch):  # those of `fast`, whose cache a trace would not use
+            second = _floats_in(step(*copies))
         compilations = (len(_compiled()) - before + 1) // 2
-        _require_pure(args, *results)
-        closed = _jaxpr_of(step, args)
-        passes = read_passes(closed.jaxpr)
-        lowered = _lowered(closed)
-        size = sum(held.nbytes for held in passes.gradients)
-        state = _optax_state(args)
-        flops = _flops(lowered) + _repeated_flops(closed.jaxpr)
-        cost = Cost(flops, _UNIT, size, compilations, passes.gradients, state)
-        return cost, Profile(passes.forward_flops, passes.activation_bytes, _peak(lowered))
+        _require_pure(args, first, second)
+        if not programs.read:
+            programs = _Programs(self._items, _paths_among(args, args, self._items))
+            closed, inputs = _jaxpr_of(step, args)
+            programs.add(closed, inputs, _lowered(closed))
+        flops = sum(_flops(lowered) + _repeated_flops(jaxpr) for jaxpr, lowered, _ in programs.read)
+        gradients = [held for *_, passes in programs.read for held in passes.gradients]
+        size = sum(held.nbytes for held in gradients)
+        cost = Cost(flops, _UNIT, size, compilations, gradients, _optax_state(args))
+        return cost, programs.profile(made)
 
     def bind(self, step: Callable[..., object], args: Sequence[object]) -> Callable[[], object]:
-        def copy(
-            leaf: object,
-        ) -> object:  # the step may donate it. An NNX object takes the new array.
-            return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf
-
-        copies = jax.block_until_ready(jax.tree.map(copy, tuple(args), is_leaf=_is_mutable))
+        copies = _copies_of(args)
         return lambda: jax.block_until_ready(step(*copies))
 
     def wait(self, values: Sequence[Value]) -> None:
         jax.block_until_ready([jax_value(value).get() for value in values])
 
 
+class _Programs:
+    """The programs of one step. `paths` has the values among its arguments, by their ids."""
+
+    def __init__(self, items: Sequence[Item], paths: Mapping[int, str] | None = None) -> None:
+        self.read: list[tuple[Jaxpr, Lowered, Passes]] = []
+        self._items, self._paths = items, paths or {}
+        self._tracker = ValueTracker(items)
+
+    def watch(self, function: Wrapped, *args: object, compiled: Compiled | None = None) -> object:
+        traced = function.trace(*args)
+        self.add(traced.jaxpr, jax.tree.leaves(args), traced.lower())
+        return (compiled or function)(*args)
+
+    def add(self, closed: ClosedJaxpr, inputs: Sequence[object], lowered: Lowered) -> None:
+        self.read.append((closed.jaxpr, lowered, read_passes(closed.jaxpr)))
+        if self._items:
+            own = {id(jax_value(item.value).get()): item.path for item in self._items}
+            self._tracker.read(closed, inputs, {**self._paths, **own})
+
+    def profile(self, made: Sequence[weakref.ref[jax.Array]]) -> Profile:
+        """`made` has the arrays that the step before this one left alive."""
+        flops = sum(passes.forward_flops for *_, passes in self.read)
+        kept = max((passes.activation_bytes for *_, passes in self.read), default=0)
+        peaks = (_peak(lowered) for _, lowered, _ in self.read)
+        profile = Profile(flops, kept, max(filter(None, peaks), default=None))
+        if not self._items:
+            return profile
+        if _alive(made):
+            gc.collect()
+        counts = self._tracker.counts
+        for array in _alive(made):
+            path = self._tracker.results.get((array.shape, array.dtype), "")
+            counts.retained_bytes[path] += array.nbytes
+        return replace(
+            profile,
+            notes=(_NEEDLESS,) if counts.needless_work else (),
+            retained_bytes=counts.retained_bytes.total(),
+            by_value=counts,
+        )
+
+
+def _arrays_left_by(step: Callable[[], object]) -> list[weakref.ref[jax.Array]]:
+    """Runs a step. The references are weak, since a Trainer copies an array that others hold."""
+    old = weakref.WeakValueDictionary((id(array), array) for array in jax.live_arrays())
+    step()
+    return [weakref.ref(array) for array in jax.live_arrays() if id(array) not in old]
+
+
+def _alive(references: Sequence[weakref.ref[jax.Array]]) -> list[jax.Array]:
+    arrays = (reference() for reference in references)
+    return [array for array in arrays if array is not None and not array.is_deleted()]
+
+
+def _copies_of(args: Sequence[object]) -> Sequence[object]:
+    """Arguments that a step may donate. An NNX object is not copied, and takes the new arrays."""
+
+    def copy(leaf: object) -> object:
+        return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.block_until_ready(jax.tree.map(copy, tuple(args), is_leaf=_is_mutable))
+
+
+def _paths_among(
+    args: Sequence[object], copies: Sequence[object], items: Sequence[Item]
+) -> dict[int, str]:
+    """The paths of the values among a step's arguments, by the ids of their copies."""
+    find = ItemFinder(items)
+    leaves = jax.tree.leaves_with_path(tuple(args), is_leaf=_is_mutable)
+    pairs = zip(leaves, jax.tree.leaves(tuple(copies), is_leaf=_is_mutable), strict=True)
+    return {id(copy): item.path for (keys, leaf), copy in pairs if (item := find(keys, leaf))}
+
+
 @contextmanager
-def _trainer_programs(observer: Observer) -> Iterator[None]:
-    """Hands each jitted function that a Trainer calls, and its arguments, to `observer`."""
+def _our_programs(observer: Observer) -> Iterator[None]:
+    """Hands `observer` each call of a program that a Trainer or `fast` has compiled."""
     observers.append(observer)
     try:
         yield
@@ -133,7 +210,10 @@ def _require_pure(
         raise EngineError(f"On JAX the step must be traceable, and this one {fault}. {_MAKE_PURE}")
 
 
-def _jaxpr_of(step: Callable[..., object], args: Sequence[object]) -> ClosedJaxpr:
+def _jaxpr_of(
+    step: Callable[..., object], args: Sequence[object]
+) -> tuple[ClosedJaxpr, list[object]]:
+    """The step as a pure function, and the arrays that it takes."""
     leaves, treedef = jax.tree.flatten(tuple(args), is_leaf=_is_mutable)
     graphdef, state = nnx.split(list(filter(_is_mutable, leaves)))
     arrays = {at: a for at, a in enumerate(leaves) if isinstance(a, jax.Array | np.ndarray)}
@@ -147,7 +227,7 @@ def _jaxpr_of(step: Callable[..., object], args: Sequence[object]) -> ClosedJaxp
         return _arrays_in(step(*treedef.unflatten(given))), _arrays_in(nnx.state(objects))
 
     try:
-        return jax.make_jaxpr(pure)(arrays, state)
+        return jax.make_jaxpr(pure)(arrays, state), jax.tree.leaves((arrays, state))
     except Exception as error:  # code that reads values fails in any way on tracers
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise EngineError(

@@ -253,7 +253,7 @@ class FastStep(Generic[P, R]):
         batch = [var for place, var in variables.items() if place in in_batch]
         if not any(var.aval.shape and var.aval.size for var in batch):
             raise Uncut("the arguments that batch= names hold no examples")
-        find = _ItemFinder(self._run.items)
+        find = ItemFinder(self._run.items)
         items = {
             var: item
             for place, var in variables.items()
@@ -271,7 +271,7 @@ class FastStep(Generic[P, R]):
         self._notes[f"The step ran as it is written: {reason}."] = None
 
 
-class _ItemFinder:
+class ItemFinder:
     """Finds the block's value behind an argument's leaf: by its array, or by the end of its path.
 
     A wrong guess costs only time, since an entry is found by the contents of what the prefix reads.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
-from jax.stages import Compiled
+from jax.stages import Compiled, Wrapped
 from jax.tree_util import PyTreeDef
 
 from unifreeze._digests import joined_digest
@@ -32,6 +32,7 @@ from unifreeze.backend._meter import compiling
 from unifreeze_jax._arrays import Packed
 from unifreeze_jax._peers import local, spans_processes
 from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
+from unifreeze_jax._prefix._compiled import call_observed
 from unifreeze_jax._prefix._cutting import Graph
 from unifreeze_jax._prefix._dropout import frozen_dropouts, with_dropout_off
 from unifreeze_jax._prefix._dropout_calls import DropoutCalls
@@ -186,6 +187,7 @@ class _Model:
 
 @dataclass(frozen=True)
 class _Halves:
+    jitted: Wrapped  # the prefix
     prefix: Callable[[], Compiled]  # compiles it, which a run on a full cache may never need
     rest: Program
     used: list[Input]  # the values and frozen rows that the prefix reads
@@ -255,7 +257,9 @@ class JaxSplit(Split):
         return self._graph_keys[key]
 
     def features(self, batch: Batch) -> Arrays:
-        return list(map(local, self._ready.prefix()(*self._operands(batch))))
+        halves = self._ready
+        edge = call_observed(halves.jitted, halves.prefix(), *self._operands(batch))
+        return list(map(local, edge))
 
     def shortcuts(self, ends: set[Hashable]) -> list[Shortcut]:
         halves = self._ready
@@ -329,9 +333,11 @@ class JaxSplit(Split):
 
         arrays = self._model.arrays()
         operands = [arrays[each.place] for each in used], self._model.inputs(packed)
-        lowered = jax.jit(partial(prefix, ()), keep_unused=True).lower(*operands)
+        jitted = jax.jit(partial(prefix, ()), keep_unused=True)
+        lowered = jitted.lower(*operands)
         continuations = Continuations(graph, cut, prefix)
         return _Halves(
+            jitted,
             cache(compiling("Compiling")(lowered.compile)),
             self._stepper.compile(rest, self._model.training),
             used,

@@ -32,7 +32,7 @@ class _Array:
 
     @property
     def nbytes(self) -> int:
-        return int(self.aval.size * self.aval.dtype.itemsize) if hasattr(self.aval, "size") else 0
+        return nbytes_of(self.aval)
 
 
 _Steps = list[tuple[JaxprEqn, list[_Array]]]  # each equation with its results
@@ -54,7 +54,7 @@ def read_passes(jaxpr: Jaxpr) -> Passes:
         if not backward:
             counts = [body.forward_flops for body in bodies]
             inside = max(counts) if equation.primitive.name == "cond" else sum(counts)
-            flops += _flops(equation) + inside * equation.params.get("length", 1)
+            flops += flops_of(equation) + inside * equation.params.get("length", 1)
         if live.isdisjoint(results):
             continue
         live.update(operands)
@@ -107,7 +107,11 @@ def multiply_adds(equation: JaxprEqn) -> int:
     """Counts the work of an equation's products and convolutions. A `while` counts once."""
     bodies = [sum(map(multiply_adds, body.eqns)) for body in bodies_of(equation)]
     inside = max(bodies) if equation.primitive.name == "cond" else sum(bodies)
-    return _flops(equation) // 2 + inside * equation.params.get("length", 1)
+    return flops_of(equation) // 2 + inside * equation.params.get("length", 1)
+
+
+def nbytes_of(aval: AbstractValue) -> int:
+    return int(aval.size * aval.dtype.itemsize) if hasattr(aval, "size") else 0
 
 
 def _viewed(array: _Array) -> _Array:
@@ -116,7 +120,7 @@ def _viewed(array: _Array) -> _Array:
     return array
 
 
-def _flops(equation: JaxprEqn) -> int:
+def flops_of(equation: JaxprEqn) -> int:
     """The FLOPs of a product or a convolution: two for each term, as torch counts them."""
     name = equation.primitive.name
     layout = equation.params.get("dimension_numbers")

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +13,9 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
 
-from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
+from unifreeze.backend import Cost, Held, Item, Meter, Profile, Value, leaves_in
 from unifreeze_mxnet._arrays import InputCaster
+from unifreeze_mxnet._bench._by_value import ValueTracker
 from unifreeze_mxnet._bench._operations import around_backward, patched, profile, profiling
 from unifreeze_mxnet._family import parameters_in
 
@@ -22,6 +24,12 @@ _BULK = "MXNET_EXEC_BULK_EXEC_TRAIN"
 
 class MxnetMeter(Meter):
     """Measures work in the backward operators that ran, since MXNet counts no FLOPs."""
+
+    def __init__(self, items: Sequence[Item] = ()) -> None:
+        self._items = items
+
+    def knowing(self, items: Sequence[Item]) -> Meter:
+        return MxnetMeter(items)
 
     def observe(self, native: gluon.Block, step: Callable[[], object]) -> Cost:
         trainers: set[gluon.Trainer] = set()
@@ -73,7 +81,18 @@ class MxnetMeter(Meter):
         return Cost(operators, unit, size, compilations, grads, state if trainers else None)
 
     def profile(self, native: gluon.Block, step: Callable[[], object]) -> Profile:
-        return profile(step, InputCaster(native).context)
+        return profile(step, InputCaster(native).context, ValueTracker(self._items))
+
+    def observe_loop(
+        self, native: gluon.Block, step: Callable[..., object], args: Sequence[object]
+    ) -> tuple[Cost, Profile]:
+        call = partial(step, *args)
+        cost = self.observe(native, call)
+        tracker = ValueTracker(self._items)
+        for array in leaves_in(args):
+            if isinstance(array, nd.NDArray) and array.grad is not None:
+                tracker.note_marked(array)
+        return cost, profile(call, InputCaster(native).context, tracker)
 
     def wait(self, values: Sequence[Value]) -> None:
         nd.waitall()
@@ -104,7 +123,7 @@ def _operators_apart() -> Iterator[None]:
 
 
 @contextmanager
-def _without_bulks() -> Iterator[None]:
+def _without_bulks(arguments: object) -> Iterator[None]:
     nd.waitall()  # the engine's threads read the environment, and crash if it changes under them
     before = os.environ.get(_BULK)
     os.environ[_BULK] = "0"

@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,33 +19,92 @@ import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.base import _LIB, c_str, check_call
 
-from unifreeze.backend import Profile
+from unifreeze.backend import Profile, leaves_in
+from unifreeze_mxnet._bench._by_value import ValueTracker
 from unifreeze_mxnet._graph import MULTIPLICATIONS, Wire, nodes_of, read_symbol, shapes_of
 from unifreeze_mxnet._step._tracing import Compiled
 
 _invoke = nd.register._imperative_invoke
 _call_graph = nd.CachedOp.__call__
 _START, _BACKWARD, _BACKWARD_END = "start", "backward", "backward end"
+_STRAY_GRADIENT = (
+    "An input or an activation gets a gradient that the step never reads. "
+    "Take out its attach_grad()."
+)
 
 
-def profile(step: Callable[[], object], context: mx.Context) -> Profile:
-    operations = _Operations(context)
+def profile(step: Callable[[], object], context: mx.Context, tracker: ValueTracker) -> Profile:
+    operations = _Operations(context, tracker)
     with TemporaryDirectory() as folder:
         file = Path(folder, "profile.json")
-        with profiling(file, profile_memory=True), operations.watching():
+        with profiling(file, profile_memory=True), operations.watching(), _following(tracker):
             step()  # so that the profiler has seen the arrays which the next step frees
             operations.flops = 0
+            tracker.next_step()
             operations.mark(_START)
             step()
             operations.mark("end")
+            tracker.finish()
         mx.profiler.dump()
         # From its second file on, the profiler begins the list with a comma.
         events = json.loads(re.sub(r"\[\s*,", "[", file.read_text(), count=1))["traceEvents"]
     kept, peak = _memory(events, f"Memory: {context.device_type}/{context.device_id}")
+    retained = tracker.counts.retained_bytes.total()
     if operations.opaque:
         why = "A graph holds control flow or fused operators, which MXNet does not show."
-        return Profile(None, kept, None, (why,))
-    return Profile(operations.flops, kept, peak)
+        return Profile(None, kept, None, (why,), retained)
+    notes = (_STRAY_GRADIENT,) if tracker.counts.needless_work else ()
+    return Profile(operations.flops, kept, peak, notes, retained, tracker.counts)
+
+
+@contextmanager
+def _following(tracker: ValueTracker) -> Iterator[None]:
+    """Tells a tracker of all that happens to arrays outside operators."""
+    base = nd.NDArray.__base__
+    create, free = base.__init__, base.__del__
+    attach, gradient = nd.NDArray.attach_grad, nd.NDArray.grad.fget
+
+    def creating(array: nd.NDArray, *args: object, **options: object) -> None:
+        create(array, *args, **options)
+        tracker.note_new(array)
+
+    def freeing(array: nd.NDArray) -> None:
+        tracker.forget(array)
+        free(array)
+
+    def attaching(array: nd.NDArray, *args: object, **options: object) -> None:
+        attach(array, *args, **options)
+        tracker.note_marked(array)
+
+    def reading(array: nd.NDArray) -> nd.NDArray | None:
+        tracker.note_read(array)
+        return gradient(array)
+
+    def viewing(make: Callable[..., nd.NDArray]) -> Callable[..., nd.NDArray]:
+        def view(array: nd.NDArray, *args: object, **options: object) -> nd.NDArray:
+            result = make(array, *args, **options)
+            tracker.note_view(array, result)
+            return result
+
+        return view
+
+    def differentiating(arguments: Sequence[object]) -> AbstractContextManager[None]:
+        heads, *others = arguments
+        tracker.note_backward(leaves_in(heads))
+        for array in leaves_in(others):  # `grad` names the arrays whose gradients it wants
+            if isinstance(array, nd.NDArray):
+                tracker.note_read(array)
+        return nullcontext()
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(base, "__init__", creating))
+        stack.enter_context(patched(base, "__del__", freeing))
+        stack.enter_context(patched(nd.NDArray, "attach_grad", attaching))
+        stack.enter_context(patched(nd.NDArray, "grad", property(reading)))
+        stack.enter_context(around_backward(differentiating))
+        for name in ("detach", "reshape", "__getitem__"):
+            stack.enter_context(patched(nd.NDArray, name, viewing(getattr(nd.NDArray, name))))
+        yield
 
 
 @contextmanager
@@ -76,12 +135,14 @@ def patched(owner: type | ModuleType, name: str, replacement: object) -> Iterato
 
 
 @contextmanager
-def around_backward(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Runs each backward pass in a context."""
+def around_backward(
+    context: Callable[[Sequence[object]], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Runs each backward pass in a context, which is made from its arguments."""
 
     def wrapped(differentiate: Callable[..., object]) -> Callable[..., object]:
         def run(*args: object, **options: object) -> object:
-            with context():
+            with context([*args, *options.values()]):
                 return differentiate(*args, **options)
 
         return run
@@ -114,7 +175,8 @@ def _memory(events: Sequence[Mapping[str, Any]], counter: str) -> tuple[int, int
 
 
 class _Operations:
-    def __init__(self, context: mx.Context) -> None:
+    def __init__(self, context: mx.Context, tracker: ValueTracker) -> None:
+        self._tracker = tracker
         self.flops = 0
         self.opaque = False  # whether a graph ran whose operators cannot be seen
         self._context = context
@@ -138,7 +200,7 @@ class _Operations:
             return run
 
         @contextmanager
-        def marked() -> Iterator[None]:
+        def marked(arguments: object) -> Iterator[None]:
             self.mark(_BACKWARD)
             yield
             self.mark(_BACKWARD_END)
@@ -173,11 +235,14 @@ class _Operations:
         *rest: object,
     ) -> nd.NDArray | list[nd.NDArray]:
         output = _invoke(handle, inputs, keys, values, *rest)
+        outputs = output if isinstance(output, list | tuple) else [output]
+        flops = 0
         if formula := self._formulas.get(handle):
-            first = output[0] if isinstance(output, list | tuple) else output
             attrs = dict(zip(keys, map(str, values), strict=True))
-            self.flops += 2 * formula([array.shape for array in inputs], first.shape, attrs)
+            flops = 2 * formula([array.shape for array in inputs], outputs[0].shape, attrs)
+        self.flops += flops
         self._settle()
+        self._tracker.note(inputs, outputs, flops)
         return output
 
     def _run_graph(self, graph: nd.CachedOp, *arrays: nd.NDArray) -> nd.NDArray | list[nd.NDArray]:
@@ -188,6 +253,7 @@ class _Operations:
             self.opaque = True
             return _call_graph(graph, *arrays)
         given = dict(zip(symbol.list_inputs(), arrays, strict=True))
+        self._tracker.note_variables(given)
         # An RNN's first state is made with a batch size of 0, which only the whole graph fills in.
         sources = [Wire(n) for n in nodes if not n.inputs and n.op != "null" and "shape" in n.attrs]
         if sources:

@@ -1,19 +1,23 @@
 """What a step costs, seen from inside autograd and the dispatcher."""
 
+import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import GradientEdge, Node, saved_tensors_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from unifreeze.backend import Cost, Held, Meter, Profile, Value, leaves_in
-from unifreeze_torch._bench._operations import Operations, storages_of
+from unifreeze.backend import Cost, Held, Item, Meter, Profile, Value, leaves_in
+from unifreeze_torch._bench._by_value import ValueTracker, storages_of
+from unifreeze_torch._bench._operations import Operations, tensors_in
 from unifreeze_torch._devices import wait_for
 from unifreeze_torch._internals import (
     BACKWARD_PASS,
@@ -28,8 +32,20 @@ from unifreeze_torch._internals import (
 
 Outputs = Sequence[Tensor | GradientEdge]  # from which a backward pass begins
 
+_STRAY_FLAG = (
+    "An input or an activation requires a gradient that the step never reads. Take out its "
+    "requires_grad_(), or call disable_input_require_grads() on a transformers model. If you need "
+    "that gradient, return it from the step."
+)
+
 
 class TorchMeter(Meter):
+    def __init__(self, items: Sequence[Item] = ()) -> None:
+        self._items = items
+
+    def knowing(self, items: Sequence[Item]) -> Meter:
+        return TorchMeter(items)
+
     def observe(self, native: nn.Module, step: Callable[[], object]) -> Cost:
         sizes: list[int] = []
         reached: set[int] = set()
@@ -72,19 +88,41 @@ class TorchMeter(Meter):
         )
 
     def profile(self, native: nn.Module, step: Callable[[], object]) -> Profile:
-        operations = Operations()
-        kept = _Kept(native)
+        tracker = ValueTracker(self._items)
+        operations = Operations(tracker)
+        kept = _Kept(native, tracker.path_of)
+
+        def watching(outputs: Outputs) -> AbstractContextManager[None]:
+            kept.count(operations)
+            return tracker.backward_pass(_nodes(outputs))
+
         # A compiled graph hides its operations, so the model runs as it is written.
         compiling = compiler_is_loaded()
         with (
             torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
-            _around_backward(lambda outputs: kept.counted(operations)),
+            _around_backward(watching),
             operations,
         ):
-            seen = kept.during(step)
+            seen = kept.during(lambda: tracker.note_read(tensors_in(step())))
         why = "torch.func does not show what it keeps for the backward pass."
-        activations, notes = (kept.most, ()) if seen else (None, (why,))
-        return Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
+        activations, notes = (kept.most.total(), ()) if seen else (None, (why,))
+        profile = Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
+        if not self._items:
+            return profile
+        step()  # which frees all that a step only hands on to the next
+        if operations.alive():
+            gc.collect()
+        counts = tracker.counts
+        for storage in operations.alive():
+            counts.retained_bytes[tracker.path_of(storage)] += storage.nbytes()
+        counts.activation_bytes.update(kept.most)
+        tracker.count_backward()
+        return replace(
+            profile,
+            notes=(*notes, _STRAY_FLAG) if counts.needless_work else notes,
+            retained_bytes=counts.retained_bytes.total(),
+            by_value=counts,
+        )
 
     def wait(self, values: Sequence[Value]) -> None:
         wait_for(values[0].native.device)
@@ -102,9 +140,10 @@ class _Saved:
 class _Kept:
     """What autograd holds when a backward pass begins, other than the model's own tensors."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, path_of: Callable[[UntypedStorage], str]) -> None:
         self._model = model
-        self.most = 0
+        self._path_of = path_of
+        self.most: Counter[str] = Counter()  # by the path of the last value on each one's way
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
     def during(self, step: Callable[[], object]) -> bool:
@@ -125,23 +164,21 @@ class _Kept:
                 step()
         return not refused
 
-    @contextmanager
-    def counted(self, operations: Operations) -> Iterator[None]:
-        self.most = max(self.most, self._bytes(operations))
-        yield
-
-    def _bytes(self, operations: Operations) -> int:
+    def count(self, operations: Operations) -> None:
         own = itertools.chain(self._model.parameters(), self._model.buffers())
         weights = {id(storage) for tensor in own for storage in storages_of(tensor)}
-        sizes: dict[int, int] = {}
+        sizes: dict[UntypedStorage, int] = {}
         for saved in [saved for saved in self._saved if not saved.is_weight]:
             for storage in storages_of(saved.tensor):
                 if id(storage) not in weights:
                     # A batch may be a view of a whole data set, which the step did not make.
                     whole = operations.made(storage) or saved.tensor.layout != torch.strided
                     size = storage.nbytes() if whole else saved.tensor.nbytes
-                    sizes[id(storage)] = max(sizes.get(id(storage), 0), size)
-        return sum(sizes.values())
+                    sizes[storage] = max(sizes.get(storage, 0), size)
+        if sum(sizes.values()) > self.most.total():
+            self.most = Counter()
+            for storage, size in sizes.items():
+                self.most[self._path_of(storage)] += size
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
@@ -162,10 +199,13 @@ def _around_backward(context: Callable[[Outputs], AbstractContextManager[object]
     return Patch(BACKWARD_PASS, wrap)  # which is behind `backward` and `grad`, however imported
 
 
+def _nodes(outputs: Outputs) -> list[Node]:
+    return backward_graph(out.grad_fn if isinstance(out, Tensor) else out.node for out in outputs)
+
+
 def _leaves(outputs: Outputs) -> list[Tensor]:
     """Every tensor that the graph behind the outputs would give a gradient."""
-    roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
-    variables = (getattr(node, "variable", None) for node in backward_graph(roots))
+    variables = (getattr(node, "variable", None) for node in _nodes(outputs))
     return [tensor for tensor in variables if tensor is not None and tensor.requires_grad]
 
 

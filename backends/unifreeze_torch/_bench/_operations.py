@@ -10,15 +10,8 @@ from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from unifreeze.backend import leaves_in
-from unifreeze_torch._internals import (
-    FUSED_OPERATORS,
-    backward_task,
-    dispatch_mode,
-    is_transformed,
-    overloads_of,
-    sparse_indices,
-    sparse_values,
-)
+from unifreeze_torch._bench._by_value import ValueTracker, storages_of
+from unifreeze_torch._internals import FUSED_OPERATORS, backward_task, dispatch_mode, overloads_of
 
 TorchDispatchMode: Any = dispatch_mode()
 
@@ -28,16 +21,20 @@ class Operations(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, tracker: ValueTracker | None = None) -> None:
         super().__init__()
         self.forward_flops = self.backward_flops = self.peak_bytes = self._bytes = 0
-        self._live: dict[
-            int, weakref.ref[UntypedStorage]
-        ] = {}  # weak references to storages, by their ids
+        self._tracker = tracker
+        self._live: dict[int, weakref.ref[UntypedStorage]] = {}  # by the storages' ids
         self._sizes: dict[int, int] = {}
 
     def made(self, storage: UntypedStorage) -> bool:
         return id(storage) in self._live
+
+    def alive(self) -> list[UntypedStorage]:
+        """The storages that the operations have made, and that are not yet freed."""
+        storages = (reference() for reference in list(self._live.values()))
+        return [storage for storage in storages if storage is not None]
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -63,14 +60,21 @@ class Operations(TorchDispatchMode):
         else:
             self.backward_flops += flops
         # A tensor that was made from a list or an array enters through lift_fresh.
-        given = [] if packet.__name__ == "lift_fresh" else _storages_in((args, kwargs))
-        for storage in _storages_in(result):
-            if id(storage) not in self._live and all(storage is not old for old in given):
+        given = [] if packet.__name__ == "lift_fresh" else tensors_in((args, kwargs))
+        old = {storage for tensor in given for storage in storages_of(tensor)}
+        made = []
+        for storage in (
+            storage for tensor in tensors_in(result) for storage in storages_of(tensor)
+        ):
+            if id(storage) not in self._live and storage not in old:
                 self._live[id(storage)] = weakref.ref(storage, partial(self._free, id(storage)))
+                made.append(storage)
             if id(storage) in self._live:  # an `out=` may have grown
                 self._bytes += storage.nbytes() - self._sizes.get(id(storage), 0)
                 self._sizes[id(storage)] = storage.nbytes()
         self.peak_bytes = max(self.peak_bytes, self._bytes)
+        if self._tracker:
+            self._tracker.note(packet.__name__, given, made, flops)
         return result
 
     def _free(self, key: int, reference: object) -> None:
@@ -78,16 +82,8 @@ class Operations(TorchDispatchMode):
         self._bytes -= self._sizes.pop(key)
 
 
-def storages_of(tensor: Tensor) -> list[UntypedStorage]:
-    if tensor.is_sparse:
-        return [sparse_indices(tensor).untyped_storage(), sparse_values(tensor).untyped_storage()]
-    dense = tensor.layout == torch.strided and not is_transformed(tensor)
-    return [tensor.untyped_storage()] if dense else []
-
-
-def _storages_in(tree: object) -> list[UntypedStorage]:
-    tensors = filter(torch.is_tensor, leaves_in(tree))
-    return [storage for tensor in tensors for storage in storages_of(tensor)]
+def tensors_in(tree: object) -> list[Tensor]:
+    return list(filter(torch.is_tensor, leaves_in(tree)))
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: object) -> int:
