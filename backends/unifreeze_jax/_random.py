@@ -1,6 +1,6 @@
 """The keys of `uf.ops.normal` and `uniform`, which take none from their callers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ from unifreeze.backend._global_draws import refusing_draws_of
 
 # Layers with streams of their own fold small numbers into the same keys.
 MODEL, LOSS = 2**31, 2**31 + 1
+HOST_SEED = "unifreeze_host_seed"  # the scope by which a `plan` tells that callback from others
 
 _unseeded = np.random.default_rng(0)
 
 
 @dataclass
 class _Stream:
-    key: Callable[[], jax.Array]  # a function, so that code without draws traces nothing more
+    seed: jax.Array | int | None  # or a key. None at inference.
+    part: int
     count: int = 0
     trace: TraceState = field(default_factory=TraceState)
 
@@ -33,28 +35,36 @@ _stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 @contextmanager
 def drawing_from(seed: jax.Array | int | None, part: int) -> Iterator[None]:
     """Within the `with`, draws follow a seed or a key, in the stream of the model or the loss."""
-    stream = None if seed is None else _Stream(lambda: jax.random.fold_in(_as_key(seed), part))
-    token = _stream.set(stream or _stream.get())
+    token = _stream.set(_Stream(seed, part))
     try:
         yield
     finally:
         _stream.reset(token)
 
 
+def drawing_from_given(key: jax.Array | None) -> AbstractContextManager[None]:
+    """For a layer that is passed a key, as in Equinox. That of our `predict` never changes."""
+    stream = _stream.get()
+    at_inference = stream is not None and stream.seed is None
+    return nullcontext() if key is None or at_inference else drawing_from(key, MODEL)
+
+
 def next_key(like: jax.Array) -> jax.Array:
     """The key for one draw. Outside a training step the host gives it, anew at each run."""
     stream = _stream.get()
-    if stream is None:
-        # With an operand, each example under `vmap` gets a call of its own.
-        operand = jax.lax.stop_gradient(like).ravel()[:1]
-        return jax.random.key(io_callback(_host_seed, jax.ShapeDtypeStruct((), "uint32"), operand))
+    if stream is None or stream.seed is None:
+        # With an operand, even an empty one, each example under `vmap` gets a call of its own.
+        operand = jax.lax.stop_gradient(like)[..., None][..., :0]
+        with jax.named_scope(HOST_SEED):
+            seed = io_callback(_host_seed, jax.ShapeDtypeStruct((), "uint32"), operand)
+        return jax.random.key(seed)
     if not stream.trace.is_valid():
         raise EngineError(
             "uf.ops.normal and uniform cannot draw inside a vmap, scan or jit of your own, where "
             "the numbers would repeat. Draw outside it, or pass a key in and use jax.random."
         )
     stream.count += 1
-    return jax.random.fold_in(stream.key(), stream.count)
+    return jax.random.fold_in(jax.random.fold_in(_as_key(stream.seed), stream.part), stream.count)
 
 
 def watching_draws(wiring: Wiring) -> AbstractContextManager[None]:

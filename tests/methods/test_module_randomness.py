@@ -127,6 +127,7 @@ def test_in_an_equinox_model_each_example_gets_noise_of_its_own():
     block.replace("layers.1", Code(lambda m, x: x + ops.normal(x)))
     spread = trainer_of(block, loss=lambda out, y: ops.var(out, axis=0))
     assert 0 < float(spread.step(X, X)) != float(spread.step(X, X))
+    assert len(np.unique([block.predict(X), block.predict(X)])) == 2 * X.size
 
 
 def test_on_mxnet_a_hybridized_block_around_a_module_with_a_mode_is_refused():

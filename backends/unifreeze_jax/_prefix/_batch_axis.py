@@ -20,6 +20,7 @@ from unifreeze.backend import Cause, Stop
 from unifreeze_jax._peers import local
 from unifreeze_jax._prefix._batch_rules import IDENTITIES, RULES, Lane, Shape
 from unifreeze_jax._prefix._liveness import body_of, live_equations
+from unifreeze_jax._random import HOST_SEED
 from unifreeze_jax._step._passes import CALLS, bodies_of
 from unifreeze_jax._widened import WIDENING
 
@@ -148,7 +149,8 @@ class BatchTracker:
         if name in _CONTROL_FLOW:
             return _CONTROL_FLOW[name](self, equation, operands)
         if _has_effects(equation):
-            raise _Stopped(Cause.READ)
+            draws = HOST_SEED in str(equation.source_info.name_stack)
+            raise _Stopped(Cause.RANDOM if draws else Cause.READ)
         if name in IDENTITIES:
             return operands
         batched = any(operand.batch is not None for operand in operands)

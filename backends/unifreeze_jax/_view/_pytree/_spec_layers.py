@@ -17,7 +17,7 @@ from unifreeze.backend._low_rank import update_of
 from unifreeze_jax._arrays import is_array
 from unifreeze_jax._layout import bridged
 from unifreeze_jax._ops import JaxOps
-from unifreeze_jax._random import MODEL, drawing_from, watching_draws
+from unifreeze_jax._random import drawing_from_given, watching_draws
 from unifreeze_jax._view._pins import Args, Kwargs
 
 
@@ -73,7 +73,7 @@ class SpecLayer:
 
     def __call__(self, *inputs: object, key: jax.Array | None = None, **named: object) -> object:
         inputs, named = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (inputs, named))
-        with drawing_from(key, MODEL):
+        with drawing_from_given(key):
             return jax.tree.map(lambda y: y[0], self._batched(key, inputs, named))
 
     def _batched(self, key: jax.Array | None, inputs: Args, named: Kwargs) -> object:
