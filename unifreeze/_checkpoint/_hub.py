@@ -13,7 +13,7 @@ from unifreeze._checkpoint._weights import ADAPTER_CONFIG, adapter_error, shard_
 from unifreeze._errors import CheckpointError, UnifreezeError, listing, warn
 from unifreeze._machine import home
 
-Judge = Callable[[Path], None]  # gets a model's config.json before its weights are downloaded
+Judge = Callable[[Path], object]  # gets a model's config.json before its weights are downloaded
 
 
 def fetch_weights(repo: str, names: Sequence[str], revision: str | None, judge: Judge) -> Path:

@@ -22,7 +22,7 @@ from unifreeze._models._resnet import is_plain_resnet
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Node, Scope, join
 from unifreeze.backend import Backend, Transformers
-from unifreeze.nn import Linear, Spec
+from unifreeze.nn import Spec
 
 SECTION = "transformers"
 INSTALL = 'Install unifreeze with its "transformers" extra, or run: pip install torch transformers'
@@ -40,21 +40,27 @@ class Request:
     task: str | None = None
     classes: int | None = None
 
-    def judge(self, config: Config) -> None:
-        """Refuses a model that cannot be loaded, as far as its config alone shows that."""
+    def judge(self, config: Config) -> Backend | None:
+        """Refuses what a config alone shows to be unloadable. Gives a native model's backend."""
         require_loadable(self.source, config)
-        if self.native:
-            outline_of(self.for_transformers(), config, self.task)
-        elif not is_plain_resnet(config):
-            try:
-                self.require_our_head(config)
-                recognise(self.source, Published(config, {}, self.task, self.classes))
-            except NotOurs as cause:
-                if "model_type" not in config:
-                    raise
-                outline_of(self.for_transformers(cause), config, self.task)
-            except CheckpointError:  # it may only want the shapes of the weights
-                pass
+        backend = self.for_transformers() if self.native else self._unless_ours(config)
+        if backend:
+            outline_of(backend, config, self.task)
+        return backend
+
+    def _unless_ours(self, config: Config) -> Backend | None:
+        if is_plain_resnet(config):
+            return None
+        try:
+            self.require_our_head(config)
+            recognise(self.source, Published(config, {}, self.task, self.classes))
+        except NotOurs as cause:
+            if "model_type" not in config:
+                raise
+            return self.for_transformers(cause)
+        except CheckpointError:  # it may only want the shapes of the weights
+            pass
+        return None
 
     def require_our_head(self, config: Config) -> None:
         """Raises `NotOurs` if the file's head is to be kept, and no family of ours has it."""
@@ -66,8 +72,9 @@ class Request:
     def for_transformers(self, cause: NotOurs | None = None) -> Backend:
         """The backend, if it can make transformers' models. `cause` says why one is needed."""
         backend = self.backend or backend_named(first_working(["torch"]))
-        needs = f"needs transformers' own class, since it {cause.what}" if cause else ""
-        needs = needs or "is to be transformers' own class"
+        needs = "needs transformers' own class"
+        if cause:
+            needs += f", since it {cause.what}"
         if backend.transformers is None:
             raise CheckpointError(
                 f'"{self.source}" {needs}. That does not run on {backend.name}. '
@@ -114,9 +121,9 @@ def head_of(outline: Place, config: Config) -> list[str]:
 
 
 def labels_for_export(scope: Scope, path: str | None) -> Config:
-    """The changes to a native model's config that its last layer needs, if that was replaced."""
-    head = scope.paths.get(path or "")
-    if not isinstance(head, Node) or not isinstance(head.layer.notes.spec, Linear):
+    """The changes to a native model's config for a last layer that has got other classes."""
+    head = scope.paths.get(f"{path}.base_layer") or scope.paths.get(path or "")
+    if not (isinstance(head, Node) and head.uses):
         return {}
     origin = origin_of(head)
     count = (head.uses[0].value.shape or ())[0]

@@ -78,7 +78,7 @@ def locate(
     source: str | os.PathLike[str],
     revision: str | None = None,
     names: Sequence[str] = WEIGHT_NAMES,
-    judge: Callable[[Mapping[str, Any]], None] = lambda config: None,
+    judge: Callable[[Mapping[str, Any]], object] = lambda config: None,
 ) -> Files:
     """Finds the weights that a path or an id names, and downloads them if need be.
 

@@ -57,7 +57,12 @@ class Pretrained:
     def open(source: str) -> "Pretrained":
         """Looks at a model's files, without its weights. Refuses one that cannot be trained."""
         request = Request(source)
-        files = locate(source, judge=request.judge)
+
+        def judge(config: Config) -> None:
+            if backend := request.judge(config):
+                _classifier_of_native(source, backend, config)
+
+        files = locate(source, judge=judge)
         weights = Weights(files.weights)
         with faults_of(files.weights):
             notes = read_origins(weights.manifest) if weights.manifest else {}
