@@ -61,10 +61,10 @@ class Scalar:
     """A loss that the engine may still be computing. `float` waits for it."""
 
     def __init__(self, array: nd.NDArray) -> None:
-        self._array = array
+        self.array = array
 
     def __float__(self) -> float:
-        return float(self._array.asscalar())
+        return float(self.array.asscalar())
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec)

@@ -58,28 +58,29 @@ class MxnetPeers(Peers):
     def average(
         self,
         share: Share,
-        loss: nd.NDArray,
+        losses: Sequence[nd.NDArray],
         grads: Sequence[nd.NDArray],
         used: Sequence[bool],
         statistics: Sequence[nd.NDArray],
-    ) -> tuple[nd.NDArray, list[bool]]:
+    ) -> tuple[list[nd.NDArray], list[bool]]:
         """Averages gradients and moving statistics over all workers, in place and in one message.
 
-        Returns the loss of the joined batch, and which gradients any worker has `used`.
+        Returns the joined batch's loss and its parts, and which gradients any worker has `used`.
         """
         fraction = share.sizes[self.rank] / sum(share.sizes)
-        parts = [loss * share.weight, nd.array(used, loss.context)]
+        parts = [*(loss * share.weight for loss in losses), nd.array(used, losses[0].context)]
         for grad, is_used in zip(grads, used, strict=True):
             parts.append(grad * share.weight if is_used else nd.zeros_like(grad))
         parts += [array * fraction for array in statistics]
         parts = [part.reshape(-1).astype("float32", copy=False) for part in parts]
         flat = self.total(nd.concat(*parts, dim=0))
-        at = 1 + len(used)
+        count = len(losses)
+        at = count + len(used)
         for array in (*grads, *statistics):
             flat[at : at + array.size].reshape(array.shape).copyto(array)
             at += array.size
-        users = flat[1 : 1 + len(used)].asnumpy()
-        return flat[:1].copy(), [count > 0 for count in users]
+        users = flat[count : count + len(used)].asnumpy()
+        return [flat[at : at + 1].copy() for at in range(count)], list(users > 0)
 
     def gather(self, message: bytes) -> list[bytes]:
         rows = np.zeros((self.size, len(message)), np.float32)

@@ -65,7 +65,7 @@ def launched(tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize("scenario", ["unfreezing", "fitting", "controls", "sequences"])
+@pytest.mark.parametrize("scenario", ["unfreezing", "fitting", "controls", "parts", "sequences"])
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_the_ranks_stay_equal_and_equal_to_one_process(launched, name, scenario, tmp_path):
     run = launched(name)

@@ -86,6 +86,19 @@ def controls(make, rank, size, folder):
     return values(piled) | {"metrics": [list(epoch.values()) for epoch in history]}
 
 
+def parts(make, rank, size, folder):
+    """The parts of a loss, where processes have unequal shares and one has no example."""
+
+    def loss(outputs, y):
+        gap, size = uf.ops.square(outputs - y["near"]), uf.ops.abs(outputs)
+        return {"loss": gap + size, "gap": gap, "size": size}
+
+    data = IDS[:7], {"near": IDS[:7, :3] / 9}
+    (epoch,) = trainer_for(make(), loss=loss, accumulate=2).fit(data, batch_size=3, validation=data)
+    assert abs(epoch["val_gap"] + epoch["val_size"] - epoch["val_loss"]) < 1e-5
+    return epoch
+
+
 def sequences(make, rank, size, folder):
     """Texts of several widths, through a frozen prefix that is cached."""
     lengths = [3, 20, 5, 2, 18, 4, 7, 3, 30, 6, 2, 5, 4]
@@ -214,7 +227,7 @@ def run_all(engine, wrapper, rank, size, folder):
         fully_shard(net.native.a)
         return uf.wrap(fully_shard(net.native))
 
-    scenarios = unfreezing, fitting, controls, sequences
+    scenarios = unfreezing, fitting, controls, parts, sequences
     results = {f.__name__: f(make, rank, size, folder) for f in scenarios}
     if wrapper:
         results["own loop"] = torch_extras(make, wrapper, rank)

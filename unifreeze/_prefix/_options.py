@@ -13,6 +13,7 @@ from unifreeze.data._batches import Arrays, Stream, arrays_in, is_own_loss
 from unifreeze.data._padded import Padded
 from unifreeze.losses import CrossEntropy
 from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
+from unifreeze.losses._cross_entropy import class_axis
 
 # Every fit copies the weights for faster kernels anew, which fewer steps cannot repay. It goes by
 # the length of an epoch, not of the fit, so that a resumed run takes the same kernels.
@@ -89,6 +90,7 @@ def prefix_options(
     """What a trainer may skip for a data set, or with None for the batches of single steps."""
     batches = data.count() if data else None
     too_short = batches and batches < _FEWEST_BATCHES
+    shift = 0 if setup.named == "cross_entropy" else _LABEL_SHIFTS.get(type(setup.loss))
     return PrefixOptions(
         session,
         caching.frozen_dropout,
@@ -101,7 +103,7 @@ def prefix_options(
         skip_padding=caching.skip_padding,
         texts=data.texts(spare=1) if isinstance(data, Padded) else None,
         loss_alone=setup.loss == "model",
-        label_shift=0 if setup.named == "cross_entropy" else _LABEL_SHIFTS.get(type(setup.loss)),
+        label_shift=shift if class_axis(setup.loss) == -1 else None,
     )
 
 

@@ -1,6 +1,6 @@
 """One pass over a data set at inference, and the metrics of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,12 @@ from unifreeze._engines import runner_of
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._training._distributed import Doing
 from unifreeze._training._losses import count_hits, without_logits
+from unifreeze._training._position import Mean, add_each
 from unifreeze._training._train_state import TrainState
 from unifreeze._tree._shape_check import IndexCheck, shape_check
 from unifreeze.backend import Batch, PrefixRunner, Rows, leaves_in, map_leaves
 from unifreeze.backend._stepping import BaseStepper
+from unifreeze.backend._structure import is_records
 from unifreeze.data._batches import Arrays, BatchIndices, Stream, no_example
 from unifreeze.losses import CrossEntropy
 from unifreeze.losses._cross_entropy import IGNORED
@@ -34,18 +36,24 @@ def read_measures(metrics: Measures | None) -> Measures:
     return dict(metrics)
 
 
-def metric_names(measures: Measures, validates: bool) -> list[str]:
-    """The metrics that an epoch of a `fit` may give."""
-    scores = ("loss", "accuracy", *measures) if validates else ()
-    return ["loss", *(f"val_{name}" for name in scores)]
+def metric_names(measures: Measures, validates: bool, parts: Collection[str] = ()) -> list[str]:
+    """The metrics that an epoch of a `fit` may give, under a loss with these parts."""
+    scores = ("loss", *parts, "accuracy", *measures) if validates else ()
+    return ["loss", *parts, *(f"val_{name}" for name in scores)]
+
+
+def require_own_names(measures: Measures, parts: Collection[str]) -> None:
+    if both := [name for name in parts if name in measures]:
+        raise UnifreezeError(f'"{both[0]}" names a metric and a part of the loss. Rename one.')
 
 
 def evaluate(
     state: TrainState, runner: PrefixRunner, data: Arrays | Stream, measures: Measures
 ) -> dict[str, float]:
-    """The loss, the accuracy where it means something, and the measures, over all processes."""
+    """The loss and its parts, any accuracy, and the measures, over all processes."""
     place, processes, loss = state.place, state.processes, state.loss
     total = weights = hits = counted = 0.0
+    parts: dict[str, Mean] = {}
     kept: list[_Examples] = []
     check_indices = IndexCheck(place)
     # Metrics get the logits, and another backend's stepper has only those to score.
@@ -61,11 +69,14 @@ def evaluate(
             state.targets.check_packing(indices.batch)
             batch = indices.batch if needs_logits else without_logits(loss, indices.batch)
             mean, logits = runner.evaluate(work, place.runnable(), batch, indices.rows)
+        own_parts = {name: float(part) for name, part in state.stepper.parts.items()}
+        require_own_names(measures, own_parts)
         labels = indices.labels(loss)
         y = map_leaves(lambda x: place.backend.to_numpy(x) if hasattr(x, "shape") else x, labels)
         if measures:
             kept.append(_examples(state, indices, logits, y))
         if indices.stand_in:
+            add_each(parts, dict.fromkeys(own_parts, 0), 0)  # so that all processes know them
             continue
         # Weighting by the targets that count makes the result independent of the batch size.
         weight: float = indices.size
@@ -77,11 +88,15 @@ def evaluate(
             weight = loss._count(y)
         total += mean * weight
         weights += weight
+        add_each(parts, own_parts, weight)
     sums = processes.all_sum(Doing.EVALUATION_END, (total, weights, hits, counted))
     total, weights, hits, counted = sums
     figures = {"loss": total / (weights or 1)}
+    for name, part in sorted(parts.items()):
+        total, weights = processes.all_sum(Doing.EVALUATION_END, (part.total, part.weight))
+        figures[name] = total / (weights or 1)
     if counted:
-        figures["accuracy"] = hits / counted
+        figures.setdefault("accuracy", hits / counted)
     if measures:
         joined = _whole_set(state, kept)
         for name, measure in measures.items():
@@ -111,7 +126,7 @@ def _whole_set(state: TrainState, kept: Sequence[_Examples]) -> _Examples:
     """All batches of all processes, joined in the order of the data."""
     first = kept[0]
     count = len(leaves_in(first))
-    if isinstance(first.targets, list) or any(len(leaves_in(batch)) != count for batch in kept):
+    if is_records(first.targets) or any(len(leaves_in(batch)) != count for batch in kept):
         raise DataError("metrics needs outputs and targets that are arrays, in every batch alike.")
     arrays = [at for at, leaf in enumerate(leaves_in(first)) if np.ndim(leaf)]
     own = [leaves[at] for leaves in map(leaves_in, kept) for at in arrays]

@@ -6,7 +6,7 @@ import io
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -41,26 +41,36 @@ class Log:
             path.parent.mkdir(parents=True, exist_ok=True)
             columns, rows = _earlier(path, position)
             again = set(map(_key, unwritten))
-            columns = list(
-                dict.fromkeys(itertools.chain(_FIRST_COLUMNS, columns, names, *unwritten))
-            )
-            # Excel needs a byte-order mark for names beyond ASCII, and some other readers mind it.
-            encoding = "utf-8" if all(map(str.isascii, columns)) else "utf-8-sig"
-            with (
-                replacing(path, UnifreezeError) as draft,
-                draft.open("w", newline="", encoding=encoding) as file,
-            ):
-                writer = csv.DictWriter(file, columns)
-                writer.writeheader()
-                writer.writerows(row for row in rows if _key(row) not in again)
-            self._file = files.enter_context(path.open("a", newline="", encoding="utf-8"))
-            self._rows = csv.DictWriter(self._file, columns)
+            kept = (row for row in rows if _key(row) not in again)
+            self._begin(itertools.chain(_FIRST_COLUMNS, columns, names, *unwritten), kept)
+            files.callback(lambda: self._file.close())
             self._events = None
             if importlib.util.find_spec("tensorboard"):
                 events = files.enter_context(_events_path(path.parent).open("wb"))
                 self._events = _Events(events, position.step)
             self.flush()
             self._files = files.pop_all()
+
+    def _begin(self, names: Iterable[str], rows: Iterable[Mapping[str, str]]) -> None:
+        """Writes the file anew with these columns and rows, and opens it for more."""
+        columns = list(dict.fromkeys(names))
+        # Excel needs a byte-order mark for names beyond ASCII, and some other readers mind it.
+        encoding = "utf-8" if all(map(str.isascii, columns)) else "utf-8-sig"
+        with (
+            replacing(self._path, UnifreezeError) as draft,
+            draft.open("w", newline="", encoding=encoding) as file,
+        ):
+            writer = csv.DictWriter(file, columns)
+            writer.writeheader()
+            writer.writerows(rows)
+        self._file = self._path.open("a", newline="", encoding="utf-8")
+        self._rows = csv.DictWriter(self._file, columns)
+
+    def _widen(self, row: Row) -> None:
+        """Adds the columns that a row needs. Only a step shows which parts a loss has."""
+        self._file.close()
+        text = self._path.read_text(encoding="utf-8-sig")
+        self._begin([*self._rows.fieldnames, *row], csv.DictReader(io.StringIO(text)))
 
     def add(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
         """Notes a row for the next `flush`. It cannot fail."""
@@ -72,6 +82,8 @@ class Log:
             raise self._failed
         try:
             while self._unwritten:
+                if self._unwritten[0].keys() - self._rows.fieldnames:
+                    self._widen(self._unwritten[0])
                 self._rows.writerow(self._unwritten[0])
                 self._file.flush()
                 if self._events:
@@ -80,6 +92,9 @@ class Log:
         except OSError as error:
             self._failed = self._fault(error)
             raise self._failed from None
+        except UnifreezeError as error:  # from writing the file anew
+            self._failed = error
+            raise
 
     def close(self) -> None:
         with self._explained():

@@ -15,12 +15,12 @@ from unifreeze._engines import is_main_process
 from unifreeze._prefix._runners import Runners
 from unifreeze._training._checks import must_merge_last_batch
 from unifreeze._training._distributed import Doing
-from unifreeze._training._evaluation import Measures, evaluate, metric_names
+from unifreeze._training._evaluation import Measures, evaluate, metric_names, require_own_names
 from unifreeze._training._interrupts import uninterrupted
 from unifreeze._training._logs import Log
-from unifreeze._training._position import Mean
+from unifreeze._training._position import Mean, add_each, values_of
 from unifreeze._training._replay import Replay, is_marked
-from unifreeze._training._stopping import Watch
+from unifreeze._training._stopping import Watch, require_metric
 from unifreeze._training._train_state import Step, TrainState
 from unifreeze._tree._shape_check import shape_check
 from unifreeze.backend import Batch, PrefixRunner
@@ -105,7 +105,7 @@ class _Fit:
             if not earlier.is_of(scores["loss"], state.history):
                 earlier = None
         scored_on = options.training
-        if options.held_out and options.watch.monitor != "loss":
+        if options.held_out and options.watch.monitor.startswith("val_"):
             scored_on = options.held_out
         state.best = options.watch.tracker(earlier, scored_on.fingerprint(), state.position.closing)
 
@@ -115,12 +115,21 @@ class _Fit:
         self.scorer.recheck()
         epoch = self.state.position.epoch + 1
         self.runner.observed.epochs.add(epoch)
-        loss = train_epoch(self.state, self.runner, self._batches_left(epoch), self.log)
-        metrics = {"epoch": epoch, "loss": loss}
+        batches = self._batches_left(epoch)
+        loss = train_epoch(self.state, self.runner, batches, self.log, self._check_names)
+        metrics = {"epoch": epoch, "loss": loss, **values_of(self.state.position.epoch_parts)}
         if self.options.held_out:
             scores = evaluate(self.state, self.scorer, self.options.held_out, self.options.measures)
             metrics |= {f"val_{name}": score for name, score in scores.items()}
         return metrics
+
+    def _check_names(self) -> None:
+        """Checks the names of the metrics against the parts that the last step's loss had."""
+        options, parts = self.options, self.state.stepper.parts
+        require_own_names(options.measures, parts)
+        if options.watch:
+            known = metric_names(options.measures, options.held_out is not None, parts)
+            require_metric(options.watch.monitor, known)
 
     def _batches_left(self, epoch: int) -> Iterator[BatchIndices]:
         state, data = self.state, self.options.training
@@ -147,8 +156,11 @@ class _Fit:
             state.best.note(watch.score(metrics), state.position.epoch + 1, scope)
         state.end_epoch(metrics, list(map(_name_of, self.options.callbacks)))
         if self.log:
-            scores = {name: x for name, x in metrics.items() if name.startswith("val_")}
-            scores["epoch_loss"] = metrics["loss"]
+            scores = {
+                name if name.startswith("val_") else f"epoch_{name}": x
+                for name, x in metrics.items()
+                if name != "epoch"
+            }
             self.log.add(state.position.step, state.position.epoch, scores)
             self.log.flush()
 
@@ -205,7 +217,11 @@ def train_step(state: TrainState, runners: Runners, batch: Batch) -> SupportsFlo
 
 
 def train_epoch(
-    state: TrainState, runner: PrefixRunner, batches: Iterable[BatchIndices], log: Log | None
+    state: TrainState,
+    runner: PrefixRunner,
+    batches: Iterable[BatchIndices],
+    log: Log | None,
+    after_first_step: Callable[[], None] = lambda: None,
 ) -> float:
     """Trains on the batches that are left of the present epoch, and gives its mean loss."""
     position, processes = state.position, state.processes
@@ -216,7 +232,7 @@ def train_epoch(
     else:
         flagged = ((indices, False) for indices in batches)
     try:
-        for indices, last in flagged:
+        for number, (indices, last) in enumerate(flagged):
             own = processes.part(indices, training=True)
             with uninterrupted():
                 with shape_check(state.place, indices.source), state.step(own, last) as step:
@@ -224,7 +240,10 @@ def train_epoch(
                 position.batch += 1
                 if is_marked(position.batch):
                     state.replay.note(position, indices)
-                losses.waiting.append(_Waiting(loss, _weight(state, indices, step), step))
+                weight = _weight(state, indices, step)
+                losses.waiting.append(_Waiting(loss, state.stepper.parts, weight, step))
+                if not number:
+                    after_first_step()
                 # Reading losses late keeps an asynchronous engine busy, and bounds its queue.
                 if len(losses.waiting) > state.stepper.unread:
                     losses.read(leaving=2)
@@ -257,6 +276,7 @@ def _weight(state: TrainState, indices: BatchIndices, step: Step) -> float:
 
 class _Waiting(NamedTuple):
     loss: SupportsFloat
+    parts: Mapping[str, SupportsFloat]
     examples: float  # or targets
     step: Step
 
@@ -271,23 +291,27 @@ class _Losses:
     def read(self, leaving: int) -> None:
         position = self._state.position
         while len(self.waiting) > leaving:
-            loss, examples, step = self.waiting.popleft()
+            loss, unread, examples, step = self.waiting.popleft()
             number = self._state.finiteness.read(step.number, loss)
+            parts = {name: float(part) for name, part in unread.items()}
             position.epoch_loss.add(number, examples)
+            add_each(position.epoch_parts, parts, examples)
             if self._log:
-                self._add_row(self._log, number, examples, step)
+                position.update_loss.add(number, examples)
+                add_each(position.update_parts, parts, examples)
+                if step.final:
+                    self._add_row(self._log, step)
         if self._log:
             self._log.flush()
 
-    def _add_row(self, log: Log, loss: float, examples: float, step: Step) -> None:
+    def _add_row(self, log: Log, step: Step) -> None:
         position = self._state.position
-        position.update_loss.add(loss, examples)
-        if step.final:
-            figures = {"loss": position.update_loss.value}
-            if step.rates:
-                figures["lr"] = step.rates[0]
-            log.add(step.number + 1, position.epoch + 1, figures)
-            position.update_loss = Mean()
+        figures = {"loss": position.update_loss.value, **values_of(position.update_parts)}
+        if step.rates:
+            figures["lr"] = step.rates[0]
+        log.add(step.number + 1, position.epoch + 1, figures)
+        position.update_loss = Mean()
+        position.update_parts = {}
 
 
 class _Progress:

@@ -14,7 +14,13 @@ from unifreeze.backend import Batch
 from unifreeze.backend._step import Loss
 from unifreeze.data._batches import no_labels_by_token, reads_labels
 from unifreeze.losses._causal import CausalLM, ChunkedCausalLM
-from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
+from unifreeze.losses._cross_entropy import (
+    IGNORED,
+    CrossEntropy,
+    class_axis,
+    require_fit,
+    without_axis,
+)
 from unifreeze.nn._module import module_of
 
 _NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model")
@@ -70,20 +76,19 @@ def check_target(loss: Loss, shape: tuple[int, ...], y: object) -> None:
                 f'The loss "{loss}" needs targets in the shape of the output, {shape}, '
                 f"not {given}. Reshape them, or change the model's last layer."
             )
-    elif given != shape[:-1] and not soft:
-        raise DataError(
-            f"For an output of shape {shape}, cross_entropy needs class numbers of shape "
-            f"{shape[:-1]}, not {given}. For one-hot targets, pass y.argmax(-1), and for "
-            "probabilities use loss=uf.losses.CrossEntropy()."
-        )
+    else:
+        require_fit(loss, shape, given)
     if isinstance(y, np.ndarray):  # reading a device's array would stall it
-        _check_numbers(loss, None if soft or not takes_classes(loss) else shape[-1], y)
+        has_classes = takes_classes(loss) and not soft
+        _check_numbers(loss, shape[class_axis(loss)] if has_classes else None, y)
 
 
 def check_whole_set(loss: Loss, shape: tuple[int, ...], y: NDArray[np.generic]) -> None:
     """Checks all targets of a data set against the output of one batch, of any length."""
     if takes_classes(loss):
-        check_target(loss, (*y.shape[: len(shape) - 1], shape[-1]), y)
+        axis = class_axis(loss) % len(shape)
+        others = without_axis(y.shape, axis) if y.ndim == len(shape) else y.shape[: len(shape) - 1]
+        check_target(loss, (*others[:axis], shape[axis], *others[axis:]), y)
     else:
         _check_numbers(loss, None, y)
 
@@ -146,7 +151,8 @@ def count_hits(
     if isinstance(loss, ChunkedCausalLM) and logits.ndim == 1:  # no logits, but its own hits
         return int(logits.sum()), int(loss._count(y))
     if isinstance(loss, CrossEntropy):
-        y = y.argmax(-1) if y.shape == logits.shape else loss._aligned(y)
+        y = y.argmax(loss._axis) if y.shape == logits.shape else loss._aligned(y)
+        logits = np.moveaxis(logits, loss._axis, -1)
     if loss == "binary_cross_entropy":
         return int(((logits.ravel() > 0) == (y.ravel() > 0.5)).sum()), y.size
     # A language model shifts its labels itself, so only one class an example can be scored.

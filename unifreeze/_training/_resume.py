@@ -128,11 +128,13 @@ def _read_position(section: Mapping[str, Any]) -> Position:
         pending=typed(fields["pending"], int),
         weight=typed(fields["weight"], float),
         update_loss=_read_mean(fields["update_loss"]),
+        update_parts={name: _read_mean(mean) for name, mean in fields["update_parts"].items()},
         data=typed(fields["data"], str),
         batch=typed(section["batch"], int),
         marks=[typed(mark, str) for mark in fields["marks"]],
         trained=typed(fields["trained"], bool),
         epoch_loss=_read_mean(fields["epoch_loss"]),
+        epoch_parts={name: _read_mean(mean) for name, mean in fields["epoch_parts"].items()},
         closing=typed(fields["closing"], bool),
         uncalled=[typed(name, str) for name in fields["uncalled"]],
     )

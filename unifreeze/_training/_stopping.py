@@ -95,6 +95,13 @@ class Best:
                 self.copies[item.path] = Copy(held.within(item.value.read()))
 
 
+def require_metric(monitor: object, known: Collection[str]) -> None:
+    if not isinstance(monitor, str) or monitor not in known:
+        lacks = str(monitor).startswith("val_") and "val_loss" not in known
+        fix = ' Pass validation=, or monitor="loss".' if lacks else nearest(str(monitor), known)
+        raise UnifreezeError(f"This fit has no metric {monitor!r} to monitor.{fix}")
+
+
 @dataclass(frozen=True)
 class Watch:
     """Which metric a `fit` follows, to stop early or to keep the best values."""
@@ -117,10 +124,7 @@ class Watch:
             return None
         if patience is not None:
             require_whole("patience", patience, 0)
-        if not isinstance(monitor, str) or monitor not in known:
-            lacks = str(monitor).startswith("val_") and "val_loss" not in known
-            fix = ' Pass validation=, or monitor="loss".' if lacks else nearest(str(monitor), known)
-            raise UnifreezeError(f"This fit has no metric {monitor!r} to monitor.{fix}")
+        require_metric(monitor, known)
         mode = mode or _MODES.get(monitor)
         if mode not in ("min", "max"):
             raise UnifreezeError(f'Say which way "{monitor}" improves: mode="min" or mode="max".')

@@ -23,7 +23,7 @@ from unifreeze._training._stopping import Watch
 from unifreeze._training._train_state import TrainState
 from unifreeze.backend import Setup
 from unifreeze.backend._step import Loss
-from unifreeze.data._batches import Arrays, Stream, make_batch
+from unifreeze.data._batches import Arrays, Stream, is_own_loss, make_batch
 from unifreeze.data._padded import read_examples
 from unifreeze.losses import CrossEntropy
 from unifreeze.optim import AdamW
@@ -40,7 +40,7 @@ class Trainer:
         block: The model.
         loss: "cross_entropy", "binary_cross_entropy", "mse", "causal_lm", "model" for the
             output's own `.loss`, one of `uf.losses`, or a function `(outputs, y)` in `uf.ops` or
-            the engine's operations.
+            the engine's operations. That may give a dict with "loss" and parts to be logged.
         optimizer: One of `uf.optim` (by default `AdamW()`), an Optax transformation, or a
             function from parameters to a torch optimizer or a Gluon trainer.
         schedule: Policies to apply at set epochs or steps.
@@ -197,7 +197,9 @@ class Trainer:
         held_out = None
         if validation is not None:
             held_out = self._read(validation, batch_size, epochs, scored=True)
-        names = metric_names(self._measures, validates=held_out is not None)
+        # Only the first step shows which parts a function's loss has, so that checks again.
+        parts = [str(monitor).removeprefix("val_")] if is_own_loss(self._loss) else []
+        names = metric_names(self._measures, held_out is not None, parts)
         watch = Watch.of(monitor, mode, patience, keep_best, names)
         options = FitOptions(
             training, held_out, epochs, shuffle, self._measures, callbacks, watch, progress, log
@@ -205,7 +207,7 @@ class Trainer:
         return run_fit(self._train_state, self._runners, options)
 
     def evaluate(self, data: object, *, batch_size: int = 32) -> Metrics:
-        """The "loss" at inference, the "accuracy" where targets are classes, and the `metrics`."""
+        """The "loss" at inference and its parts, the "accuracy" of classes, and the `metrics`."""
         require_whole("batch_size", batch_size, 1)
         state = self._train_state
         examples = self._read(data, batch_size, 1, scored=True)

@@ -70,6 +70,9 @@ class Stepper(ABC):
 
     synchronous = False  # a step's loss can be read at once, and nothing waits for that
     unread = 0  # how many losses a fit should leave unread, where reading one stalls the engine
+    # What the loss gave beside "loss" in the last `step` or `evaluate`, each as its mean. A step's
+    # are those of the joined batch of all processes.
+    parts: Mapping[str, SupportsFloat] = {}
 
     @abstractmethod
     def configure(self, work: Work) -> None:

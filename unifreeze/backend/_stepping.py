@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
 from operator import methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from unifreeze._errors import UnifreezeError
 from unifreeze.backend._step import Setup, Share, Stepper
 from unifreeze.backend._structure import logits_of, own_loss, scored_logits
 from unifreeze.backend._work import Options, Work
@@ -20,6 +22,8 @@ Check = Callable[[tuple[int, ...]], None]  # raises unless the target fits an ou
 STEP = "step"
 MOMENTUM = "momentum_buffer"
 MOMENTS = "exp_avg", "exp_avg_sq"
+
+Parts = dict[str, Any]  # what a loss gives beside "loss", by name: arrays or numbers
 
 MASTER = "master"  # a 16-bit value in float32, where updates too small for it add up
 
@@ -127,14 +131,36 @@ def loss_of(
     check: Check,
     named: Callable[..., object],
     mean: Callable[..., object] = methodcaller("mean"),
-) -> Any:
-    """The trainer's loss. `named(name, logits, target)` is the engine's form of a named one."""
+) -> tuple[Any, Parts]:
+    """The trainer's loss and its parts. `named(name, logits, target)` computes a named loss."""
     if setup.named:
         check(tuple(logits_of(output).shape))
-        return named(setup.named, logits_of(output), target)
+        return named(setup.named, logits_of(output), target), {}
     if setup.logits_shape is not None:
         check(setup.logits_shape(output))
-    return mean(setup.loss(output, target) if callable(setup.loss) else own_loss(output))
+    loss = setup.loss(output, target) if callable(setup.loss) else own_loss(output)
+    if not isinstance(loss, Mapping):
+        return mean(loss), {}
+    parts = _parts_of(loss)
+    return mean(loss["loss"]), parts
+
+
+def _parts_of(given: Mapping[str, object]) -> Parts:
+    """The rest of a loss's dict, by name, in an order that every engine and process keeps."""
+    if not hasattr(given.get("loss"), "shape"):
+        raise UnifreezeError(
+            f'The loss gave a dict of {list(given)}, with no array under "loss". Put there what '
+            'is to be minimised, as in {"loss": a + b, "a": a, "b": b}.'
+        )
+    for name, part in given.items():
+        if not (isinstance(name, str) and (hasattr(part, "shape") or isinstance(part, Real))):
+            raise UnifreezeError(
+                f"The loss gave a {type(part).__name__} under {name!r}. Each part must be an "
+                "array or a number, with a string as its name."
+            )
+        if name in ("step", "epoch", "lr") or name.startswith(("val_", "epoch_")):
+            raise UnifreezeError(f'The log has its own use for "{name}". Rename that part.')
+    return {name: given[name] for name in sorted(given) if name != "loss"}
 
 
 def scores_of(
@@ -144,13 +170,14 @@ def scores_of(
     check: Check,
     named: Callable[..., object],
     mean: Callable[..., object] = methodcaller("mean"),
-) -> tuple[Any, Any]:
-    """The loss of an evaluation, as `loss_of` gives it, and what the accuracy is read from."""
+) -> tuple[Any, Parts, Any]:
+    """What `loss_of` gives, for an evaluation, and then what the accuracy is read from."""
     if not isinstance(setup.loss, ProjectingLoss):
-        return loss_of(setup, output, target, check, named, mean), scored_logits(output)
+        return *loss_of(setup, output, target, check, named, mean), scored_logits(output)
     assert setup.logits_shape is not None
     check(setup.logits_shape(output))
-    return setup.loss.score(output, target)
+    loss, scored = setup.loss.score(output, target)
+    return loss, {}, scored
 
 
 class TargetChecks:

@@ -45,7 +45,9 @@ class Batch:
 
 def is_records(part: object) -> TypeGuard[list[Mapping[str, object]]]:
     """Whether it is a list with a dict for each example, as a detector's labels are."""
-    return isinstance(part, list) and bool(part) and isinstance(part[0], Mapping)
+    if not (isinstance(part, list) and part):
+        return False
+    return isinstance(part[0], Mapping) and isinstance(part[-1], Mapping)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -29,7 +29,7 @@ def make_batch(x: object, y: object, loss: Loss | None) -> Batch:
         x = {name: value for name, value in x.items() if name != "labels"}
     elif y is None and callable(loss) and isinstance(x, Mapping):
         y = x.get("labels")  # the model gets them too, since the function may read its loss
-    nested = isinstance(y, Mapping) or _is_several(y)
+    nested = isinstance(y, Mapping) or (_is_nest(y) if is_own_loss(loss) else _is_several(y))
     if nested and reads_labels(loss):
         raise DataError(
             f"This loss needs its targets as one array, not a {type(y).__name__} of several. "
@@ -248,7 +248,7 @@ def _with_arrays(nest: object) -> object:
     """A nest whose lists of numbers are arrays, so that each batch gets its own rows of them."""
     if isinstance(nest, Mapping):
         return {name: _with_arrays(part) for name, part in nest.items()}
-    if _is_several(nest):
+    if _is_nest(nest):
         parts = [_with_arrays(part) for part in nest]
         return nest._make(parts) if hasattr(nest, "_make") else type(nest)(parts)
     return _array(nest)
@@ -298,6 +298,13 @@ def _is_several(x: object) -> TypeGuard[tuple[object, ...] | list[object]]:
     """Whether it is several arrays, and not one that is written as a list."""
     # A DataLoader turns a tuple of inputs into a list.
     return isinstance(x, tuple) or (isinstance(x, list) and bool(x) and _has_rows(x[0]))
+
+
+def _is_nest(y: object) -> TypeGuard[tuple[object, ...] | list[object]]:
+    """Like `_is_several`, for targets, whose arrays may lie deeper in a list."""
+    if isinstance(y, list) and not is_records(y):
+        return any(map(_has_rows, leaves_in(y[:1])))
+    return isinstance(y, tuple)
 
 
 def _has_rows(x: object) -> bool:

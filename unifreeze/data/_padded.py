@@ -12,7 +12,7 @@ from unifreeze._models._padding import Holds, Reader, follow_tokens, padding_id
 from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
 from unifreeze._tree._shape_check import IndexCheck
-from unifreeze.backend import Batch, Layer, Rows, input_names
+from unifreeze.backend import Batch, Layer, Rows, input_names, leaves_in, map_leaves
 from unifreeze.backend._step import Loss
 from unifreeze.backend._texts import Texts
 from unifreeze.data._batches import (
@@ -83,7 +83,7 @@ class Padded(Arrays):
 
     def fingerprint(self) -> str:
         parts: list[str | bytes] = [str((self.batch_size, list(self.whole.named)))]
-        for column in (*self.whole.named.values(), self.whole.target):
+        for column in (*self.whole.named.values(), *leaves_in(self.whole.target)):
             if isinstance(column, PaddedColumn):
                 parts += map(array_digest, (column.ragged.values, column.ragged.lengths))
             elif column is not None:
@@ -98,7 +98,7 @@ class Padded(Arrays):
             fit = partial(_fitted, indices.rows, widths if self.rounds_up else None)
             named = {name: fit(column) for name, column in self.whole.named.items()}
             # The width is the whole batch's, also for a process that takes only some of its rows.
-            yield BatchIndices(Batch((), named, fit(self.whole.target)), indices.rows)
+            yield BatchIndices(Batch((), named, map_leaves(fit, self.whole.target)), indices.rows)
 
     def inputs(self, rows: Rows, width: int) -> Batch:
         """The model's inputs for some examples, cut or padded to a width."""
@@ -171,7 +171,8 @@ def padded_for(
     """Sequences as a model and a loss take them. Without a loss, the labels are left out."""
     model = place.runnable()
     token = padding_id(model)
-    fills = {"labels": IGNORED, "input_ids": token, "decoder_input_ids": token}
+    labels = leaves_in(sequences._nest)
+    fills = dict.fromkeys(labels, IGNORED) | {"input_ids": token, "decoder_input_ids": token}
     if sequences._tokens.values.ndim == 1 and sequences._tokens.values.dtype.kind == "i":
         fills[sequences._main] = token
     columns = {
@@ -182,7 +183,9 @@ def padded_for(
     }
     y = None
     if loss is None:
-        columns.pop("labels", None)
+        columns = {name: column for name, column in columns.items() if name not in labels}
+    elif sequences._nest != "labels":
+        y = map_leaves(columns.pop, sequences._nest)
     else:
         _check_labels(sequences, loss, model)
         if is_own_loss(loss) and not _takes(model, "labels"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, overload
@@ -67,12 +67,16 @@ class Sequences:
         columns: The model's inputs by name, and the targets as "labels". Each has a list or a
             number for each example. Padding that an "attention_mask" marks is taken off, unless
             a column as long as the padded texts may as well be a vector for each example.
+            For a loss function, "labels" may be a dict or a tuple of such columns.
 
     Example:
         >>> texts = uf.data.Sequences(input_ids=[[5, 6, 7], [8], [9, 5]], labels=[0, 1, 0])
         >>> len(texts[:2]), texts[2]["input_ids"].tolist()
         (2, [9, 5])
     """
+
+    # The labels' dicts and tuples, with the name of a column in the place of each array.
+    _nest: object = "labels"
 
     def __init__(self, **columns: object) -> None:
         inputs = [name for name in columns if name not in (MASK, "labels")]
@@ -82,7 +86,9 @@ class Sequences:
         tokens = _ragged(self._main, _examples(self._main, columns[self._main]))
         held: dict[str, Ragged | Numbers] = {self._main: tokens}
         for name, column in columns.items():
-            if name != self._main:
+            if name == "labels":
+                self._nest = _add_labels(held, name, column, tokens)
+            elif name != self._main:
                 held[name] = _column(name, column, tokens)
         if MASK in held:
             held = _without_padding(held, self._main)
@@ -123,19 +129,41 @@ class Sequences:
 
     def _labelled(self, y: object) -> Sequences:
         """The same examples with targets that were given beside them."""
-        if "labels" in self._columns:
+        if "labels" in self._columns or self._nest != "labels":
             raise DataError('These Sequences hold "labels" already. Pass them without a y.')
-        return self._holding(self._columns | {"labels": _column("labels", y, self._tokens)})
+        made = self._holding(dict(self._columns))
+        made._nest = _add_labels(made._columns, "labels", y, self._tokens)
+        return made
 
     def _holding(self, columns: dict[str, Ragged | Numbers]) -> Sequences:
         made = object.__new__(Sequences)
-        made._main, made._columns = self._main, columns
+        made._main, made._nest, made._columns = self._main, self._nest, columns
         return made
 
 
 def is_by_token(column: Ragged | Numbers, tokens: Ragged) -> bool:
     """Whether a column has one entry for each token."""
     return isinstance(column, Ragged) and np.array_equal(column.lengths, tokens.lengths)
+
+
+def _add_labels(
+    columns: dict[str, Ragged | Numbers], name: str, given: object, tokens: Ragged
+) -> object:
+    """Adds a column for each array of some targets. Gives their nest, with the columns' names."""
+    if isinstance(given, Mapping):
+        return {key: _add_labels(columns, f"{name}.{key}", given[key], tokens) for key in given}
+    # A tuple with an entry for each example is one column.
+    if isinstance(given, tuple | list) and given and len(given) != len(tokens):
+        sizes = (
+            len(x) if isinstance(x, Sized) else 0
+            for x in given
+            if not isinstance(x, Mapping | tuple)
+        )
+        if all(size == len(tokens) for size in sizes):
+            parts = enumerate(given)
+            return tuple(_add_labels(columns, f"{name}.{at}", x, tokens) for at, x in parts)
+    columns[name] = _column(name, given, tokens)
+    return name
 
 
 def _column(name: str, given: object, tokens: Ragged) -> Ragged | Numbers:

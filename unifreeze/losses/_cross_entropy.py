@@ -1,6 +1,6 @@
 """Cross-entropy, written once in `uf.ops`."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,16 +18,27 @@ A = TypeVar("A", bound=Array)
 
 
 class CrossEntropy:
-    """PyTorch's cross-entropy, with the classes on the last axis. Call it as `loss(outputs, y)`.
+    """PyTorch's cross-entropy, by default over the last axis. Call it as `loss(outputs, y)`.
 
     Targets are class numbers, of which -100 is ignored, or probabilities in the output's shape.
 
     Args:
         weight: One number for each class, by which its examples count.
         label_smoothing: The share of each target that is spread evenly over all classes.
+        axis: The output's axis of classes, such as 1 for (batch, classes, height, width). Class
+            numbers have the output's shape without it.
     """
 
-    def __init__(self, weight: ArrayLike | None = None, label_smoothing: float = 0.0) -> None:
+    _axis = -1  # for older pickles
+
+    def __init__(
+        self, weight: ArrayLike | None = None, label_smoothing: float = 0.0, *, axis: int = -1
+    ) -> None:
+        if isinstance(axis, bool) or not isinstance(axis, Integral) or not axis:
+            raise UnifreezeError(
+                f"axis takes a whole number such as 1, not {axis!r}. Axis 0 holds the examples."
+            )
+        self._axis = int(axis)
         if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
             raise UnifreezeError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
         self._smoothing: float = float(label_smoothing)
@@ -40,6 +51,11 @@ class CrossEntropy:
 
     def __call__(self, outputs: object, y: Any) -> Any:
         logits: Tensor = logits_of(outputs)
+        are_probabilities = tuple(y.shape) == tuple(logits.shape)
+        if self._axis != -1:
+            require_fit(self, tuple(logits.shape), tuple(y.shape))
+            logits = self._classes_last(logits)
+            y = self._classes_last(y) if are_probabilities else y
         classes = logits.shape[-1]
         if self._weight is not None and len(self._weight) != classes:
             raise DataError(
@@ -48,7 +64,7 @@ class CrossEntropy:
             )
         logs = ops.log_softmax(ops.reshape(widened(logits), (-1, classes)))
         weighted = logs if self._weight is None else ops.multiply(logs, self._weight)
-        if tuple(y.shape) == tuple(logits.shape):  # probabilities
+        if are_probabilities:
             given = ops.reshape(y, (-1, classes))
             targets = given * (1 - self._smoothing) + self._smoothing / classes
             return -ops.mean(ops.sum(ops.multiply(weighted, targets), axis=-1))
@@ -66,7 +82,13 @@ class CrossEntropy:
 
     def __repr__(self) -> str:
         weight = None if self._weight is None else self._weight.tolist()
-        return f"CrossEntropy(weight={weight}, label_smoothing={self._smoothing})"
+        axis = "" if self._axis == -1 else f", axis={self._axis}"
+        return f"CrossEntropy(weight={weight}, label_smoothing={self._smoothing}{axis})"
+
+    def _classes_last(self, x: A) -> A:
+        axes = list(range(len(x.shape)))
+        axes.append(axes.pop(self._axis))
+        return ops.permute_dims(x, axes)
 
     def _logits_shape(self, outputs: object) -> tuple[int, ...]:
         return tuple(logits_of(outputs).shape)
@@ -77,8 +99,8 @@ class CrossEntropy:
 
     def _count(self, y: Floats) -> float:
         """How many targets count, each by its class's weight. The loss is a mean over these."""
-        if _are_probabilities(y):
-            return float(y.size // y.shape[-1])
+        if _are_probabilities(y, self._axis):
+            return float(y.size // y.shape[self._axis])
         aligned = self._aligned(y)
         classes = aligned[aligned != IGNORED].astype(int)
         weight = self._weight
@@ -90,9 +112,40 @@ def widened(x: A) -> A:
     return ops.astype(x, "float32") if is_half(x.dtype) else x
 
 
-def _are_probabilities(y: Floats) -> bool:
-    floats = y.dtype.kind not in "biu" and y.ndim > 1
-    return bool(floats and (y >= 0).all() and np.allclose(y.sum(-1), 1, atol=1e-2))
+def class_axis(loss: object) -> int:
+    """The axis of the output on which a loss expects any classes."""
+    return loss._axis if isinstance(loss, CrossEntropy) else -1
+
+
+def require_fit(loss: object, shape: tuple[int, ...], given: tuple[int, ...]) -> None:
+    """Raises unless a cross-entropy takes targets of the shape `given` for an output's `shape`."""
+    axis = class_axis(loss)
+    if axis != -1 and abs(axis) >= len(shape):
+        raise DataError(f"An output of shape {shape} has no classes on axis {axis}. Name another.")
+    wanted = without_axis(shape, axis)
+    if given == wanted or (given == shape and type(loss) is CrossEntropy):
+        return
+    fix = (
+        f"For one-hot targets, pass y.argmax({axis}), and for probabilities use "
+        "loss=uf.losses.CrossEntropy()."
+    )
+    if fitting := [at for at in range(1, len(shape)) if without_axis(shape, at) == given]:
+        fix = (
+            f"For classes on axis {fitting[0]}, use loss=uf.losses.CrossEntropy(axis={fitting[0]})."
+        )
+    raise DataError(
+        f"For an output of shape {shape}, cross_entropy needs class numbers of shape {wanted}, "
+        f"not {given}. {fix}"
+    )
+
+
+def without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape[:axis] + shape[axis:][1:]
+
+
+def _are_probabilities(y: Floats, axis: int) -> bool:
+    floats = y.dtype.kind not in "biu" and y.ndim > abs(axis)
+    return bool(floats and (y >= 0).all() and np.allclose(y.sum(axis), 1, atol=1e-2))
 
 
 def _class_weights(weight: object) -> Floats | None:

@@ -10,6 +10,8 @@ import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from unifreeze.backend._stepping import Parts
+
 _PATIENCE = 3  # changes in calls in a row, after which their cost is pointed out
 
 
@@ -57,6 +59,8 @@ def _parts(program: Jaxpr | ClosedJaxpr) -> Iterator[object]:
     for constant in getattr(program, "consts", ()):
         keyed = jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
         yield np.asarray(jax.random.key_data(constant) if keyed else constant).tobytes()
+    given = getattr(program, "jaxpr", program).outvars  # a part of the loss may be a plain number
+    yield from (np.asarray(x.val).tobytes() for x in given if hasattr(x, "val"))
     for equation in program.eqns:
         yield equation.primitive.name
         yield from (np.asarray(x.val).tobytes() for x in equation.invars if hasattr(x, "val"))
@@ -66,6 +70,10 @@ def _parts(program: Jaxpr | ClosedJaxpr) -> Iterator[object]:
                     yield from _parts(each)
                 elif isinstance(each, Number | str):
                     yield each
+
+
+def means_of(parts: Parts) -> dict[str, jax.Array]:
+    return {name: jnp.asarray(part, jnp.float32).mean() for name, part in parts.items()}
 
 
 def named_loss(name: str, logits: jax.Array, target: jax.Array) -> jax.Array:

@@ -16,10 +16,10 @@ from unifreeze import EngineError
 from unifreeze.backend import Batch, Setup, Work
 from unifreeze.backend._meter import compiling
 from unifreeze.backend._refusals import require_trained
-from unifreeze.backend._stepping import Check, TargetChecks, loss_of, running_mean
+from unifreeze.backend._stepping import Check, Parts, TargetChecks, loss_of, running_mean
 from unifreeze_jax._arrays import Packed, host_view
 from unifreeze_jax._step._gradients import Gradients
-from unifreeze_jax._step._losses import OwnLoss, named_loss
+from unifreeze_jax._step._losses import OwnLoss, means_of, named_loss
 from unifreeze_jax._step._precision import lowered
 from unifreeze_jax._step._rows import put_rows, shorten_lookups, take_rows
 from unifreeze_jax._step._rules import widened
@@ -89,6 +89,7 @@ class Stepped(NamedTuple):
     state: OptState
     moving: Arrays  # None for each that the model did not write to, which so stays the same array
     loss: jax.Array
+    parts: Parts
     grads: Gradients
     means: dict[int, jax.Array]  # the accumulated gradients that await their update
 
@@ -189,7 +190,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
         batch = packed.unpack()
         used: list[bool] = []
 
-        def objective(tensors: Arrays) -> tuple[jax.Array, Arrays]:
+        def objective(tensors: Arrays) -> tuple[jax.Array, tuple[Parts, Arrays]]:
             tensors = _noting_use(used)(tensors)
             arrays = layout.merged(layout.joined(trainable, tensors), moving, frozen)
             arrays = layout.cast(arrays, setup.precision)
@@ -204,7 +205,8 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
             )
             pairs = zip(moving, (after[place] for place in layout.moving), strict=True)
             moved = [None if new is old else new.astype(old.dtype) for old, new in pairs]
-            return loss_of(setup, output, batch.target, check, named_loss, jnp.mean), moved
+            loss, parts = loss_of(setup, output, batch.target, check, named_loss, jnp.mean)
+            return loss, (means_of(parts), moved)
 
         def loss_at(tensors: Arrays) -> jax.Array:
             if accumulation:
@@ -213,7 +215,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
 
         tensors = layout.tensors(trainable)
         point = rule.gradient_point(tensors, state)
-        (loss, moved), grads = jax.value_and_grad(objective, has_aux=True)(point)
+        (loss, (parts, moved)), grads = jax.value_and_grad(objective, has_aux=True)(point)
         require_trained(any(used))
         state = rule.note(state, loss, accumulation.share if accumulation else None)
         grads = [grad if is_used else None for grad, is_used in zip(grads, used, strict=True)]
@@ -228,7 +230,7 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
             clipped = _clipped(wide, setup.clip_norm)
             tensors, state = rule.apply(tensors, clipped, state, numbers, Objective(loss_at, wide))
         found = Gradients.of(grads, tensors)
-        return Stepped(layout.joined(trainable, tensors), state, moved, loss, found, means)
+        return Stepped(layout.joined(trainable, tensors), state, moved, loss, parts, found, means)
 
     # `spare` is never read. It only gives the gradients their memory.
     return jax.jit(step, donate_argnums=(0, 1, 2), keep_unused=True)

@@ -15,7 +15,7 @@ from unifreeze.backend._stepping import BaseStepper, Check, ProjectingLoss, norm
 from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
 from unifreeze_jax._peers import local
 from unifreeze_jax._step._gradients import Gradients, is_large
-from unifreeze_jax._step._losses import OwnLoss, named_loss
+from unifreeze_jax._step._losses import OwnLoss, means_of, named_loss
 from unifreeze_jax._step._native import NativeUpdate
 from unifreeze_jax._step._parallel import Parallel, inference_arrays
 from unifreeze_jax._step._precision import run_in
@@ -83,10 +83,12 @@ class JaxStepper(BaseStepper):
             rule = self._update.rule()
             return Program(setup, partial(make_step, setup, self._layout, forward, rule))
 
-        def score(check: Check, arrays: Arrays, packed: Packed) -> tuple[jax.Array, object]:
+        def score(check: Check, arrays: Arrays, packed: Packed) -> tuple[object, ...]:
             batch = packed.unpack()
             output, _ = forward(arrays, batch, None, None)
-            return scores_of(setup, output, batch.target, check, named_loss, jnp.mean)
+            scores = scores_of(setup, output, batch.target, check, named_loss, jnp.mean)
+            loss, parts, logits = scores
+            return loss, means_of(parts), logits
 
         return Program(setup, lambda check: jax.jit(partial(score, check)))
 
@@ -129,11 +131,12 @@ class JaxStepper(BaseStepper):
         for value, array in zip(self._moving, self._moved, strict=True):
             if array is not None:
                 value.set(array)
+        self.parts = stepped.parts
         return stepped.loss
 
     def score(self, program: Program, batch: Batch, arrays: Arrays) -> Scores:
         """The loss and the logits that a program gives with these arrays as the model's."""
-        loss, logits = program(Packed.of(self._selecting(batch)), batch.target, arrays)
+        loss, self.parts, logits = program(Packed.of(self._selecting(batch)), batch.target, arrays)
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
 
     def notes(self) -> list[str]:

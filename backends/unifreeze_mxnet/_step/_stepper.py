@@ -25,6 +25,8 @@ from unifreeze_mxnet._step._update import NativeUpdate, Pairs, Update
 
 
 class MxnetStepper(BaseStepper):
+    parts: Mapping[str, Scalar]
+
     def __init__(self, setup: Setup) -> None:
         native = setup.native_optimizer
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
@@ -177,7 +179,7 @@ class MxnetStepper(BaseStepper):
     def _loss(
         self, output: object, target: object, given: object, training: bool
     ) -> tuple[nd.NDArray, nd.NDArray | None]:
-        """The loss, and in an evaluation what the accuracy is read from."""
+        """The loss, and in an evaluation what the accuracy is read from. It notes the parts."""
         setup = self._setup
 
         def check(shape: tuple[int, ...]) -> None:
@@ -187,9 +189,14 @@ class MxnetStepper(BaseStepper):
             output = map_leaves(lambda x: widened(x) if isinstance(x, nd.NDArray) else x, output)
         if isinstance(setup.loss, ProjectingLoss):  # it runs outside the graph, on any size
             target = setup.loss.select(target, host_view(given), few_sizes=False)
+        logits = None
         if training:
-            return loss_of(setup, output, target, check, partial(named_loss, nd)), None
-        return scores_of(setup, output, target, check, partial(named_loss, nd))
+            loss, parts = loss_of(setup, output, target, check, partial(named_loss, nd))
+        else:
+            loss, parts, logits = scores_of(setup, output, target, check, partial(named_loss, nd))
+        with autograd.pause():
+            self.parts = {name: Scalar(_mean(part, loss.context)) for name, part in parts.items()}
+        return loss, logits
 
     def _descend(
         self,
@@ -223,7 +230,11 @@ class MxnetStepper(BaseStepper):
         peers = self._setup.peers
         if isinstance(peers, MxnetPeers) and self._share:
             grads = [grad for _, grad in pairs.values()]
-            loss, used = peers.average(self._share, loss, grads, used, binding.statistics)
+            losses = [loss, *(part.array for part in self.parts.values())]
+            (loss, *parts), used = peers.average(
+                self._share, losses, grads, used, binding.statistics
+            )
+            self.parts = dict(zip(self.parts, map(Scalar, parts), strict=True))
         own = {key: widened(grad) for key, (_, grad) in compress(pairs.items(), used)}
         means, is_due = self._accumulate_gradients(own)
         self._pairs = {key: (pairs[key][0], grad) for key, grad in means.items()}
@@ -243,6 +254,11 @@ def _clip(grads: Collection[nd.NDArray], most: float) -> nd.NDArray:
     for grad in grads:
         grad *= factor.astype(grad.dtype, copy=False)
     return factor
+
+
+def _mean(part: nd.NDArray | float, context: mx.Context) -> nd.NDArray:
+    array = part if isinstance(part, nd.NDArray) else nd.array(np.atleast_1d(part), context)
+    return array.astype("float32").mean()
 
 
 def _scored(loss: nd.NDArray, logits: nd.NDArray | None) -> Scores:

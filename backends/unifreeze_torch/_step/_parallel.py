@@ -44,16 +44,17 @@ class Parallel:
         for grad in grads:
             distributed.all_reduce(grad.div_(self._size), group=group_for(grad))
 
-    def joined_loss(self, loss: Tensor, share: Share) -> Tensor:
-        """The loss of the joined batch. Moving statistics are averaged in the same message."""
+    def joined(self, losses: Sequence[Tensor], share: Share) -> list[Tensor]:
+        """The joined batch's loss and its parts. The same message averages moving statistics."""
         part = share.sizes[distributed.get_rank()] / sum(share.sizes)
-        parts = [loss.reshape(1) * share.weight, *(t.flatten() * part for t in self._statistics)]
+        own = torch.stack([loss.float() for loss in losses]) * share.weight
+        parts = [own, *(t.flatten() * part for t in self._statistics)]
         flat = torch.cat([each.float() for each in parts])
         distributed.all_reduce(flat, group=group_for(flat))
         total, *means = flat.split([len(each) for each in parts])
         for tensor, rows, mean in zip(self._statistics, self._rows, means, strict=True):
             tensor[rows] = mean.view_as(tensor)[rows].to(tensor.dtype)
-        return total[0]
+        return list(total)
 
 
 class _Holder(nn.Module):

@@ -18,6 +18,7 @@ from unifreeze.backend._refusals import require_trained
 from unifreeze.backend._stepping import (
     BaseStepper,
     Check,
+    Parts,
     ProjectingLoss,
     TargetChecks,
     loss_of,
@@ -84,6 +85,7 @@ class TorchStepper(BaseStepper):
         gradients, update = self._gradients, self._update
         fed = self._caster(self._selecting(batch))
         backward = partial(self._backward, forward, fed, batch.target, seed)
+        self.parts = {}
         with torch.no_grad():
             for side in gradients.sides.values():
                 side.pull()
@@ -110,7 +112,8 @@ class TorchStepper(BaseStepper):
             output = caster.feed(partial(forward, model, last), fed)
             output = self._for_loss(output, fed)
             check = self._check(batch.target)
-            loss, logits = scores_of(self._setup, output, fed.target, check, named_loss)
+            loss, parts, logits = scores_of(self._setup, output, fed.target, check, named_loss)
+        self.parts = dict(zip(parts, _means(parts, loss), strict=True))
         for module in model.modules():
             settle(module)
         return float(loss), None if logits is None else to_numpy(logits.float())
@@ -141,12 +144,16 @@ class TorchStepper(BaseStepper):
             with self._autocast():
                 output = self._caster.feed(partial(forward, self._model, self._work), batch)
                 output = self._for_loss(output, batch)
-                loss = loss_of(self._setup, output, batch.target, check, named_loss)
+                loss, parts = loss_of(self._setup, output, batch.target, check, named_loss)
             del output  # which may hold activations that only the backward pass should
             require_trained(loss.requires_grad)
             self._due = gradients.compute(loss, share, self._accumulate_gradients)
-        parallel = gradients.parallel
-        return parallel.joined_loss(loss, share) if parallel and share else loss.detach()
+        figures = [loss.detach(), *_means(parts, loss)]
+        if gradients.parallel and share:
+            figures = gradients.parallel.joined(figures, share)
+        if parts and not self.parts:  # a line search runs this again, and reports its first loss
+            self.parts = dict(zip(parts, figures[1:], strict=True))
+        return figures[0]
 
     def _to_host(self, key: str, array: Tensor) -> NDArray[np.generic]:
         return copy_of(array)
@@ -181,6 +188,11 @@ class TorchStepper(BaseStepper):
         for side in self._gradients.sides.values():
             side.push()
         return backward(), self._gradients.last
+
+
+def _means(parts: Parts, loss: Tensor) -> list[Tensor]:
+    tensors = (torch.as_tensor(part).detach() for part in parts.values())
+    return [tensor.float().mean().to(loss.device) for tensor in tensors]
 
 
 @contextmanager
