@@ -12,6 +12,8 @@ import pytest
 import unifreeze as uf
 
 EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
+# tests/methods/test_prompt_tuning.py runs this one, on every engine.
+EXAMPLES = [script for script in EXAMPLES if script.stem != "prompt_tuning"]
 ENGINES = {"torch": "torch", "jax": "jax", "flax": "jax", "optax": "jax", "mxnet": "mxnet"}
 OPTIONAL = {"equinox", "keras", "lightning", "matplotlib", "peft", "transformers"}
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from unifreeze._edit._matching import find
 from unifreeze._engines import builder_of
 from unifreeze._errors import EngineError, SelectionError, listing, require_whole
+from unifreeze._models._prompt import has_prompt
 from unifreeze._parameter import Parameter
 from unifreeze._policy._selectors import Selectable
 from unifreeze._state import Notes, Record, choose
@@ -119,7 +120,8 @@ def spec_of(node: Node) -> Spec | None:
         return spec._resized({use.name: use.value.shape or () for use in node.uses})
     parts = {name: spec_of(child) for name, child in node.children.items()}
     known = isinstance(spec, Container) and not spec._wiring.custom
-    if not known or None in parts.values() or (node.uses and module_of(node.layer) is Module):
+    may_hold = module_of(node.layer) is not Module or has_prompt(node.layer)
+    if not known or None in parts.values() or (node.uses and not may_hold):
         return None
     return Container(spec._wiring, parts, {use.name: Weight(use.value.shape) for use in node.uses})
 

@@ -25,7 +25,7 @@ from unifreeze._export._companions import (
     users_files,
 )
 from unifreeze._export._merged import left_out, merged_values, type_to_open_in
-from unifreeze._export._peft import as_adapter
+from unifreeze._export._peft import as_adapter, as_prompt
 from unifreeze._export._publishing import finish_interrupted, publishing
 from unifreeze._export._subject import Arrays, Subject, subject_of
 from unifreeze._models._architecture import Config
@@ -140,7 +140,11 @@ def _contents(model: Subject, place: Place, form: str) -> tuple[dict[str, Any], 
             'An adapter cannot hold a head that takes the mean. Use format="transformers".'
         )
     if form == "peft":
-        return as_adapter(model, place)
+        return as_prompt(model, place) if model.prompt else as_adapter(model, place)
+    if model.prompt:
+        raise CheckpointError(
+            'A model of transformers has no place for a prompt. Use format="peft".'
+        )
     config, arrays = dict(model.config), merged_values(model, place)
     dtype = type_to_open_in(model, arrays)
     if model.pools_by_mean:

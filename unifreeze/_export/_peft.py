@@ -1,4 +1,4 @@
-"""A PEFT adapter: LoRA's factors, the layers that changed whole, and the rows of new tokens."""
+"""A PEFT adapter: LoRA's factors or a prompt, the layers that changed whole, and new tokens."""
 
 import re
 from collections import Counter
@@ -20,7 +20,7 @@ from unifreeze._engines import builder_of
 from unifreeze._errors import CheckpointError, listing
 from unifreeze._export._subject import Arrays, Subject
 from unifreeze._models._architecture import Config
-from unifreeze._models._published import LanguageModel
+from unifreeze._models._published import TASKS, LanguageModel
 from unifreeze._models._renames import JOINED, in_memory, modern, other_names
 from unifreeze._state import Baseline
 from unifreeze._tree._place import Place
@@ -32,6 +32,8 @@ TOKENS = "token_adapter.trainable_tokens_delta"
 # PEFT refuses LoRA on some layers of these types of model, whose fused kernels would pass it by.
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
 _INSTEAD = 'Use format="transformers", or block.save(path, delta=True).'
+_PROMPT_TASKS = {TASKS["sequence"]: "SEQ_CLS", TASKS["token"]: "TOKEN_CLS"}
+_HEADS = "classifier", "score"  # how the layers end that PEFT wants with a prompt for those tasks
 # transformers draws these anew where a file lacks them. They serve only to mask inputs in training.
 _MASKS = "masked_spec_embed", "mask_token"
 _PARTS = "config", "encoder", "decoder"  # how the options end that hold the config of a part
@@ -70,9 +72,7 @@ def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if causal else None,
-        "auto_mapping": _class_of(model),
-        "base_model_name_or_path": model.base_name or None,
-        "revision": without_commit(model.source)[1],
+        **_base_options(model),
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": max(map(_dropout_of, model.adapters.values())),
@@ -85,9 +85,54 @@ def as_adapter(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
     return config, {PREFIX + _name(model, path): array for path, array in arrays.items()}
 
 
+def as_prompt(model: Subject, place: Place) -> tuple[dict[str, Any], Arrays]:
+    """The config and the arrays of a prompt-tuned model, as PEFT stores them."""
+    assert model.prompt is not None
+    layers, tokens = _changes_of(model, place)
+    table = next(iter(model.values)).rpartition(".")[0]
+    if beside := [*model.adapters, *tokens, *(path for path in layers if path == table)]:
+        raise CheckpointError(
+            f"Beside a prompt, PEFT holds neither LoRA nor a changed token embedding, as in "
+            f"{listing(beside)}. Use block.save(path, delta=True)."
+        )
+    task = "CAUSAL_LM" if module_of(model.scope.node.layer) is LanguageModel else None
+    task = next((name for end, name in _PROMPT_TASKS.items() if model.name.endswith(end)), task)
+    # PEFT saves the head by itself, and as a whole, so it must not be listed.
+    in_head = {path for path in model.values if path.partition(".")[0].endswith(_HEADS)}
+    layers = [path for path in layers if not path.partition(".")[0].endswith(_HEADS)]
+    saved = (path for path in model.values if path in in_head or path.rpartition(".")[0] in layers)
+    arrays = {f"base_model.{_name(model, path)}": model.read(path) for path in saved}
+    prompt = model.prompt.value.read()
+    config = {
+        "peft_type": "PROMPT_TUNING",
+        "task_type": task or "FEATURE_EXTRACTION",
+        **_base_options(model),
+        "num_virtual_tokens": len(prompt),
+        "token_dim": prompt.shape[1],
+        "num_transformer_submodules": 1,
+        # PEFT wants these two, and finds them by itself under any name but DistilBERT's.
+        "num_attention_heads": model.config.get("n_heads"),
+        "num_layers": model.config.get("n_layers"),
+        "modules_to_save": [_name(model, path) for path in layers] or None,
+        "inference_mode": True,
+    }
+    return config, arrays | {"prompt_embeddings": prompt}
+
+
+def _base_options(model: Subject) -> dict[str, object]:
+    """The part of an adapter's config that says which model it is for."""
+    return {
+        "auto_mapping": _class_of(model),
+        "base_model_name_or_path": model.base_name or None,
+        "revision": without_commit(model.source)[1],
+    }
+
+
 def _require_adaptable(model: Subject) -> None:
     if not model.adapters:
-        raise CheckpointError(f"{model.scope.title} holds no LoRA of uf.recipes. {_INSTEAD}")
+        raise CheckpointError(
+            f"{model.scope.title} holds no LoRA of uf.recipes, and no prompt. {_INSTEAD}"
+        )
     places = Counter(node.layer.identity for node in model.adapters.values())
     if shared := [p for p, node in model.adapters.items() if places[node.layer.identity] > 1]:
         raise CheckpointError(

@@ -14,6 +14,7 @@ from unifreeze._checkpoint._sources import without_commit
 from unifreeze._edit._replace import low_rank_of, spec_of
 from unifreeze._errors import CheckpointError
 from unifreeze._models._mean_pooling import MeanPool
+from unifreeze._models._prompt import has_prompt, unprompted
 from unifreeze._models._published import TASKS, Published
 from unifreeze._models._registry import recognise
 from unifreeze._tree._place import Place
@@ -38,6 +39,7 @@ class Subject:
     values: dict[str, Use]  # by the paths that they would have without LoRA
     adapters: dict[str, Node]  # by the paths of the layers that they adapt
     stock: TransformersModel | None = None  # for a wrapped model
+    prompt: Use | None = None  # of prompt tuning, which is not among the `values`
 
     @property
     def name(self) -> str:
@@ -62,16 +64,18 @@ def subject_of(place: Place) -> Subject:
         for name in ("lora_A", "lora_B")
         for use in node.children[name].uses
     }
+    prompt = scope.node.uses[0] if has_prompt(scope.node.layer) else None
     values = {
         scope.relative(use.path).replace(".base_layer.", "."): use
         for use in scope.uses
-        if use not in factors and use.value.persistent
+        if use not in factors and use is not prompt and use.value.persistent
     }
     origin = origin_of(scope.node) if scope.whole else {}
     if "config" in origin:
         config = _fitted(origin["config"], values)
         _require_stock(scope, config, values)
-        return Subject(scope, config, origin["source"], base_name(origin), values, adapters)
+        name = base_name(origin)
+        return Subject(scope, config, origin["source"], name, values, adapters, prompt=prompt)
     changes = labels_for_export(scope, origin.get("head"))
     if scope.whole and (stock := place.backend.transformers_model(scope.node.layer, changes)):
         if origin.get("native"):
@@ -159,4 +163,4 @@ def _first_change(node: Node, stock: object, path: str) -> str | None:
         found = _first_change(node.children[name], stock._parts[name], join(path, name))
         if found is not None:
             return found
-    return None if own._wiring == stock._wiring else path
+    return None if unprompted(own._wiring) == stock._wiring else path

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from unifreeze import nn
 from unifreeze._models import _bert, _distilbert, _gpt2, _llama, _published, _roberta
 from unifreeze._models._mean_pooling import MeanPool
+from unifreeze._models._prompt import unprompted
 from unifreeze._tree._scan import join, scan
 from unifreeze.backend import Layer, LowRank
 from unifreeze.nn._containers import Chain, Container, Pooling, Skip
@@ -69,7 +70,7 @@ def follow_tokens(layer: Layer, given: Holds, path: str = "") -> Holds | Reader:
         return _through_leaf(spec, given) or Reader(path)
     if not isinstance(spec, Container):
         return Reader(path)
-    wiring = spec._wiring
+    wiring = unprompted(spec._wiring)
     children = {name: (child, join(path, name)) for name, child in layer.children().items()}
     if type(wiring) in (Chain, _bert.Bert):
         return _through_chain(list(children.values()), given)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unifreeze import nn
 from unifreeze._errors import DataError, UnifreezeError
+from unifreeze._models._prompt import unprompted
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import join
 from unifreeze.backend import Arrays, Batch, Children, Layer, Ops, Wiring
@@ -300,8 +301,9 @@ def _call(
 ) -> object:
     spec = layer.notes.spec
     if isinstance(spec, Container):
+        wiring = unprompted(spec._wiring)
         try:
-            return spec._wiring.forward(_ShapeOps(), _Members(layer, path, whole), *inputs, **named)
+            return wiring.forward(_ShapeOps(), _Members(layer, path, whole), *inputs, **named)
         except _Misfit as reason:
             group = f'"{path}"' if path else "The model"
             raise DataError(f"{group} {reason}") from None

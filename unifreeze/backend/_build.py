@@ -150,7 +150,7 @@ class Builder(ABC):
         """A layer that shares these children and runs `wiring` over them."""
 
     def hold(self, layer: Layer, name: str, array: NDArray[np.generic], constant: bool) -> None:
-        """Give a group a value of its own: a learnable one, or a buffer."""
+        """Give a group a value of its own, on the device of its others: learnable, or a buffer."""
         raise _unsupported("a Module with a Weight")
 
     @abstractmethod
@@ -174,8 +174,8 @@ class Builder(ABC):
         raise _unsupported("LoRA on fused projections")
 
     def rewire(self, layer: Layer, wiring: Wiring) -> None:
-        """Have a LoRA group run another wiring, also where it was compiled before."""
-        raise _unsupported("adapters_off")
+        """Have a group run another wiring, also where it was compiled before."""
+        raise _unsupported("adapters_off or prompt_tuning")
 
     def is_packed(self, layer: Layer) -> bool:
         """Whether it hides a quantised weight, in its `rest` or behind a floating-point type."""

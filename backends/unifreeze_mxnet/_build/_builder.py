@@ -10,7 +10,7 @@ from mxnet import gluon
 from numpy.typing import NDArray
 
 from unifreeze import EngineError, nn
-from unifreeze.backend import Builder, Layer, LinearForm, Wiring
+from unifreeze.backend import Builder, Layer, LinearForm, LowRank, Wiring
 from unifreeze.backend._build import form_like
 from unifreeze.backend._refusals import refuse_taken
 from unifreeze_mxnet._build._bridges import bridge
@@ -31,8 +31,9 @@ class MxnetBuilder(Builder):
         block = layer.native
         data = mx.nd.array(np.atleast_1d(array), dtype="float32")
         refuse_taken(block, name, "A Gluon block")
+        like = next((p for p in parameters_in(block) if p._data is not None), None)
         parameter = block.params.get(name, shape=data.shape, differentiable=not constant)
-        parameter._init_impl(data, [mx.cpu()])
+        parameter._init_impl(data, [mx.cpu()] if like is None else like.list_ctx())
         if not array.ndim:
             vars(parameter)[SCALAR] = True
         setattr(block, name, parameter)
@@ -77,6 +78,8 @@ class MxnetBuilder(Builder):
     def rewire(self, layer: Layer, wiring: Wiring) -> None:
         layer.native._wiring = wiring
         retrace(layer.native)
+        if not isinstance(wiring, LowRank):
+            return
         # Whichever hybridized block holds it would warn that the adapter is not in its graph.
         factor = re.escape(layer.native.lora_A.weight.name)
         warnings.filterwarnings("ignore", rf"Parameter .*\b{factor}\b.* is not used")

@@ -50,10 +50,12 @@ class TorchBuilder(Builder):
 
     def hold(self, layer: Layer, name: str, array: NDArray[np.generic], constant: bool) -> None:
         refuse_taken(layer.inner, name, "A torch module")
+        tensor = to_tensor(array)
+        like = next((each for each in layer.inner.parameters() if not each.is_meta), tensor)
         if constant:
-            layer.inner.register_buffer(name, to_tensor(array))
+            layer.inner.register_buffer(name, tensor.to(like.device))
         else:
-            layer.inner.register_parameter(name, torch.nn.Parameter(to_tensor(array)))
+            layer.inner.register_parameter(name, torch.nn.Parameter(tensor.to(like.device)))
 
     def tie(self, layer: Layer, name: str, source: Layer, source_name: str) -> None:
         setattr(layer.inner, name, getattr(source.inner, source_name))
