@@ -83,6 +83,26 @@ def test_the_draws_of_another_thread_and_of_a_loader_are_left_alone(uf_engine, o
     assert len(set(drawn)) == len(drawn) > 0 and history[0]["loss"] != history[1]["loss"]
 
 
+def test_a_draw_in_a_loss_is_fresh_or_refused(uf_engine):
+    block = uf.build(nn.Linear(3, 3), engine=uf_engine)
+    trainer = trainer_of(block, loss=lambda out, y: ops.sum(out) + np.random.rand())
+    if uf_engine == "jax":
+        with pytest.raises(uf.EngineError, match=r"The loss draws from np.random.rand"):
+            trainer.step(X, X)
+    else:
+        assert float(trainer.step(X, X)) != float(trainer.step(X, X))
+
+
+def test_noise_in_a_loss_alone_follows_the_seed(uf_engine):
+    def losses():
+        block = uf.build(nn.Linear(3, 3), engine=uf_engine)
+        trainer = trainer_of(block, loss=lambda out, y: ops.sum(out + ops.uniform(y)))
+        return [float(trainer.step(X, X)) for _ in range(2)]
+
+    first = losses()
+    assert losses() == first and first[0] != first[1]
+
+
 @pytest.mark.parametrize("noise", [lambda x: ops.uniform(x) + 1, lambda x: 1.0])
 def test_without_frozen_dropout_only_a_frozen_module_leaves_training_mode(uf_engine, noise):
     def noisy(module, x):

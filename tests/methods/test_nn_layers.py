@@ -195,3 +195,9 @@ def test_conv1d_and_group_norm_are_selected_saved_and_explained(uf_engine, tmp_p
     uf.Trainer(block, loss="mse").step(x, normal((3, 4, 3)))
     moved = block["conv.weight"].numpy() != first["conv.weight"].numpy()
     assert moved[:, 1].all() and not moved[:, 0].any()
+    with pytest.raises(uf.DataError, match=r"takes \(batch, 2, length\)"):
+        block.predict(x.swapaxes(1, 2))
+    with pytest.raises(uf.DataError, match="shorter than its window"):
+        block.predict(x[..., :2])
+    with pytest.raises(uf.DataError, match=r"takes \(batch, 4, \.\.\.\)"):
+        block["norm"].predict(normal((3, 2, 4)))

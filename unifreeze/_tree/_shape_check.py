@@ -361,6 +361,9 @@ class _Members(Children):
             return spec._wiring.inputs(_Members(layer, "", self._whole))
         return ("input",)
 
+    def training(self) -> bool:
+        return False
+
     def values(self) -> Mapping[str, _Array]:
         return {name: _Array(value.shape or ()) for name, value in self._layer.values().items()}
 
@@ -390,6 +393,14 @@ def _misfit(spec: Leaf, shape: Shape) -> str | None:
         case nn.BatchNorm1d() if len(shape) not in (2, 3) or shape[1] != spec.num_features:
             wanted = f"(batch, {spec.num_features}) or (batch, {spec.num_features}, length)"
             return f"takes {wanted}, but gets shape {shape}. Put the features on axis 1."
+        case nn.GroupNorm() if shape[1:2] != (spec.num_channels,):
+            wanted = f"(batch, {spec.num_channels}, ...)"
+            return f"takes {wanted}, but gets shape {shape}. Put the channels on axis 1."
+        case nn.Conv1d() if len(shape) != 3 or shape[1] != spec.in_channels:
+            wanted = f"(batch, {spec.in_channels}, length)"
+            return f"takes {wanted}, but gets shape {shape}. Put the channels on axis 1."
+        case nn.Conv1d() if _output_shape(spec, shape)[2] < 1:
+            return f"gets a length of {shape[2]}, shorter than its window. Use longer inputs."
         case nn.BatchNorm2d():
             return _image_misfit(spec.num_features, shape)
         case nn.Conv2d():
@@ -405,7 +416,7 @@ def _output_shape(spec: Leaf, shape: Shape) -> Shape:
             return (*shape[:-1], spec.out_features)
         case nn.Embedding():
             return (*shape, spec.embedding_dim)
-        case nn.Conv2d():
+        case nn.Conv1d() | nn.Conv2d():
             return (shape[0], spec.out_channels, *_windows(spec, shape, spec.dilation))
         case nn.MaxPool2d():
             return (*shape[:2], *_windows(spec, shape, (1, 1)))
@@ -437,6 +448,6 @@ def _too_small(spec: Leaf, shape: Shape) -> str | None:
     return f"gets images of {shape[2]} x {shape[3]}, smaller than its window. Use larger images."
 
 
-def _windows(spec: nn.Conv2d | nn.MaxPool2d, shape: Shape, dilation: Shape) -> Shape:
+def _windows(spec: nn.Conv1d | nn.Conv2d | nn.MaxPool2d, shape: Shape, dilation: Shape) -> Shape:
     sides = zip(shape[2:], spec.kernel_size, spec.stride, spec.padding, dilation, strict=True)
     return tuple((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides)

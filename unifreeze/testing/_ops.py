@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,39 @@ class OpsConformance(Suite):
             assert float(trainer.step(x, x)) == 9
             assert trainer.evaluate((x, x))["loss"] == 4
             assert block.predict(x).tolist() == [[2], [2]]
+
+    def test_noise_is_fresh_and_follows_the_seed_also_after_a_resume(self, tmp_path: Path) -> None:
+        def noise(module: nn.Module, x: Operand) -> Operand:
+            return ops.stack([ops.normal(x[0]), ops.normal(x[1]), ops.uniform(x[2])])
+
+        def loss(output: Operand, y: Operand) -> Operand:
+            return ops.sum(ops.square(output + y * ops.normal(y))) / 2
+
+        def step(block: uf.Block, trainer: uf.Trainer) -> Operand:
+            """The noise of a step, read from its gradient."""
+            block["shift"].assign(x)
+            trainer.step(x, y)
+            return -block["shift"].numpy()
+
+        def start(seed: int) -> tuple[uf.Block, uf.Trainer]:
+            block = uf.build(_Adding(noise, x.shape), engine=self.engine)
+            return block, uf.Trainer(block, loss=loss, optimizer=uf.optim.SGD(1.0), seed=seed)
+
+        x = np.zeros((3, 4000), "float32")
+        y = x + np.array([[1], [0], [0]], "float32")  # the first row gets the loss's noise too
+        block, trainer = start(seed=1)
+        first = step(block, trainer)
+        np.testing.assert_allclose(first.mean(1), [0, 0, 0.5], atol=0.1)
+        np.testing.assert_allclose(first.var(1), [2, 1, 1 / 12], rtol=0.15)
+        assert first[2].min() >= 0 and first[2].max() < 1
+        trainer.save(tmp_path / "run")
+        second = step(block, trainer)
+        other, resumed = start(seed=2)
+        draws = [*first, *second, *step(other, resumed), *block.predict(x), *block.predict(x)]
+        draws[-6:] = draws[-6:] - np.tile(block["shift"].numpy(), (2, 1))
+        assert np.abs(np.corrcoef(draws) - np.eye(len(draws))).max() < 0.1
+        resumed.restore(tmp_path / "run")
+        np.testing.assert_array_equal(step(other, resumed), second)
 
     def test_the_cache_keeps_nothing_that_mixes_examples(self) -> None:
         def mixed(x: Operand) -> list[Operand]:

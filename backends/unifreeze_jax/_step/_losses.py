@@ -10,7 +10,9 @@ import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from unifreeze.backend._global_draws import refusing_global_draws
 from unifreeze.backend._stepping import Parts
+from unifreeze_jax._random import LOSS, drawing_from
 
 _PATIENCE = 3  # changes in calls in a row, after which their cost is pointed out
 
@@ -27,10 +29,12 @@ class OwnLoss:
 
     def __call__(self, output: object, target: object) -> jax.Array:
         leaves, tree = jax.tree.flatten((output, target))
+        with refusing_global_draws(self._function, "The loss"):
+            loss = self._function(output, target)
         if not self._forms and all(isinstance(leaf, jax.Array) for leaf in leaves):
             self._forms = tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
             self._traced = self._trace()
-        return self._function(output, target)
+        return loss
 
     def version(self) -> int:
         """A number that changes whenever the loss would compute something else."""
@@ -51,7 +55,11 @@ class OwnLoss:
 
     def _trace(self) -> list[object]:
         # A new function each time, because JAX remembers the trace of an old one.
-        return list(_parts(jax.make_jaxpr(lambda *pair: self._function(*pair))(*self._forms)))
+        def loss(*pair: object) -> object:
+            with drawing_from(0, LOSS):
+                return self._function(*pair)
+
+        return list(_parts(jax.make_jaxpr(loss)(*self._forms)))
 
 
 def _parts(program: Jaxpr | ClosedJaxpr) -> Iterator[object]:

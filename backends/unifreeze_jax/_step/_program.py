@@ -18,6 +18,7 @@ from unifreeze.backend._meter import compiling
 from unifreeze.backend._refusals import require_trained
 from unifreeze.backend._stepping import Check, Parts, TargetChecks, loss_of, running_mean
 from unifreeze_jax._arrays import Packed, host_view
+from unifreeze_jax._random import LOSS, drawing_from
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._losses import OwnLoss, means_of, named_loss
 from unifreeze_jax._step._precision import lowered
@@ -205,7 +206,8 @@ def make_step(setup: Setup, layout: Layout, forward: Forward, rule: Rule, check:
             )
             pairs = zip(moving, (after[place] for place in layout.moving), strict=True)
             moved = [None if new is old else new.astype(old.dtype) for old, new in pairs]
-            loss, parts = loss_of(setup, output, batch.target, check, named_loss, jnp.mean)
+            with drawing_from(seed, LOSS):
+                loss, parts = loss_of(setup, output, batch.target, check, named_loss, jnp.mean)
             return loss, (means_of(parts), moved)
 
         def loss_at(tensors: Arrays) -> jax.Array:

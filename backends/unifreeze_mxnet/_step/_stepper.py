@@ -15,6 +15,7 @@ from unifreeze.backend._stepping import BaseStepper, ProjectingLoss, loss_of, no
 from unifreeze_mxnet._arrays import InputCaster, Scalar, host_view
 from unifreeze_mxnet._build._group import call_model
 from unifreeze_mxnet._family import parameters_in
+from unifreeze_mxnet._ops import seeding_at_first_draw
 from unifreeze_mxnet._peers import MxnetPeers
 from unifreeze_mxnet._step._binding import Binding, free_buffers, name_of
 from unifreeze_mxnet._step._program import BoundGraph, Program, Programs, step_program
@@ -92,7 +93,8 @@ class MxnetStepper(BaseStepper):
         if program.random:
             self._reseed(seed)  # takes milliseconds, so it is spared where nothing is random
         self._binding.pull()
-        with autograd.record():
+        for_loss = None if program.random else partial(self._reseed, seed)
+        with autograd.record(), seeding_at_first_draw(for_loss):
             loss, _ = self._program_loss(program, features, target, given, training=True)
         return self._descend(loss, program.counts, program.used, rates)
 
