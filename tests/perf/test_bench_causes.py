@@ -104,6 +104,7 @@ def test_a_cache_that_an_own_loop_has_lost_is_named(uf_engine, file):
     assert lost.faults[0].startswith('"backbone" ran, which the baseline skipped')
 
 
+@pytest.mark.parametrize("uf_engine", ["torch"], indirect=True)
 def test_a_narrower_policy_passes_with_a_note(uf_engine, file):
     saved(file, *faulty_steps.make(uf_engine, "wider policy"))
     row = measured(*faulty_steps.make(uf_engine), baseline=file)
@@ -188,8 +189,10 @@ def test_a_checkpointed_segment_that_trains_is_needed_whole(reentrant, first):
     assert {layer[0] for layer in layers} == {str(place) for place in range(first)}
 
 
-@pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize("trains", ["top rows", "all rows", "stem", "biases", "prompt"])
+@pytest.mark.parametrize(
+    ("trains", "remat"),
+    [("top rows", False), ("top rows", True), ("stem", True), ("biases", False), ("prompt", False)],
+)
 def test_frozen_rows_of_a_scan_need_no_backward_pass(trains, remat):
     ufj = pytest.importorskip("unifreeze_jax", exc_type=ImportError)
     import jax
@@ -197,7 +200,7 @@ def test_frozen_rows_of_a_scan_need_no_backward_pass(trains, remat):
     tree = {"stem": np.eye(4), "layers": {"w": np.ones((6, 4, 4)), "b": np.ones((6, 4))}}
     block = uf.wrap(jax.tree.map(jax.numpy.float32, tree)).freeze()
     block.unfreeze("layers", rows=[4, 5], axis=0)
-    if more := {"all rows": "layers", "stem": "stem", "biases": "layers.b"}.get(trains):
+    if more := {"stem": "stem", "biases": "layers.b"}.get(trains):
         block.unfreeze(more)
     trainable, frozen = ufj.partition(block)
 

@@ -68,9 +68,10 @@ class Counts:
         return found
 
     def named(self, layers: Mapping[str, int]) -> str:
-        """Some layers in a few words, those with the greatest numbers first."""
-        with_work = self.by_layer.get("forward_work") or map(layer_of, self.policy)
-        return named(layers, with_work)
+        """Some layers in a few words, by their numbers and then in the order of the step."""
+        every = list(self.by_layer.get("forward_work") or map(layer_of, self.policy))
+        in_order = {layer: layers[layer] for layer in (*every, *layers) if layer in layers}
+        return named(in_order, every)
 
 
 def layer_of(path: str) -> str:
