@@ -41,9 +41,9 @@ class Log:
             path.parent.mkdir(parents=True, exist_ok=True)
             columns, rows = _earlier(path, position)
             again = set(map(_key, unwritten))
+            self._appending = files.enter_context(ExitStack())  # holds the open CSV file
             kept = (row for row in rows if _key(row) not in again)
             self._begin(itertools.chain(_FIRST_COLUMNS, columns, names, *unwritten), kept)
-            files.callback(lambda: self._file.close())
             self._events = None
             if importlib.util.find_spec("tensorboard"):
                 events = files.enter_context(_events_path(path.parent).open("wb"))
@@ -63,12 +63,13 @@ class Log:
             writer = csv.DictWriter(file, columns)
             writer.writeheader()
             writer.writerows(rows)
-        self._file = self._path.open("a", newline="", encoding="utf-8")
+        opened = self._path.open("a", newline="", encoding="utf-8")
+        self._file = self._appending.enter_context(opened)
         self._rows = csv.DictWriter(self._file, columns)
 
     def _widen(self, row: Row) -> None:
         """Adds the columns that a row needs. Only a step shows which parts a loss has."""
-        self._file.close()
+        self._appending.close()
         text = self._path.read_text(encoding="utf-8-sig")
         self._begin([*self._rows.fieldnames, *row], csv.DictReader(io.StringIO(text)))
 
