@@ -147,3 +147,5 @@ def test_what_does_not_fit_a_prompt_is_refused_by_name(tmp_path):
         net.export(tmp_path / "out")
     with pytest.raises(uf.CheckpointError, match="c_attn"):
         uf.recipes.lora(net, "*.c_attn").export(tmp_path / "out", format="peft")
+    with pytest.raises(uf.PolicyError, match="has a prompt"), uf.recipes.adapters_off(net):
+        pass

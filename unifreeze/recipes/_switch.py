@@ -7,6 +7,7 @@ from unifreeze._block import Block
 from unifreeze._checkpoint._digests import QuickBaseline, digests_of, quick_digests_of
 from unifreeze._edit._replace import low_rank_of, switched_off
 from unifreeze._errors import PolicyError, SelectionError, listing
+from unifreeze._models._prompt import has_prompt
 from unifreeze._state import frees_loaded_rows
 from unifreeze._tree._scan import Entry, Scope
 from unifreeze.recipes._base import factors_in, scope_of
@@ -42,6 +43,11 @@ def _require_base(scope: Scope) -> None:
         raise PolicyError(
             f"The adapters of {listing(foreign)} are PEFT's, which adapters_off does not switch. "
             "Use the model's own disable_adapter()."
+        )
+    if any(has_prompt(node.layer) for node in scope.nodes):
+        raise PolicyError(
+            f"{scope.title} has a prompt, which adapters_off does not switch. Load a second copy "
+            "as the reference."
         )
     if not any(map(low_rank_of, scope.nodes)):
         raise SelectionError(f"{scope.title} holds no LoRA layer. Add some with uf.recipes.lora.")
