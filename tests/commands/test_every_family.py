@@ -8,7 +8,16 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from support.families import auto, library, stock, tiny_text_model
-from support.files import FIXTURES, cli, photo_folder, read_csv, some_texts, tiny_resnet, write_csv
+from support.files import (
+    FIXTURES,
+    cli,
+    keep_heads_as_they_start,
+    photo_folder,
+    read_csv,
+    some_texts,
+    tiny_resnet,
+    write_csv,
+)
 from unifreeze._checkpoint._sources import locate
 from unifreeze._cli._data._tokenizing import tokenizing_of
 
@@ -111,16 +120,17 @@ def test_a_checkpoint_of_version_1_is_exported(tmp_path):
     assert_same(predicted(run, *files), classify(list(map(str, files))), 1e-3)
 
 
-def test_lora_exports_whole_and_as_an_adapter(tmp_path, moods):
+def test_lora_exports_whole_and_as_an_adapter(tmp_path, moods, monkeypatch):
     model, run = tiny_text_model(tmp_path / "model", "distilbert"), tmp_path / "run"
     result = finetune(run, model, moods, "--lora", 2, "--last", 1, "--lr", 0.03)
-    assert result["trainable"] == 4 * 2 * (16 + 16) + (16 + 1) * (16 + 2)
+    assert result["trainable"] == 4 * 2 * (16 + 16) + (16 + 1) * 2
     assert_pipeline_agrees(run, tmp_path / "whole")
     adapter = exported(run, tmp_path / "adapter", "--format", "peft")
     base = auto("sequence").from_pretrained(model, id2label={0: "glad", 1: "sad"})
     merged = pytest.importorskip("peft").PeftModel.from_pretrained(base, adapter).merge_and_unload()
     classify = library().pipeline("text-classification", merged, tokenizer=adapter, top_k=None)
     assert_same(on_texts(run), classify(TEXTS, truncation=True))
+    keep_heads_as_they_start(monkeypatch)
     finetune(tmp_path / "again", run, moods, "--lora", 2, "--lr", 1e-20)
     for before, after in zip(on_texts(run), on_texts(tmp_path / "again"), strict=True):
         assert after == pytest.approx(before, abs=1e-5)
@@ -130,9 +140,9 @@ def test_lora_exports_whole_and_as_an_adapter(tmp_path, moods):
     assert "holds a checkpoint" in cli("export", run, run / "torch").stderr
 
 
-@pytest.mark.filterwarnings("ignore:Nothing changed")  # the rate is too small to move a row
-def test_going_on_from_an_export_keeps_its_head(tmp_path, moods):
+def test_going_on_from_an_export_keeps_its_head(tmp_path, moods, monkeypatch):
     finetune(tmp_path / "run", tiny_text_model(tmp_path / "model"), moods)
+    keep_heads_as_they_start(monkeypatch)
     more = write_csv(tmp_path / "more.csv", some_texts((5, 5, 5)))
     finetune(tmp_path / "on", exported(tmp_path / "run", tmp_path / "out"), more, "--lr", 1e-20)
     old, new = (load_file(tmp_path / run / "torch" / "model.safetensors") for run in ("run", "on"))

@@ -17,10 +17,10 @@ POINTS = {
     "first step": (TrainState, "_prepare", 1),
     "step": (TrainState, "_prepare", 5),
     "an epoch's last step": (TrainState, "_prepare", 6),
-    "validation": (_tuning, "balanced_accuracy", 2),
+    "validation": (_tuning._Run, "_score", 2),
     "callback": (_tuning._Run, "_finish_epoch", 2),
     "save of the run": (_tuning, "write_snapshot", 2),
-    "save of the model": (_tuning, "save_block", 2),
+    "save of the model": (_tuning, "save_model", 2),
     "return to the best epoch": (Best, "restore", 1),
     "report": (_tuning, "save_report", 1),
 }

@@ -27,6 +27,7 @@ def test_an_interrupted_epoch_goes_on(tmp_path, monkeypatch, padded):
 
     with monkeypatch.context() as patch:
         if padded:
+            patch.setattr(_tuning, "_RUN_VERSION", 2)
             patch.setattr(_tuning._Run, "__init__", as_in_the_release)
         cli("finetune", *options, "--out", tmp_path / "whole")
         patch.setattr(TrainState, "step", interrupted)

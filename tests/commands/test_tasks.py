@@ -11,7 +11,16 @@ from sklearn import metrics
 
 import unifreeze as uf
 from support.families import library, need_torch, tiny_text_model
-from support.files import COLOURS, cli, photo, read_csv, some_engine, tiny_resnet, write_csv
+from support.files import (
+    COLOURS,
+    cli,
+    keep_heads_as_they_start,
+    photo,
+    read_csv,
+    some_engine,
+    tiny_resnet,
+    write_csv,
+)
 from support.pages import tables_in
 from unifreeze._cli._data._columns import Columns
 from unifreeze._cli._report_sections import _confusion
@@ -227,8 +236,7 @@ def test_a_run_that_read_one_text_and_took_numbers_for_classes_resumes(bert, tmp
     assert '"text_pair" is not used' in succeeds("predict", tmp_path / "run", inputs[3]).stderr
 
 
-@pytest.mark.filterwarnings("ignore:Nothing changed")  # the rate is too small to move a row
-def test_a_regression_head_keeps_its_units_wherever_it_goes(bert, tmp_path):
+def test_a_regression_head_keeps_its_units_wherever_it_goes(bert, tmp_path, monkeypatch):
     table, run = pairs_for("regression", tmp_path / "t.csv"), tmp_path / "run"
     options = "--task", "regression", "--engine", "torch", "--epochs", 1, "--data"
     succeeds("finetune", "--model", bert, *options, table, "--lora", 1, "--out", run)
@@ -245,6 +253,7 @@ def test_a_regression_head_keeps_its_units_wherever_it_goes(bert, tmp_path):
     state = run / "torch/trainer.safetensors"
     assert "standardised" in cli("export", state, tmp_path / "state").stderr
     other = write_csv(tmp_path / "other.csv", [("a", "day", n) for n in range(10)], HEADER[:3])
+    keep_heads_as_they_start(monkeypatch)
     for at, model in enumerate((run, state, tmp_path / "out")):
         on = tmp_path / f"on{at}"
         succeeds("finetune", "--model", model, *options, other, "--lr", 1e-20, "--out", on)

@@ -116,3 +116,11 @@ def test_what_it_cannot_fit_is_refused_and_changes_nothing():
         with pytest.raises(uf.UnifreezeError, match=words):
             linear_probe(block, data, **options)
     assert not changed(net, before)
+
+
+def test_a_fit_keeps_of_its_prior_what_the_data_does_not_speak_of():
+    prior = _linear_fit.Linear(np.full((3, 6), 2.0) * [[1], [0], [-1]], np.zeros(3))
+    features = np.column_stack([X, np.zeros(60, "float32")])
+    fitted = _linear_fit.fit_linear(features, Y, _linear_fit.Objective("cross_entropy"), prior)
+    np.testing.assert_allclose(fitted.weight[:, 5], [2, 0, -2], atol=1e-6)
+    assert (fitted(features).argmax(1) == Y).mean() > (prior(features).argmax(1) == Y).mean() + 0.1

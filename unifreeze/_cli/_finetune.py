@@ -15,7 +15,7 @@ from unifreeze._policy._policy import Policy
 
 @click.command()
 @model_and_data
-@click.option("--engine", metavar="NAME", help="An engine, or all.  [default: one that works]")
+@click.option("--engine", metavar="NAME", help="An engine, or all.  [default: torch, if it works]")
 @click.option(
     "--last",
     type=COUNT,
@@ -35,8 +35,8 @@ from unifreeze._policy._policy import Policy
     "--lr",
     type=RATE,
     metavar="X",
-    help="AdamW's rate for all.  [default: 1e-2 for the last layer, 1e-3 for other new values, "
-    "1e-4 for pretrained ones]",
+    help="AdamW's top rate for pretrained layers and adapters, or the rate of a head that trains "
+    "alone.  [default: 1e-4, and 1e-3 for adapters]",
 )
 @click.option(
     "--out", type=PATH, metavar="DIR", help="Save each epoch and a report to DIR/ENGINE/."

@@ -3,8 +3,9 @@
 import hashlib
 import math
 import time
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from unifreeze._checkpoint._saving import write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._classifier import SECTION, Classifier, classifier_in, save_model
 from unifreeze._cli._data._tokenizing import Tokenizing
+from unifreeze._cli._heads import features_of, probe, probe_ready, wants_mean
 from unifreeze._cli._job import Job
 from unifreeze._cli._report import Result, save_report
 from unifreeze._cli._tasks import Classes, Targets
@@ -23,14 +25,14 @@ from unifreeze._cli._terminal import say
 from unifreeze._engines import is_main_process
 from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
 from unifreeze._training._resume import FILE, snapshot_trainer
+from unifreeze.recipes._probe import last_linear
+from unifreeze.recipes._probe_rates import head_rate_of, optimizer_after_probe, trains_head_alone
 
 MODEL_FILE = "model.safetensors"
 REPORT_FILE = "report.html"
-_HEAD_RATE = 1e-2
-_NEW_RATE = 1e-3  # of adapters and a head's inner layers
-_LOADED_RATE = 1e-4  # the head's rate would wreck pretrained features
 _RUN = "finetune"  # the section of a saved run's manifest
-_RUN_VERSION = 2
+_RUN_VERSION = 3
+_PROBED = 3  # the first version whose head starts from a linear probe
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class Settings:
     epochs: int
     patience: int | None
     lr: float | None
+
+
+@dataclass(frozen=True)
+class _Begun:
+    """How a run began, which its file holds so that it goes on in the same way."""
+
+    version: int
+    options: dict[str, object]
+    mean: bool = False  # whether its model's files asked for mean pooling
+    head_rate: float | None = None
 
 
 class Interrupted(Exception):
@@ -74,9 +86,13 @@ def tune(job: Job, settings: Settings, engine: str, folder: Path | None) -> Resu
 
 def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: float) -> Result:
     # Resuming inside the audit also checks the saved frozen values against the pretrained ones.
-    with uf.audit(run.net, fail_on=()) as report:
+    with warnings.catch_warnings(), uf.audit(run.net, fail_on=()) as report:
+        warnings.filterwarnings(
+            "ignore", "Nothing changed"
+        )  # the probe may have done it all
         run.resume()
         epoch, logits = run.train()
+    new = {value.path for value in run.net.parameters() if not value.was_loaded}
     counts = run.net.summary(0).to_dict()
     _, labels = job.held_out
     result = Result(
@@ -85,7 +101,8 @@ def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: fl
         epoch=epoch,
         trainable=counts["trainable"],
         frozen=counts["frozen"],
-        moved=report.moved,
+        # Resuming writes the new values too, some of which may be frozen.
+        moved=[p for p in report.moved if not (run.resumes and p in new)],
         seconds=time.perf_counter() - start,
     )
     if folder is not None and is_main_process(run.net._place.backend):
@@ -99,56 +116,66 @@ class _Run:
         self._job = job
         self._settings = settings
         self._folder = folder
-        version, self._saved_options = _saved_run(folder)
-        # A run of version 1 keeps the layers that it began with, and so stays one.
-        self._version = version or _RUN_VERSION
-        self.net, head = job.make_block(engine, settings.last, stock=self._version > 1)
-        _choose_values(self.net, settings, adapted=bool(job.lora))
+        saved = _saved_run(folder)
+        self.resumes = saved is not None
+        # A saved run keeps the head and the rates that it began with, and so its version.
+        begun = saved or _Begun(_RUN_VERSION, options={}, mean=wants_mean(job))
+        if begun.version < _PROBED:
+            self.net, _ = job.make_block(engine, settings.last, stock=begun.version > 1)
+        else:
+            self.net = probe_ready(job, engine, settings.last, begun.mean)
+        self._head = last_linear(self.net).path
+        choose_values(self.net, settings, bool(job.lora), probed=begun.version >= _PROBED)
+        self._begun = replace(begun, options=_options_of(job, settings, self.net))
+        if saved:
+            _require_same_options(saved.options, self._begun.options, folder)
+        # Then the frozen layers run once, and the trainer sees only the last layer.
+        self._on_features = (
+            begun.version >= _PROBED and trains_head_alone(self.net) and not job.augment
+        )
+        self._training: tuple[object, object] = job.training
+        self._held_out: tuple[object, object] = job.held_out
+        optimizer = self._start_head()
+        self._fills_cache = job.data.kind == "text" and not (self._on_features or job.model.native)
+        cache = uf.Cache() if self._fills_cache else "auto"
         self.trainer = uf.Trainer(
-            self.net,
-            optimizer=_optimizer(self.net, head, settings.lr),
+            self.net[self._head] if self._on_features else self.net,
+            optimizer=optimizer,
+            cache="off" if self._on_features else cache,
             metrics={job.task.ranking: self._score},
             **job.trainer_options(),
         )
         self._state = self.trainer._train_state
-        self._head = head
         self._classifier = Classifier(job.task, job.steps, engine, job.model.saved)
         self._extra = {SECTION: self._classifier.to_dict()}
         self._latest: NDArray[np.float32] | None = None  # the logits of the held-out examples
         self._kept: NDArray[np.float32] | None = None  # those of the epoch to end with
         self._saved_at: tuple[int, int] | None = None  # the epoch and the batch
-        steps = job.steps
-        # A resumed run must have these in common with the saved one. Version 1 lacks most.
-        self._options = {
-            "--task": None if isinstance(job.task, Classes) else job.task.name,
-            "--data": job.data.digest(),
-            "--model": _digest(self.net),
-            "--image-size": None if isinstance(steps, Tokenizing) else steps.size[0],
-            "--max-length": steps.length if isinstance(steps, Tokenizing) else None,
-            "--lr": settings.lr,
-            "--batch-size": job.batch_size,
-            "--seed": job.seed or None,
-            "--augment": job.augment or None,
-            "--views": job.views,
-            "--balance": job.balance or None,
-            "--lora": job.lora,
-            "--last": settings.last,
-            "--unfreeze or --policy": self.net.get_trainable(),
-        }
+
+    def _start_head(self) -> uf.optim.AdamW:
+        """Probes the head of a new run, and takes the features if it trains on those."""
+        job, net, lr = self._job, self.net, self._settings.lr
+        if self._begun.version < _PROBED:
+            return _unprobed_optimizer(net, lr)
+        features = None
+        if not self.resumes:
+            _, features = probe(job, net)
+            self._begun = replace(self._begun, head_rate=head_rate_of(net))
+        if self._on_features:
+            self._training = features or features_of(job, net, job.training)
+            self._held_out = features_of(job, net, job.held_out)
+        return optimizer_after_probe(net, lr, batches_in(job), self._begun.head_rate)
 
     def resume(self) -> None:
         """Takes up the saved run, if there is one."""
-        if self._folder is None or (saved := self._saved_options) is None:
+        if self._folder is None or not self.resumes:
             return
-        if other := [name for name, now in self._options.items() if saved.get(name) != now]:
-            raise uf.CheckpointError(
-                f'The run in "{self._folder}" had another {other[0]}. Resume it with the options '
-                "that it began with, or start anew with another --out."
-            )
         self.trainer.restore(self._folder)
-        training = self.trainer._read(self._job.training, self._job.batch(), 1, scored=False)
-        if training.fingerprint() != self._state.position.data:
-            self._job = self._job.at_one_length()  # or it would lose its place and its best epoch
+        if self._begun.version < _PROBED:
+            training = self.trainer._read(self._training, self._job.batch(), 1, scored=False)
+            if training.fingerprint() != self._state.position.data:
+                padded = self._job.at_one_length()  # or it would lose its place and its best epoch
+                self._training, self._held_out = padded.training, padded.held_out
         self._saved_at = self._now()
         say(f"{self.net.engine}: resuming after {self._state.position.step} steps.")
 
@@ -165,20 +192,26 @@ class _Run:
         if patience:
             say(f"{self.net.engine}: keeping epoch {epoch} of {state.position.epoch}, the best.")
         if self._kept is None:  # an earlier process trained it, and may have died between its files
-            self.trainer.evaluate(self._job.held_out, batch_size=self._job.batch())
+            self.trainer.evaluate(self._held_out, batch_size=self._job.batch())
             self._keep()
+        if self._on_features:
+            self._save_model()
         assert self._kept is not None
         return epoch, self._kept
 
     def _fit(self, epochs: int) -> None:
         job = self._job
         patience = self._settings.patience
+        if self._fills_cache:
+            # A text's last bits depend on the others in its batch. In this one order, a resumed
+            # run caches the bits that the first process did.
+            self.trainer.evaluate(self._training, batch_size=job.batch())
         try:
             self.trainer.fit(
-                job.training,
+                self._training,
                 epochs=epochs,
                 batch_size=job.batch(),
-                validation=job.held_out,
+                validation=self._held_out,
                 callbacks=[self._finish_epoch],
                 monitor=job.task.monitor,
                 mode="max",
@@ -195,6 +228,10 @@ class _Run:
                     self._save_run()
                     if self._state.best is None or not self._state.best.epoch:
                         self._keep()
+            if self._on_features:
+                if self._state.best:
+                    self._state.best.restore(self._state.place.scope())
+                self._save_model()
             raise
 
     def _now(self) -> tuple[int, int]:
@@ -216,48 +253,97 @@ class _Run:
 
     def _save_run(self) -> None:
         if self._folder is not None:
-            run = {_RUN: {"version": self._version, "options": self._options}}
+            run = {_RUN: vars(self._begun)}
             write_snapshot(snapshot_trainer(self._state, self._extra | run), self._folder / FILE)
             self._saved_at = self._now()
 
     def _keep(self) -> None:
         """Makes the model, as it is now, the run's result."""
         self._kept = self._latest
+        if not self._on_features:  # such epochs take less time than writing the model does
+            self._save_model()
+
+    def _save_model(self) -> None:
         if self._folder is not None:
             save_model(self.net, self._head, self._classifier, self._folder / MODEL_FILE)
 
 
-def _saved_run(folder: Path | None) -> tuple[int | None, dict[str, object] | None]:
-    """The version and the options of the run in a folder. None for both if there is none."""
+def _saved_run(folder: Path | None) -> _Begun | None:
+    """How the run in a folder began, or None if there is none."""
     if folder is None or not (folder / FILE).exists():
-        return None, None
+        return None
     path = folder / FILE
     manifest = Weights(path).manifest
     with faults_of(path):
         section = (manifest.extra if manifest else {})[_RUN]
         require_version(section, _RUN_VERSION, _RUN)
-        return section["version"], typed(section["options"], dict)
+        begun = _Begun(section["version"], typed(section["options"], dict))
+        if begun.version < _PROBED:
+            return begun
+        mean, head_rate = typed(section["mean"], bool), typed(section["head_rate"], float)
+        return replace(begun, mean=mean, head_rate=head_rate)
 
 
-def _choose_values(net: uf.Block, settings: Settings, adapted: bool) -> None:
+def _options_of(job: Job, settings: Settings, net: uf.Block) -> dict[str, object]:
+    """What a resumed run must have in common with the saved one. Version 1 lacks most."""
+    steps = job.steps
+    return {
+        "--task": None if isinstance(job.task, Classes) else job.task.name,
+        "--data": job.data.digest(),
+        "--model": _digest(net),
+        "--image-size": None if isinstance(steps, Tokenizing) else steps.size[0],
+        "--max-length": steps.length if isinstance(steps, Tokenizing) else None,
+        "--lr": settings.lr,
+        "--batch-size": job.batch_size,
+        "--seed": job.seed or None,
+        "--augment": job.augment or None,
+        "--views": job.views,
+        "--balance": job.balance or None,
+        "--lora": job.lora,
+        "--last": settings.last,
+        "--unfreeze or --policy": net.get_trainable(),
+    }
+
+
+def _require_same_options(
+    saved: Mapping[str, object], given: Mapping[str, object], folder: Path | None
+) -> None:
+    if other := [name for name, now in given.items() if saved.get(name) != now]:
+        raise uf.CheckpointError(
+            f'The run in "{folder}" had another {other[0]}. Resume it with the options '
+            "that it began with, or start anew with another --out."
+        )
+
+
+def batches_in(job: Job) -> int:
+    """The number of steps in an epoch."""
+    return math.ceil(len(job.data.training) / job.batch())
+
+
+def choose_values(net: uf.Block, settings: Settings, adapted: bool, probed: bool = True) -> None:
     """Applies --policy and then the other flags, since a policy may begin by freezing all."""
     net.apply_policy(settings.policy)
     if settings.last and not adapted:
         net.unfreeze(uf.last_blocks(settings.last))
     if settings.unfreeze:
         net.unfreeze(*settings.unfreeze)
+    if probed and any(p.role == "statistic" and not p.frozen for p in net.parameters()):
+        net.freeze(uf.role("statistic"))  # a batch's own would give the probe other features
     if adapted and not any(p.trainable for p in net.parameters() if ".lora_" in p.path):
         raise uf.PolicyError(
             '--policy freezes every adapter of --lora. Drop one, or add --unfreeze "*.lora_*".'
         )
+    net._place.scope().require_trainable()  # now, and not after the probe
 
 
-def _optimizer(net: uf.Block, head: str, lr: float | None) -> uf.optim.AdamW:
-    groups: dict[object, dict[str, float]] = {head: {"lr": lr or _HEAD_RATE}}
+def _unprobed_optimizer(net: uf.Block, lr: float | None) -> uf.optim.AdamW:
+    """The constant rates of the runs of versions 1 and 2."""
+    head = last_linear(net).path
+    groups: dict[object, dict[str, float]] = {head: {"lr": lr or 1e-2}}
     inner = (p for p in net.parameters() if not p.path.startswith(f"{head}."))
     if new := tuple(p.path for p in inner if p.trainable and not p.was_loaded):
-        groups[new] = {"lr": lr or _NEW_RATE}
-    return uf.optim.AdamW(lr=lr or _LOADED_RATE, groups=groups)
+        groups[new] = {"lr": lr or 1e-3}
+    return uf.optim.AdamW(lr=lr or 1e-4, groups=groups)
 
 
 def _digest(net: uf.Block) -> str:

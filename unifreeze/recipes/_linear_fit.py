@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._errors import DataError, UnifreezeError
+from unifreeze.losses._binary import WeightedBinary
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
 
 Floats = NDArray[np.floating]
@@ -51,6 +52,8 @@ class Objective:
     def of(loss: object) -> "Objective":
         if type(loss) is CrossEntropy:
             return Objective("cross_entropy", loss._weight, loss._smoothing)
+        if isinstance(loss, WeightedBinary):
+            return Objective("binary_cross_entropy", loss.weight)
         for name in ("cross_entropy", "binary_cross_entropy", "mse"):
             if loss == name:
                 return Objective(name)

@@ -118,6 +118,12 @@ class Images(MayAugment):
             images = list(map(_augmented, images, self._generators(self._augment, numbers)))
         return self._preprocessing.normalise(images)
 
+    def unaugmented(self) -> "Images":
+        """The same images as they are. What one of the two has decoded, the other has too."""
+        plain = Images(self._pictures, self._preprocessing)
+        plain._kept = self._kept
+        return plain
+
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
