@@ -87,9 +87,7 @@ def tune(job: Job, settings: Settings, engine: str, folder: Path | None) -> Resu
 def _complete(run: "_Run", job: Job, engine: str, folder: Path | None, start: float) -> Result:
     # Resuming inside the audit also checks the saved frozen values against the pretrained ones.
     with warnings.catch_warnings(), uf.audit(run.net, fail_on=()) as report:
-        warnings.filterwarnings(
-            "ignore", "Nothing changed"
-        )  # the probe may have done it all
+        warnings.filterwarnings("ignore", "Nothing changed")  # the probe may have done it all
         run.resume()
         epoch, logits = run.train()
     new = {value.path for value in run.net.parameters() if not value.was_loaded}
