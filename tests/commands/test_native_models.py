@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 import unifreeze as uf
 from support.architectures import BART, CONVNEXT, DECODER, IDS, OPT, SWIN, T5, TOWERS, VIT
 from support.families import TEXT, library, tiny_text_model
-from support.files import cli, photo_folder, some_texts, write_csv
+from support.files import cli, photo_folder, read_csv, some_texts, write_csv
 from support.methods import need_torch
 from unifreeze._cli._pretrained import Pretrained
 
@@ -131,7 +132,8 @@ def test_the_pipeline_gives_what_predict_gives_for_texts(tmp_path, moods, name):
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_the_pipeline_gives_what_predict_gives_for_images(tmp_path, name):
     model, photos = saved(tmp_path / "model", name), photo_folder(tmp_path / "photos", 2)
-    run, out = tuned(tmp_path, model, photos, "--last", 1)
+    adapted = ["--lora", 2] if name == "ConvNextModel" else []  # which has no attention
+    run, out = tuned(tmp_path, model, photos, "--last", 1, *adapted)
     new = [str(tmp_path / "new.png"), str(photos / "red" / "0.png")]
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (41, 57, 3), "uint8")).save(new[0])
     # With the published processor, so that the run is known to have followed that.
@@ -145,6 +147,20 @@ def processor_in(folder):
     name = json.loads((folder / "preprocessor_config.json").read_text())["image_processor_type"]
     cls = getattr(library(), f"{name}Pil", None) or getattr(library(), name)
     return cls.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "pooler"),
+    [("AlbertModel", "albert.pooler"), ("DebertaV2ForMaskedLM", "pooler.dense")],
+)
+def test_the_head_is_probed_on_the_first_token_and_not_on_a_pooler(tmp_path, moods, name, pooler):
+    model, run = saved(tmp_path / "model", name), tmp_path / "run"
+    done("finetune", "--model", model, "--data", moods, "--out", run, "--epochs", 1, "--lr", 1e-6)
+    weight = load_file(run / "torch" / "model.safetensors")[f"{pooler}.weight"]
+    np.testing.assert_array_equal(weight / weight[0, 0], np.eye(16))
+    # So small a rate teaches nothing, so the probe has fitted these.
+    answers = [each["class"] for each in json.loads(done("predict", run, moods, "--json"))]
+    assert np.mean([answers[at] == row["label"] for at, row in enumerate(read_csv(moods))]) > 0.7
 
 
 def test_lora_is_shown_exported_as_an_adapter_and_gone_on_from(tmp_path, moods):
@@ -195,6 +211,7 @@ def test_pairs_with_numbers_or_sets_of_labels_are_exported_too(tmp_path, name, t
         return
     numbers = [each["prediction"] for each in ours]
     assert numbers == pytest.approx([each[0]["score"] for each in theirs], abs=1e-3)
+    assert np.mean(numbers) == pytest.approx(101, abs=10)
 
 
 def test_what_a_native_model_cannot_do_is_refused_by_name(tmp_path):
