@@ -3,7 +3,6 @@
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 import unifreeze as uf
 from unifreeze._cli._data._images import Images
@@ -11,10 +10,10 @@ from unifreeze._cli._job import Job
 from unifreeze._cli._pretrained import Inputs
 from unifreeze._engines import builder_of
 from unifreeze._models._mean_pooling import MeanPool
-from unifreeze.recipes._linear_fit import Floats, Linear, Objective, fit_linear
+from unifreeze.recipes._linear_fit import Floats, Linear, Numbers, Objective, fit_linear
 from unifreeze.recipes._probe import batches_of, last_linear, pass_through, pooler_of
 
-Features = tuple[Floats, NDArray[np.number]]  # what the last layer gets, and the targets
+Features = tuple[Floats, Numbers]  # what the last layer gets, and the targets
 
 
 def wants_mean(job: Job) -> bool:
@@ -60,7 +59,7 @@ def probe(job: Job, net: uf.Block) -> tuple[Linear, Features]:
     return fitted, training
 
 
-def features_of(job: Job, net: uf.Block, part: tuple[Inputs, NDArray[np.number]]) -> Features:
+def features_of(job: Job, net: uf.Block, part: tuple[Inputs, Numbers]) -> Features:
     """What the last layer gets for some examples, without augmentation."""
     inputs, y = part
     plain = inputs.unaugmented() if isinstance(inputs, Images) else inputs

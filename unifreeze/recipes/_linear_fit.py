@@ -1,7 +1,7 @@
 """Fitting a linear layer to fixed features: logistic regression, and ridge regression."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,8 @@ from unifreeze._errors import DataError, UnifreezeError
 from unifreeze.losses._binary import WeightedBinary
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy
 
-Floats = NDArray[np.floating]
+Floats = NDArray[np.floating[Any]]
+Numbers = NDArray[np.number[Any]]
 
 # On the squared weights of standardised features, against the sum of the examples' losses. So the
 # more examples there are, the less it counts.
@@ -63,7 +64,7 @@ class Objective:
         )
 
 
-def fit_linear(features: Floats, y: NDArray[np.number], loss: Objective, prior: Linear) -> Linear:
+def fit_linear(features: Floats, y: Numbers, loss: Objective, prior: Linear) -> Linear:
     """The layer that fits the targets best, under a penalty on its distance from `prior`.
 
     The fit sees standardised features, and the result takes them as they are.
@@ -90,7 +91,7 @@ def fit_linear(features: Floats, y: NDArray[np.number], loss: Objective, prior: 
     return Linear(prior.weight + weight, None if prior.bias is None else prior.bias + bias)
 
 
-def _dense_targets(y: NDArray[np.number], loss: Objective, outputs: int) -> Floats:
+def _dense_targets(y: Numbers, loss: Objective, outputs: int) -> Floats:
     """A target for each example and output. An example that is ignored has only zeros."""
     if loss.weight is not None and len(loss.weight) != outputs:
         raise DataError(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unifreeze import nn
 from unifreeze._block import Block
@@ -22,7 +21,7 @@ from unifreeze.data._batches import make_batch, read_data
 from unifreeze.data._padded import padded_for, sequences_in
 from unifreeze.data._sequences import Ragged, Sequences
 from unifreeze.recipes._base import scope_of, swap
-from unifreeze.recipes._linear_fit import Floats, Linear, Objective, fit_linear
+from unifreeze.recipes._linear_fit import Floats, Linear, Numbers, Objective, fit_linear
 
 _HEADS = "classifier", "pre_classifier", "head", "sequence_summary"  # as transformers names them
 _SAMPLE_SIZE = 32
@@ -116,9 +115,7 @@ class Dense:
         if bias:
             bias.assign(linear.bias)
 
-    def features(
-        self, batches: Iterable[Batch], batch_size: int
-    ) -> tuple[Floats, NDArray[np.number]]:
+    def features(self, batches: Iterable[Batch], batch_size: int) -> tuple[Floats, Numbers]:
         """What this layer, the model's last, gets for each example, and the example's target."""
         features, targets = [], []
         with self._bypassed() as model:
