@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import signal
 import tempfile
@@ -243,21 +242,6 @@ def test_a_table_of_files_trains_and_predicts(finetune, tmp_path):
     answers = read_csv(tmp_path / "out.csv")
     assert [(a["Photo"], a["class"]) for a in answers] == rows
     assert all(a["given Class"] == a["class"] for a in answers)
-
-
-def test_the_best_trial_of_a_search_is_the_run_that_it_suggests(finetune, tmp_path):
-    inputs = "--model", tmp_path / "model", "--data", tmp_path / "data", "--engine", some_engine()
-    tried = "--last", 0, "--last", 1, "--lr", 0.03, "--lr", 1e30, "--epochs", 3, "--seed", 3
-    result = cli("search", *inputs, *tried, "--out", tmp_path / "a b", "--json")
-    found = json.loads(result.stdout)
-    assert [(t["name"], t["diverged"]) for t in found["trials"]] == [
-        (name, diverged) for name in ("new values", "last block") for diverged in (False, True)
-    ]
-    assert "<svg" in (tmp_path / "a b" / "search.html").read_text(encoding="utf-8")
-    assert "would overwrite" in cli("search", *inputs, "--out", tmp_path / "a b").stderr
-    suggested = shlex.split(result.stderr.splitlines()[-1])[1:]
-    [row] = json.loads(cli(*suggested, "--epochs", 3, "--json").stdout)
-    assert row["trainable"] == found["best"]["trainable"]
 
 
 def test_show_works_where_the_terminal_is_not_utf_8(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import unifreeze as uf
-from unifreeze._cli._options import COUNT, PATH, RATE, model_and_data
+from unifreeze._cli._options import COUNT, MODEL_HELP, PATH, RATE, job_options
 from unifreeze._cli._terminal import say
 from unifreeze._engines import backend_named, first_working, is_main_process
 
@@ -18,8 +18,9 @@ _PAGE_FILE = "search.html"
 
 
 @click.command()
-@model_and_data
-@click.option("--engine", metavar="NAME", help="[default: one that works]")
+@click.option("--model", "models", multiple=True, metavar="ID", help=f"Repeatable. {MODEL_HELP}")
+@job_options
+@click.option("--engine", metavar="NAME", help="[default: torch, if it works]")
 @click.option(
     "--last",
     type=click.IntRange(0),
@@ -32,15 +33,14 @@ _PAGE_FILE = "search.html"
     "--lr",
     type=RATE,
     multiple=True,
-    default=(1e-2, 1e-3, 1e-4),
-    show_default=True,
     metavar="X",
-    help="Try this rate. Repeatable.",
+    help="Try this rate. Repeatable.  [default: 3e-5 and 1e-4, or for adapters 3e-4 and 1e-3]",
 )
-@click.option("--epochs", type=COUNT, default=5, show_default=True, help="Of each trial.")
+@click.option("--epochs", type=COUNT, default=3, show_default=True, help="Of each trial.")
 @click.option("--out", type=PATH, metavar="DIR", help=f"Write {_POLICY_FILE} and {_PAGE_FILE}.")
 @click.option("--json", "as_json", is_flag=True, help="Print the trials as JSON.")
 def command(
+    models: tuple[str, ...],
     engine: str | None,
     last: tuple[int, ...],
     policy: tuple[Path, ...],
@@ -50,32 +50,23 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Find which layers should train, and at what rate, by trying a few."""
-    from unifreeze._cli._job import claimed, make_job  # slow to import
+    """Find which model and which of its layers should train, and at what rate, by trying a few."""
+    from unifreeze._cli._job import claimed, make_job  # these are slow to import
+    from unifreeze._cli._searching import Choices, search
 
-    policies = dict(map(_depth, last)) | {str(file): uf.Policy.load(file) for file in policy}
+    policies = {str(file): uf.Policy.load(file) for file in policy}
     best_file = out / _POLICY_FILE if out else None
     if best_file and best_file.exists():
         raise uf.PolicyError(
             f'The search would overwrite "{best_file}". Remove it, or choose another --out.'
         )
     name = backend_named(engine).name if engine else first_working()
-    job = make_job(**options)
+    sources: list[str | None] = list(dict.fromkeys(models)) or [None]
+    jobs = [make_job(model=source, **options) for source in sources]
+    if len({job.data.kind for job in jobs}) > 1:
+        raise uf.DataError("Some of these models take texts and others images. Name one kind.")
     with claimed(out, name) if out else nullcontext():
-        result = uf.search(
-            lambda: job.make_block(name)[0],
-            job.training,
-            validation=job.held_out,
-            policies=policies or None,
-            lrs=lr,
-            epochs=epochs,
-            batch_size=job.batch(),
-            monitor=job.task.monitor,
-            mode="max",
-            progress=True,
-            metrics={job.task.ranking: job.task.rank},
-            **job.trainer_options(),
-        )
+        result = search(jobs, Choices(last, policies, lr, epochs), name)
         if not is_main_process(backend_named(name)):
             return
         click.echo(json.dumps(result.to_dict(), indent=2) if as_json else result)
@@ -84,22 +75,14 @@ def command(
             return
         result.save(out / _PAGE_FILE)
         result.best.policy.save(out / _POLICY_FILE)
-    given = [*_given(options), "--engine", name, "--policy", str(best_file)]
-    again = shlex.join(["unifreeze", "finetune", *given, "--lr", f"{result.best.lr:g}"])
+    best = result.best
+    model = best._model or sources[0]
+    chosen = {"engine": name, "policy": best_file, "lr": best.lr, "epochs": best._epoch, "out": out}
     say(f"See {out / _PAGE_FILE}. To train the best trial's model:")
-    # With so much patience, it cannot stop before the trial's best epoch.
-    say(f"  {again} --epochs {2 * epochs} --patience {epochs} --out {shlex.quote(str(out))}")
+    say(f"  unifreeze finetune {shlex.join(_words({'model': model, **options, **chosen}))}")
 
 
-def _depth(blocks: int) -> tuple[str, uf.Policy]:
-    """The name and the policy for training so many last blocks beside the new values."""
-    if not blocks:
-        return "new values", uf.Policy()
-    name = f"last {blocks} blocks" if blocks > 1 else "last block"
-    return name, uf.Policy().unfreeze(uf.last_blocks(blocks))
-
-
-def _given(options: dict[str, object]) -> list[str]:
-    """The options that `finetune` has too, as they were typed."""
+def _words(options: dict[str, object]) -> list[str]:
+    """Options as they are typed, without those that are not set."""
     named = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value}
     return [str(word) for pair in named.items() for word in pair if word is not True]
