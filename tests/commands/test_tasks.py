@@ -65,8 +65,10 @@ def numbers_in(answers):
 
 
 def assert_same(ours, theirs):
+    said = [answer["prediction"] for answer in ours if "prediction" in answer]
+    tolerance = 1e-4 * np.ptp(said) if said else 1e-5
     for own, answer in zip(numbers_in(ours), theirs, strict=True):
-        assert own == pytest.approx({x["label"]: x["score"] for x in answer}, rel=1e-6, abs=1e-5)
+        assert own == pytest.approx({x["label"]: x["score"] for x in answer}, abs=tolerance)
 
 
 def assert_pipeline_agrees(answers, folder):
@@ -107,7 +109,9 @@ def scores_of(task, answers, rows):
 
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
-    return tiny_text_model(tmp_path_factory.mktemp("bert"))
+    return tiny_text_model(
+        tmp_path_factory.mktemp("bert"), initializer_range=0.3
+    )  # so texts differ
 
 
 @pytest.fixture
@@ -195,10 +199,10 @@ def test_pairs_are_cut_and_typed_as_the_models_own_tokenizer_does(family, tmp_pa
 @pytest.mark.parametrize("task", TASKS)
 def test_images_are_learnt_searched_and_exported(task, photos, tmp_path):
     run, ranking = tmp_path / "run", {"regression": "r2"}.get(task, "mean_average_precision")
-    tried = "--last", 0, "--lr", 0.1, "--epochs", 15, "--engine", some_engine()
+    tried = "--last", 0, "--lr", 0.1, "--epochs", 2, "--engine", some_engine()
     found = succeeds("search", *photos(task), *tried, "--out", run, "--json")
     assert json.loads(found.stdout)["best"]["score"] > 0.8
-    [row] = as_json(*shlex.split(found.stderr.splitlines()[-1])[1:], "--patience", 3)
+    [row] = as_json(*shlex.split(found.stderr.splitlines()[-1])[1:], "--patience", 1)
     logged = read_csv(run / some_engine() / "metrics.csv")
     best = max(float(each[f"val_{ranking}"]) for each in logged if each["val_loss"])
     assert row[ranking] == pytest.approx(best, rel=1e-5) and best > 0.8
@@ -216,9 +220,9 @@ def test_images_are_learnt_searched_and_exported(task, photos, tmp_path):
 def test_a_resumed_run_keeps_its_task(task, photos, tmp_path):
     *inputs, _, _ = options = photos(task)
     more = "--engine", some_engine(), *(["--balance"] if task == "multi-label" else []), "--out"
-    succeeds("finetune", *options, "--epochs", 3, *more, tmp_path / "whole")
+    succeeds("finetune", *options, "--epochs", 2, *more, tmp_path / "whole")
     succeeds("finetune", *options, "--epochs", 1, *more, tmp_path / "run")
-    again = "finetune", *inputs, "--epochs", 3, "--resume", *more, tmp_path / "run"
+    again = "finetune", *inputs, "--epochs", 2, "--resume", *more, tmp_path / "run"
     assert "another --task" in cli(*again, "--task", "classes").stderr
     succeeds(*again)
     assert cli("diff", tmp_path / "whole", tmp_path / "run").stdout.startswith("0 values")

@@ -71,6 +71,13 @@ def test_a_text_classifier_of_version_2():
     assert [answer["class"] for answer in answers] == ["glad", "sad"]
 
 
+def test_a_regression_on_pairs_of_version_3():
+    pairs = "--text=a day", "--text-pair=a", "--text=a day", "--text-pair=a good bad"
+    answers = json.loads(cli("predict", FIXTURES / "pairs-v3.safetensors", *pairs, "--json").stdout)
+    # What transformers' pipeline gave for its export.
+    assert [answer["prediction"] for answer in answers] == pytest.approx([5063.2, 5630.6], abs=0.1)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_finetune_run(tmp_path, version):
     pytest.importorskip("torch")
