@@ -43,6 +43,13 @@ def test_a_model_is_the_class_that_its_config_names_and_starts_frozen(tmp_path):
     assert len(trainable(uf.load(tmp_path, engine="torch", trainable=True))) == 21
 
 
+def test_a_head_that_only_the_config_has_is_left_out(tmp_path):
+    model = published(tmp_path, "MPNetModel")
+    rewrite(tmp_path, architectures=["MPNetForMaskedLM"])  # as all-mpnet-base-v2 is published
+    block = uf.load(tmp_path, engine="torch")
+    assert type(block.native) is type(model) and block.was_loaded
+
+
 def test_a_new_head_trains_and_is_the_same_at_each_load(tmp_path):
     published(tmp_path, "ElectraForSequenceClassification")
     own = uf.load(tmp_path, engine="torch", task="sequence")

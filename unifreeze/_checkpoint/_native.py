@@ -101,6 +101,22 @@ def outline_of(backend: Backend, config: Config, task: str | None = None) -> Pla
     return place_of(backend, transformers_of(backend).outline(config, TASKS.get(task or "", "")))
 
 
+def outline_in(backend: Backend, config: Config, weights: Weights) -> Place:
+    """The outline of the model that a file holds: a bare one, if all of the named head is absent.
+
+    Many sentence-transformers models keep the config of the masked model that they began as.
+    """
+    outline = outline_of(backend, config)
+    scope = outline.scope()
+    body = outline.root.inner.base_model_prefix
+    own = (use for entry, use in scope.entries.items() if entry.learnable)
+    head = {use.path.partition(".")[0] for use in own} - {body}
+    stored = {part for name in weights.arrays for part in name.split(".")}
+    if body in scope.node.children and head and stored.isdisjoint({body, *head}):
+        return outline_of(backend, {**config, "architectures": None})
+    return outline
+
+
 def with_labels(config: Config, labels: list[str]) -> Config:
     """The config for a new head."""
     others = {k: x for k, x in config.items() if k not in ("num_labels", "problem_type")}

@@ -20,6 +20,7 @@ from unifreeze._checkpoint._native import (
     Request,
     SavedNative,
     head_of,
+    outline_in,
     outline_of,
     place_of,
     require_enough,
@@ -65,7 +66,10 @@ def load_published(
     require_loadable(request.source, config)
     if request.classes:
         config = with_labels(config, labels or [f"LABEL_{at}" for at in range(request.classes)])
-    outline = outline_of(backend, config, request.task)
+    if request.task:
+        outline = outline_of(backend, config, request.task)
+    else:
+        outline = outline_in(backend, config, weights)
     head = head_of(outline, config)
     require_enough(request.source, outline, head, weights)
     dtype = _main_type(weights) if keeps else "float32"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unifreeze._checkpoint._architectures import check_fit, model_in
-from unifreeze._checkpoint._native import Request, outline_of
+from unifreeze._checkpoint._native import Request, outline_in
 from unifreeze._checkpoint._sources import Files
 from unifreeze._checkpoint._weights import Weights
 from unifreeze._errors import CheckpointError, EngineError
@@ -117,7 +117,7 @@ def open_header(source: str, files: Files) -> tuple[Place, list[str]]:
             check_fit(source, model, {name: shape for name, (shape, _) in described.items()})
             spec = model.spec
         elif manifest is None:
-            return _as_loaded(outline_of(model, files.config())), []
+            return _as_loaded(outline_in(model, files.config(), weights)), []
     except (CheckpointError, EngineError):
         if manifest is not None and manifest.spec is not None:
             raise
