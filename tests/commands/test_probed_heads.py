@@ -86,6 +86,7 @@ def test_the_default_run_passes_each_text_once(finetune, tmp_path, monkeypatch):
         return embedding(ids, table, *rest, **named)
 
     monkeypatch.setattr(torch.nn.functional, "embedding", counted)
+    monkeypatch.setattr("unifreeze_torch._prefix._runner.StepRunner", None)  # nor self-checks
     monkeypatch.setattr(_probe, "_SAMPLE_SIZE", 1)
     finetune(model, "--epochs", 1)
     once, seen[:] = sum(seen), []

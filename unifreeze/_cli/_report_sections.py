@@ -131,15 +131,18 @@ def _scores(
     data: DataSet, noun: str, y: Targets, given: Targets, precisions: Sequence[float] = ()
 ) -> Element:
     """A row for each class or label. The latter have their average `precisions` too."""
-    from sklearn.metrics import precision_recall_fscore_support  # slow to import
-
-    *scores, held_out = precision_recall_fscore_support(
-        y, given, labels=range(len(data.classes)), zero_division=np.nan
-    )
+    # scikit-learn has these, but importing it would add a tenth to a short run.
+    if y.ndim == 1:
+        counts = (np.bincount(x, minlength=len(data.classes)) for x in (y, given, y[y == given]))
+    else:
+        counts = (np.count_nonzero(x, axis=0) for x in (y, given, np.logical_and(y, given)))
+    held_out, said, right = counts
+    with np.errstate(invalid="ignore"):
+        scores = [right / said, right / held_out, 2 * right / (said + held_out)]
     heads = [noun, "precision", "recall", "F1"]
     if precisions:
         heads.append("average precision")
-        scores.append(precisions)
+        scores.append(np.array(precisions))
     rows = (
         [name, *("none" if np.isnan(x) else f"{x:.3f}" for x in own), f"{n:,.0f}", f"{trained:,}"]
         for name, trained, n, *own in zip(
@@ -150,12 +153,10 @@ def _scores(
 
 
 def _confusion(classes: Sequence[str], y: Targets, guesses: Targets) -> list[Element]:
-    from sklearn.metrics import confusion_matrix  # slow to import
-
     wrong = y != guesses
     involved = np.bincount([*y[wrong], *guesses[wrong], *set(y)], minlength=len(classes))
     shown = np.sort(np.argsort(-involved, kind="stable")[:_MATRIX_CLASSES])
-    counts = confusion_matrix(y, guesses, labels=shown)
+    counts = np.stack([(guesses[y == at, None] == shown).sum(axis=0) for at in shown])
     names = [classes[at] for at in shown]
     words = "Each row is a true class, and each column a predicted one. Shades are shares of a row."
     if len(shown) == len(classes):
