@@ -3,6 +3,7 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 
 import pytest
 
@@ -19,12 +20,25 @@ os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+gc.set_threshold(20_000)  # or the collector takes a large share of the engines' imports
+
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["allowed_skips"]
 
 _homes = itertools.count()
+
+
+def pytest_configure(config):
+    """XLA compiles each program once in a run. One that JAX loads still counts as a compilation.
+
+    Each worker has its own folder, since JAX would read a file that another is still writing.
+    """
+    folder = tempfile.TemporaryDirectory(prefix="compiled-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -49,7 +63,6 @@ def less_collecting():
     """The engines keep millions of objects, which Python's collector would walk again and again."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
