@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import forked
 import unifreeze as uf
 
 EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
@@ -39,6 +40,9 @@ def require_what_it_uses(script, required_engines):
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
 def test_example_runs(script, tmp_path, pytestconfig):
     require_what_it_uses(script, pytestconfig.getoption("--uf-require").split(","))
+    if "transformers" in imports_of(script):
+        forked.run(script, folder=tmp_path)
+        return
     run = subprocess.run(
         [sys.executable, "-X", "utf8", script],
         cwd=tmp_path,

@@ -5,9 +5,10 @@ import pickle
 import numpy as np
 import pytest
 
+import forked
 import unifreeze as uf
 from support import changed, mlp_spec, values, vectors
-from support.files import FIXTURES, output_of, some_engine
+from support.files import FIXTURES, some_engine
 from unifreeze.testing._fixtures import need_engine
 
 PICKLES = FIXTURES / "pickles-v2"
@@ -83,9 +84,10 @@ print((model[1].weight != before["1.weight"]).any(1).nonzero().flatten().tolist(
 
 
 @pytest.mark.parametrize("folder", ["pickles-v1", "pickles-v2"])
-def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze(folder):
+def test_a_torch_model_stays_frozen_in_a_process_that_never_imported_unifreeze(folder, tmp_path):
     pytest.importorskip("torch")
-    output = output_of(OWN_LOOP, PICKLES.with_name(folder) / "wrapped-torch.pickle")
+    file = PICKLES.with_name(folder) / "wrapped-torch.pickle"
+    output = forked.output_of(OWN_LOOP, file, folder=tmp_path)
     assert output.splitlines() == ["1.weight 3.weight 3.bias", "[1, 2]"]
 
 

@@ -2,12 +2,11 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+import forked
 import unifreeze as uf
 from support import changed, values, vectors
 from support.methods import need_mxnet, need_torch
@@ -187,7 +186,7 @@ rebuilt.load_state_dict(model[0].state_dict())
 model[0] = rebuilt
 print(model[1].bias.grad.tolist(), rebuilt.weight.requires_grad)
 """
-    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], text=True)
+    output = forked.output_of(script, tmp_path / "model", folder=tmp_path)
     assert output.strip() == "[1.0, 1.0, 1.0] False"
 
 

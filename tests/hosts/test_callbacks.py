@@ -1,15 +1,12 @@
 """The two `FreezeCallback`s, against the same gradual unfreeze in plain torch."""
 
 import importlib
-import os
 import pickle
-import subprocess
-import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
 
+import forked
 import unifreeze as uf
 from support import environments, hosts
 
@@ -28,15 +25,13 @@ def callback_of(host, *args, **options):
 
 def in_new_processes(host, folder, processes, *phases):
     """Each process's results of the last phase."""
-    command = [sys.executable, hosts.__file__, host, folder, str(processes), *phases]
-    with ExitStack() as stack:
-        started = []
-        for own in environments("torch") if processes > 1 else [{}]:
-            own |= {"LOCAL_RANK": own["RANK"], "LOCAL_WORLD_SIZE": "2"} if own else {}
-            log = stack.enter_context((folder / f"log{len(started)}").open("w"))
-            started.append(subprocess.Popen(command, env=os.environ | own, stderr=log))
-            stack.callback(started[-1].wait), stack.callback(started[-1].kill)
-        assert not any(each.wait(200) for each in started), (folder / "log0").read_text()
+    ranks = [
+        own | {"LOCAL_RANK": own["RANK"], "LOCAL_WORLD_SIZE": "2"} for own in environments("torch")
+    ]
+    arguments = host, folder, processes, *phases
+    forked.run(
+        hosts.__file__, *arguments, folder=folder, environments=ranks if processes > 1 else [{}]
+    )
     return [
         pickle.loads((folder / f"{phases[-1]}-{r}.pickle").read_bytes()) for r in range(processes)
     ]

@@ -179,6 +179,8 @@ def main(faults):
     importlib.import_module("unifreeze._prefix._options")._FEWEST_BATCHES = 1
     # All this is done once, and not in each process.
     _ = uf.wrap, uf.fast, uf.Trainer
+    torch.compile(torch.tanh, backend="eager")(X)  # imports the compiler
+    torch.compiler.reset()
     _kernels.fingerprint(), _engines.registered(), gc.freeze()
     for fault in faults:
         with tempfile.TemporaryDirectory() as home:

@@ -10,6 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import forked
 import unifreeze as uf
 from support import assert_close, changed, mlp_spec, values, vectors
 from unifreeze import _machine, nn
@@ -191,8 +192,7 @@ print(cache.hits, cache.misses)
 def test_a_second_process_on_the_same_folder_has_no_miss(uf_engine, tmp_path):
     trainer_for(net := probe(uf_engine), uf.Cache(tmp_path / "cache")).fit(DATA, batch_size=4)
     net.save(tmp_path / "net.safetensors"), np.savez(tmp_path / "data.npz", x=DATA[0], y=DATA[1])
-    command = [sys.executable, "-c", LATER_RUN, uf_engine, str(tmp_path)]
-    assert subprocess.check_output(command, text=True).split() == ["10", "0"]
+    assert forked.output_of(LATER_RUN, uf_engine, tmp_path, folder=tmp_path).split() == ["10", "0"]
 
 
 def flip_an_entry(file):
