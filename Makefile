@@ -8,10 +8,11 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.run
 	$(BIN)/unifreeze finetune --engine all
 
+# Files run by name. In xdist's own order those with few, long tests come last, and one worker waits.
 # Pass more options like this: make test ARGS="-k rows --uf-require=torch"
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q unifreeze backends  # once, and not in each process of a test
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
