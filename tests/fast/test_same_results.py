@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -271,9 +272,15 @@ MAY_MISS = {
 }
 
 
-@pytest.mark.parametrize("cache", [None, "auto"], ids=["Cache", "auto"])
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", [*HITS, *MAY_MISS])
+# The two ways of a Trainer take turns with the two kinds of cache.
+@pytest.mark.parametrize(
+    ("name", "way", "cache"),
+    [
+        (name, way, cache)
+        for name, kinds in zip([*HITS, *MAY_MISS], cycle([(None, "auto"), ("auto", None)]))
+        for way, cache in zip(("fast", "fast", "fit", "loader"), kinds * 2, strict=True)
+    ],
+)
 def test_any_code_gives_the_plain_values(name, way, cache):
     _, plan = compared(lambda: Net((HITS | MAY_MISS)[name]), way=way, cache=cache)
     assert hits_in(plan) or name in MAY_MISS

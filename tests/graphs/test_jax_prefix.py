@@ -13,6 +13,7 @@ from flax import linen, nnx  # noqa: E402
 import unifreeze as uf  # noqa: E402
 from support import assert_close, values, vectors  # noqa: E402
 from support.families import CONFIGS, inputs  # noqa: E402
+from support.stacks import drawn  # noqa: E402
 from unifreeze import nn, ops  # noqa: E402
 from unifreeze._models._published import Published  # noqa: E402
 from unifreeze._models._registry import recognise  # noqa: E402
@@ -22,20 +23,6 @@ from unifreeze_jax._prefix._split import JaxSplit  # noqa: E402
 
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(0, 9, (4, 4))
-
-
-def drawn(make):
-    """The shapes that a function makes, filled by NumPy, which needs no compiling."""
-    rng = np.random.default_rng(0)
-
-    def fill(leaf):
-        if not isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.random.split(KEY, leaf.shape) if leaf.shape else KEY
-        return jax.device_put(rng.uniform(0.0, 0.5, leaf.shape).astype(leaf.dtype))
-
-    return jax.tree.map(fill, eqx.filter_eval_shape(make))
 
 
 class Net(nnx.Module):

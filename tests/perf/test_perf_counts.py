@@ -1,10 +1,13 @@
 """The gate on counts: the Trainer against plain engine code, and the faults that counts catch."""
 
 import ast
+import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import unifreeze as uf
 from perf import baselines, cases, groups, workloads
@@ -86,9 +89,30 @@ def test_rows_match_a_gradient_mask_and_hold_state_for_themselves_only(uf_engine
     assert row.counts.optimizer_bytes <= 2 * groups.TRAINABLE_ROWS * 8 * 4 + 8
 
 
+def two_layers(folder):
+    """MiniLM without its last four layers, which repeat the second."""
+
+    def first_two(weights):
+        return {
+            path: each for path, each in weights.items() if not re.search(r"layer\.[2-5]", path)
+        }
+
+    whole, config, file = (
+        workloads.transformer(folder),
+        folder / "config.json",
+        folder / "model.safetensors",
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
+    weights = first_two(load_file(file))
+    file.unlink()
+    save_file(weights, file)
+    return replace(whole, weights=first_two(whole.weights), stages=whole.stages[:3])
+
+
 @pytest.mark.parametrize(("name", "policy"), [("resnet", "prefix"), ("transformer", "biases")])
 def test_real_models_cost_no_more_than_in_plain_engine_code(uf_engine, tmp_path, name, policy):
-    workload = replace(workloads.WORKLOADS[name](tmp_path), batch_size=2)
+    make = {"resnet": workloads.resnet, "transformer": two_layers}[name]
+    workload = replace(make(tmp_path), batch_size=2)
     row = counted(f"{uf_engine}/{name}/{policy}", groups.steps(workload, uf_engine))[policy]
     assert row.faults == ()
 

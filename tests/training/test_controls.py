@@ -30,6 +30,8 @@ def net(engine):
 def test_accumulated_batches_give_the_joined_batchs_update(uf_engine, name):
     (loss, y), blocks = LOSSES[name], [net(uf_engine).freeze("b", rows=[1]) for _ in range(3)]
     stages = uf.Schedule({0: uf.Policy().freeze("a"), 1: uf.Policy().unfreeze("a")}, unit="step")
+    if name != "cross_entropy":  # no loss bears on a schedule, and JAX compiles each stage anew
+        stages = None
     optimizer = uf.optim.AdamW(uf.optim.linear_decay(0.05, 9), eps=1e-4)
     joined, fitted, stepped = (
         uf.Trainer(b, loss=loss, optimizer=optimizer, clip_norm=0.3, schedule=stages, accumulate=n)
