@@ -129,9 +129,12 @@ UNREAD = {
     ),
     "a loss for each token": loss_by_token,
     "in place": written_in_place,
+    "halves": lambda net, h, mask: net.b(torch.cat(h.chunk(2, -1)[::-1], -1))[:, 0],
+    "a vector for each example": lambda net, h, mask: net.b(h * h[:, :1])[:, 0],
 }
 # These read no masked position, and still depend on how many there are.
 BY_WIDTH = {
+    "a slice that names the width": lambda net, h, mask: net.b(h[:, : h.shape[1]])[:, 0],
     "mean of masked": lambda net, h, mask: (net.b(h) * mask[..., None]).mean(1),
     "over the width": lambda net, h, mask: net.b(h)[:, 0] / h.shape[1],
     "angles by width": lambda net, h, mask: masked_mean(
@@ -320,6 +323,18 @@ def test_a_tensor_that_is_kept_has_the_plain_loops_padding(way, frozen):
         model.b.register_full_backward_pre_hook(lambda *_: None)
         model.b.requires_grad_(True)
     assert SKIPPED not in like_plain(model, loss, batches(), skip_padding=True)
+
+
+def test_cached_scores_are_checked_at_their_real_positions_alone():
+    def code(net, h, mask):
+        scores = h @ h.mT
+        weights = (scores * net.b.bias[2]).masked_fill(mask[:, None] == 0, -torch.inf).softmax(-1)
+        return (weights @ net.b(h))[:, 0]
+
+    cache = uf.Cache()
+    orders = ORDERS[0], ORDERS[2], ORDERS[2][::-1]
+    like_plain(Encoder(code), classes, batches(orders=orders), cache=cache)
+    assert cache.hits == len(ORDERS[2])
 
 
 def test_a_hook_that_comes_later_sees_the_plain_loops_padding():

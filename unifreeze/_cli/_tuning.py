@@ -134,7 +134,7 @@ class _Run:
         self._training: tuple[object, object] = job.training
         self._held_out: tuple[object, object] = job.held_out
         optimizer = self._start_head()
-        self._fills_cache = job.data.kind == "text" and not (self._on_features or job.model.native)
+        self._fills_cache = job.data.kind == "text" and not self._on_features
         cache = uf.Cache() if self._fills_cache else "auto"
         self.trainer = uf.Trainer(
             self.net[self._head] if self._on_features else self.net,

@@ -36,6 +36,10 @@ class WholeEntries:
     def unpack(self, node: Node, entries: Sequence[bytes], rows: Rows) -> Tensor:
         return from_examples(entries, node.meta.resized(self._batch, len(entries)))
 
+    def counted(self, node: Node, entries: Sequence[bytes], rows: Rows) -> bytes:
+        """The elements of some entries that must come out the same whenever they are computed."""
+        return b"".join(entries)
+
 
 class TokenEntries(WholeEntries):
     """For nodes after a product on tokens: an entry is found by real tokens, and holds only those.
@@ -82,6 +86,12 @@ class TokenEntries(WholeEntries):
         elements = torch.frombuffer(bytearray().join(entries), dtype=meta.dtype).to(meta.device)
         positions = self._positions.of_examples(rows)
         return laid_out(positions.spread(elements, node.tokens.layout, meta.shape), meta)
+
+    def counted(self, node: Node, entries: Sequence[bytes], rows: Rows) -> bytes:
+        if node.tokens and not packs(node, self._positions):  # its masked positions are stored too
+            value = self.unpack(node, entries, rows)
+            entries = _bytes_at(node.tokens.positions.of_examples(rows), value, node.tokens.layout)
+        return b"".join(entries)
 
     def _keys_of_result(self, node: Node) -> Keys:
         op, step = node.op, node.step

@@ -156,10 +156,11 @@ class Lookup:
         again = form.pack(target, self.executor.value(target, self.batch, rows), rows)
         self.booked -= time.perf_counter() - start  # it happens once, and says nothing of what pays
         dtype = numpy_type(type_name(torch.empty(0, dtype=target.meta.dtype)))
-        stored = np.frombuffer(b"".join(hits[place] for place in places), dtype)
+        both = [hits[place] for place in places], again
+        stored, fresh = (np.frombuffer(form.counted(target, each, rows), dtype) for each in both)
         keys = form.keys(target)
         half = bool(keys and keys.half) or any(map(is_reduced, precisions(target.meta.device)))
-        return agree(stored, np.frombuffer(b"".join(again), dtype), half)
+        return agree(stored, fresh, half)
 
     def _compute_changing(self, target: Node) -> None:
         """Computes a node whose graph keeps changing. Only the work before that is looked up."""
