@@ -1,6 +1,7 @@
 """Data that every engine must take, or refuse, alike."""
 
 import tracemalloc
+from collections import namedtuple
 from contextlib import nullcontext
 
 import numpy as np
@@ -302,3 +303,38 @@ def test_mxnet_does_not_drop_the_imaginary_part():
     with pytest.raises(uf.DataError, match="complex"):
         uf.Trainer(block).fit((X * 1j, Y))
     assert not changed(block, before)
+
+
+Pair = namedtuple("Pair", "a b")
+
+
+def own_loss_over(engine, make, loss):
+    """The loss over a set of examples, and the outputs."""
+    block = uf.build(nn.Linear(5, 2), engine=engine)
+    trainer = uf.Trainer(block, loss=loss, optimizer=uf.optim.SGD(0.0))
+    return trainer.fit(Examples(make), batch_size=6)[0]["loss"], block.predict(X)
+
+
+def test_the_nested_targets_of_a_set_reach_a_loss_as_a_nest_of_batches(uf_engine):
+    a, b = X[:, :2], X[:, 2:4] + 5
+
+    def example(at):
+        listed = [a[at], {"b": b[at]}]
+        return X[at], {"listed": listed, "pair": Pair([at, 1.0], ({"a": a[at]},))}
+
+    def loss(out, y):
+        first, second = y["listed"]
+        return (out - first) ** 2 + out * second["b"] + y["pair"].a * y["pair"].b[0]["a"]
+
+    found, out = own_loss_over(uf_engine, example, loss)
+    numbers = np.stack([np.arange(12), np.ones(12)], 1)  # a list of numbers is one array
+    assert found == pytest.approx(((out - a) ** 2 + out * b + numbers * a).mean(), rel=1e-5)
+    found, out = own_loss_over(
+        uf_engine, lambda at: (X[at], [a[at], b[at]]), lambda out, y: out * y[0] + y[1]
+    )
+    assert found == pytest.approx((out * a + b).mean(), rel=1e-5)
+
+
+def test_lists_of_targets_that_differ_in_length_are_refused(uf_engine):
+    with pytest.raises(uf.DataError, match=r"list of 1 parts, and example \d+ one of 2"):
+        own_loss_over(uf_engine, lambda at: (X[at], [X[at]] * (1 + (at > 0))), lambda out, y: out)

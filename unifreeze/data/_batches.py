@@ -215,7 +215,8 @@ class Stream:
 def read_data(data: object, loss: Loss | None, batch_size: int, passes: int = 1) -> Arrays | Stream:
     """What the user passed as data, to be read so many times."""
     if is_data_set(data):
-        return _arrays(make_batch(*split_pair(columns_of(data), loss), loss), batch_size)
+        columns = columns_of(data, nested_targets=is_own_loss(loss))
+        return _arrays(make_batch(*split_pair(columns, loss), loss), batch_size)
     if isinstance(data, Mapping):
         return _arrays(make_batch(data, None, loss), batch_size)
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair(data, loss):

@@ -21,24 +21,42 @@ def is_data_set(data: object) -> TypeGuard[DataSet]:
     return indexed and not hasattr(cls, "__iter__") and not hasattr(data, "shape")
 
 
-def columns_of(data: DataSet) -> object:
-    """The form of one example, with a `Column` in the place of each of its fields."""
+def columns_of(data: DataSet, nested_targets: bool = False) -> object:
+    """The form of one example, with a `Column` in the place of each of its fields.
+
+    With `nested_targets`, dicts and lists of arrays among the targets have a column for each part.
+    """
     if not len(data):
         raise DataError("The data holds no example. Pass at least one.")
     first = data[0]
     augmentation = _augmentation_of(data, first)
     # Evaluation and prediction keep to the first view. Training turns to each epoch's.
-    reader = _Reader(data._at(0) if isinstance(data, Views) else data, augmentation)
+    reader = _Reader(data._at(0) if isinstance(data, Views) else data, augmentation, first)
+    target: tuple[object] | None = None  # the keys that lead to nested targets
+    if nested_targets and isinstance(first, Mapping):
+        target = ("labels",)
+    elif nested_targets and isinstance(first, tuple | list) and len(first) > 1:
+        target = (len(first) - 1,)
 
     def columns(part: object, keys: tuple[object, ...]) -> object:
-        # A dict among the labels describes one example, as a detector's does, and stays whole.
-        if isinstance(part, Mapping) and keys in ((), (0,)):
+        nests = keys[:1] == target
+        # Any other dict describes one example, as a detector's labels do, and stays whole.
+        if isinstance(part, Mapping) and (nests or keys in ((), (0,))):
             return {name: columns(part[name], (*keys, name)) for name in part}
-        if isinstance(part, tuple) or (isinstance(part, list) and not keys):
-            return tuple(columns(each, (*keys, at)) for at, each in enumerate(part))
+        splits_list = not keys or (nests and not _is_numbers(part))
+        if isinstance(part, tuple) or (isinstance(part, list) and splits_list):
+            parts = tuple(columns(each, (*keys, at)) for at, each in enumerate(part))
+            return part._make(parts) if nests and hasattr(part, "_make") else parts
         return Column(reader, keys, () if isinstance(part, Mapping) else _numbers(part).shape)
 
     return columns(first, ())
+
+
+def _is_numbers(part: object) -> bool:
+    """Whether it is plain numbers, in lists or tuples of any depth, which make one array."""
+    if isinstance(part, list | tuple):
+        return all(map(_is_numbers, part))
+    return np.isscalar(part)
 
 
 def _augmentation_of(data: DataSet, first: object) -> Augmentation:
@@ -53,8 +71,9 @@ def _augmentation_of(data: DataSet, first: object) -> Augmentation:
 class _Reader:
     """Reads each example once for a batch, so that its fields agree under random augmentation."""
 
-    def __init__(self, data: DataSet, augmentation: Augmentation) -> None:
+    def __init__(self, data: DataSet, augmentation: Augmentation, first: Any) -> None:
         self.data = data
+        self.first = first  # the example whose form all must have
         self.augmentation = augmentation
         self._rows: Rows | None = None
         self._examples: list[Any] = []
@@ -84,8 +103,12 @@ class Column(MayAugment):
 
     def __getitem__(self, rows: Rows) -> object:
         fields = self._reader.examples(rows)
+        first = self._reader.first
         for key in self._keys:
+            if isinstance(first, list):
+                _require_length(len(first), fields, rows)
             fields = [field[key] for field in fields]
+            first = first[key]
         if isinstance(fields[0], Mapping):
             return fields
         arrays = [_numbers(field) for field in fields]
@@ -96,6 +119,15 @@ class Column(MayAugment):
                 "Pass texts as uf.data.Sequences itself, or a part of it such as texts[rows]."
             )
         return np.stack(arrays)
+
+
+def _require_length(length: int, lists: list[Any], rows: Rows) -> None:
+    for row, each in zip(rows, lists, strict=True):
+        if len(each) != length:
+            raise DataError(
+                f"Example 0 has a list of {length} parts, and example {row} one of {len(each)}. "
+                "Pad them to one length, or pass a loader that makes the batches."
+            )
 
 
 def _numbers(field: object) -> NDArray[np.generic]:
