@@ -6,7 +6,7 @@ import pytest
 import unifreeze as uf
 from support.methods import need_torch
 from unifreeze import nn, ops
-from unifreeze.testing._ops import _Branches
+from unifreeze.testing._ops import _Adding, _Branches
 
 INF, NAN = np.inf, np.nan
 EDGES = np.array([[-INF] * 4, [-INF, 0, 0, 90], [1e4, -1e4, 25, 1e4], [INF, 1, -30, 1]], "float32")
@@ -136,6 +136,9 @@ def test_an_einsum_gives_one_operand_its_gradient_beside_a_frozen_one(uf_engine,
         (lambda x: ops.pad(x, [(0, 0), (-1, 0)]), "0 or more"),
         (lambda x: ops.pad(x, [(0, 0), (1, 0)], mode="circular"), "edge, reflect, wrap"),
         (lambda x: ops.topk(x, 4), "cannot take 4 elements along axis -1"),
+        (lambda x: ops.pad(x, [(0, 0)] * 2, mode="edge", constant_values=1), "no use for"),
+        (lambda x: ops.full_like(x, (1, 2, 3)), "takes one number"),
+        (lambda x: ops.topk(x, 1, axis=None), "along axis None"),
         (lambda x: ops.topk(x, 0), "k must be"),
     ],
 )
@@ -169,3 +172,31 @@ def test_a_backend_of_release_0_2_is_refused_only_what_it_cannot_know(monkeypatc
     torch.testing.assert_close(model(x, False), x)
     with pytest.raises(uf.EngineError, match=r"self\.training"):
         model(x, True)
+
+
+def test_truth_values_count_as_numbers(uf_engine):
+    def counts(module, x):
+        alone = ops.einsum("bi,bj->b", x > 0, x > 1)
+        mixed = ops.einsum("bi,bj,bk->b", x > 0, x > 1, x)
+        return ops.stack([alone, mixed, ops.softplus(x > 0)[:, 0]], axis=1)
+
+    x = np.array([[1, 2, 3], [-1, 2, 1]], "float32")
+    found = uf.build(_Adding(counts), engine=uf_engine).predict(x)
+    np.testing.assert_allclose(found, [[6, 36, np.log1p(np.e)], [2, 4, np.log(2)]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape", "message"),
+    [
+        (nn.Conv1d(4, 8, 3), (4, 9), r"takes \(batch, 4, length\), but gets shape \(4, 9\)"),
+        (nn.GroupNorm(2, 4, affine=False), (2, 6, 4), r"takes \(batch, 4, ...\), but gets"),
+        (
+            _Adding(lambda module, x: ops.pad(x, [(0, 0), (2, 1)], constant_values=(1, 2))),
+            (1, 3),
+            "one number as constant_values",
+        ),
+    ],
+)
+def test_what_one_engine_would_let_pass_is_refused_on_all(uf_engine, spec, shape, message):
+    with pytest.raises(uf.DataError, match=message):
+        uf.build(spec, engine=uf_engine).predict(np.ones(shape, "float32"))

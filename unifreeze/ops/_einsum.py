@@ -17,7 +17,10 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def einsum(equation: str, /, *operands: A) -> A:
-    """Sums of products in Einstein's notation, as in `einsum("...ij,jk->...ik", x, w)`."""
+    """Sums of products in Einstein's notation, as in `einsum("...ij,jk->...ik", x, w)`.
+
+    Truth values count as 0 and 1.
+    """
     _, arrays = prepared("matmul", operands)
     terms, output = _spelled_out(equation, [len(np.shape(x)) for x in arrays])
     sizes = _sizes(equation, terms, [np.shape(x) for x in arrays])
@@ -29,8 +32,16 @@ def einsum(equation: str, /, *operands: A) -> A:
             terms[at] = "".join(letter for axis, letter in enumerate(term) if axis not in ones)
     if not offers(arrays[0], "einsum"):
         return _by_matmul(arrays, terms, output, sizes)
-    method, arrays = prepared("einsum", arrays)
+    method, arrays = prepared("einsum", _as_numbers(arrays))
     return method(f"{','.join(terms)}->{output}", *arrays)
+
+
+def _as_numbers(arrays: list[A]) -> list[A]:
+    """Truth values in another operand's float type, or in float32, which MXNet holds them in."""
+    types = [str(getattr(x, "dtype", "")) for x in arrays]
+    wanted = next((name for name in types if "float" in name), "float32")
+    pairs = zip(arrays, types, strict=True)
+    return [each.astype(x, wanted) if name.endswith("bool") else x for x, name in pairs]
 
 
 def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from unifreeze._errors import DataError
 from unifreeze.ops._dispatch import A, Operand, offers, run, type_name
 
@@ -82,6 +84,7 @@ def gelu(x: A, /, *, approximate: str = "none") -> A:
 
 def softplus(x: A, /) -> A:
     """`log(1 + exp(x))`, without its overflow."""
+    x = multiply(x, 1.0)  # engines differ on whole numbers and truth values
     if offers(x, "softplus"):
         return run("softplus", (x,))
     # Not by `relu` and `abs`, whose kinks would give a wrong gradient at 0.
@@ -107,6 +110,11 @@ def astype(x: A, dtype: object, /) -> A:
 
 def full_like(x: A, /, fill_value: float) -> A:
     """One number, in the shape and type of `x`."""
+    if isinstance(fill_value, list | tuple | np.ndarray) and np.ndim(fill_value):
+        raise DataError(
+            f"uf.ops.full_like takes one number, not {fill_value!r:.40}. "
+            "Spread several with uf.ops.broadcast_to."
+        )
     return run("full_like", (x,), fill_value)
 
 

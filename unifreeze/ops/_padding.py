@@ -1,6 +1,7 @@
 """`pad`, made of operations that every backend has."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -27,6 +28,13 @@ def pad(
     """
     if mode not in _MODES:
         raise DataError(f"uf.ops.pad takes one of the modes {', '.join(_MODES)}, not {mode!r}.")
+    if not isinstance(constant_values, Real | np.bool_):
+        raise DataError(
+            f"uf.ops.pad takes one number as constant_values, not {constant_values!r:.40}. "
+            "For another number on each side, pad twice."
+        )
+    if constant_values and mode != "constant":
+        raise DataError(f'uf.ops.pad has no use for constant_values in the mode "{mode}".')
     for axis, (before, after) in enumerate(_pairs(pad_width, x.shape)):
         if not (before or after):
             continue

@@ -78,9 +78,9 @@ def topk(x: A, /, k: int, *, axis: int = -1, largest: bool = True) -> tuple[A, A
     """
     shape = tuple(x.shape)
     require_whole("k", k, 1, DataError)
-    if not -len(shape) <= axis < len(shape) or k > shape[axis]:
+    if axis not in range(-len(shape), len(shape)) or k > shape[axis]:
         raise DataError(f"uf.ops.topk cannot take {k} elements along axis {axis} of {shape}.")
-    indices = run("topk", (x,), int(k), axis % len(shape), bool(largest))
+    indices = run("topk", (x,), int(k), int(axis) % len(shape), bool(largest))
     return take_along_axis(x, indices, axis=axis), indices
 
 

@@ -17,6 +17,7 @@ from unifreeze_torch._build._bridges import bridge
 from unifreeze_torch._build._group import Group
 from unifreeze_torch._build._linears import LowRankGroup, is_packed, linear_form
 from unifreeze_torch._build._pretrained import keep_adapters_in_saves
+from unifreeze_torch._build._strict import class_for
 from unifreeze_torch._build._switch import rewire
 from unifreeze_torch._build._widening import widen
 from unifreeze_torch._view._ddp_check import check_under_ddp
@@ -28,7 +29,7 @@ class TorchBuilder(Builder):
     def leaf(self, spec: Any, arrays: Mapping[str, NDArray[np.generic]]) -> nn.Module:
         # Specs have torch's names and arguments, so each maps straight to its class.
         fields = spec.to_dict()
-        cls = getattr(nn, fields["type"])
+        cls = class_for(fields["type"], has_values=bool(arrays))
         arguments: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in fields.items()

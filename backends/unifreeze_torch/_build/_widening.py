@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unifreeze_torch._build import _strict
 from unifreeze_torch._widened import WIDENS, wide, widened_linear
 
 
@@ -16,9 +17,9 @@ class Linear(nn.Linear):
         return widened_linear(input, self.weight, self.bias)
 
 
-class Conv1d(nn.Conv1d):
+class Conv1d(_strict.Conv1d):
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, wide(self.weight), wide(self.bias))
+        return self._conv_forward(self.checked(input), wide(self.weight), wide(self.bias))
 
 
 class Conv2d(nn.Conv2d):
