@@ -344,7 +344,8 @@ class Reaching(nn.Module):
         for layer in layers:
             looped = layer(looped)
         (middle,) = layers[1:2]
-        return looped, layers[-1](middle(layers[0](x))), self.body(x)
+        sliced = layers[1:](layers[:0](layers[:1](x)))
+        return looped, layers[-1](middle(layers[0](x))), sliced, self.body(x)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -362,7 +363,7 @@ def test_a_blocks_children_are_reached_by_position_and_in_a_loop(uf_engine, wrap
         body = uf.wrap(native)
     in_list = wrapped and uf_engine == "jax"
     block = uf.build(Reaching(body, lambda body: body["layers"] if in_list else body))
-    np.testing.assert_allclose(block.predict(X), [body.predict(X)] * 3, atol=1e-6)
+    np.testing.assert_allclose(block.predict(X), [body.predict(X)] * 4, atol=1e-6)
     with pytest.raises(IndexError, match=r'"body" has \d layers, and no \[7\]'):
         uf.build(Reaching(body, lambda body: body[7])).predict(X)
 

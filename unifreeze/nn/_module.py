@@ -13,7 +13,7 @@ from unifreeze._policy._selectors import Selectable
 from unifreeze.backend import Child, Children, Layer, LowRank, Ops, Wiring, input_names, map_leaves
 from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import setting_refused
-from unifreeze.nn._containers import Container
+from unifreeze.nn._containers import Chain, Container
 from unifreeze.nn._spec import Leaf, Spec, register
 from unifreeze.nn._weight import Weight
 
@@ -176,7 +176,7 @@ class _Layer(Child):
             return getattr(self, key)
         layers = list(iter(self))
         try:
-            return layers[key]
+            return _Slice(layers[key]) if isinstance(key, slice) else layers[key]
         except IndexError:
             raise IndexError(f'"{self._name}" has {len(layers)} layers, and no [{key}].') from None
 
@@ -199,6 +199,23 @@ class _Layer(Child):
                 f'({", ".join(members) or "none"}), and no "{name}".'
             )
         return members[name]
+
+
+class _Slice(list[_Layer], Children):
+    """Some of a child's layers. A call runs them one after another, as a `Sequential` does."""
+
+    def __call__(self, *inputs: object, **named: object) -> Any:
+        return Chain().forward(Ops(), self, *inputs, **named)
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, range(len(self))))
+
+    def inputs(self, name: str) -> tuple[str, ...]:
+        layer = self[int(name)]
+        return layer._children.inputs(layer._name)
+
+    def call(self, name: str, /, *inputs: object, **named: object) -> object:
+        return self[int(name)](*inputs, **named)
 
 
 def _merged_weight(weight: Any, down: Any, up: Any, scale: float) -> object:
