@@ -68,6 +68,8 @@ def test_a_reopened_delta_exports_what_peft_computes_alike(tmp_path, family, hea
         x["token_type_ids"] = x["input_ids"] % 2
     expected = run(theirs, x)
     assert_same(net.predict(**x), expected[:, 3:] if expected.ndim == 3 else expected, x)
+    with pytest.raises(uf.CheckpointError, match=r"is a prompt \(PROMPT_TUNING\).*block.save"):
+        uf.recipes.load_adapter(net, tmp_path / "adapter")
 
 
 def test_a_language_model_trains_on_sequences_as_in_peft_and_resumes(uf_engine, tmp_path):

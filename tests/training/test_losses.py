@@ -149,7 +149,7 @@ def test_a_class_axis_that_does_not_fit_is_refused_with_the_one_that_does():
     x, y = images(2)[0], np.zeros((2, 6, 6), int)
     for loss, labels, said in [
         ("cross_entropy", y, r"CrossEntropy\(axis=1\)"),
-        (uf.losses.CrossEntropy(axis=1), y + 4, "class 4 is outside the model's 4"),
+        (uf.losses.CrossEntropy(axis=1), y + 4, "class 4 is outside the model's 4.*label -100"),
         (uf.losses.CrossEntropy(axis=4), y, "no classes on axis 4"),
     ]:
         with pytest.raises(uf.DataError, match=said):

@@ -106,7 +106,8 @@ def _check_numbers(loss: Loss, classes: int | None, y: NDArray[Any]) -> None:
         if wrong.size:
             raise DataError(
                 f"The class {int(wrong[0])} is outside the model's {classes} outputs. "
-                "Number the classes from 0, or replace the head with a wider one."
+                "Number the classes from 0, or replace the head with a wider one. "
+                f"A target that should not count, such as a void pixel, takes the label {IGNORED}."
             )
     elif loss != "mse":
         wrong = y[(y < 0) | (y > 1)]

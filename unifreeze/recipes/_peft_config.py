@@ -34,6 +34,13 @@ class AdapterConfig:
     """An adapter's options. Any that is set and would not be followed is refused."""
 
     def __init__(self, options: Mapping[str, Any], source: object) -> None:
+        if options.get("num_virtual_tokens"):  # every kind of prompt has it, and none can merge
+            raise CheckpointError(
+                f'The adapter "{source}" is a prompt ({options.get("peft_type")!s:.40}), and '
+                "load_adapter takes only LoRA. Open it with PEFT's PeftModel.from_pretrained, and "
+                "call uf.wrap. A prompt of uf.recipes.prompt_tuning comes back through block.save "
+                "and uf.load."
+            )
         for name, value in options.items():
             if not _is_followed(name, value):
                 raise CheckpointError(
