@@ -53,6 +53,7 @@ def other_thread():
         (lambda: np.random.normal(), "np.random.normal"),
         (lambda: random.random() < 2, "random.random"),
         (lambda: rand(), "np.random.rand"),
+        (lambda: np.random.default_rng().normal(), r"an np.random.default_rng\(\) without a seed"),
     ],
 )
 def test_a_draw_that_would_be_a_constant_is_refused(graph_engine, other_thread, draw, named):
@@ -66,6 +67,53 @@ def test_a_draw_by_no_known_name_shows_in_the_state(graph_engine, monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: 1)  # other tests leave idle threads
     with pytest.raises(uf.EngineError, match=r"global generator.*uf.ops.normal"):
         trainer_of(with_head(lambda m, x: x + UNNAMED[0](), graph_engine)).step(X, X)
+
+
+def test_torchs_generator_and_one_that_a_module_holds_are_refused(graph_engine, monkeypatch):
+    torch = need_torch()
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    with pytest.raises(uf.EngineError, match="draws from torch's global generator"):
+        trainer_of(with_head(lambda m, x: x + torch.rand(1).item(), graph_engine)).step(X, X)
+    rng = np.random.default_rng(0)
+    holding = Code(lambda m, x: m.fc(x) + m.rng.normal(), rng=rng, fc=nn.Linear(3, 3))
+    with pytest.raises(uf.EngineError, match='draws from the generator "rng"'):
+        trainer_of(uf.build(holding, engine=graph_engine)).step(X, X)
+
+
+def test_a_generator_that_a_forward_seeds_gives_a_constant(uf_engine, monkeypatch):
+    torch = need_torch()
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
+    def constant():
+        drawn = torch.rand(1, generator=torch.Generator().manual_seed(0)).item()
+        return drawn + np.random.default_rng(0).normal() + np.random.RandomState(0).rand()
+
+    block = with_head(lambda m, x: x + float(constant()), uf_engine)
+    expected = constant() * block["1.weight"].numpy().sum(1) + block["1.bias"].numpy()
+    assert float(trainer_of(block).step(X, X)) == pytest.approx((expected**2).mean(), rel=1e-5)
+
+
+def test_noise_in_validation_follows_the_seed_also_after_a_resume(uf_engine, tmp_path):
+    def start(seed, cache):
+        noisy = Code(lambda m, x: x + ops.normal(x) * ops.uniform(x))
+        spec = nn.Sequential(nn.Linear(3, 3), noisy, nn.Linear(3, 3))
+        block = uf.build(spec, engine=uf_engine).freeze("0")
+        return trainer_of(block, loss=lambda out, y: out + ops.normal(y), seed=seed, cache=cache)
+
+    options = {"batch_size": 2, "validation": (X, X)}
+    trainer = start(seed=1, cache="auto")
+    trainer.fit((X, X), **options)
+    trainer.save(tmp_path / "run")
+    (unbroken,) = trainer.fit((X, X), **options)
+    val_loss = pytest.approx(unbroken["val_loss"])
+    resumed = start(seed=2, cache="off")
+    assert resumed.evaluate((X, X), batch_size=2)["loss"] != val_loss
+    resumed.restore(tmp_path / "run")
+    assert resumed.fit((X, X), **options) == [pytest.approx(unbroken)]
+    # Each batch has noise of its own, and training draws what it would without validation.
+    assert resumed.evaluate((X[:2], X[:2]))["loss"] != val_loss
+    resumed.restore(tmp_path / "run")
+    assert resumed.fit((X, X), batch_size=2)[0]["loss"] == pytest.approx(unbroken["loss"])
 
 
 def test_the_draws_of_another_thread_and_of_a_loader_are_left_alone(uf_engine, other_thread):

@@ -1,5 +1,6 @@
 """One pass over a data set at inference, and the metrics of it."""
 
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,22 +60,25 @@ def evaluate(
     # Metrics get the logits, and another backend's stepper has only those to score.
     needs_logits = bool(measures) or not isinstance(state.stepper, BaseStepper)
     work = state.current_work()
-    for whole in data.batches(None):
+    for number, whole in enumerate(data.batches(None)):
         processes.all_gather(Doing.EVALUATION)
         indices = processes.part(whole, training=False)
         if not indices.size:
             raise no_example()
         check_indices(whole.source)
+        seed = _batch_seed(state, number)
         with shape_check(place, whole.source):
             state.targets.check_packing(indices.batch)
             batch = indices.batch if needs_logits else without_logits(loss, indices.batch)
-            mean, logits = runner.evaluate(work, place.runnable(), batch, indices.rows)
+            layer = place.runnable()
+            with state.stepper.seeded(layer, seed):
+                mean, logits = runner.evaluate(work, layer, batch, indices.rows)
         own_parts = {name: float(part) for name, part in state.stepper.parts.items()}
         require_own_names(measures, own_parts)
         labels = indices.labels(loss)
         y = map_leaves(lambda x: place.backend.to_numpy(x) if hasattr(x, "shape") else x, labels)
         if measures:
-            kept.append(_examples(state, indices, logits, y))
+            kept.append(_examples(state, indices, logits, y, seed))
         if indices.stand_in:
             add_each(parts, dict.fromkeys(own_parts, 0), 0)  # so that all processes know them
             continue
@@ -104,6 +108,12 @@ def evaluate(
     return figures
 
 
+def _batch_seed(state: TrainState, number: int) -> int:
+    """The seed of a batch's noise. It is the same in each pass, so that epochs can be compared."""
+    rank = state.setup.peers.rank if state.setup.peers else 0
+    return zlib.crc32(b"evaluate %d %d %d" % (state.seed, number, rank)) >> 1
+
+
 class _Examples(NamedTuple):
     """What the measures need of some examples."""
 
@@ -112,11 +122,13 @@ class _Examples(NamedTuple):
     rows: Rows  # their places in the data set, or -1 for a stand-in
 
 
-def _examples(state: TrainState, indices: BatchIndices, outputs: object, y: object) -> _Examples:
+def _examples(
+    state: TrainState, indices: BatchIndices, outputs: object, y: object, seed: int
+) -> _Examples:
     if outputs is None:  # the output is several arrays, which a stepper does not hand over
         layer = state.place.runnable()
         inputs = Batch(indices.batch.inputs, indices.batch.named)
-        with state.stepper.call_settings(layer):
+        with state.stepper.call_settings(layer), state.stepper.seeded(layer, seed):
             outputs = runner_of(state.place.backend).predict(layer, inputs)
     rows = np.zeros(indices.size, int) if indices.rows is None else indices.rows
     return _Examples(outputs, y, np.full_like(rows, -1) if indices.stand_in else rows)

@@ -116,6 +116,10 @@ class Stepper(ABC):
         """A context in which `Runner.predict` runs a model with the settings of these steps."""
         return nullcontext()
 
+    def seeded(self, layer: Layer, seed: int) -> AbstractContextManager[None]:
+        """A context in which the noise of one `evaluate` or `predict` follows a seed of 31 bits."""
+        return nullcontext()
+
     def prefix(self, options: PrefixOptions) -> PrefixRunner | None:
         """A runner that takes this stepper's steps past the frozen prefix, if it has one."""
         return None

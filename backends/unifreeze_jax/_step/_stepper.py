@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from unifreeze.backend import Batch, Layer, Scores, Setup, Work
 from unifreeze.backend._stepping import BaseStepper, Check, ProjectingLoss, norm, scores_of
 from unifreeze_jax._arrays import Packed, get_raw, host_view, set_raw
 from unifreeze_jax._peers import local
+from unifreeze_jax._random import LOSS, drawing_from, host_seeded
 from unifreeze_jax._step._gradients import Gradients, is_large
 from unifreeze_jax._step._losses import OwnLoss, means_of, named_loss
 from unifreeze_jax._step._native import NativeUpdate
@@ -86,7 +88,8 @@ class JaxStepper(BaseStepper):
         def score(check: Check, arrays: Arrays, packed: Packed) -> tuple[object, ...]:
             batch = packed.unpack()
             output, _ = forward(arrays, batch, None, None)
-            scores = scores_of(setup, output, batch.target, check, named_loss, jnp.mean)
+            with drawing_from(None, LOSS):
+                scores = scores_of(setup, output, batch.target, check, named_loss, jnp.mean)
             loss, parts, logits = scores
             return loss, means_of(parts), logits
 
@@ -138,6 +141,9 @@ class JaxStepper(BaseStepper):
         """The loss and the logits that a program gives with these arrays as the model's."""
         loss, self.parts, logits = program(Packed.of(self._selecting(batch)), batch.target, arrays)
         return float(loss), None if logits is None else np.asarray(logits, np.float32)
+
+    def seeded(self, layer: Layer, seed: int) -> AbstractContextManager[None]:
+        return host_seeded(seed)
 
     def notes(self) -> list[str]:
         notes = [

@@ -86,6 +86,7 @@ class Program:
         self.structure = graph.structure
         self.output_shape = graph.shape(graph.outputs[-1])
         self.random = any(node.impure or node.drops for node in graph.nodes)
+        self.noisy = any(node.draws for node in graph.nodes)  # also at inference
         self.used = _reached_by_gradients(graph)
         self.counts = _norm_counts(graph)
         self._arrays = graph.arrays

@@ -1,6 +1,7 @@
 """A trainer's steps: on a compiled graph where the model has one, and else eagerly."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress
 
@@ -33,6 +34,7 @@ class MxnetStepper(BaseStepper):
         super().__init__(setup, Update() if native is None else NativeUpdate(native))
         self._pairs: Pairs = {}  # of the last step
         self._clipped_by: nd.NDArray | None = None
+        self._seed_evaluation: Callable[[], None] = lambda: None
 
     def configure(self, work: Work) -> None:
         self._work = work
@@ -102,7 +104,7 @@ class MxnetStepper(BaseStepper):
         fed = InputCaster(layer.native)(batch)
         if self._pairs:  # it has trained, so a cut may have traced this batch in vain
             self.tracer.end_step()
-        with autograd.pause():
+        with autograd.pause(), seeding_at_first_draw(self._seed_evaluation):
             output = call_model(layer.native, fed.inputs, fed.named)
             return _scored(*self._loss(output, fed.target, batch.target, training=False))
 
@@ -113,8 +115,28 @@ class MxnetStepper(BaseStepper):
         assert self._binding is not None
         self.tracer.end_step()
         self._binding.pull()
-        with autograd.pause():
+        if program.noisy:
+            self._seed_evaluation()
+        for_loss = None if program.noisy else self._seed_evaluation
+        with autograd.pause(), seeding_at_first_draw(for_loss):
             return _scored(*self._program_loss(program, features, target, given, training=False))
+
+    @contextmanager
+    def seeded(self, layer: Layer, seed: int) -> Iterator[None]:
+        onward: list[int] = []  # the state cannot be read, so it goes on from a number drawn before
+
+        def reseed() -> None:
+            onward.append(int(nd.random.randint(0, 2**31 - 1, shape=1).asscalar()))
+            mx.random.seed(seed)
+
+        self._seed_evaluation = reseed
+        try:
+            with seeding_at_first_draw(reseed):
+                yield
+        finally:
+            self._seed_evaluation = lambda: None
+            if onward:
+                mx.random.seed(onward[0])
 
     def notes(self) -> list[str]:
         notes = ["The step is hybridized."]

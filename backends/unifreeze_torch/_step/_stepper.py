@@ -121,6 +121,10 @@ class TorchStepper(BaseStepper):
     def call_settings(self, layer: Layer) -> AbstractContextManager[None]:
         return _WithoutKeyValues(runnable(layer))
 
+    def seeded(self, layer: Layer, seed: int) -> AbstractContextManager[None]:
+        first = next(layer.native.parameters(), None)
+        return seeded(torch.device("cpu") if first is None else first.device, seed)
+
     def notes(self) -> list[str]:
         notes = []
         tensors = list(self._gradients.tensors.values())
