@@ -57,7 +57,7 @@ def test_a_run_of_version_1(uf_engine):
     assert net["bias"].numpy().tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("colour", COLOURS)
 def test_a_classifier_of_images(uf_engine, tmp_path, colour, version):
     photo(colour, seed=99).save(tmp_path / "new.png")
@@ -78,7 +78,7 @@ def test_a_regression_on_pairs_of_version_3():
     assert [answer["prediction"] for answer in answers] == pytest.approx([5063.2, 5630.6], abs=0.1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_finetune_run(tmp_path, version):
     pytest.importorskip("torch")
     out = shutil.copytree(FIXTURES / f"finetune-v{version}", tmp_path / "out")
