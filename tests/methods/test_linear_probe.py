@@ -72,6 +72,29 @@ def test_a_regression_is_ridge_at_any_scale():
     np.testing.assert_allclose(net.predict(X)[:, 0], expected, rtol=1e-4)
 
 
+class HeadFirst(nn.Module):
+    def __init__(self, width: int):
+        self.head = nn.Linear(width, 3)
+        self.body = nn.Linear(5, width)
+        self.middle = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.head(self.middle(self.body(x)))
+
+
+@pytest.mark.parametrize("width", [3, 6])  # at 3, every layer has the output's width
+def test_the_head_is_the_layer_that_runs_last(width):
+    net = uf.build(HeadFirst(width), engine=some_engine())
+    features = net["middle"].predict(net["body"].predict(X))
+    alone = linear_probe(uf.build(nn.Linear(width, 3), engine=some_engine()), (features, Y))
+    before = values(net)
+    linear_probe(net, (X, Y))
+    assert changed(net, before) == {"head.weight", "head.bias"}
+    np.testing.assert_allclose(net.predict(X), alone.predict(features), atol=1e-2)
+    with pytest.raises(uf.PolicyError, match='write to "head"'):
+        linear_probe(net.freeze(), (X, Y))
+
+
 def test_flax_stores_its_kernel_the_other_way_round():
     nnx = pytest.importorskip("flax.nnx")
     net = uf.wrap(nnx.Sequential(nnx.Linear(5, 3, rngs=nnx.Rngs(0))))

@@ -54,22 +54,21 @@ def linear_probe(
     """
     require_whole("batch_size", batch_size, 1)
     objective = Objective.of(loss)
-    head = last_linear(block)
+    batches = batches_of(data, batch_size)
+    first = next(batches)
+    head = _last_to_run(block, first)
     if not head.trains:
         raise PolicyError(
             f'linear_probe would write to "{head.path}", which is frozen or partly so. Put a new '
             f'layer there with block.replace, or call block.unfreeze("{head.path}").'
         )
-    batches = batches_of(data, batch_size)
-    first = next(batches)
-    pooler = pooler_of(block)
+    pooler = pooler_of(block) if head.path == last_linear(block).path else None
     with ExitStack() as undo:
         if pooler and pooler.is_untrained:
             undo.callback(pooler.write, pooler.read())
             pass_through(pooler, head, first)
         else:
             pooler = None
-        head.require_last(first)
         features, y = head.features(chain([first], batches), batch_size)
         head.write(fit_linear(features, y, objective, head.read().keeping(False)))
         undo.pop_all()
@@ -133,16 +132,25 @@ class Dense:
         """Refuses a model that does more with this layer's output than to return it."""
         if self._ends_a_chain():
             return
-        expected = self.read()(self.sample_features(batch))
-        output = _output(self.block, _sample(self.block, batch), None)
+        sample = _sample(self.block, batch)
+        output = _output(self.block, sample, None)
+        refusal = SelectionError(
+            f'The model\'s output is not that of its last linear layer, "{self.path}", so a probe '
+            "cannot fit it. Probe the part of the model that ends there, or use a Trainer."
+        )
+        with self._bypassed() as model:
+            try:
+                features = self._vectors(model, sample, None)
+            except SelectionError:
+                raise
+            except Exception as cause:  # a later layer has got the wrong width
+                raise refusal from cause
+        expected = self.read()(features)
         if isinstance(output, np.ndarray) and output.shape == expected.shape:
             error = np.abs(output.astype(np.float64) - expected).max()
             if not error > 5e-2 * np.abs(expected).max():  # 16 bits may round that much
                 return
-        raise SelectionError(
-            f'The model\'s output is not that of its last linear layer, "{self.path}", so a probe '
-            "cannot fit it. Probe the part of the model that ends there, or use a Trainer."
-        )
+        raise refusal
 
     def _weight_and_bias(self) -> tuple[Parameter, Parameter | None]:
         by_name = {value.path.rpartition(".")[2]: value for value in self.values}
@@ -184,7 +192,7 @@ class Dense:
 
 
 def last_linear(block: Block) -> Dense:
-    """The last linear layer of a model."""
+    """The last linear layer that a model defines."""
     layers = _linear_layers(block)
     if not layers:
         raise SelectionError(
@@ -192,6 +200,27 @@ def last_linear(block: Block) -> Dense:
             "uf.build(uf.nn.Sequential(base=block, head=uf.nn.Linear(width, classes)))."
         )
     return layers[-1]
+
+
+def _last_to_run(block: Block, batch: Batch) -> Dense:
+    """The linear layer whose output is the model's, wherever it is defined."""
+    last = last_linear(block)
+    if last._ends_a_chain():
+        return last
+    output = _output(block, _sample(block, batch), None)
+    layers = []
+    if isinstance(output, np.ndarray) and output.ndim == 2:
+        layers = [x for x in _linear_layers(block) if x.form.outputs == output.shape[1]]
+        if not output.any():  # a head of zeros, behind which any layer would pass for the last
+            layers = [x for x in layers if not x.read().weight.any()]
+    refusals = []
+    for layer in reversed(layers or [last]):
+        try:
+            layer.require_last(batch)
+            return layer
+        except SelectionError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def pooler_of(block: Block) -> Dense | None:
