@@ -12,6 +12,7 @@ from support.architectures import BART, CONVNEXT, DECODER, IDS, OPT, SWIN, T5, T
 from support.families import TEXT, library, tiny_text_model
 from support.files import cli, photo_folder, read_csv, some_texts, write_csv
 from support.methods import need_torch
+from unifreeze._checkpoint import _hub
 from unifreeze._cli._pretrained import Pretrained
 
 TEXTS = ["Good day", " a bad  day", "dull " * 40, "Caf\u00e9 [MASK] \u65e5\u672c"]
@@ -223,6 +224,25 @@ def test_what_a_native_model_cannot_do_is_refused_by_name(tmp_path):
         model = saved(tmp_path / name, name)
         result = cli("finetune", "--model", model, "--data", photos, *options)
         assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.mark.parametrize("uf_engine", ["jax"], indirect=True)
+@pytest.mark.parametrize("command", ["finetune", "search"])
+def test_another_engine_is_refused_before_the_download(
+    uf_engine, monkeypatch, tmp_path, moods, command
+):
+    library()
+    asked = []
+
+    def download(repo, name, revision):
+        asked.append(name)
+        return tmp_path / name if name == "config.json" else None
+
+    (tmp_path / "config.json").write_text('{"model_type": "mpnet"}')
+    monkeypatch.setattr(_hub, "_download", download)
+    result = cli(command, "--model", "someone/large", "--data", moods, "--engine", uf_engine)
+    assert result.exit_code == 2 and "--engine torch" in result.stderr
+    assert asked and all(name.endswith("config.json") for name in asked)
 
 
 def with_settings(folder, **settings):

@@ -67,7 +67,8 @@ def command(
     settings = Settings(last, rules, unfreeze, epochs, patience, lr)
     chosen = _choose_engines(engine, out if resume else None)
     folders = {name: out / name for name in chosen} if out else {}
-    job = make_job(**options, resumed=saved_classifier(folders.values()) if resume else None)
+    resumed = saved_classifier(folders.values()) if resume else None
+    job = make_job(**options, resumed=resumed, engine=None if engine == "all" else chosen[0])
     if job.model.native and engine == "all":
         say(f"{job.model.source} runs only on torch, so the other engines are left out.")
         chosen = ["torch"]

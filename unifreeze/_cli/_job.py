@@ -129,14 +129,18 @@ def make_job(
     image_size: int | None,
     max_length: int | None,
     resumed: Classifier | None = None,
+    engine: str | None = None,
     **rest: Any,
 ) -> Job:
-    """Reads the model's files and the data. A `resumed` run keeps its task and its steps."""
+    """Reads the model's files and the data. A `resumed` run keeps its task and its steps.
+
+    A model that `engine` cannot run is refused before its weights are downloaded.
+    """
     if rest["views"] and not rest["augment"]:
         raise DataError("--views counts the versions that --augment makes. Pass that too.")
     if data is not None and not data.exists():
         raise DataError(f'There is no file or folder "{data}". Check the path given to --data.')
-    base = None if model is None else Pretrained.open(model)
+    base = None if model is None else Pretrained.open(model, engine)
     columns = Columns(text_column, image_column, label_column, pair_column, task, encoding=encoding)
     if resumed:
         columns = replace(columns, task=task or resumed.task.name, paired=resumed.paired)

@@ -22,6 +22,7 @@ from unifreeze._cli._data._preprocessing import preprocessing_of
 from unifreeze._cli._data._stock_steps import stock_preprocessing, stock_tokenizing
 from unifreeze._cli._data._tokenizing import Tokenizing, Tokens, tokenizing_of
 from unifreeze._edit._replace import leaves, low_rank_of
+from unifreeze._engines import backend_named
 from unifreeze._errors import CheckpointError
 from unifreeze._models._architecture import Architecture, Config
 from unifreeze._models._bert import UnclearHead
@@ -54,13 +55,15 @@ class Pretrained:
     biased: bool  # whether its head has a bias, which that of a causal model has not
 
     @staticmethod
-    def open(source: str) -> "Pretrained":
+    def open(source: str, engine: str | None = None) -> "Pretrained":
         """Looks at a model's files, without its weights. Refuses one that cannot be trained."""
         request = Request(source)
 
         def judge(config: Config) -> None:
             if backend := request.judge(config):
                 _classifier_of_native(source, backend, config)
+                if engine not in (None, backend.name):
+                    Request(source, backend_named(str(engine))).judge(config)
 
         files = locate(source, judge=judge)
         weights = Weights(files.weights)

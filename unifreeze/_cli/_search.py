@@ -62,7 +62,7 @@ def command(
         )
     name = backend_named(engine).name if engine else first_working()
     sources: list[str | None] = list(dict.fromkeys(models)) or [None]
-    jobs = [make_job(model=source, **options) for source in sources]
+    jobs = [make_job(model=source, engine=name, **options) for source in sources]
     if len({job.data.kind for job in jobs}) > 1:
         raise uf.DataError("Some of these models take texts and others images. Name one kind.")
     with claimed(out, name) if out else nullcontext():
