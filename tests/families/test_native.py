@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import unifreeze as uf
-from support.architectures import BART, BY_NAME, SWIN, T5, TOWERS, opened_base
+from support.architectures import BART, BY_NAME, EXPERTS, OPT, SWIN, T5, TOWERS, opened_base
 from support.families import TEXT, assert_same, inputs, library, run, stock
 from support.files import bits, state
 from support.methods import need_torch
@@ -60,6 +60,8 @@ def test_a_new_head_trains_and_is_the_same_at_each_load(tmp_path):
     assert bits(new) == bits(again)
     with pytest.raises(uf.CheckpointError, match="Pass classes="):
         uf.load(tmp_path, engine="torch", task="token")
+    with pytest.raises(uf.CheckpointError, match="classes= needs a task"):
+        uf.load(tmp_path, engine="torch", classes=3)
     with pytest.raises(uf.CheckpointError, match="no AutoModelForImageClassification"):
         uf.load(tmp_path, engine="torch", task="image", classes=2)
 
@@ -205,6 +207,45 @@ def test_a_config_is_refused_before_any_weights_are_downloaded(
         uf.load(tmp_path, engine="torch")
 
 
+def tiny(name, options):
+    cls = getattr(library(), name)
+    need_torch().manual_seed(0)
+    return cls(cls.config_class(**options)).eval()
+
+
+@pytest.mark.parametrize(("family", "options"), [("Bart", BART), ("T5", T5)], ids=["bart", "t5"])
+def test_an_encoder_decoder_gets_its_own_loss_or_is_refused(family, options):
+    model = tiny(f"{family}ForConditionalGeneration", options)
+    block = uf.wrap(model)
+    source, target = need_torch().tensor([[[5, 6, 2], [7, 8, 2]], [[9, 4, 2], [3, 3, 2]]])
+    expected = pytest.approx(model(source, labels=target).loss.item())
+    texts = uf.data.Sequences(input_ids=source, labels=target)
+    shorter = uf.data.Sequences(input_ids=source, labels=target[:, :2])
+    for loss in ("cross_entropy", "causal_lm"):
+        trainer = uf.Trainer(block, loss=loss)
+        for call in (trainer.fit, trainer.evaluate):
+            for data in (texts, shorter, (source, target)):
+                with pytest.raises(uf.DataError, match='loss="model"'):
+                    call(data)
+    assert uf.Trainer(block, loss="model").evaluate(texts)["loss"] == expected
+    shifted = model.prepare_decoder_input_ids_from_labels(target)
+    fed = uf.data.Sequences(input_ids=source, decoder_input_ids=shifted, labels=target)
+    assert uf.Trainer(block).evaluate(fed)["loss"] == expected
+
+
+def test_a_causal_classifier_without_padding_is_told_how_to_get_it():
+    options = EXPERTS | {"num_local_experts": 3, "pad_token_id": None}
+    model = tiny("MixtralForSequenceClassification", options)
+    block, ids = uf.wrap(model), [[5, 6, 7], [8]]
+    alone = np.concatenate([output(block, {"input_ids": np.array([each])}) for each in ids])
+    texts = uf.data.Sequences(input_ids=ids, labels=[0, 1])
+    for call in (block.predict, uf.Trainer(block).fit, uf.Trainer(block).evaluate):
+        with pytest.raises(uf.DataError, match=r"Set block\.native\.config\.pad_token_id"):
+            call(texts)
+    block.native.config.pad_token_id = 1
+    np.testing.assert_allclose(block.predict(texts)["logits"], alone, atol=1e-6)
+
+
 def outline(name, options):
     cls = getattr(library(), name)
     with need_torch().device("meta"):
@@ -234,7 +275,22 @@ def assert_picks(model, count, starts):
         ),
         (
             *("BartModel", BART | {"encoder_layers": 3, "decoder_layers": 2}, 1),
-            ("decoder.layers.1", "decoder.layernorm_embedding"),
+            ("decoder.layers.1",),
+        ),
+        (
+            *("MBartModel", BART | {"decoder_layers": 2}, 1),
+            ("decoder.layers.1", "decoder.layer_norm"),
+        ),
+        ("MPNetModel", TEXT, 1, ("encoder.layer.1", "pooler")),
+        (
+            "DebertaV2Model",
+            TEXT
+            | {"relative_attention": True, "norm_rel_ebd": "layer_norm", "conv_kernel_size": 3},
+            *(1, ("encoder.layer.1",)),
+        ),
+        (
+            *("OPTModel", OPT | {"num_hidden_layers": 2, "word_embed_proj_dim": 8}, 1),
+            ("decoder.layers.1", "decoder.final_layer_norm", "decoder.project_out"),
         ),
         ("T5Model", T5 | {"num_layers": 2}, 1, ("decoder.block.1", "decoder.final")),
     ],

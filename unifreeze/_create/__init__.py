@@ -330,7 +330,11 @@ def _load_ours(
 
 def _read_classes(task: str | None, classes: Any) -> tuple[int | None, list[str] | None]:
     """Checks the arguments for a new head, and gives the number of classes and their names."""
-    if task not in (None, *TASKS) or (task is None and classes is not None):
+    if task is None and classes is not None:
+        raise CheckpointError(
+            'classes= needs a task. Name the head with task="sequence", "token" or "image".'
+        )
+    if task not in (None, *TASKS):
         raise CheckpointError(
             f'Name the head with task="sequence", "token" or "image", not {task!r}.'
         )

@@ -23,6 +23,10 @@ _WHOLE_NUMBERS = re.compile(r"[qu]*int(2|4|8|16|32)")
 # The parts of a model that have blocks of their own, as transformers names them.
 _PART = re.compile(r"(text|vision|audio)_model|encoder|decoder")
 _IN_TURN = "encoder", "decoder", "connector"  # beside these, one part feeds the next
+# By "Class.name", what transformers defines after a list of blocks, and runs before them.
+_RUNS_EARLY = re.compile(r"\w+\.(rel(ative)?_\w+|layernorm_embedding)|Deberta\w+\.(LayerNorm|conv)")
+# Likewise, what it defines before them and runs after them.
+_RUNS_LATE = re.compile(r"\w+\.(final_layer_norm|project_out)")
 _SEE_PATHS = "\nSee every path with block.summary()."
 
 
@@ -241,7 +245,10 @@ class Matcher:
         earlier: set[Entry] = set()
         for number, (tower, blocks) in enumerate(towers.items()):
             start = scope.nodes.index(tower) if number else 0
-            before = scope.nodes[start : scope.nodes.index(blocks[-count])]
+            first = blocks[-count]
+            before = set(scope.nodes[start : scope.nodes.index(first)])
+            before |= _beside(first, scope, _RUNS_EARLY)
+            before -= _beside(first, scope, _RUNS_LATE)
             earlier.update(use.entry for node in before for use in node.uses)
         return (use for use in scope.uses if use.entry not in earlier)
 
@@ -313,6 +320,19 @@ def _towers(scope: Scope) -> dict[Node, list[Node]]:
             return {scope.node: [block for part in parts for block in blocks[part]]}
         return blocks
     return {scope.node: most}
+
+
+def _beside(block: Node, scope: Scope, names: re.Pattern[str]) -> set[Node]:
+    """The layers of some names, and all below them, that transformers has beside a block's list."""
+    return {
+        below
+        for node in scope.nodes
+        if node.layer.layer_class.__module__.startswith("transformers.")
+        if any(block in child.children.values() for child in node.children.values())
+        for name, child in node.children.items()
+        if names.fullmatch(f"{node.layer.type_name}.{name}")
+        for below in child.walk()
+    }
 
 
 def _blocks_among(nodes: Sequence[Node]) -> list[Node]:

@@ -19,7 +19,7 @@ from unifreeze._training._losses import (
 )
 from unifreeze._tree._commit import layers_in
 from unifreeze._tree._place import Place
-from unifreeze.backend import Batch, Work
+from unifreeze.backend import Batch, Layer, Work
 from unifreeze.backend._refusals import lone_example
 from unifreeze.backend._step import Loss
 from unifreeze.data._batches import (
@@ -34,6 +34,7 @@ from unifreeze.losses._causal import CausalLM
 from unifreeze.nn._module import module_of
 
 _UNREAD_LOSSES = 32
+_FEED_A_DECODER = "labels", "decoder_input_ids", "decoder_inputs_embeds"
 
 
 class Targets:
@@ -42,6 +43,7 @@ class Targets:
     def __init__(self, place: Place, loss: Loss) -> None:
         self._place, self._loss = place, loss
         self._causal = any(x.causal or module_of(x)._causal for x in layers_in(place.layer()))
+        self._decodes = _is_encoder_decoder(place.layer())
         self._sets: list[NDArray[np.generic]] = []
         self._may_copy = takes_classes(loss) and not isinstance(loss, CausalLM)
 
@@ -80,7 +82,25 @@ class Targets:
                 check_not_copying(ids, y, self._causal)
             self._may_copy = False
 
-    def check_packing(self, batch: Batch) -> None:
+    def check_inputs(self, batch: Batch) -> None:
+        """Refuses inputs on which a model of transformers would learn the wrong thing."""
+        self._check_decoder(batch)
+        self._check_packing(batch)
+
+    def _check_decoder(self, batch: Batch) -> None:
+        """Refuses targets that an encoder-decoder never sees, as it would decode its source."""
+        if not self._decodes or len(getattr(batch.target, "shape", ())) != 2:
+            return
+        given = {*batch.named, *self._place.layer().inputs[: len(batch.inputs)]}
+        are_tokens = takes_classes(self._loss) or "int" in str(getattr(batch.target, "dtype", ""))
+        if are_tokens and given.isdisjoint(_FEED_A_DECODER):
+            raise DataError(
+                f"{self._place.layer().type_name} is an encoder-decoder, and under this loss its "
+                'decoder would not get the targets. Name them "labels" and pass loss="model", '
+                "or give decoder_input_ids too."
+            )
+
+    def _check_packing(self, batch: Batch) -> None:
         """Refuses texts packed into one row, if a model of transformers would mix them."""
         if "position_ids" not in batch.named:
             return
@@ -130,6 +150,13 @@ def must_merge_last_batch(place: Place, data: Arrays, released: bool) -> bool:
     layers = [use.node.layer for use in moving if use.kind == "norm"]
     flat = any("1d" in type(layer.notes.spec).__name__ + layer.type_name for layer in layers)
     return flat or (bool(layers) and _are_vectors(data.whole))
+
+
+def _is_encoder_decoder(model: Layer) -> bool:
+    """Whether it is one of transformers that gives tokens. Its classifiers need no targets."""
+    config = getattr(model.inner, "config", None)
+    has_decoder = getattr(config, "is_encoder_decoder", False) and hasattr(model.inner, "generate")
+    return has_decoder and "decoder_input_ids" in model.inputs
 
 
 def _token_ids(batch: Batch) -> object:

@@ -68,7 +68,7 @@ def evaluate(
         check_indices(whole.source)
         seed = _batch_seed(state, number)
         with shape_check(place, whole.source):
-            state.targets.check_packing(indices.batch)
+            state.targets.check_inputs(indices.batch)
             batch = indices.batch if needs_logits else without_logits(loss, indices.batch)
             layer = place.runnable()
             with state.stepper.seeded(layer, seed):

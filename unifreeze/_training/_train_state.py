@@ -121,7 +121,7 @@ class TrainState:
             if not known:
                 self.targets.check_first(indices, work, alone=self.processes.peers is None)
             self._check_indices(source)
-            self.targets.check_packing(indices.batch)
+            self.targets.check_inputs(indices.batch)
             weight = position.weight + count
             final = last or position.pending + 1 >= self.accumulate
             if accumulates:

@@ -36,6 +36,12 @@ def shape_check(place: Place, batch: Batch) -> Iterator[None]:
         # Targets that do not fit the output may be only a sign of a layer that does not fit.
         if isinstance(error, UnifreezeError) and not isinstance(error, DataError):
             raise
+        if "no padding token is defined" in str(error):  # in transformers' causal classifiers
+            raise DataError(
+                "This model classifies a text by its last token that is no padding, and its "
+                "config names no pad_token_id. Set block.native.config.pad_token_id to the id "
+                "that your tokenizer pads with, or to one that ends no text."
+            ) from error
         try:
             if isinstance(error, TypeError):
                 _refuse_unknown_input(place, batch, error)
