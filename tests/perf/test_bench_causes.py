@@ -215,5 +215,118 @@ def test_frozen_rows_of_a_scan_need_no_backward_pass(trains, remat):
     step = jax.jit(jax.grad(loss, argnums=(0, 1) if trains == "prompt" else 0))
     row = measured(block, step, (trainable, np.ones((3, 4), "float32")))
     # Rows 1 to 3 hand a gradient down to frozen rows. Nothing reads what row 0 hands down.
-    words = f'through "layers", where nothing trainable needs it ({3 * 2 * 3 * 4 * 4} FLOPs)'
+    flops = 3 * 2 * 3 * 4 * 4
+    words = f'through "layers" in rows 1 to 3, where nothing trainable needs it ({flops} FLOPs)'
     assert [words in fault for fault in row.faults] == [True] * (trains == "top rows")
+
+
+@pytest.mark.parametrize(
+    ("uf_engine", "log"),
+    [("torch", "losses"), ("torch", "joined"), ("jax", "joined"), ("mxnet", "joined")],
+    indirect=["uf_engine"],
+)
+def test_a_log_that_grows_is_a_leak_and_one_that_is_replaced_is_none(uf_engine, log, file):
+    block, kept = faulty_steps.model(uf_engine), []
+    if uf_engine == "torch":
+        from torch import cat as join
+        from torch import tensor as array
+    elif uf_engine == "jax":
+        from jax.numpy import array
+        from jax.numpy import concatenate as join
+    else:
+        nd = need_mxnet().nd
+        array, join = nd.array, lambda parts: nd.concat(*parts, dim=0)
+
+    def step(x, log):
+        logits = block.native(x)
+        logits = logits if uf_engine == "jax" else logits.detach()
+        if log == "losses":
+            kept.append(logits.sum())
+        else:
+            kept[:] = [join([*kept, logits]) if log == "joined" else logits]
+        return logits, logits.sum()
+
+    saved(file, block, step, (array(X), "last"))
+    kept.clear()
+    row = measured(block, step, (array(X), log), baseline=file)
+    assert row.counts.retained_bytes == (4 if log == "losses" else 4 * BATCH * CLASSES)
+    assert row.faults[0].startswith('each step leaves alive a tensor from "head"')
+    assert (".item()" in row.faults[0]) == (log == "losses")
+
+
+def test_a_sum_of_losses_keeps_their_graphs(file):
+    torch = pytest.importorskip("torch")
+    block, total = faulty_steps.model("torch"), 0
+
+    def step(read):
+        nonlocal total
+        loss = block.native(torch.tensor(X)).sum()
+        loss.backward()
+        total += read(loss)
+
+    assert saved(file, block, step, (torch.Tensor.detach,)).retained_nodes == 0
+    first, figure = measured(block, step, (lambda loss: loss,), baseline=file).faults
+    assert 'graph behind "head"' in first and ".item()" in first
+    assert figure == "retained nodes rose from 0 to 5"  # the sum, two products, two transposes
+
+
+def test_a_tied_head_is_named_and_a_wrapper_is_not(file):
+    torch = pytest.importorskip("torch")
+    layers = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 9, bias=False)
+    layers[2].weight = layers[0].weight
+    net = torch.nn.Sequential(layers[0], torch.nn.Sequential(layers[1]), layers[2])
+    block, kept = uf.wrap(torch.nn.ModuleDict({"base": net})), []
+
+    def step(runs, keep):
+        with torch.no_grad():
+            logits = [net(torch.arange(9)) for _ in range(runs)]
+        kept.extend(logits[:keep])
+
+    saved(file, block, step, (1, 0))
+    assert measured(block, step, (1, 1), baseline=file).faults[0].endswith('from "base.2"')
+    twice = measured(block, step, (2, 0), baseline=file).faults[0]
+    assert twice.endswith('most in "base.2", "base.1.0"')
+
+
+def test_more_rows_fail_though_they_cost_nothing_and_fewer_do_not(uf_engine, file):
+    block, step, args = faulty_steps.make(uf_engine)
+    saved(file, block.freeze("neck").unfreeze("neck", rows=range(4)), step, args)
+    fewer = measured(block.freeze("neck", rows=[3]), step, args, baseline=file)
+    assert not any("policy" in fault for fault in fewer.faults)  # MXNet copies frozen rows
+    wider = measured(block.unfreeze("neck", rows=range(12)), step, args, baseline=file)
+    assert wider.faults[0].startswith('the policy of "neck" changed from free in 4 rows')
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 4)])
+def test_a_prompt_on_jax_may_have_the_shape_of_a_frozen_value(shape):
+    ufj = pytest.importorskip("unifreeze_jax", exc_type=ImportError)
+    import jax
+    import optax
+
+    tree = {"body": {"w": np.eye(4), "b": np.ones(4)}, "head": np.ones((4, 2))}
+    block = uf.wrap(jax.tree.map(jax.numpy.float32, tree)).freeze("body")
+    (head, frozen), tx = ufj.partition(block), optax.adam(1e-3)
+
+    def loss(trainable, x):
+        values = ufj.combine(trainable[0], frozen)
+        features = (x + trainable[1]) @ values["body"]["w"] + values["body"]["b"]
+        return (features @ values["head"]).sum()
+
+    @jax.jit
+    def step(trainable, state, x):
+        updates, state = tx.update(jax.grad(loss)(trainable, x), state)
+        return optax.apply_updates(trainable, updates), state
+
+    trainable = head, jax.numpy.zeros(shape)
+    row = measured(block, step, (trainable, tx.init(trainable), np.ones((3, 4, 4), "float32")))
+    assert row.faults == () and "body" in row.counts.by_layer["backward_work"]
+
+
+@pytest.mark.parametrize("uf_engine", ["torch"], indirect=True)
+def test_a_new_trainer_in_each_step_is_refused_with_the_fix(uf_engine):
+    block = faulty_steps.model(uf_engine)
+    with pytest.raises(uf.UnifreezeError, match="Make it once, outside the step"):
+        measured(block, lambda: uf.Trainer(block).fit((X, Y)))
+    trainers = uf.Trainer(block), uf.Trainer(block)
+    with pytest.raises(uf.UnifreezeError, match="several Trainers"):
+        measured(block, lambda: [trainer.step(X, Y) for trainer in trainers])

@@ -55,6 +55,8 @@ def test_baselines_are_saved_by_test_and_a_regression_fails_its_test(tmp_path):
         r"\| test_theirs.py::test_step\[a:b\] +\| regression .* 1,152 \(\+80%\)", table
     )
     page = summary.read_text()
+    for text in (table, html.unescape(page)):
+        assert re.search(r"test_step\[new\]\S* +\| no baseline ", text)
     assert page.startswith("Earlier steps.") and page.count("### uf_bench") == 1
     assert "<b>" not in page and "test_step[<b>|_x_`] +2" in html.unescape(page)
     assert len({line.count("|") for line in page.splitlines() if line.startswith("|")}) == 1

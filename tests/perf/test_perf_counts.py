@@ -70,9 +70,9 @@ def test_a_recompilation_in_every_step_is_flagged(uf_engine, tmp_path):
     group = groups.steps(workloads.mlp(tmp_path, depth=1), uf_engine, "recompile")
     row = counted(f"{uf_engine}/mlp/all", replace(group, detour=False))["all"]
     assert row.verdict == "regression"
-    assert [fault.split(" ", 1)[1] for fault in row.faults] == [
-        "compilations in a step that changed nothing"
-    ]
+    times = row.counts.compilations_per_step
+    compiled = "1 compilation" if times == 1 else f"{times} compilations"
+    assert row.faults == (f"{compiled} in a step that changed nothing",)
 
 
 def test_a_baseline_that_trains_other_values_is_flagged(uf_engine, small, monkeypatch):

@@ -1,5 +1,6 @@
 """Metering: what a step was seen to cost. Only benchmarks need it."""
 
+import gc
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -8,10 +9,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from unifreeze.backend._view import Value
 from unifreeze.backend._work import Item
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class ByValue:
     activation_bytes: Counter[str] = field(default_factory=Counter)
     largest_tensor_bytes: Counter[str] = field(default_factory=Counter)
     retained_bytes: Counter[str] = field(default_factory=Counter)
+    retained_nodes: Counter[str] = field(default_factory=Counter)
+    frozen_gradient_bytes: Counter[str] = field(default_factory=Counter)  # where no flag stops them
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Profile:
     notes: tuple[str, ...] = ()  # why a count is missing or partial, a sentence each
     retained_bytes: int | None = None  # what each further step leaves alive
     by_value: ByValue | None = None
+    retained_nodes: int | None = None  # likewise, of autograd's graph
+    needless_rows: tuple[int, ...] = ()  # of stacked layers, where the needless work is done
 
 
 class Meter(ABC):
@@ -104,9 +111,15 @@ class Origin(NamedTuple):
 class Tally:
     """Follows the origins of arrays through a step's operations, and counts by them."""
 
-    def __init__(self) -> None:
+    def __init__(self, items: Sequence[Item]) -> None:
         self.counts = ByValue()
         self._latest = Origin(0, "")
+        tables = (item for item in items if item.aliases and item.layer.kind == "embedding")
+        self._heads = {table.path: table.aliases[-1] for table in tables}
+
+    def in_product(self, path: str) -> str:
+        """The path under which a product reads a value. That of a tied table is the head's."""
+        return self._heads.get(path, path)
 
     def follow(self, operands: Sequence[Origin | None], flops: int) -> Origin:
         """The origin of an operation's results. An operand that no value has touched is None."""
@@ -116,14 +129,15 @@ class Tally:
             return max(known, default=self._latest)
         if len(values) == len(operands) and not flops:
             return values[-1]
-        self._latest = Origin(self._latest.time + 1, values[-1].path)
+        path = self.in_product(values[-1].path) if flops else values[-1].path
+        self._latest = Origin(self._latest.time + 1, path)
         return self._latest
 
     def count_forward(self, operands: Sequence[Origin | None], flops: int, nbytes: int) -> Origin:
         """Like `follow`, and counts the operation. Its largest result has `nbytes`."""
         origin = self.follow(operands, flops)
         if flops and (path := value_among(operands)):
-            self.counts.forward_work[path] += flops
+            self.counts.forward_work[self.in_product(path)] += flops
         largest = self.counts.largest_tensor_bytes
         largest[origin.path] = max(largest[origin.path], nbytes)
         return origin
@@ -132,6 +146,24 @@ class Tally:
 def value_among(operands: Sequence[Origin | None]) -> str:
     """The path of the value that an operation reads, or "". A weight comes after its input."""
     return next((each.path for each in reversed(operands) if each and each.is_value), "")
+
+
+def growth(step: Callable[[], object], alive: Callable[[], Counter[Key]]) -> Counter[Key]:
+    """By how much one more step changes each count of what is alive, if two in a row add to it.
+
+    Garbage is slow to collect, so that is done only once a step seems to have left something.
+    """
+    before = alive()
+    step()
+    if alive().total() <= before.total():
+        return Counter()
+    gc.collect()
+    before = alive()
+    step()
+    gc.collect()
+    change = alive()
+    change.subtract(before)
+    return change if change.total() > 0 else Counter()
 
 
 @contextmanager

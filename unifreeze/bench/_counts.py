@@ -1,7 +1,8 @@
 """Counts of training steps. They have no noise, so they come before any timing."""
 
+import math
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ Flag = TypeVar("Flag")  # of a value in `get_trainable`
 # Engines revise how they count work and lay out memory, so these counts have a tolerance.
 INEXACT = ("work", "forward_work", "activation_bytes", "peak_tensor_bytes", "retained_bytes")
 FROZEN, FREE = "frozen", "free"  # in a policy, where other states say which rows are free
+_ROWS = {FROZEN: 0, FREE: math.inf}
 _TRIES = 3
 
 
@@ -44,6 +46,8 @@ class Counts:
     activation_bytes: int | None = None
     peak_tensor_bytes: int | None = None
     retained_bytes: int | None = None
+    retained_nodes: int | None = None  # of autograd's graph
+    needless_rows: tuple[int, ...] = ()  # of stacked layers
     notes: tuple[str, ...] = ()  # what is missing or partial, and why
     policy: dict[str, str] = field(default_factory=dict)  # each value's state
     by_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # by count, then by path
@@ -52,19 +56,20 @@ class Counts:
         """The costs that no policy may have, in words."""
         found = []
         if needless := self.by_layer.get("needless_work"):
+            where = self.named(needless)
+            if rows := self.needless_rows:
+                where += f" in rows {rows[0]} to {rows[-1]}" if rows[1:] else f" in row {rows[0]}"
             found.append(
-                f"the backward pass runs through {self.named(needless)}, where nothing trainable "
-                f"needs it ({sum(needless.values()):,} FLOPs)"
+                f"the backward pass runs through {where}, where nothing trainable needs it "
+                f"({sum(needless.values()):,} FLOPs)"
             )
         for name, what in (("gradient", "gradients"), ("optimizer", "optimizer state")):
             if size := getattr(self, f"frozen_{name}_bytes"):
                 layers = self.by_layer.get(f"frozen_{name}_bytes")
                 where = f" in {self.named(layers)}" if layers else ""
                 found.append(f"{size:,} bytes of {what} for frozen values{where}")
-        if self.compilations_per_step:
-            found.append(
-                f"{self.compilations_per_step:,} compilations in a step that changed nothing"
-            )
+        if times := self.compilations_per_step:
+            found.append(f"{times:,} compilation{'s' * (times > 1)} in a step that changed nothing")
         return found
 
     def named(self, layers: Mapping[str, int]) -> str:
@@ -80,12 +85,23 @@ def layer_of(path: str) -> str:
 
 
 def named(paths: Mapping[str, int], among: Iterable[str]) -> str:
-    """Some paths by their weights. A part of the model stands for them if it holds no others."""
-    mixed = {prefix for path in among if path not in paths for prefix in _prefixes(path)}
-    parts: Counter[str] = Counter()
-    for path, weight in paths.items():
-        parts[next((prefix for prefix in _prefixes(path) if prefix not in mixed), path)] += weight
+    """Some paths by their weights. A part of the model stands for them if it holds no others.
+
+    A wrapper of the whole model says nothing, and a part with one child at fault too little.
+    """
+    every = {*among, *paths}
+    mixed = {prefix for path in every - paths.keys() for prefix in _prefixes(path)}
+    mixed.update(_shared_prefixes(every))
+    groups = defaultdict(list)
+    for path in paths:
+        groups[next((part for part in _prefixes(path) if part not in mixed), path)].append(path)
+    parts = Counter({_shared_prefixes(g)[-1]: sum(paths[p] for p in g) for g in groups.values()})
     return listing([f'"{part}"' for part, _ in parts.most_common()], most=3)
+
+
+def _shared_prefixes(paths: Iterable[str]) -> list[str]:
+    levels = zip(*map(_prefixes, paths), strict=False)
+    return [level[0] for level in levels if len(set(level)) == 1]
 
 
 def _prefixes(path: str) -> Iterator[str]:
@@ -184,37 +200,15 @@ def count_loop(block: Block, step: Callable[..., object], args: Sequence[object]
     frozen = [i for i in items if not (i.trainable or i.paused or i.value.identity in trained)]
     frozen_gradients = held = frozen_state = None
     if cost.gradients is not None:
-        frozen_gradients = _of_frozen(cost.gradients, frozen, items)
+        seen = (profile.by_value or ByValue()).frozen_gradient_bytes
+        frozen_gradients = Counter({item.path: seen[item.path] for item in frozen})
     if cost.optimizer_state is not None:
         held = _total(cost.optimizer_state)
-        frozen_state = _of_frozen(cost.optimizer_state, frozen, items)
-    return _counts(every, cost, profile, held, frozen_gradients, frozen_state)
-
-
-def _of_frozen(
-    arrays: Collection[Held], frozen: Sequence[Item], items: Sequence[Item]
-) -> Counter[str]:
-    """The bytes of the arrays that are held for frozen values, by their paths.
-
-    Where the engine names no owners, the number of arrays of each shape must tell.
-    """
-    sizes: Counter[Hashable] = Counter()
-    if any(array.owner is not None for array in arrays):
-        for array in arrays:
+        sizes: Counter[Hashable] = Counter()
+        for array in cost.optimizer_state:
             sizes[array.owner] += array.nbytes
-        return Counter({item.path: sizes[item.value.identity] for item in frozen})
-    found = Counter(_sorted(array.shape) for array in arrays)
-    fixed = Counter(_sorted(item.value.shape) for item in frozen)
-    every = Counter(_sorted(item.value.shape) for item in items)
-    free = every - fixed
-    # Adam holds two arrays for a value, and a step that accumulates has several gradients.
-    each = max(min((found[shape] // count for shape, count in free.items()), default=1), 1)
-    for array in arrays:
-        shape = _sorted(array.shape)
-        if shape and (not free[shape] or found[shape] == each * every[shape]):
-            sizes[shape] += array.nbytes
-    shapes = {item.path: _sorted(item.value.shape) for item in frozen}
-    return Counter({path: sizes[shape] // every[shape] for path, shape in shapes.items()})
+        frozen_state = Counter({item.path: sizes[item.value.identity] for item in frozen})
+    return _counts(every, cost, profile, held, frozen_gradients, frozen_state)
 
 
 def _counts(
@@ -246,6 +240,8 @@ def _counts(
         frozen_gradient_bytes=None if frozen_gradients is None else frozen_gradients.total(),
         frozen_optimizer_bytes=None if frozen_state is None else frozen_state.total(),
         compilations_per_step=cost.compilations,
+        retained_nodes=profile.retained_nodes,
+        needless_rows=profile.needless_rows,
         notes=tuple(notes),
         policy={item.path: _state_of(item) for item in items},
         by_layer={name: layers for name, layers in by_layer.items() if layers},
@@ -269,12 +265,13 @@ def _state_of(item: Item) -> str:
     return FREE if item.state.free else FROZEN
 
 
+def free_rows(state: str) -> float:
+    """How many rows a state of a policy leaves free."""
+    return next((int(word) for word in state.split() if word.isdecimal()), _ROWS.get(state, 0))
+
+
 def _total(arrays: Collection[Held]) -> int:
     return sum(array.nbytes for array in arrays)
-
-
-def _sorted(shape: tuple[int, ...] | None) -> tuple[int, ...]:
-    return tuple(sorted(shape or ()))  # engines store the axes in orders of their own
 
 
 def _units(train_state: TrainState) -> list[Unit]:

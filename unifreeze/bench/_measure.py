@@ -116,15 +116,21 @@ def _count(block: Block, step: Callable[..., object], args: Sequence[object]) ->
     step_listeners.append(stepped.append)
     try:
         with counting():
-            for _ in range(2):  # which makes the optimizer's state, and what depends on it
-                call()
+            call()  # which makes the optimizer's state
+            of_first_call = set(stepped)
+            call()  # and this what depends on that
     finally:
         step_listeners.remove(stepped.append)
     train_states = list(dict.fromkeys(stepped))
     if not train_states:
         return count_loop(block, step, args)
-    if len(train_states) > 1:
+    if len(of_first_call) > 1:
         raise UnifreezeError("The step runs several Trainers. Measure each one's step alone.")
+    if len(train_states) > 1:
+        raise UnifreezeError(
+            "The step makes a new Trainer at each call. Make it once, outside the step, as in "
+            "trainer = uf.Trainer(block), and measure lambda: trainer.fit(data)."
+        )
     return count(Block(train_states[0].place), train_states[0], call, detour=False)
 
 

@@ -3,18 +3,30 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from unifreeze.bench._counts import FREE, FROZEN, INEXACT, Counts, layer_of, named
+from unifreeze.bench._counts import FREE, FROZEN, INEXACT, Counts, free_rows, layer_of, named
 
 # The counts that must be 0 are faults already, so they are not among these.
-_EXACT = ("gradient_bytes", "optimizer_bytes", "compilations_per_change", "compilations_per_return")
+_EXACT = (
+    "retained_nodes",
+    "gradient_bytes",
+    "optimizer_bytes",
+    "compilations_per_change",
+    "compilations_per_return",
+)
 # For a count that rose: the count by layer that explains it, and the words for that.
 _EXPLANATIONS = {
     "forward_work": ("forward_work", "the forward work rose most in {}"),
+    "retained_nodes": (
+        "retained_nodes",
+        "each step leaves alive the autograd graph behind {}. Sum or log loss.item(), not the loss",
+    ),
     "retained_bytes": ("retained_bytes", "each step leaves alive a tensor from {}"),
     "work": ("backward_work", "the backward work rose most in {}"),
     "activation_bytes": ("activation_bytes", "more is kept for the backward pass in {}"),
     "peak_tensor_bytes": ("largest_tensor_bytes", "a larger tensor is made in or after {}"),
 }
+_FEW_SCALARS = 64  # bytes
+_LOG_NUMBERS = ". To log a loss, keep its .item(), or .asscalar() on MXNet"
 _MAIN_SHARE = 0.1  # of the greatest rise, below which a layer's own is not worth naming
 
 
@@ -27,8 +39,10 @@ def regressions(now: Counts, before: Counts, tolerance: float) -> list[str]:
             label = now.unit if name == "work" else name.replace("_", " ")
             risen[name] = f"{label} rose from {old:,} to {new:,}{change(new, old)}"
     faults = now.faults()
-    cause = _wider_policy(now, before) if risen else ""
-    if risen and not (cause or faults):
+    cause = _wider_policy(now, before, costs_more=bool(risen))
+    # An array that grows has a new shape at each step, which JAX compiles for.
+    grows = "retained_bytes" in risen and not replace(now, compilations_per_step=0).faults()
+    if risen and not cause and (grows or not faults):
         cause = _deeper_backward(now, before) or _layers_that_rose(now, before, risen)
     return [*filter(None, [cause]), *faults, *risen.values()]
 
@@ -36,6 +50,8 @@ def regressions(now: Counts, before: Counts, tolerance: float) -> list[str]:
 def with_notes(now: Counts, before: Counts) -> Counts:
     """The counts, with notes on what a baseline cannot judge."""
     lacking = [n for n in INEXACT if getattr(before, n) is None and getattr(now, n) is not None]
+    if now.retained_nodes and before.retained_nodes is None:
+        lacking.append("retained_nodes")
     if not before.policy:
         lacking.append("policy or counts by layer")
     notes = list(now.notes)
@@ -57,10 +73,11 @@ def change(new: int, old: int | None) -> str:
     return f" ({share:+,.0%})" if abs(share) >= 0.01 else f" ({share:+.2%})"
 
 
-def _wider_policy(now: Counts, before: Counts) -> str:
-    """Names the values that are free in a way in which they were not."""
+def _wider_policy(now: Counts, before: Counts, *, costs_more: bool) -> str:
+    """Names the values that are freer than they were, and new ones if the step costs more."""
     earlier = before.policy
-    wider = [p for p, s in now.policy.items() if s != FROZEN and earlier.get(p) not in (s, FREE)]
+    unknown = FROZEN if costs_more else FREE  # so a layer may be renamed
+    wider = [p for p, s in now.policy.items() if free_rows(s) > free_rows(earlier.get(p, unknown))]
     if not (earlier and wider):
         return ""
     changes = {f"{earlier.get(path, 'absent')} to {now.policy[path]}" for path in wider}
@@ -94,6 +111,8 @@ def _layers_that_rose(now: Counts, before: Counts, risen: Collection[str]) -> st
         known = set(map(layer_of, before.policy))
         if name == "forward_work" and known >= main.keys() and old.keys().isdisjoint(main):
             words = "{} ran, which the baseline skipped, as it would with a cache"
+        if name == "retained_bytes" and sum(rises.values()) <= _FEW_SCALARS:
+            words += _LOG_NUMBERS
         return words.format(now.named(main))
     if "optimizer_bytes" in risen or "gradient_bytes" in risen:
         free = {path: 1 for path, state in now.policy.items() if state != FROZEN}

@@ -47,6 +47,7 @@ def uf_bench(request: pytest.FixtureRequest) -> Callable[..., Result]:
         file = _baseline_of(request, call)
         saving = request.config.getoption(SAVE)
         if not (saving or file.exists()):
+            request.node.user_properties.append((_PROPERTY, _summary_of(None, None, call)))
             pytest.fail(
                 f'This test has no baseline at "{file}". Run pytest {SAVE}, and commit that file.',
                 pytrace=False,
@@ -93,17 +94,16 @@ def _baseline_of(request: pytest.FixtureRequest, call: int) -> Path:
     return request.path.parent / "uf_bench" / request.path.stem / f"{safe}{suffix}.json"
 
 
-def _summary_of(row: Row, before: Row | None, call: int) -> str:
-    """A step's cells and remarks, as JSON."""
-    assert row.counts is not None
-    cells: dict[str, str] = {"Verdict": row.verdict}
+def _summary_of(row: Row | None, before: Row | None, call: int) -> str:
+    """A step's cells and remarks, as JSON. A step without a baseline has no row."""
+    counts = row.counts if row else None
+    cells: dict[str, str] = {"Verdict": row.verdict if row else "no baseline"}
     for head, name in _COLUMNS.items():
-        new, old = getattr(row.counts, name), getattr(before and before.counts, name, None)
+        new, old = getattr(counts, name, None), getattr(before and before.counts, name, None)
         cells[head] = "-" if new is None else f"{new:,}{change(new, old)}"
-    cells["Time ratio (95%)"] = str(row.ratio or "")
-    return json.dumps(
-        {"call": call, "cells": cells, "faults": row.faults, "notes": row.counts.notes}
-    )
+    cells["Time ratio (95%)"] = str(row.ratio) if row and row.ratio else ""
+    remarks = {"faults": row.faults if row else (), "notes": counts.notes if counts else ()}
+    return json.dumps({"call": call, "cells": cells, **remarks})
 
 
 def pytest_terminal_summary(terminalreporter: "TerminalReporter", config: pytest.Config) -> None:

@@ -1,8 +1,9 @@
 """Which value each equation of a step belongs to, and which backward work is needless."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ from unifreeze_jax._view._values import jax_value
 _WRITES = "scatter", "dynamic_update_slice", "select_n"
 
 
+@dataclass(frozen=True, eq=False)
+class _Gradient:
+    nbytes: int
+    products: int
+
+
 @dataclass(frozen=True)
 class _Flow:
     """What is known of one array of a jaxpr.
@@ -28,6 +35,8 @@ class _Flow:
         trains: Whether it depends on a trainable value.
         backward: Whether the backward pass made it.
         products: A bit for each product of the backward pass that it depends on.
+        gradients: The arrays of the backward pass that it is, or is made from without a product
+            or a scalar on the way, as an updated value and its optimizer state are.
     """
 
     origin: Origin | None = None
@@ -35,6 +44,7 @@ class _Flow:
     trains: bool = False
     backward: bool = False
     products: int = 0
+    gradients: frozenset["_Gradient"] = frozenset()
 
     @property
     def path(self) -> str:
@@ -54,34 +64,50 @@ class ValueTracker(Tally):
     """Reads a step's programs.
 
     Attributes:
-        results: For each shape and type among their results, the last value on its way.
+        needless_rows: The frozen rows of stacked layers in which backward work is needless.
     """
 
     def __init__(self, items: Sequence[Item]) -> None:
-        super().__init__()
-        self.results: dict[Hashable, str] = {}
+        super().__init__(items)
+        self.needless_rows: set[int] = set()
         self._items = {item.path: item for item in items}
+        self._by_shape: dict[Hashable, str] = {}  # the last value on the way of each result
+        self._by_row_shape: dict[Hashable, str] = {}
 
-    def read(self, closed: ClosedJaxpr, inputs: Sequence[object], paths: Mapping[int, str]) -> None:
-        """Counts a program that is called on some arrays. `paths` has the values' by their ids."""
+    def read(
+        self, closed: ClosedJaxpr, inputs: Sequence[object], paths: Mapping[int, str]
+    ) -> Callable[[Sequence[str]], None]:
+        """Counts a program that is called on some arrays. `paths` has the values' by their ids.
+
+        The function that it gives counts the backward pass. That takes, for each result of the
+        program, the path of the value that it belongs to, or "".
+        """
         reader = _Reader(self, self._items, paths)
         results = reader.run(closed, list(map(reader.flow_of, inputs)), _Place())
         for aval, flow in zip(closed.out_avals, results, strict=True):
-            reader.note_use(aval, flow)
+            reader.note_use(flow)
             if flow.origin:
-                self.results.setdefault((aval.shape, aval.dtype), flow.origin.path)
-        reader.count_backward(live=_joined(results).products)
+                self._by_shape.setdefault((aval.shape, aval.dtype), flow.origin.path)
+                self._by_row_shape[aval.shape[1:], aval.dtype] = flow.origin.path
+        return partial(reader.count_backward, results)
+
+    def likely_origin(self, shape: tuple[int, ...], dtype: object) -> str:
+        """The last value on the way of a result like this array, or like a piece of it."""
+        joined = self._by_row_shape.get((shape[1:], dtype), "")
+        return self._by_shape.get((shape, dtype), joined)
 
 
 class _Reader:
     """Follows one program, and a `scan` over stacked layers row by row."""
 
-    def __init__(self, tally: Tally, items: Mapping[str, Item], paths: Mapping[int, str]) -> None:
+    def __init__(
+        self, tally: ValueTracker, items: Mapping[str, Item], paths: Mapping[int, str]
+    ) -> None:
         self._tally, self._items, self._paths = tally, items, paths
         self._found: set[str] = set()  # the values that are known among the program's arrays
         self._products: list[tuple[_Flow, int, bool]] = []  # value, FLOPs, whether recomputed
         self._needed: dict[str, set[int | None]] = {}  # rows that a wanted gradient must cross
-        self._gradients: list[tuple[tuple[int, ...], int]] = []  # their shapes and products
+        self._gradients: set[_Gradient] = set()  # those that leave the backward pass
 
     def flow_of(self, array: object) -> _Flow:
         if id(array) not in self._paths:
@@ -90,27 +116,40 @@ class _Reader:
         self._found.add(path)
         return _Flow(Origin(0, path, is_value=True), trains=self._items[path].trainable)
 
-    def note_use(self, aval: AbstractValue, flow: _Flow) -> None:
+    def note_use(self, flow: _Flow) -> None:
         """Notes an array that is used outside the backward pass. One from there is a gradient."""
         if flow.backward:
-            self._gradients.append((tuple(sorted(aval.shape)), flow.products))
+            self._gradients |= flow.gradients
 
-    def count_backward(self, live: int) -> None:
-        """Counts the live products. Only its shape tells whose a gradient is.
+    def count_backward(self, results: Sequence[_Flow], owners: Sequence[str]) -> None:
+        """Counts the live products, and the gradients of frozen values.
 
-        So one that could not be a frozen value's is wanted, as that of a prompt or an input.
+        A gradient is a value's if it ends in the results for that value and for no other. Any
+        other is wanted, as that of a prompt or an input.
         """
-        items = self._items.values()
-        idle = {s for i in items if i.state.rows or not i.trainable for s in _shapes_of(i)}
-        unseen = (item for item in items if item.trainable and item.path not in self._found)
-        idle -= {shape for item in unseen for shape in _shapes_of(item)}
-        wanted = reduce(or_, (bits for shape, bits in self._gradients if shape not in idle), 0)
         counts = self._tally.counts
+        ends: dict[_Gradient, set[str]] = defaultdict(set)
+        for flow, owner in zip(results, owners, strict=True):
+            for gradient in flow.gradients if owner else ():
+                ends[gradient].add(owner)
+        owned = {each: self._items[paths.pop()] for each, paths in ends.items() if len(paths) == 1}
+        idle = set()
+        for gradient, item in owned.items():
+            if not item.trainable:
+                counts.frozen_gradient_bytes[item.path] += gradient.nbytes
+            if not item.trainable or (item.state.rows and item.path in self._found):
+                idle.add(gradient)
+        wanted = reduce(or_, (gradient.products for gradient in self._gradients - idle), 0)
+        live = _joined(results).products
         for bit, (value, flops, recomputes) in enumerate(self._products):
-            if live >> bit & 1:
-                counts.backward_work[value.path] += flops
-                if not (recomputes or wanted >> bit & 1 or self._is_needed(value)):
-                    counts.needless_work[value.path] += flops
+            if not live >> bit & 1:
+                continue
+            path = self._tally.in_product(value.path)
+            counts.backward_work[path] += flops
+            if not (recomputes or wanted >> bit & 1 or self._is_needed(value)):
+                counts.needless_work[path] += flops
+                if value.row is not None and self._items[value.path].state.rows:
+                    self._tally.needless_rows.add(value.row)
 
     def _is_needed(self, value: _Flow) -> bool:
         rows = self._needed.get(value.path)
@@ -161,21 +200,24 @@ class _Reader:
                 value = written[0]
                 origins = [value.origin]
         flops = flops_of(equation) * place.times
+        largest = max((nbytes_of(var.aval) for var in equation.outvars), default=0)
         if place.backward:
             origin = self._tally.follow(origins, flops)
             if value and flops:
                 result = replace(result, products=result.products | 1 << len(self._products))
                 self._products.append((value, flops, place.recomputes))
+            gradients = frozenset([_Gradient(largest, result.products)])
         else:
-            for var, flow in pairs:
-                self.note_use(var.aval, flow)
-            largest = max((nbytes_of(var.aval) for var in equation.outvars), default=0)
+            for flow in operands:
+                self.note_use(flow)
+            carries = not flops and any(_has_axes(var.aval) for var in equation.outvars)
+            gradients = result.gradients if carries else frozenset()
             origin = self._tally.count_forward(origins, flops, largest)
             if value and flops:
                 self._needed.setdefault(value.path, set())
                 if result.trains:
                     self._needed[value.path].add(value.row)
-        return replace(result, origin=origin, row=value.row if value else None)
+        return replace(result, origin=origin, row=value.row if value else None, gradients=gradients)
 
     def _scan(self, equation: JaxprEqn, operands: list[_Flow], place: _Place) -> list[_Flow]:
         params, length = equation.params, equation.params["length"]
@@ -213,7 +255,8 @@ def _joined(flows: Iterable[_Flow]) -> _Flow:
     whole = _Flow()
     for flow in flows:
         trains, backward = whole.trains or flow.trains, whole.backward or flow.backward
-        whole = _Flow(flow.origin, None, trains, backward, whole.products | flow.products)
+        products, gradients = whole.products | flow.products, whole.gradients | flow.gradients
+        whole = _Flow(flow.origin, None, trains, backward, products, gradients)
     return whole
 
 
@@ -225,12 +268,3 @@ def _sharing_training(flows: Sequence[_Flow], among: Sequence[_Flow]) -> list[_F
 
 def _has_axes(aval: AbstractValue) -> bool:
     return bool(getattr(aval, "shape", ()))  # a token has no shape
-
-
-def _shapes_of(item: Item) -> set[tuple[int, ...]]:
-    """The sorted shapes of a value and of its trainable rows."""
-    whole = list(item.value.shape or ())
-    rows = list(whole)
-    if item.state.rows:
-        rows[item.state.axis] = len(item.state.rows)
-    return {tuple(sorted(whole)), tuple(sorted(rows))}

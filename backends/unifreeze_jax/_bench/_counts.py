@@ -1,8 +1,8 @@
 """What a step costs, read from the programs that it hands to XLA."""
 
-import gc
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,12 +18,16 @@ from numpy.typing import NDArray
 
 from unifreeze import EngineError
 from unifreeze.backend import Cost, Held, Item, Meter, Profile, Value
+from unifreeze.backend._meter import growth
 from unifreeze_jax._bench._by_value import ValueTracker
+from unifreeze_jax._bench._owners import Owners
 from unifreeze_jax._own_loop._fast import ItemFinder
 from unifreeze_jax._step._gradients import Gradients
 from unifreeze_jax._step._passes import Passes, bodies_of, multiply_adds, read_passes
 from unifreeze_jax._step._program import Observer, observers
 from unifreeze_jax._view._values import jax_value
+
+Form = tuple[tuple[int, ...], object]  # an array's shape and type
 
 _UNIT = "step FLOPs"
 _MAKE_PURE = (
@@ -65,33 +69,34 @@ class JaxMeter(Meter):
         return Cost(flops, _UNIT, gradient_bytes, compilations)
 
     def profile(self, native: object, step: Callable[[], object]) -> Profile:
-        made = _arrays_left_by(step) if self._items else []
+        grown = growth(step, _live_bytes) if self._items else Counter()
         programs = _Programs(self._items)
         with _our_programs(programs.watch):
             step()
-        return programs.profile(made)
+        return programs.profile(grown, programs.values())
 
     def observe_loop(
         self, native: object, step: Callable[..., object], args: Sequence[object]
     ) -> tuple[Cost, Profile]:
+        owners = Owners(self._items)
         before = len(_compiled())
-        first: list[NDArray[np.generic]] = []
-        made = _arrays_left_by(lambda: first.extend(_floats_in(self.bind(step, args)())))
+        first = _floats_in(self.bind(step, args)())
         copies = _copies_of(args)
         programs = _Programs(self._items, _paths_among(args, copies, self._items))
         with _our_programs(programs.watch):  # those of `fast`, whose cache a trace would not use
-            second = _floats_in(step(*copies))
+            results = step(*copies)
         compilations = (len(_compiled()) - before + 1) // 2
-        _require_pure(args, first, second)
+        _require_pure(args, first, _floats_in(results))
+        changed = owners.of((results, [nnx.state(each) for each in _mutables_in(args)]))
+        grown = growth(lambda: self.bind(step, args)(), _live_bytes) if self._items else Counter()
         if not programs.read:
             programs = _Programs(self._items, _paths_among(args, args, self._items))
-            closed, inputs = _jaxpr_of(step, args)
-            programs.add(closed, inputs, _lowered(closed))
+            closed, inputs, changed = _jaxpr_of(step, args, owners)
+            programs.add(closed, inputs, _lowered(closed), [array for array, _ in changed])
         flops = sum(_flops(lowered) + _repeated_flops(jaxpr) for jaxpr, lowered, _ in programs.read)
-        gradients = [held for *_, passes in programs.read for held in passes.gradients]
-        size = sum(held.nbytes for held in gradients)
-        cost = Cost(flops, _UNIT, size, compilations, gradients, _optax_state(args))
-        return cost, programs.profile(made)
+        size = sum(held.nbytes for *_, passes in programs.read for held in passes.gradients)
+        cost = Cost(flops, _UNIT, size, compilations, (), _optax_state(args, owners))
+        return cost, programs.profile(grown, {id(a): item.path for a, item in changed if item})
 
     def bind(self, step: Callable[..., object], args: Sequence[object]) -> Callable[[], object]:
         copies = _copies_of(args)
@@ -108,50 +113,60 @@ class _Programs:
         self.read: list[tuple[Jaxpr, Lowered, Passes]] = []
         self._items, self._paths = items, paths or {}
         self._tracker = ValueTracker(items)
+        # The references to results are weak, since a Trainer copies an array that others hold.
+        self._pending: list[tuple[Callable[[Sequence[str]], None], list[weakref.ref[object]]]] = []
+
+    def values(self) -> dict[int, str]:
+        """The paths of the values, by the ids of the arrays that the model holds now."""
+        return {id(jax_value(item.value).get()): item.path for item in self._items}
 
     def watch(self, function: Wrapped, *args: object, compiled: Compiled | None = None) -> object:
         traced = function.trace(*args)
-        self.add(traced.jaxpr, jax.tree.leaves(args), traced.lower())
-        return (compiled or function)(*args)
+        lowered = traced.lower()
+        outputs = (compiled or function)(*args)
+        self.add(traced.jaxpr, jax.tree.leaves(args), lowered, jax.tree.leaves(outputs))
+        return outputs
 
-    def add(self, closed: ClosedJaxpr, inputs: Sequence[object], lowered: Lowered) -> None:
+    def add(
+        self,
+        closed: ClosedJaxpr,
+        inputs: Sequence[object],
+        lowered: Lowered,
+        results: Sequence[object],
+    ) -> None:
         self.read.append((closed.jaxpr, lowered, read_passes(closed.jaxpr)))
         if self._items:
-            own = {id(jax_value(item.value).get()): item.path for item in self._items}
-            self._tracker.read(closed, inputs, {**self._paths, **own})
+            finish = self._tracker.read(closed, inputs, {**self._paths, **self.values()})
+            self._pending.append((finish, list(map(weakref.ref, results))))
 
-    def profile(self, made: Sequence[weakref.ref[jax.Array]]) -> Profile:
-        """`made` has the arrays that the step before this one left alive."""
+    def profile(self, grown: Counter[Form], owners: Mapping[int, str]) -> Profile:
+        """`grown` is how a step changes the live bytes. `owners` has the results' paths by id."""
         flops = sum(passes.forward_flops for *_, passes in self.read)
         kept = max((passes.activation_bytes for *_, passes in self.read), default=0)
         peaks = (_peak(lowered) for _, lowered, _ in self.read)
         profile = Profile(flops, kept, max(filter(None, peaks), default=None))
         if not self._items:
             return profile
-        if _alive(made):
-            gc.collect()
-        counts = self._tracker.counts
-        for array in _alive(made):
-            path = self._tracker.results.get((array.shape, array.dtype), "")
-            counts.retained_bytes[path] += array.nbytes
+        for finish, results in self._pending:
+            finish([owners.get(id(result()), "") for result in results])
+        retained: Counter[str] = Counter()
+        for form, size in grown.items():
+            retained[self._tracker.likely_origin(*form)] += size
+        counts = replace(self._tracker.counts, retained_bytes=+retained)
         return replace(
             profile,
             notes=(_NEEDLESS,) if counts.needless_work else (),
-            retained_bytes=counts.retained_bytes.total(),
+            retained_bytes=grown.total(),
+            needless_rows=tuple(sorted(self._tracker.needless_rows)),
             by_value=counts,
         )
 
 
-def _arrays_left_by(step: Callable[[], object]) -> list[weakref.ref[jax.Array]]:
-    """Runs a step. The references are weak, since a Trainer copies an array that others hold."""
-    old = weakref.WeakValueDictionary((id(array), array) for array in jax.live_arrays())
-    step()
-    return [weakref.ref(array) for array in jax.live_arrays() if id(array) not in old]
-
-
-def _alive(references: Sequence[weakref.ref[jax.Array]]) -> list[jax.Array]:
-    arrays = (reference() for reference in references)
-    return [array for array in arrays if array is not None and not array.is_deleted()]
+def _live_bytes() -> Counter[Form]:
+    found: Counter[Form] = Counter()
+    for array in jax.live_arrays():
+        found[array.shape, array.dtype] += array.nbytes
+    return found
 
 
 def _copies_of(args: Sequence[object]) -> Sequence[object]:
@@ -187,6 +202,10 @@ def _is_mutable(leaf: object) -> bool:
     return isinstance(leaf, nnx.Pytree)
 
 
+def _mutables_in(args: Sequence[object]) -> list[nnx.Pytree]:
+    return list(filter(_is_mutable, jax.tree.leaves(args, is_leaf=_is_mutable)))
+
+
 def _arrays_in(tree: object) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
@@ -201,7 +220,7 @@ def _require_pure(
     args: Sequence[object], first: list[NDArray[np.generic]], second: list[NDArray[np.generic]]
 ) -> None:
     """Refuses a step whose two calls differ. Tracing it would leave tracers in its hidden state."""
-    if any(map(_is_mutable, jax.tree.leaves(args, is_leaf=_is_mutable))):
+    if _mutables_in(args):
         return
     slack = 0 if jax.default_backend() == "cpu" else 1e-5  # only it adds in one order every time
     pairs = zip(first, second, strict=True)
@@ -211,9 +230,10 @@ def _require_pure(
 
 
 def _jaxpr_of(
-    step: Callable[..., object], args: Sequence[object]
-) -> tuple[ClosedJaxpr, list[object]]:
-    """The step as a pure function, and the arrays that it takes."""
+    step: Callable[..., object], args: Sequence[object], owners: Owners
+) -> tuple[ClosedJaxpr, list[object], list[tuple[jax.Array, Item | None]]]:
+    """The step as a pure function, the arrays that it takes, and its results with their owners."""
+    results: list[tuple[jax.Array, Item | None]] = []
     leaves, treedef = jax.tree.flatten(tuple(args), is_leaf=_is_mutable)
     graphdef, state = nnx.split(list(filter(_is_mutable, leaves)))
     arrays = {at: a for at, a in enumerate(leaves) if isinstance(a, jax.Array | np.ndarray)}
@@ -224,10 +244,11 @@ def _jaxpr_of(
         given = [
             next(fresh) if _is_mutable(x) else arrays.get(at, x) for at, x in enumerate(leaves)
         ]
-        return _arrays_in(step(*treedef.unflatten(given))), _arrays_in(nnx.state(objects))
+        results.extend(owners.of((step(*treedef.unflatten(given)), nnx.state(objects))))
+        return [array for array, _ in results]
 
     try:
-        return jax.make_jaxpr(pure)(arrays, state), jax.tree.leaves((arrays, state))
+        return jax.make_jaxpr(pure)(arrays, state), jax.tree.leaves((arrays, state)), results
     except Exception as error:  # code that reads values fails in any way on tracers
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise EngineError(
@@ -295,13 +316,14 @@ def _peak(lowered: Lowered) -> int | None:
     return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
 
 
-def _optax_state(args: Sequence[object]) -> list[Held] | None:
+def _optax_state(args: Sequence[object], owners: Owners) -> list[Held] | None:
     def is_state(part: object) -> bool:
         built = isinstance(part, dict) and part.keys() == {"step", "values"}  # by uf.optim
         return built or (isinstance(part, tuple) and type(part).__module__.startswith("optax."))
 
     states = list(filter(is_state, jax.tree.leaves(args, is_leaf=is_state)))
-    return [Held(None, a.shape, a.nbytes) for a in _arrays_in(states)] if states else None
+    held = [Held(item and item.value.identity, a.shape, a.nbytes) for a, item in owners.of(states)]
+    return held if states else None
 
 
 @cache

@@ -1,6 +1,6 @@
 """Which value each of a step's operators belongs to, and which backward work is needless."""
 
-import gc
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
@@ -22,7 +22,7 @@ class ValueTracker(Tally):
     """
 
     def __init__(self, items: Sequence[Item]) -> None:
-        super().__init__()
+        super().__init__(items)
         natives = {item.path: item.value.native for item in items}
         values = {path: p for path, p in natives.items() if isinstance(p, gluon.Parameter)}
         self._by_name = {p.name: Origin(0, path, is_value=True) for path, p in values.items()}
@@ -31,8 +31,8 @@ class ValueTracker(Tally):
             for path, parameter in values.items()
             for array in parameter._data or ()
         }
-        self._new: set[int] = set()  # the living arrays that this step has made
-        self._earlier: set[int] = set()  # likewise, those of the step before
+        self._sizes: dict[int, int] = {}  # of the living arrays that the steps have made
+        self._new: set[int] = set()  # those of this step
         # By autograd's name of a product: its value's path, its FLOPs and the places of its inputs.
         self._products: dict[str, tuple[str, int, list[int]]] = {}
         self._crossings: list[tuple[str, int, frozenset[str]]] = []  # with the arrays behind them
@@ -45,10 +45,11 @@ class ValueTracker(Tally):
         self._origins |= dict.fromkeys(map(id, made), origin)
         if flops and (path := value_among(operands)) and autograd.is_recording():
             places = [at for at, each in enumerate(operands) if not (each and each.is_value)]
-            self._products[_name_of(outputs[0])] = path, flops, places
+            self._products[_name_of(outputs[0])] = self.in_product(path), flops, places
 
     def note_new(self, array: nd.NDArray) -> None:
         self._new.add(id(array))
+        self._sizes[id(array)] = _nbytes(array)
 
     def note_view(self, array: nd.NDArray, view: nd.NDArray) -> None:
         if id(array) in self._origins:
@@ -57,7 +58,14 @@ class ValueTracker(Tally):
     def forget(self, array: nd.NDArray) -> None:
         self._origins.pop(id(array), None)
         self._new.discard(id(array))
-        self._earlier.discard(id(array))
+        self._sizes.pop(id(array), None)
+
+    def alive(self) -> Counter[str]:
+        """The bytes of the arrays that the steps have made and not freed, by their origins."""
+        found: Counter[str] = Counter()
+        for key, size in list(self._sizes.items()):
+            found[self._origins[key].path if key in self._origins else ""] += size
+        return found
 
     def note_variables(self, variables: Mapping[str, nd.NDArray]) -> None:
         """Knows values by their names in a graph, to which a Trainer gives handles of its own."""
@@ -93,20 +101,14 @@ class ValueTracker(Tally):
         """Begins the counts anew."""
         self.counts = ByValue()
         self._crossings = []
-        self._earlier, self._new = self._new, set()
+        self._new = set()
 
     def finish(self) -> None:
-        """Counts the step's backward passes, and the arrays of the step before that outlive it."""
+        """Counts the step's backward passes."""
         for path, flops, marked in self._crossings:
             self.counts.backward_work[path] += flops
             if marked <= self._unread:
                 self.counts.needless_work[path] += flops
-        if self._earlier:
-            gc.collect()
-        for array in gc.get_objects() if self._earlier else ():
-            if id(array) in self._earlier:
-                path = self._origins[id(array)].path if id(array) in self._origins else ""
-                self.counts.retained_bytes[path] += _nbytes(array)
 
 
 def _name_of(array: nd.NDArray) -> str:
@@ -118,4 +120,4 @@ def _name_of(array: nd.NDArray) -> str:
 
 
 def _nbytes(array: nd.NDArray) -> int:
-    return prod(array.shape) * np.dtype(array.dtype).itemsize
+    return prod(array.shape or ()) * np.dtype(array.dtype).itemsize

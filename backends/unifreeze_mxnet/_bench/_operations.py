@@ -20,6 +20,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.base import _LIB, c_str, check_call
 
 from unifreeze.backend import Profile, leaves_in
+from unifreeze.backend._meter import growth
 from unifreeze_mxnet._bench._by_value import ValueTracker
 from unifreeze_mxnet._graph import MULTIPLICATIONS, Wire, nodes_of, read_symbol, shapes_of
 from unifreeze_mxnet._step._tracing import Compiled
@@ -35,15 +36,20 @@ _STRAY_GRADIENT = (
 
 def profile(step: Callable[[], object], context: mx.Context, tracker: ValueTracker) -> Profile:
     operations = _Operations(context, tracker)
+
+    def counted() -> None:
+        operations.flops = 0
+        tracker.next_step()
+        operations.mark(_START)
+        step()
+        operations.mark("end")
+
     with TemporaryDirectory() as folder:
         file = Path(folder, "profile.json")
         with profiling(file, profile_memory=True), operations.watching(), _following(tracker):
             step()  # so that the profiler has seen the arrays which the next step frees
-            operations.flops = 0
-            tracker.next_step()
-            operations.mark(_START)
-            step()
-            operations.mark("end")
+            grown = +growth(counted, tracker.alive)
+            tracker.counts.retained_bytes.update(grown)
             tracker.finish()
         mx.profiler.dump()
         # From its second file on, the profiler begins the list with a comma.

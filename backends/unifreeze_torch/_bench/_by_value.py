@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -43,17 +43,25 @@ class _Visit:
     trains: bool = False
 
 
+@dataclass(eq=False)
+class _Mark:
+    """Lives as long as a node of autograd's graph, which takes no weak reference itself."""
+
+    path: str
+
+
 class ValueTracker(Tally):
     """Is told of each operation and each backward pass. It keeps no tensor alive."""
 
     def __init__(self, items: Sequence[Item]) -> None:
-        super().__init__()
+        super().__init__(items)
         self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
         for item in items:
             tensor = item.value.native
             if torch.is_tensor(tensor) and item.value.shape is not None:
                 for storage in storages_of(tensor):
                     self._origins[storage] = Origin(0, item.path, is_value=True)
+        self._marks: WeakSet[_Mark] = WeakSet()
         self._visits: list[_Visit] = []
         self._visit = _Visit()  # the one that is running
         # The gradients of leaves that are no Parameter, such as inputs, until they are read.
@@ -61,6 +69,15 @@ class ValueTracker(Tally):
 
     def path_of(self, storage: UntypedStorage) -> str:
         return self._origins[storage].path if storage in self._origins else ""
+
+    def mark(self, nodes: Sequence[Node], results: Sequence[Tensor]) -> None:
+        """Follows the lives of the nodes behind some results, such as a loss."""
+        path = next((self.path_of(s) for tensor in results for s in storages_of(tensor)), "")
+        for node in nodes:
+            self._marks.add(node.metadata.setdefault("unifreeze", _Mark(path)))
+
+    def nodes_alive(self) -> Counter[str]:
+        return Counter(mark.path for mark in self._marks)
 
     def note(
         self, name: str, given: Sequence[Tensor], made: Sequence[UntypedStorage], flops: int
@@ -74,7 +91,7 @@ class ValueTracker(Tally):
             origin = self.count_forward(operands, flops, largest)
         else:
             origin = self.follow(operands, flops)
-            path, visit = value_among(operands), self._visit
+            path, visit = self.in_product(value_among(operands)), self._visit
             if path and flops:
                 visit.work[path] += flops
             if torch.is_grad_enabled():

@@ -1,11 +1,10 @@
 """What a step costs, seen from inside autograd and the dispatcher."""
 
-import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +14,8 @@ from torch.autograd.graph import GradientEdge, Node, saved_tensors_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from unifreeze.backend import Cost, Held, Item, Meter, Profile, Value, leaves_in
+from unifreeze.backend import ByValue, Cost, Held, Item, Meter, Profile, Value, leaves_in
+from unifreeze.backend._meter import growth
 from unifreeze_torch._bench._by_value import ValueTracker, storages_of
 from unifreeze_torch._bench._operations import Operations, tensors_in
 from unifreeze_torch._devices import wait_for
@@ -94,33 +94,43 @@ class TorchMeter(Meter):
 
         def watching(outputs: Outputs) -> AbstractContextManager[None]:
             kept.count(operations)
-            return tracker.backward_pass(_nodes(outputs))
+            nodes = _nodes(outputs)
+            tracker.mark(nodes, tensors_in(outputs))
+            return tracker.backward_pass(nodes)
 
-        # A compiled graph hides its operations, so the model runs as it is written.
+        @contextmanager
+        def watched() -> Iterator[None]:
+            # A compiled graph hides its operations, so the model runs as it is written.
+            eager = torch.compiler.set_stance("force_eager") if compiling else nullcontext()
+            with eager, _around_backward(watching), operations:
+                yield
+
+        def alive() -> Counter[tuple[str, str]]:
+            found = Counter({("nodes", path): n for path, n in tracker.nodes_alive().items()})
+            for storage in operations.alive():
+                found["bytes", tracker.path_of(storage)] += storage.nbytes()
+            return found
+
         compiling = compiler_is_loaded()
-        with (
-            torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
-            _around_backward(watching),
-            operations,
-        ):
+        with watched():
             seen = kept.during(lambda: tracker.note_read(tensors_in(step())))
         why = "torch.func does not show what it keeps for the backward pass."
         activations, notes = (kept.most.total(), ()) if seen else (None, (why,))
         profile = Profile(operations.forward_flops, activations, operations.peak_bytes, notes)
         if not self._items:
             return profile
-        step()  # which frees all that a step only hands on to the next
-        if operations.alive():
-            gc.collect()
-        counts = tracker.counts
-        for storage in operations.alive():
-            counts.retained_bytes[tracker.path_of(storage)] += storage.nbytes()
-        counts.activation_bytes.update(kept.most)
         tracker.count_backward()
+        counts, tracker.counts = tracker.counts, ByValue()  # the further steps add nothing to them
+        counts.activation_bytes.update(kept.most)
+        with watched():
+            grown = +growth(step, alive)
+        for (kind, path), number in grown.items():
+            (counts.retained_nodes if kind == "nodes" else counts.retained_bytes)[path] = number
         return replace(
             profile,
             notes=(*notes, _STRAY_FLAG) if counts.needless_work else notes,
             retained_bytes=counts.retained_bytes.total(),
+            retained_nodes=counts.retained_nodes.total(),
             by_value=counts,
         )
 
