@@ -82,6 +82,7 @@ def test_a_version_1_file_opens_whole_and_lacks_only_the_later_counts():
     expected["rows"][0]["counts"] |= later | {"notes": [], "policy": {}, "by_layer": {}}
     for side in ("subject", "reference"):
         expected["rows"][0][side]["choice_seconds"] = None
+    expected["rows"][0]["counts"] |= {"retained_nodes": None, "needless_rows": []}
     assert read_result(FIXTURE).to_dict() == expected
 
 

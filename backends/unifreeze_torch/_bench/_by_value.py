@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -74,7 +75,8 @@ class ValueTracker(Tally):
         """Follows the lives of the nodes behind some results, such as a loss."""
         path = next((self.path_of(s) for tensor in results for s in storages_of(tensor)), "")
         for node in nodes:
-            self._marks.add(node.metadata.setdefault("unifreeze", _Mark(path)))
+            notes = cast(dict[str, _Mark], node.metadata)  # which torch annotates as a method
+            self._marks.add(notes.setdefault("unifreeze", _Mark(path)))
 
     def nodes_alive(self) -> Counter[str]:
         return Counter(mark.path for mark in self._marks)
