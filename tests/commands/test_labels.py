@@ -170,3 +170,37 @@ def test_columns_that_are_not_used_are_named(tmp_path, header, options, unused):
 def test_a_wrong_second_column_is_refused(tmp_path, pair, words):
     with pytest.raises(uf.DataError, match=words):
         with_header(tmp_path, "a,b,label", text="b", pair=pair)
+
+
+@pytest.mark.parametrize(
+    ("offset", "unit", "fix"),
+    [(1.7e9, 1, "Subtract 17000000"), (52.52, 1e-7, "Subtract 52.52"), (0, 1e-49, "smaller unit")],
+)
+def test_numbers_that_float32_cannot_tell_apart_are_refused(tmp_path, offset, unit, fix):
+    with pytest.raises(uf.DataError, match=f"float32.*{fix}"):
+        read(tmp_path, [offset + n * unit for n in range(20)], task="regression")
+
+
+def test_infinity_among_whole_numbers_is_named(tmp_path):
+    with pytest.raises(uf.DataError, match='"inf" under "label" in row 4'):
+        read(tmp_path, [1, 2, "inf"], task="regression")
+
+
+def test_a_regression_passes_over_minus_one_only_as_a_whole_part(tmp_path):
+    parts = {"train": (0, 1, 2), "val": (-1, 1), "test": (-1, -1)}
+    rows = [("a", n, part) for part, numbers in parts.items() for n in numbers]
+    path = write_csv(tmp_path / "t.csv", rows, ("text", "label", "split"))
+    data = read_labelled(path, Columns(task="regression"), None)
+    assert [example.label for example in data.held_out] == [-1, 1]
+    assert data.notes[0].endswith("-1 or missing: rows 7, 8.")
+
+
+def test_a_column_of_marks_may_have_any_name_but_no_gap_among_zeros(tmp_path):
+    def marked(rows):
+        path = write_csv(tmp_path / "t.csv", rows, ("text", "toxic", "target", "rude"))
+        return read_labelled(path, Columns(task="multi-label"), None)
+
+    rows = [("a", n % 2, n // 2 % 2, n // 4 % 2 or "") for n in range(24)]
+    assert marked(rows).classes == ("rude", "target", "toxic")
+    with pytest.raises(uf.DataError, match='nothing under "toxic" in row 2'):
+        marked([("a", "", 1, 1), *rows])

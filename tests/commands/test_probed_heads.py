@@ -5,13 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from scipy.special import softmax
 
 from support.families import auto, library, need_torch, tiny_text_model
 from support.files import FIXTURES, cli, photo_folder, read_csv, some_texts, tiny_resnet, write_csv
 from unifreeze._training._train_state import TrainState
 from unifreeze.recipes import _probe
+from unifreeze.recipes._linear_fit import Objective, is_misleading
 
 TEXTS = ["good day", "a bad dull day a day", "dull"]
 
@@ -144,3 +145,56 @@ def test_released_norms_keep_the_statistics_that_the_probe_saw(tmp_path):
     base, tuned = (load_file(tmp_path / each / "model.safetensors") for each in ("model", "torch"))
     moved = {name for name in base if base[name].tobytes() != tuned[name].tobytes()}
     assert "layer4.0.bn2.bias" in moved and not any("running" in name for name in moved)
+
+
+@pytest.fixture
+def regress(tmp_path):
+    """Trains on the texts' lengths, with a model whose features are nearly constant."""
+    need_torch()
+    weights = tiny_text_model(tmp_path / "model") / "model.safetensors"
+    values = load_file(weights)
+    norm = max(name for name in values if name.endswith(".output.LayerNorm.bias"))
+    values[norm] += 3
+    values[norm.replace("bias", "weight")] *= 0.01
+    save_file(values, weights, {"format": "pt"})
+
+    def run(*more, model=weights.parent, unit=1):
+        rows = [("good " * (n % 8) + "day", n % 8 * unit) for n in range(40)]
+        data = "--data", write_csv(tmp_path / "t.csv", rows), "--task", "regression"
+        result = succeeds("finetune", "--model", model, *data, "--json", *more)
+        return json.loads(result.stdout)[0]["r2"], result.stderr
+
+    return run
+
+
+def test_the_heads_epochs_keep_a_probe_of_features_that_hardly_vary(regress, tmp_path):
+    probed, _ = regress("--epochs", 0, "--out", tmp_path / "run")
+    assert probed > 0.5
+    for epochs in (1, 2):
+        score, _ = regress("--epochs", epochs, "--out", tmp_path / "run", "--resume")
+        assert score > probed - 0.02
+
+
+def test_a_run_that_ends_below_its_probe_says_so_or_keeps_the_probe(regress, tmp_path):
+    probed, _ = regress("--epochs", 0, "--out", tmp_path / "probe")
+    options = "--last", 1, "--lr", 0.3, "--epochs", 1
+    score, said = regress(*options)
+    assert score < 0 and "training made the model worse" in said
+    for _ in range(2):  # the second time, it resumes
+        score, said = regress(*options, "--patience", 1, "--out", tmp_path / "run", "--resume")
+        assert score == pytest.approx(probed, abs=1e-3) and "keeping the probe" in said
+        assert succeeds("diff", tmp_path / "probe", tmp_path / "run").stdout.startswith("0 values")
+
+
+def test_a_head_in_other_units_is_not_the_prior(regress, tmp_path):
+    fresh, _ = regress("--epochs", 0, "--out", tmp_path / "run", unit=1e6)
+    score, said = regress("--epochs", 0, model=tmp_path / "run")
+    assert score == pytest.approx(fresh, abs=1e-3) and "worse than none" in said
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "binary_cross_entropy"])
+def test_kept_rows_are_judged_without_the_new_ones(loss):
+    y, kept = np.eye(3)[[0, 1, 2, 2, 2, 2]], np.array([True, True, False])
+    right = (20 * y - 10) * kept
+    assert not is_misleading(right, y, Objective(loss), kept)
+    assert is_misleading(-right, y, Objective(loss), kept)

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from support.families import tiny_text_model
 from support.files import cli, photo_folder, read_csv, some_engine, tiny_resnet, write_csv
 from unifreeze._cli import _searching
+from unifreeze._cli._heads import Probe
 from unifreeze._cli._tasks import Classes
 from unifreeze._search._timing import StepTimes
 
@@ -44,7 +45,8 @@ def assert_finetune_repeats(found, printed, out):
     [row] = json.loads(cli(*shlex.split(printed[-1])[1:], "--json").stdout)
     assert row[found["monitor"].removeprefix("val_")] == pytest.approx(best["score"], abs=1e-4)
     assert row["trainable"] == best["trainable"]
-    logged = [x for x in read_csv(out / ENGINE / "metrics.csv") if x["val_loss"]]
+    log = read_csv(out / ENGINE / "metrics.csv") if best["epoch"] else []  # a probe has none
+    logged = [x for x in log if x["val_loss"]]
     losses = [[float(x["epoch_loss"]), float(x["val_loss"])] for x in logged]
     expected = [[x["loss"], x["val_loss"]] for x in best["history"][: best["epoch"]]]
     np.testing.assert_allclose(losses, expected, rtol=1e-3, atol=1e-6)
@@ -74,7 +76,7 @@ def test_so_it_is_for_pairs_of_texts_in_the_other_tasks(task, more, tmp_path):
     data = write_csv(tmp_path / "pairs.csv", rows, ("text", "text_pair", "label"))
     inputs = "--model", tiny_text_model(tmp_path / "model"), "--data", data, "--task", task
     found, printed = search(*inputs, *more, "--epochs", 2, "--batch-size", 8, "--out", tmp_path)
-    assert len(found["trials"]) == 2
+    assert sum(bool(trial["history"]) for trial in found["trials"]) == 2
     assert_finetune_repeats(found, printed, tmp_path)
 
 
@@ -109,6 +111,14 @@ def test_a_trial_that_wrecks_the_model_is_stopped(photos):
     assert any("stopped after epoch 1" in line for line in printed)
 
 
+def test_the_probe_is_best_if_every_trial_is_worse(photos, tmp_path):
+    found, printed = search(*photos, "--last", 2, "--lr", 3, "--epochs", 1, "--out", tmp_path)
+    wrecked, probed = found["trials"]
+    assert found["best"] == probed and probed["score"] > wrecked["score"]
+    assert "--epochs 0" in printed[-1]
+    assert_finetune_repeats(found, printed, tmp_path)
+
+
 def test_a_trial_loses_only_by_more_than_the_margin_and_to_the_same_epoch():
     rival = SimpleNamespace(history=[{"score": score} for score in (0.9, 0.6, 0.9)])
 
@@ -124,7 +134,7 @@ def test_the_standard_error_of_an_accuracy_is_the_binomial_one():
     said = np.where(np.arange(400) < 80, 1 - y, y)
     job = SimpleNamespace(task=Classes(("a", "b")), held_out=(None, y))
     expected = (0.8 * 0.2 / 400) ** 0.5
-    assert _searching._standard_error(job, np.eye(2)[said]) == pytest.approx(expected, rel=0.2)
+    assert Probe(job, None, 0.0, np.eye(2)[said]).margin == pytest.approx(2 * expected, rel=0.2)
 
 
 @pytest.mark.parametrize(

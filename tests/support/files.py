@@ -140,5 +140,6 @@ def photo_folder(root, count=5):
 
 def keep_heads_as_they_start(monkeypatch):
     """Leaves `finetune`'s last layer at the rows that its probe would start from."""
+    monkeypatch.setattr("unifreeze._cli._heads.is_misleading", lambda *_: False)
     monkeypatch.setattr("unifreeze._cli._heads.fit_linear", lambda *given: given[-1])
     monkeypatch.setattr("unifreeze.recipes._probe_rates._HEAD_SHARE", 0.0)

@@ -24,12 +24,19 @@ from unifreeze._policy._policy import Policy
 )
 @click.option("--unfreeze", multiple=True, metavar="SELECTOR", help="Train this too. Repeatable.")
 @click.option("--policy", type=PATH, metavar="FILE", help="Rules to apply before --unfreeze.")
-@click.option("--epochs", type=COUNT, default=10, show_default=True, metavar="N")
+@click.option(
+    "--epochs",
+    type=click.IntRange(0),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="With 0, the head is only probed.",
+)
 @click.option(
     "--patience",
     type=COUNT,
     metavar="N",
-    help="Stop after N epochs without a better score, and keep the best epoch.",
+    help="Stop after N epochs without a better score, and keep the best, or the probe.",
 )
 @click.option(
     "--lr",

@@ -1,5 +1,7 @@
 """The head that `finetune` and `search` start with: its pooling, and its fit by a linear probe."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -8,12 +10,46 @@ import unifreeze as uf
 from unifreeze._cli._data._images import Images
 from unifreeze._cli._job import Job
 from unifreeze._cli._pretrained import Inputs
+from unifreeze._cli._terminal import say
 from unifreeze._engines import builder_of
 from unifreeze._models._mean_pooling import MeanPool
-from unifreeze.recipes._linear_fit import Floats, Linear, Numbers, Objective, fit_linear
+from unifreeze.recipes._linear_fit import (
+    Floats,
+    Linear,
+    Numbers,
+    Objective,
+    fit_linear,
+    is_misleading,
+)
 from unifreeze.recipes._probe import batches_of, last_linear, pass_through, pooler_of
+from unifreeze.recipes._probe_rates import head_rate_of
 
 Features = tuple[Floats, Numbers]  # what the last layer gets, and the targets
+
+_RESAMPLES = 100
+_CLEARLY = 2  # standard errors
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A fitted last layer, which training has to beat."""
+
+    job: Job
+    head: Linear
+    rate: float  # at which it goes on
+    logits: Floats  # of the held-out examples
+
+    @cached_property
+    def score(self) -> float:
+        return self.job.task.rank(self.logits, self.job.held_out[1])
+
+    @cached_property
+    def margin(self) -> float:
+        """By how much a score must be lower to be clearly so, from a bootstrap of this one."""
+        _, y = self.job.held_out
+        resamples = np.random.default_rng(0).integers(len(y), size=(_RESAMPLES, len(y)))
+        scores = [self.job.task.rank(self.logits[rows], y[rows]) for rows in resamples]
+        return _CLEARLY * float(np.std(scores))
 
 
 def wants_mean(job: Job) -> bool:
@@ -48,15 +84,20 @@ def probe_ready(job: Job, engine: str, last: int | None, mean: bool) -> uf.Block
     return net
 
 
-def probe(job: Job, net: uf.Block) -> tuple[Linear, Features]:
-    """Fits the last layer, near the rows that it keeps. Gives its values, and its features."""
+def probe(job: Job, net: uf.Block) -> tuple[Probe, Features, Features]:
+    """Fits the last layer, near the rows that it keeps. Also gives both parts' features."""
     head = last_linear(net)
     objective = Objective.of(job.trainer_options()["loss"])
-    prior = head.read().keeping(np.isin(job.data.classes, job.model.kept(job.data.classes)))
-    training = features_of(job, net, job.training)
-    fitted = fit_linear(*training, objective, prior)
+    kept = np.isin(job.data.classes, job.model.kept(job.data.classes))
+    prior = head.read().keeping(kept)
+    x, y = training = features_of(job, net, job.training)
+    if kept.any() and is_misleading(prior(x), y, objective, kept):
+        say("The kept head fits this data worse than none, so the probe starts without it.")
+        prior = prior.keeping(False)
+    fitted = fit_linear(x, y, objective, prior)
     head.write(fitted)
-    return fitted, training
+    held_out = features_of(job, net, job.held_out)
+    return Probe(job, fitted, head_rate_of(fitted, x), fitted(held_out[0])), training, held_out
 
 
 def features_of(job: Job, net: uf.Block, part: tuple[Inputs, Numbers]) -> Features:

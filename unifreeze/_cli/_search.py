@@ -77,7 +77,8 @@ def command(
         result.best.policy.save(out / _POLICY_FILE)
     best = result.best
     model = best._model or sources[0]
-    chosen = {"engine": name, "policy": best_file, "lr": best.lr, "epochs": best._epoch, "out": out}
+    epoch = str(best._epoch)  # which may be 0
+    chosen = {"engine": name, "policy": best_file, "lr": best.lr, "epochs": epoch, "out": out}
     say(f"See {out / _PAGE_FILE}. To train the best trial's model:")
     say(f"  unifreeze finetune {shlex.join(_words({'model': model, **options, **chosen}))}")
 

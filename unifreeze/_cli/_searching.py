@@ -3,15 +3,14 @@
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 import unifreeze as uf
-from unifreeze._cli._heads import features_of, probe, probe_ready, wants_mean
+from unifreeze._cli._heads import Probe, probe, probe_ready, wants_mean
 from unifreeze._cli._job import Job
-from unifreeze._cli._tasks import Logits
 from unifreeze._cli._terminal import say
 from unifreeze._cli._tuning import Settings, batches_in, choose_values
 from unifreeze._engines import backend_named, is_main_process
@@ -21,15 +20,12 @@ from unifreeze._search._timing import time_steps
 from unifreeze._search._trials import Candidate, Course, Trials
 from unifreeze._training._stopping import Watch
 from unifreeze._tree._scan import cheap_collections
-from unifreeze.recipes._linear_fit import Linear
 from unifreeze.recipes._probe import last_linear
 from unifreeze.recipes._probe_rates import optimizer_after_probe
 
 _PRETRAINED_RATES = (3e-5, 1e-4)
 _ADAPTER_RATES = (3e-4, 1e-3)
 _DEFAULT_RATE = (0.0,)  # finetune's own, for a head that trains alone
-_RESAMPLES = 100
-_CLEARLY = 2  # standard errors
 
 
 @dataclass(frozen=True)
@@ -48,11 +44,11 @@ def search(jobs: Sequence[Job], choices: Choices, engine: str) -> SearchResult:
     cache = uf.Cache()
     models = [_Model(job, choices, engine, cache, named=len(jobs) > 1) for job in jobs]
     _say_estimate(models)
-    logits = {model: model.probe() for model in models}
-    task, (_, y) = jobs[0].task, jobs[0].held_out
-    scores = {model: task.rank(logits[model], y) for model in models}
+    probes = {model: model.probe() for model in models}
+    task = jobs[0].task
+    scores = {model: probes[model].score for model in models}
     best, *others = sorted(models, key=lambda model: -scores[model])
-    margin = _CLEARLY * _standard_error(jobs[0], logits[best])
+    margin = probes[best].margin
     kept = [best, *(model for model in others if scores[model] >= scores[best] - margin)]
     notes = [
         f"The probe of {model.job.model.source} has {task.monitor} {scores[model]:.4f}."
@@ -67,7 +63,10 @@ def search(jobs: Sequence[Job], choices: Choices, engine: str) -> SearchResult:
         [*notes, *(note for model in kept for note in model.notes)],
         partial(is_losing, task.monitor, scores[best], margin),
     )
-    return trials.run(progress=is_main_process(backend_named(engine)))
+    result = trials.run(progress=is_main_process(backend_named(engine)))
+    if any(trial.score >= scores[best] for trial in result.trials):
+        return result
+    return replace(result, trials=(*result.trials, best.untrained(scores[best])))
 
 
 def is_losing(
@@ -87,20 +86,39 @@ class _Model:
     ) -> None:
         self.job = job
         self._choices, self._engine = choices, engine
-        self._head: Linear | None = None
+        self._probe: Probe | None = None
+        self._name = job.model.source if named else ""
         # Images that never come again would only fill a shared cache.
         self._repeats = bool(job.views or not job.augment)
         self._cache = cache
         net = self._fresh_block()
         policies, self.notes = _policies_for(net, choices)
-        self.candidates = list(self._candidates(net, policies, job.model.source if named else ""))
+        self.candidates = list(self._candidates(net, policies))
+        self._counts = net.summary(0).to_dict()
 
-    def probe(self) -> Logits:
-        """Fits the head for all trials, and gives its outputs for the held-out examples."""
-        net = self._fresh_block()
-        self._head, _ = probe(self.job, net)
-        features, _ = features_of(self.job, net, self.job.held_out)
-        return self._head(features)
+    def probe(self) -> Probe:
+        """Fits the head for all trials."""
+        self._probe, _, _ = probe(self.job, self._fresh_block())
+        return self._probe
+
+    def untrained(self, score: float) -> Trial:
+        """The probe, as a trial of no epochs."""
+        return Trial(
+            "probe alone",
+            uf.Policy(),
+            lr=0.0,
+            score=score,
+            history=[],
+            trainable=self._counts["trainable"],
+            seconds=0.0,
+            _model=self._name,
+            _total=self._counts["trainable"] + self._counts["frozen"],
+            _epoch=0,
+            _diverged=False,
+            _stopped=False,
+            _epoch_seconds=0.0,
+            _bytes=None,
+        )
 
     def seconds(self) -> tuple[float, float]:
         """About how long the probe and the trials will take, from a few steps of each policy."""
@@ -124,9 +142,7 @@ class _Model:
             trials += step.setup + self._choices.epochs * epoch
         return prefix * (training + held_out), trials
 
-    def _candidates(
-        self, net: uf.Block, policies: Mapping[str, uf.Policy], model: str
-    ) -> Iterator[Candidate]:
+    def _candidates(self, net: uf.Block, policies: Mapping[str, uf.Policy]) -> Iterator[Candidate]:
         job = self.job
         course = Course(job.training, job.held_out, self._choices.epochs, job.batch())
         pretrained = {value.path for value in net.parameters() if value.was_loaded}
@@ -138,7 +154,7 @@ class _Model:
                 rates = _PRETRAINED_RATES
             for lr in dict.fromkeys(self._choices.rates or rates):
                 make_trainer = partial(self._trainer, policy, lr, cache)
-                yield Candidate(name, policy, lr, len(trained), course, make_trainer, model)
+                yield Candidate(name, policy, lr, len(trained), course, make_trainer, self._name)
 
     def _fresh_block(self) -> uf.Block:
         gc.collect()  # two models may not fit in memory
@@ -147,13 +163,15 @@ class _Model:
     def _trainer(self, policy: uf.Policy, lr: float, cache: uf.Cache | str) -> uf.Trainer:
         """The trainer that `finetune` makes for this policy and rate."""
         job, net = self.job, self._fresh_block()
-        if self._head is not None:
-            last_linear(net).write(self._head)
+        head_rate = 0.0  # for the steps that are only timed
+        if self._probe:
+            last_linear(net).write(self._probe.head)
+            head_rate = self._probe.rate
         settings = Settings(None, policy, (), self._choices.epochs, None, lr or None)
         choose_values(net, settings, adapted=bool(job.lora))
         return uf.Trainer(
             net,
-            optimizer=optimizer_after_probe(net, settings.lr, batches_in(job)),
+            optimizer=optimizer_after_probe(net, settings.lr, batches_in(job), head_rate),
             cache=cache,
             metrics={job.task.ranking: job.task.rank},
             **job.trainer_options(),
@@ -188,10 +206,3 @@ def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{math.ceil(seconds)} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def _standard_error(job: Job, logits: Logits) -> float:
-    """By how much a score would vary with another sample of held-out examples: its bootstrap."""
-    _, y = job.held_out
-    resamples = np.random.default_rng(0).integers(len(y), size=(_RESAMPLES, len(y)))
-    return float(np.std([job.task.rank(logits[rows], y[rows]) for rows in resamples]))

@@ -17,16 +17,17 @@ from unifreeze._checkpoint._saving import write_snapshot
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._cli._classifier import SECTION, Classifier, classifier_in, save_model
 from unifreeze._cli._data._tokenizing import Tokenizing
-from unifreeze._cli._heads import features_of, probe, probe_ready, wants_mean
+from unifreeze._cli._heads import Probe, probe, probe_ready, wants_mean
 from unifreeze._cli._job import Job
 from unifreeze._cli._report import Result, save_report
-from unifreeze._cli._tasks import Classes, Targets
+from unifreeze._cli._tasks import Classes, Targets, figure
 from unifreeze._cli._terminal import say
 from unifreeze._engines import is_main_process
 from unifreeze._training._interrupts import ForcedInterrupt, uninterrupted
 from unifreeze._training._resume import FILE, snapshot_trainer
+from unifreeze._training._stopping import Best
 from unifreeze.recipes._probe import last_linear
-from unifreeze.recipes._probe_rates import head_rate_of, optimizer_after_probe, trains_head_alone
+from unifreeze.recipes._probe_rates import optimizer_after_probe, trains_head_alone
 
 MODEL_FILE = "model.safetensors"
 REPORT_FILE = "report.html"
@@ -133,6 +134,8 @@ class _Run:
         )
         self._training: tuple[object, object] = job.training
         self._held_out: tuple[object, object] = job.held_out
+        self._probe: Probe | None = None
+        self._start = Best("")  # with --patience, the values before the first epoch
         optimizer = self._start_head()
         self._fills_cache = job.data.kind == "text" and not self._on_features
         cache = uf.Cache() if self._fills_cache else "auto"
@@ -151,18 +154,21 @@ class _Run:
         self._saved_at: tuple[int, int] | None = None  # the epoch and the batch
 
     def _start_head(self) -> uf.optim.AdamW:
-        """Probes the head of a new run, and takes the features if it trains on those."""
+        """Probes the head, and takes the features if it trains on those.
+
+        A resumed run probes again, to know what it has to beat.
+        """
         job, net, lr = self._job, self.net, self._settings.lr
         if self._begun.version < _PROBED:
             return _unprobed_optimizer(net, lr)
-        features = None
-        if not self.resumes:
-            _, features = probe(job, net)
-            self._begun = replace(self._begun, head_rate=head_rate_of(net))
+        self._probe, training, held_out = probe(job, net)
+        rate = self._probe.rate if self._begun.head_rate is None else self._begun.head_rate
+        self._begun = replace(self._begun, head_rate=rate)
         if self._on_features:
-            self._training = features or features_of(job, net, job.training)
-            self._held_out = features_of(job, net, job.held_out)
-        return optimizer_after_probe(net, lr, batches_in(job), self._begun.head_rate)
+            self._training, self._held_out = training, held_out
+        if self._settings.patience:
+            self._start.note(-self._probe.score, 0, net._place.scope())
+        return optimizer_after_probe(net, lr, batches_in(job), rate)
 
     def resume(self) -> None:
         """Takes up the saved run, if there is one."""
@@ -186,16 +192,41 @@ class _Run:
             self._fit(left)
         elif patience and state.best:
             state.best.restore(state.place.scope())
+        elif not self.resumes:  # there are no epochs
+            self._save_run()
         epoch = state.best.epoch if patience and state.best else state.position.epoch
-        if patience:
-            say(f"{self.net.engine}: keeping epoch {epoch} of {state.position.epoch}, the best.")
         if self._kept is None:  # an earlier process trained it, and may have died between its files
-            self.trainer.evaluate(self._held_out, batch_size=self._job.batch())
-            self._keep()
+            self._keep_present()
+        if epoch and self._yields_to_probe():
+            epoch = 0
+            self._start.restore(self.net._place.scope())
+            self._keep_present()
+        if patience:
+            kept = f"epoch {epoch} of {state.position.epoch}" if epoch else "the probe"
+            say(f"{self.net.engine}: keeping {kept}, the best.")
         if self._on_features:
             self._save_model()
         assert self._kept is not None
         return epoch, self._kept
+
+    def _yields_to_probe(self) -> bool:
+        """Whether --patience goes back to the probe. Without it, a clear loss is only told."""
+        probed, task = self._probe, self._job.task
+        assert self._kept is not None
+        score = task.rank(self._kept, self._job.held_out[1])
+        if probed is None or score >= probed.score:
+            return False
+        if not self._settings.patience and score < probed.score - probed.margin:
+            say(
+                f"{self.net.engine}: training made the model worse. Its {task.titles[task.ranking]}"
+                f" is {figure(score)}, and the probe's was {figure(probed.score)}. Pass a lower "
+                "--lr, or --patience to keep the best."
+            )
+        return bool(self._settings.patience)
+
+    def _keep_present(self) -> None:
+        self.trainer.evaluate(self._held_out, batch_size=self._job.batch())
+        self._keep()
 
     def _fit(self, epochs: int) -> None:
         job = self._job

@@ -91,6 +91,21 @@ def fit_linear(features: Floats, y: Numbers, loss: Objective, prior: Linear) -> 
     return Linear(prior.weight + weight, None if prior.bias is None else prior.bias + bias)
 
 
+def is_misleading(outputs: Floats, y: Numbers, loss: Objective, kept: NDArray[np.bool_]) -> bool:
+    """Whether a layer's `kept` outputs fit their targets worse than a constant does."""
+    targets = _dense_targets(y, loss, len(kept))[:, kept]
+    outputs = outputs[:, kept]
+    if loss.name == "mse":  # a fit corrects any offset at no cost
+        return not (targets - outputs).var() <= targets.var()
+
+    def total(logits: Floats) -> float:
+        if loss.name == "cross_entropy":
+            return float(np.sum(targets * (np.logaddexp.reduce(logits, axis=1)[:, None] - logits)))
+        return float(np.sum(np.logaddexp(0, logits) - targets * logits))
+
+    return not total(outputs) <= total(np.zeros_like(outputs))
+
+
 def _dense_targets(y: Numbers, loss: Objective, outputs: int) -> Floats:
     """A target for each example and output. An example that is ignored has only zeros."""
     if loss.weight is not None and len(loss.weight) != outputs:

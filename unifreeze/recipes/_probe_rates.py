@@ -7,12 +7,15 @@ import numpy as np
 from unifreeze._block import Block
 from unifreeze.optim import AdamW
 from unifreeze.recipes._base import factors_in, scope_of
+from unifreeze.recipes._linear_fit import Floats, Linear
 from unifreeze.recipes._probe import last_linear, pooler_of
 
 PRETRAINED_RATE = 1e-4
 ADAPTER_RATE = 1e-3
 # A probe's weights are as large as its features are small, so its rate is a share of them.
 _HEAD_SHARE = 1e-3
+_MOST_SHIFT = 0.05  # of the outputs' spread, by which one step of the head may move them
+_SAMPLE_SIZE = 512  # examples, on which that is measured
 _POOLER_SHARE = 0.03  # of the pretrained layers' rate. All of the probe's features hang on it.
 _LONGEST_WARMUP = 100  # steps
 
@@ -31,9 +34,17 @@ class WarmupAndDecay:
         return min((step + 1) / warmup, 1.0, self.batches / (step + 1))
 
 
-def head_rate_of(block: Block) -> float:
-    """The rate for a block's last layer, which a probe has just fitted."""
-    return _HEAD_SHARE * float(np.sqrt(np.mean(np.square(last_linear(block).read().weight))))
+def head_rate_of(head: Linear, features: Floats) -> float:
+    """The rate for a last layer that a probe has fitted to these features.
+
+    Adam moves each weight by about the rate, so a step can move an output by the rate times the
+    sum of the features' sizes. Where features hardly vary, that is far more than the outputs do.
+    """
+    sample = features[:: -(-len(features) // _SAMPLE_SIZE)]
+    reach = np.abs(sample).sum(axis=1).mean() + 1  # the bias has a feature of 1
+    spread = np.sqrt(head(sample).var(axis=0).mean())
+    size = np.sqrt(np.mean(np.square(head.weight)))
+    return float(min(_HEAD_SHARE * size, _MOST_SHIFT * spread / reach))
 
 
 def trains_head_alone(block: Block) -> bool:
@@ -43,18 +54,15 @@ def trains_head_alone(block: Block) -> bool:
     return bool(free) and all(value in head for value in free)
 
 
-def optimizer_after_probe(
-    block: Block, lr: float | None, batches: int, head_rate: float | None = None
-) -> AdamW:
+def optimizer_after_probe(block: Block, lr: float | None, batches: int, head_rate: float) -> AdamW:
     """The optimizer for a block that has been probed, and has its policy.
 
     Args:
         block: The model.
         lr: The rate of pretrained layers and adapters, or of the last layer if that trains alone.
         batches: How many an epoch has.
-        head_rate: What `head_rate_of` gave, if the layer has trained since.
+        head_rate: What `head_rate_of` gave.
     """
-    head_rate = head_rate_of(block) if head_rate is None else head_rate
     if trains_head_alone(block):
         return AdamW(lr or head_rate, weight_decay=0.0)
     scope = scope_of(block)

@@ -75,8 +75,9 @@ class Columns:
             return found + 1 if labelled and self._matches(row, "label") else found
 
         table = read_table(path, rate, self.encoding)
-        named = self.label or self._matches(table.header, "label")
-        return with_marks_joined(table) if self.task == MultiLabel.name and not named else table
+        if self.task != MultiLabel.name or self.label:
+            return table
+        return with_marks_joined(table, self._matches(table.header, "label"))
 
     def inputs(self, table: Table, wanted: Kind | None) -> tuple[Kind, int]:
         """The kind and column of the inputs. If there are both, the model's `wanted` decides."""

@@ -15,6 +15,9 @@ from unifreeze._errors import DataError, listing
 Kind = Literal["image", "text"]
 
 _MAX_MARKS = 100_000_000  # examples times labels, each of which is a target in memory
+# A saved head gives its numbers in float32, which has seven digits and ends near 1e-38.
+_LEAST_SPREAD = 1e-30
+_LEAST_SHARE = 1e-5  # of the mean
 
 TRAINING_NAMES = ("train", "training", "trn")
 HELD_OUT_NAMES = (  # the most wanted first
@@ -155,6 +158,14 @@ def make_regression_set(
             )
     numbers = np.array([example.label for example in training])
     task = Regression((name,), float(numbers.mean()), float(numbers.std()))
+    if task.scale < max(_LEAST_SHARE * abs(task.mean), _LEAST_SPREAD):
+        fix = f"Subtract {task.mean:.10g} from each"
+        if task.scale < _LEAST_SPREAD:
+            fix = "Give them in a smaller unit"
+        raise DataError(
+            f'The numbers under "{name}" in "{source}" vary by {task.scale:.3g} around '
+            f"{task.mean:.10g}, which is too fine for a model's float32 output. {fix}."
+        )
     return DataSet(kind, task, training, held_out, notes)
 
 

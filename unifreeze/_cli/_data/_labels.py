@@ -16,7 +16,8 @@ _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
 _LARGEST = 1e30  # a head holds its numbers in float32
 # What pandas, databases and spreadsheets put in an empty cell. "NA" may be a class among words.
 _MISSING = re.compile(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]")
-_MISSING_NUMBER = ("na", "n/a", "none", "null", "inf")
+_MISSING_NUMBER = ("na", "n/a", "none", "null")
+_NO_CLASS = (*_MISSING_NUMBER, "inf")
 _SEPARATORS = ";|,"  # between labels; a comma last, since a label may hold one
 _LIST = re.compile(r"\[(.*)\]", re.DOTALL)
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # as Python and NumPy print lists
@@ -26,7 +27,7 @@ _MOST_CLASSES = 20  # with more, labels that look like another task's need a --t
 
 def read_classes(table: Table, at: int, chosen: bool) -> tuple[list[str], list[str]]:
     """Each row's class, and notes. Unless `chosen` by --task, they may not look like another."""
-    labels = _filled(table, at)
+    labels = _filled(table, at, _NO_CLASS)
     if all(map(_WHOLE.fullmatch, set(labels))):
         labels = [_WHOLE.sub(r"\1", label) for label in labels]
     declared = set(table.classes.get(table.header[at], ())).issuperset(labels)
@@ -37,7 +38,7 @@ def read_classes(table: Table, at: int, chosen: bool) -> tuple[list[str], list[s
 
 def read_numbers(table: Table, at: int) -> list[float]:
     """Each row's number, which may have a decimal comma."""
-    cells = _filled(table, at)
+    cells = _filled(table, at, _MISSING_NUMBER)
     fix = "Give plain numbers, such as 1234.5."
     commas = [cell for cell in cells if "," in cell]
     if commas and (all(map(_THOUSANDS.fullmatch, commas)) or any("." in cell for cell in cells)):
@@ -75,17 +76,26 @@ def read_label_sets(table: Table, at: int) -> tuple[list[tuple[str, ...]], list[
     return sets, notes
 
 
-def with_marks_joined(table: Table) -> Table:
-    """The table with one column "labels" in place of its columns of 0 and 1, if it has several."""
-    cells = ({row.cells[at].lower() for row in table.rows} for at in range(len(table.header)))
+def with_marks_joined(table: Table, named: Sequence[int]) -> Table:
+    """The table with one column "labels" in place of its columns of 0 and 1, if it has several.
+
+    It stays as it is if a column that is `named` like one of labels holds something else.
+    """
+    cells = [{row.cells[at].lower() for row in table.rows} for at in range(len(table.header))]
     marks = [at for at, own in enumerate(cells) if own <= _YES | _NO and own & _YES]
-    if len(marks) < 2:
+    if len(marks) < 2 or not set(named) <= set(marks):
         return table
+    spelt_out = [at for at in marks if cells[at] - _YES - {""}]  # in others, empty means 0
     rest = sorted(set(range(len(table.header))) - set(marks))
     rows = []
     for number, own in table.rows:
         names = [table.header[at] for at in marks if own[at].lower() in _YES]
         joined = json.dumps(names) if any(own[at] for at in marks) else ""
+        if joined and (gaps := [table.header[at] for at in spelt_out if not own[at]]):
+            raise DataError(
+                f'"{table.path}" has nothing under "{gaps[0]}" in row {number}. Put 0 or 1 there, '
+                "or remove the row."
+            )
         rows.append(Row(number, [*(own[at] for at in rest), joined]))
     return replace(table, header=[*(table.header[at] for at in rest), "labels"], rows=rows)
 
@@ -103,11 +113,11 @@ def clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
 
 
-def _filled(table: Table, at: int) -> list[str]:
-    """The cells of a column, none of which may be empty."""
+def _filled(table: Table, at: int, gaps: Sequence[str]) -> list[str]:
+    """The cells of a column. None may be empty, or among whole numbers be one of `gaps`."""
     labels = [clean(cells[at]) for _, cells in table.rows]
     missing = set(filter(_MISSING.fullmatch, set(labels)))
-    vague = {label for label in set(labels) if label.lower() in _MISSING_NUMBER}
+    vague = {label for label in set(labels) if label.lower() in gaps}
     rest = set(labels) - missing - vague
     if rest and all(map(_WHOLE.fullmatch, rest)):
         missing |= vague
@@ -125,7 +135,7 @@ def _doubts(table: Table, at: int, labels: Sequence[str]) -> list[str]:
     """Refuses classes that look like another task's labels, or notes it where they only may be."""
     distinct = dict.fromkeys(labels)
     many = len(distinct) > _MOST_CLASSES
-    numbers = [label for label in distinct if label.lower() not in _MISSING_NUMBER]
+    numbers = [label for label in distinct if label.lower() not in _NO_CLASS]
     numeric = all(map(_NUMBER.fullmatch, numbers))
     broken = [label for label in numbers if not _WHOLE.fullmatch(label)]
     parted = [label for label in labels if any(mark in label for mark in _SEPARATORS)]

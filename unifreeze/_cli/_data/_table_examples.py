@@ -46,7 +46,8 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
         name = table.header[label_at]
         raise DataError(f'"{name}" cannot hold both {kind}s and labels. Name another.')
     unused = columns.unused(table, kind, {*read, label_at})
-    table, held, notes = divided(table, columns.parts(table), label_at)
+    numeric = columns.task == Regression.name
+    table, held, notes = divided(table, columns.parts(table), label_at, numeric)
     empty = [str(number) for number, cells in table.rows if not all(cells[n] for n in read)]
     if kind == "text" and 0 < len(empty) < len(table.rows):
         lacking = "hold no text" if second is None else "lack a text"
@@ -62,7 +63,7 @@ def read_labelled(path: Path, columns: Columns, wanted: Kind | None) -> DataSet:
     for (number, _), content, label in zip(table.rows, contents, labels, strict=True):
         part = held_out if number in held else training
         part.append(Example(label, _key(content), content, f"row\u00a0{number}"))
-    if columns.task == Regression.name:
+    if numeric:
         name = table.header[label_at]
         return make_regression_set(str(path), kind, training, held_out, name, notes)
     make = make_multi_label_set if columns.task == MultiLabel.name else make_data_set

@@ -10,17 +10,19 @@ _NO_LABEL = ("-1", "-1.0")
 _SUMS = ("total", "totals", "grand total", "sum")
 
 
-def divided(table: Table, at: int | None, label_at: int) -> tuple[Table, set[int], list[str]]:
+def divided(
+    table: Table, at: int | None, label_at: int, numeric: bool
+) -> tuple[Table, set[int], list[str]]:
     """The rows to use, the numbers of those among them that are held out, and notes.
 
-    `at` is the column that may name each row's part.
+    `at` is the column that may name each row's part. `numeric` labels are those of a regression.
     """
     notes = []
     if _ends_in_sums(table, label_at):
         notes.append(f"Passed over, as it holds the totals: row {table.rows[-1].number}.")
         table = replace(table, rows=table.rows[:-1])
     parts = {number: "" if at is None else cells[at].lower() for number, cells in table.rows}
-    unlabelled = _unlabelled(table, parts, label_at)
+    unlabelled = _unlabelled(table, parts, label_at, numeric)
     if 0 < len(unlabelled) < len(table.rows):
         numbers = listing([str(number) for number in sorted(unlabelled)])
         notes.append(f"Passed over, as their label is -1 or missing: rows {numbers}.")
@@ -51,7 +53,7 @@ def _ends_in_sums(table: Table, at: int) -> bool:
     return named and all(cells[at] != last[at] for _, cells in others)
 
 
-def _unlabelled(table: Table, parts: dict[int, str], at: int) -> set[int]:
+def _unlabelled(table: Table, parts: dict[int, str], at: int, numeric: bool) -> set[int]:
     """The rows whose label is left out on purpose, as that of a published test set is."""
     labels = {number: cells[at] for number, cells in table.rows}
     if table.header[at] in table.classes:
@@ -61,7 +63,10 @@ def _unlabelled(table: Table, parts: dict[int, str], at: int) -> set[int]:
         return set()
     # Where labels may be negative, -1 is one like any other.
     marks = () if any(label.startswith("-") for label in training) else _NO_LABEL
-    labelled = {parts[number] for number, label in labels.items() if label}
+    blank: tuple[str, ...] = ("",)
+    if numeric:  # there, only a whole part of -1 is left out on purpose
+        marks, blank = (), ("", *_NO_LABEL)
+    labelled = {parts[number] for number, label in labels.items() if label not in blank}
     return {
         number
         for number, part in parts.items()
