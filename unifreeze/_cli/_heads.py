@@ -103,7 +103,9 @@ def probe(job: Job, net: uf.Block) -> tuple[Probe, Features, Features]:
 def features_of(job: Job, net: uf.Block, part: tuple[Inputs, Numbers]) -> Features:
     """What the last layer gets for some examples, without augmentation."""
     inputs, y = part
-    plain = inputs.unaugmented() if isinstance(inputs, Images) else inputs
+    # torch convolves faster with the channels last in memory, but transformers' code may view them.
+    by_pixel = not job.model.native
+    plain = inputs.unaugmented(by_pixel) if isinstance(inputs, Images) else inputs
     head = last_linear(net)
     batches = batches_of((plain, y), job.batch())
     first = next(batches)

@@ -104,6 +104,7 @@ class Images(MayAugment):
         self._augment = augment
         self._views = views
         self._epoch = 1
+        self._by_pixel = False
         if augment is not None:
             self.augmentation = Augmentation.VIEWS if views else Augmentation.FRESH
         self.shape = (len(pictures), len(preprocessing.mean), *preprocessing.size)
@@ -116,12 +117,16 @@ class Images(MayAugment):
         images = self.cut(numbers)
         if self._augment is not None:
             images = list(map(_augmented, images, self._generators(self._augment, numbers)))
-        return self._preprocessing.normalise(images)
+        return self._preprocessing.normalise(images, self._by_pixel)
 
-    def unaugmented(self) -> "Images":
-        """The same images as they are. What one of the two has decoded, the other has too."""
+    def unaugmented(self, by_pixel: bool) -> "Images":
+        """The same images as they are. What one of the two has decoded, the other has too.
+
+        With `by_pixel`, batches have their channels last in memory.
+        """
         plain = Images(self._pictures, self._preprocessing)
         plain._kept = self._kept
+        plain._by_pixel = by_pixel
         return plain
 
     def begin_epoch(self, epoch: int) -> None:

@@ -92,10 +92,11 @@ class Preprocessing:
         right, bottom = min((left + columns) * x, image.width), min((top + rows) * y, image.height)
         return image.resize((columns, rows), kernel, (left * x, top * y, right, bottom))
 
-    def normalise(self, images: list[Image.Image]) -> NDArray[np.float32]:
+    def normalise(self, images: list[Image.Image], by_pixel: bool = False) -> NDArray[np.float32]:
+        """A batch with the channels first. With `by_pixel`, they stay last in its memory."""
         mean, std = (np.array(part, np.float32)[:, None, None] for part in (self.mean, self.std))
         pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
-        batch = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        batch = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="K" if by_pixel else "C")
         batch -= 255 * mean
         batch /= 255 * std
         return batch
