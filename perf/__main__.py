@@ -108,9 +108,7 @@ def predict(engines: Sequence[str]) -> None:
     """The memory of batched predict on ten times the examples."""
     sizes, grew = (predicting.EXAMPLES, predicting.EXAMPLES * predicting.TIMES), False
     for engine in engines or cases.ENGINES:
-        few, many = (predicting.growth(engine, size) for size in sizes)
-        if few is None or many is None:
-            raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+        few, many = (_known(predicting.growth(engine, size)) for size in sizes)
         grew |= many > few * predicting.NOISE
         click.echo(
             f"{engine}: beyond the result, {few / 1e6:.0f} MB for {sizes[0]} examples and "
@@ -127,9 +125,8 @@ def load(engines: Sequence[str]) -> None:
     for engine in engines or cases.ENGINES:
         dtypes = ("float32", "auto")[: 1 if engine == "mxnet" else 2]
         runs = [language.loaded(engine, dtype) for dtype in dtypes]
-        for dtype, (weights, peak, logits) in zip(dtypes, runs, strict=True):
-            if peak is None:
-                raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+        for dtype, (weights, reported, logits) in zip(dtypes, runs, strict=True):
+            peak = _known(reported)
             share, gap = weights / runs[0].weights, np.abs(logits - runs[0].logits).max()
             failed |= peak > weights * language.LOAD_PEAK or gap > 1e-4
             failed |= dtype == "auto" and share > 0.5
@@ -183,9 +180,7 @@ def long_text(engines: Sequence[str]) -> None:
     failed = False
     for engine in engines or cases.ENGINES:
         for what in ("fit", "predict"):
-            short, long = (sequences.peak(engine, who, what) for who in ("without", "with"))
-            if short is None or long is None:
-                raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+            short, long = (_known(sequences.peak(engine, who, what)) for who in ("without", "with"))
             failed |= long > short * cases.LONG_TEXT_BAR
             click.echo(
                 f"{engine}, {what}: {short / 1e6:.0f} MB without it and {long / 1e6:.0f} MB with "
@@ -215,6 +210,12 @@ def merged(results: Sequence[Result]) -> Result:
             facts.setdefault(key, {})[value] = None
     ordered = sorted(rows.values(), key=lambda row: order.get(row.name, len(order)))
     return Result(tuple(ordered), {key: " or ".join(values) for key, values in facts.items()})
+
+
+def _known(peak: int | None) -> int:
+    if peak is None:
+        raise UnifreezeError("This system reports no peak memory. Run it on Linux.")
+    return peak
 
 
 def _chosen(patterns: Sequence[str], engines: Sequence[str]) -> list[cases.Case]:
