@@ -325,6 +325,27 @@ def test_a_tensor_that_is_kept_has_the_plain_loops_padding(way, frozen):
     assert SKIPPED not in like_plain(model, loss, batches(), skip_padding=True)
 
 
+def test_a_wide_batchs_embeddings_are_never_held_at_once(monkeypatch):
+    monkeypatch.setattr("unifreeze_torch._prefix._executor._LARGE", 1)
+    looked_up = []
+
+    class Lookups(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.embedding.default:
+                looked_up.append(len(args[1]))
+            return func(*args, **kwargs or {})
+
+    model, cache = Encoder(UNREAD["attention"], FROZEN["b is frozen"]), uf.Cache()
+    like_plain(model, classes, batches(), cache=cache)
+    assert (cache.hits, cache.misses) == (12, 12)
+    (first, _), (second, _), *_ = batches()
+    with uf.fast(uf.wrap(model)), Lookups():
+        model(**first)
+        looked_up.clear()
+        model(**second)
+    assert 0 < max(looked_up) < len(second["input_ids"])
+
+
 def test_cached_scores_are_checked_at_their_real_positions_alone():
     def code(net, h, mask):
         scores = h @ h.mT

@@ -126,15 +126,21 @@ class TokenEntries(WholeEntries):
         return self._read[node, layout, positions]
 
     def _keys_by_value(self, node: Node, layout: Layout, positions: Positions) -> Keys:
-        value = self._executor.value(node, self._batch)
-        one = positions.arranged(value, layout).shape[1 + len(layout.axes) :]
-        graph = digest_of(b"%a" % ((tuple(one), value.dtype, layout),))
-        if not layout.axes:
-            assert layout.examples is not None
-            examples = list(map(digest_of, examples_of(value, layout.examples, self._batch)))
-            return Keys(graph, examples)
-        pairs = zip(positions.patterns, _bytes_at(positions, value, layout), strict=True)
-        return Keys(graph, [digest_of(pattern + digest_of(each)) for pattern, each in pairs])
+        examples: list[bytes] = []
+        for rows, value in self._executor.in_parts(node, self._batch, None):
+            own = positions.of_examples(rows)
+            one = own.arranged(value, layout).shape[1 + len(layout.axes) :]
+            examples += _digests_at(own, value, layout)
+        return Keys(digest_of(b"%a" % ((tuple(one), value.dtype, layout),)), examples)
+
+
+def _digests_at(positions: Positions, value: Tensor, layout: Layout) -> list[bytes]:
+    """A digest of each example's real positions, and of its elements there."""
+    if not layout.axes:
+        assert layout.examples is not None
+        return list(map(digest_of, examples_of(value, layout.examples, positions.batch)))
+    pairs = zip(positions.patterns, _bytes_at(positions, value, layout), strict=True)
+    return [digest_of(pattern + digest_of(each)) for pattern, each in pairs]
 
 
 def _bytes_at(positions: Positions, value: Tensor, layout: Layout) -> list[bytes]:

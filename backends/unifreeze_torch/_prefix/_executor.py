@@ -1,7 +1,7 @@
 """Computes the nodes of a graph, for all the examples of a batch or for some."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from unifreeze_torch._step._kernels import (
 from unifreeze_torch._widened import widened_linear
 
 _SETUP = 0.1  # seconds, for copies of the weights and for oneDNN's own kernels
+_LARGE = 2**23  # bytes of a light node's value, from which it is computed a few examples at a time
 
 
 class Executor:
@@ -80,6 +81,17 @@ class Executor:
         self.work += work if rows is None else work * len(rows) / batch
         keep_values(order, due, values, rows)
         return _rows_of(target, batch, rows)
+
+    def in_parts(self, node: Node, batch: int, rows: Rows) -> Iterator[tuple[Rows, Tensor]]:
+        """A node's elements for a few examples at a time, if `is_bulky`, or else all at once."""
+        if not is_bulky(node):
+            yield rows, self.value(node, batch, rows)
+            return
+        every = rows or tuple(range(batch))
+        size = max(batch * _LARGE // (4 * node.size * node.meta.dtype.itemsize), 1)
+        for start in range(0, len(every), size):
+            part = every[start : start + size]
+            yield part, self.value(node, batch, part)
 
     def _run_on_best_kernel(
         self, order: Sequence[Node], due: Sequence[Node], batch: int, rows: Rows
@@ -193,6 +205,12 @@ def keep_values(
     for node in order[:-1]:
         if node.op and not (node.users or node.held):
             node.value = None
+
+
+def is_bulky(node: Node) -> bool:
+    """Whether a node is large, light and not at hand, as the embeddings of a wide batch are."""
+    is_due = node.op is not None and not (node.heavy or node.several or holds(node, None))
+    return is_due and node.size * node.meta.dtype.itemsize > _LARGE
 
 
 def holds(node: Node, rows: Rows) -> bool:

@@ -45,15 +45,12 @@ class Unpadded:
         order = ancestry(target, is_given)
         due = [node for node in order if not is_given(node)]
         if due:
-            given = {n: self.executor.value(n, batch, rows) for n in order if is_given(n)}
-            values = self._compute(due, given, rows)
+            values = self._compute(due, rows)
             self.padding.spoiled += [node for node in values if node.tokens]
             keep_values(order, due, values, rows)
         return self.executor.value(target, batch, rows)
 
-    def _compute(
-        self, due: Sequence[Node], given: dict[Node, Tensor], rows: Rows
-    ) -> dict[Node, object]:
+    def _compute(self, due: Sequence[Node], rows: Rows) -> dict[Node, object]:
         """The value of the last node, and of those others that may be asked for later."""
         whole = self.padding.positions
         uses = dict.fromkeys(due, 0)
@@ -67,7 +64,7 @@ class Unpadded:
         is_cut = due[-1] in narrow and not due[-1].keeps_width
         wanted = narrow if is_cut else wanted
         groups = _groups(positions) if is_cut else [Group(None, None)]
-        graph = UnpaddedGraph(self.padding, given, rows, groups)
+        graph = UnpaddedGraph(self.padding, self.executor, rows, groups)
         for node in due:
             graph.add(node, may_pack=not (node.several and node in wanted))
         copies = {node: graph.kept(node) for node in reversed(wanted)}

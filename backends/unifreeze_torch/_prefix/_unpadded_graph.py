@@ -5,7 +5,7 @@ they were one example. All other work, such as attention, runs for each group of
 group's own width.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unifreeze_torch._prefix._executor import Executor, is_bulky
 from unifreeze_torch._prefix._graph import Node, Op, Placeholder, Rows
 from unifreeze_torch._prefix._op_table import LINEAR_MAPS
 from unifreeze_torch._prefix._padding import PaddingTracker
@@ -40,7 +41,7 @@ class UnpaddedGraph:
 
     Args:
         padding: The call's tracker.
-        given: The values of the nodes that the graph begins with, for the rows.
+        executor: Gives the values of the nodes that the graph begins with.
         rows: The examples to compute.
         groups: Those examples, by their places among the rows.
     """
@@ -48,12 +49,12 @@ class UnpaddedGraph:
     def __init__(
         self,
         padding: PaddingTracker,
-        given: Mapping[Node, Tensor],
+        executor: Executor,
         rows: Rows,
         groups: Sequence[Group],
     ) -> None:
         self._padding = padding
-        self._given = given
+        self._executor = executor
         self._rows = rows
         self._count = len(rows or range(padding.positions.batch))
         self._groups = groups
@@ -137,22 +138,28 @@ class UnpaddedGraph:
 
     def _as_grouped(self, node: Node, layout: Layout) -> list[Node]:
         """A node for each group. A given one is cut as its user's layout says."""
-        key = (node, layout) if node in self._given else node
+        key = node if node in self._grouped or node in self._packings else (node, layout)
         if key not in self._grouped:
             self._grouped[key] = self._cut(node, layout) if key is not node else self._spread(node)
         return self._grouped[key]
 
     def _cut(self, node: Node, layout: Layout) -> list[Node]:
-        value = self._given[node]
-        if layout == _CONSTANT or self._groups[0].places is None:
-            is_leaf = layout == _CONSTANT and node.op is None
-            return [node if is_leaf else _leaf(node, value)] * len(self._groups)
+        if layout == _CONSTANT and node.op is None:
+            return [node] * len(self._groups)
+        return [_leaf(node, self._value_for(group, node, layout)) for group in self._groups]
+
+    def _value_for(self, group: Group, node: Node, layout: Layout) -> Tensor:
         whole = self._padding.positions
-        return [
-            _leaf(node, _of_group(whole.cut(value, layout, width), layout, places, self._count))
-            for places, width in self._groups
-            if places and width
-        ]
+        places, width = group
+        if not (places and width):
+            return self._executor.value(node, whole.batch, self._rows)
+        if is_bulky(node) and layout.examples is not None:
+            rows = tuple(self._rows[place] if self._rows else place for place in places)
+            parts = self._executor.in_parts(node, whole.batch, rows)
+            cut = [whole.cut(value, layout, width).clone() for _, value in parts]
+            return torch.cat(cut, layout.examples)
+        value = self._executor.value(node, whole.batch, self._rows)
+        return _of_group(whole.cut(value, layout, width), layout, places, self._count)
 
     def _spread(self, node: Node) -> list[Node]:
         assert node.tokens is not None
