@@ -65,6 +65,14 @@ def less_collecting():
     gc.freeze()
 
 
+@pytest.fixture
+def young_garbage():
+    """A full collection would visit all that earlier tests have made, once for each trial."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fast_kernels(monkeypatch, tmp_path_factory, request):
     """No test may depend on a timing. The last kernel wins, even in the shortest fit.

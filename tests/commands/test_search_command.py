@@ -1,6 +1,5 @@
 """`unifreeze search`, on tiny models."""
 
-import gc
 import json
 import re
 import shlex
@@ -20,12 +19,7 @@ from unifreeze._search._timing import StepTimes
 ENGINE = some_engine()
 
 
-@pytest.fixture(autouse=True)
-def young_garbage():
-    """A full collection would visit all that earlier tests have made, once for each trial."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("young_garbage")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`uf.search`, against single fits without a cache."""
 
 import copy
-import gc
 import json
 import math
 import weakref
@@ -28,12 +27,7 @@ def spec(blocks=3, dropout=0.0):
     return nn.Sequential(stem=nn.Linear(5, 8), layers=layers, fc=nn.Linear(8, 3))
 
 
-@pytest.fixture(autouse=True)
-def young_garbage():
-    """A full collection would visit all that earlier tests have made, once for each trial."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("young_garbage")
 
 
 @pytest.fixture
