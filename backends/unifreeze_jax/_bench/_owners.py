@@ -6,7 +6,7 @@ import jax
 from jax.tree_util import KeyPath
 
 from unifreeze.backend import Item
-from unifreeze_jax._view._pytree._index import key_name
+from unifreeze_jax._view._pytree._index import path_endings
 from unifreeze_jax._view._values import jax_value
 
 
@@ -24,12 +24,9 @@ class Owners:
         return [(a, self._find(keys, a)) for keys, a in leaves if isinstance(a, jax.Array)]
 
     def _find(self, keys: KeyPath, array: jax.Array) -> Item | None:
-        names = [key_name(key) for key in keys]
-        for start in range(len(names)):
-            for path in names[start:], names[start:-1]:  # a Variable adds a key of its own
-                item = self._by_path.get(".".join(path))
-                if item and array.shape in _shapes_of(item):
-                    return item
+        for item in map(self._by_path.get, path_endings(keys)):
+            if item and array.shape in _shapes_of(item):
+                return item
         return None
 
 

@@ -23,7 +23,7 @@ from unifreeze_jax._own_loop._masks import jax_snapshot
 from unifreeze_jax._own_loop._step_graph import StepGraph
 from unifreeze_jax._prefix._array_digests import ArrayDigests, numeric_settings
 from unifreeze_jax._prefix._inlining import has_placement, inlined, is_recomputation
-from unifreeze_jax._view._pytree._index import key_name
+from unifreeze_jax._view._pytree._index import path_endings
 from unifreeze_jax._view._values import jax_value
 
 P = ParamSpec("P")
@@ -284,13 +284,9 @@ class ItemFinder:
     def __call__(self, keys: KeyPath, leaf: object) -> Item | None:
         if id(leaf) in self._by_array:
             return self._by_array[id(leaf)]
-        names = [key_name(key) for key in keys]
-        for start in range(len(names)):
-            # A Variable, or Linen's metadata, adds one key below the value's own path.
-            for path in names[start:], names[start:-1]:
-                item = self._by_path.get(".".join(path))
-                if item and jax_value(item.value).get().shape == getattr(leaf, "shape", None):
-                    return item
+        for item in map(self._by_path.get, path_endings(keys)):
+            if item and jax_value(item.value).get().shape == getattr(leaf, "shape", None):
+                return item
         return None
 
 

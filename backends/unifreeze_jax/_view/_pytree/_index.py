@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -58,6 +58,15 @@ def collections_of(tree: object, linen: bool) -> tuple[str, ...]:
 
 def key_name(key: object) -> str:
     return str(next(getattr(key, slot) for slot in ("key", "name", "idx") if hasattr(key, slot)))
+
+
+def path_endings(keys: Iterable[object]) -> Iterator[str]:
+    """The paths of the values that a leaf with these keys may be, the longest first."""
+    names = [key_name(key) for key in keys]
+    for start in range(len(names)):
+        # A Variable, or Linen's metadata, adds one key below the value's own path.
+        yield ".".join(names[start:])
+        yield ".".join(names[start:-1])
 
 
 def one_level(node: object) -> list[tuple[str, object]] | None:
