@@ -1,6 +1,6 @@
 """The metadata that unifreeze adds to a safetensors file.
 
-Files outlive releases: every field is spelled out here, and docs/checkpoints.md describes it.
+Files outlive releases: every field is spelled out here, and docs/formats.md describes it.
 """
 
 import json
