@@ -1,4 +1,7 @@
-"""A jaxpr with its jitted calls spelled out, so that a cut may fall inside them."""
+"""A jaxpr with its jitted calls spelled out, so that a cut may fall inside them.
+
+The batch rules also look inside `scan`, `cond`, `while` and custom derivatives, but no cut does.
+"""
 
 from collections.abc import Sequence
 

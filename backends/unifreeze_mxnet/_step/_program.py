@@ -1,4 +1,8 @@
-"""A traced model, compiled for one policy and one shape of batch."""
+"""A traced model, compiled for one policy and one shape of batch.
+
+Frozen layers keep their inputs for the backward pass. Only an operator written in Python could
+drop them, and that makes a step much slower.
+"""
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
