@@ -49,8 +49,32 @@ class Tensor(Array, Protocol):
 class Arrays(ABC):
     """Has a method for each operation of `uf.ops` that the core does not make from others.
 
-    Each takes the operation's arguments by position, as docs/backends.md lists them. An operation
-    whose method is missing is refused by name.
+    An operation whose method is missing is refused by name. The methods take their arguments by
+    position:
+
+    - `(x)`: abs, negative, exp, expm1, log, log1p, sqrt, sin, cos, tanh, sign, floor, ceil, isnan,
+      isfinite, logical_not, relu, sigmoid, silu, stop_gradient, normal, uniform.
+    - `(x1, x2)`, of which one may be a number: add, subtract, multiply, divide, floor_divide,
+      remainder, pow, maximum, minimum, equal, not_equal, less, less_equal, greater, greater_equal,
+      logical_and, logical_or, matmul.
+    - `(x, axis, keepdims)`: sum, mean, prod, max, min, argmax, argmin.
+    - `(x, axis)`: softmax, log_softmax, cumulative_sum, expand_dims, squeeze, flip.
+    - `(x, shape)`, or an order of axes: reshape, broadcast_to, permute_dims.
+    - `(x, indices, axis)`: take, take_along_axis.
+    - `where(condition, x1, x2)`, `concat(arrays, axis)`, `repeat(x, repeats, axis)`,
+      `astype(x, name)`, `full_like(x, number)`, `one_hot(x, count)`, `gelu(x, approximate)`
+      and `arange(count, like)`.
+    - `topk(x, k, axis, largest)` gives only the indices. The earlier of equal elements comes
+      first, and NaN counts as the largest.
+    - `positions(ids)` numbers the tokens of each sequence from 0.
+    - `masked_mean(x, mask)` is the mean over axis 1.
+    - `attention((query, key, value), heads, padding, mask, causal, scale, dropout)`. `dropout` is
+      None or a `Child` to call. For a fused kernel, `native_of` gives the engine's layer behind it.
+
+    Within `Stepper.step`, normal and uniform must follow the step's seed, in the loss too.
+
+    `softplus(x)`, `logsumexp(x, axes, keepdims)` and `einsum(equation, *operands)` are optional.
+    That equation has an arrow and no "...", and its operands need no broadcasting.
     """
 
     groups_heads = False  # `attention` takes keys of fewer heads, so the core need not repeat them

@@ -48,11 +48,12 @@ class Share:
 class Setup:
     """What stays the same for the life of a trainer."""
 
-    loss: Loss
+    loss: Loss  # with "model", the model returns its own loss
     # Raises unless a target fits an output of this shape. Call it before any update.
     check: Callable[[tuple[int, ...], object], None]
-    native_optimizer: Any = None
-    clip_norm: float | None = None
+    native_optimizer: Any = None  # the user's own, or None for those of `uf.optim`
+    clip_norm: float | None = None  # the greatest norm of all units' gradients together
+    # Or "bfloat16". A stepper may keep to float32, if its `notes` say so.
     precision: str = "float32"
     peers: Peers | None = None
     kernels: Kernels = field(default_factory=Kernels)
