@@ -170,7 +170,10 @@ class Track:
 
 
 class Watcher:
-    """Follows every value of a model by its digests, from one change of policy to the next."""
+    """Follows every value of a model by its digests, from one change of policy to the next.
+
+    Of a quantised weight such as torchao's, the digest covers the integers and the scales.
+    """
 
     def __init__(self, place: Place) -> None:
         self.unchecked: list[str] = []

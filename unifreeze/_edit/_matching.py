@@ -61,6 +61,10 @@ def require_unquantised(selector: Selector | None, place: Place, scope: Scope) -
 
 
 def _is_quantised(use: Use, packed: bool) -> bool:
+    """Whether a value is a quantised weight, by its layer or by its type and its usual name.
+
+    Whole numbers under any other name count as a buffer.
+    """
     if use.entry.learnable:
         # Some kinds are made for training, and come with their flag on.
         return packed and len(use.value.shape or ()) > 1 and not use.entry.record.initial

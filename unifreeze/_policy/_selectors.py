@@ -84,7 +84,12 @@ def through(selector: object) -> Selector:
 
 
 def last_blocks(n: int) -> Selector:
-    """The last `n` repeated blocks and all after them, less what is tied to an earlier value."""
+    """The last `n` repeated blocks and all after them, less what is tied to an earlier value.
+
+    The blocks are the most numerous type among the numbered layers that hold the bulk of the model.
+    A layer that all depths share, as in ALBERT, is one block. Layers of transformers that are known
+    to run out of the order of their definition, such as OPT's final norm, count where they run.
+    """
     require_whole("The number of blocks", n, 1, SelectionError)
     return Selector("last_blocks", (int(n),))
 

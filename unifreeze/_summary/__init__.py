@@ -35,7 +35,17 @@ class Summary:
         self._page = page
 
     def to_dict(self) -> dict[str, Any]:
-        """The totals, the tree of blocks and a list of all values, unfolded and ready for JSON."""
+        """The totals, the tree of blocks and a list of all values, unfolded and ready for JSON.
+
+        Paths start at the root of the model. The block, and each of its "children", has "path",
+        "type", "state", the counts "trainable", "frozen" and "total", and its trainable "share"
+        from 0 to 1. "values" lists each value once, and adds its "shape", "dtype", "role",
+        "aliases", "trainable_rows" and "reason".
+
+        "gradient_bytes" and "optimizer_bytes" are one gradient and Adam's two moments for each
+        trainable element, in its own type. "moving_statistics" names the norms whose weights are
+        frozen while their statistics move. There are also "notes", "engine" and "version".
+        """
         page = self._page
         root = page.tree.sample
         return {
