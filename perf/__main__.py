@@ -15,6 +15,7 @@ import numpy as np
 
 from perf import cases, language, predicting, sequences
 from perf.faults import FAULTS
+from perf.figures import figures
 from perf.heads import heads
 from perf.processes import Order, middle, run_apart
 from unifreeze import UnifreezeError, build, nn
@@ -137,25 +138,7 @@ def load(engines: Sequence[str]) -> None:
     sys.exit(EXIT_CODES["regression" if failed else "pass"])
 
 
-@main.command()
-@click.option(
-    "--data",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    default="/usr/share/datasets/fashion-mnist",
-    show_default=True,
-    help="Fashion-MNIST's four files, as Debian's dataset-fashion-mnist installs them.",
-)
-@click.option("--images", type=click.IntRange(min=1), default=384, show_default=True)
-@click.option("--held-out", type=click.IntRange(min=1), default=2000, show_default=True)
-@click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True)
-def views(data: Path, images: int, held_out: int, seeds: int) -> None:
-    """The accuracy of ResNet-18's head with a few views, and with fresh augmentation."""
-    from perf.augmentation import accuracies  # which imports torch
-
-    for way, each in accuracies(data, images, held_out, seeds):
-        click.echo(f"{way}: {np.mean(each):.1%} ({', '.join(f'{one:.1%}' for one in each)})")
-
-
+main.add_command(figures)
 main.add_command(heads)
 
 

@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from perf import workloads
 from perf.baselines.on_torch import Loop
 from perf.contenders import FIT_LR, Contender, Group
 from unifreeze import nn
+from unifreeze._prefix._fast import OpenRun, opened
+from unifreeze._prefix._options import Caching
 
 EPOCHS, VIEWS, SIZE = 24, 4, 32
 _PIXELS, _MARGIN, _BATCHES = 160, 32, 4
@@ -39,9 +43,9 @@ class Crops:
     def __getitem__(self, row: int) -> tuple[NDArray[np.float32], np.int64]:
         top, left = np.random.randint(self.images.shape[-1] - self.pixels + 1, size=2)
         image = self.images[row, :, top : top + self.pixels, left : left + self.pixels]
-        return _normalised(image[..., ::-1] if np.random.random() < 0.5 else image), self.labels[
-            row
-        ]
+        if np.random.random() < 0.5:
+            image = image[..., ::-1]
+        return _normalised(image), self.labels[row]
 
     def centred(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """All the examples, without augmentation."""
@@ -61,47 +65,54 @@ def _random_crops(count: int, seed: int = 0) -> Crops:
 
 
 def group_named(name: str, folder: Path) -> Group:
-    return _views(folder) if name == "views" else _fresh()
+    return _fresh() if name == "fresh" else _own_loop(folder, with_views=name == "views")
 
 
-class _ViewsLoop(Contender):
-    """The baseline's own loop over a `DataLoader` of views.
+class _Epochs(Contender):
+    """The baseline's own loop over a `DataLoader`. A sample is so many epochs, in one `with`."""
 
-    With a block, a sample is all the epochs within `uf.fast`. Without one every epoch costs the
-    same, and a sample is one.
-    """
-
-    def __init__(self, loop: Loop, block: uf.Block | None) -> None:
-        self.losses, self._loop, self._block = [], loop, block
-        views = uf.data.Views(_random_crops(SIZE * _BATCHES), VIEWS)
+    def __init__(
+        self,
+        loop: Loop,
+        data: Crops | uf.data.Views,
+        epochs: int = 1,
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.losses, self._loop = [], loop
+        self._epochs, self._within = epochs, within
         order = torch.Generator().manual_seed(0)
-        self._loader = DataLoader(views, SIZE, shuffle=True, generator=order)  # type: ignore[arg-type, var-annotated]
+        self._loader = DataLoader(data, SIZE, shuffle=True, generator=order)  # type: ignore[arg-type, var-annotated]
 
     def sample(self, repeats: int) -> float:
-        if self._block is None:
-            return self._timed(self._epoch, repeats)
-        return self._timed(self._all_epochs, repeats) / EPOCHS
+        return self._timed(self._run, repeats) / self._epochs
 
-    def _all_epochs(self) -> None:
-        assert self._block is not None
-        with uf.fast(self._block):
-            for _ in range(EPOCHS):
-                self._epoch()
-
-    def _epoch(self) -> None:
-        np.random.seed(len(self.losses))  # so that both sides pick the same views
-        self.losses.append(np.mean([self._loop.step(*batch) for batch in self._loader]).item())
+    def _run(self) -> None:
+        with self._within():
+            for _ in range(self._epochs):
+                np.random.seed(len(self.losses))  # so that both sides get the same images
+                self.losses.append(np.mean([self._loop.step(*b) for b in self._loader]).item())
 
 
-def _views(folder: Path) -> Group:
+def _own_loop(folder: Path, with_views: bool) -> Group:
+    """With views, our sample is all epochs on an empty cache. Without, it is a run's next one."""
     job = replace(workloads.resnet(folder).job("head"), lr=FIT_LR)
+    crops = _random_crops(SIZE * _BATCHES)
 
     def make(who: str, what: str) -> Contender:
         loop = Loop(job)
-        return _ViewsLoop(loop, None if who == "expert" else uf.wrap(loop.native))
+        data = uf.data.Views(crops, VIEWS) if with_views else crops
+        if who == "expert":
+            return _Epochs(loop, data)
+        block = uf.wrap(loop.native)
+        if with_views:
+            return _Epochs(loop, data, EPOCHS, partial(uf.fast, block))
+        run = OpenRun(block._place, Caching.of("auto", True, None))
+        return _Epochs(loop, data, within=partial(opened, run))
 
-    setting = f"ResNet-18, {_BATCHES} batches of {SIZE} at {_PIXELS} px, {VIEWS} views"
-    return Group(setting, make, 0, warm_runs=1)
+    setting = f"ResNet-18, {_BATCHES} batches of {SIZE} at {_PIXELS} px"
+    if with_views:
+        return Group(f"{setting}, {VIEWS} views", make, 0, warm_runs=1)
+    return Group(setting, make, 50, warm_runs=1)
 
 
 class _FreshEpochs(Contender):
@@ -162,7 +173,7 @@ def _fresh() -> Group:
 
 
 def accuracies(
-    folder: Path, training: int, held_out: int, seeds: int
+    folder: Path, training: int = 384, held_out: int = 2000, seeds: int = 3
 ) -> Iterator[tuple[str, list[float]]]:
     """For each way to augment, the held-out accuracy of ResNet-18's head with each seed."""
     crops = _fashion(folder, "train", training)
@@ -177,9 +188,9 @@ def accuracies(
         return trainer.evaluate(validation, batch_size=SIZE)["accuracy"]
 
     each = range(seeds)
-    yield "No augmentation", list(map(accuracy, itertools.repeat(crops.centred()), each))
-    yield f"{VIEWS} views", [accuracy(uf.data.Views(crops, VIEWS, seed), seed) for seed in each]
-    yield "Fresh augmentation", [accuracy(crops, seed) for seed in each]
+    yield "none", list(map(accuracy, itertools.repeat(crops.centred()), each))
+    yield "views", [accuracy(uf.data.Views(crops, VIEWS, seed), seed) for seed in each]
+    yield "fresh", [accuracy(crops, seed) for seed in each]
 
 
 def _fashion(folder: Path, part: str, count: int) -> Crops:

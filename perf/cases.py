@@ -117,6 +117,7 @@ def _any_loop(engine: str) -> Iterator[Case]:
             name = f"torch/first/{model}-{way}"
             yield Case(name, f"{way}/{model}", f"expert/{model}", 1.10, 1, 1e-4)
     yield Case("torch/views/24-epochs", "fast/head", "expert/head", 1 / 4.5, 6, 1e-4)
+    yield Case("torch/crops/fresh", "fast/head", "expert/head", _UNCACHED_BAR, 6, 1e-4)
     for images in (416, 832):  # whose features take less than the cache's 256 MB, and more
         yield Case(f"torch/fresh/{images}", f"auto/{images}", f"off/{images}", None, 3, 1e-4)
     yield Case("torch/biases/own-loop", "fast/biases", "expert/biases", 1.05, 2, 1e-4, 1 / 5)

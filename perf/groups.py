@@ -63,7 +63,7 @@ def group_named(name: str, engine: str, folder: Path, fault: str | None) -> Grou
         return importlib.import_module("perf.towers").group_named(name)
     if name.startswith("text-"):
         return importlib.import_module("perf.text").group_named(name)
-    if name in ("views", "fresh"):
+    if name in ("views", "crops", "fresh"):
         return importlib.import_module("perf.augmentation").group_named(name, folder)
     if name == "first":
         return first_run.group()

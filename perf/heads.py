@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -66,16 +66,22 @@ class Files:
     training: Path
 
 
-@click.command()
-@click.argument("patterns", nargs=-1)
-@click.option("--banking77", type=Path, help="Banking77's train.csv, with text and category.")
-@click.option(
+banking77_option = click.option(
+    "--banking77", type=Path, help="Banking77's train.csv, with text and category."
+)
+fashion_option = click.option(
     "--fashion",
     type=Path,
     default="/usr/share/datasets/fashion-mnist",
     show_default=True,
     help="Fashion-MNIST's folder, as Debian's dataset-fashion-mnist installs it.",
 )
+
+
+@click.command()
+@click.argument("patterns", nargs=-1)
+@banking77_option
+@fashion_option
 @click.option("--search/--no-search", default=True, help="Without it, only finetune is compared.")
 @click.option(
     "--out",
@@ -95,14 +101,11 @@ def heads(
     out.parent.mkdir(parents=True, exist_ok=True)
     unfinished = [row for row in chosen if set(wanted) - set(_read(out).get(row, ()))]
     parts = {row: split(row, banking77, fashion) for row in unfinished}  # so that it fails early
-    for row, (training, test) in parts.items():
-        with tempfile.TemporaryDirectory() as folder:
-            files = _write_data(Path(folder), training, test)
-            for who in wanted:
-                if who not in _read(out).get(row, ()):
-                    outcome = CONTENDERS[who](files)
-                    click.echo(f"{row}, {who}: {json.dumps(outcome)}", err=True)
-                    _keep(out, row, who, outcome)
+    for row, data in parts.items():
+        due = (who for who in wanted if who not in _read(out).get(row, ()))
+        for who, outcome in outcomes(data, due):
+            click.echo(f"{row}, {who}: {json.dumps(outcome)}", err=True)
+            _keep(out, row, who, outcome)
     results = _read(out)
     click.echo("\n".join(_table(results)) + "\n")
     bars = _bars(results, "finetune") | _bars(results, "search")
@@ -114,6 +117,16 @@ def heads(
         verdict = "inconclusive"
     click.echo(f"\nVerdict: {verdict}")
     sys.exit(EXIT_CODES[verdict])
+
+
+def outcomes(
+    data: tuple[Examples, Examples], contenders: Iterable[str]
+) -> Iterator[tuple[str, Outcome]]:
+    """Runs some contenders on a row's training part and test part."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = _write_data(Path(folder), *data)
+        for who in contenders:
+            yield who, CONTENDERS[who](files)
 
 
 def split(row: str, banking77: Path | None, fashion: Path) -> tuple[Examples, Examples]:

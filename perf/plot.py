@@ -1,11 +1,14 @@
-"""The time ratios of a result, with their bounds and bars."""
+"""Pictures of time ratios: all those of a result, and the gains that the README shows."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from unifreeze.bench._result import Result
+from unifreeze.bench._statistics import Ratio
 
 _COLOURS = {"pass": "#009e73", "inconclusive": "#e69f00", "regression": "#d55e00"}
 
@@ -41,3 +44,20 @@ def save_plot(result: Result, path: Path) -> None:
         panel.grid(axis="y", alpha=0.2)
     figure.supxlabel("time over the reference's, with 95% bounds; | is the bar", fontsize="medium")
     figure.savefig(path, dpi=120)
+
+
+def save_gains(ratios: Mapping[str, Ratio], path: Path) -> None:
+    """A bar for each loop, with its bounds. It is grey where those include no gain."""
+    figure = Figure(figsize=(8.5, 0.8 + 0.32 * len(ratios)), layout="constrained")
+    panel = figure.subplots()
+    for label, ratio in ratios.items():
+        gain, low, high = 1 / ratio.median, 1 / ratio.high, 1 / ratio.low
+        colour = _COLOURS["pass"] if low > 1 else "darkgrey"
+        panel.barh(label, gain, 0.65, xerr=[[gain - low], [high - gain]], color=colour)
+    panel.invert_yaxis()
+    panel.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    panel.set_xlabel("times faster than plain code, with 95% bounds")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.tick_params(axis="y", length=0)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "gains"}):  # small and repeatable
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,8 +1,8 @@
 """The groups for texts of different lengths: ten shuffled epochs, padded by transformers' collator.
 
 Every side gives the seconds of one of those epochs, collating included. Where the cache makes the
-epochs differ, a sample of ours is all ten. Any other sample is the next few steps through the same
-batches, scaled up by their padded tokens.
+epochs differ, a sample of ours is all ten, or the first two if they are long. Any other sample is
+the next few steps through the same batches, scaled up by their padded tokens.
 """
 
 import itertools
@@ -121,6 +121,29 @@ class _AllEpochs(Contender):
         self.losses += self._train(self._data.batches)[0]
 
 
+class _TwoEpochs(Contender):
+    """A sample is the first two epochs of a run on an empty cache. The second stands for the rest.
+
+    That errs against us, since the second epoch also checks the first hits. `train` gives the
+    seconds of its last epoch.
+    """
+
+    def __init__(self, data: _Data, train: Train) -> None:
+        self.losses, self._data, self._train = [], data, train
+
+    def sample(self, repeats: int) -> float:
+        return sum(self._whole_run() for _ in range(repeats)) / repeats / EPOCHS
+
+    def _whole_run(self) -> float:
+        batches, steps = self._data.batches, TEXTS // SIZE
+        start = time.perf_counter()
+        losses, second_epoch = self._train(batches[: 2 * steps])
+        both = time.perf_counter() - start
+        self.losses += losses
+        rest = self._data.share(batches[2 * steps :]) / self._data.share(batches[steps : 2 * steps])
+        return both + second_epoch * rest
+
+
 class _NextSteps(Contender):
     """A sample is the run's next few steps.
 
@@ -230,10 +253,13 @@ def _head(source: str) -> Group:
 
 
 class _Stepping(transformers.TrainerCallback):
-    """Seeds a Trainer's steps, and adds up their seconds, without its start or its loading."""
+    """Seeds a Trainer's steps, and adds up those of an epoch, without its start or its loading."""
 
     def __init__(self, seeds: Iterator[int]) -> None:
         self._seeds = seeds
+        self.seconds = 0.0
+
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
         self.seconds = 0.0
 
     def on_step_begin(self, *_: object, **__: object) -> None:
@@ -294,7 +320,7 @@ def _top_layers() -> Group:
     def make(who: str, what: str) -> Contender:
         model = _classifier(BERT, _TOP)
         if who != "expert":
-            return _AllEpochs(data, _under_trainer(data, model, uf.wrap(model)))
+            return _TwoEpochs(data, _under_trainer(data, model, uf.wrap(model)))
         # The Trainer would undo eval() at every step.
         for path, layer in model.get_submodule("bert").named_modules(prefix="bert"):
             if isinstance(layer, nn.Dropout) and not path.startswith(_TOP):
