@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from unifreeze._checkpoint._adapters import is_fused
-from unifreeze._checkpoint._manifest import require_version, typed
+from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._origins import origin_of
-from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._edit._replace import low_rank_of, spec_of
 from unifreeze._engines import backend_named, builder_of, first_working
 from unifreeze._errors import CheckpointError
@@ -184,21 +184,20 @@ class SavedNative:
     @staticmethod
     def of(weights: Weights) -> SavedNative | None:
         """None for a file that `save` did not write from a native model."""
-        if weights.manifest is None or SECTION not in weights.manifest.extra:
-            return None
-        with faults_of(weights.path):
-            data = weights.manifest.extra[SECTION]
-            require_version(data, _VERSION, SECTION)
-            adapters: dict[tuple[int, float, float], list[str]] = {}
-            for path, (rank, scale, dropout) in data["adapters"].items():
-                adapters.setdefault((rank, float(scale), float(dropout)), []).append(path)
-            return SavedNative(
-                typed(data["config"], dict),
-                typed(data["generation"], dict),
-                {path: Spec.from_dict(spec) for path, spec in data["layers"].items()},
-                adapters,
-                typed(data["types"], dict),
-            )
+        return weights.section(SECTION, _VERSION, _read_native)
+
+
+def _read_native(data: dict[str, Any]) -> SavedNative:
+    adapters: dict[tuple[int, float, float], list[str]] = {}
+    for path, (rank, scale, dropout) in data["adapters"].items():
+        adapters.setdefault((rank, float(scale), float(dropout)), []).append(path)
+    return SavedNative(
+        typed(data["config"], dict),
+        typed(data["generation"], dict),
+        {path: Spec.from_dict(spec) for path, spec in data["layers"].items()},
+        adapters,
+        typed(data["types"], dict),
+    )
 
 
 def write_native(scope: Scope, backend: Backend) -> dict[str, Any]:

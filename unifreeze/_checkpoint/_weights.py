@@ -5,10 +5,11 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,10 @@ from unifreeze._checkpoint._formats._stored import (
     require_header,
 )
 from unifreeze._checkpoint._formats._torch import read_torch_archive, read_torch_legacy
-from unifreeze._checkpoint._manifest import TRAINING_PREFIX, read_manifest
+from unifreeze._checkpoint._manifest import TRAINING_PREFIX, read_manifest, require_version
 from unifreeze._errors import CheckpointError, UnifreezeError
+
+T = TypeVar("T")
 
 ADAPTER_CONFIG = "adapter_config.json"
 # How parsers fail on bytes that are not what the format says.
@@ -65,6 +68,14 @@ class Weights:
         with faults_of(self.path):
             self._check_once()
             return stored.read()
+
+    def section(self, name: str, newest: int, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        """A section of the manifest, of a version up to `newest`. None if the file has none."""
+        if self.manifest is None or name not in self.manifest.extra:
+            return None
+        with faults_of(self.path):
+            require_version(self.manifest.extra[name], newest, name)
+            return parse(self.manifest.extra[name])
 
     def equal(self, first: str, second: str) -> bool:
         """Whether two arrays hold the same numbers."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from unifreeze._block import Block
-from unifreeze._checkpoint._manifest import require_version, typed
+from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._saving import take_snapshot, write_snapshot
-from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._data._examples import Kind
 from unifreeze._cli._data._images import Images
 from unifreeze._cli._data._preprocessing import Preprocessing
@@ -93,17 +93,12 @@ def save_model(net: Block, head: str, classifier: Classifier, path: Path) -> Non
 
 def classifier_in(weights: Weights) -> Classifier | None:
     """The classifier that `finetune` stored in a checkpoint. None for any other file."""
-    if weights.manifest is None or SECTION not in weights.manifest.extra:
-        return None
-    with faults_of(weights.path):
-        data = weights.manifest.extra[SECTION]
-        require_version(data, _VERSION, SECTION)
-        return Classifier(
-            _task(data),
-            _steps(data),
-            typed(data["engine"], str),
-            typed(data.get("continued", False), bool),
-        )
+    return weights.section(SECTION, _VERSION, _classifier)
+
+
+def _classifier(data: dict[str, Any]) -> Classifier:
+    engine, continued = typed(data["engine"], str), typed(data.get("continued", False), bool)
+    return Classifier(_task(data), _steps(data), engine, continued)
 
 
 def _task(data: dict[str, Any]) -> Task:

@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import unifreeze as uf
-from unifreeze._checkpoint._manifest import require_version, typed
+from unifreeze._checkpoint._manifest import typed
 from unifreeze._checkpoint._saving import write_snapshot
-from unifreeze._checkpoint._weights import Weights, faults_of
+from unifreeze._checkpoint._weights import Weights
 from unifreeze._cli._classifier import SECTION, Classifier, classifier_in, save_model
 from unifreeze._cli._data._tokenizing import Tokenizing
 from unifreeze._cli._heads import Probe, probe, probe_ready, wants_mean
@@ -33,7 +34,6 @@ MODEL_FILE = "model.safetensors"
 REPORT_FILE = "report.html"
 _RUN = "finetune"  # the section of a saved run's manifest
 _RUN_VERSION = 3
-_PROBED = 3  # the first version whose head starts from a linear probe
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ class _Begun:
     options: dict[str, object]
     mean: bool = False  # whether its model's files asked for mean pooling
     head_rate: float | None = None
+
+    @property
+    def probed(self) -> bool:
+        """Whether its head started from a linear probe."""
+        return self.version >= 3
 
 
 class Interrupted(Exception):
@@ -119,19 +124,17 @@ class _Run:
         self.resumes = saved is not None
         # A saved run keeps the head and the rates that it began with, and so its version.
         begun = saved or _Begun(_RUN_VERSION, options={}, mean=wants_mean(job))
-        if begun.version < _PROBED:
-            self.net, _ = job.make_block(engine, settings.last, stock=begun.version > 1)
-        else:
+        if begun.probed:
             self.net = probe_ready(job, engine, settings.last, begun.mean)
+        else:
+            self.net, _ = job.make_block(engine, settings.last, stock=begun.version > 1)
         self._head = last_linear(self.net).path
-        choose_values(self.net, settings, bool(job.lora), probed=begun.version >= _PROBED)
+        choose_values(self.net, settings, bool(job.lora), begun.probed)
         self._begun = replace(begun, options=_options_of(job, settings, self.net))
         if saved:
             _require_same_options(saved.options, self._begun.options, folder)
         # Then the frozen layers run once, and the trainer sees only the last layer.
-        self._on_features = (
-            begun.version >= _PROBED and trains_head_alone(self.net) and not job.augment
-        )
+        self._on_features = begun.probed and trains_head_alone(self.net) and not job.augment
         self._training: tuple[object, object] = job.training
         self._held_out: tuple[object, object] = job.held_out
         self._probe: Probe | None = None
@@ -159,7 +162,7 @@ class _Run:
         A resumed run probes again, to know what it has to beat.
         """
         job, net, lr = self._job, self.net, self._settings.lr
-        if self._begun.version < _PROBED:
+        if not self._begun.probed:
             return _unprobed_optimizer(net, lr)
         self._probe, training, held_out = probe(job, net)
         rate = self._probe.rate if self._begun.head_rate is None else self._begun.head_rate
@@ -175,7 +178,7 @@ class _Run:
         if self._folder is None or not self.resumes:
             return
         self.trainer.restore(self._folder)
-        if self._begun.version < _PROBED:
+        if not self._begun.probed:
             training = self.trainer._read(self._training, self._job.batch(), 1, scored=False)
             if training.fingerprint() != self._state.position.data:
                 padded = self._job.at_one_length()  # or it would lose its place and its best epoch
@@ -301,16 +304,20 @@ def _saved_run(folder: Path | None) -> _Begun | None:
     """How the run in a folder began, or None if there is none."""
     if folder is None or not (folder / FILE).exists():
         return None
-    path = folder / FILE
-    manifest = Weights(path).manifest
-    with faults_of(path):
-        section = (manifest.extra if manifest else {})[_RUN]
-        require_version(section, _RUN_VERSION, _RUN)
-        begun = _Begun(section["version"], typed(section["options"], dict))
-        if begun.version < _PROBED:
-            return begun
-        mean, head_rate = typed(section["mean"], bool), typed(section["head_rate"], float)
-        return replace(begun, mean=mean, head_rate=head_rate)
+    if begun := Weights(folder / FILE).section(_RUN, _RUN_VERSION, _read_begun):
+        return begun
+    raise uf.CheckpointError(
+        f'"{folder / FILE}" is no run of finetune. Open it with Trainer.restore, or choose '
+        "another --out."
+    )
+
+
+def _read_begun(section: dict[str, Any]) -> _Begun:
+    begun = _Begun(section["version"], typed(section["options"], dict))
+    if not begun.probed:
+        return begun
+    mean, head_rate = typed(section["mean"], bool), typed(section["head_rate"], float)
+    return replace(begun, mean=mean, head_rate=head_rate)
 
 
 def _options_of(job: Job, settings: Settings, net: uf.Block) -> dict[str, object]:
