@@ -32,6 +32,14 @@ def test_channels_last_images_are_named(uf_engine, way):
 
 
 @each_way
+def test_an_image_without_its_batch_axis_is_refused(uf_engine, way):
+    """torch's own layer takes it, and so would take two grey images for one's channels."""
+    block = uf.build(nn.Sequential(conv=nn.Conv2d(2, 2, 1), flat=nn.Flatten()), engine=uf_engine)
+    data = np.ones((2, 3, 3), "float32"), np.arange(2)
+    assert_refused(way, block, data, r'"conv" \(Conv2d\).*gets \(2, 3, 3\).*x\[None\]')
+
+
+@each_way
 def test_a_head_of_the_wrong_width_is_named_with_the_right_one(uf_engine, way):
     block = uf.build(conv_spec(), engine=uf_engine).freeze().replace("fc", nn.Linear(5, 3))
     assert_refused(way, block, images(), r'"fc" \(Linear\) takes 5 .*uf.nn.Linear\(8, 3\)')

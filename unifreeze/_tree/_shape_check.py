@@ -71,12 +71,14 @@ class IndexCheck:
     """Refuses an id that is out of range or not whole, for which engines give NaN or another row.
 
     It also refuses an additive attention mask, which would be read as its opposite.
+    And it refuses images that lack an axis, which torch's convolution alone would take for one.
     It skips batches like earlier ones, so it is valid while the model keeps its layers and sizes.
     """
 
     def __init__(self, place: Place) -> None:
         self._place = place
         self._passed: dict[Hashable, list[tuple[int, int]]] = {}  # ranges, by the shapes of a batch
+        self._fitting: set[Hashable] = set()  # the shapes of batches that the convolutions take
         self._last: Callable[[], Batch | None] = lambda: None
 
     def __call__(self, batch: Batch) -> None:
@@ -85,6 +87,10 @@ class IndexCheck:
         on_host = self._on_host(batch)
         self._refuse_additive_mask(on_host)
         given = (*on_host.inputs, *on_host.named.values())
+        shapes = tuple(getattr(x, "shape", ()) for x in given)
+        if 3 in map(len, shapes) and self._convolves and shapes not in self._fitting:
+            _run(self._place, on_host, whole=True)
+            self._fitting.add(shapes)
         ranges = [(x.min(), x.max()) for x in map(_indices, given) if x is not None]
         if not (ranges or (any(map(_may_be_float_ids, given)) and self._embeds)):
             return
@@ -98,7 +104,11 @@ class IndexCheck:
 
     @cached_property
     def _embeds(self) -> bool:
-        return _has_embedding(self._place.runnable())
+        return _holds(self._place.runnable(), nn.Embedding)
+
+    @cached_property
+    def _convolves(self) -> bool:
+        return _holds(self._place.runnable(), nn.Conv2d)
 
     @cached_property
     def _mask_place(self) -> int | None:
@@ -140,11 +150,11 @@ class IndexCheck:
         return array
 
 
-def _has_embedding(layer: Layer) -> bool:
+def _holds(layer: Layer, sort: type[Leaf]) -> bool:
     spec = layer.notes.spec
     if isinstance(spec, Container):
-        return any(map(_has_embedding, layer.children().values()))
-    return isinstance(spec, nn.Embedding)
+        return any(_holds(child, sort) for child in layer.children().values())
+    return isinstance(spec, sort)
 
 
 def _attends(layer: Layer) -> bool:
