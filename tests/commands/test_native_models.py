@@ -14,6 +14,7 @@ from support.files import cli, photo_folder, read_csv, some_texts, write_csv
 from support.methods import need_torch
 from unifreeze._checkpoint import _hub
 from unifreeze._cli._pretrained import Pretrained
+from unifreeze._training._train_state import TrainState
 
 TEXTS = ["Good day", " a bad  day", "dull " * 40, "Caf\u00e9 [MASK] \u65e5\u672c"]
 WORDS = ["good", "bad", "dull", "a", "day", "cafe", "caf\u00e9"]
@@ -117,6 +118,26 @@ def assert_texts_agree(run, model, **options):
 @pytest.fixture
 def moods(tmp_path):
     return write_csv(tmp_path / "moods.csv", some_texts((5, 5, 5)))
+
+
+def test_a_stopped_run_on_texts_goes_on_bit_for_bit(tmp_path, monkeypatch):
+    rows = [("good bad " * (n % 7) + "a day " * (n % 3) + "dull", "ab"[n % 2]) for n in range(21)]
+    data, model = write_csv(tmp_path / "t.csv", rows), saved(tmp_path / "model", "MPNetModel")
+    command = "finetune", "--model", model, "--data", data, "--last", 1, "--lr", 0.01
+    command += "--batch-size", 4, "--epochs", 3, "--out"
+    whole, run, step = tmp_path / "whole", tmp_path / "run", TrainState.step
+
+    def interrupted(state, *rest):
+        if state.position.step == 6:
+            raise KeyboardInterrupt
+        return step(state, *rest)
+
+    done(*command, whole)
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainState, "step", interrupted)
+        assert cli(*command, run).exit_code == 130
+    assert "resuming after 6 steps" in cli(*command, run, "--resume").stderr
+    assert done("diff", whole, run).startswith("0 values")
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
