@@ -1,4 +1,4 @@
-"""New processes that start with torch and its libraries imported, which would take them seconds.
+"""New processes that start with torch and JAX imported, which would take them seconds.
 
 Nothing of unifreeze is imported in them. They share one seed for hashes, which is not pytest's.
 """
@@ -11,7 +11,9 @@ import sys
 from contextlib import ExitStack
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["torch._dynamo", "transformers.trainer", "lightning"])
+_SERVER.set_forkserver_preload(
+    ["torch._dynamo", "transformers.trainer", "lightning", "flax.nnx", "optax"]
+)
 _TIME_OUT = 600
 
 
@@ -29,18 +31,23 @@ def _as_main(script, arguments, folder, environment, log):
     runpy.run_path(str(script), run_name="__main__")
 
 
-def run(script, *arguments, folder, environments=({},)):
-    """Runs a script in `folder`, once for each environment and all at once. Gives their outputs."""
-    logs = [folder / f"process-{number}" for number in range(len(environments))]
+def run(script, *arguments, folder, environments=({},), servers=()):
+    """Runs a script in `folder`, once for each environment and all at once. Gives their outputs.
+
+    `servers` are the environments of further processes, which are ended when the others are done.
+    """
+    everyone = [*environments, *servers]
+    logs = [folder / f"process-{number}" for number in range(len(everyone))]
     with ExitStack() as stack:
         processes = []
-        for own, log in zip(environments, logs, strict=True):
+        for own, log in zip(everyone, logs, strict=True):
             given = script, arguments, folder, os.environ | own, log
             processes.append(process := _SERVER.Process(target=_as_main, args=given))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
-        for process, log in zip(processes, logs, strict=True):
+        del logs[len(environments) :]
+        for process, log in zip(processes, logs, strict=False):
             process.join(_TIME_OUT)
             assert process.exitcode == 0, log.with_suffix(".err").read_text(encoding="utf-8")
     return [log.with_suffix(".out").read_text(encoding="utf-8") for log in logs]

@@ -40,19 +40,13 @@ def require_what_it_uses(script, required_engines):
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
 def test_example_runs(script, tmp_path, pytestconfig):
     require_what_it_uses(script, pytestconfig.getoption("--uf-require").split(","))
-    if "transformers" in imports_of(script):
-        forked.run(script, folder=tmp_path)
-        return
-    run = subprocess.run(
-        [sys.executable, "-X", "utf8", script],
-        cwd=tmp_path,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=600,
-    )
-    assert run.returncode == 0, run.stderr
+    if {"transformers", "jax"} & {*imports_of(script)}:
+        [output] = forked.run(script, folder=tmp_path)
+    else:
+        command = sys.executable, "-X", "utf8", script
+        output = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8", timeout=600)
     if script.stem.startswith("own_loop_"):
-        losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", run.stdout)]
+        losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
         assert losses[-1] < losses[0] / 2
-        assert re.search(r"stem.* frozen", run.stdout)
-        assert re.search(r"body.* trainable", run.stdout)
+        assert re.search(r"stem.* frozen", output)
+        assert re.search(r"body.* trainable", output)

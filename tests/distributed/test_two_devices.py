@@ -1,13 +1,10 @@
 """One JAX process trains over all its devices, and keeps the user's own sharding."""
 
-import os
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+import forked
 import unifreeze as uf
 from support import assert_close, scenarios
 
@@ -16,6 +13,8 @@ import pickle, sys, pathlib, jax, unifreeze as uf
 from jax.sharding import NamedSharding, PartitionSpec
 from support import scenarios
 
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
 folder, results = pathlib.Path(sys.argv[1]), {}
 own = NamedSharding(jax.make_mesh((2,), ("model",)), PartitionSpec("model"))
 for name in ("plain", "sharded", "placed"):
@@ -33,12 +32,7 @@ for name in ("plain", "sharded", "placed"):
 
 def test_two_devices_train_like_one(tmp_path):
     pytest.importorskip("jax")
-    extra = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    command, tests = [sys.executable, "-c", SCRIPT, str(tmp_path)], Path(__file__).parents[1]
-    run = subprocess.run(
-        command, env=os.environ | extra, cwd=tests, capture_output=True, text=True, timeout=240
-    )
-    assert not run.returncode, run.stderr[-3000:]
+    forked.output_of(SCRIPT, tmp_path, folder=tmp_path)
     alone = scenarios.fitting(lambda: uf.build(scenarios.SPEC, engine="jax"), 0, 1, tmp_path)
     for results in pickle.loads((tmp_path / "results").read_bytes()).values():
         assert_close(results, alone, 1e-5)

@@ -1,41 +1,25 @@
 """Two real processes on loopback train like one process on the joined batch."""
 
-import os
 import pickle
-import subprocess
-import sys
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import forked
 import unifreeze as uf
 from support import assert_close, environments, scenarios
 
-TIME_OUT = 240
 LAUNCHES = ["torch", "torch-ddp", "torch-fsdp", "jax", "mxnet"]
 
 
 def launch(engine, folder):
     """Runs all of an engine's scenarios in two processes. On torch that covers each wrapper."""
     wrappers = ["ddp", "fsdp"] if engine == "torch" else []
-    command = [sys.executable, scenarios.__file__, engine, str(folder)]
-    command += [wrapper for wrapper in wrappers if wrapper != "fsdp" or has_fsdp()]
-    with ExitStack() as stack:
-        processes, logs = [], []
-        for number, extra in enumerate(environments(engine)):
-            logs.append(folder / f"{number}.log")
-            log = stack.enter_context(logs[-1].open("w"))
-            process = subprocess.Popen(command, env=os.environ | extra, stdout=log, stderr=log)
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-            processes.append(process)
-        try:
-            failed = any(process.wait(TIME_OUT) for process in processes[:2])
-        except subprocess.TimeoutExpired:
-            failed = True
-    assert not failed, "\n".join(log.read_text()[-3000:] for log in logs)
+    wrappers = [wrapper for wrapper in wrappers if wrapper != "fsdp" or has_fsdp()]
+    first, second, *servers = environments(engine)
+    script = scenarios.__file__, engine, folder, *wrappers
+    forked.run(*script, folder=folder, environments=[first, second], servers=servers)
     return folder
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import forked
 import unifreeze as uf
 from support import assert_close, values, vectors
-from support.files import bits, mlp, output_of, some_engine, state
+from support.files import bits, mlp, some_engine, state
 from support.resuming import DATA, SPEC, losses, start
 
 GO_ON = """
@@ -36,7 +37,8 @@ def test_a_new_process_goes_on_bit_for_bit_between_two_stages(uf_engine, tmp_pat
     _, stopped = start(base, uf_engine)
     first = losses(stopped, 2)
     stopped.save(tmp_path / "run")
-    assert first + json.loads(output_of(GO_ON, base, uf_engine, tmp_path / "run")) == expected
+    later = forked.output_of(GO_ON, base, uf_engine, tmp_path / "run", folder=tmp_path)
+    assert first + json.loads(later) == expected
     assert everything(tmp_path / "run") == everything(tmp_path / "whole")
     assert sum(name.endswith("/exp_avg_sq") for name in everything(tmp_path / "run")) == 7
     assert state(uf.load(tmp_path / "run", engine=uf_engine, trainable="saved")) == state(net)

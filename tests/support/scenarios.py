@@ -252,9 +252,10 @@ def main(engine, folder, *wrappers):
 
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
-        # FSDP's mesh keeps the group, and so gloo's threads, alive. One that frees a tensor while
-        # Python shuts down aborts the process. All results are written, so that part is left out.
-        os._exit(0)
+    if engine == "jax":
+        import jax
+
+        jax.distributed.shutdown()  # a forked process runs no exit handlers
 
 
 if __name__ == "__main__":

@@ -3,11 +3,10 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
 
 import pytest
 
+import forked
 import unifreeze as uf
 from support import changed, values, vectors
 
@@ -190,7 +189,7 @@ model(torch.ones(2)).sum().backward()
 torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.5).step()
 print((model.weight != old).any(1).tolist())
 """
-    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], text=True)
+    output = forked.output_of(script, tmp_path / "model", folder=tmp_path)
     assert output.strip() == "[False, True]"
 
 
