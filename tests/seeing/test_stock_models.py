@@ -3,6 +3,7 @@
 import pytest
 
 import unifreeze as uf
+from support.families import stock
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -43,20 +44,22 @@ def plain_loop(model, block, batch):
     return differing(model, before)
 
 
-def test_distilgpt2_keeps_its_tied_table_while_its_last_block_trains():
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    block = uf.wrap(model, was_loaded=True).unfreeze("transformer.h.5")
-    ids = torch.arange(1000, 1012).reshape(2, 6)
+def test_gpt2_keeps_its_tied_table_while_its_last_block_trains(tmp_path):
+    stock(tmp_path, "gpt2", "causal")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    block = uf.wrap(model, was_loaded=True).unfreeze("transformer.h.1")
+    ids = torch.arange(2, 14).reshape(2, 6)
     changed = plain_loop(model, block, {"input_ids": ids, "labels": ids})
-    assert changed == below(model, "transformer.h.5.")
+    assert changed == below(model, "transformer.h.1.")
     assert model.lm_head.weight is model.transformer.wte.weight
     assert block.summary().to_dict()["total"] == model.num_parameters()
 
 
-def test_vit_trains_its_head_and_last_norm():
-    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+def test_vit_trains_its_head_and_last_norm(tmp_path):
+    stock(tmp_path, "vit", "image", num_labels=9)
+    model = transformers.ViTForImageClassification.from_pretrained(tmp_path)
     block = uf.wrap(model, was_loaded=True).unfreeze("classifier", "vit.layernorm")
-    pixels = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    pixels = torch.randn(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
     changed = plain_loop(model, block, {"pixel_values": pixels, "labels": torch.tensor([7])})
     assert changed == below(model, "classifier.", "vit.layernorm.")
 
