@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import tempfile
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,17 +30,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["allowed_skips"]
 
 _homes = itertools.count()
+_FROZEN = SimpleNamespace(**vars(gc) | {"get_freeze_count": lambda: 1})
 
 
 def pytest_configure(config):
     """XLA compiles each program once in a run. One that JAX loads still counts as a compilation.
 
-    Each worker has its own folder, since JAX would read a file that another is still writing.
+    Workers inherit the folder. JAX compiles anew if it meets a file that is still being written.
     """
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+    if hasattr(config, "workerinput"):
+        return
     folder = tempfile.TemporaryDirectory(prefix="compiled-")
     config.add_cleanup(folder.cleanup)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -58,19 +64,42 @@ def pytest_runtest_call():
             nd.waitall()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def less_collecting():
-    """The engines keep millions of objects, which Python's collector would walk again and again."""
+def _on_a_roomy_stack(test, /, **fixtures):
+    """Python maps its frames 16 kB at a time, and unmaps them at each return over such a border.
+
+    One large frame gets a piece of twice its size, in which the engines' deep calls all fit.
+    """
+    return test(**fixtures)
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=2**16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    pyfuncitem.obj = partial(_on_a_roomy_stack, test)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+@pytest.fixture(autouse=True)
+def less_collecting(monkeypatch):
+    """The engines keep millions of objects, which Python's collector would walk again and again.
+
+    Even counting the frozen ones walks them all, so the library is told without a count.
+    """
     gc.collect()
     gc.freeze()
+    monkeypatch.setattr("unifreeze._tree._scan.gc", _FROZEN)
 
 
-@pytest.fixture
-def young_garbage():
-    """A full collection would visit all that earlier tests have made, once for each trial."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. Those that start a process still make the real call there."""
+    monkeypatch.setattr(os, "fsync", lambda handle: None)
 
 
 @pytest.fixture(autouse=True)

@@ -19,9 +19,6 @@ from unifreeze._search._timing import StepTimes
 ENGINE = some_engine()
 
 
-pytestmark = pytest.mark.usefixtures("young_garbage")
-
-
 @pytest.fixture
 def photos(tmp_path):
     return "--model", tiny_resnet(tmp_path / "model"), "--data", photo_folder(tmp_path / "data")

@@ -46,6 +46,7 @@ def run(tmp_path):
 
     def run(*arguments):
         command = [sys.executable, "-m", "pytest", "-p", "unifreeze", "-ra", *arguments]
+        command.append("--assert=plain")  # or pytest rewrites the whole package in each run
         alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         done = subprocess.run(command, cwd=tmp_path, env=alone, capture_output=True, text=True)
         return done.returncode, done.stdout + done.stderr

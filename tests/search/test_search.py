@@ -27,9 +27,6 @@ def spec(blocks=3, dropout=0.0):
     return nn.Sequential(stem=nn.Linear(5, 8), layers=layers, fc=nn.Linear(8, 3))
 
 
-pytestmark = pytest.mark.usefixtures("young_garbage")
-
-
 @pytest.fixture
 def maker(tmp_path):
     def make(engine="torch", model=None, new=True):
