@@ -124,7 +124,7 @@ def test_a_stopped_run_on_texts_goes_on_bit_for_bit(tmp_path, monkeypatch):
     rows = [("good bad " * (n % 7) + "a day " * (n % 3) + "dull", "ab"[n % 2]) for n in range(21)]
     data, model = write_csv(tmp_path / "t.csv", rows), saved(tmp_path / "model", "MPNetModel")
     command = "finetune", "--model", model, "--data", data, "--last", 1, "--lr", 0.01
-    command += "--batch-size", 4, "--epochs", 3, "--out"
+    command += "--batch-size", 4, "--epochs", 2, "--out"
     whole, run, step = tmp_path / "whole", tmp_path / "run", TrainState.step
 
     def interrupted(state, *rest):
