@@ -1,5 +1,6 @@
 """The README and the manual are true: their examples run, their links lead somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -17,7 +18,7 @@ from unifreeze.testing import StepConformance
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-RELEASED = sorted((ROOT / "tests/fixtures/manual-v1").iterdir())
+RELEASED = sorted((ROOT / "tests/fixtures").glob("manual-v*/*.txt"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_EXAMPLES = [
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -26,9 +27,19 @@ WITH_EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())] + RELEASED, ids=lambda p: p.name
-)
+def pages_to_run():
+    """Today's pages, and those of earlier releases that have a block which no other page runs."""
+    seen = set()
+    for page in PAGES + RELEASED:
+        blocks = {ast.dump(ast.parse(block)) for block in BLOCK.findall(page.read_text())}
+        if page in PAGES and blocks:
+            yield pytest.param(page, id=page.name)
+        elif blocks - seen:
+            yield pytest.param(page, id=f"{page.parent.name}/{page.name}")
+        seen |= blocks
+
+
+@pytest.mark.parametrize("page", list(pages_to_run()))
 @pytest.mark.filterwarnings("ignore:::lightning")  # its advice on so small a run
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
