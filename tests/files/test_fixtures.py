@@ -126,6 +126,22 @@ def test_a_run_that_was_interrupted_inside_an_epoch(uf_engine):
     assert (epoch["loss"], net["weight"].numpy().item()) == ((1 + 0.25) / 2, 0.75)
 
 
+def test_a_delta_of_a_run_of_version_3_that_was_interrupted_inside_an_update():
+    torch = pytest.importorskip("torch")
+
+    def trained(saved=None):
+        net = uf.load(FIXTURES / "full-v2.safetensors", engine="torch").unfreeze("*lora_B*")
+        loss = torch.nn.functional.cross_entropy
+        trainer = uf.Trainer(net, loss=loss, accumulate=2, optimizer=uf.optim.AdamW(0.1))
+        if saved:
+            trainer.restore(saved)
+        data = np.arange(24, dtype="float32").reshape(8, 3) / 24, np.arange(8) % 2
+        trainer.fit(data, batch_size=2)
+        return values(net)
+
+    assert_close(trained(FIXTURES / "delta-run-v3"), trained(), 1e-6)
+
+
 def test_a_checkpoint_and_a_policy_of_version_2(uf_engine):
     net = uf.load(FIXTURES / "full-v2.safetensors", engine=uf_engine, trainable="saved")
     flags = net.get_trainable()
@@ -234,7 +250,7 @@ def test_a_timing_of_version_1_is_read():
     assert Kernels().choice("task", 4, names).settled == "plain"
 
 
-def test_a_run_of_version_3_with_a_best_epoch_and_a_choice_of_kernels():
+def restored_convolution(name):
     pytest.importorskip("torch")
     spec = nn.Sequential(
         conv=nn.Conv2d(3, 4, 3, padding=1, bias=False),
@@ -246,11 +262,25 @@ def test_a_run_of_version_3_with_a_best_epoch_and_a_choice_of_kernels():
     )
     net = uf.build(spec, engine="torch", seed=1)
     trainer = uf.Trainer(net, optimizer=uf.optim.AdamW(0.01))
-    trainer.restore(FIXTURES / "kernels-run-v3")
+    trainer.restore(FIXTURES / name)
     assert [path for path, trains in net.get_trainable().items() if trains] == [
         "fc.weight",
         "fc.bias",
     ]
+    return net, trainer
+
+
+def test_a_run_of_version_2_with_a_choice_of_kernels():
+    net, trainer = restored_convolution("run-v2")
+    [epoch] = trainer.fit(images(64), batch_size=4)
+    # What the code that saved it gave without a break.
+    assert epoch == pytest.approx({"epoch": 3, "loss": 1.0743093}, abs=1e-5)
+    bias = [-0.1109242, -0.0617000, 0.0555222]
+    np.testing.assert_allclose(net["fc.bias"].numpy(), bias, atol=1e-6)
+
+
+def test_a_run_of_version_3_with_a_best_epoch_and_a_choice_of_kernels():
+    net, trainer = restored_convolution("kernels-run-v3")
     trainer.fit(images(64), batch_size=4, validation=images(8, seed=1), keep_best=True)
     # What release 0.2 gave without a break. The first epoch stays the best.
     losses = [epoch["val_loss"] for epoch in trainer.history]

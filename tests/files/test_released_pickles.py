@@ -13,20 +13,23 @@ from unifreeze.testing._fixtures import need_engine
 
 PICKLES = FIXTURES / "pickles-v1"
 MODELS = [f"{sort}-{e}" for sort in ("built", "lora", "wrapped") for e in ("torch", "jax", "mxnet")]
-MODELS += ["linen-jax", "equinox-jax", "symbol-mxnet"]
+MODELS += ["linen-jax", "equinox-jax"]
+LATE = FIXTURES / "pickles-v1-late"  # by then most modules had moved into folders
+FILES = [folder / name for folder in (PICKLES, LATE) for name in MODELS]
 
 
-def opened(name):
-    folder = PICKLES
+def opened(name, folder=PICKLES):
     if name.endswith("-jax") and hasattr(pytest.importorskip("flax.nnx").Variable, "get_raw_value"):
         folder /= "flax-0.12.8"  # which cannot open the variables that Flax 0.12.0 pickled
     return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_opens_with_its_state_and_stays_frozen(name, request):
-    need_engine(name.partition("-")[2], request.config)
-    saved = opened(name)
+@pytest.mark.parametrize(
+    "file", [*FILES, PICKLES / "symbol-mxnet"], ids=lambda file: f"{file.parent.name}/{file.name}"
+)
+def test_a_model_opens_with_its_state_and_stays_frozen(file, request):
+    need_engine(file.name.partition("-")[2], request.config)
+    saved = opened(file.name, file.parent)
     block, before = saved["block"], values(saved["block"])
     assert block.get_trainable() == saved["flags"]
     assert [p.reason for p in block.parameters()] == saved["reasons"]
@@ -39,7 +42,8 @@ def test_a_model_opens_with_its_state_and_stays_frozen(name, request):
         if isinstance(rows, list):
             moved = (block[path].numpy() != before[path]).reshape(len(before[path]), -1).any(1)
             assert np.flatnonzero(moved).tolist() == rows
-    assert pickle.loads(pickle.dumps(opened(name)))["block"].get_trainable() == saved["flags"]
+    again = pickle.loads(pickle.dumps(opened(file.name, file.parent)))
+    assert again["block"].get_trainable() == saved["flags"]
 
 
 def test_a_jax_partition_opens():

@@ -1,13 +1,15 @@
 """What release 0.2 pickled opens whole, whichever private modules have moved since."""
 
 import pickle
+import shutil
+from importlib import import_module
 
 import numpy as np
 import pytest
 
 import forked
 import unifreeze as uf
-from support import changed, mlp_spec, values, vectors
+from support import assert_close, changed, mlp_spec, own_optimizers, values, vectors
 from support.files import FIXTURES, some_engine
 from unifreeze.testing._fixtures import need_engine
 
@@ -122,6 +124,32 @@ def test_a_callback_that_has_run_keeps_its_report_and_repeats_no_stage(tmp_path)
     before = values(block)
     hosts.transformers(tmp_path, block.native, callback)
     assert changed(block, before) == {"lower.weight", "lower.bias", "head.weight", "head.bias"}
+
+
+@quietly
+@pytest.mark.parametrize("host, steps_left", [("lightning", 8), ("transformers", 9)])
+def test_a_run_under_a_callback_resumes_and_ends_as_plain_torch_does(host, steps_left, tmp_path):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip(host)
+    from support import hosts
+
+    model, steps = hosts.Net(), []
+    model.register_forward_pre_hook(lambda *_: steps.append(1))
+    block = uf.wrap(model, was_loaded=True, new="head")
+    callback = import_module(f"unifreeze_torch.{host}").FreezeCallback(block, hosts.schedule())
+    folder = shutil.copytree(FIXTURES / "callback-runs-v1", tmp_path / "run")
+    getattr(hosts, host)(folder, model, callback, resume=True)
+    assert len(steps) == steps_left
+    torch.testing.assert_close(model.state_dict(), hosts.by_hand(), atol=2e-5, rtol=0)
+
+
+def test_an_optimizer_of_ones_own_loop_goes_on_from_its_state(uf_engine):
+    def trained(steps, saved=None):
+        block, _ = own_optimizers.LOOPS[uf_engine](steps, saved)
+        return {path: array.astype("float32") for path, array in values(block).items()}
+
+    saved = pickle.loads((PICKLES / f"optimizer-state-{uf_engine}.pickle").read_bytes())
+    assert_close(trained(2, saved), trained(4), 1e-6)
 
 
 def test_a_policy_opens():
