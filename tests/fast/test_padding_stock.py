@@ -11,6 +11,7 @@ from support.architectures import BART, DECODER, EXPERTS, GPT, IDS, OPT, T5, VIT
 from support.families import CONFIGS, TEXT, library
 from support.fast import FLAGS
 from support.padding import SHARED, SKIPPED, batches, like_plain, no_thresholds, padded  # noqa: F401
+from unifreeze_torch._prefix._verdicts import taking_loss_of
 
 TEXT = TEXT | IDS
 TWO_LAYERS = {"encoder_layers": 2, "decoder_layers": 2}
@@ -108,6 +109,13 @@ def test_with_padding_on_the_left_and_dropout_the_results_are_the_plain_loops(fa
     # These classify by the first position, which is then padding.
     by_first = type(model).__name__.endswith(SEQUENCES) and not re.match("modern|gpt|llama", family)
     assert (SKIPPED in plan) != by_first, plan
+
+
+@pytest.mark.parametrize("family", ["bert", "bert-eager", "distilbert", "gpt2", "llama", "bart"])
+def test_where_only_the_loss_is_read_whole_layers_work_on_real_tokens_with_dropout(family):
+    model = stock(*UNREAD[family], trains="maps", dropout=True)
+    only_loss = partial(taking_loss_of, model)
+    assert SKIPPED in like_plain(model, own_loss, list(batches())[:3], only_loss)
 
 
 @pytest.mark.parametrize("family", READ)

@@ -193,6 +193,14 @@ LINEAR_MAPS: dict[object, int] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), 0),
     **dict.fromkeys((torch.addmm, Tensor.addmm), 1),
 }
+# These make each row of a new tensor from the same row of their operands, and from vectors.
+BY_ROW = frozenset(
+    func
+    for name in [*" ".join(_ELEMENTWISE).split(), "layer_norm", "rms_norm"]
+    for spelling in (name, f"__{name}__", f"__r{name}__")
+    for func, _ in _spellings(spelling)
+    if func in KNOWN
+) | {functional.dropout}
 # These read no element of their second operand. Each gives the same call without that operand.
 LIKE: dict[Func, Callable[[Tensor], tuple[Func, *tuple[object, ...]]]] = {
     Tensor.view_as: lambda other: (Tensor.view, other.shape),

@@ -24,6 +24,7 @@ from unifreeze_torch._prefix._kept import is_any_kept
 from unifreeze_torch._prefix._lazy_tensor import forwarded, is_lazy, is_pending
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._op_table import LINEAR_MAPS, MAKERS, name_of
+from unifreeze_torch._prefix._packed import PackedRows
 from unifreeze_torch._prefix._positions import Layout, Positions, Skip
 from unifreeze_torch._prefix._provenance import SETS_FLAG, storage_of
 from unifreeze_torch._prefix._token_rules import Carries, Operation, TokenRules
@@ -114,6 +115,7 @@ class PaddingTracker:
         info: The model.
         carries: What earlier calls have worked out about operations.
         thresholds: Whether small linear maps are left as they are.
+        packed: Where the rows behind the call's results are kept.
 
     Attributes:
         reading: Why the rule does not hold, once that has shown. Nothing is skipped from then on.
@@ -127,10 +129,17 @@ class PaddingTracker:
     """
 
     def __init__(
-        self, positions: Positions, trial: bool, info: ModelInfo, carries: Carries, thresholds: bool
+        self,
+        positions: Positions,
+        trial: bool,
+        info: ModelInfo,
+        carries: Carries,
+        thresholds: bool,
+        packed: PackedRows,
     ) -> None:
         self.positions = positions
         self.trial = trial
+        self.packed = packed
         self.reading: Reading | None = None
         self.lost = Reading(Why.LOST)
         self.altered = False
@@ -205,14 +214,15 @@ class PaddingTracker:
             self._graph_is_exact = False
 
     def skip_now(self, op: Operation, step: Step | None) -> Skip | None:
-        """The rows for an operation that is about to run, if it is a linear map that gains."""
+        """The rows for an operation that is about to run, if it gains by leaving out others."""
         if op.func not in LINEAR_MAPS:
-            return None
+            return self.packed.skip_for(op, step) if step else None
         skip = None
         if step and len(op.arguments[0]) > LINEAR_MAPS[op.func] + 1:
             shapes = [tensor.shape for tensor in op.tensors]
+            x = op.tensors[LINEAR_MAPS[op.func]]
             skip = self.skip_for(
-                op.func, step, shapes, op.tensors[0].device, step.positions, _FEWEST_ROWS
+                op.func, step, shapes, x.device, step.positions, _FEWEST_ROWS, self.packed.has(x)
             )
         self.log.add(skip)
         if skip:
@@ -227,10 +237,11 @@ class PaddingTracker:
         device: torch.device,
         positions: Positions,
         fewest: int = 0,
+        is_packed: bool = False,
     ) -> Skip | None:
         """The rows of some examples for a linear map on operands of these shapes, if it gains.
 
-        `fewest` is how many rows it must leave out.
+        `fewest` is how many rows it must leave out. Any map gains if its input `is_packed`.
         """
         if not (step.carry and step.result and func in LINEAR_MAPS):
             return None
@@ -243,7 +254,9 @@ class PaddingTracker:
         if len(x) == 3 and x[0] != step.positions.batch:
             return None
         spared = weight[0] * weight[1] / (weight[0] + weight[1])
-        worth = _WORTH.get(device.type, _WORTH_ELSEWHERE) if self._thresholds else 0
+        worth = _WORTH.get(device.type, _WORTH_ELSEWHERE)
+        if is_packed or not self._thresholds:
+            worth = 0
         if spared <= worth:
             return None
         self.pays = True
@@ -293,6 +306,12 @@ class PaddingTracker:
         if tokens and tokens.skipped:
             memory.skipped = True
             self._skipped[id(tensor)] = ref(tensor)
+
+    def shows_node(self, tensor: Tensor) -> None:
+        """For a tensor whose `grad_fn` is read. A hook there could miss what passes by as rows."""
+        skipped = self._skipped.get(id(tensor))
+        if skipped and skipped() is tensor and tensor.requires_grad:
+            self.stop(Why.READ, "grad_fn")
 
     def stop(self, why: Why, operation: str = "") -> None:
         """Goes on as the plain loop does, since the rule is broken. Raises if it is too late."""

@@ -33,13 +33,18 @@ class Skip(NamedTuple):
         """Of all rows, those that are not computed."""
         return 1 - len(self.kept) / len(self.source)
 
+    def gather(self, x: Tensor) -> Tensor:
+        """The kept rows of a tensor whose last axis has the features."""
+        return x.reshape(-1, x.shape[-1]).index_select(0, self.kept.to(x.device))
+
+    def spread(self, rows: Tensor, like: Tensor) -> Tensor:
+        """A whole tensor from its kept rows. It has another's shape, but for the features."""
+        return rows.index_select(0, self.source.to(rows.device)).view(*like.shape[:-1], -1)
+
     def run(self, linear: Callable[..., Any], args: Sequence[Any], place: int) -> Tensor:
         """Calls a linear map on the kept rows of its input, which is at a place of `args`."""
         x = args[place]
-        rows = x.reshape(-1, x.shape[-1]).index_select(0, self.kept.to(x.device))
-        result = linear(*args[:place], rows, *args[place + 1 :])
-        del rows
-        return result.index_select(0, self.source.to(x.device)).view(*x.shape[:-1], -1)
+        return self.spread(linear(*args[:place], self.gather(x), *args[place + 1 :]), x)
 
 
 class Positions:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from inspect import getattr_static
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from unifreeze.backend import leaves_in
 from unifreeze_torch._internals import dispatch_modes, forward_grad_enabled, unwatched
+from unifreeze_torch._prefix._attention import attend, groups_for
 from unifreeze_torch._prefix._boundary import BoundaryTracker, Reader
 from unifreeze_torch._prefix._graph import Arguments, swapped, take_apart
 from unifreeze_torch._prefix._inference import CAN_DROP, Inference, Run, drops
@@ -40,6 +42,7 @@ from unifreeze_torch._step._memory_saving import MemorySaver
 from unifreeze_torch._step._segments import segments
 
 _JOINS = torch.cat, torch.concat, torch.concatenate
+_GRAD_FN = getattr_static(Tensor, "grad_fn").__get__
 
 
 @dataclass(eq=False)
@@ -73,7 +76,11 @@ class TraceMode(TorchFunctionMode):
         self, func: Func, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        if is_compiling() or func in METADATA:
+        if is_compiling():
+            return func(*args, **kwargs)
+        if func in METADATA:
+            if self.padding and func == _GRAD_FN:
+                self.padding.shows_node(args[0])
             return func(*args, **kwargs)
         func = TAKEN.get(func, func)
         if self.provenance is None:
@@ -108,8 +115,11 @@ class TraceMode(TorchFunctionMode):
         if func not in CAN_DROP and draws(func):
             noise = Origin.RANDOM
         if self.padding is None:
-            return self._run_now(op, noise, None)
-        result = self._run_now(op, noise, self.padding.skip_now(op, step))
+            return self._run_now(op, noise, None, None)
+        skip = self.padding.skip_now(op, step)
+        result = self._run_now(op, noise, step, skip)
+        if skip is None or segments.depth:
+            self.padding.packed.forget(op, result)
         self.padding.ran(op, step, leaves_in(result))
         return result
 
@@ -117,6 +127,8 @@ class TraceMode(TorchFunctionMode):
         """Ends the call, and lets go of the tracer, and so of the graph and all that it holds."""
         tracer = self.tracer
         self.switched_dropout_off = bool(self.inference and self.inference.used)
+        if self.padding:
+            self.padding.packed.clear()
         self.tracer = self.inference = self.padding = None
         if tracer:
             tracer.finish(spared)
@@ -163,7 +175,9 @@ class TraceMode(TorchFunctionMode):
         begins = self.only_from in (None, func) or any(map(is_lazy, tensors))
         return self.tracer if usual and begins else None
 
-    def _run_now(self, op: Operation, noise: Origin, skip: Skip | None) -> object:
+    def _run_now(
+        self, op: Operation, noise: Origin, step: Step | None, skip: Skip | None
+    ) -> object:
         """Runs an operation on ordinary tensors, and notes what its result depends on."""
         func, known, (args, kwargs), tensors, *_ = op
         provenance, tracer = self.provenance, self.tracer
@@ -182,8 +196,10 @@ class TraceMode(TorchFunctionMode):
             if writes and func not in MAKERS and tracer.reads(leaves_in((args, kwargs))):
                 tracer.flush()
             self.boundary.reader = None
-        if skip:
-            result = skip.run(lambda *rows: self._run(func, rows, kwargs), args, LINEAR_MAPS[func])
+        if skip and self.padding:
+            result = self.padding.packed.run(self._run, func, args, kwargs, skip)
+        elif step and self.padding and self.padding.altered and (groups := groups_for(op, step)):
+            result = self._run(partial(attend, groups), args, kwargs)
         else:
             result = self._run(func, args, kwargs)
         if origin is not CONSTANT:

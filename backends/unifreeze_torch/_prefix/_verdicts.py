@@ -13,6 +13,7 @@ from unifreeze.backend import PrefixOptions
 from unifreeze.backend._kernels import fast_paths_off
 from unifreeze_torch._internals import Feature, has_compiled
 from unifreeze_torch._prefix._model_info import ModelInfo
+from unifreeze_torch._prefix._packed import PackedRows
 from unifreeze_torch._prefix._padded_calls import PaddedCall, Targets
 from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading, Why
 from unifreeze_torch._prefix._positions import Layout
@@ -119,7 +120,9 @@ class Verdicts:
         """The tracker for a call that is followed."""
         trial = padded.kind not in self._options.kernels.chosen
         carries, thresholds = self._findings.carries, self._allowed.thresholds
-        padding = PaddingTracker(padded.call.positions, trial, info, carries, thresholds)
+        # Only then may an output be a hidden state, whose gradient the caller could ask for.
+        packed = PackedRows(wanted=padded.outputs is not Outputs.IGNORED)
+        padding = PaddingTracker(padded.call.positions, trial, info, carries, thresholds, packed)
         padding.begin(padded.call.ids, inputs)
         return padding
 
