@@ -89,7 +89,8 @@ def command(
                 stack.enter_context(claimed(folder, name))
                 require_free(folder, resume)
             for name in chosen:
-                say(f"{name}: training for {epochs} epochs.")
+                unit = "epoch" if epochs == 1 else "epochs"
+                say(f"{name}: training for {epochs} {unit}.")
                 results.append(tune(job, settings, name, folders.get(name)))
     except Interrupted as where:
         say(f"Stopped. The run is saved in {where}. Run the same command with --resume to go on.")
