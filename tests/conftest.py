@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import tempfile
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -62,27 +61,6 @@ def pytest_runtest_call():
     finally:
         if nd := sys.modules.get("mxnet.ndarray"):
             nd.waitall()
-
-
-def _on_a_roomy_stack(test, /, **fixtures):
-    """Python maps its frames 16 kB at a time, and unmaps them at each return over such a border.
-
-    One large frame gets a piece of twice its size, in which the engines' deep calls all fit.
-    """
-    return test(**fixtures)
-
-
-_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=2**16)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    test = pyfuncitem.obj
-    pyfuncitem.obj = partial(_on_a_roomy_stack, test)
-    try:
-        return (yield)
-    finally:
-        pyfuncitem.obj = test
 
 
 @pytest.fixture(autouse=True)
