@@ -20,7 +20,10 @@ def take_rows(array: Array, rows: Sequence[int], axis: int) -> Array:
 
 
 def put_rows(array: Array, rows: Sequence[int], axis: int, side: Array) -> Array:
-    return jnp.asarray(array).at[(slice(None),) * axis + (np.asarray(rows),)].set(side)
+    # XLA writes a slice in place. Reading by one would make it copy some whole arrays first.
+    run = range(rows[0], rows[-1] + 1)
+    index = slice(run.start, run.stop) if list(rows) == list(run) else np.asarray(rows)
+    return jnp.asarray(array).at[(slice(None),) * axis + (index,)].set(side)
 
 
 def shorten_lookups(

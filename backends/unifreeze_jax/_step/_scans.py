@@ -28,6 +28,7 @@ OnLeading: TypeAlias = Callable[[JaxprEqn, list[jax.Array]], list[jax.Array]]
 
 LEADING = "unifreeze_leading_rows"  # the named scope of the scan over those rows
 _REMATS = "remat2", "checkpoint"
+_MOST_UNROLLED = 4  # free rows
 _BY_ELEMENT = "convert_element_type", "copy", "stop_gradient", "name", "sharding_constraint"
 
 
@@ -86,7 +87,7 @@ class _Evaluator:
             body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
             own = equation if name in _REMATS else None
             with _scope_of(equation):
-                if in_pieces and _holds_scan(equation):
+                if in_pieces and _holds(equation, ["scan"]):
                     return self.run(body, operands, own or remat)
                 if any(_is_known_flag(each, ndim=0) for each in operands):
                     return _checkpointed(own, lambda: wholes(self.run(body, operands)))
@@ -115,10 +116,14 @@ class _Evaluator:
             return None
         free = Span(0, min(span.start for span in spans), max(span.stop for span in spans))
         in_turn = free.dividing(params["length"])[:: -1 if params["reverse"] else 1]
+        # A loop copies all that its backward pass needs into stacks, and out again. But only in a
+        # loop does XLA's CPU compiler honour a checkpoint.
+        unrolls = free.stop - free.start <= _MOST_UNROLLED and not _holds(equation, _REMATS)
         stacked = {}
         for span in in_turn:
             rows = [_rows_of(stack, span) for stack in stacks]
-            part = partial(self._scan_part, equation, constants, carry, rows)
+            unroll = _MOST_UNROLLED if unrolls and span == free else params["unroll"]
+            part = partial(self._scan_part, equation, constants, carry, rows, unroll)
             if span == in_turn[0] != free:
                 results = self._leading(equation, partial(_checkpointed, remat, part))
             else:
@@ -133,6 +138,7 @@ class _Evaluator:
         constants: list[jax.Array],
         carry: list[jax.Array],
         rows: list[jax.Array],
+        unroll: int,
     ) -> list[jax.Array]:
         """The scan over some rows. A flag that is the same in all of them becomes a constant.
 
@@ -147,7 +153,7 @@ class _Evaluator:
             results = wholes(self.run(params["jaxpr"], [*constants, *carry, *row]))
             return results[: len(carry)], results[len(carry) :]
 
-        unroll = min(params["unroll"], len(rows[0]))
+        unroll = min(unroll, len(rows[0]))
         last, stacked = lax.scan(step, carry, rows, reverse=params["reverse"], unroll=unroll)
         return [*last, *stacked]
 
@@ -220,6 +226,6 @@ def _is_known_flag(operand: Operand, ndim: int) -> bool:
     return bool(operand.dtype == np.bool_ and operand.ndim == ndim)
 
 
-def _holds_scan(equation: JaxprEqn) -> bool:
+def _holds(equation: JaxprEqn, primitives: Sequence[str]) -> bool:
     inner = (each for body in bodies_of(equation) for each in body.eqns)
-    return equation.primitive.name == "scan" or any(map(_holds_scan, inner))
+    return equation.primitive.name in primitives or any(_holds(each, primitives) for each in inner)
