@@ -32,7 +32,22 @@ def watch_forms(variables: Iterable[object]) -> Callable[[], bool]:
     held = [v for v in variables if isinstance(v, nnx.Param) and is_array(get_raw(v))]
     form = attrgetter(f"{_SLOT}.dtype", f"{_SLOT}.shape")
     seen = list(map(form, held))
-    return lambda: list(map(form, held)) == seen
+    aval = attrgetter(f"{_SLOT}.aval")
+    avals: list[object] = []
+
+    def unchanged() -> bool:
+        nonlocal avals
+        # A step's results share their abstract values, which are far quicker to read than forms.
+        try:
+            now = list(map(aval, held))
+        except AttributeError:  # NumPy's arrays have none
+            return list(map(form, held)) == seen
+        if now != avals and list(map(form, held)) != seen:
+            return False
+        avals = now
+        return True
+
+    return unchanged
 
 
 def is_array(leaf: object) -> TypeGuard[jax.Array]:

@@ -1,6 +1,8 @@
 """Holding Ctrl-C back while a run changes its state, so that no change is left half done."""
 
-import signal
+# The module behind `signal`, whose own wrappers raise and catch two errors in every call. That
+# would be a tenth of a small model's step.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 
 
