@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from unifreeze import nn
 from unifreeze._dtypes import is_half
 from unifreeze.backend import Ops
 from unifreeze.backend._arrays import Dropout, NumpyArrays
+from unifreeze.backend._build import Child, native_of
+from unifreeze_jax._fusion import after, computed_once
 from unifreeze_jax._layout import ChannelsLast, channels_last, plain
+from unifreeze_jax._long_attention import LONG, head_by_head, in_halves
 from unifreeze_jax._random import next_key
 from unifreeze_jax._widened import widened_product
-
-_LONG = 256  # queries
 
 
 class JaxOps(Ops):
@@ -39,6 +41,9 @@ class LayoutOps(JaxOps):
 
 
 class JaxArrays(NumpyArrays):
+    groups_heads = True
+    after = staticmethod(after)
+
     def __init__(self) -> None:
         super().__init__(jnp)
         names = "relu", "sigmoid", "silu", "softmax", "log_softmax"
@@ -64,6 +69,12 @@ class JaxArrays(NumpyArrays):
         if self.owns(a) and not isinstance(b, int) and jnp.issubdtype(a.dtype, jnp.floating):
             a = a + ((a == 0) & (b == 0))
         return jnp.pow(a, b)
+
+    def sin(self, x: jax.Array) -> jax.Array:
+        return computed_once(jnp.sin(x))
+
+    def cos(self, x: jax.Array) -> jax.Array:
+        return computed_once(jnp.cos(x))
 
     def gelu(self, x: jax.Array, approximate: str) -> jax.Array:
         return jax.nn.gelu(x, approximate=approximate == "tanh")
@@ -92,24 +103,25 @@ class JaxArrays(NumpyArrays):
         causal: bool,
         drop: Dropout | None,
     ) -> jax.Array:
-        """Attends over a long causal text in halves, since the first needs no later keys.
+        by_head = q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) == len(v)
+        grouped = by_head and k.shape[1] == v.shape[1] and not q.shape[1] % k.shape[1]
+        is_long = causal and grouped and q.shape[2] >= LONG
+        shares_masks = all(mask.ndim < 3 or mask.shape[-3] == 1 for mask in masks)
+        if is_long and shares_masks and _never_drops(drop) and jax.default_backend() == "cpu":
+            return head_by_head(q, k, v, masks)
+        if k.ndim >= 4 and (share := q.shape[-3] // k.shape[-3]) > 1:
+            k, v = (jnp.repeat(x, share, -3) for x in (k, v))
+        if is_long:
+            return in_halves(q, k, v, masks, drop)
+        return super()._attend(q, k, v, masks, causal, drop)
 
-        Quarters gain little more, and take nearly twice as long to compile.
-        """
-        queries, keys = q.shape[-2], k.shape[-2]
-        if not causal or queries < _LONG:
-            return super()._attend(q, k, v, masks, causal, drop)
-        masks = [jnp.broadcast_to(m, (*m.shape[:-2], queries, keys)) for m in masks]
-        found = []
-        for start, stop in (0, queries // 2), (queries // 2, queries):
-            seen = [m[..., start:stop, :stop] for m in masks]
-            scores = self._scores(q[..., start:stop, :], k[..., :stop, :], seen)
-            # Dividing the product, and not the weights, keeps one array of their size less.
-            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-            kept = (drop(weights) if drop else weights).astype(v.dtype)
-            product = jnp.matmul(kept, v[..., :stop, :], preferred_element_type=scores.dtype)
-            found.append((product / weights.sum(-1, keepdims=True)).astype(v.dtype))
-        return jnp.concatenate(found, -2)
+
+def _never_drops(drop: Dropout | None) -> bool:
+    """Whether there is no dropout in any mode."""
+    if not isinstance(drop, Child):
+        return drop is None
+    spec = getattr(native_of(drop), "spec", None)
+    return isinstance(spec, nn.Identity) or (isinstance(spec, nn.Dropout) and not spec.p)
 
 
 def _float_type(like: jax.Array) -> jax.typing.DTypeLike:

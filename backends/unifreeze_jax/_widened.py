@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from unifreeze_jax._fusion import after
+
 
 @jax.custom_vjp
 def widened_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -19,8 +21,7 @@ def _widened_after(x: jax.Array, matrix: jax.Array) -> jax.Array:
     XLA's CPU compiler would widen every matrix first, and keep it for the backward pass. It does so
     across `checkpoint` and barriers too.
     """
-    first = x.ravel()[:1].sum()
-    return jnp.where((first > 1) & (first < 0), 0, matrix).astype(x.dtype)
+    return after(x, matrix).astype(x.dtype)
 
 
 # By this name the rules of the frozen prefix know that no example changes the result.

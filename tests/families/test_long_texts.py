@@ -1,4 +1,4 @@
-"""Causal attention over hundreds of tokens, which JAX works out in halves."""
+"""Causal attention over hundreds of tokens, which JAX works out in blocks."""
 
 import numpy as np
 import pytest
@@ -51,6 +51,38 @@ def test_jax_agrees_with_numpy(keys, mask_shape, dtype, rounding):
     expected = ops.attention(*(x.astype("float64") for x in (q, k, v)), mask=mask, causal=True)
     assert got.dtype == dtype
     np.testing.assert_allclose(got, expected, rtol=rounding, atol=1000 * rounding)
+
+
+@pytest.mark.parametrize("mask_heads", [1, 4])
+def test_jax_gives_the_gradients_of_its_own_attention(mask_heads):
+    jax, rng = pytest.importorskip("jax"), np.random.default_rng(0)
+    q, k, v, grad = (rng.normal(size=(2, heads, 390, 4)).astype("f") for heads in (4, 2, 2, 4))
+    mask = (rng.random((2, mask_heads, 390, 390)) < 0.8) | (np.arange(390) == 0)
+
+    def ours(*parts):
+        return ops.attention(*parts, mask=mask, causal=True)
+
+    def theirs(*parts):
+        by_token = (x.swapaxes(1, 2) for x in parts)
+        return jax.nn.dot_product_attention(*by_token, mask=mask, is_causal=True).swapaxes(1, 2)
+
+    def gradients(attend):
+        return jax.jit(lambda *parts: jax.vjp(attend, *parts)[1](grad))(q, k, v)
+
+    for got, expected in zip(gradients(ours), gradients(theirs), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_jax_keeps_no_attention_weights_for_the_backward_pass():
+    jax = pytest.importorskip("jax")
+    heads, tokens = 16, 256
+
+    def loss(x):
+        return ops.attention(x, x, x, causal=True).sum()
+
+    program = jax.jit(jax.grad(loss)).lower(np.ones((1, heads, tokens, 4), "f")).compile()
+    all_weights = 4 * heads * tokens**2
+    assert program.memory_analysis().temp_size_in_bytes < all_weights / 2
 
 
 def test_dropout_takes_weights_out_after_they_are_made_to_sum_to_one(uf_engine):

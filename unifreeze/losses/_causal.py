@@ -15,6 +15,7 @@ from unifreeze import ops
 from unifreeze.backend._arrays import Tensor
 from unifreeze.backend._stepping import ProjectingLoss
 from unifreeze.losses._cross_entropy import IGNORED, CrossEntropy, widened
+from unifreeze.ops._dispatch import offers, run
 
 _PART = 2**22  # logits
 _MOST_PARTS = 32  # JAX compiles each
@@ -128,7 +129,9 @@ def _sweep(hidden: Tensor, matrix: Tensor, *, rows: bool, best: bool) -> tuple[T
     top: Any = None
     total: Any = 0
     found: Any = 0
+    latest = hidden
     for start, part in _parts(hidden, matrix):
+        part = _after(latest, part)
         logits = _logits(hidden, part)
         peak = ops.max(logits, axis=-1, keepdims=True)
         before = peak if top is None else top
@@ -144,7 +147,7 @@ def _sweep(hidden: Tensor, matrix: Tensor, *, rows: bool, best: bool) -> tuple[T
             found = ops.stop_gradient(found * kept + widened(product))
         # MXNet keeps all that it has recorded, for as long as a result leads back to it.
         top, total = ops.stop_gradient(top), ops.stop_gradient(total)
-        hidden = _after(total + found[:, :1] if rows or best else total, hidden)
+        latest = total + found[:, :1] if rows or best else total
         del logits, exponentials
     return top + ops.log(total), found / total if rows else found
 
@@ -152,11 +155,11 @@ def _sweep(hidden: Tensor, matrix: Tensor, *, rows: bool, best: bool) -> tuple[T
 def _expected_states(hidden: Tensor, matrix: Tensor, normaliser: Tensor, shares: Tensor) -> Tensor:
     """The normaliser's gradient by the matrix: for each word, the states by its probability."""
     weighted = widened(hidden) * shares
-    found = []
+    found: list[Tensor] = []
     for _, part in _parts(hidden, matrix):
+        part = _after(found[-1] if found else normaliser, part)
         probabilities = ops.permute_dims(ops.exp(_logits(hidden, part) - normaliser), (1, 0))
         found.append(ops.stop_gradient(ops.matmul(probabilities, weighted)))
-        hidden = _after(found[-1][:1, :1], hidden)
         del probabilities
     return ops.concat(found)
 
@@ -176,8 +179,7 @@ def _logits(hidden: Tensor, part: Tensor) -> Tensor:
 
 def _after(result: Tensor, x: Tensor) -> Tensor:
     """`x`, once the result is known. XLA would make all parts at once if none had to wait."""
-    never = ops.logical_and(ops.greater(result, 1), ops.less(result, 0))
-    return ops.stop_gradient(ops.where(never, 0, x))
+    return run("after", (result, x)) if offers(x, "after") else x
 
 
 def _with_gradient(loss: Tensor, x: Tensor, gradient: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from unifreeze import DataError, nn
 from unifreeze._dtypes import is_half
 from unifreeze.backend._refusals import lone_example
 from unifreeze_jax._arrays import get_raw, is_inexact, set_raw
+from unifreeze_jax._fusion import silu
 from unifreeze_jax._layout import (
     WIDENS,
     Activation,
@@ -216,7 +217,7 @@ class ReLU(_Elementwise):
 
 class SiLU(_Elementwise):
     def _each(self, x: jax.Array) -> jax.Array:
-        return jax.nn.silu(x)
+        return silu(x)
 
 
 class Sigmoid(_Elementwise):
