@@ -28,6 +28,7 @@ CORE = [
 ]
 BASE = ["_arrays", "_ops", "_peers", "_shards", "_layout", "_graph", "_family", "_importing"]
 BASE += ["_devices", "_internals", "_random", "_tensor", "_widened"]
+BASE += ["_fusion", "_long_attention"]
 BACKEND = [
     ["lightning", "transformers", "_external"],
     [""],
