@@ -273,6 +273,17 @@ def test_jax_in_bfloat16_keeps_buffers_and_multiplies_in_bfloat16_after_them(cac
     assert epoch["loss"] == pytest.approx(float(ml_dtypes.bfloat16(0.1)) ** 2, rel=1e-6)
 
 
+def test_jax_sees_a_cast_between_steps():
+    jax, nnx = pytest.importorskip("jax"), pytest.importorskip("flax.nnx")
+    block = uf.build(uf.nn.Linear(2, 2), engine="jax")
+    trainer = uf.Trainer(block)
+    for _ in range(3):
+        trainer.step(np.eye(2, dtype="f"), np.arange(2))
+    assert trainer._train_state.current_work() is not None
+    nnx.update(block.native, jax.tree.map(lambda x: x.astype("bfloat16"), nnx.state(block.native)))
+    assert trainer._train_state.current_work() is None
+
+
 def test_jax_in_bfloat16_rounds_no_input_that_is_an_index():
     jnp = pytest.importorskip("jax.numpy")
     block = uf.wrap({"rows": jnp.zeros(1000)}, forward=lambda tree, x: tree["rows"][x.astype(int)])

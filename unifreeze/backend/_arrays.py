@@ -75,6 +75,7 @@ class Arrays(ABC):
 
     `softplus(x)`, `logsumexp(x, axes, keepdims)` and `einsum(equation, *operands)` are optional.
     That equation has an arrow and no "...", and its operands need no broadcasting.
+    So is `after(result, x)`, which gives `x` and keeps a compiler from making it before `result`.
     """
 
     groups_heads = False  # `attention` takes keys of fewer heads, so the core need not repeat them
