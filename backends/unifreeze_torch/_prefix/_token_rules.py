@@ -30,7 +30,7 @@ _ATTENTION = "scaled_dot_product_attention"
 _LOSSES = "cross_entropy", "nll_loss"
 _PICKS = "getitem", "select", "narrow", "gather", "index_select", "take_along_dim"
 _LAST = -1, slice(-1, None)
-_EDGES = 0, slice(1), slice(0, 1), *_LAST
+_FIRST = 0, slice(1), slice(0, 1)
 _SUMS = "sum", "mean"
 _ADDS = "add", "iadd", "radd"
 _PRODUCTS = "mul", "imul", "rmul", "multiply"
@@ -129,27 +129,39 @@ class TokenRules:
 
     def _picking(self, op: Operation, mark: Tokens, carry: Carry | None) -> Step | None:
         positions, x = mark.positions, op.tensors[0]
-        (_, *args), kwargs = op.arguments
-        indices = swapped((args, kwargs), Tensor, self.read)
-        try:
-            with unobserved():
-                real = positions.like(x, mark.layout).expand(x.shape)
-                picked: Any = op.func(real, *indices[0], **indices[1])
-                all_real = bool(picked.all())
-        except Exception:  # the real call then raises what the user should see, if anything
-            return None
         part: object = None
         if carry and op.name == "getitem":
-            part, _ = index_at(args[0], x.ndim, mark.layout.axes[0])
+            part, _ = index_at(op.arguments[0][1], x.ndim, mark.layout.axes[0])
         elif carry and op.name in ("select", "narrow"):
             part = _as_index(op)
-        # Any other fixed position could be real in this batch and masked in the next.
-        if all_real and (part is None or part in _EDGES):
-            return Step(carry, positions, None, keeps_width=part in _LAST)
+        if part is None:
+            all_real = self._picks_real(op, mark)
+        elif part in _FIRST:
+            all_real = all(pattern[:1] == b"\1" for pattern in positions.patterns)
+        else:  # any other fixed position could be real in this batch and masked in the next
+            ends = map(len, positions.patterns)
+            all_real = part in _LAST and all(end == positions.width for end in ends)
+        if all_real:
+            return Step(
+                carry, positions, None, keeps_width=part in _LAST, takes_first=part in _FIRST
+            )
         if carry is None or op.name != "getitem" or not isinstance(part, slice):
             return None
         result = Tokens(positions.sliced(part), carry.layout, mark.skipped, shared=False)
         return Step(carry, positions, result, keeps_width=True)
+
+    def _picks_real(self, op: Operation, mark: Tokens) -> bool:
+        """Whether a choice of positions takes only real ones. It is tried on the mask."""
+        x = op.tensors[0]
+        (_, *args), kwargs = op.arguments
+        indices = swapped((args, kwargs), Tensor, self.read)
+        try:
+            with unobserved():
+                real = mark.positions.like(x, mark.layout).expand(x.shape)
+                picked: Any = op.func(real, *indices[0], **indices[1])
+                return bool(picked.all())
+        except Exception:  # the real call then raises what the user should see, if anything
+            return False
 
     def _loss(self, op: Operation, mark: Tokens) -> Step | None:
         """Judges a cross-entropy, which may ignore masked positions or give a loss for each."""

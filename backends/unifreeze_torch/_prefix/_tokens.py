@@ -64,9 +64,11 @@ class Step(NamedTuple):
         positions: Those of its operands.
         result: What is known of its results, or None if they have no axis of tokens.
         keeps_width: Its result at the real positions depends on the batch's width.
+        takes_first: It reads each example's first position, and no other.
     """
 
     carry: Carry | None
     positions: Positions
     result: Tokens | None
     keeps_width: bool = False
+    takes_first: bool = False

@@ -4,7 +4,8 @@ The examples are put into a few groups of like length, an `UnpaddedGraph` is run
 results are put back at the batch's width.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,8 @@ from unifreeze_torch._prefix._unpadded_graph import Group, UnpaddedGraph
 
 # A further group's calls of torch cost about as much as so many masked positions do in attention.
 _GROUP_COST = 120
+# Examples. MKL rounds a product of fewer rows otherwise, and a resumed run would show that.
+_FEWEST = 4
 
 
 def packs(node: Node, positions: Positions) -> bool:
@@ -45,18 +48,24 @@ class Unpadded:
         order = ancestry(target, is_given)
         due = [node for node in order if not is_given(node)]
         if due:
-            values = self._compute(due, rows)
+            at_first = _read_at_first(due) if len(rows or range(batch)) >= _FEWEST else set()
+            values = self._compute(due, at_first, rows)
             self.padding.spoiled += [node for node in values if node.tokens]
-            keep_values(order, due, values, rows)
+            keep_values(order, [node for node in due if node not in at_first], values, rows)
         return self.executor.value(target, batch, rows)
 
-    def _compute(self, due: Sequence[Node], rows: Rows) -> dict[Node, object]:
-        """The value of the last node, and of those others that may be asked for later."""
+    def _compute(
+        self, due: Sequence[Node], at_first: Collection[Node], rows: Rows
+    ) -> dict[Node, object]:
+        """The value of the last node, and of those others that may be asked for later.
+
+        The nodes `at_first` are computed at the first position alone. So they are still to be
+        done, and what they read is kept for them.
+        """
         whole = self.padding.positions
-        uses = dict.fromkeys(due, 0)
-        for parent in (parent for node in due for parent in node.parents if parent in uses):
-            uses[parent] += 1
-        wanted = [n for n in due if n is due[-1] or n.held or n.users > uses[n]]
+        done = [node for node in due if node not in at_first]
+        uses = Counter(parent for node in done for parent in node.parents)
+        wanted = [n for n in done if n is due[-1] or n.held or n.users > uses[n]]
         positions = whole.of_examples(rows)
         narrow = [
             node for node in wanted if packs(node, whole) or not (node.tokens or node.several)
@@ -64,7 +73,7 @@ class Unpadded:
         is_cut = due[-1] in narrow and not due[-1].keeps_width
         wanted = narrow if is_cut else wanted
         groups = _groups(positions) if is_cut else [Group(None, None)]
-        graph = UnpaddedGraph(self.padding, self.executor, rows, groups)
+        graph = UnpaddedGraph(self.padding, self.executor, rows, groups, at_first)
         for node in due:
             graph.add(node, may_pack=not (node.several and node in wanted))
         copies = {node: graph.kept(node) for node in reversed(wanted)}
@@ -75,6 +84,22 @@ class Unpadded:
         if not is_cut:
             return {node: value for node, (value,) in values.items()}
         return {n: _joined(each, n, groups, positions, whole.batch) for n, each in values.items()}
+
+
+def _read_at_first(due: Sequence[Node]) -> set[Node]:
+    """The nodes of which only the first position is read, as BERT's head reads its last layer."""
+    found: set[Node] = set()
+    read_whole = {due[-1]}
+    uses = Counter(parent for node in due for parent in node.parents)
+    for node in reversed(due):
+        step, tokens = node.step, node.tokens
+        by_position = step and step.carry and step.carry.by_position and tokens and tokens.skipped
+        is_shown = node in read_whole or node.several or node.users > uses[node]
+        if by_position and not is_shown:
+            found.add(node)
+        elif not (step and step.takes_first):
+            read_whole.update(node.parents)
+    return found
 
 
 def _groups(positions: Positions) -> list[Group]:

@@ -5,7 +5,7 @@ they were one example. All other work, such as attention, runs for each group of
 group's own width.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -44,6 +44,7 @@ class UnpaddedGraph:
         executor: Gives the values of the nodes that the graph begins with.
         rows: The examples to compute.
         groups: Those examples, by their places among the rows.
+        at_first: The nodes of which only each example's first position is read.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class UnpaddedGraph:
         executor: Executor,
         rows: Rows,
         groups: Sequence[Group],
+        at_first: Collection[Node],
     ) -> None:
         self._padding = padding
         self._executor = executor
@@ -59,7 +61,8 @@ class UnpaddedGraph:
         self._count = len(rows or range(padding.positions.batch))
         self._groups = groups
         self._sizes = [len(group.places or range(self._count)) for group in groups]
-        self._ordered: dict[Positions, Positions] = {}
+        self._at_first = at_first
+        self._ordered: dict[tuple[Positions, bool], Positions] = {}
         self._packings: dict[Node, _Packing] = {}  # of the nodes that are computed packed
         self._packed: dict[tuple[Node, Layout, _Packing], Node] = {}
         self._grouped: dict[Node | tuple[Node, Layout], list[Node]] = {}
@@ -104,16 +107,24 @@ class UnpaddedGraph:
             return None
         if not (tokens and tokens.skipped) or tokens.fill:
             return None
-        if step.positions not in self._ordered:
-            order = [place for group in self._groups for place in group.places or ()]
-            of_rows = step.positions.of_examples(self._rows)
-            self._ordered[step.positions] = of_rows.of_examples(order or None)
-        positions = self._ordered[step.positions]
+        positions = self._to_pack(step.positions, node in self._at_first)
         shapes = [parent.meta.shape for parent in node.parents]
         gains = self._padding.skip_for(op.func, step, shapes, node.meta.device, positions)
         if gains or any(parent in self._packings for parent in node.parents):
             return _Packing(positions, tokens.shared)
         return None
+
+    def _to_pack(self, positions: Positions, only_first: bool) -> Positions:
+        """The positions that a packed node holds, with the examples group after group."""
+        if (positions, only_first) not in self._ordered:
+            order = [place for group in self._groups for place in group.places or ()]
+            ordered = positions.of_examples(self._rows).of_examples(order or None)
+            if only_first:
+                first = torch.zeros_like(ordered.real)
+                first[:, 0] = True
+                ordered = Positions(first)
+            self._ordered[positions, only_first] = ordered
+        return self._ordered[positions, only_first]
 
     def _copy(self, node: Node, parents: list[Node], examples: int, width: int | None) -> Node:
         """A node for so many examples, at another width if one is given."""
