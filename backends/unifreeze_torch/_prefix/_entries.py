@@ -77,7 +77,8 @@ class TokenEntries(WholeEntries):
     def pack(self, node: Node, value: Tensor, rows: Rows) -> list[bytes]:
         if not (node.tokens and packs(node, self._positions)):
             return super().pack(node, value, rows)
-        return _bytes_at(self._positions.of_examples(rows), value, node.tokens.layout)
+        positions = self._positions.of_examples(rows)
+        return list(map(bytes, _bytes_at(positions, value, node.tokens.layout)))
 
     def unpack(self, node: Node, entries: Sequence[bytes], rows: Rows) -> Tensor:
         if not (node.tokens and packs(node, self._positions)):
@@ -90,7 +91,8 @@ class TokenEntries(WholeEntries):
     def counted(self, node: Node, entries: Sequence[bytes], rows: Rows) -> bytes:
         if node.tokens and not packs(node, self._positions):  # its masked positions are stored too
             value = self.unpack(node, entries, rows)
-            entries = _bytes_at(node.tokens.positions.of_examples(rows), value, node.tokens.layout)
+            positions = node.tokens.positions.of_examples(rows)
+            return b"".join(_bytes_at(positions, value, node.tokens.layout))
         return b"".join(entries)
 
     def _keys_of_result(self, node: Node) -> Keys:
@@ -143,10 +145,14 @@ def _digests_at(positions: Positions, value: Tensor, layout: Layout) -> list[byt
     return [digest_of(pattern + digest_of(each)) for pattern, each in pairs]
 
 
-def _bytes_at(positions: Positions, value: Tensor, layout: Layout) -> list[bytes]:
+def _bytes_at(positions: Positions, value: Tensor, layout: Layout) -> list[memoryview]:
     """The bytes of each example's elements at its real positions."""
+    is_usual = layout == Layout(0, (1,)) and len(value) == positions.batch
+    if is_usual and value.is_cpu and positions.is_padded_on_right:  # then nothing is copied
+        pairs = zip(examples_of(value, 0, positions.batch), positions.lengths, strict=True)
+        return [data[: len(data) // positions.width * length] for data, length in pairs]
     elements, counts = positions.packed(value, layout)
     (data,) = examples_of(elements, 0, 1)
     size = len(data) // max(len(elements), 1)
     ends = [size * end for end in accumulate(counts, initial=0)]
-    return [bytes(data[start:end]) for start, end in pairwise(ends)]
+    return [data[start:end] for start, end in pairwise(ends)]

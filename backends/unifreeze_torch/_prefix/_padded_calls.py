@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unifreeze._digests import digest_of
@@ -53,20 +55,23 @@ class PaddedCall:
         if name is None:
             return None
         with unobserved():
-            real = mask != 0
-            real = real | ~real.any(1, keepdim=True)  # attention to nothing reads everything
+            # In NumPy, whose calls on small arrays cost far less, and wait for no device.
+            real = _on_host(mask != 0)
+            real |= ~real.any(1, keepdims=True)  # attention to nothing reads everything
+            tokens = named[name]
+            ids = _on_host(tokens) if tokens.ndim == 2 and not tokens.is_floating_point() else None
             # With hidden states in hand, the caller could ask for each example's gradient by them.
-            shared = 0 if named.get("output_hidden_states") else _shared_length(named[name], real)
+            shared = 0 if named.get("output_hidden_states") else _shared_length(ids, real)
             if not shared and real.all():
                 return None
-            positions = Positions(real, shared)
+            positions = Positions(torch.tensor(real, device=mask.device), shared)
             labels = named.get("labels")
-            scored = [_scores_padding(Targets(labels, each), real) for each in (0, 1)]
-            pad = _pad_id(named[name], real)
-            edges = [bool(part.all()) for part in (real, real[:, 0], real[:, -1])]
+            scored = [_scores_padding(Targets(labels, each), positions.real) for each in (0, 1)]
+        pad = _pad_id(ids, real)
+        edges = [bool(part.all()) for part in (real, real[:, 0], real[:, -1])]
         settings = [(key, _setting(value)) for key, value in sorted(named.items())]
         traits = name, len(real) > 1, positions.is_padded_on_right, edges, scored, pad, settings
-        return PaddedCall(named[name], positions, traits)
+        return PaddedCall(tokens, positions, traits)
 
     def is_scored_by(self, targets: Targets) -> bool:
         """Whether a loss with these labels may count a masked position."""
@@ -116,21 +121,24 @@ def _has_tokens(given: object, mask: Tensor) -> bool:
     return isinstance(given, Tensor) and is_ordinary(given) and given.shape[:2] == mask.shape
 
 
-def _shared_length(ids: Tensor, real: Tensor) -> int:
+def _on_host(tensor: Tensor) -> NDArray[Any]:
+    """A copy, since a tensor that NumPy has seen can never be resized."""
+    return tensor.detach().to("cpu", copy=True).numpy()
+
+
+def _shared_length(ids: NDArray[np.int64] | None, real: NDArray[np.bool_]) -> int:
     """How many tokens all examples begin with, if that is worth following."""
-    if ids.ndim != 2 or ids.is_floating_point():
+    if ids is None:
         return 0
-    alike = ((ids == ids[:1]) & real.to(ids.device)).all(0)
-    length = int(alike.cumprod(0).sum())
-    return length if length > 1 and length * (len(ids) - 1) > _SHARED_SHARE * ids.numel() else 0
+    alike = ((ids == ids[:1]) & real).all(0)
+    length = int(alike.cumprod().sum())
+    return length if length > 1 and length * (len(ids) - 1) > _SHARED_SHARE * ids.size else 0
 
 
-def _pad_id(ids: Tensor, real: Tensor) -> int | None:
+def _pad_id(ids: NDArray[np.int64] | None, real: NDArray[np.bool_]) -> int | None:
     """The one id at all masked positions, by which a decoder may look for a text's last token."""
-    if ids.ndim != 2 or ids.is_floating_point():
-        return None
-    found = ids[~real.to(ids.device)].unique()
-    return int(found) if len(found) == 1 else None
+    found = set() if ids is None else set(ids[~real].tolist())
+    return found.pop() if len(found) == 1 else None
 
 
 def _setting(value: object) -> object:

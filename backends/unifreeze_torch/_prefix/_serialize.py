@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -24,13 +25,20 @@ def content_digest(tensor: Tensor) -> bytes:
 
 def content_digests(tensors: Sequence[Tensor]) -> list[bytes]:
     """Each tensor's `content_digest`. An accelerator reads its own, and sends them all at once."""
+    headers = []
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for place, tensor in enumerate(tensors):
+        order = None if tensor.is_contiguous() else tuple(_order(tensor.stride()))
+        headers.append(_header(tensor.dtype, tensor.shape, order))
+        in_memory_order = tensor.permute(order) if order else tensor
+        by_device.setdefault(tensor.device, {})[place] = in_memory_order
     digests: dict[int, bytes] = {}
-    for device in {tensor.device for tensor in tensors}:
-        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
-        ordered = [_in_memory_order(tensors[place]) for place in places]
-        contents = checksums(ordered) if is_accelerator(device) else map(_bytes_of, ordered)
-        digests.update(zip(places, map(digest_of, contents), strict=True))
-    return [digest_of(_header(tensor) + digests[place]) for place, tensor in enumerate(tensors)]
+    for device, own in by_device.items():
+        ordered = list(own.values())
+        # All views are made first, since reading a large tensor empties the processor's caches.
+        contents = checksums(ordered) if is_accelerator(device) else list(map(_bytes_of, ordered))
+        digests.update(zip(own, map(digest_of, contents), strict=True))
+    return [digest_of(header + digests[place]) for place, header in enumerate(headers)]
 
 
 def examples_of(tensor: Tensor, axis: int, count: int) -> list[memoryview]:
@@ -59,13 +67,10 @@ def laid_out(value: Tensor, meta: TensorMeta) -> Tensor:
     return value if value.stride() == empty.stride() else empty.copy_(value)
 
 
-def _header(tensor: Tensor) -> bytes:
-    layout = tensor.is_contiguous() or _order(tensor.stride())
-    return f"{tensor.dtype}{tuple(tensor.shape)}{layout}".encode()
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else tensor.permute(_order(tensor.stride()))
+@lru_cache(1024)
+def _header(dtype: torch.dtype, shape: torch.Size, order: tuple[int, ...] | None) -> bytes:
+    layout = list(order) if order else True
+    return f"{dtype}{tuple(shape)}{layout}".encode()
 
 
 def _order(strides: Sequence[int]) -> list[int]:
