@@ -111,8 +111,9 @@ class _Fit:
 
     def _train_and_score(self) -> Metrics:
         """Runs one epoch, or what is left of it, and then the validation."""
-        self.runner.recheck()
-        self.scorer.recheck()
+        if self.options.callbacks or self.options.held_out:  # either may run the user's code
+            self.runner.recheck()
+            self.scorer.recheck()
         epoch = self.state.position.epoch + 1
         self.runner.observed.epochs.add(epoch)
         batches = self._batches_left(epoch)

@@ -102,8 +102,10 @@ def take_apart(given: Iterable[Any], tensors: list[Tensor], words: list[object])
         elif isinstance(part, Tensor):
             tensors.append(part)
             words.append(Tensor)
-        elif cls is float or cls is bool or isinstance(part, np.number):
-            words.append((cls, repr(part)))  # since True == 1 == 1.0, and 0.0 == -0.0
+        elif cls is bool or (cls is float and part > 0):
+            words.append((cls, part))  # since True == 1 == 1.0
+        elif cls is float or isinstance(part, np.number):
+            words.append((cls, repr(part)))  # since 0.0 == -0.0, and NaN equals nothing
         elif cls in (tuple, list, torch.Size, slice):
             words.append(cls)
             inner = (part.start, part.stop, part.step) if cls is slice else part
@@ -232,6 +234,10 @@ class Node:
     @property
     def size(self) -> int:
         return prod(self.meta.shape)
+
+
+# Ops in their order. An operand is a leaf, or a number: 0 for the input, n for the n-th result.
+Tape = list[tuple[Op, list[Node | int]]]
 
 
 def ancestry(target: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -23,10 +23,14 @@ from unifreeze_torch._internals import (
 from unifreeze_torch._prefix._graph import Arguments
 from unifreeze_torch._prefix._inference import Run
 from unifreeze_torch._prefix._lazy_tensor import computed_when_taken
+from unifreeze_torch._prefix._stock_layers import call_stock_layer
 from unifreeze_torch._prefix._trace_mode import SecondRun, TraceMode
+from unifreeze_torch._prefix._tracer import Tracer
 from unifreeze_torch._step._segments import Again, segments, watching_segments
 from unifreeze_torch._view._buffers import Copies
 from unifreeze_torch._view._view import unwrap
+
+_FRAME_WORDS = 2**13
 
 
 class Loop(Protocol):
@@ -61,7 +65,7 @@ def entered(mode: TraceMode | SecondRun, has_encoder: bool) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             stack.enter_context(watching_segments())
-            if mode.inference is not None:
+            if mode.inference is not None or _replaying(mode):
                 stack.enter_context(CALLS)
             if has_encoder:
                 stack.enter_context(_ENCODERS)
@@ -98,8 +102,29 @@ def enter_layer(run: Run, module: nn.Module, arguments: Arguments) -> object:
     mode = thread.mode
     if run is not plainly and mode and mode.inference:
         return mode.inference.call(module, run, arguments)
+    if tracer := _replaying(mode):
+        return call_stock_layer(tracer, run, module, arguments)
     args, kwargs = arguments
     return run(module, *args, **kwargs)
+
+
+def _replaying(mode: TraceMode | SecondRun | None) -> Tracer | None:
+    """The mode's tracer, if that may stand in for the calls of layers."""
+    tracer = mode.tracer if isinstance(mode, TraceMode) else None
+    return tracer if tracer and tracer.replays else None
+
+
+def enter_with_room(run: Run, module: nn.Module, arguments: Arguments) -> object:
+    """`enter_layer`, with room on Python's stack for all the calls below it.
+
+    CPython keeps frames in blocks of 16 kB, and maps and unmaps a block at every call that crosses
+    the end of one. Where that end falls among our own calls, it does so several times for each
+    operation. This function's frame is so large that it gets a new block, of twice its size.
+    """
+    return enter_layer(run, module, arguments)
+
+
+enter_with_room.__code__ = enter_with_room.__code__.replace(co_stacksize=_FRAME_WORDS)
 
 
 def _encoders(forward: Run) -> Run:

@@ -1,6 +1,7 @@
 """What is read off a model once, for as long as its layers and its policy stay the same."""
 
 import sys
+from collections.abc import Hashable
 from functools import cached_property
 from itertools import chain
 from types import FrameType
@@ -24,7 +25,7 @@ from unifreeze_torch._internals import (
     post_hooks,
     pre_hooks,
 )
-from unifreeze_torch._prefix._graph import Node
+from unifreeze_torch._prefix._graph import Node, Tape
 from unifreeze_torch._prefix._provenance import storage_of
 from unifreeze_torch._shards import is_fsdp
 from unifreeze_torch._view._pins import only_held
@@ -95,6 +96,7 @@ class ModelInfo:
 
     def recheck(self) -> None:
         self.leaves: dict[int, Node] = {}  # of frozen values, with their digests, from call to call
+        self.tapes: dict[Hashable, Tape] = {}  # what stock layers have made of those
         vars(self).pop("keeps_leaves", None)
 
     def is_root(self, module: nn.Module) -> bool:

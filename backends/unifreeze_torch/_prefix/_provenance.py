@@ -51,19 +51,22 @@ class Provenance:
         self._in_gradients = in_gradients
         self._marks: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
         self._flagged = False
+        self.operations = 0  # that have run at once
 
     def of(self, tensor: Tensor) -> Origin:
         if is_lazy(tensor):
             if tensor._elements is None:
                 return DATA
             return TRAINED if materialize(tensor) is tensor else self.of(tensor._elements)
-        if tensor.requires_grad and isinstance(tensor, nn.Parameter):
+        if not tensor.requires_grad:
+            return self._mark_on(tensor)
+        if isinstance(tensor, nn.Parameter):
             return self._of_parameter(tensor)
-        if tensor.requires_grad and not self._flagged:
-            return TRAINED
+        return FLAGGED if self._flagged and self._mark_on(tensor) is FLAGGED else TRAINED
+
+    def _mark_on(self, tensor: Tensor) -> Origin:
         storage = storage_of(tensor)
-        mark = CONSTANT if storage is None else self._marks.get(storage, CONSTANT)
-        return TRAINED if tensor.requires_grad and mark is not FLAGGED else mark
+        return CONSTANT if storage is None else self._marks.get(storage, CONSTANT)
 
     def _of_parameter(self, parameter: nn.Parameter) -> Origin:
         if self._in_gradients is None:
@@ -93,6 +96,7 @@ class Provenance:
         self, func: Func, kwargs: Mapping[str, object], operands: list[Tensor], noise: Origin
     ) -> Origin:
         """The origin of an operation's result. `noise` is what the operation itself brings in."""
+        self.operations += 1
         origin = noise
         for tensor in operands:
             own = self.of(tensor)

@@ -38,6 +38,7 @@ from unifreeze_torch._prefix._inference import Inference, Run
 from unifreeze_torch._prefix._interception import (
     CALLS,
     enter_layer,
+    enter_with_room,
     entered,
     loops,
     plainly,
@@ -243,10 +244,11 @@ class ModelCaller:
         uses = self._layers.uses + self.executor.uses
         computed = self.executor.work
         new_before = phase.misses[Miss.NEW]
+        enter = enter_with_room if mode.provenance else enter_layer
         output = None
         try:
             with entered(mode, self._info.has_encoder):
-                output = enter_layer(run, module, arguments)
+                output = enter(run, module, arguments)
         finally:
             mode.finish(_past_keys(output))
         if padded and padding:
@@ -304,7 +306,11 @@ class ModelCaller:
         for tensor in filter(provenance.has_examples, inputs):
             if not info.path_of(tensor):
                 provenance.mark(tensor, DATA)
-        tracer = Tracer(info, provenance, lookup, self._learned.plans, boundary) if traces else None
+        tracer = None
+        if traces:
+            is_fixed = info.keeps_leaves and self.options.frozen_dropout and not lookup.padding
+            replays = is_fixed and self._allowed(Feature.LAYER_CALLS)
+            tracer = Tracer(info, provenance, lookup, self._learned.plans, boundary, replays)
         inference = None if self.options.frozen_dropout else Inference(info, provenance.in_prefix)
         only_from = None if caches else torch.conv2d
         parts = provenance, tracer, inference, only_from, lookup.padding

@@ -20,6 +20,7 @@ from unifreeze_torch._prefix._graph import (
     Keys,
     Node,
     Op,
+    Tape,
     TensorMeta,
     ancestry,
     plan_op,
@@ -72,6 +73,7 @@ class Tracer:
     lookup: Lookup
     plans: OpPlans
     boundary: BoundaryTracker
+    replays: bool = False  # `_stock_layers.py` may stand in for the calls of layers
 
     def __post_init__(self) -> None:
         self._batch = self.provenance.batch
@@ -99,11 +101,11 @@ class Tracer:
         does with the tokens of a padded call.
         """
         data: list[int] = []  # the places of the operands that depend on the batch
+        parents: list[Node] = []
         kept = self.info.leaves
         for place, tensor in enumerate(tensors):
-            if id(tensor) in kept:
-                meta = kept[id(tensor)].meta
-                words += (meta.shape, meta.strides, meta.dtype, meta.device, CONSTANT)
+            if node := kept.get(id(tensor)):
+                words += (node.meta, CONSTANT)
             elif is_lazy(tensor):
                 if tensor._tracer is not self or tensor._elements is not None:
                     return None
@@ -117,7 +119,9 @@ class Tracer:
                     return None
                 if origin is DATA:
                     data.append(place)
-                words += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, origin)
+                node = Node(TensorMeta.of(tensor, None), None, ())
+                words += (node.meta, origin)
+            parents.append(node)
         if not data or self._held > _MOST_HELD:
             return None
         if self._exposed and any(map(self._was_written, tensors)):
@@ -146,11 +150,23 @@ class Tracer:
             return first
         if op.writes and not self._may_rewrite(first):
             return None
-        parents = [
-            tensor._node if is_lazy(tensor) else self._leaf(tensor, op.axes[place])
-            for place, tensor in enumerate(tensors)
-        ]
+        for place, node in enumerate(parents):
+            axis = op.axes[place]
+            if node.op is None and (node.value is None or axis is not None):
+                parents[place] = self._leaf(tensors[place], node, axis)
         return self._results(op, parents, first, step)
+
+    def circumstances(self, x: LazyTensor) -> Hashable:
+        """All that decides how an operation on a lazy tensor and frozen values is recorded."""
+        return x._node.meta, self._batch, _autocast_for(x), self._settings
+
+    def replay(self, tape: Tape, source: Node) -> LazyTensor:
+        """Adds a tape's ops to the graph, and gives the last one's lazy result."""
+        nodes = [source]
+        for op, operands in tape:
+            parents = [nodes[each] if isinstance(each, int) else each for each in operands]
+            nodes.append(self._node(op, parents))
+        return self._lazy(nodes[-1])
 
     def value(self, tensor: LazyTensor) -> Tensor:
         """A lazy tensor's elements, only to be read. It stays lazy where that is safe."""
@@ -252,20 +268,22 @@ class Tracer:
         by_example = self.provenance.of(tensor) is DATA and self.provenance.has_examples(tensor)
         return TensorMeta.of(tensor, 0 if by_example else None), False
 
-    def _leaf(self, tensor: Tensor, axis: int | None) -> Node:
-        """The node for an ordinary tensor, whose examples are taken on this axis."""
+    def _leaf(self, tensor: Tensor, node: Node, axis: int | None) -> Node:
+        """The node for an ordinary tensor, whose examples are taken on this axis.
+
+        `node` has its meta without an axis, and becomes that leaf if there is none yet.
+        """
         info = self.info
-        if axis is None and id(tensor) in info.leaves:
-            return info.leaves[id(tensor)]
-        if (id(tensor), axis) in self._leaves:
-            return self._leaves[id(tensor), axis]
-        node = Node(TensorMeta.of(tensor, axis), None, ())
+        key = id(tensor), axis
+        if key in self._leaves:
+            return self._leaves[key]
+        if axis is not None:
+            node = Node(node.meta._replace(axis=axis), None, ())
         node.value = tensor
         node.weight = info.path_of(tensor)
         node.when = len(self._handles) + 1 if node.weight else 0
         if info.keeps_leaves and axis is None and id(tensor) in info.tensors:
-            info.leaves[id(tensor)] = node
-            return node
+            return info.leaves.setdefault(id(tensor), node)
         storage = tensor.untyped_storage()
         if not node.weight and self._leaves:
             self._held += tensor.nbytes
@@ -277,23 +295,27 @@ class Tracer:
             self._exposed = True
         elif not tensor.is_inference():
             node.version = version_of(tensor)
-        self._leaves[id(tensor), axis] = node
+        self._leaves[key] = node
         self._read.add(storage)
         return node
 
-    def _results(self, op: Op, parents: list[Node], first: Tensor, step: Step | None) -> object:
-        """Makes an op's node, and gives its lazy tensor, or a container of several."""
+    def _node(self, op: Op, parents: list[Node]) -> Node:
         self.boundary.traced += op.work
         assert op.results[0] is not None
         node = Node(op.results[0], op, parents)
         if op.work > _LIGHT * prod(node.meta.shape):
             node.heavy = True
-        if step:
-            self._follow_tokens(node, step)
         if op.views:
             node.root = parents[0].root or parents[0]
         elif node.weight and op.func is not _EMBEDDING:  # a table is no slower than the cache
             node.worth_caching = True
+        return node
+
+    def _results(self, op: Op, parents: list[Node], first: Tensor, step: Step | None) -> object:
+        """Makes an op's node, and gives its lazy tensor, or a container of several."""
+        node = self._node(op, parents)
+        if step:
+            self._follow_tokens(node, step)
         if op.writes:
             assert is_lazy(first)
             first._node.holder = None
@@ -336,7 +358,8 @@ class Tracer:
 
 def _autocast_for(tensor: Tensor) -> Autocast:
     device = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    is_available = device == "cpu" or torch.amp.is_autocast_available(device)
+    if is_available and torch.is_autocast_enabled(device):
         return device, torch.get_autocast_dtype(device)
     return None
 
