@@ -277,9 +277,10 @@ def test_a_transformation_raises_once_something_that_it_trains_is_frozen(jax):
     tree = {name: jax.numpy.ones(3) for name in "abc"}
     block = uf.wrap(tree).freeze("c")
     made = ufj.masked(optax.sgd(1.0), block), uf.optim.SGD().build(block)
-    block.unfreeze("c")  # a release moves nothing that is frozen
+    block.unfreeze("c")  # another optimizer may train it, so this only warns
     for tx in made:
-        assert not tx.update(tree, tx.init(tree), tree)[0]["c"].any()
+        with pytest.warns(UserWarning, match="became trainable in c after.*carry_state"):
+            assert not tx.update(tree, tx.init(tree), tree)[0]["c"].any()
     block.freeze("a", rows=[1])
     for tx in made:
         with pytest.raises(uf.PolicyError, match=r'"a".*frozen after'):

@@ -1,5 +1,7 @@
 """The audit around each engine's own loop: clean as it is, and failing with a fault planted."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import unifreeze as uf
@@ -66,7 +68,8 @@ def jax_loop(fault):
             updates, _ = tx.update(grads, tx.init(variables), variables)
             return optax.apply_updates(variables, updates) | moved
 
-        variables = step(block.native)
+        with pytest.warns(match="will not train") if fault == "lacking" else nullcontext():
+            variables = step(block.native)
         if fault == "write":
             variables["params"]["stem"]["bias"] += 1e-6
         if fault in ("write", "drift"):

@@ -14,6 +14,7 @@ from optax import GradientTransformation, OptState, Params, Updates
 
 from unifreeze import Block, EngineError, PolicyError
 from unifreeze._dtypes import is_half
+from unifreeze._errors import listing, warn
 from unifreeze.backend import Feed, Item, Layer, Resolved
 from unifreeze.backend._stepping import MASTER, moment_names
 from unifreeze_jax._arrays import is_array
@@ -31,7 +32,8 @@ def masked(tx: GradientTransformation, block: Block) -> GradientTransformation:
     sum of their gradients. The update of a frozen value is -0.0. Adding that keeps every bit,
     except that XLA flushes subnormal numbers to zero; `partition` avoids that too.
 
-    Its update raises once a value or a row that it trains has been frozen.
+    Its update raises once a value or a row that it trains has been frozen, and warns once
+    another has been unfrozen.
     """
     layer, items = jax_snapshot(block, training=True)
     return _masked(tx, layer, items, lambda: jax_snapshot(block)[1])
@@ -150,6 +152,22 @@ def _refuse_later_freeze(then: Sequence[Item], now: Sequence[Item]) -> None:
             )
 
 
+def _warn_of_later_release(then: Sequence[Item], now: Sequence[Item]) -> None:
+    """It is no error, since a second optimizer may train what was released."""
+    trained = {item.path: item.state for item in then if item.trainable}
+    left_out = [
+        item.path
+        for item in now
+        if item.trainable and not (item.path in trained and _covers(trained[item.path], item.state))
+    ]
+    if left_out:
+        warn(
+            f"This optimizer will not train what became trainable in {listing(left_out)} after it "
+            "was made. Make the optimizer again, and keep its moments with "
+            "unifreeze_jax.carry_state."
+        )
+
+
 def _covers(state: Resolved, other: Resolved) -> bool:
     """Whether all that is free in `other` is free in `state`."""
     if state.rows is None or other.rows is None:
@@ -176,7 +194,9 @@ def _masked(
     def update(
         grads: Updates, state: OptState, params: Params | None = None, **extra: object
     ) -> tuple[Updates, OptState]:
-        _refuse_later_freeze(items, now())
+        present = now()
+        _refuse_later_freeze(items, present)
+        _warn_of_later_release(items, present)
         leaves, treedef = jax.tree.flatten(grads)
         trainable, slots = split(grads, find)
         sums: dict[int, jax.Array] = {}
