@@ -153,6 +153,15 @@ def test_stopping_the_best_the_history_and_the_log_hold_through_a_resume(uf_engi
     assert logs[0] == logs[1]
 
 
+def test_a_run_that_was_saved_as_it_stopped_ends_there_when_resumed(tmp_path):
+    need_torch()
+    first, resumed = uf.Trainer(net("torch")), uf.Trainer(net("torch"))
+    first.fit((X, Y), epochs=5, callbacks=[lambda _: first.stop(), lambda _: first.save(tmp_path)])
+    resumed.restore(tmp_path)
+    assert resumed.fit((X, Y), epochs=4) == [] and resumed.history == first.history
+    assert len(resumed.fit((X, Y), epochs=2)) == 2
+
+
 def test_stop_ends_this_fit_only(uf_engine):
     trainer = uf.Trainer(net(uf_engine))
     assert len(trainer.fit((X, Y), epochs=5, callbacks=lambda epoch: trainer.stop())) == 1

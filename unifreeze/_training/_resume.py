@@ -57,6 +57,7 @@ def snapshot_trainer(
         "optimizer": _optimizer_name(train_state),
         "seed": int(train_state.seed),
         **asdict(train_state.position),
+        "stopping": train_state.stop_requested,
         "unlogged": train_state.unlogged,
         "history": train_state.history,
         "best": _write_best(train_state.best, arrays) if train_state.best else None,
@@ -97,6 +98,7 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
         history = [_read_row(epoch) for epoch in section.get("history", ())]
         if position.closing and not history:
             raise CorruptFile("has metadata that lacks the last epoch's metrics")
+        stopping = typed(section.get("stopping", False), bool)
         unlogged = [_read_row(row, "step") for row in section.get("unlogged", ())]
         best = _read_best(section["best"], weights) if section.get("best") else None
         chosen = typed(section.get("kernels", {}), dict)  # version 1 has none
@@ -116,6 +118,7 @@ def restore_trainer(train_state: TrainState, folder: str | os.PathLike[str]) -> 
         train_state.history = history
         train_state.best = best
         train_state.unlogged = unlogged
+        train_state.stop_requested = stopping
 
 
 def _read_position(section: Mapping[str, Any]) -> Position:

@@ -153,7 +153,8 @@ class TrainState:
                 start_again(position, "this fit has other data, or another batch size")
         position.data = fingerprint
         self._layouts = set()  # its first step also checks all of the targets
-        self.stop_requested = False
+        if not position.closing:  # else the fit that was asked to stop has yet to end
+            self.stop_requested = False
         self._checks_stages = False
 
     def refuse_stages_by_epoch(self) -> None:
