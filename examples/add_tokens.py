@@ -20,7 +20,6 @@ block = uf.wrap(model, was_loaded=True)  # pretrained, so frozen
 table = block["transformer.wte.weight"]  # tied to lm_head.weight, and it stays so
 old = table.numpy()
 table.grow(tokenizer.add_tokens(["<paris>", "<tokyo>", "<cairo>"]))  # the new rows train
-model.config.vocab_size = len(tokenizer)
 print(block.summary(depth=2))
 
 batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))

@@ -129,6 +129,8 @@ class Parameter(Selectable):
     def grow(self, n: int, *, axis: int | str | None = None) -> Parameter:
         """Append `n` trainable rows along `axis`, each the mean of the old ones. Ties are kept.
 
+        In a model of transformers, the config's `vocab_size` and labels follow.
+
         Args:
             n: How many to add.
             axis: As for `Block.freeze`. "out" adds classes to a head. An embedding needs none.
@@ -156,6 +158,8 @@ class Parameter(Selectable):
         grown = np.concatenate([old, mean.repeat(n, axis=at)], axis=at)
         for use in uses:
             use.value.resize(grown)
+        if at == 0:
+            self._place.backend.note_growth(self._place.root, self._use.value, shape[0])
         rows = frozenset(range(shape[at], shape[at] + n))
         commit({entry: choose(record, True, f'grow({n}) on "{self.path}"', rows, at)})
         return self

@@ -21,11 +21,13 @@ from unifreeze.backend import (
     Runner,
     Setup,
     Stepper,
+    Value,
     map_leaves,
 )
 from unifreeze.backend._refusals import refuse_forward, refuse_grads
 from unifreeze_torch._arrays import InputCaster, to_numpy
 from unifreeze_torch._build._builder import TorchBuilder
+from unifreeze_torch._build._growth import note_growth
 from unifreeze_torch._build._native import TorchTransformers
 from unifreeze_torch._build._stock import TorchStock, is_stock
 from unifreeze_torch._ops import TorchArrays
@@ -103,6 +105,9 @@ class TorchBackend(Backend):
 
     def transformers_model(self, layer: Layer, changes: Mapping[str, object]) -> TorchStock | None:
         return TorchStock(layer.inner, changes) if is_stock(layer.inner) else None
+
+    def note_growth(self, root: Layer, value: Value, old: int) -> None:
+        note_growth(root.inner, value.native, old)
 
 
 def _refuse_keras(model: torch.nn.Module) -> None:

@@ -122,6 +122,62 @@ def test_a_replaced_head_and_new_tokens_reopen_and_export(tmp_path):
     assert_same(output(block, x), run(type(block.native).from_pretrained(tmp_path / "out"), x), x)
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_grown_classifier_keeps_its_labels_and_its_own_loss(tmp_path, wrapped):
+    names = {"id2label": {0: "a", 1: "b"}, "problem_type": "single_label_classification"}
+    model = published(tmp_path / "base", "ElectraForSequenceClassification", **names)
+    model.save_pretrained(tmp_path / "base")
+    block = uf.wrap(model) if wrapped else uf.load(tmp_path / "base", engine="torch")
+    for value in block.parameters("classifier.out_proj"):
+        value.grow(1, axis="out")
+    trainer, labels = uf.Trainer(block, loss="model"), np.arange(3)
+    expected = -uf.ops.log_softmax(output(block))[labels, labels].mean()
+    assert trainer.evaluate(X | {"labels": labels})["loss"] == pytest.approx(expected, abs=1e-5)
+    if not wrapped:
+        block.save(tmp_path / "delta", delta=True)
+        block = uf.load(tmp_path / "delta", engine="torch")
+    block.export(tmp_path / "out")
+    config = library().AutoConfig.from_pretrained(tmp_path / "out")
+    assert config.id2label == {0: "a", 1: "b", 2: "LABEL_2"}
+    assert config.problem_type == names["problem_type"]
+
+
+def test_the_size_of_the_vocabulary_follows_the_output_layer(tmp_path):
+    size = published(tmp_path / "base", "MixtralForCausalLM").config.vocab_size
+    block = uf.load(tmp_path / "base", engine="torch")
+    batch = X | {"labels": X["input_ids"]}
+    for path, expected in {"model.embed_tokens": size, "lm_head": size + 2}.items():
+        block[f"{path}.weight"].grow(2)
+        assert block.native.config.vocab_size == expected
+        uf.Trainer(block, loss="model").step(batch)
+    block.save(tmp_path / "delta", delta=True)
+    assert bits(uf.load(tmp_path / "delta", engine="torch")) == bits(block)
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(
+    ("family", "head", "body"),
+    [
+        ("llama", "causal", "model"),
+        ("roberta", "sequence", "roberta"),
+        ("bert", "sequence", "bert"),
+    ],
+)
+def test_a_pool_takes_the_body_and_refuses_the_logits(tmp_path, family, head, body, native):
+    model = stock(tmp_path, family, head)
+    block = uf.load(tmp_path, engine="torch", native=native)
+    with pytest.raises(uf.DataError, match=rf'would get logits.*net\["{body}"\]'):
+        uf.build(uf.nn.Sequential(block, uf.nn.Pool()))
+    spec = uf.nn.Sequential(block[body], uf.nn.Pool())
+    if family == "bert" and not native:
+        with pytest.raises(uf.DataError, match=r"pooler.*native=True"):
+            uf.build(spec)
+        return
+    ids = X["input_ids"][:1]
+    hidden = model.base_model(need_torch().tensor(ids)).last_hidden_state.detach().numpy()
+    np.testing.assert_allclose(uf.build(spec).predict(ids), hidden.mean(1), atol=1e-5)
+
+
 def test_a_layer_that_other_code_put_in_is_not_passed_over(tmp_path):
     published(tmp_path, "MPNetModel")
     block = uf.load(tmp_path, engine="torch")

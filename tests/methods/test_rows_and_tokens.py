@@ -194,6 +194,13 @@ def test_a_grown_head_gives_more_classes(uf_engine):
     np.testing.assert_allclose(block.predict(x)[:, :3], before, atol=1e-6)
 
 
+def test_a_weight_that_grew_without_its_bias_is_named(uf_engine):
+    block = uf.build(conv_spec(), engine=uf_engine).freeze()
+    block["fc.weight"].grow(2)
+    with pytest.raises(uf.DataError, match=r'"fc" has a weight .* Grow both'):
+        block.predict(images()[0])
+
+
 @pytest.mark.parametrize("how", ["grow", "resize_token_embeddings"])
 def test_a_stock_gpt2_takes_new_tokens_and_keeps_its_keys_and_its_tie(how):
     torch, transformers = need_torch(), pytest.importorskip("transformers")
@@ -203,7 +210,6 @@ def test_a_stock_gpt2_takes_new_tokens_and_keeps_its_keys_and_its_tie(how):
     old = block["lm_head.weight"].numpy()
     if how == "grow":
         block["transformer.wte.weight"].grow(3)
-        model.config.vocab_size = 13
     else:
         model.resize_token_embeddings(13, mean_resizing=False)
         block.unfreeze("transformer.wte", rows=range(10, 13))

@@ -145,7 +145,8 @@ def labels_for_export(scope: Scope, path: str | None) -> Config:
     count = (head.uses[0].value.shape or ())[0]
     if "labels" not in origin and count == scope.node.layer.inner.config.num_labels:
         return {}
-    labels = origin.get("labels") or [f"LABEL_{at}" for at in range(count)]
+    known = origin.get("labels", [])
+    labels = [*known, *(f"LABEL_{at}" for at in range(len(known), count))]
     names = {"id2label": dict(enumerate(labels)), "label2id": {x: n for n, x in enumerate(labels)}}
     return names | {"problem_type": origin.get("problem_type")}
 

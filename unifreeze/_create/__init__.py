@@ -18,6 +18,7 @@ from unifreeze._checkpoint._origins import note_base_folders, note_origin, read_
 from unifreeze._checkpoint._sources import Files, locate
 from unifreeze._checkpoint._weights import Weights, faults_of
 from unifreeze._create._native import load_published, load_saved
+from unifreeze._create._pooling import refuse_pooled_logits
 from unifreeze._create._values import drawn_for_head, tie
 from unifreeze._dtypes import is_half
 from unifreeze._edit._matching import match, require_whole_values
@@ -162,6 +163,7 @@ def build(
     given = tuple(f"{path}." for path, part in leaves(spec) if not isinstance(part, Spec))
     if given:
         tree = scan(layer)
+        refuse_pooled_logits(tree)
         old = [use for use in tree.all_uses() if use.path.startswith(given)]
         fit_types(backend, tree, main_type(old) or "float32", old)
     if device is not None:

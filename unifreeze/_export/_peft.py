@@ -131,7 +131,8 @@ def _base_options(model: Subject) -> dict[str, object]:
 def _require_adaptable(model: Subject) -> None:
     if not model.adapters:
         raise CheckpointError(
-            f"{model.scope.title} holds no LoRA of uf.recipes, and no prompt. {_INSTEAD}"
+            f'This {model.name} holds no LoRA of uf.recipes, and no prompt, so format="peft" has '
+            f"no adapter to write. {_INSTEAD}"
         )
     places = Counter(node.layer.identity for node in model.adapters.values())
     if shared := [p for p, node in model.adapters.items() if places[node.layer.identity] > 1]:

@@ -15,7 +15,7 @@ from unifreeze import nn
 from unifreeze._errors import DataError, UnifreezeError
 from unifreeze._models._prompt import unprompted
 from unifreeze._tree._place import Place
-from unifreeze._tree._scan import join
+from unifreeze._tree._scan import join, scan
 from unifreeze.backend import Arrays, Batch, Children, Layer, Ops, Wiring
 from unifreeze.backend._arrays import array_owners
 from unifreeze.nn._containers import Container, advice_on_unknown
@@ -45,10 +45,25 @@ def shape_check(place: Place, batch: Batch) -> Iterator[None]:
         try:
             if isinstance(error, TypeError):
                 _refuse_unknown_input(place, batch, error)
+            _refuse_half_grown(place)
             _run(place, batch, whole=True)
         except DataError as explained:
             raise explained from error
         raise
+
+
+def _refuse_half_grown(place: Place) -> None:
+    """`grow` changes one value, so a linear layer's weight and bias may no longer fit."""
+    for node in scan(place.layer()).walk():
+        shapes = {use.role: use.value.shape or () for use in node.uses}
+        weight, bias = shapes.get("weight", ()), shapes.get("bias", ())
+        if node.kind != "linear" or len(weight) != 2 or len(bias) != 1 or bias[0] in weight:
+            continue
+        if any(use.entry.state.rows for use in node.uses):  # as after `grow`, and not if quantised
+            raise DataError(
+                f'"{node.path}" has a weight of shape {weight} and a bias of shape {bias}. '
+                'Grow both alike, with grow(n, axis="out").'
+            )
 
 
 def _refuse_unknown_input(place: Place, batch: Batch, error: TypeError) -> None:

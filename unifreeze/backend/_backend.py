@@ -13,7 +13,7 @@ from unifreeze._errors import CheckpointError
 from unifreeze.backend._arrays import Arrays
 from unifreeze.backend._build import Builder
 from unifreeze.backend._step import Runner
-from unifreeze.backend._view import Layer
+from unifreeze.backend._view import Layer, Value
 
 PROTOCOL_VERSION = 1
 
@@ -110,3 +110,7 @@ class Backend(ABC):
     ) -> TransformersModel | None:
         """The layer as a model of transformers, if it is one, with some changes to its config."""
         return None
+
+    def note_growth(self, root: Layer, value: Value, old: int) -> None:
+        """Updates sizes that a model keeps elsewhere, once a value has more than `old` rows."""
+        return

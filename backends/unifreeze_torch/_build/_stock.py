@@ -153,7 +153,7 @@ def _skeleton_of(model: PreTrainedModel, changes: Mapping[str, object]) -> PreTr
 
 def _token_count(model: PreTrainedModel) -> int | None:
     with suppress(NotImplementedError, AttributeError):  # it has no embedding of tokens
-        table = _plain(model.get_input_embeddings())
+        table = plain_layer(model.get_input_embeddings())
         if isinstance(table, nn.Embedding):
             return len(table.weight)
     return None
@@ -163,14 +163,14 @@ def _configs_in(skeleton: PreTrainedModel) -> list[PreTrainedConfig]:
     return [module.config for module in skeleton.modules() if is_stock(module)]
 
 
-def _plain(module: nn.Module) -> nn.Module:
+def plain_layer(module: nn.Module) -> nn.Module:
     """The layer inside the wrappers of torch and of LoRA."""
     module = unwrap(module)
     return unwrap(module.base_layer) if isinstance(module, LowRankGroup) else module
 
 
 def _require_same_layers(module: nn.Module, stock: nn.Module, path: str) -> None:
-    module = _plain(module)
+    module = plain_layer(module)
     ours: type[nn.Module] = type_before_parametrizations(module)
     theirs: type[nn.Module] = type_before_parametrizations(stock)
     children, wanted = _children(module), _children(stock)
@@ -190,7 +190,7 @@ def _children(module: nn.Module) -> dict[str, nn.Module]:
     """A layer's children, but for the adapters of the maps that `MultiheadAttention` fuses."""
     children = {name: child for name, child in own_modules(module).items() if child is not None}
     if isinstance(module, nn.MultiheadAttention):
-        return {n: x for n, x in children.items() if not isinstance(_plain(x), nn.Identity)}
+        return {n: x for n, x in children.items() if not isinstance(plain_layer(x), nn.Identity)}
     return children
 
 
@@ -203,7 +203,7 @@ def _paired(
     module: nn.Module, other: nn.Module, prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     """The layers that two models have in the same place, each with the prefix of its paths."""
-    module = _plain(module)
+    module = plain_layer(module)
     yield prefix, module, other
     children = _children(module)
     for name, child in _children(other).items():
