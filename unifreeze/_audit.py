@@ -32,7 +32,8 @@ _FINDINGS = {
     ),
     "stuck": (
         "Trainable, but never changed: {}. Check that the loss uses them and that the optimizer "
-        "holds them: uf.optim.AdamW(...).build(block) follows changes of policy."
+        "holds them. uf.optim.AdamW(...).build(block) follows changes of policy, but on JAX "
+        "build it again after each."
     ),
     "overridden": (
         "Frozen by a call and released by other code, or released by a call and frozen by other "
