@@ -522,4 +522,6 @@ def test_with_its_own_thresholds_a_large_map_skips_and_a_small_batch_does_not(mo
         model = Encoder(lambda net, h, mask: net.wide(h.repeat(1, 1, 16))[:, 0, :WIDTH])
         model.wide = nn.Linear(16 * WIDTH, 256)
         data = batches(orders=[order * copies for order in ORDERS[:2]])
-        assert (SKIPPED in like_plain(model, classes, data)) == (copies > 1)
+        plan = like_plain(model, classes, data)
+        assert (SKIPPED in plan) == (copies > 1)
+        assert ("all tokens, since too few rows" in plan) == (copies == 1)

@@ -29,7 +29,7 @@ _STOPS = {
 }
 _MISSES = {
     Miss.NEW: "new",
-    Miss.CHANGED: "seen before, but with other frozen values, statistics or operations",
+    Miss.CHANGED: "seen before, but with other frozen values, statistics, operations or padding",
     Miss.NO_ROOM: "seen before, but not kept",
     Miss.LOST: "seen before, but lost or out of reach",
     Miss.DISTRUSTED: "in a graph whose hits were found to be wrong",

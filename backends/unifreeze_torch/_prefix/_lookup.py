@@ -131,6 +131,8 @@ class Lookup:
             self.phase.kind,
         )
         self._missed = found.misses | self._missed
+        if self.padding and by_token and found.misses and target.keeps_width:
+            self.padding.missed_by_width = True
         target.value = form.unpack(target, found.entries, None)
         target.rows = None
         if by_token and not serves:

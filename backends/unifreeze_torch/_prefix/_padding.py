@@ -27,7 +27,8 @@ from unifreeze_torch._prefix._op_table import LINEAR_MAPS, MAKERS, name_of
 from unifreeze_torch._prefix._packed import PackedRows
 from unifreeze_torch._prefix._positions import Layout, Positions, Skip
 from unifreeze_torch._prefix._provenance import SETS_FLAG, storage_of
-from unifreeze_torch._prefix._token_rules import Carries, Operation, TokenRules
+from unifreeze_torch._prefix._spared import Spared
+from unifreeze_torch._prefix._token_rules import Carries, Marks, Operation, TokenRules
 from unifreeze_torch._prefix._tokens import Carry, Step, Tokens
 
 # Gathering rows pays if it spares so many multiplications for each element that it copies. An
@@ -124,8 +125,8 @@ class PaddingTracker:
         spoiled: The nodes whose values hold such numbers.
         pays: Some linear map is large enough to gain from skipping.
         reached_product: Some tensor is `skipped`.
-        has_skipped: Some linear map has left rows out.
-        has_shared: Among those were rows of a shared beginning.
+        spared: What the linear maps have left out.
+        missed_by_width: A text has missed the cache, whose entries for it name the batch's width.
     """
 
     def __init__(
@@ -145,7 +146,8 @@ class PaddingTracker:
         self.altered = False
         self.spoiled: list[Node] = []
         self.pays = False
-        self.reached_product = self.has_skipped = self.has_shared = False
+        self.reached_product = self.missed_by_width = False
+        self.spared = Spared()
         self.log = SkipLog([])
         self._info = info
         self._thresholds = thresholds
@@ -154,6 +156,7 @@ class PaddingTracker:
         self._memories: WeakKeyDictionary[UntypedStorage, _Memory | None] = WeakKeyDictionary()
         self._skipped: dict[int, ReferenceType[Tensor]] = {}
         self._steps: dict[Hashable, Step] = {}  # since each layer repeats the first one's work
+        self._unshared_at = ""  # the last operation that made something unshared of what was shared
         self._graph_is_exact = True  # no lazy tensor comes from one that was skipped
 
     @property
@@ -188,9 +191,21 @@ class PaddingTracker:
             return None
         if step.result and step.result.skipped:
             self.reached_product = True
+        if self.positions.shared and not self.spared.sharing_end:
+            self._follow_sharing(op, marks, step.result)
         if key and step.carry and step.carry.by_position and _reads_no_mask(step.carry, marks):
             self._steps[key] = step
         return step
+
+    def _follow_sharing(self, op: Operation, marks: Marks, result: Tokens | None) -> None:
+        """Finds the operation to blame for the first linear map that cannot share the beginning."""
+        if result is None or result.shared:
+            return
+        if any(mark and mark.shared for mark in marks):
+            layer = self._info.running()
+            self._unshared_at = name_of(op.func) + (f' in "{layer}"' if layer else "")
+        if op.func in LINEAR_MAPS and op.tensors[-1].ndim <= 2:
+            self.spared.sharing_end = self._unshared_at
 
     def _key_of(self, op: Operation) -> Hashable:
         """What tells an operation on lazy tensors and the model's values from others, or None."""
@@ -247,9 +262,14 @@ class PaddingTracker:
             return None
         place = LINEAR_MAPS[func]
         x, weight = shapes[place : place + 2]
+        if len(weight) != 2:
+            return None
+        work = positions.real.numel() * weight[0] * weight[1] if self.skips else 0
+        self.spared.work += work
+        self.spared.beginning += work if self.positions.shared else 0
         layout = Layout(0, (len(x) - 2,))
         taken = [layout if at == place else Layout(None) for at in range(len(shapes))]
-        if list(step.carry.taken) != taken or len(weight) != 2 or len(x) > 3:
+        if list(step.carry.taken) != taken or len(x) > 3:
             return None
         if len(x) == 3 and x[0] != step.positions.batch:
             return None
@@ -258,6 +278,7 @@ class PaddingTracker:
         if is_packed or not self._thresholds:
             worth = 0
         if spared <= worth:
+            self.spared.too_few += work
             return None
         self.pays = True
         if not self.skips:
@@ -265,9 +286,10 @@ class PaddingTracker:
         with unobserved():
             skip = positions.skip(step.result.shared)
         if spared * skip.share <= worth or (worth and skip.share * len(skip.source) < fewest):
+            self.spared.too_few += work
             return None
-        self.has_skipped = True
-        self.has_shared = self.has_shared or step.result.shared
+        self.spared.skipping += work
+        self.spared.sharing += work if step.result.shared else 0
         return skip
 
     def ran(self, op: Operation, step: Step | None, results: Iterable[object]) -> None:

@@ -109,8 +109,9 @@ class UnpaddedGraph:
             return None
         positions = self._to_pack(step.positions, node in self._at_first)
         shapes = [parent.meta.shape for parent in node.parents]
-        gains = self._padding.skip_for(op.func, step, shapes, node.meta.device, positions)
-        if gains or any(parent in self._packings for parent in node.parents):
+        is_packed = any(parent in self._packings for parent in node.parents)
+        given = op.func, step, shapes, node.meta.device, positions
+        if self._padding.skip_for(*given, is_packed=is_packed) or is_packed:
             return _Packing(positions, tokens.shared)
         return None
 

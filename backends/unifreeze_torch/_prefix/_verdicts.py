@@ -17,12 +17,15 @@ from unifreeze_torch._prefix._packed import PackedRows
 from unifreeze_torch._prefix._padded_calls import PaddedCall, Targets
 from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading, Why
 from unifreeze_torch._prefix._positions import Layout
+from unifreeze_torch._prefix._spared import Spared
 from unifreeze_torch._prefix._token_rules import Carries
 from unifreeze_torch._step._allowed import Allowed
 
 _SKIPS = "real tokens"  # among the choices of kernels, for a kind that leaves padding unread
-_SKIPPED = "Linear maps run on real tokens only."
-_SHARED = "The tokens that all examples of a batch begin with are computed once."
+_BY_WIDTH = (
+    "A text hits the cache only in a batch of the same width, because the model's result may "
+    "depend on that width, as with relative positions. Pad every batch to one length."
+)
 _HOOKED = "Padding is computed, because a hook could see it."
 _CHANGING = "Padding is computed in some calls, because the model's attributes keep changing."
 _MOST_KINDS = 64  # a model whose attributes keep changing would have a trial at every call
@@ -47,10 +50,12 @@ class Findings:
     Attributes:
         carries: What operations do with axes of tokens.
         plain: The kinds that run as they are written, and why.
+        spared: What the other kinds have left out.
     """
 
     carries: Carries = field(default_factory=dict)
     plain: dict[str, Reading] = field(default_factory=dict)
+    spared: Spared = field(default_factory=Spared)
 
 
 @dataclass(frozen=True)
@@ -77,19 +82,23 @@ class Verdicts:
 
     Attributes:
         targets: Those of the batch that is being scored, if its loss ignores some labels.
-        notes: For the plan, in the order in which they first held.
     """
 
     def __init__(self, options: PrefixOptions, allowed: Allowed, findings: Findings) -> None:
         self.targets: Targets | None = None
-        self.notes: dict[str, None] = {}
+        self._notes: dict[str, None] = {}  # in the order in which they first held
         self._options = options
         self._allowed = allowed
         self._findings = findings
 
     @property
     def has_skipped(self) -> bool:
-        return _SKIPPED in self.notes
+        return self._findings.spared.skipping > 0
+
+    @property
+    def notes(self) -> list[str]:
+        """For the plan."""
+        return [*self._findings.spared.notes(), *self._notes]
 
     def may_skip(self, info: ModelInfo) -> bool:
         """Whether the options, this torch and the model's hooks allow it at all."""
@@ -98,7 +107,7 @@ class Verdicts:
         if not self._allowed(Feature.WATCHING):
             return False
         if info.has_backward_hooks() or info.has_own_hooks():
-            self.notes[_HOOKED] = None
+            self._notes[_HOOKED] = None
             return False
         sees_compiled = not has_compiled() or self._allowed(Feature.COMPILED)
         return sees_compiled and self._allowed(Feature.PADDING)
@@ -140,20 +149,19 @@ class Verdicts:
         if reading:
             self._findings.plain[padded.kind] = reading
             calls = "Padding" if torch.is_grad_enabled() else "In calls without gradients, padding"
-            self.notes[f"{calls} is computed, because {reading}."] = None
+            self._notes[f"{calls} is computed, because {reading}."] = None
             return
         self._options.kernels.chosen[padded.kind] = _SKIPS
-        if padding.has_skipped:
-            self.notes[_SKIPPED] = None
-        if padding.has_shared:
-            self.notes[_SHARED] = None
+        self._findings.spared.add(padding.spared)
+        if padding.missed_by_width:
+            self._notes[_BY_WIDTH] = None
 
     def _may_try(self) -> bool:
         """Whether there is room for the verdict on a further kind. If not, it notes that."""
         skipping = sum(choice == _SKIPS for choice in self._options.kernels.chosen.values())
         if len(self._findings.plain) + skipping < _MOST_KINDS:
             return True
-        self.notes[_CHANGING] = None
+        self._notes[_CHANGING] = None
         return False
 
     def _outputs(self, call: PaddedCall, module: nn.Module) -> Outputs:
