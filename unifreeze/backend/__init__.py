@@ -55,6 +55,7 @@ from unifreeze.backend._step import Stepper as Stepper
 from unifreeze.backend._step import snapshot as snapshot
 from unifreeze.backend._structure import Array as Array
 from unifreeze.backend._structure import Batch as Batch
+from unifreeze.backend._structure import has_kwargs as has_kwargs
 from unifreeze.backend._structure import input_names as input_names
 from unifreeze.backend._structure import leaves_in as leaves_in
 from unifreeze.backend._structure import logits_of as logits_of

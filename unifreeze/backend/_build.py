@@ -46,6 +46,10 @@ class Children(ABC):
     def inputs(self, name: str) -> tuple[str, ...]:
         """The names of the inputs that a child declares, its main input first."""
 
+    def takes_any(self, name: str) -> bool:
+        """Whether a child takes inputs of any name, as a native layer with `**kwargs` does."""
+        return False
+
     def native(self, name: str) -> object:
         """A child itself, for an operation that fuses it."""
         raise _unsupported("BERT")
@@ -115,6 +119,10 @@ class Wiring(ABC):
     def inputs(self, children: Children) -> tuple[str, ...]:
         """The names of the group's inputs, its main input first."""
         return ("input",)
+
+    def takes_any(self, children: Children) -> bool:
+        """Whether the group hands inputs that nothing declares to a child that takes them."""
+        return False
 
     @abstractmethod
     def forward(self, ops: Ops, children: Children, /, *args: Any, **kwargs: Any) -> Any:

@@ -142,3 +142,9 @@ def input_names(method: Callable[..., object]) -> tuple[str, ...]:
     """The names of an unbound method's arguments, without `self`, `*args` and `**kwargs`."""
     arguments = list(inspect.signature(method).parameters.values())[1:]
     return tuple(a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD))
+
+
+@lru_cache(maxsize=1024)
+def has_kwargs(method: Callable[..., object]) -> bool:
+    """Whether a method takes `**kwargs`."""
+    return any(a.kind is a.VAR_KEYWORD for a in inspect.signature(method).parameters.values())

@@ -112,7 +112,8 @@ class Sequential(Container):
     """Layers run one after another, named by position or by keyword.
 
     A layer may be an existing Block, which is shared, not copied. Named inputs such as
-    `attention_mask` go to every child that declares them.
+    `attention_mask` go to every child that declares them. Any others go to the first child, if
+    that is a native layer with `**kwargs`.
     """
 
     def __init__(self, /, *layers: object, **named: object) -> None:
@@ -122,7 +123,7 @@ class Sequential(Container):
 
 
 class Residual(Container):
-    """`x + layer(x)`."""
+    """`x + layer(x)`. Given a tuple, as some native layers return, it changes the first item."""
 
     def __init__(self, layer: object) -> None:
         super().__init__(Skip(), {"layer": layer})
@@ -148,36 +149,44 @@ class Chain(Wiring):
             declared += own if at == 0 else own[1:]
         return tuple(dict.fromkeys(declared)) or ("input",)
 
+    def takes_any(self, children: Children) -> bool:
+        return any(map(children.takes_any, children.names()[:1]))
+
     def forward(self, ops: Ops, children: Children, /, *inputs: object, **named: object) -> object:
         names = children.names()
         wanted = [children.inputs(name) if named or len(inputs) > 1 else () for name in names]
+        others: dict[str, object] = {}
         if named:
             first_takes_all = inputs and wanted and all(name in wanted[0][1:] for name in named)
             if not first_takes_all:
-                inputs = _positional_inputs(self.inputs(children), inputs, named)
+                declared = self.inputs(children)
+                inputs = _positional_inputs(declared, inputs, named)
+                others = {name: x for name, x in named.items() if name not in declared}
+                if others and not self.takes_any(children):
+                    name = next(iter(others))
+                    raise DataError(
+                        f'No layer takes an input named "{name}".{nearest(name, declared)} '
+                        + advice_on_unknown(name)
+                    )
         if len(inputs) > 1:  # later children want a mask that came by position, too
             for place in range(1, min(len(inputs), len(wanted[0]))):
                 named[wanted[0][place]] = inputs[place]
         for index, name in enumerate(names):
             if index:
                 inputs = (main_output(inputs[0]),)
+                others = {}
             given = {n: named[n] for n in wanted[index][len(inputs) :] if n in named}
-            inputs = (children.call(name, *inputs, **given),)
+            inputs = (children.call(name, *inputs, **given, **others),)
         return inputs[0]
 
 
 def _positional_inputs(
     declared: tuple[str, ...], inputs: tuple[object, ...], named: dict[str, object]
 ) -> tuple[object, ...]:
-    """Takes a main input of another name out of `named`, and refuses any other unknown name."""
+    """Takes a main input of another name out of `named`."""
     unknown = [name for name in named if name not in declared]
     if not inputs and unknown and declared[0] not in named and _stands_for(unknown[0], declared[0]):
-        inputs = (named.pop(unknown.pop(0)),)
-    if unknown:
-        raise DataError(
-            f'No layer takes an input named "{unknown[0]}".{nearest(unknown[0], declared)} '
-            + advice_on_unknown(unknown[0])
-        )
+        return (named.pop(unknown[0]),)
     return inputs
 
 
@@ -204,7 +213,12 @@ class Skip(Wiring):
     def inputs(self, children: Children) -> tuple[str, ...]:
         return ("input", *children.inputs("layer")[1:])
 
+    def takes_any(self, children: Children) -> bool:
+        return children.takes_any("layer")
+
     def forward(self, ops: Ops, children: Children, /, input: object, **named: object) -> object:
+        if type(input) is tuple:
+            return (self.forward(ops, children, input[0], **named), *input[1:])
         output = main_output(children.call("layer", input, **named))
         if ops.plain:
             return input + output

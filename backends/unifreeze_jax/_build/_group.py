@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from unifreeze import EngineError
-from unifreeze.backend import Children, LowRank, Wiring, input_names
+from unifreeze.backend import Children, LowRank, Wiring, has_kwargs, input_names
 from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_jax._arrays import get_raw
@@ -98,6 +98,12 @@ class _Members(Children):
         if isinstance(child, TreeModel):
             return declared_inputs(child)
         return input_names(unpinned_class(child).__call__)
+
+    def takes_any(self, name: str) -> bool:
+        child = self.native(name)
+        if isinstance(child, Group):
+            return child._wiring.takes_any(_Members(child))
+        return not isinstance(child, TreeModel) and has_kwargs(unpinned_class(child).__call__)
 
     def native(self, name: str) -> Any:
         if isinstance(self._group, Group):

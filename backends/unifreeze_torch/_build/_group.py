@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unifreeze.backend import Children, Wiring, input_names, main_output, map_leaves
+from unifreeze.backend import Children, Wiring, has_kwargs, input_names, main_output, map_leaves
 from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_torch._build._widening import Linear
 from unifreeze_torch._internals import (
@@ -39,6 +39,11 @@ class Group(nn.Module):
             self.add_module(name, child)
         below = (module for module in self.modules() if isinstance(module, Group))
         self._writes = _writes_in_place(wiring) or any(group._writes for group in below)
+        if wiring.sequential and wiring.takes_any(_Members(self)):
+            # A parent in transformers reads settings off its layers, such as `attention_type`.
+            for name, setting in vars(self[0]).items():
+                if isinstance(setting, str | int) and name[0] != "_" and not hasattr(self, name):
+                    vars(self)[name] = setting
 
     def forward(self, *inputs: object, **named: object) -> Any:
         if not self._wiring.sequential or named or len(inputs) != 1:
@@ -77,6 +82,13 @@ class _Members(Children):
         if isinstance(child, Group):
             return child._wiring.inputs(_Members(child))
         return input_names(type(child).forward)
+
+    def takes_any(self, name: str) -> bool:
+        child = unwrap(self._children[name])
+        if isinstance(child, Group):
+            return child._wiring.takes_any(_Members(child))
+        # A whole model of transformers gets the user's inputs, and would ignore a mistyped one.
+        return has_kwargs(type(child).forward) and not hasattr(type(child), "save_pretrained")
 
     def native(self, name: str) -> nn.Module:
         return self._children[name]
