@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import unifreeze as uf
 from support import mlp_spec, vectors
+from support.architectures import BY_NAME, opened_base
 from unifreeze import nn
 from unifreeze._cli import main
 from unifreeze.bench import _compare
@@ -178,3 +179,19 @@ def test_the_command_measures_a_saved_model_and_exits_by_its_verdict(uf_engine, 
     done = bench("--unfreeze", "fcc")
     assert done.exit_code == 2
     assert "Nearest: fc" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MPNetModel",  # no logits, and only the pooler's output reads its last layer
+        "BartForConditionalGeneration",  # a buffer comes first
+        "T5ForConditionalGeneration",  # needs inputs for the decoder
+    ],
+)
+def test_the_command_finds_inputs_and_a_loss_for_a_native_model(name, tmp_path):
+    opened_base(BY_NAME[name], tmp_path)
+    words = "bench", "--model", str(tmp_path), "--engine", "torch", "--no-timing", "--length", "4"
+    done = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    assert all(row["counts"]["gradient_bytes"] for row in json.loads(done.stdout)["rows"])

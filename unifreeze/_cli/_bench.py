@@ -1,6 +1,7 @@
 """`unifreeze bench`."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 import unifreeze as uf
 from unifreeze._engines import first_working
 from unifreeze._errors import DataError, PolicyError
-from unifreeze.backend import main_output
+from unifreeze.backend import leaves_in
+from unifreeze.backend._step import Loss
+from unifreeze.backend._structure import scored_logits
+from unifreeze.bench._result import printable
 from unifreeze.bench._statistics import EXIT_CODES
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -24,7 +28,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--unfreeze", multiple=True, metavar="SELECTOR", help="Measure training only this.")
 @click.option("--batch-size", type=click.IntRange(min=1), default=8, show_default=True)
 @click.option("--image-size", type=click.IntRange(min=1), default=96, show_default=True)
-@click.option("--length", type=click.IntRange(min=1), default=32, help="Tokens in each text.")
+@click.option("--length", type=click.IntRange(min=1), default=32, help="Of each text or sound.")
 @click.option("--baseline", type=_FILE, help="An earlier result to compare with.")
 @click.option("--tolerance", type=float, default=0.05, show_default=True)
 @click.option("--timing/--no-timing", default=True, help="Without timing, only count.")
@@ -56,11 +60,12 @@ def command(
         policies[Path(file).name] = uf.Policy.load(file)
     name = engine or first_working()
     block = uf.load(model, engine=name)
+    batch, loss = _random_batch(block, batch_size, image_size, length)
     result = uf.bench.compare(
         lambda: uf.load(model, engine=name),
-        _random_batch(block, batch_size, image_size, length),
+        batch,
         policies or _usual_policies(block),
-        loss="mse",  # the one named loss that fits an output of any shape
+        loss=loss,
         **options,
     )
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
@@ -78,25 +83,59 @@ def _usual_policies(block: uf.Block) -> dict[str, uf.Policy]:
     return policies
 
 
-def _random_batch(
-    block: uf.Block, size: int, pixels: int, length: int
-) -> tuple[NDArray[np.generic], NDArray[np.float32]]:
-    """Tokens, images or vectors, as the first weight asks for, and targets like the output."""
-    first = next((p for p in block.parameters() if len(p.shape or ()) > 1), None)
-    if first is None or first.shape is None:
-        raise DataError("Cannot tell what this model takes. Call unifreeze.bench.compare on it.")
+def _random_batch(block: uf.Block, size: int, pixels: int, length: int) -> tuple[object, Loss]:
+    """Random inputs that the model takes with their targets, and a squared error that fits."""
     rng = np.random.default_rng(0)
-    x: NDArray[np.generic]
-    if first.role == "embedding":
-        x = rng.integers(0, first.shape[0], (size, length))
-    else:
-        plane = (pixels, pixels) if len(first.shape) == 4 else ()
-        x = rng.standard_normal((size, first.shape[1], *plane), np.float32)
-    try:
-        output = main_output(block.predict(x))
-    except Exception as error:  # each engine has errors of its own for a shape that does not fit
-        raise DataError(
-            f"The model does not take inputs of shape {x.shape} ({type(error).__name__}). Set "
-            "--image-size or --length, or call unifreeze.bench.compare with a batch of your own."
-        ) from error
-    return x, rng.standard_normal(output.shape, np.float32)
+    failure: Exception | None = None
+    for x in _random_inputs(block, rng, size, pixels, length):
+        try:
+            output = block.predict(**x) if isinstance(x, dict) else block.predict(x)
+        except Exception as error:  # each engine has errors of its own for what does not fit
+            failure = error
+            continue
+        if (logits := scored_logits(output)) is None:
+            return (x, np.zeros(size, np.float32)), _mean_squares
+        return (x, rng.standard_normal(logits.shape, np.float32)), "mse"
+    shapes = " and ".join(str(array.shape) for array in leaves_in(x))
+    cause = printable(f"{type(failure).__name__}: {failure}")
+    raise DataError(
+        f"The model does not take random inputs of shape {shapes} ({cause:.200}). Set "
+        "--image-size or --length, or call unifreeze.bench.compare with a batch of your own."
+    ) from failure
+
+
+def _random_inputs(
+    block: uf.Block, rng: np.random.Generator, size: int, pixels: int, length: int
+) -> Iterator[object]:
+    """The input that the first weight reads. Then, by name, all that the model may need."""
+    weights = [p for p in block.parameters() if p.role in ("weight", "embedding")]
+    if not weights:
+        raise DataError("Cannot tell what this model takes. Call unifreeze.bench.compare on it.")
+
+    def input_of(weight: uf.Parameter) -> NDArray[np.generic]:
+        shape = weight.shape or ()
+        if weight.role == "embedding":
+            return rng.integers(0, shape[0], (size, length))
+        if shape[1:-1] == (1,):  # models of raw sound take no axis of channels
+            return rng.standard_normal((size, length), np.float32)
+        extent = {3: (length,), 4: (pixels, pixels)}.get(len(shape), ())
+        return rng.standard_normal((size, shape[1], *extent), np.float32)
+
+    yield input_of(weights[0])
+    tables = [p for p in weights if p.role == "embedding"]
+    kernels = [p for p in weights if len(p.shape or ()) == 4]
+    readers = {
+        "input_ids": tables,
+        "decoder_input_ids": sorted(tables, key=lambda table: "pos" in table.path),
+        "pixel_values": kernels,
+        "input_features": [p for p in weights if len(p.shape or ()) == 3],
+    }
+    names = [name for name in block._place.layer().inputs if readers.get(name)]
+    if len(names) > 1:
+        yield {name: input_of(readers[name][0]) for name in names}
+
+
+def _mean_squares(output: object, y: object) -> object:
+    """A loss for a model without logits. It reads every output, so that each layer counts."""
+    arrays = (x for x in leaves_in(output) if "float" in str(getattr(x, "dtype", "")))
+    return sum(uf.ops.mean(x * x) for x in arrays)
