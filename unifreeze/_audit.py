@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from unifreeze._block import Block, require_block
 from unifreeze._digests import array_digest
 from unifreeze._errors import FreezeViolation, PolicyError, SelectionError, listing
-from unifreeze._state import Record, Resolved, is_overridden, is_undone
+from unifreeze._state import Record, Resolved, is_overridden, is_switched_on, is_undone
 from unifreeze._tree._commit import observing
 from unifreeze._tree._place import Place
 from unifreeze._tree._scan import Entry, Use
@@ -36,9 +36,9 @@ _FINDINGS = {
         "build it again after each."
     ),
     "overridden": (
-        "Frozen by a call and released by other code, or released by a call and frozen by other "
+        "Frozen and then released by other code, or released by a call and frozen by other "
         "code: {}. That code, such as PEFT's, set the engine's own flag. Call freeze or unfreeze "
-        "on them after it has run."
+        "on them after it has run. To release a value during an audit, use unfreeze."
     ),
 }
 
@@ -54,7 +54,8 @@ class AuditReport:
     """The trainable values that never changed."""
 
     overridden: list[str] = field(default_factory=list)
-    """The values whose explicit freeze or release other code has undone."""
+    """The values whose explicit freeze or release other code has undone, and any other frozen
+    values that it released during the audit."""
 
 
 def audit(
@@ -294,7 +295,8 @@ class Watcher:
         now = mark.again(array)
         record = track.use.entry.record
         lifted = not mark.state.free and track.use.entry.resolve(record).free and not track.usurped
-        track.overridden |= is_overridden(record) and (lifted or now.free != mark.free)
+        track.overridden |= lifted and is_switched_on(record)
+        track.overridden |= is_overridden(record) and now.free != mark.free
         if lifted:  # by other code, through the engine's own flag, at a time that is unknown
             track.changed |= now.fixed != mark.fixed
             self._any_trainable |= track.use.entry.learnable

@@ -144,6 +144,11 @@ def flagged(record: Record, flag: bool) -> Record:
     return replace(chosen, overridden=overridden, undone=undone, released=released)
 
 
+def is_switched_on(record: Record) -> bool:
+    """Whether a value is free because other code has set the engine's own flag."""
+    return record.cause == _OTHER_CODE and record.base
+
+
 def is_undone(record: Record) -> bool:
     """Whether other code has frozen a value that a call had released."""
     return bool(record.undone and not record.base)

@@ -246,14 +246,16 @@ def test_peft_lifting_an_explicit_freeze_is_reported(call):
 
 
 @on(["torch-module", "mxnet-hybrid"])
-def test_only_an_explicit_freeze_can_be_overridden(flavour):
+def test_a_flag_overrides_any_freeze_in_an_audit_but_only_an_explicit_one_after_it(flavour):
     block = flavour.wrap(was_loaded=True).freeze("head")
     with uf.audit(block, fail_on=()) as report, pytest.warns(UserWarning, match="head.bias"):
         for value in block.parameters("head.bias", "layer1.bias"):
             value.native.requires_grad, value.native.grad_req = True, "write"
         flavour.stepper(block, "trainer")(1)
-    assert report.overridden == ["head.bias"] and "lifted freeze" in block["head.bias"].reason
-    flavour.stepper(block.unfreeze("head.bias"), "trainer")(1)  # which no longer warns
+    assert sorted(report.overridden) == ["head.bias", "layer1.bias"]
+    assert "lifted freeze" in block["head.bias"].reason
+    with uf.audit(block.unfreeze("head.bias")):
+        flavour.stepper(block, "trainer")(1)  # which no longer warns
 
 
 class Halves(nn.Module):

@@ -107,6 +107,16 @@ def test_a_frozen_value_that_moves_fails_the_run_and_leaves_nothing_behind(host,
 
 
 @quietly
+def test_a_flag_on_a_loaded_value_ends_the_run_at_the_next_step(tmp_path):
+    pytest.importorskip("transformers")
+    block, steps = uf.wrap(hosts.Net(), was_loaded=True, new="head"), []
+    with pytest.raises(uf.FreezeViolation, match=r"other code: upper\.bias\."):
+        bias = block.native.upper.bias
+        train("transformers", tmp_path, block, lambda: steps.append(bias.requires_grad_()))
+    assert len(steps) == 1
+
+
+@quietly
 def test_so_does_one_that_a_later_callback_moves_as_training_ends(tmp_path):
     callbacks = pytest.importorskip("lightning.pytorch.callbacks")
     block = uf.wrap(hosts.Net(), was_loaded=True, new="head")

@@ -14,8 +14,10 @@ def two_layers():
     return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
 
 
-def test_a_freeze_that_other_code_lifts_fails():
-    block = uf.wrap(model := two_layers()).freeze("0")
+@pytest.mark.parametrize("explicit", [True, False])
+def test_a_freeze_that_other_code_lifts_fails(explicit):
+    model = two_layers()
+    block = uf.wrap(model).freeze("0") if explicit else uf.wrap(model, was_loaded=True)
     with pytest.raises(uf.FreezeViolation, match=r"other code: 0\.bias\."), uf.audit(block):
         model[0].bias.requires_grad = True
 

@@ -16,7 +16,7 @@ from unifreeze._errors import CheckpointError, listing
 from unifreeze._policy._schedule import Schedule
 from unifreeze._prefix._fast import OpenRun, Run, opened, run_around
 from unifreeze._prefix._options import Caching
-from unifreeze._state import is_overridden, is_undone, rewind
+from unifreeze._state import is_overridden, is_switched_on, is_undone, rewind
 from unifreeze._training._stages import (
     apply_due_stages,
     check_stages,
@@ -24,6 +24,7 @@ from unifreeze._training._stages import (
     rules_after,
 )
 from unifreeze._tree._commit import commit, watch
+from unifreeze._tree._scan import Use
 from unifreeze.backend import Item
 
 __all__ = ["AuditReport", "ExternalRun"]
@@ -38,6 +39,7 @@ class ExternalRun:
 
     # Release 0.2's pickles lack these.
     _frozen_dropout = True
+    _frozen_at_start: frozenset[str] = frozenset()
     _skip_padding: bool | None = None
 
     def __init__(
@@ -90,6 +92,8 @@ class ExternalRun:
     def begin(self) -> None:
         """Enters the audit and the fast paths, once the model is moved and its weights loaded."""
         self.end(failed=True)  # a trainer may not say that its last run has crashed
+        entries = self.block._place.scope().entries
+        self._frozen_at_start = frozenset(u.path for e, u in entries.items() if not e.state.free)
         with ExitStack() as stack:
             self.report = stack.enter_context(audit(self.block)) if self._audits else None
             caching = Caching.of(self._cache, self._frozen_dropout, self._skip_padding)
@@ -104,13 +108,18 @@ class ExternalRun:
         if self._unchanged is not None and self._unchanged():
             return None
         scope = self.block._place.scope()
-        records = (entry.record for entry in scope.entries)
-        if self._audits and any(is_overridden(record) or is_undone(record) for record in records):
+        if self._audits and any(map(self._is_overridden, scope.entries.values())):
             self.end()  # the audit would fail hours from now, after the harm is done
         scope.require_trainable()
         warn_of_overrides(scope, self._warned)
         self._unchanged = watch(self.block._place.root)
         return scope.items()
+
+    def _is_overridden(self, use: Use) -> bool:
+        record = use.entry.record
+        if use.path in self._frozen_at_start and is_switched_on(record):
+            return True
+        return is_overridden(record) or is_undone(record)
 
     def end(self, failed: bool = False) -> None:
         """Ends the run, and raises for the audit's findings unless it failed in another way."""
