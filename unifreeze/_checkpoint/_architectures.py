@@ -71,8 +71,9 @@ def _architecture_of(request: Request, files: Files, weights: Weights) -> Archit
         return replace(recognise(source, file), config=config)
     if manifest.spec is None:
         raise CheckpointError(
-            f'"{source}" holds a wrapped model, whose layers only its own code can make. '
-            "Make that model, then call uf.wrap(model).load_weights(path)."
+            f'"{source}" holds layers that only your own code can make, such as a Module or a '
+            "wrapped model. Make the model again with uf.build or uf.wrap, then call "
+            "load_weights(path) on it."
         )
     paths = {join(path, name) for path, leaf in leaves(manifest.spec) for name in leaf._slots()}
     if odd := sorted(paths ^ {*manifest.records, *manifest.ties}):

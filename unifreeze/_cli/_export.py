@@ -69,6 +69,11 @@ def command(checkpoint: str, folder: Path, form: str, engine: str | None, overwr
     own_inputs = partial(_own_inputs, classifier) if classifier else None
     export(net._place, folder, form, overwrite, own_inputs)
     say(f"Exported to {folder}.")
+    if form == "peft" and classifier:
+        say(
+            "Open it with PeftModel.from_pretrained. An adapter cannot set the classes, so load "
+            f"its base with id2label={dict(enumerate(classifier.classes))}"
+        )
 
 
 def _give_origin(net: Block, classifier: "Classifier", checkpoint: str) -> None:

@@ -17,6 +17,9 @@ def layer_decay(
 ) -> dict[str | Selector, dict[str, Rate]]:
     """Groups in which the last selector gets `lr`, and each one before it `factor` times the next.
 
+    What no selector picks keeps the optimizer's own rate, so begin with the embeddings or the stem
+    if they train.
+
     >>> layer_decay(["layer3", "layer4", "fc"], lr=0.1, factor=0.5)
     {'layer3': {'lr': 0.025}, 'layer4': {'lr': 0.05}, 'fc': {'lr': 0.1}}
     """
