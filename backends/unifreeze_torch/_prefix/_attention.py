@@ -14,7 +14,7 @@ from unifreeze_torch._prefix._dropout import draw_alike, dropout_factors
 from unifreeze_torch._prefix._positions import Layout
 from unifreeze_torch._prefix._token_rules import Operation
 from unifreeze_torch._prefix._tokens import Step
-from unifreeze_torch._prefix._unpadded import _groups as groups_of
+from unifreeze_torch._prefix._unpadded import groups_of
 from unifreeze_torch._step._segments import segments
 
 Groups = Sequence[tuple[Tensor, int]]  # the examples of each, and its width

@@ -72,7 +72,7 @@ class Unpadded:
         ]
         is_cut = due[-1] in narrow and not due[-1].keeps_width
         wanted = narrow if is_cut else wanted
-        groups = _groups(positions) if is_cut else [Group(None, None)]
+        groups = groups_of(positions) if is_cut else [Group(None, None)]
         graph = UnpaddedGraph(self.padding, self.executor, rows, groups, at_first)
         for node in due:
             graph.add(node, may_pack=not (node.several and node in wanted))
@@ -102,7 +102,7 @@ def _read_at_first(due: Sequence[Node]) -> set[Node]:
     return found
 
 
-def _groups(positions: Positions) -> list[Group]:
+def groups_of(positions: Positions) -> list[Group]:
     """The examples in groups of like length."""
     ends = [len(pattern) for pattern in positions.patterns]
 
