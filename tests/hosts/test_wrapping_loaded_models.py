@@ -38,6 +38,26 @@ def test_a_whole_load_leaves_nothing_new_and_other_dicts_are_refused(tmp_path):
     assert not trainable(model)
 
 
+@pytest.mark.parametrize("method", ["lora", "prompt"])
+def test_the_loading_info_finds_its_values_in_a_peft_model(tmp_path, method):
+    peft = pytest.importorskip("peft")
+    bert(transformers.BertForMaskedLM).save_pretrained(tmp_path)  # which has no pooler
+    base, loading = transformers.BertForSequenceClassification.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    missing = {base.get_parameter(key) for key in loading["missing_keys"]}
+    loaded = set(base.parameters()) - missing
+    config = {
+        "lora": peft.LoraConfig(task_type="SEQ_CLS", target_modules=["dense"]),
+        "prompt": peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2),
+    }[method]
+    model = peft.get_peft_model(base, config)
+    by_peft = trainable(model)
+    block = uf.wrap(model, was_loaded=True, new=loading)
+    assert len(missing) == 4 and trainable(model) == by_peft
+    assert {x for path, x in model.named_parameters() if block[path].was_loaded} == loaded
+
+
 METHODS = {
     "lora": ("LoraConfig", {"modules_to_save": ["lm_head"]}),
     "dora": ("LoraConfig", {"use_dora": True, "target_modules": ["q_proj", "embed_tokens"]}),

@@ -1,6 +1,7 @@
 """`wrap`, `build` and `load`: a Block from a model, a spec or a file. `unwrap` is the way back."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -38,6 +39,8 @@ from unifreeze.backend import Backend
 from unifreeze.nn._spec import Slot, Spec
 
 _UNLISTED_ADAPTERS = "prompt_encoder", "adaption_prompt", "adaption_gate"
+_WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter)\.")  # around a base's layer
+_BASE_PATHS = "", "base_model.model.", "base_model."  # PEFT's, with adapters and with prompts
 
 
 @collector_paused()
@@ -70,7 +73,8 @@ def wrap(
     """
     if isinstance(native, Block):
         raise EngineError("This is a Block already. Use it as it is, or wrap block.native.")
-    selector = select(_fresh_keys(new) if isinstance(new, Mapping) else new)
+    keys = _fresh_keys(new) if isinstance(new, Mapping) else []
+    selector = select(keys if isinstance(new, Mapping) else new)
     if (selector._parts or isinstance(new, Mapping)) and not was_loaded:
         raise PolicyError("new= names the exceptions to was_loaded=True. Pass that too.")
     backend, layer = view_of(native, forward)
@@ -78,6 +82,8 @@ def wrap(
     if kinds:
         _teach(place, kinds)
     scope = place.scope()
+    if keys:
+        selector = select(_paths_of_keys(keys, scope))
     fresh: set[Entry] = set()
     picked = match(selector, place, scope) if selector._parts else {}
     require_whole_values(picked.values(), "new=")
@@ -109,6 +115,15 @@ def _fresh_keys(loading_info: Mapping[str, Any]) -> list[str]:
     mismatched = loading_info.get("mismatched_keys", ())
     resized = (entry if isinstance(entry, str) else entry[0] for entry in mismatched)
     return sorted({*loading_info["missing_keys"], *resized})
+
+
+def _paths_of_keys(keys: Sequence[str], scope: Scope) -> list[str]:
+    """Where the values of a loaded model lie now, since PEFT may have wrapped it."""
+    paths = {_WRAPPERS.sub("", path): path for path in scope.paths}
+    return [
+        next((paths[base + key] for base in _BASE_PATHS if base + key in paths), key)
+        for key in keys
+    ]
 
 
 def _added_by_peft(node: Node) -> list[Use]:
