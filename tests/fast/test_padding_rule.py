@@ -499,6 +499,16 @@ def test_a_plan_calls_a_text_new_once_and_names_an_end_once():
     assert 'where "b.weight" trains' in run.plan and "also ends" not in run.plan
 
 
+@pytest.mark.parametrize("pool", [torch.sum, torch.mean])
+def test_a_plan_says_when_a_text_hits_at_one_width_only(pool):
+    model, cache = Encoder(lambda net, h, mask: pool(h * mask[..., None], 1)), uf.Cache()
+    with uf.fast(uf.wrap(model).freeze(), cache=cache) as run:
+        for inputs, _ in batches(orders=[[0, 1, 2], [2, 0, 8]]):
+            model(**inputs)
+    assert cache.hits == (0 if pool is torch.mean else 2)
+    assert ("of the same width" in run.plan) == (pool is torch.mean)
+
+
 def test_a_resumed_run_needs_no_second_trial(tmp_path):
     def new():
         return uf.Trainer(uf.wrap(Encoder(by_token, ("table",))), optimizer=uf.optim.SGD(0.1))

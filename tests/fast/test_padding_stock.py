@@ -219,18 +219,6 @@ def test_a_plan_says_how_little_is_shared_and_where_that_ends():
     assert 'ends at matmul in "model.layers.0.self_attn"' in plan
 
 
-@pytest.mark.parametrize("family", ["bert", "deberta"])
-def test_a_plan_says_when_a_text_hits_at_one_width_only(family):
-    relative = {"relative_attention": True, "pos_att_type": ["c2p"], "pooler_hidden_size": 16}
-    known = UNREAD | {"deberta": ("DebertaV2" + SEQUENCES, TEXT | relative)}
-    model, cache = stock(*known[family]), uf.Cache()
-    with uf.fast(uf.wrap(model).freeze(), cache=cache) as run:
-        for inputs, _ in batches(orders=[[0, 1, 2], [2, 0, 8]]):
-            model(**inputs)
-    assert cache.hits == (2 if family == "bert" else 0)
-    assert ("of the same width" in run.plan) == (family == "deberta")
-
-
 def test_equal_tokens_with_other_images_are_not_shared():
     vision = VIT | {"model_type": "clip_vision_model", "image_size": 8}
     options = {"text_config": DECODER | {"model_type": "llama"}, "vision_config": vision}
