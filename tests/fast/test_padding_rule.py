@@ -526,12 +526,32 @@ def test_the_option_is_checked():
         uf.Trainer(uf.wrap(Encoder(by_token)), skip_padding="yes")
 
 
+def wide_encoder(features):
+    model = Encoder(lambda net, h, mask: net.wide(h.repeat(1, 1, 16))[:, 0, :WIDTH])
+    model.wide = nn.Linear(16 * WIDTH, features)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("copies", "features", "trains", "skips"),
+    [(1, 8192, True, False), (8, 256, True, False), (8, 8192, True, True), (8, 8192, False, False)],
+)
+def test_padding_is_followed_only_where_it_spares_enough_work(
+    monkeypatch, copies, features, trains, skips
+):
+    monkeypatch.setattr("unifreeze_torch._prefix._padding._WORTH", _WORTH)
+    model = wide_encoder(features)
+    model.requires_grad_(trains).wide.bias.requires_grad_()
+    data = batches(orders=[order * copies for order in ORDERS[:2]])
+    plan = like_plain(model, classes, data, cache="off")
+    assert (SKIPPED in plan) == skips
+    assert ("too little of it" in plan) != skips
+
+
 def test_with_its_own_thresholds_a_large_map_skips_and_a_small_batch_does_not(monkeypatch):
     monkeypatch.setattr("unifreeze_torch._prefix._padding._WORTH", _WORTH)
     for copies in (1, 8):
-        model = Encoder(lambda net, h, mask: net.wide(h.repeat(1, 1, 16))[:, 0, :WIDTH])
-        model.wide = nn.Linear(16 * WIDTH, 256)
         data = batches(orders=[order * copies for order in ORDERS[:2]])
-        plan = like_plain(model, classes, data)
+        plan = like_plain(wide_encoder(256), classes, data)
         assert (SKIPPED in plan) == (copies > 1)
         assert ("all tokens, since too few rows" in plan) == (copies == 1)

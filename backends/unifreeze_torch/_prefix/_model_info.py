@@ -7,6 +7,7 @@ from itertools import chain
 from types import FrameType
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from unifreeze._digests import digest_of
 from unifreeze_torch._internals import (
@@ -75,6 +76,23 @@ class ModelInfo:
         """A digest of its layers' classes, the same in every process."""
         classes = [type(module).__qualname__ for module in self.root.modules()]
         return digest_of(repr(classes).encode()).hex()
+
+    @cached_property
+    def row_work(self) -> dict[bool, float]:
+        """The average linear map's multiplications for one row, by whether gradients are on.
+
+        It takes the layers to run in the order in which the model holds them.
+        """
+        forward = backward = maps = 0
+        is_crossed = False
+        for module in self.root.modules():
+            for value in module.parameters(recurse=False):
+                if not (isinstance(module, nn.Embedding) or is_lazy(value)) and value.ndim == 2:
+                    maps += 1
+                    forward += value.numel()
+                    backward += value.numel() * (is_crossed + value.requires_grad)
+                is_crossed |= value.requires_grad
+        return {False: forward / max(maps, 1), True: (forward + backward) / max(maps, 1)}
 
     def has_own_hooks(self) -> bool:
         """Whether a layer has a forward hook that is the user's code, and not a library's."""

@@ -38,6 +38,9 @@ _WORTH_ELSEWHERE = 512
 # In a step, the gathered rows are a copy beside all that the backward pass keeps. Sparing fewer
 # than these is not worth that memory.
 _FEWEST_ROWS = 48
+# Following the operations around one linear map takes as long as copying so many elements. It is
+# where skipping broke even on a CPU, for encoders of width 128 and 384, frozen and trainable.
+_FOLLOWING = 2**21
 _IN_PLACE = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 
 
@@ -419,6 +422,14 @@ class PaddingTracker:
         """Whether Python still holds a skipped tensor besides the outputs. Autograd may."""
         returned = {id(each) for tensor in outputs for each in (tensor, forwarded(tensor))}
         return is_any_kept([each for at, each in self._skipped.items() if at not in returned])
+
+
+def is_worth_following(positions: Positions, row_work: float) -> bool:
+    """Whether a batch has enough rows to leave out, if each costs a linear map so much work."""
+    worth = _WORTH.get(positions.real.device.type, _WORTH_ELSEWHERE)
+    repeated = positions.shared * (positions.batch - 1)
+    rows = positions.real.numel() - sum(positions.lengths) + repeated
+    return not worth or (rows >= _FEWEST_ROWS and rows * row_work >= worth * _FOLLOWING)
 
 
 def _reads_no_mask(carry: Carry, marks: Sequence[Tokens | None]) -> bool:

@@ -155,6 +155,8 @@ class ModelCaller:
         caches = may_cache and costs.wants(digests or partial(_first_examples, tensors))
         if may_cache:
             self._phase(module).caching = costs.decision
+        if padded and padded.follows and not caches:
+            padded = padded if self.verdicts.repays(padded.call, self._info) else None
         shapes = (tensor.shape for tensor in tensors if not tensor.is_nested)
         modes = module.training, torch.is_grad_enabled(), caches, self.options.kernels.off
         kind = id(module), padded.kind if padded else None, *modes, *shapes

@@ -15,7 +15,13 @@ from unifreeze_torch._internals import Feature, has_compiled
 from unifreeze_torch._prefix._model_info import ModelInfo
 from unifreeze_torch._prefix._packed import PackedRows
 from unifreeze_torch._prefix._padded_calls import PaddedCall, Targets
-from unifreeze_torch._prefix._padding import Outputs, PaddingTracker, Reading, Why
+from unifreeze_torch._prefix._padding import (
+    Outputs,
+    PaddingTracker,
+    Reading,
+    Why,
+    is_worth_following,
+)
 from unifreeze_torch._prefix._positions import Layout
 from unifreeze_torch._prefix._spared import Spared
 from unifreeze_torch._prefix._token_rules import Carries
@@ -28,6 +34,7 @@ _BY_WIDTH = (
 )
 _HOOKED = "Padding is computed, because a hook could see it."
 _CHANGING = "Padding is computed in some calls, because the model's attributes keep changing."
+_TOO_LITTLE = "Padding is computed in batches that have too little of it for a model of this size."
 _MOST_KINDS = 64  # a model whose attributes keep changing would have a trial at every call
 
 _loss_taken_of: ContextVar[nn.Module | None] = ContextVar("loss_taken_of", default=None)
@@ -124,6 +131,14 @@ class Verdicts:
         returned = call.positions.skip(shares=True).share if is_returned else 0.0
         follows = reading is None and (kind in self._options.kernels.chosen or self._may_try())
         return Padded(call, outputs, kind, follows, returned)
+
+    def repays(self, call: PaddedCall, info: ModelInfo) -> bool:
+        """Whether following a call's padding could gain without a cache. If not, it notes that."""
+        row_work = info.row_work[torch.is_grad_enabled()]
+        if not self._allowed.thresholds or is_worth_following(call.positions, row_work):
+            return True
+        self._notes[_TOO_LITTLE] = None
+        return False
 
     def begin(self, padded: Padded, info: ModelInfo, inputs: Sequence[Tensor]) -> PaddingTracker:
         """The tracker for a call that is followed."""
