@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from unifreeze import EngineError
 from unifreeze.backend import Arrays, Ops, leaves_in, map_leaves
 from unifreeze.backend._arrays import MASKED
+from unifreeze_mxnet._long_attention import by_head, is_long_inference
 from unifreeze_mxnet._tensor import Native, Tensor, is_array
 
 _UNARY = "abs negative exp expm1 log log1p sqrt sin cos tanh sign floor ceil logical_not relu "
@@ -323,16 +324,23 @@ def attention(
         F.transpose(F.reshape(x.raw, (0, 0, heads, -1)), swap) if heads else x.raw for x in parts
     )
     scaled = F.contrib.div_sqrt_dim(q) if scale is None else q * scale
-    scores = Tensor(F.batch_dot(scaled, k, transpose_b=True))
     given = mask, None if padding is None else expand_dims(expand_dims(padding, 1), 1)
     masks = [astype(allowed, "float32") != 0 for allowed in given if allowed is not None]
     if causal:
-        queries, keys = (arange(count, scores) for count in scores.shape[-2:])
+        queries, keys = (arange(x.shape[-2], x) for x in parts[:2])
         masks.append(2 * (keys <= expand_dims(queries, 1)) - 1)
-    for allowed in masks:
-        scores = scores + (1 - astype(allowed, "float32")) * MASKED
-    weights = _unary("softmax", scores, axis=-1)
-    mixed = F.batch_dot((dropout(weights) if dropout else weights).raw, v)
+    penalties = [(1 - astype(allowed, "float32")) * MASKED for allowed in masks]
+
+    def attend(query: Native, key: Native, value: Native, *added: Native) -> Native:
+        scores = Tensor(F.batch_dot(query, key, transpose_b=True))
+        weights = _unary("softmax", sum(map(Tensor, added), scores), axis=-1)
+        return F.batch_dot((dropout(weights) if dropout else weights).raw, value)
+
+    arrays = scaled, k, v, *(penalty.raw for penalty in penalties)
+    if is_long_inference(q, axis=-2) and q.ndim == 4 and q.shape[1] > 1:
+        mixed = F.concat(*map(attend, *(by_head(x, q.shape[1]) for x in arrays)), dim=1)
+    else:
+        mixed = attend(*arrays)
     return Tensor(F.reshape(F.transpose(mixed, swap), (0, 0, -1)) if heads else mixed)
 
 

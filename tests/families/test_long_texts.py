@@ -1,4 +1,6 @@
-"""Causal attention over hundreds of tokens, which JAX works out in blocks."""
+"""Attention over hundreds of tokens, which JAX works out in blocks, and MXNet head by head."""
+
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import pytest
 import unifreeze as uf
 from support import values
 from support.families import stock
-from support.methods import need_torch
+from support.methods import need_mxnet, need_torch
 from unifreeze import nn, ops
 
 RNG = np.random.default_rng(0)
@@ -37,6 +39,58 @@ def test_the_frozen_layers_are_cached(uf_engine, tmp_path):
         losses.append([float(trainer.step(ids, ids)) for ids in (IDS, IDS[::-1], IDS[[1, 0, 2]])])
     assert cache.hits >= len(IDS)
     np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
+def test_frozen_layers_give_the_results_of_transformers(uf_engine, tmp_path, family):
+    torch, model = need_torch(), stock(tmp_path, family, "token", max_position_embeddings=512)
+    x, labels = {"input_ids": IDS, "attention_mask": PADDING}, np.where(PADDING, IDS % 2, -100)
+    expected = model(**{name: torch.tensor(a) for name, a in (x | {"labels": labels}).items()})
+    block, real = uf.load(tmp_path, engine=uf_engine).unfreeze("classifier"), PADDING == 1
+    np.testing.assert_allclose(block.predict(**x)[real], expected.logits.detach()[real], 1e-4, 1e-5)
+    trainer = uf.Trainer(block, loss="cross_entropy")
+    assert float(trainer.step(x, labels)) == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("tokens, parts", [(255, 1), (256, 4)])
+def test_mxnet_takes_a_long_text_head_by_head(tmp_path, monkeypatch, tokens, parts):
+    mx = need_mxnet()
+    stock(tmp_path, "bert", "sequence", max_position_embeddings=512, hidden_dropout_prob=0.1)
+    block = uf.load(tmp_path, engine="mxnet").unfreeze("classifier")
+    x = {"input_ids": IDS[:, :tokens], "attention_mask": PADDING[:, :tokens]}
+    eager, compiled = Mock(wraps=mx.nd.softmax), Mock(wraps=mx.nd.CachedOp)
+    monkeypatch.setattr(mx.nd, "softmax", eager)
+    monkeypatch.setattr(mx.nd, "CachedOp", compiled)
+
+    def softmaxes():
+        graphs = (call.args[0].tojson() for call in compiled.call_args_list)
+        return eager.call_count + sum(graph.count('"op": "softmax"') for graph in graphs)
+
+    layers = 2
+    block.predict(**x)
+    assert softmaxes() == layers * parts
+    uf.Trainer(block, frozen_dropout=False).step(x, np.arange(3) % 2)
+    assert softmaxes() == 2 * layers * parts
+
+
+@pytest.mark.parametrize("mask_shape", [(300,), (261, 1), (4, 261, 300), (2, 1, 1, 300)])
+def test_mxnet_gives_each_head_its_mask(mask_shape):
+    mx, rng = need_mxnet(), np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, *sizes, 4)) for sizes in ((4, 261), (2, 300), (2, 300)))
+    mask = (rng.random(mask_shape) < 0.8) | (np.arange(mask_shape[-1]) == 0)
+    expected = ops.attention(q, k, v, mask=mask, causal=True)
+    got = ops.attention(*map(mx.nd.array, (q, k, v)), mask=mask, causal=True)
+    np.testing.assert_allclose(got.asnumpy(), expected, rtol=1e-4, atol=1e-5)
+
+    class Attend(nn.Module):
+        def __init__(self):
+            self.gain = nn.Weight(1, init=1.0)
+
+        def forward(self, q, k, v, mask):
+            return self.gain * ops.attention(q, k, v, mask=mask, causal=True)
+
+    trainer = uf.Trainer(uf.build(Attend(), engine="mxnet"), loss="mse", cache="off")
+    assert float(trainer.step((q, k, v, mask), expected)) < 1e-10
 
 
 @pytest.mark.parametrize("keys, mask_shape", [(100, (100,)), (200, (261, 1)), (300, (2, 261, 300))])

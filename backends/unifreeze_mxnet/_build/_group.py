@@ -1,7 +1,7 @@
 """A block that runs one of the core's wirings, and the `weight` that it shows under LoRA."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from unifreeze.backend._low_rank import update_of
 from unifreeze.backend._refusals import refuse_setting, refuse_taken
 from unifreeze_mxnet._arrays import Operand
 from unifreeze_mxnet._family import eager_blocks, group_compiles, is_stock, note_parent, retrace
+from unifreeze_mxnet._long_attention import is_long_inference
 from unifreeze_mxnet._ops import MxnetOps
 from unifreeze_mxnet._tensor import SCALAR, Native, Tensor, in_our_trace
 from unifreeze_mxnet._view._buffers import copies
@@ -49,6 +50,8 @@ class Group(gluon.HybridBlock):
         return super().__call__(*inputs, *named.values())
 
     def forward(self, x: Native, *args: Native) -> Native:
+        if self._reads_long_text((x, *args)):  # a hybridized graph could not tell
+            return self.hybrid_forward(mx.nd, x, *args)
         if self._cached_op is not None:
             return super().forward(x, *args)
         # A text model checks the shape of `inputs_embeds`, which a hybridized graph does not know.
@@ -58,6 +61,12 @@ class Group(gluon.HybridBlock):
         with warnings.catch_warnings():  # Pool("first") rightly ignores its mask
             warnings.filterwarnings("ignore", ".* input to HybridBlock is not used")
             return super().forward(x, *args)
+
+    def _reads_long_text(self, arrays: Sequence[Native]) -> bool:
+        if "attention_mask" not in self._named:
+            return False
+        mask = arrays[self._count + self._named.index("attention_mask")]
+        return is_long_inference(mask, axis=-1)
 
     def hybrid_forward(self, F: ModuleType, *arrays: Native, **values: Native) -> Native:
         count = len(arrays) - len(self._named)

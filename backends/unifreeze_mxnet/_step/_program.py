@@ -16,6 +16,7 @@ from mxnet.ndarray import NDArray
 
 from unifreeze.backend import Batch, Cut, find_cut
 from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of, operator, shapes_of, write_symbol
+from unifreeze_mxnet._long_attention import split_by_head
 from unifreeze_mxnet._step._statistics import VARIANCE, moving_norms
 from unifreeze_mxnet._step._tracing import TARGET, Compiled, Trace, Traced, layout_of
 
@@ -94,6 +95,7 @@ class Program:
         self.used = _reached_by_gradients(graph)
         self.counts = _norm_counts(graph)
         self._arrays = graph.arrays
+        self._shapes = graph.shapes
         self._edge = graph.edge(cut)
         stops = {wire.result: f"unifreeze_edge{number}" for number, wire in enumerate(self._edge)}
         self._names = [*stops.values(), *shared]
@@ -108,7 +110,8 @@ class Program:
     def _prefix(self) -> Compiled | None:
         """Made when it first runs, which on a full cache it never does."""
         computed = [wire for wire in self._edge if wire.node.op != "null"]
-        return Compiled(write_symbol(computed), self._arrays) if computed else None
+        long = split_by_head(computed, self._shapes)
+        return Compiled(write_symbol(computed), self._arrays, static=not long) if computed else None
 
     def features(self, inputs: Mapping[str, NDArray]) -> list[NDArray]:
         """The arrays at the edge."""

@@ -180,9 +180,14 @@ def _equal(tables: list[dict[str, object]], seen: list[dict[str, object]]) -> bo
 
 
 class Compiled:
-    """A symbol, bound to the arrays that stay the same from call to call."""
+    """A symbol, bound to the arrays that stay the same from call to call.
 
-    def __init__(self, symbol: mx.sym.Symbol, bound: Mapping[str, nd.NDArray]) -> None:
+    A static one keeps its buffers between calls, which is faster where they are small.
+    """
+
+    def __init__(
+        self, symbol: mx.sym.Symbol, bound: Mapping[str, nd.NDArray], static: bool = True
+    ) -> None:
         self.symbol = symbol
         names = symbol.list_inputs()
         self._arrays = [bound.get(name) for name in names]
@@ -190,8 +195,8 @@ class Compiled:
         flags = [
             ("data_indices", [at for at, _ in self._open]),
             ("param_indices", [at for at, name in enumerate(names) if name in bound]),
-            ("static_alloc", True),
-            ("static_shape", True),
+            ("static_alloc", static),
+            ("static_shape", static),
         ]
         self._operator = nd.CachedOp(symbol, flags)
 
