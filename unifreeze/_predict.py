@@ -35,7 +35,7 @@ def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) 
     runner = runner_of(place.backend)
     check_indices = IndexCheck(place)
     size: Any = None
-    if "batch_size" in named and not _declares_batch_size(layer):
+    if "batch_size" in named and not _declares(layer, "batch_size"):
         size = named.pop("batch_size")
     listed = {name: named[name] for name in _OF_TOKENIZERS if isinstance(named.get(name), list)}
     if listed and layer.notes.spec is not None:  # a wrapped model may want its lists
@@ -53,6 +53,9 @@ def predict(place: Place, inputs: tuple[object, ...], named: dict[str, object]) 
         size = _USUAL_SIZE if size is None else size
         require_whole("batch_size", size, 1)
         return _for_sequences(run, layer, padded_for(place, sequences, None, size), named)
+    if isinstance(data, Mapping) and "input_ids" in data and _declares(layer, "input_ids"):
+        tokenized = _inputs_of(data, named)  # as a `Trainer` takes it
+        inputs, named = tokenized.inputs, dict(tokenized.named)
     if _is_loader(data):
         return _joined(run, (_inputs_of(each, named) for each in data), None)
     whole = _inputs_of(columns_of(data), named) if is_data_set(data) else Batch(inputs, named)
@@ -133,12 +136,12 @@ def _is_swapped(batch: Batch) -> bool:
     return any(isinstance(x, np.ndarray) and not x.dtype.isnative for x in leaves_in(batch))
 
 
-def _declares_batch_size(layer: Layer) -> bool:
-    """Whether the model takes an input named "batch_size" itself."""
+def _declares(layer: Layer, name: str) -> bool:
+    """Whether the model takes an input of this name."""
     if layer.sequential:
-        return any(map(_declares_batch_size, layer.children().values()))
+        return any(_declares(child, name) for child in layer.children().values())
     wiring = getattr(layer.notes.spec, "_wiring", None)
-    return "batch_size" in (wiring.names if isinstance(wiring, Code) else layer.inputs)
+    return name in (wiring.names if isinstance(wiring, Code) else layer.inputs)
 
 
 def _is_loader(data: object) -> TypeGuard[Iterable[object]]:

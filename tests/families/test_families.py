@@ -237,3 +237,13 @@ def test_a_wrapped_model_takes_its_own_file_under_transformers_new_names(tmp_pat
     other = type(model)(model.config).eval()
     uf.wrap(other).load_weights(tmp_path)
     assert_same(run(other, x).numpy(), run(model, x), x, 0)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2", "llama"])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1}])
+def test_predict_takes_a_tokenizers_output_whole(uf_engine, tmp_path, family, options):
+    stock(tmp_path, family, "sequence")
+    block = uf.load(tmp_path, engine=uf_engine)
+    texts = {"input_ids": [[2, 5, 3], [2, 3, 0]], "attention_mask": [[1, 1, 1], [1, 1, 0]]}
+    encoding = library().BatchEncoding(texts | {"labels": [0, 1]})
+    np.testing.assert_allclose(block.predict(encoding, **options), block.predict(**texts), 0, 1e-5)
