@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import mxnet as mx
 
+from unifreeze import DataError
+
 Shape = tuple[int, ...]
 
 _RANDOM = ("_random", "_sample", "_shuffle", "_image_random")
@@ -164,6 +166,16 @@ def shapes_of(wires: Sequence[Wire], known: Mapping[str, Shape]) -> list[Shape]:
     given = {name: known[name] for name in symbol.list_arguments() if name in known}
     _, shapes, _ = symbol.infer_shape_partial(**given)
     return [shape or () for shape in shapes] if shapes else [()] * len(wires)
+
+
+def require_same_size(shape: Shape, target: Sequence[int]) -> None:
+    """Refuses a reshape that changes the size, at which MXNet would write past an array's end."""
+    size, given = prod(shape), abs(prod(target))
+    if size % given if -1 in target and given else size != given:
+        raise DataError(
+            f"An array of shape {shape} does not fit the shape {tuple(target)}. "
+            "Check the input's sizes, and in attention that `heads` divides each width."
+        )
 
 
 def types_of(wires: Sequence[Wire], known: Mapping[str, str]) -> list[str]:

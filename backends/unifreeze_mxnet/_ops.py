@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from unifreeze import EngineError
 from unifreeze.backend import Arrays, Ops, leaves_in, map_leaves
 from unifreeze.backend._arrays import MASKED
+from unifreeze_mxnet._graph import require_same_size
 from unifreeze_mxnet._long_attention import by_head, is_long_inference
 from unifreeze_mxnet._tensor import Native, Tensor, is_array
 
@@ -195,6 +196,8 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.F is mx.nd:
+        require_same_size(x.shape, shape)
     return Tensor(x.F.reshape(x.raw, tuple(shape) or (1,)), not shape)
 
 
@@ -320,6 +323,9 @@ def attention(
     if not heads:
         leading = np.broadcast_shapes(*(x.shape[:-2] for x in parts))
         parts = [broadcast_to(x, leading + x.shape[-2:]) for x in parts]
+    elif F is mx.nd:
+        for x in parts:
+            require_same_size(x.shape, (*x.shape[:2], heads, -1))
     q, k, v = (
         F.transpose(F.reshape(x.raw, (0, 0, heads, -1)), swap) if heads else x.raw for x in parts
     )

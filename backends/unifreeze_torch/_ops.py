@@ -203,7 +203,7 @@ class TorchArrays(Arrays):
         if padding is not None:
             masks.append(padding[:, None, None] != 0)
         if mask is not None:
-            masks.append(mask != 0)
+            masks.append(torch.atleast_2d(mask) != 0)
         if causal and masks:
             masks.append(2 * query.new_ones(query.shape[-2], key.shape[-2]).tril() - 1)
         biases = [(allowed.type_as(query) - 1) * -MASKED for allowed in masks]

@@ -375,3 +375,37 @@ def test_a_weight_that_is_added_last_gets_its_gradient_from_a_loss_of_ones_own(u
         X, Y
     )
     np.testing.assert_allclose(block["shift"].numpy(), -4 * X, rtol=1e-6)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: ops.reshape(x, (2, 3, 6, -1)),
+        lambda x: ops.reshape(x, (2, 3, 7)),
+        lambda x: ops.attention(x, x, x, heads=6),
+    ],
+)
+def test_mxnet_refuses_a_shape_of_another_size(code, trains):
+    class Misfit(nn.Module):
+        def __init__(self):
+            self.first = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return ops.mean(code(self.first(x)))
+
+    need_mxnet()
+    block, x = uf.build(Misfit(), engine="mxnet"), np.ones((2, 3, 8), "float32")
+    with pytest.raises(uf.DataError, match=r"\(2, 3, 8\) does not fit the shape"):
+        uf.Trainer(block, loss=lambda output, y: output).step(x, x) if trains else block.predict(x)
+
+
+def test_attention_takes_a_mask_of_one_axis(uf_engine):
+    class Attend(nn.Module):
+        def forward(self, x, mask):
+            return ops.attention(x, x, x, heads=2, mask=mask)
+
+    x, mask = np.random.default_rng(0).normal(size=(2, 3, 4)), np.array([1, 0, 1])
+    expected = ops.attention(x, x, x, heads=2, padding=np.stack([mask, mask]))
+    got = uf.build(Attend(), engine=uf_engine).predict(x, mask)
+    np.testing.assert_allclose(got, expected, atol=1e-5)

@@ -26,7 +26,7 @@ def attention(
         query: What each token looks for.
         key: What each token offers. With fewer heads than the query, each serves a run of them.
         value: What each token gives.
-        heads: With a number, the arrays and the result are (batch, tokens, heads * width).
+        heads: With a number, all three arrays and the result are (batch, tokens, heads * width).
         padding: (batch, keys), and 0 for the keys to ignore, as a tokenizer's `attention_mask` is.
         mask: Broadcasts to (batch, heads, queries, keys), and is 0 for the pairs to ignore.
         causal: Whether query `i` sees only the keys up to `i`.

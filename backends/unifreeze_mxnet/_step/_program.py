@@ -15,7 +15,16 @@ from mxnet import autograd
 from mxnet.ndarray import NDArray
 
 from unifreeze.backend import Batch, Cut, find_cut
-from unifreeze_mxnet._graph import Node, Shape, Wire, nodes_of, operator, shapes_of, write_symbol
+from unifreeze_mxnet._graph import (
+    Node,
+    Shape,
+    Wire,
+    nodes_of,
+    operator,
+    require_same_size,
+    shapes_of,
+    write_symbol,
+)
 from unifreeze_mxnet._long_attention import split_by_head
 from unifreeze_mxnet._step._statistics import VARIANCE, moving_norms
 from unifreeze_mxnet._step._tracing import TARGET, Compiled, Trace, Traced, layout_of
@@ -55,6 +64,7 @@ class BoundGraph:
         wires = list(dict.fromkeys(wire.result for wire in read))
         known = {name: array.shape for name, array in variables.items()}
         self.shapes = dict(zip(wires, shapes_of(wires, known), strict=True))
+        _check_reshapes(self)
 
     def shape(self, wire: Wire) -> Shape:
         return self.shapes[wire.result]
@@ -132,6 +142,14 @@ def step_program(graph: BoundGraph) -> Program:
     dropout = [node for node in graph.nodes if node.drops]
     data = graph.variables(graph.inputs)
     return Program(graph, graph.cut(data, graph.changing() + dropout))
+
+
+def _check_reshapes(graph: BoundGraph) -> None:
+    for node in graph.nodes:
+        if node.op == "Reshape":
+            shapes = graph.shape(node.inputs[0]), graph.shape(Wire(node))
+            if all(shape and 0 not in shape for shape in shapes):  # else one is unknown
+                require_same_size(*shapes)
 
 
 def _variable_at(wire: Wire, stops: Mapping[Wire, str]) -> str | None:
