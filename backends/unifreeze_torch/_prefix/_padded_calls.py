@@ -54,11 +54,13 @@ class PaddedCall:
         name = next((name for name in names if _has_tokens(named.get(name), mask)), None)
         if name is None:
             return None
+        tokens = named[name]
         with unobserved():
+            if _is_plainly_full(tokens, mask):
+                return None
             # In NumPy, whose calls on small arrays cost far less, and wait for no device.
             real = _on_host(mask != 0)
             real |= ~real.any(1, keepdims=True)  # attention to nothing reads everything
-            tokens = named[name]
             ids = _on_host(tokens) if tokens.ndim == 2 and not tokens.is_floating_point() else None
             # With hidden states in hand, the caller could ask for each example's gradient by them.
             shared = 0 if named.get("output_hidden_states") else _shared_length(ids, real)
@@ -119,6 +121,13 @@ def _parameters(layer: type) -> list[str]:
 
 def _has_tokens(given: object, mask: Tensor) -> bool:
     return isinstance(given, Tensor) and is_ordinary(given) and given.shape[:2] == mask.shape
+
+
+def _is_plainly_full(tokens: Tensor, mask: Tensor) -> bool:
+    """A quick test for most batches with nothing to skip: no padding, and other second tokens."""
+    if tokens.ndim != 2 or tokens.shape[1] < 2 or not mask.all():
+        return False
+    return len(set(tokens.select(1, 1).tolist())) > 1
 
 
 def _on_host(tensor: Tensor) -> NDArray[Any]:

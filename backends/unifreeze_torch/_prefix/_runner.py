@@ -183,10 +183,12 @@ class ModelCaller:
     def _padded(self, module: nn.Module, arguments: Arguments) -> Padded | None:
         """The call's padding and what is known of its kind, if any of it may be skipped."""
         named = by_name(module, arguments)
-        if named.get(MASK) is None or not self.verdicts.may_skip(self._info):
+        if named.get(MASK) is None or not self.verdicts.may_look():
             return None
         call = None if self._refusal(module, arguments[1]) else PaddedCall.of(named)
-        return self.verdicts.on(call, module, self._info) if call else None
+        if call is None or not self.verdicts.may_skip(self._info):
+            return None
+        return self.verdicts.on(call, module, self._info)
 
     def _wants_to_watch(self) -> bool:
         return not (fast_paths_off() and self.options.frozen_dropout)

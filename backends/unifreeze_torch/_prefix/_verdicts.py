@@ -107,12 +107,14 @@ class Verdicts:
         """For the plan."""
         return [*self._findings.spared.notes(), *self._notes]
 
-    def may_skip(self, info: ModelInfo) -> bool:
-        """Whether the options, this torch and the model's hooks allow it at all."""
+    def may_look(self) -> bool:
+        """Whether the options and this torch allow looking for padding in a call."""
         if self._options.skip_padding is False or fast_paths_off():
             return False
-        if not self._allowed(Feature.WATCHING):
-            return False
+        return self._allowed(Feature.WATCHING)
+
+    def may_skip(self, info: ModelInfo) -> bool:
+        """Whether the model's hooks and this torch allow skipping the padding that was found."""
         if info.has_backward_hooks() or info.has_own_hooks():
             self._notes[_HOOKED] = None
             return False
