@@ -1,4 +1,4 @@
-"""Causal attention over a long text, in blocks of queries that leave the later keys out."""
+"""Attention over a long text. If causal, in blocks of queries that leave the later keys out."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +16,12 @@ _MOST_BLOCKS = 4  # each is compiled
 _KEPT = "unifreeze_attention"  # names what the backward pass does not compute again
 
 Drop = Callable[[jax.Array], jax.Array]
+
+
+def each_head(attend: Callable[..., jax.Array], *parts: jax.Array) -> jax.Array:
+    """Calls `attend` on one head at a time, so that only one head's scores are held."""
+    by_head = [x.swapaxes(0, 1)[:, :, None] for x in parts]
+    return jax.lax.map(lambda head: attend(*head), by_head)[:, :, 0].swapaxes(0, 1)
 
 
 def in_halves(

@@ -1,5 +1,7 @@
 """`uf.ops` on JAX's arrays, and how wirings get those."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from unifreeze.backend._arrays import Dropout, NumpyArrays
 from unifreeze.backend._build import Child, native_of
 from unifreeze_jax._fusion import after, computed_once
 from unifreeze_jax._layout import ChannelsLast, channels_last, plain
-from unifreeze_jax._long_attention import LONG, head_by_head, in_halves
+from unifreeze_jax._long_attention import LONG, each_head, head_by_head, in_halves
 from unifreeze_jax._random import next_key
 from unifreeze_jax._widened import widened_product
 
@@ -105,15 +107,24 @@ class JaxArrays(NumpyArrays):
     ) -> jax.Array:
         by_head = q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) == len(v)
         grouped = by_head and k.shape[1] == v.shape[1] and not q.shape[1] % k.shape[1]
-        is_long = causal and grouped and q.shape[2] >= LONG
+        is_long = grouped and q.shape[2] >= LONG
         shares_masks = all(mask.ndim < 3 or mask.shape[-3] == 1 for mask in masks)
-        if is_long and shares_masks and _never_drops(drop) and jax.default_backend() == "cpu":
+        may_loop = is_long and shares_masks and jax.default_backend() == "cpu"
+        if may_loop and causal and _never_drops(drop):
             return head_by_head(q, k, v, masks)
         if k.ndim >= 4 and (share := q.shape[-3] // k.shape[-3]) > 1:
             k, v = (jnp.repeat(x, share, -3) for x in (k, v))
-        if is_long:
+        if is_long and causal:
             return in_halves(q, k, v, masks, drop)
-        return super()._attend(q, k, v, masks, causal, drop)
+        attend = partial(super()._attend, masks=masks, causal=causal)
+        if may_loop and (_never_drops(drop) or _is_at_inference(drop)):
+            return each_head(partial(attend, drop=None), q, k, v)
+        return attend(q, k, v, drop=drop)
+
+
+def _is_at_inference(drop: Dropout | None) -> bool:
+    layer = native_of(drop) if isinstance(drop, Child) else None
+    return isinstance(getattr(layer, "spec", None), nn.Dropout) and vars(layer)["deterministic"]
 
 
 def _never_drops(drop: Dropout | None) -> bool:

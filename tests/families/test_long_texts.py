@@ -52,6 +52,26 @@ def test_frozen_layers_give_the_results_of_transformers(uf_engine, tmp_path, fam
     assert float(trainer.step(x, labels)) == pytest.approx(expected.loss.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_an_encoder_is_cached_and_trains_as_in_transformers(uf_engine, tmp_path, rate):
+    options = {"max_position_embeddings": 512, "attention_probs_dropout_prob": rate}
+    torch, model = need_torch(), stock(tmp_path, "bert", "sequence", **options)
+    x, y = {"input_ids": IDS, "attention_mask": PADDING}, np.arange(3) % 2
+    expected = model(**{name: torch.tensor(a) for name, a in (x | {"labels": y}).items()})
+    expected.loss.backward()
+    block, cache = uf.load(tmp_path, engine=uf_engine), uf.Cache()
+    np.testing.assert_allclose(block.predict(**x), expected.logits.detach(), 1e-4, 1e-5)
+    path = "bert.encoder.layer.1.attention.self.query.weight"
+    before = block.unfreeze("bert.encoder.layer.1")[path].numpy().copy()
+    trainer = uf.Trainer(block, optimizer=uf.optim.SGD(1), cache=cache, frozen_dropout=False)
+    trainer.step(x, y)
+    change, gradient = before - block[path].numpy(), model.get_parameter(path).grad
+    assert np.allclose(change, gradient, 1e-3, 1e-6) == (rate == 0)  # the layer that trains drops
+    trainer.step(x, y)
+    trainer.step(x, y)
+    assert cache.hits >= len(IDS)
+
+
 @pytest.mark.parametrize("tokens, parts", [(255, 1), (256, 4)])
 def test_mxnet_takes_a_long_text_head_by_head(tmp_path, monkeypatch, tokens, parts):
     mx = need_mxnet()
