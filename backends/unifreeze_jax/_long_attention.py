@@ -1,4 +1,7 @@
-"""Attention over a long text. If causal, in blocks of queries that leave the later keys out."""
+"""Attention over a long text. If causal, in blocks of queries that leave the later keys out.
+
+A mask here is added to the scores.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,8 +10,6 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-
-from unifreeze.backend._arrays import MASKED
 
 LONG = 256  # queries
 _SHORTEST_BLOCK = 128
@@ -78,8 +79,8 @@ def _block(
 
     scores = _scores(as_rows(q), k).reshape(*q.shape[:-1], -1)
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-    for allowed in masks:
-        scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
+    for mask in masks:
+        scores = scores + mask
     peak = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
     weights = jnp.exp(scores - checkpoint_name(peak, _KEPT))
     rows = as_rows(weights)

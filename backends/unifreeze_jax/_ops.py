@@ -101,22 +101,22 @@ class JaxArrays(NumpyArrays):
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        masks: list[jax.Array],
+        penalties: list[jax.Array],
         causal: bool,
         drop: Dropout | None,
     ) -> jax.Array:
         by_head = q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) == len(v)
         grouped = by_head and k.shape[1] == v.shape[1] and not q.shape[1] % k.shape[1]
         is_long = grouped and q.shape[2] >= LONG
-        shares_masks = all(mask.ndim < 3 or mask.shape[-3] == 1 for mask in masks)
+        shares_masks = all(mask.ndim < 3 or mask.shape[-3] == 1 for mask in penalties)
         may_loop = is_long and shares_masks and jax.default_backend() == "cpu"
         if may_loop and causal and _never_drops(drop):
-            return head_by_head(q, k, v, masks)
+            return head_by_head(q, k, v, penalties)
         if k.ndim >= 4 and (share := q.shape[-3] // k.shape[-3]) > 1:
             k, v = (jnp.repeat(x, share, -3) for x in (k, v))
         if is_long and causal:
-            return in_halves(q, k, v, masks, drop)
-        attend = partial(super()._attend, masks=masks, causal=causal)
+            return in_halves(q, k, v, penalties, drop)
+        attend = partial(super()._attend, penalties=penalties, causal=causal)
         if may_loop and (_never_drops(drop) or _is_at_inference(drop)):
             return each_head(partial(attend, drop=None), q, k, v)
         return attend(q, k, v, drop=drop)

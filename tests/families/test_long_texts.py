@@ -175,3 +175,19 @@ def test_dropout_takes_weights_out_after_they_are_made_to_sum_to_one(uf_engine):
     # The mean of n numbers that are 0 or 2 varies by 1 / n.
     expected = np.mean(1 / np.arange(65, 262))
     assert float(trainer.step(x, x)) == pytest.approx(expected, rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_long_and_short_texts_share_a_batch_of_sequences(uf_engine, tmp_path, family):
+    torch, model = need_torch(), stock(tmp_path, family, "sequence", max_position_embeddings=512)
+    real = np.arange(261) < np.array([[261], [4], [17]])
+    ids, y = np.where(real, IDS, model.config.pad_token_id), np.arange(3) % 2
+    loss = model(torch.tensor(ids), attention_mask=torch.tensor(real), labels=torch.tensor(y)).loss
+    loss.backward()
+    block = uf.load(tmp_path, engine=uf_engine).unfreeze(uf.last_blocks(1))
+    before, trainer = values(block), uf.Trainer(block, optimizer=uf.optim.SGD(1))
+    texts = uf.data.Sequences(input_ids=[a[b] for a, b in zip(ids, real, strict=True)], labels=y)
+    assert trainer.fit(texts, epochs=1)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    for value in block.parameters():
+        expected = model.get_parameter(value.path).grad.numpy() * value.trainable
+        np.testing.assert_allclose(before[value.path] - value.numpy(), expected, 1e-4, 2e-6)

@@ -193,7 +193,10 @@ class NumpyArrays(Arrays):
             masks.append(mask != 0)
         if causal:  # it counts twice, so that a query among left padding sees no later keys either
             masks.append(2 * np.tri(q.shape[-2], k.shape[-2]) - 1)
-        mixed = self._attend(q, k, v, masks, causal, dropout)
+        # Made before the ways for long and short texts part, since a frozen prefix may end at one
+        # of these, and what it gives for a short text must also serve a wide batch.
+        penalties = [(1 - allowed.astype("float32")) * MASKED for allowed in masks]
+        mixed = self._attend(q, k, v, penalties, causal, dropout)
         return mixed.swapaxes(1, 2).reshape(*parts[0].shape[:2], -1) if heads else mixed
 
     def _attend(
@@ -201,18 +204,18 @@ class NumpyArrays(Arrays):
         q: Floats,
         k: Floats,
         v: Floats,
-        masks: list[Floats],
+        penalties: list[Floats],
         causal: bool,
         drop: Dropout | None,
     ) -> Floats:
-        weights = self.softmax(self._scores(q, k, masks), -1).astype(v.dtype)
+        weights = self.softmax(self._scores(q, k, penalties), -1).astype(v.dtype)
         return (drop(weights) if drop else weights) @ v
 
-    def _scores(self, q: Floats, k: Floats, masks: list[Floats]) -> Floats:
+    def _scores(self, q: Floats, k: Floats, penalties: list[Floats]) -> Floats:
         scores = q @ k.swapaxes(-1, -2)
         scores = scores.astype(self.xp.promote_types(scores.dtype, "float32"))
-        for allowed in masks:
-            scores = scores + (1 - allowed.astype(scores.dtype)) * MASKED
+        for penalty in penalties:
+            scores = scores + penalty
         return scores
 
 
