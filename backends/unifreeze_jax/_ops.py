@@ -116,10 +116,10 @@ class JaxArrays(NumpyArrays):
             k, v = (jnp.repeat(x, share, -3) for x in (k, v))
         if is_long and causal:
             return in_halves(q, k, v, penalties, drop)
-        attend = partial(super()._attend, penalties=penalties, causal=causal)
         if may_loop and (_never_drops(drop) or _is_at_inference(drop)):
-            return each_head(partial(attend, drop=None), q, k, v)
-        return attend(q, k, v, drop=drop)
+            attend = partial(super()._attend, penalties=penalties, causal=False, drop=None)
+            return each_head(attend, q, k, v)
+        return super()._attend(q, k, v, penalties, causal, drop)
 
 
 def _is_at_inference(drop: Dropout | None) -> bool:

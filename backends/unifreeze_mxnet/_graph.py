@@ -171,7 +171,9 @@ def shapes_of(wires: Sequence[Wire], known: Mapping[str, Shape]) -> list[Shape]:
 def require_same_size(shape: Shape, target: Sequence[int]) -> None:
     """Refuses a reshape that changes the size, at which MXNet would write past an array's end."""
     size, given = prod(shape), abs(prod(target))
-    if size % given if -1 in target and given else size != given:
+    has_free_axis = -1 in target and given > 0
+    fits = size % given == 0 if has_free_axis else size == given
+    if not fits:
         raise DataError(
             f"An array of shape {shape} does not fit the shape {tuple(target)}. "
             "Check the input's sizes, and in attention that `heads` divides each width."
